@@ -1,0 +1,50 @@
+import { exportEnvironment } from "./libc";
+import { Library } from "./library";
+import { fn } from "./signature";
+
+const UINT = "unsigned int";
+
+/** The CUDA driver, for the few things that the runtime lacks or changed between versions. */
+export const libcuda = new Library({
+  name: "the NVIDIA driver",
+  places: { override: "BUNCCL_LIBCUDA", names: ["libcuda.so.1"] },
+  advice: "Install NVIDIA's driver (in a container, pass the GPU through)",
+  beforeLoad: () => exportEnvironment("CUDA_"),
+  functions: {
+    cuGetErrorString: fn("CUresult", "CUresult", "const char**"),
+    cuDeviceGet: fn("CUresult", "CUdevice*", "int"),
+    cuDeviceGetName: fn("CUresult", "char*", "int", "CUdevice"),
+    cuDeviceGetUuid_v2: fn("CUresult", "CUuuid*", "CUdevice"),
+    cuPointerGetAttribute: fn("CUresult", "void*", "CUpointer_attribute", "CUdeviceptr"),
+
+    cuModuleLoadData: fn("CUresult", "CUmodule*", "const void*"),
+    cuModuleUnload: fn("CUresult", "CUmodule"),
+    cuModuleGetFunction: fn("CUresult", "CUfunction*", "CUmodule", "const char*"),
+    cuFuncSetAttribute: fn("CUresult", "CUfunction", "CUfunction_attribute", "int"),
+    /** From CUDA 12.4. */
+    cuFuncGetParamInfo: fn("CUresult", "CUfunction", "size_t", "size_t*", "size_t*"),
+    cuLaunchKernel: fn(
+      "CUresult",
+      "CUfunction",
+      UINT,
+      UINT,
+      UINT,
+      UINT,
+      UINT,
+      UINT,
+      UINT,
+      "CUstream",
+      "void**",
+      "void**",
+    ),
+  },
+});
+
+export const CUDA = {
+  CU_MEMORYTYPE_DEVICE: 2,
+  CU_POINTER_ATTRIBUTE_MEMORY_TYPE: 2,
+  CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: 9,
+  CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: 11,
+  CU_POINTER_ATTRIBUTE_RANGE_SIZE: 12,
+  CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: 8,
+} as const;

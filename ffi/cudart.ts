@@ -1,0 +1,71 @@
+import { exportEnvironment } from "./libc";
+import { Library } from "./library";
+import { fn } from "./signature";
+
+/** The CUDA runtime. Only calls that are the same in versions 12 and 13 are declared. */
+export const libcudart = new Library({
+  name: "the CUDA runtime",
+  places: {
+    override: "BUNCCL_LIBCUDART",
+    names: ["libcudart.so.13", "libcudart.so.12"],
+    homes: ["CUDA_HOME"],
+    wheels: ["cu13", "cuda_runtime"],
+  },
+  advice: "Install CUDA 12 or 13, set CUDA_HOME",
+  beforeLoad: () => exportEnvironment("CUDA_"),
+  functions: {
+    cudaRuntimeGetVersion: fn("cudaError_t", "int*"),
+    cudaDriverGetVersion: fn("cudaError_t", "int*"),
+    cudaGetLastError: fn("cudaError_t"),
+    cudaGetErrorString: fn("const char*", "cudaError_t"),
+
+    cudaGetDeviceCount: fn("cudaError_t", "int*"),
+    cudaSetDevice: fn("cudaError_t", "int"),
+    cudaDeviceGetAttribute: fn("cudaError_t", "int*", "cudaDeviceAttr", "int"),
+    cudaDeviceGetPCIBusId: fn("cudaError_t", "char*", "int", "int"),
+    cudaDeviceCanAccessPeer: fn("cudaError_t", "int*", "int", "int"),
+    cudaDeviceEnablePeerAccess: fn("cudaError_t", "int", "unsigned int"),
+
+    cudaMalloc: fn("cudaError_t", "void**", "size_t"),
+    cudaFree: fn("cudaError_t", "void*"),
+    cudaMemGetInfo: fn("cudaError_t", "size_t*", "size_t*"),
+    cudaHostRegister: fn("cudaError_t", "void*", "size_t", "unsigned int"),
+    cudaHostUnregister: fn("cudaError_t", "void*"),
+    cudaHostGetDevicePointer: fn("cudaError_t", "void**", "void*", "unsigned int"),
+    cudaMemcpyAsync: fn("cudaError_t", "void*", "const void*", "size_t", "cudaMemcpyKind", "cudaStream_t"),
+    cudaMemsetAsync: fn("cudaError_t", "void*", "int", "size_t", "cudaStream_t"),
+
+    cudaStreamCreateWithFlags: fn("cudaError_t", "cudaStream_t*", "unsigned int"),
+    cudaStreamDestroy: fn("cudaError_t", "cudaStream_t"),
+    cudaStreamQuery: fn("cudaError_t", "cudaStream_t"),
+    cudaStreamWaitEvent: fn("cudaError_t", "cudaStream_t", "cudaEvent_t", "unsigned int"),
+
+    cudaEventCreateWithFlags: fn("cudaError_t", "cudaEvent_t*", "unsigned int"),
+    cudaEventDestroy: fn("cudaError_t", "cudaEvent_t"),
+    cudaEventRecord: fn("cudaError_t", "cudaEvent_t", "cudaStream_t"),
+    cudaEventQuery: fn("cudaError_t", "cudaEvent_t"),
+    cudaEventElapsedTime: fn("cudaError_t", "float*", "cudaEvent_t", "cudaEvent_t"),
+  },
+});
+
+export const CUDART = {
+  cudaErrorMemoryAllocation: 2,
+  cudaErrorStubLibrary: 34,
+  cudaErrorInsufficientDriver: 35,
+  cudaErrorDevicesUnavailable: 46,
+  cudaErrorNoDevice: 100,
+  cudaErrorNotReady: 600,
+  cudaErrorIllegalAddress: 700,
+  cudaErrorPeerAccessAlreadyEnabled: 704,
+  cudaErrorSystemDriverMismatch: 803,
+
+  cudaDevAttrMultiProcessorCount: 16,
+  cudaDevAttrComputeCapabilityMajor: 75,
+  cudaDevAttrComputeCapabilityMinor: 76,
+
+  cudaMemcpyDefault: 4,
+  cudaStreamNonBlocking: 1,
+  cudaEventDisableTiming: 2,
+  cudaHostRegisterPortable: 1,
+  cudaHostRegisterMapped: 2,
+} as const;

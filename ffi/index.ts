@@ -1,0 +1,10 @@
+// bunccl/ffi: the C libraries under their C names, unchecked. Importing this loads none of them.
+export { bind } from "./bind";
+export { CUDA, libcuda } from "./cuda";
+export { CUDART, libcudart } from "./cudart";
+export { exportEnvironment, LIBC, libc } from "./libc";
+export { Library, type LibraryDefinition } from "./library";
+export { libnccl, NCCL, ncclConfig_t } from "./nccl";
+export { libnvrtc, NVRTC } from "./nvrtc";
+export { type CType, type Functions, fn, type Signature } from "./signature";
+export { readAddress, readInt, type Struct, struct } from "./struct";

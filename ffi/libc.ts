@@ -1,0 +1,81 @@
+import { type Pointer, read } from "bun:ffi";
+import type { NativeFailure } from "../src/core/error";
+import { Library } from "./library";
+import { fn } from "./signature";
+import { readString, struct } from "./struct";
+
+export const libc = new Library({
+  name: "libc",
+  functions: {
+    __errno_location: fn("int*"),
+    strerror: fn("char*", "int"),
+    setenv: fn("int", "const char*", "const char*", "int"),
+    memcpy: fn("void*", "void*", "const void*", "size_t"),
+
+    memfd_create: fn("int", "const char*", "unsigned int"),
+    posix_fallocate: fn("int", "int", "off_t", "off_t"),
+    mmap: fn("void*", "void*", "size_t", "int", "int", "int", "off_t"),
+    munmap: fn("int", "void*", "size_t"),
+    mprotect: fn("int", "void*", "size_t", "int"),
+    madvise: fn("int", "void*", "size_t", "int"),
+    getpagesize: fn("int"),
+
+    sched_yield: fn("int"),
+    sched_getcpu: fn("int"),
+    sched_getaffinity: fn("int", "pid_t", "size_t", "cpu_set_t*"),
+    sched_setaffinity: fn("int", "pid_t", "size_t", "const cpu_set_t*"),
+    prctl: { ...fn("int", "int", "long"), fixed: 1 },
+    // Declared with futex's arguments, its only use.
+    syscall: { ...fn("long", "long", "void*", "int", "int", "const struct timespec*"), fixed: 1 },
+
+    pthread_mutexattr_init: fn("int", "pthread_mutexattr_t*"),
+    pthread_mutexattr_setpshared: fn("int", "pthread_mutexattr_t*", "int"),
+    pthread_mutexattr_setrobust: fn("int", "pthread_mutexattr_t*", "int"),
+    pthread_mutex_init: fn("int", "pthread_mutex_t*", "const pthread_mutexattr_t*"),
+    pthread_mutex_lock: fn("int", "pthread_mutex_t*"),
+    pthread_mutex_trylock: fn("int", "pthread_mutex_t*"),
+  },
+});
+
+export const LIBC = {
+  PROT_NONE: 0,
+  PROT_READ: 1,
+  PROT_WRITE: 2,
+  PROT_EXEC: 4,
+  MAP_SHARED: 1,
+  MAP_PRIVATE: 2,
+  MAP_FIXED: 0x10,
+  MAP_ANONYMOUS: 0x20,
+  MADV_COLLAPSE: 25,
+  MFD_CLOEXEC: 1,
+  PR_SET_PDEATHSIG: 1,
+  SIGKILL: 9,
+  SYS_futex: process.arch === "arm64" ? 98 : 202,
+  FUTEX_WAIT: 0,
+  FUTEX_WAKE: 1,
+  PTHREAD_PROCESS_SHARED: 1,
+  PTHREAD_MUTEX_ROBUST: 1,
+  EINTR: 4,
+  EOWNERDEAD: 130,
+} as const;
+
+/** Enough room for each opaque type, on both architectures. */
+export const LIBC_ROOM = { pthread_mutex_t: 48, pthread_mutexattr_t: 8, cpu_set_t: 128 } as const;
+
+export const timespec = struct("struct timespec", { tv_sec: 8, tv_nsec: 8 });
+
+/** Describes the call that just failed, from `errno` unless it returned its own status. */
+export function libcFailure(name: string, status: number = errno()): NativeFailure {
+  return { function: name, status, text: readString(libc.raw.strerror(status)) };
+}
+
+function errno(): number {
+  return read.i32(libc.raw.__errno_location() as Pointer);
+}
+
+/** Writes to `process.env` never reach C's `getenv`. This copies over the variables that start with `prefix`. */
+export function exportEnvironment(prefix: string): void {
+  for (const [name, value] of Object.entries(process.env)) {
+    if (name.startsWith(prefix) && value !== undefined) libc.raw.setenv(name, String(value), 1);
+  }
+}

@@ -1,0 +1,115 @@
+import { existsSync } from "node:fs";
+import { BuncclError } from "../src/core/error";
+import { bind } from "./bind";
+import { closeLibrary, findSymbol, openLibrary, pathOf } from "./loader";
+import { candidates, type LibraryPlaces } from "./search";
+import type { Functions, Signatures } from "./signature";
+
+export interface LibraryDefinition<S extends Signatures> {
+  readonly name: string;
+  /** The first function tells this library from any other, so every version must have it. */
+  readonly functions: S;
+  /** Left out for the libraries that Bun itself is linked with. */
+  readonly places?: LibraryPlaces;
+  /** What to do when it cannot be found. */
+  readonly advice?: string;
+  readonly beforeLoad?: () => void;
+  readonly afterLoad?: (path: string) => void;
+}
+
+/** A C library. Nothing is loaded until it is used, and each function is bound on its first use. */
+export class Library<S extends Signatures> {
+  readonly definition: LibraryDefinition<S>;
+  /** The functions, as C declares them. One that this version lacks throws `unavailable` when it is used. */
+  readonly raw: Functions<S>;
+  #handle: number | undefined;
+
+  constructor(definition: LibraryDefinition<S>) {
+    this.definition = definition;
+    this.raw = this.#lazily((name) => bind(this.#require(name), definition.functions[name]!));
+  }
+
+  /** The real file that was loaded. */
+  get path(): string {
+    return this.definition.places ? pathOf(this.load()) : this.definition.name;
+  }
+
+  /** Loads the library, or throws `unavailable` with every path tried. Returns the loader's handle. */
+  load(): number {
+    this.#handle ??= this.definition.places ? this.#search(this.definition.places) : 0;
+    return this.#handle;
+  }
+
+  /** False if it is not installed. A bad override throws instead: the user asked for that file and no other. */
+  isInstalled(): boolean {
+    try {
+      this.load();
+      return true;
+    } catch (error) {
+      if (process.env[this.definition.places?.override ?? ""]) throw error;
+      return false;
+    }
+  }
+
+  has(name: keyof S & string): boolean {
+    return findSymbol(this.load(), name) !== null;
+  }
+
+  addressOf(name: keyof S & string): number {
+    return this.#require(name);
+  }
+
+  /** The same functions, each of which throws `errorFor(...)` unless it returns 0. */
+  checked(errorFor: (name: string, status: number) => Error): Functions<S> {
+    return this.#lazily((name) => {
+      const native = this.raw[name] as (...args: unknown[]) => number;
+      return (...args: unknown[]): number => {
+        const status = native(...args);
+        if (status !== 0) throw errorFor(name, status);
+        return status;
+      };
+    });
+  }
+
+  /** An object whose properties are made on first use, and are plain data from then on. */
+  #lazily(make: (name: string) => unknown): Functions<S> {
+    const getters = {};
+    const functions = Object.create(getters);
+    for (const name of Object.keys(this.definition.functions)) {
+      const get = (): unknown => Object.defineProperty(functions, name, { value: make(name) })[name];
+      Object.defineProperty(getters, name, { get });
+    }
+    return functions;
+  }
+
+  #require(name: string): number {
+    const address = findSymbol(this.load(), name);
+    if (address !== null) return address;
+    const override = this.definition.places?.override;
+    const advice = override ? `, or name one in ${override}` : "";
+    throw new BuncclError("unavailable", `${this.path} has no ${name}. Install a newer version${advice}.`);
+  }
+
+  #search(places: LibraryPlaces): number {
+    const { name, functions, advice, beforeLoad, afterLoad } = this.definition;
+    const probe = Object.keys(functions)[0]!;
+    const tried: string[] = [];
+    beforeLoad?.();
+    for (const file of candidates(places)) {
+      const handle = file.includes("/") && !existsSync(file) ? "no such file" : openLibrary(file);
+      if (typeof handle === "string") {
+        tried.push(`${file}: ${handle.replace(`${file}: `, "")}`);
+      } else if (findSymbol(handle, probe) === null) {
+        closeLibrary(handle);
+        tried.push(`${file}: it has no ${probe}, so it is another library`);
+      } else {
+        afterLoad?.(pathOf(handle));
+        return handle;
+      }
+    }
+    const next = process.env[places.override]
+      ? `${places.override} is set, so nothing else was tried. Correct it or unset it.`
+      : `${advice}, or name the file in ${places.override}.`;
+    throw new BuncclError("unavailable", `Cannot load ${name}. ${next} Tried:\n  ${tried.join("\n  ")}`);
+  }
+}

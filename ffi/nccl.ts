@@ -1,0 +1,75 @@
+import { exportEnvironment } from "./libc";
+import { Library } from "./library";
+import { fn } from "./signature";
+import { struct } from "./struct";
+
+/** Source, destination, count and type. */
+const DATA = ["const void*", "void*", "size_t", "ncclDataType_t"] as const;
+/** Where the call runs. */
+const ON = ["ncclComm_t", "cudaStream_t"] as const;
+
+export const libnccl = new Library({
+  name: "NCCL",
+  places: { override: "BUNCCL_LIBNCCL", names: ["libnccl.so.2"], homes: ["NCCL_HOME", "CUDA_HOME"], wheels: ["nccl"] },
+  advice: "Install NCCL 2.17 or later, set NCCL_HOME",
+  beforeLoad: () => exportEnvironment("NCCL_"),
+  functions: {
+    ncclGetVersion: fn("ncclResult_t", "int*"),
+    ncclGetErrorString: fn("const char*", "ncclResult_t"),
+    ncclGetLastError: fn("const char*", "ncclComm_t"),
+    ncclGetUniqueId: fn("ncclResult_t", "ncclUniqueId*"),
+    ncclCommInitRankConfig: fn("ncclResult_t", "ncclComm_t*", "int", "ncclUniqueId", "int", "ncclConfig_t*"),
+    ncclCommGetAsyncError: fn("ncclResult_t", "ncclComm_t", "ncclResult_t*"),
+    ncclCommDestroy: fn("ncclResult_t", "ncclComm_t"),
+    ncclCommAbort: fn("ncclResult_t", "ncclComm_t"),
+    ncclGroupStart: fn("ncclResult_t"),
+    ncclGroupEnd: fn("ncclResult_t"),
+
+    ncclAllReduce: fn("ncclResult_t", ...DATA, "ncclRedOp_t", ...ON),
+    ncclBroadcast: fn("ncclResult_t", ...DATA, "int", ...ON),
+    ncclReduce: fn("ncclResult_t", ...DATA, "ncclRedOp_t", "int", ...ON),
+    ncclAllGather: fn("ncclResult_t", ...DATA, ...ON),
+    ncclReduceScatter: fn("ncclResult_t", ...DATA, "ncclRedOp_t", ...ON),
+    ncclSend: fn("ncclResult_t", "const void*", "size_t", "ncclDataType_t", "int", ...ON),
+    ncclRecv: fn("ncclResult_t", "void*", "size_t", "ncclDataType_t", "int", ...ON),
+  },
+});
+
+export const NCCL = {
+  ncclInvalidArgument: 4,
+  ncclInvalidUsage: 5,
+  ncclRemoteError: 6,
+  ncclInProgress: 7,
+
+  ncclSum: 0,
+  ncclProd: 1,
+  ncclMax: 2,
+  ncclMin: 3,
+  ncclAvg: 4,
+
+  ncclInt8: 0,
+  ncclUint8: 1,
+  ncclInt32: 2,
+  ncclUint32: 3,
+  ncclInt64: 4,
+  ncclUint64: 5,
+  ncclFloat16: 6,
+  ncclFloat32: 7,
+  ncclFloat64: 8,
+  ncclBfloat16: 9,
+
+  NCCL_API_MAGIC: 0xcafebeef,
+  NCCL_CONFIG_UNDEF_INT: -(2 ** 31),
+} as const;
+
+/** The fields of NCCL 2.17. Later versions read `size` and `version`, and give the rest their defaults. */
+export const ncclConfig_t = struct("ncclConfig_t", {
+  size: 8,
+  magic: 4,
+  version: 4,
+  blocking: 4,
+  cgaClusterSize: 4,
+  minCTAs: 4,
+  maxCTAs: 4,
+  netName: 8,
+});

@@ -1,0 +1,44 @@
+// Where a library may be, in the order that the places are tried.
+import { existsSync, realpathSync } from "node:fs";
+import { dirname, join } from "node:path";
+
+export interface LibraryPlaces {
+  /** The environment variable that names the file outright. */
+  readonly override: string;
+  /** File names, best first. They are versioned: the bare `.so` comes only with development packages. */
+  readonly names: readonly string[];
+  /** Environment variables that name an installation's root. */
+  readonly homes?: readonly string[];
+  /** Folders under `site-packages/nvidia` that hold it. Such a library may also sit in nvcc's installation. */
+  readonly wheels?: readonly string[];
+}
+
+const TARGET = process.arch === "arm64" ? "sbsa-linux" : "x86_64-linux";
+
+/** The files to try: a path, or a bare name for the loader to find. Later places are looked at only if reached. */
+export function* candidates({ override, names, homes = [], wheels }: LibraryPlaces): Generator<string> {
+  const chosen = process.env[override];
+  if (chosen) return yield chosen;
+
+  const inFolders = (folders: string[]): string[] => folders.flatMap((at) => names.map((name) => join(at, name)));
+  const roots = [...homes.map((home) => process.env[home]), wheels && rootOf("nvcc", realpathSync)];
+  for (const root of new Set(roots)) {
+    if (root) yield* inFolders(["lib64", "lib", `targets/${TARGET}/lib`].map((folder) => join(root, folder)));
+  }
+  yield* names;
+  if (wheels) yield* inFolders(nvidiaPackages().flatMap((at) => wheels.map((wheel) => join(at, wheel, "lib"))));
+}
+
+/** The folder above the `bin` that holds a program. */
+function rootOf(program: string, resolve: (path: string) => string = (path) => path): string | undefined {
+  const path = Bun.which(program, { PATH: process.env.PATH ?? "" });
+  return path ? dirname(dirname(resolve(path))) : undefined;
+}
+
+function nvidiaPackages(): string[] {
+  // A virtual environment's python is a link to the system's, so the link is not followed.
+  const root = process.env.VIRTUAL_ENV || process.env.CONDA_PREFIX || rootOf("python3");
+  if (!root || !existsSync(root)) return [];
+  const packages = new Bun.Glob("lib/python3*/{site,dist}-packages/nvidia");
+  return [...packages.scanSync({ cwd: root, absolute: true, onlyFiles: false })].sort();
+}

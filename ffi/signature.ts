@@ -1,0 +1,93 @@
+// Functions are declared with their C types, so that a test can hold each one against its header.
+import { FFIType } from "bun:ffi";
+
+/** How each named C type travels. Sizes go as `ptr`, which bun:ffi passes five times faster than `u64`. */
+export const SCALARS = {
+  void: "void",
+  int: "i32",
+  "unsigned int": "u32",
+  long: FFIType.i64_fast,
+  size_t: "ptr",
+  off_t: "ptr",
+  pid_t: "i32",
+  "const char*": "cstring",
+
+  cudaError_t: "i32",
+  cudaDeviceAttr: "i32",
+  cudaMemcpyKind: "i32",
+  cudaStream_t: "ptr",
+  cudaEvent_t: "ptr",
+
+  CUresult: "i32",
+  CUdevice: "i32",
+  CUpointer_attribute: "i32",
+  CUfunction_attribute: "i32",
+  CUdeviceptr: "ptr",
+  CUmodule: "ptr",
+  CUfunction: "ptr",
+  CUstream: "ptr",
+
+  nvrtcResult: "i32",
+  nvrtcProgram: "ptr",
+
+  ncclResult_t: "i32",
+  ncclDataType_t: "i32",
+  ncclRedOp_t: "i32",
+  ncclComm_t: "ptr",
+} as const;
+
+/** The size of each struct that a function takes by value. */
+export const BY_VALUE = {
+  ncclUniqueId: 128,
+  cudaIpcMemHandle_t: 64,
+  cudaIpcEventHandle_t: 64,
+} as const;
+
+export type CType = keyof typeof SCALARS | keyof typeof BY_VALUE | `${string}*`;
+
+export interface Signature {
+  readonly returns: CType;
+  readonly args: readonly CType[];
+  /** For a variadic function, how many of `args` its declaration names. */
+  readonly fixed?: number;
+}
+
+export type Signatures = Readonly<Record<string, Signature>>;
+
+/** Declares a C function: its return type, then its parameters. */
+export function fn<const R extends CType, const A extends readonly CType[]>(
+  returns: R,
+  ...args: A
+): { readonly returns: R; readonly args: A } {
+  return { returns, args };
+}
+
+/** An address, or an array that C reads or writes during the call. */
+export type PointerArgument = number | NodeJS.TypedArray | null;
+
+type Argument<T extends CType> = T extends keyof typeof BY_VALUE
+  ? Uint8Array
+  : T extends "const char*"
+    ? string | null
+    : T extends `${string}*`
+      ? PointerArgument
+      : number;
+
+type Result<T extends CType> = T extends "void"
+  ? undefined
+  : T extends "const char*"
+    ? string | null
+    : T extends `${string}*`
+      ? number | null
+      : number;
+
+type Arguments<A extends readonly CType[]> = { -readonly [I in keyof A]: Argument<A[I]> };
+
+/** The callable form of a table of signatures. */
+export type Functions<S extends Signatures> = {
+  readonly [Name in keyof S]: (...args: Arguments<S[Name]["args"]>) => Result<S[Name]["returns"]>;
+};
+
+export function ffiTypeOf(type: CType): (typeof SCALARS)[keyof typeof SCALARS] {
+  return type in SCALARS ? SCALARS[type as keyof typeof SCALARS] : "ptr";
+}

@@ -1,0 +1,26 @@
+import { InvalidArgumentError } from "commander";
+import { BuncclError } from "../core/error";
+
+/** A parser for a flag that takes a whole number. */
+export function integer(min: number, max: number = Number.MAX_SAFE_INTEGER): (text: string) => number {
+  return (text) => {
+    if (/^\s*-?\d+\s*$/.test(text) && Number(text) >= min && Number(text) <= max) return Number(text);
+    const range = max < Number.MAX_SAFE_INTEGER ? ` from ${min} to ${max}` : `, ${min} or more`;
+    throw new InvalidArgumentError(`It must be a whole number${range}.`);
+  };
+}
+
+/** Runs a command to its exit status. An error of ours is printed without a stack trace. */
+export async function runCommand(
+  name: string,
+  command: () => Promise<number>,
+  statusOf: (error: BuncclError) => number,
+): Promise<void> {
+  try {
+    process.exitCode = await command();
+  } catch (error) {
+    if (!(error instanceof BuncclError)) throw error;
+    console.error(`bunccl ${name}: ${error.message}`);
+    process.exitCode = statusOf(error);
+  }
+}

@@ -1,0 +1,44 @@
+// Checks on the arguments of a collective. They run on every call, so they allocate only to throw.
+import type { ElementType } from "./element";
+import { show, usageError } from "./error";
+
+/** A misspelt option would otherwise run the default in silence, and give the wrong answer. */
+export function checkOptionNames(options: object | undefined, known: readonly string[]): void {
+  if (options !== undefined) checkNames(options, known);
+}
+
+function checkNames(options: object, known: readonly string[]): void {
+  if (typeof options !== "object" || options === null || "length" in options) {
+    throw usageError(`Expected options such as { ${known.join(", ")} }, but got ${show(options)}.`);
+  }
+  for (const name in options) {
+    if (!known.includes(name)) throw usageError(`Unknown option ${show(name)}. This call takes: ${known.join(", ")}.`);
+  }
+}
+
+export function checkRank(role: string, rank: number, size: number): number {
+  if (Number.isInteger(rank) && rank >= 0 && rank < size) return rank;
+  throw usageError(`${role} ${show(rank)} is out of range: it must be a whole number from 0 to ${size - 1}.`);
+}
+
+export function checkShape(
+  role: string,
+  type: ElementType,
+  length: number,
+  wantedType: ElementType,
+  wantedLength: number,
+): void {
+  if (type !== wantedType) throw usageError(`${role} holds ${type.name}, but it must hold ${wantedType.name}.`);
+  if (length !== wantedLength) throw usageError(`${role} has length ${length}, but it must have ${wantedLength}.`);
+}
+
+export function overlaps(a: number, aBytes: number, b: number, bBytes: number): boolean {
+  return a < b + bBytes && b < a + aBytes && aBytes > 0 && bBytes > 0;
+}
+
+/** An output is either the input itself or apart from it. */
+export function checkAliasing(input: number, output: number, bytes: number): void {
+  if (input !== output && overlaps(input, bytes, output, bytes)) {
+    throw usageError("out overlaps the input. Pass a separate buffer, or leave out out to work in place.");
+  }
+}

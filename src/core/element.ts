@@ -1,0 +1,99 @@
+import { show, usageError } from "./error";
+
+/** The typed array that holds each element type on the host. bfloat16 is held as its bits. */
+export interface ArrayOf {
+  int8: Int8Array;
+  uint8: Uint8Array;
+  int16: Int16Array;
+  uint16: Uint16Array;
+  int32: Int32Array;
+  uint32: Uint32Array;
+  int64: BigInt64Array;
+  uint64: BigUint64Array;
+  float16: Float16Array;
+  bfloat16: Uint16Array;
+  float32: Float32Array;
+  float64: Float64Array;
+}
+
+export type DType = keyof ArrayOf;
+export type TypedArray = ArrayOf[DType] | Uint8ClampedArray;
+
+export interface ElementType<D extends DType = DType> {
+  readonly name: D;
+  /** The position in `ELEMENT_TYPES`. */
+  readonly id: number;
+  readonly bytes: number;
+  readonly kind: "signed" | "unsigned" | "float";
+  readonly Array: new (buffer: ArrayBufferLike, byteOffset?: number, length?: number) => ArrayOf[D];
+}
+
+export const ELEMENT_TYPES: readonly ElementType[] = (
+  [
+    ["int8", "signed", Int8Array],
+    ["uint8", "unsigned", Uint8Array],
+    ["int16", "signed", Int16Array],
+    ["uint16", "unsigned", Uint16Array],
+    ["int32", "signed", Int32Array],
+    ["uint32", "unsigned", Uint32Array],
+    ["int64", "signed", BigInt64Array],
+    ["uint64", "unsigned", BigUint64Array],
+    ["float16", "float", Float16Array],
+    ["bfloat16", "float", Uint16Array],
+    ["float32", "float", Float32Array],
+    ["float64", "float", Float64Array],
+  ] as const
+).map(([name, kind, array], id) => ({ name, id, bytes: array.BYTES_PER_ELEMENT, kind, Array: array }));
+
+const byName = new Map<unknown, ElementType>(ELEMENT_TYPES.map((type) => [type.name, type]));
+const byConstructor = new Map<unknown, ElementType>(
+  ELEMENT_TYPES.filter((type) => type.name !== "bfloat16").map((type) => [type.Array, type]),
+)
+  .set(Uint8ClampedArray, elementType("uint8"))
+  .set(Buffer, elementType("uint8"));
+
+export function elementType<D extends DType>(name: D): ElementType<D> {
+  const type = byName.get(name);
+  if (type) return type as ElementType<D>;
+  throw usageError(`Unknown element type ${show(name)}. Use one of: ${[...byName.keys()].join(", ")}.`);
+}
+
+/** The element type of a host buffer. `dtype` must agree with the array, and marks a Uint16Array as bfloat16. */
+export function elementTypeOf(array: TypedArray, dtype?: DType): ElementType {
+  if (dtype === undefined && ArrayBuffer.isView(array) && array.constructor === recent.Array) return recent;
+  return lookUp(array, dtype);
+}
+
+/** Programs keep to one type for long stretches, and a comparison is quicker than a look-up. */
+let recent: ElementType = elementType("float32");
+
+function lookUp(array: TypedArray, dtype: DType | undefined): ElementType {
+  const own = ArrayBuffer.isView(array) ? (byConstructor.get(array.constructor) ?? ofSubclass(array)) : undefined;
+  if (!own) throw usageError(`Expected a typed array such as Float32Array, but got ${show(array)}.`);
+  recent = own;
+  if (dtype === undefined) return own;
+  const type = elementType(dtype);
+  if (type.Array === own.Array) return type;
+  throw usageError(`${type.name} data belongs in a ${type.Array.name}, but the array is a ${own.Array.name}.`);
+}
+
+function ofSubclass(array: TypedArray): ElementType | undefined {
+  return ELEMENT_TYPES.find((type) => type.Array.name === array[Symbol.toStringTag]);
+}
+
+/** Rounds to the nearest bfloat16, ties to even, and returns its bits. */
+export function toBfloat16(value: number): number {
+  if (Number.isNaN(value)) return 0x7fc0;
+  single[0] = value;
+  const bits = singleBits[0]!;
+  return (bits + 0x7fff + ((bits >>> 16) & 1)) >>> 16;
+}
+
+/** The number that these bfloat16 bits stand for. */
+export function fromBfloat16(bits: number): number {
+  singleBits[0] = bits << 16;
+  return single[0]!;
+}
+
+const single = new Float32Array(1);
+const singleBits = new Uint32Array(single.buffer);

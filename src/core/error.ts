@@ -1,0 +1,60 @@
+/**
+ * - `usage`: this rank passed something wrong. Nothing was sent, and the communicator still works.
+ * - `mismatch`: ranks disagreed about a call.
+ * - `peer-lost`: a rank died, exited or closed while others needed it.
+ * - `timeout`: a rank is alive but did not arrive in time.
+ * - `unavailable`: a library, a device or enough memory is missing.
+ * - `native`: a C function failed.
+ */
+export type ErrorCode = "usage" | "mismatch" | "peer-lost" | "timeout" | "unavailable" | "native";
+
+/** The failed C call behind an error. */
+export interface NativeFailure {
+  readonly function: string;
+  readonly status: number;
+  readonly text: string;
+}
+
+export interface ErrorDetails {
+  readonly ranks?: readonly number[];
+  readonly native?: NativeFailure;
+  readonly cause?: unknown;
+}
+
+/** The only error that bunccl throws. */
+export class BuncclError extends Error {
+  override readonly name = "BuncclError";
+  readonly code: ErrorCode;
+  /** The ranks at fault, where they are known. */
+  readonly ranks: readonly number[];
+  readonly native: NativeFailure | undefined;
+
+  constructor(code: ErrorCode, message: string, { ranks = [], native, ...rest }: ErrorDetails = {}) {
+    super(message, rest);
+    this.code = code;
+    this.ranks = ranks;
+    this.native = native;
+  }
+}
+
+export function usageError(message: string): BuncclError {
+  return new BuncclError("usage", message);
+}
+
+export function nativeError(code: ErrorCode, native: NativeFailure, advice?: string): BuncclError {
+  const message = `${native.function} failed with status ${native.status}: ${native.text}.`;
+  return new BuncclError(code, advice ? `${message} ${advice}` : message, { native });
+}
+
+/** A caller's value as it should appear in a message: short, whatever it is. */
+export function show(value: unknown): string {
+  if (typeof value === "string") return JSON.stringify(value.length > 80 ? `${value.slice(0, 80)}…` : value);
+  if (typeof value === "bigint") return `${value}n`;
+  if (typeof value === "function") return "a function";
+  if (typeof value === "object" && value !== null) return `an instance of ${value.constructor?.name ?? "Object"}`;
+  return String(value);
+}
+
+export function showRanks(ranks: readonly number[]): string {
+  return `${ranks.length === 1 ? "rank" : "ranks"} ${ranks.join(", ")}`;
+}

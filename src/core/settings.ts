@@ -1,0 +1,40 @@
+// Option sets and environment variables from outside. Import this on demand: zod takes milliseconds to load.
+import * as z from "zod/mini";
+import { show, usageError } from "./error";
+
+const DEFAULT_TIMEOUT_MS = 10 * 60 * 1000;
+
+export const timeoutSchema = z.number("must be a number of milliseconds").check(z.positive("must be above 0"));
+
+export function oneOf<const T extends readonly string[]>(names: T): z.ZodMiniEnum<{ [K in T[number]]: K }> {
+  return z.enum(names, `must be one of: ${names.join(", ")}`);
+}
+
+export function wholeNumber(min: number, max: number = Number.MAX_SAFE_INTEGER): z.ZodMiniNumber<number> {
+  const message = `must be a whole number${max < Number.MAX_SAFE_INTEGER ? ` from ${min} to ${max}` : `, ${min} or more`}`;
+  return z.int(message).check(z.gte(min, message), z.lte(max, message));
+}
+
+/** Parses `input`, or throws a `usage` error that names the first thing wrong with it. */
+export function parse<T>(schema: z.ZodMiniType<T>, input: unknown, what: string): T {
+  const result = schema.safeParse(input, { reportInput: true });
+  if (result.success) return result.data;
+  const issue = result.error.issues[0]!;
+  if (issue.code === "unrecognized_keys") throw usageError(`${what} has no option ${show(issue.keys[0])}.`);
+  const where = issue.path.length > 0 ? `${what}: ${z.core.toDotPath(issue.path)}` : what;
+  const wanted =
+    issue.code === "invalid_type" && issue.message === "Invalid input"
+      ? `must be of type ${issue.expected}`
+      : issue.message;
+  throw usageError(`${where} ${wanted}, but got ${show(issue.input)}.`);
+}
+
+/** Reads a numeric environment variable. An empty one counts as unset. */
+export function numberFromEnvironment(name: string, schema: z.ZodMiniType<number>): number | undefined {
+  const text = process.env[name]?.trim();
+  return text ? parse(schema, Number.isNaN(Number(text)) ? text : Number(text), name) : undefined;
+}
+
+export function resolveTimeout(option: number | undefined): number {
+  return option ?? numberFromEnvironment("BUNCCL_TIMEOUT", timeoutSchema) ?? DEFAULT_TIMEOUT_MS;
+}

@@ -1,0 +1,177 @@
+import { CUDART } from "../../ffi/cudart";
+import { stableAddressOf } from "../../ffi/struct";
+import { checkOptionNames, checkShape, overlaps } from "../core/arguments";
+import { type ArrayOf, type DType, type ElementType, elementType, elementTypeOf } from "../core/element";
+import { show, usageError } from "../core/error";
+import { newArray } from "../core/size";
+import type { Allocation } from "./allocation";
+import type { Device } from "./device";
+import { PinnedArray } from "./pinned";
+import { cudart } from "./runtime";
+import { type Stream, streamOn, type UseOrder } from "./stream";
+
+export interface StreamOption {
+  /** The stream to run on, in place of the device's own. */
+  readonly stream?: Stream;
+}
+
+const STREAM_OPTION = ["stream"];
+
+/**
+ * Elements in GPU memory. Get one from `device.alloc()` or `device.wrap()`.
+ *
+ * Uses of one allocation happen in the order that they were made, whichever streams they are on.
+ */
+export class DeviceArray<D extends DType = DType> implements Disposable {
+  readonly device: Device;
+  readonly dtype: D;
+  readonly length: number;
+  /** @internal */
+  readonly type: ElementType<D>;
+  /** @internal */
+  readonly allocation: Allocation;
+  readonly #address: number;
+  readonly #isView: boolean;
+  #closed = false;
+
+  /** @internal `viewAt` is the address of a view. Without it, the array owns the allocation. */
+  constructor(allocation: Allocation, type: ElementType<D>, length: number, viewAt?: number) {
+    this.device = allocation.device;
+    this.dtype = type.name;
+    this.length = length;
+    this.type = type;
+    this.allocation = allocation;
+    this.#address = viewAt ?? allocation.address;
+    this.#isView = viewAt !== undefined;
+  }
+
+  get byteLength(): number {
+    return this.length * this.type.bytes;
+  }
+
+  /** The device pointer to the first element. */
+  get address(): number {
+    this.allocation.checkOpen();
+    if (this.#closed) throw usageError("This DeviceArray was used after it was closed.");
+    return this.#address;
+  }
+
+  /** @internal */
+  get order(): UseOrder {
+    return this.allocation.order;
+  }
+
+  /** A view of the same memory. As for a typed array, negative positions count from the end, and both are clamped. */
+  subarray(begin = 0, end: number = this.length): DeviceArray<D> {
+    const clamp = (position: number): number => {
+      if (!Number.isInteger(position)) throw usageError(`subarray takes whole numbers, but got ${show(position)}.`);
+      return Math.max(0, Math.min(this.length, position < 0 ? this.length + position : position));
+    };
+    const first = clamp(begin);
+    const length = Math.max(0, clamp(end) - first);
+    return new DeviceArray(this.allocation, this.type, length, this.address + first * this.type.bytes);
+  }
+
+  /** Copies in a host array of the same type and length, after all earlier uses. It has finished on return. */
+  write(source: ArrayOf[D]): this {
+    this.#transfer(this.address, this.#hostAddress("The array to write", source), source);
+    return this;
+  }
+
+  /** Waits for all earlier uses, and copies the elements to a new array or to `out`. */
+  read(out?: ArrayOf[D]): ArrayOf[D] {
+    const address = this.address;
+    const result = out === undefined ? newArray(this.dtype, this.length) : out;
+    this.#transfer(this.#hostAddress("The array to read into", result), address, result);
+    return result;
+  }
+
+  /** Enqueues a copy from GPU or pinned memory of the same type and length. */
+  copyFrom(source: DeviceArray<D> | PinnedArray<D>, options?: StreamOption): void {
+    this.#enqueueCopy(this, source, options);
+  }
+
+  /** Enqueues a copy to GPU or pinned memory of the same type and length. */
+  copyTo(target: DeviceArray<D> | PinnedArray<D>, options?: StreamOption): void {
+    this.#enqueueCopy(target, this, options);
+  }
+
+  /** Enqueues setting every byte to one value. */
+  fillBytes(byte: number, options?: StreamOption): this {
+    checkOptionNames(options, STREAM_OPTION);
+    if (byte !== (byte & 0xff)) throw usageError(`fillBytes takes a number from 0 to 255, but got ${show(byte)}.`);
+    const address = this.address;
+    const stream = streamOn(this.device, options?.stream);
+    this.order.useOn(stream);
+    this.device.activate();
+    if (this.length > 0) cudart.cudaMemsetAsync(address, byte, this.byteLength, stream.unsafeHandle);
+    return this;
+  }
+
+  /** Waits for all uses, and frees the memory with every view of it. Closing a view closes only that view. */
+  close(): void {
+    this.#closed = true;
+    if (!this.#isView) this.allocation.close();
+  }
+
+  [Symbol.dispose](): void {
+    this.close();
+  }
+
+  #hostAddress(role: string, array: ArrayOf[D]): number {
+    checkShape(role, elementTypeOf(array, this.dtype), array.length, this.type, this.length);
+    return stableAddressOf(array);
+  }
+
+  #transfer(to: number, from: number, hostArray: ArrayOf[D]): void {
+    const stream = this.order.last ?? this.device.stream;
+    // A copy of pageable memory would wait for the stream inside CUDA, where no deadline reaches.
+    stream.synchronize();
+    inFlight.add(hostArray);
+    try {
+      this.#copy(to, from, stream);
+      stream.synchronize();
+    } finally {
+      inFlight.delete(hostArray);
+    }
+  }
+
+  #enqueueCopy(
+    to: DeviceArray | PinnedArray,
+    from: DeviceArray | PinnedArray,
+    options: StreamOption | undefined,
+  ): void {
+    checkOptionNames(options, STREAM_OPTION);
+    const other = to === this ? from : to;
+    if (!(other instanceof DeviceArray || other instanceof PinnedArray)) {
+      throw usageError(
+        `Expected a DeviceArray or PinnedArray, but got ${show(other)}. For host arrays, use write or read.`,
+      );
+    }
+    checkShape("The other array", elementType(other.dtype), other.length, this.type, this.length);
+    if (overlaps(to.address, this.byteLength, from.address, this.byteLength)) {
+      throw usageError("The source and the target of a copy overlap.");
+    }
+    const stream = streamOn(this.device, options?.stream);
+    to.order.useOn(stream);
+    from.order.useOn(stream);
+    this.#copy(to.address, from.address, stream);
+  }
+
+  #copy(to: number, from: number, stream: Stream): void {
+    stream.device.activate();
+    if (this.length > 0)
+      cudart.cudaMemcpyAsync(to, from, this.byteLength, CUDART.cudaMemcpyDefault, stream.unsafeHandle);
+  }
+}
+
+/** An address does not keep its array alive, so this holds the host side of a transfer until it has finished. */
+const inFlight = new Set<unknown>();
+
+/** Checks that a caller's argument is a live array on `device`'s GPU, and returns its address. */
+export function addressOn(device: Device, array: DeviceArray, role: string): number {
+  if (!(array instanceof DeviceArray)) throw usageError(`${role} must be a DeviceArray, but got ${show(array)}.`);
+  const { address } = array;
+  if (array.device.ordinal === device.ordinal) return address;
+  throw usageError(`${role} is on ${array.device}, but it must be on ${device}.`);
+}

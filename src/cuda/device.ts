@@ -1,0 +1,214 @@
+import { CUDART, libcudart } from "../../ffi/cudart";
+import { readInt, textOf } from "../../ffi/struct";
+import { checkOptionNames } from "../core/arguments";
+import { type DType, elementType } from "../core/element";
+import { BuncclError, show, usageError } from "../core/error";
+import { byteLengthOf } from "../core/size";
+import { Allocation } from "./allocation";
+import { DeviceArray } from "./array";
+import { Event } from "./event";
+import { type CompileOptions, Kernel, type Parameter } from "./kernel";
+import { PinnedArray } from "./pinned";
+import type { Resource } from "./resource";
+import { cudaError, cudart, driver } from "./runtime";
+import { Stream } from "./stream";
+
+/** For each GPU, the peers that it has been given access to. That lasts as long as the process. */
+const enabledPeers = new Map<number, Set<number>>();
+
+/**
+ * A GPU, with a stream of its own. It owns the arrays, streams, events and kernels made from it, and closing it
+ * releases them. Several may stand for one GPU; they share CUDA's primary context with any other library.
+ *
+ * @example
+ * using gpu = new Device(0);
+ * const x = gpu.alloc("float32", 3).write(Float32Array.of(1, 2, 3));
+ */
+export class Device implements Disposable {
+  /** The GPU's number among those that this process can see. */
+  readonly ordinal: number;
+  /** @internal */
+  readonly resources = new Set<Resource>();
+  readonly #stream: Stream;
+  #closed = false;
+
+  /** How many GPUs this process can use. It is 0 without CUDA, a driver or a GPU; `new Device()` says which. */
+  static count(): number {
+    if (!libcudart.isInstalled()) return 0;
+    return readInt((out) => libcudart.raw.cudaGetDeviceCount(out) === 0 || out.fill(0));
+  }
+
+  constructor(ordinal = 0) {
+    if (!Number.isInteger(ordinal) || ordinal < 0) throw usageError(`${show(ordinal)} is not a GPU's number.`);
+    const count = readInt(cudart.cudaGetDeviceCount);
+    if (ordinal >= count) {
+      const visible = process.env.CUDA_VISIBLE_DEVICES;
+      const reason = visible === undefined ? "" : ` (CUDA_VISIBLE_DEVICES is ${show(visible)})`;
+      throw usageError(`There is no GPU ${ordinal}: this process sees ${count}, numbered from 0${reason}.`);
+    }
+    this.ordinal = ordinal;
+    this.#stream = new Stream(this);
+  }
+
+  /** Where this device's work goes, unless a call names another stream. */
+  get stream(): Stream {
+    this.#checkOpen();
+    return this.#stream;
+  }
+
+  get closed(): boolean {
+    return this.#closed;
+  }
+
+  get name(): string {
+    const text = new Uint8Array(256);
+    driver.cuDeviceGetName(text, text.length, this.#driverHandle);
+    return textOf(text);
+  }
+
+  /** As nvidia-smi prints it. Unlike `ordinal`, it means the same GPU in every process. */
+  get uuid(): string {
+    const bytes = new Uint8Array(16);
+    driver.cuDeviceGetUuid_v2(bytes, this.#driverHandle);
+    return `GPU-${bytes.toHex().replace(/(.{8})(.{4})(.{4})(.{4})/, "$1-$2-$3-$4-")}`;
+  }
+
+  get pciBusId(): string {
+    const text = new Uint8Array(32);
+    cudart.cudaDeviceGetPCIBusId(text, text.length, this.ordinal);
+    return textOf(text);
+  }
+
+  /** The compute capability as one number: 90 for 9.0. */
+  get architecture(): number {
+    const { cudaDevAttrComputeCapabilityMajor: major, cudaDevAttrComputeCapabilityMinor: minor } = CUDART;
+    return 10 * this.#attribute(major) + this.#attribute(minor);
+  }
+
+  get multiprocessors(): number {
+    return this.#attribute(CUDART.cudaDevAttrMultiProcessorCount);
+  }
+
+  /** The GPU's memory in bytes, counting every process. */
+  memory(): { free: number; total: number } {
+    const [free, total] = [new BigUint64Array(1), new BigUint64Array(1)];
+    this.activate();
+    cudart.cudaMemGetInfo(free, total);
+    return { free: Number(free[0]), total: Number(total[0]) };
+  }
+
+  /** An array of zeros in GPU memory. */
+  alloc<D extends DType>(dtype: D, length: number): DeviceArray<D> {
+    const type = elementType(dtype);
+    return new DeviceArray(Allocation.allocate(this, byteLengthOf(type, length)), type, length).fillBytes(0);
+  }
+
+  /**
+   * An array over GPU memory that another library owns. Closing it waits for our work but frees nothing. The other
+   * library's own work on it must have finished, or be on this device's stream.
+   */
+  wrap<D extends DType>(address: number | bigint, dtype: D, length: number): DeviceArray<D> {
+    const type = elementType(dtype);
+    const start = typeof address === "bigint" ? Number(address) : address;
+    if (start % type.bytes > 0) throw usageError(`${dtype} elements must start at a multiple of ${type.bytes} bytes.`);
+    const array = new DeviceArray(Allocation.borrow(this, start, byteLengthOf(type, length)), type, length);
+    array.order.useOn(this.stream);
+    return array;
+  }
+
+  /** An array of zeros in page-locked host memory. */
+  allocPinned<D extends DType>(dtype: D, length: number): PinnedArray<D> {
+    return new PinnedArray(this, dtype, length);
+  }
+
+  createStream(): Stream {
+    return new Stream(this);
+  }
+
+  /** An event that does not keep time is cheaper to record. */
+  createEvent(options?: { readonly timing?: boolean }): Event {
+    checkOptionNames(options, ["timing"]);
+    return new Event(this, options?.timing ?? true);
+  }
+
+  /**
+   * Compiles one kernel from CUDA C++ for this GPU, or finds it in the disk cache. `name` is as C++ would write it,
+   * so templates work and `extern "C"` is not needed. A compile error is a `usage` error that holds the log.
+   *
+   * @example gpu.compile("__global__ void twice(float* x) { x[threadIdx.x] *= 2; }", "twice", ["float32*"]);
+   */
+  compile(source: string, name: string, parameters: readonly Parameter[], options?: CompileOptions): Kernel {
+    this.#checkOpen();
+    return new Kernel(this, source, name, parameters, options);
+  }
+
+  /** Whether the hardware lets this GPU's kernels reach the other's memory. A GPU always reaches its own. */
+  canAccessPeer(peer: Device): boolean {
+    if (!(peer instanceof Device)) throw usageError(`Expected a Device, but got ${show(peer)}.`);
+    if (peer.ordinal === this.ordinal) return true;
+    return readInt((out) => cudart.cudaDeviceCanAccessPeer(out, this.ordinal, peer.ordinal)) !== 0;
+  }
+
+  /** Lets this GPU's kernels reach the other's memory, from now until the process ends. */
+  enablePeerAccess(peer: Device): void {
+    if (!this.canAccessPeer(peer)) {
+      throw new BuncclError("unavailable", `${this} has no peer access to ${peer}. See \`nvidia-smi topo -p2p r\`.`);
+    }
+    if (this.reaches(peer)) return;
+    this.activate();
+    const status = libcudart.raw.cudaDeviceEnablePeerAccess(peer.ordinal, 0);
+    if (status === CUDART.cudaErrorPeerAccessAlreadyEnabled) libcudart.raw.cudaGetLastError();
+    else if (status !== 0) throw cudaError("cudaDeviceEnablePeerAccess", status);
+    enabledPeers.set(this.ordinal, (enabledPeers.get(this.ordinal) ?? new Set<number>()).add(peer.ordinal));
+  }
+
+  /** @internal */
+  reaches(peer: Device): boolean {
+    return peer.ordinal === this.ordinal || enabledPeers.get(this.ordinal)?.has(peer.ordinal) === true;
+  }
+
+  /** Makes this the calling thread's current GPU, for code that calls CUDA itself. bunccl's own calls do so anyway. */
+  activate(): void {
+    this.#checkOpen();
+    // Never cached: any other library may have changed the current device.
+    const status = libcudart.raw.cudaSetDevice(this.ordinal);
+    if (status !== 0) throw cudaError("cudaSetDevice", status);
+  }
+
+  /** Blocks until the work on all of this device's streams has finished. */
+  synchronize(): void {
+    this.#checkOpen();
+    for (const resource of this.resources) if (resource instanceof Stream) resource.synchronize();
+  }
+
+  /** Waits for its work, and releases everything made from it. Closing twice is harmless. */
+  close(): void {
+    using stack = new DisposableStack();
+    stack.defer(() => {
+      this.#closed = true;
+    });
+    // The stack unwinds in reverse. Streams go last, because the rest wait on them.
+    const [streams, others] = [true, false].map((is) => [...this.resources].filter((r) => r instanceof Stream === is));
+    for (const resource of [...streams!, ...others!]) stack.use(resource);
+  }
+
+  [Symbol.dispose](): void {
+    this.close();
+  }
+
+  toString(): string {
+    return `GPU ${this.ordinal}`;
+  }
+
+  get #driverHandle(): number {
+    return readInt((out) => driver.cuDeviceGet(out, this.ordinal));
+  }
+
+  #attribute(attribute: number): number {
+    return readInt((out) => cudart.cudaDeviceGetAttribute(out, attribute, this.ordinal));
+  }
+
+  #checkOpen(): void {
+    if (this.#closed) throw usageError(`This Device (${this}) was used after it was closed.`);
+  }
+}

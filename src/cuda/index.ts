@@ -1,0 +1,7 @@
+// bunccl/cuda: GPUs, their memory, streams and kernels. Importing this loads no library.
+export { DeviceArray, type StreamOption } from "./array";
+export { Device } from "./device";
+export { Event } from "./event";
+export { type CompileOptions, Kernel, type KernelArgument, type LaunchOptions, type Parameter } from "./kernel";
+export { PinnedArray } from "./pinned";
+export { Stream } from "./stream";

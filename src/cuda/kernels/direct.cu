@@ -1,0 +1,159 @@
+// All-reduce and broadcast over memory that the ranks have mapped from each other. Each rank launches its own
+// kernel: it waits for its peers' kernels to start, does its share, and waits for them to do theirs.
+#include "elements.cuh"
+
+namespace bunccl {
+
+constexpr int THREADS = BUNCCL_THREADS;
+constexpr int MAX_RANKS = BUNCCL_MAX_RANKS;
+constexpr int MAX_BLOCKS = BUNCCL_MAX_BLOCKS;
+
+// One for each rank, in its GPU's memory. A rank spins only on its own, and block b meets only the peers' block b.
+struct Signals {
+  // The last barrier that each peer's block has reached.
+  uint32 reached[MAX_BLOCKS][MAX_RANKS];
+  // The last barrier that this rank's block passed. It is not an argument, so a replayed launch moves on too.
+  uint32 epoch[MAX_BLOCKS];
+  // Set for good by any rank that gives up.
+  uint32 aborted;
+};
+
+// In host memory. The host sets `abort`; a rank whose deadline passes names the peer that it waited for.
+struct Status {
+  uint32 abort;
+  uint32 late[MAX_RANKS];
+};
+
+template <int RANKS> struct Task {
+  uint64 rank;
+  // This rank's position among the `workers` that share the data, or `workers` if it is not one.
+  uint64 worker;
+  uint64 workers;
+  // The elements before `head` and from `tail` on go one by one. Those between go 16 bytes at a time.
+  uint64 head;
+  uint64 tail;
+  uint64 count;
+  uint64 timeout_ns;
+  Status* status;
+  Signals* signals[RANKS];
+  const void* inputs[RANKS];
+  // Null where an output already holds the result.
+  void* outputs[RANKS];
+};
+
+__device__ inline uint32 load_acquire(const uint32* from) {
+  uint32 value;
+  asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+
+__device__ inline uint32 load_relaxed(const uint32* from) {
+  uint32 value;
+  asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+
+__device__ inline void store_release(uint32* to, uint32 value) {
+  asm volatile("st.release.sys.global.u32 [%0], %1;" : : "l"(to), "r"(value) : "memory");
+}
+
+__device__ inline uint64 now_ns() {
+  uint64 time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+// Run by thread `peer` of a block. Returns false if the collective has been given up.
+template <int RANKS> __device__ bool meet(const Task<RANKS>& task, int peer, uint32 barrier) {
+  Signals* own = task.signals[task.rank];
+  store_release(&task.signals[peer]->reached[blockIdx.x][task.rank], barrier);
+
+  uint64 start = 0;
+  for (uint32 spins = 1;; spins++) {
+    // A rank that comes after the others gave up finds their barrier complete, and must not touch their buffers.
+    if (load_relaxed(&own->aborted)) return false;
+    if (int32(load_acquire(&own->reached[blockIdx.x][peer]) - barrier) >= 0) return true;
+    // The host's flag is a bus round trip away, so it is read less often.
+    if (spins % 256 != 0) continue;
+    if (start == 0) start = now_ns();
+    bool overdue = now_ns() - start > task.timeout_ns;
+    if (overdue) store_release(&task.status->late[peer], 1);
+    if (overdue || load_relaxed(&task.status->abort)) {
+      store_release(&task.status->abort, 1);
+      for (int r = 0; r < RANKS; r++) store_release(&task.signals[r]->aborted, 1);
+    }
+  }
+}
+
+template <int RANKS> __device__ bool barrier(const Task<RANKS>& task, uint32 number) {
+  bool met = threadIdx.x >= RANKS || threadIdx.x == task.rank || meet(task, threadIdx.x, number);
+  return __syncthreads_and(met);
+}
+
+template <class T, int N> struct alignas(N * sizeof(T)) Pack { T lanes[N]; };
+
+// Reduces the inputs in rank order, in packs of N elements, and writes each result to every output. One thread
+// reads and writes each position, so an output may be its input. A single input is copied bit for bit.
+template <class T, class Op, int INPUTS, int N, int UNROLL, int RANKS>
+__device__ void sweep(const Task<RANKS>& task, uint64 begin, uint64 end) {
+  using P = Pack<T, N>;
+  const uint64 packs = (end - begin) / N;
+  const uint64 stride = task.workers * gridDim.x * THREADS;
+  const uint64 first = (task.worker * gridDim.x + blockIdx.x) * THREADS + threadIdx.x;
+
+  for (uint64 base = first; base < packs; base += UNROLL * stride) {
+    P results[UNROLL];
+#pragma unroll
+    for (int u = 0; u < UNROLL; u++) {
+      // Reading the first position again, in place of a branch, keeps all the loads in flight together.
+      const uint64 at = base + u * stride < packs ? base + u * stride : base;
+      auto load = [&](int r) { return reinterpret_cast<const P*>(static_cast<const T*>(task.inputs[r]) + begin)[at]; };
+      results[u] = load(0);
+      if constexpr (INPUTS > 1) {
+        decltype(widen(T())) sums[N];
+#pragma unroll
+        for (int i = 0; i < N; i++) sums[i] = widen(results[u].lanes[i]);
+#pragma unroll
+        for (int r = 1; r < INPUTS; r++) {
+          const P next = load(r);
+#pragma unroll
+          for (int i = 0; i < N; i++) sums[i] = Op::combine(sums[i], widen(next.lanes[i]));
+        }
+#pragma unroll
+        for (int i = 0; i < N; i++) narrow(Op::finish(sums[i], INPUTS), results[u].lanes[i]);
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < RANKS; r++) {
+      if (INPUTS == 1 && task.outputs[r] == nullptr) continue;
+      P* output = reinterpret_cast<P*>(static_cast<T*>(task.outputs[r]) + begin);
+#pragma unroll
+      for (int u = 0; u < UNROLL; u++) {
+        if (base + u * stride < packs) output[base + u * stride] = results[u];
+      }
+    }
+  }
+}
+
+// The launch bounds keep a block within half of a multiprocessor, and the host launches at most one for each.
+template <class T, class Op, int INPUTS, int RANKS>
+__global__ void __launch_bounds__(THREADS, BUNCCL_MIN_BLOCKS) direct(const __grid_constant__ Task<RANKS> task) {
+  uint32* epoch = &task.signals[task.rank]->epoch[blockIdx.x];
+  const uint32 passed = *epoch;
+  if (!barrier(task, passed + 1)) return;
+
+  if (task.worker < task.workers) {
+    // Enough loads in flight to fill the memory system. Bytes take a register each, so they get fewer.
+    constexpr int LOADS = sizeof(T) == 1 && INPUTS > 1 ? BUNCCL_LOADS / 2 : BUNCCL_LOADS;
+    constexpr int UNROLL = INPUTS >= LOADS ? 1 : LOADS / INPUTS;
+    sweep<T, Op, INPUTS, 16 / sizeof(T), UNROLL>(task, task.head, task.tail);
+    sweep<T, Op, INPUTS, 1, UNROLL>(task, 0, task.head);
+    sweep<T, Op, INPUTS, 1, 1>(task, task.tail, task.count);
+  }
+
+  // The block's writes come before its signal.
+  __syncthreads();
+  if (barrier(task, passed + 2) && threadIdx.x == 0) *epoch = passed + 2;
+}
+
+}  // namespace bunccl

@@ -1,0 +1,81 @@
+// Element types and operators, with the same results as the host's kernels. No toolkit header is needed.
+#pragma once
+
+namespace bunccl {
+
+using int8 = signed char;
+using uint8 = unsigned char;
+using int16 = short;
+using uint16 = unsigned short;
+using int32 = int;
+using uint32 = unsigned int;
+using int64 = long long;
+using uint64 = unsigned long long;
+using float32 = float;
+using float64 = double;
+struct float16 { uint16 bits; };
+struct bfloat16 { uint16 bits; };
+
+// widen gives the type that an element is accumulated in, and narrow stores it back.
+template <class T> __device__ T widen(T x) { return x; }
+
+__device__ inline float widen(float16 x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+
+__device__ inline float widen(bfloat16 x) { return __uint_as_float(uint32(x.bits) << 16); }
+
+// Every NaN leaves as the standard one, whatever its payload.
+template <class T> __device__ void narrow(T x, T& to) { to = x; }
+
+__device__ inline void narrow(float x, float& to) { to = x != x ? __uint_as_float(0x7fc00000) : x; }
+
+__device__ inline void narrow(double x, double& to) { to = x != x ? __longlong_as_double(0x7ff8000000000000) : x; }
+
+__device__ inline void narrow(float x, float16& to) {
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.bits) : "f"(x));
+  if (x != x) to.bits = 0x7e00;
+}
+
+__device__ inline void narrow(float x, bfloat16& to) {
+  uint32 bits = __float_as_uint(x);
+  to.bits = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// Integers are added and multiplied unsigned, where C++ lets them wrap.
+template <class T> __device__ uint64 wrapping(T x) { return uint64(x); }
+__device__ inline float wrapping(float x) { return x; }
+__device__ inline double wrapping(double x) { return x; }
+
+template <class T> __device__ bool is_negative(T) { return false; }
+__device__ inline bool is_negative(float x) { return __float_as_int(x) < 0; }
+__device__ inline bool is_negative(double x) { return __double_as_longlong(x) < 0; }
+
+struct Operator {
+  template <class T> static __device__ T finish(T x, int) { return x; }
+};
+
+struct sum : Operator {
+  template <class T> static __device__ T combine(T a, T b) { return T(wrapping(a) + wrapping(b)); }
+};
+
+struct prod : Operator {
+  template <class T> static __device__ T combine(T a, T b) { return T(wrapping(a) * wrapping(b)); }
+};
+
+// Both pass NaN on, and put -0 below +0.
+struct min : Operator {
+  template <class T> static __device__ T combine(T a, T b) { return b < a || b != b || (a == b && is_negative(b)) ? b : a; }
+};
+
+struct max : Operator {
+  template <class T> static __device__ T combine(T a, T b) { return b > a || b != b || (a == b && is_negative(a)) ? b : a; }
+};
+
+struct avg : sum {
+  template <class T> static __device__ T finish(T x, int ranks) { return T(x / ranks); }
+};
+
+}  // namespace bunccl

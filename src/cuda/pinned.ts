@@ -1,0 +1,67 @@
+import { CUDART, libcudart } from "../../ffi/cudart";
+import { readAddress } from "../../ffi/struct";
+import { type ArrayOf, type DType, elementType } from "../core/element";
+import { hostByteLengthOf, newArray } from "../core/size";
+import { checkMemoryIsFree, collectedViewOf, mapPrivate, wholePages } from "../host/memory";
+import type { Device } from "./device";
+import { freeSafely } from "./release";
+import { Resource } from "./resource";
+import { cudart } from "./runtime";
+import { UseOrder } from "./stream";
+
+/**
+ * Page-locked host memory, which a GPU copies at full speed and in the background. Get it from
+ * `device.allocPinned()`. Closing it only unlocks the pages, so `array` stays safe to use.
+ */
+export class PinnedArray<D extends DType = DType> extends Resource {
+  readonly dtype: D;
+  /** The elements. While a copy is under way, leave them alone until `synchronize()` has returned. */
+  readonly array: ArrayOf[D];
+  /** @internal */
+  readonly order = new UseOrder();
+  readonly #address: number;
+
+  /** @internal */
+  constructor(device: Device, dtype: D, length: number) {
+    const type = elementType(dtype);
+    const bytes = hostByteLengthOf(type, length);
+    device.activate();
+    checkMemoryIsFree(bytes, "a pinned array");
+    const address = bytes === 0 ? 0 : mapPrivate(wholePages(bytes));
+    const array = bytes === 0 ? newArray(dtype, 0) : new type.Array(collectedViewOf(address, bytes, wholePages(bytes)));
+    if (bytes > 0)
+      cudart.cudaHostRegister(address, bytes, CUDART.cudaHostRegisterPortable | CUDART.cudaHostRegisterMapped);
+    super(device, "PinnedArray");
+    this.dtype = dtype;
+    this.array = array;
+    this.#address = address;
+  }
+
+  get length(): number {
+    return this.array.length;
+  }
+
+  /** @internal */
+  get address(): number {
+    this.checkOpen();
+    return this.#address;
+  }
+
+  /** @internal The address at which kernels on a device see this memory. */
+  addressOn(device: Device): number {
+    device.activate();
+    return readAddress((out) => cudart.cudaHostGetDevicePointer(out, this.address, 0));
+  }
+
+  /** Blocks until the copies to and from this array have finished. */
+  synchronize(): void {
+    this.checkOpen();
+    this.order.last?.synchronize();
+  }
+
+  protected release(): void {
+    this.order.last?.drain();
+    // Until it runs, the callback keeps the collector from unmapping the pages.
+    if (this.#address !== 0) freeSafely("cudaHostUnregister", () => libcudart.raw.cudaHostUnregister(this.#address));
+  }
+}

@@ -1,0 +1,42 @@
+import { usageError } from "../core/error";
+import type { Device } from "./device";
+
+/** Something that a `Device` owns. It is released when it is closed or its device is, and never by the collector. */
+export abstract class Resource implements Disposable {
+  readonly device: Device;
+  readonly #kind: string;
+  #closed = false;
+
+  protected constructor(device: Device, kind: string) {
+    this.device = device;
+    this.#kind = kind;
+    device.resources.add(this);
+  }
+
+  get closed(): boolean {
+    return this.#closed;
+  }
+
+  /** Waits for the GPU work that uses it, and releases it. Closing twice is harmless. */
+  close(): void {
+    if (this.#closed) return;
+    try {
+      this.release();
+    } finally {
+      this.#closed = true;
+      this.device.resources.delete(this);
+    }
+  }
+
+  [Symbol.dispose](): void {
+    this.close();
+  }
+
+  /** @internal */
+  checkOpen(): void {
+    if (!this.#closed) return;
+    throw usageError(`This ${this.#kind} was used after ${this.device.closed ? "its Device" : "it"} was closed.`);
+  }
+
+  protected abstract release(): void;
+}

@@ -1,0 +1,50 @@
+// CUDA's calls, with each status turned into an error that says what to do.
+import { libcuda } from "../../ffi/cuda";
+import { CUDART, libcudart } from "../../ffi/cudart";
+import { readAddress, readString } from "../../ffi/struct";
+import { type BuncclError, nativeError } from "../core/error";
+
+const DRIVER_ADVICE =
+  "NVIDIA's driver is missing, or older than this CUDA runtime. Install or update it (in a container, pass the " +
+  "GPU through), or name an older runtime in BUNCCL_LIBCUDART.";
+
+/** The statuses that mean something is missing, and not that a call went wrong. */
+const MISSING: Readonly<Record<number, string>> = {
+  [CUDART.cudaErrorMemoryAllocation]: "Free some GPU memory, or ask for less.",
+  [CUDART.cudaErrorStubLibrary]: DRIVER_ADVICE,
+  [CUDART.cudaErrorInsufficientDriver]: DRIVER_ADVICE,
+  [CUDART.cudaErrorSystemDriverMismatch]: "The driver's library and its kernel module differ. Reboot, or reinstall it.",
+  [CUDART.cudaErrorDevicesUnavailable]: "Another process holds the GPU in exclusive mode.",
+  [CUDART.cudaErrorNoDevice]: "No GPU is visible. Check nvidia-smi and CUDA_VISIBLE_DEVICES.",
+};
+
+const FAULT_ADVICE =
+  "A kernel faulted, and this process cannot use the GPU again. Run it under compute-sanitizer to find which.";
+
+/** A kernel's fault makes every later call fail in the same way. */
+let lastReported = 0;
+
+/** The runtime and the driver number their statuses alike. */
+function errorFrom(name: string, status: number, text: string): BuncclError {
+  lastReported = status;
+  const advice = MISSING[status] ?? (status === CUDART.cudaErrorIllegalAddress ? FAULT_ADVICE : undefined);
+  return nativeError(status in MISSING ? "unavailable" : "native", { function: name, status, text }, advice);
+}
+
+export function cudaError(name: string, status: number): BuncclError {
+  // Other libraries in this process would take the stale status for their own.
+  libcudart.raw.cudaGetLastError();
+  return errorFrom(name, status, libcudart.raw.cudaGetErrorString(status) ?? "");
+}
+
+export function driverError(name: string, status: number): BuncclError {
+  return errorFrom(name, status, readString(readAddress((out) => libcuda.raw.cuGetErrorString(status, out))));
+}
+
+export const cudart = libcudart.checked(cudaError);
+export const driver = libcuda.checked(driverError);
+
+/** Checks a call that releases something. It stays quiet about a failure that the caller has already been thrown. */
+export function checkRelease(name: string, status: number): void {
+  if (status !== 0 && status !== lastReported) throw cudaError(name, status);
+}

@@ -1,0 +1,68 @@
+import type { ElementType, TypedArray } from "../core/element";
+import { BuncclError, show, usageError } from "../core/error";
+import { portableKernels } from "./portable";
+import { vectorBytes } from "./x86/cpu";
+import { x86Kernels } from "./x86/kernels";
+
+/**
+ * Reduces two or more inputs, in order, and writes the result to every output. An output may be one of the
+ * inputs. Every implementation gives the same bits.
+ *
+ * `table` has the inputs' addresses and then the outputs'. They stay doubles, which JavaScript stores ten times
+ * faster than 64-bit integers.
+ */
+export type Reducer = (table: Float64Array, inputs: number, outputs: number, bytes: number) => void;
+
+/** The loops that move and reduce host memory, for one instruction set. */
+export interface HostKernels {
+  readonly name: InstructionSet;
+  /** `op` is a position in `OPERATORS`. */
+  reducer(type: ElementType, op: number): Reducer;
+  /** Copies between buffers that another core is about to read, or has just written. */
+  copy(to: number, from: number, bytes: number): void;
+  /** Copies past the caches, for data too large to stay in them. `to` must start a cache line. */
+  stream(to: number, from: number, bytes: number): void;
+  /** Moves `through` to `to`, and refills it from `from`. */
+  relay(to: number, through: number, from: number, bytes: number): void;
+  /** A hint that this core will soon write these bytes. */
+  claim(address: number, bytes: number): void;
+  /** Stores a word after all earlier reads and writes. */
+  publish(words: Int32Array, index: number, value: number): void;
+  /** Waits up to `spins` polls for a word to hold `value`. If it returns 1, later reads see what was published. */
+  poll(words: Int32Array, index: number, value: number, spins: number): number;
+  /** The address of an array that is not empty. It holds until the array's `buffer` is first read. */
+  addressOf(array: TypedArray): number;
+}
+
+const VECTOR_BYTES = { portable: 0, avx2: 32, avx512: 64 } as const;
+
+export type InstructionSet = keyof typeof VECTOR_BYTES;
+
+/** The instruction sets that this CPU can run, slowest first. */
+export function instructionSets(): InstructionSet[] {
+  const widest = vectorBytes();
+  return (Object.keys(VECTOR_BYTES) as InstructionSet[]).filter((name) => VECTOR_BYTES[name] <= widest);
+}
+
+export function kernelsFor(name: InstructionSet): HostKernels {
+  return name === "portable" ? portableKernels() : x86Kernels(name, VECTOR_BYTES[name]);
+}
+
+let chosen: HostKernels | undefined;
+
+/** The fastest kernels for this CPU, or those that `BUNCCL_SIMD` names. */
+export function hostKernels(): HostKernels {
+  chosen ??= kernelsFor(chooseInstructionSet(process.env.BUNCCL_SIMD));
+  return chosen;
+}
+
+function chooseInstructionSet(wanted: string | undefined): InstructionSet {
+  if (wanted === "portable") return wanted;
+  const supported = instructionSets();
+  if (!wanted) return supported.at(-1)!;
+  if (!Object.hasOwn(VECTOR_BYTES, wanted)) {
+    throw usageError(`BUNCCL_SIMD must be one of: ${Object.keys(VECTOR_BYTES).join(", ")}, but got ${show(wanted)}.`);
+  }
+  if (supported.includes(wanted as InstructionSet)) return wanted as InstructionSet;
+  throw new BuncclError("unavailable", `BUNCCL_SIMD is ${wanted}, but this CPU runs only: ${supported.join(", ")}.`);
+}

@@ -1,0 +1,72 @@
+// Memory from the kernel, outside the JavaScript heap.
+import { type Pointer, toArrayBuffer } from "bun:ffi";
+import { freemem } from "node:os";
+import { LIBC, libc, libcFailure } from "../../ffi/libc";
+import { BuncclError, nativeError } from "../core/error";
+import { formatBytes, MiB, roundUp } from "../core/size";
+
+const { PROT_NONE, PROT_READ, PROT_WRITE, PROT_EXEC, MAP_SHARED, MAP_PRIVATE, MAP_FIXED, MAP_ANONYMOUS } = LIBC;
+
+export const HUGE_PAGE = 2 * MiB;
+
+export function wholePages(bytes: number): number {
+  return roundUp(Math.max(1, bytes), libc.raw.getpagesize());
+}
+
+function map(at: number, bytes: number, protection: number, flags: number, fd = -1, offset = 0): number {
+  // MAP_FAILED is past the safe integers, so it arrives as a BigInt.
+  const address: unknown = libc.raw.mmap(at, bytes, protection, flags, fd, offset);
+  if (typeof address === "number") return address;
+  throw nativeError("unavailable", libcFailure("mmap"), `Mapping ${formatBytes(bytes)} needs more free memory.`);
+}
+
+export function mapPrivate(bytes: number): number {
+  return map(0, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS);
+}
+
+/** Maps part of a file, over reserved addresses if `at` is not 0. */
+export function mapShared(at: number, bytes: number, fd: number, offset: number): number {
+  return map(at, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | (at === 0 ? 0 : MAP_FIXED), fd, offset);
+}
+
+/** Reserves addresses that start on a huge page's boundary. */
+export function reserve(bytes: number): number {
+  const loose = map(0, bytes + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS);
+  const start = roundUp(loose + 1, HUGE_PAGE);
+  unmap(loose, start - loose);
+  unmap(start + bytes, loose + HUGE_PAGE - start);
+  return start;
+}
+
+export function unmap(address: number, bytes: number): void {
+  if (bytes > 0) libc.raw.munmap(address, bytes);
+}
+
+/** Copies machine code to pages that can run but not be written. They last as long as the process. */
+export function mapExecutable(code: Uint8Array): number {
+  const address = mapPrivate(code.length);
+  libc.raw.memcpy(address, code, code.length);
+  if (libc.raw.mprotect(address, code.length, PROT_READ | PROT_EXEC) === 0) return address;
+  throw nativeError("unavailable", libcFailure("mprotect"), "Set BUNCCL_SIMD=portable to run without machine code.");
+}
+
+/** A view that does not own its memory. It must not be used once that is unmapped. */
+export function viewOf(address: number, bytes: number): ArrayBuffer {
+  return toArrayBuffer(address as Pointer, 0, bytes);
+}
+
+/** Hands a mapping to the collector, which unmaps all `mappedBytes` once this view of its start is unreachable. */
+export function collectedViewOf(address: number, bytes: number, mappedBytes: number): ArrayBuffer {
+  const withDeallocator = toArrayBuffer as (...args: number[]) => ArrayBuffer;
+  return withDeallocator(address, 0, bytes, mappedBytes, libc.addressOf("munmap"));
+}
+
+/** Past this point the kernel would not refuse the memory, but kill some process to find it. */
+export function checkMemoryIsFree(bytes: number, purpose: string): void {
+  const free = Math.min(freemem(), process.constrainedMemory() || Number.POSITIVE_INFINITY);
+  if (bytes <= free) return;
+  throw new BuncclError(
+    "unavailable",
+    `Out of host memory: ${purpose} needs ${formatBytes(bytes)}, and ${formatBytes(free)} is free.`,
+  );
+}

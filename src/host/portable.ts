@@ -1,0 +1,100 @@
+// The host kernels in plain TypeScript, for CPUs that the assembler does not cover.
+import { ptr } from "bun:ffi";
+import { libc } from "../../ffi/libc";
+import { type ElementType, fromBfloat16, toBfloat16 } from "../core/element";
+import { OPERATORS, type Op } from "../core/operator";
+import { KiB } from "../core/size";
+import type { HostKernels, Reducer } from "./kernels";
+
+/** A view of foreign memory costs an allocation, so data is copied through fixed blocks that stay in cache. */
+const BLOCK_BYTES = 8 * KiB;
+
+/** Lets one loop serve numbers and BigInts, whose operators are the same. */
+type Values = Record<number, number>;
+
+export function portableKernels(): HostKernels {
+  const { memcpy } = libc.raw;
+  const reducers = new Map<number, Reducer>();
+  return {
+    name: "portable",
+    reducer(type, op) {
+      const key = type.id * OPERATORS.length + op;
+      if (!reducers.has(key)) reducers.set(key, makeReducer(type, OPERATORS[op]!));
+      return reducers.get(key)!;
+    },
+    copy: memcpy,
+    stream: memcpy,
+    relay(to, through, from, bytes) {
+      memcpy(to, through, bytes);
+      memcpy(through, from, bytes);
+    },
+    claim() {},
+    publish: Atomics.store,
+    poll(words, index, value, spins) {
+      for (let i = 0; i <= spins; i++) if (Atomics.load(words, index) === value) return 1;
+      return 0;
+    },
+    addressOf: ptr,
+  };
+}
+
+function makeReducer(type: ElementType, op: Op): Reducer {
+  const { memcpy } = libc.raw;
+  const block = new type.Array(new ArrayBuffer(BLOCK_BYTES));
+  const values = block as unknown as Values;
+  const isHalf = type.kind === "float" && type.bytes === 2;
+  // Storing to the accumulator is what wraps an integer, or rounds a float.
+  const sums = (isHalf ? new Float32Array(block.length) : new type.Array(new ArrayBuffer(BLOCK_BYTES))) as Values;
+  const widened = type.name === "bfloat16" ? (new Float32Array(block.length) as Values) : values;
+  const combine = combinerFor(type, op);
+
+  return (table, inputs, outputs, bytes) => {
+    for (let done = 0; done < bytes; done += BLOCK_BYTES) {
+      const blockBytes = Math.min(BLOCK_BYTES, bytes - done);
+      const count = blockBytes / type.bytes;
+      for (let entry = 0; entry < inputs; entry++) {
+        memcpy(block, table[entry]! + done, blockBytes);
+        if (widened !== values) for (let i = 0; i < count; i++) widened[i] = fromBfloat16(values[i]!);
+        if (entry === 0) for (let i = 0; i < count; i++) sums[i] = widened[i]!;
+        else combine(sums, widened, count);
+      }
+      if (op === "avg") divide(sums, count, type.kind !== "float" && type.bytes === 8 ? BigInt(inputs) : inputs);
+      if (widened !== values) for (let i = 0; i < count; i++) values[i] = toBfloat16(sums[i]!);
+      else for (let i = 0; i < count; i++) values[i] = Number.isNaN(sums[i]) ? Number.NaN : sums[i]!;
+      for (let entry = inputs; entry < inputs + outputs; entry++) {
+        memcpy(table[entry]! + done, block, blockBytes);
+      }
+    }
+  };
+}
+
+function divide(x: Values, count: number, divisor: number | bigint): void {
+  for (let i = 0; i < count; i++) x[i] = x[i]! / (divisor as number);
+}
+
+function combinerFor(type: ElementType, op: Op): (x: Values, y: Values, count: number) => void {
+  const isFloat = type.kind === "float";
+  switch (op) {
+    case "sum":
+    case "avg":
+      return (x, y, count) => {
+        for (let i = 0; i < count; i++) x[i] = x[i]! + y[i]!;
+      };
+    case "prod":
+      // The product of two 32-bit integers does not fit a number.
+      return (x, y, count) => {
+        if (!isFloat && type.bytes === 4) for (let i = 0; i < count; i++) x[i] = Math.imul(x[i]!, y[i]!);
+        else for (let i = 0; i < count; i++) x[i] = x[i]! * y[i]!;
+      };
+    case "min":
+      return (x, y, count) => {
+        if (isFloat) for (let i = 0; i < count; i++) x[i] = Math.min(x[i]!, y[i]!);
+        else for (let i = 0; i < count; i++) if (y[i]! < x[i]!) x[i] = y[i]!;
+      };
+    case "max":
+      return (x, y, count) => {
+        if (isFloat) for (let i = 0; i < count; i++) x[i] = Math.max(x[i]!, y[i]!);
+        else for (let i = 0; i < count; i++) if (y[i]! > x[i]!) x[i] = y[i]!;
+      };
+  }
+}

@@ -1,0 +1,40 @@
+import { LIBC, libc } from "../../ffi/libc";
+import { roundUp } from "../core/size";
+import { HUGE_PAGE, mapShared, reserve, unmap, wholePages } from "./memory";
+import type { SharedFile } from "./shared-file";
+
+/**
+ * A shared file with one equal part for each rank, mapped whole. The mapping starts at this rank's own part
+ * and wraps around, so whoever owns the first bytes can unmap it all.
+ */
+export class Segment {
+  readonly address: number;
+  readonly bytes: number;
+  /** Where each rank's part is in this process. */
+  readonly parts: Float64Array;
+
+  static partBytes(wanted: number): number {
+    return wanted < HUGE_PAGE ? wholePages(wanted) : roundUp(wanted, HUGE_PAGE);
+  }
+
+  constructor(file: SharedFile, rank: number, size: number, partBytes: number) {
+    const own = rank * partBytes;
+    this.bytes = size * partBytes;
+    file.commit(own, partBytes);
+    this.address = reserve(this.bytes);
+    try {
+      mapShared(this.address, this.bytes - own, file.fd, own);
+      if (own > 0) mapShared(this.address + this.bytes - own, own, file.fd, 0);
+    } catch (error) {
+      this.unmap();
+      throw error;
+    }
+    // Huge pages spare the TLB. A kernel that cannot give them leaves the small ones in place.
+    if (partBytes >= HUGE_PAGE) libc.raw.madvise(this.address, partBytes, LIBC.MADV_COLLAPSE);
+    this.parts = Float64Array.from({ length: size }, (_, r) => this.address + ((r - rank + size) % size) * partBytes);
+  }
+
+  unmap(): void {
+    unmap(this.address, this.bytes);
+  }
+}

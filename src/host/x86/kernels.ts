@@ -1,0 +1,36 @@
+import { fn } from "../../../ffi/signature";
+import { ELEMENT_TYPES } from "../../core/element";
+import { OPERATORS } from "../../core/operator";
+import type { HostKernels, InstructionSet, Reducer } from "../kernels";
+import { compile } from "./assembler";
+import {
+  addressRoutine,
+  claimRoutine,
+  copyRoutine,
+  pollRoutine,
+  publishRoutine,
+  reduceRoutine,
+  relayRoutine,
+} from "./routines";
+
+const COPY = fn("void", "void*", "void*", "size_t");
+const REDUCE = fn("void", "double*", "size_t", "size_t", "size_t");
+
+export function x86Kernels(name: InstructionSet, width: number): HostKernels {
+  const reducers = Array<Reducer | undefined>(ELEMENT_TYPES.length * OPERATORS.length).fill(undefined);
+  return {
+    name,
+    reducer(type, op) {
+      const index = type.id * OPERATORS.length + op;
+      reducers[index] ??= compile(reduceRoutine(type, OPERATORS[op]!, width), REDUCE);
+      return reducers[index];
+    },
+    copy: compile(copyRoutine(width, false), COPY),
+    stream: compile(copyRoutine(width, true), COPY),
+    relay: compile(relayRoutine(width), fn("void", "void*", "void*", "void*", "size_t")),
+    claim: compile(claimRoutine, fn("void", "void*", "size_t")),
+    publish: compile(publishRoutine, fn("void", "int*", "size_t", "int")),
+    poll: compile(pollRoutine, fn("int", "int*", "size_t", "int", "int")),
+    addressOf: compile(addressRoutine, fn("size_t", "void*")),
+  };
+}

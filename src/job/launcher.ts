@@ -1,0 +1,113 @@
+import { constants } from "node:os";
+import { join } from "node:path";
+import { SharedFile } from "../host/shared-file";
+import { jobMemoryBytes, mapJobMemory } from "./job-memory";
+import { Relay } from "./relay";
+import { describeExit, type Exit, type Roster } from "./roster";
+
+/** After a failure or a signal, ranks get this long to report and leave before SIGTERM, and again before SIGKILL. */
+const GRACE_MS = 2000;
+
+const ENDING_SIGNALS = ["SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"] as const;
+const OTHER_SIGNALS = ["SIGUSR1", "SIGUSR2"] as const;
+
+/** Runs `size` copies of a script as one job on this machine. Resolves to the status of the first failure, or 0. */
+export async function launch(size: number, script: string, args: readonly string[] = []): Promise<number> {
+  using file = SharedFile.create(jobMemoryBytes(size));
+  using cleanup = new DisposableStack();
+  const job = new RunningJob(mapJobMemory(file, size).roster);
+  cleanup.defer(() => job.end());
+  for (const signal of [...ENDING_SIGNALS, ...OTHER_SIGNALS]) {
+    const pass = (): void => (signal.startsWith("SIGUSR") ? job.signal(signal) : job.stop(signal));
+    process.on(signal, pass);
+    cleanup.defer(() => process.off(signal, pass));
+  }
+  const command = [process.execPath, "--preload", join(import.meta.dir, "tether.ts"), script, ...args];
+  return await job.run(command, { BUNCCL_JOB: `${process.pid}:${file.fd}`, BUNCCL_SIZE: String(size) });
+}
+
+class RunningJob {
+  readonly #roster: Roster;
+  readonly #relay = new Relay(() => this.stop("SIGPIPE"));
+  readonly #alive = new Set<Bun.Subprocess>();
+  /** The ranks that failed by themselves, in the order that they ended. */
+  readonly #failures = new Map<number, Exit>();
+  readonly #timers: Timer[] = [];
+  #stoppedBy: NodeJS.Signals | undefined;
+  #isKilling = false;
+
+  constructor(roster: Roster) {
+    this.#roster = roster;
+  }
+
+  async run(command: string[], environment: Record<string, string>): Promise<number> {
+    const ranks = Array.from({ length: this.#roster.size }, (_, rank) => this.#start(rank, command, environment));
+    await Promise.all(ranks);
+    await this.#relay.finish();
+
+    const first = this.#firstFailure();
+    if (first === undefined) return this.#stoppedBy && this.#isKilling ? statusOf(exitBy(this.#stoppedBy)) : 0;
+    const exit = this.#failures.get(first)!;
+    if (!this.#stoppedBy) await this.#relay.write(process.stderr, `bunccl run: rank ${first} ${describeExit(exit)}\n`);
+    return statusOf(exit);
+  }
+
+  signal(signal: NodeJS.Signals): void {
+    for (const child of this.#alive) child.kill(signal);
+  }
+
+  /** Passes on a signal that should end the job, and makes sure that it does. */
+  stop(signal: NodeJS.Signals): void {
+    this.#stoppedBy ??= signal;
+    this.signal(signal);
+    this.#windDown();
+  }
+
+  end(): void {
+    for (const timer of this.#timers) clearTimeout(timer);
+    this.signal("SIGKILL");
+  }
+
+  async #start(rank: number, cmd: string[], environment: Record<string, string>): Promise<void> {
+    const child = Bun.spawn({
+      cmd,
+      env: { ...process.env, ...environment, BUNCCL_RANK: String(rank) },
+      stdio: [rank === 0 ? "inherit" : "ignore", "pipe", "pipe"],
+    });
+    this.#alive.add(child);
+    this.#relay.add(child.stdout, process.stdout);
+    this.#relay.add(child.stderr, process.stderr);
+    await child.exited;
+    this.#alive.delete(child);
+
+    const exit = child.exitCode ?? exitBy(child.signalCode!);
+    this.#roster.recordExit(rank, exit);
+    if (exit === 0 || this.#isKilling) return;
+    this.#failures.set(rank, exit);
+    this.#windDown();
+  }
+
+  #windDown(): void {
+    if (this.#timers.length > 0) return;
+    const kill = (signal: NodeJS.Signals): void => {
+      this.#isKilling ||= this.#alive.size > 0;
+      this.signal(signal);
+    };
+    this.#timers.push(setTimeout(kill, GRACE_MS, "SIGTERM"), setTimeout(kill, 2 * GRACE_MS, "SIGKILL"));
+  }
+
+  /** A survivor can exit before the rank that it lost has been torn down, so the order of exits is not enough. */
+  #firstFailure(): number | undefined {
+    const failed = [...this.#failures.keys()];
+    return failed.find((rank) => !this.#failures.has(this.#roster.blamedBy(rank) ?? -1)) ?? failed[0];
+  }
+}
+
+function exitBy(signal: NodeJS.Signals | number): Exit {
+  return -(typeof signal === "number" ? signal : constants.signals[signal]);
+}
+
+/** As a shell reports it. */
+function statusOf(exit: Exit): number {
+  return exit >= 0 ? exit : 128 - exit;
+}

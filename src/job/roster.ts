@@ -1,0 +1,114 @@
+import { constants } from "node:os";
+import { LIBC, LIBC_ROOM, libc } from "../../ffi/libc";
+import { usageError } from "../core/error";
+import { viewOf } from "../host/memory";
+import { cpuMask, cpusIn } from "../host/wait";
+
+/** The most ranks on one machine. */
+export const MAX_RANKS = 512;
+
+// One entry for each rank: words, then its mutex and its CPU mask.
+const [PID, HOLDS_MUTEX, DIED, EXITED, EXIT, BLAMES] = [0, 1, 2, 3, 4, 5];
+const MUTEX_OFFSET = 64;
+const MASK_OFFSET = 128;
+const ENTRY_BYTES = MASK_OFFSET + LIBC_ROOM.cpu_set_t;
+
+/** How a process ended: its status, or the negated number of the signal that killed it. */
+export type Exit = number;
+
+export function describeExit(exit: Exit): string {
+  if (exit >= 0) return `exited with status ${exit}`;
+  const name = Object.entries(constants.signals).find(([, number]) => number === -exit)?.[0];
+  return `was killed by ${name ?? `signal ${-exit}`}`;
+}
+
+/**
+ * Who is in the job, and who is still alive. The launcher and all ranks on a machine share it.
+ *
+ * Each rank holds a robust mutex for life. The kernel marks it as soon as the holder dies, long before a
+ * large process has been torn down and its parent told.
+ */
+export class Roster {
+  readonly size: number;
+  readonly #address: number;
+  readonly #words: Int32Array;
+
+  static bytes(size: number): number {
+    return size * ENTRY_BYTES;
+  }
+
+  /** The memory must stay mapped for as long as this process lives. */
+  constructor(address: number, size: number) {
+    this.size = size;
+    this.#address = address;
+    this.#words = new Int32Array(viewOf(address, Roster.bytes(size)));
+  }
+
+  /** Takes this rank's place. */
+  join(rank: number): void {
+    const holder = Atomics.compareExchange(this.#words, index(rank, PID), 0, process.pid);
+    if (holder !== 0) {
+      throw usageError(
+        `Process ${holder} has already joined this job as rank ${rank}. A rank's Workers and child processes ` +
+          "cannot join too: remove BUNCCL_JOB from their environment to let them run alone.",
+      );
+    }
+    this.#mask(rank).set(cpuMask());
+    const attributes = new Uint8Array(LIBC_ROOM.pthread_mutexattr_t);
+    libc.raw.pthread_mutexattr_init(attributes);
+    libc.raw.pthread_mutexattr_setpshared(attributes, LIBC.PTHREAD_PROCESS_SHARED);
+    libc.raw.pthread_mutexattr_setrobust(attributes, LIBC.PTHREAD_MUTEX_ROBUST);
+    libc.raw.pthread_mutex_init(this.#mutex(rank), attributes);
+    libc.raw.pthread_mutex_lock(this.#mutex(rank));
+    Atomics.store(this.#words, index(rank, HOLDS_MUTEX), 1);
+  }
+
+  /** How the rank ended, or undefined while it lives. */
+  fateOf(rank: number): string | undefined {
+    if (Atomics.load(this.#words, index(rank, EXITED))) return describeExit(this.#words[index(rank, EXIT)]!);
+
+    if (Atomics.load(this.#words, index(rank, HOLDS_MUTEX)) && !Atomics.load(this.#words, index(rank, DIED))) {
+      // Only the first to look is told, so it passes the news on. It now owns the mutex, and nobody else needs it.
+      if (libc.raw.pthread_mutex_trylock(this.#mutex(rank)) === LIBC.EOWNERDEAD) {
+        Atomics.store(this.#words, index(rank, DIED), 1);
+      }
+    }
+    return Atomics.load(this.#words, index(rank, DIED)) ? "died or exited" : undefined;
+  }
+
+  /** The launcher's report. It alone knows of a rank that ended before it joined. */
+  recordExit(rank: number, exit: Exit): void {
+    this.#words[index(rank, EXIT)] = exit;
+    Atomics.store(this.#words, index(rank, EXITED), 1);
+  }
+
+  /** Notes that `rank` is failing only because it lost `culprit`, so that the launcher reports the right one. */
+  blame(rank: number, culprit: number): void {
+    Atomics.compareExchange(this.#words, index(rank, BLAMES), 0, culprit + 1);
+  }
+
+  blamedBy(rank: number): number | undefined {
+    const blamed = Atomics.load(this.#words, index(rank, BLAMES));
+    return blamed === 0 ? undefined : blamed - 1;
+  }
+
+  /** True if more ranks compete for this rank's CPUs than it has, so that a spinning waiter would delay a peer. */
+  isCrowded(rank: number): boolean {
+    const own = this.#mask(rank);
+    let rivals = 0;
+    for (let other = 0; other < this.size; other++) if (this.#mask(other).some((cpus, i) => cpus & own[i]!)) rivals++;
+    return rivals > cpusIn(own).length;
+  }
+
+  #mutex(rank: number): number {
+    return this.#address + rank * ENTRY_BYTES + MUTEX_OFFSET;
+  }
+
+  #mask(rank: number): Uint8Array {
+    return new Uint8Array(this.#words.buffer, rank * ENTRY_BYTES + MASK_OFFSET, LIBC_ROOM.cpu_set_t);
+  }
+}
+
+function index(rank: number, word: number): number {
+  return (rank * ENTRY_BYTES) / 4 + word;
+}

@@ -1,0 +1,60 @@
+import { libnccl, NCCL } from "../../ffi/nccl";
+import { usageError } from "../core/error";
+import { nccl, ncclError } from "./status";
+
+/** A non-blocking communicator, whose calls NCCL may still be enqueuing after they return. */
+export interface Unsettled {
+  settle(): void;
+}
+
+let depth = 0;
+const unsettled = new Set<Unsettled>();
+
+/** Waits for the communicator now, or at the end of the open group, which is when its calls start. */
+export function settleAfterGroup(communicator: Unsettled): void {
+  if (depth === 0) communicator.settle();
+  else unsettled.add(communicator);
+}
+
+/**
+ * Starts the NCCL calls made inside together. One thread needs this to drive several ranks, or to send and receive
+ * at once. The group is ended even if `calls` throws.
+ *
+ * @example group(() => comms.forEach((comm, i) => comm.allReduce(xs[i])));
+ */
+export function group(calls: () => void): void {
+  // Unrelated work could join the group during an await.
+  const notSynchronous = (): Error => usageError("group takes a synchronous function.");
+  if (typeof calls !== "function" || calls.constructor.name === "AsyncFunction") throw notSynchronous();
+  startGroup();
+  try {
+    if ((calls() as unknown) instanceof Promise) throw notSynchronous();
+  } catch (error) {
+    abandonGroup();
+    throw error;
+  }
+  endGroup();
+}
+
+export function startGroup(): void {
+  nccl.ncclGroupStart();
+  depth++;
+}
+
+export function endGroup(): void {
+  const status = libnccl.raw.ncclGroupEnd();
+  try {
+    depth--;
+    if (status !== 0 && status !== NCCL.ncclInProgress) throw ncclError("ncclGroupEnd", status);
+    if (depth === 0 && unsettled.size > 0) for (const communicator of unsettled) communicator.settle();
+  } finally {
+    if (depth === 0 && unsettled.size > 0) unsettled.clear();
+  }
+}
+
+/** Ends a group that an error cut short. That error is the cause of any other, so it is the one to report. */
+export function abandonGroup(): void {
+  try {
+    endGroup();
+  } catch {}
+}

@@ -1,0 +1,188 @@
+import { exportEnvironment } from "../../ffi/libc";
+import { libnccl, NCCL, ncclConfig_t } from "../../ffi/nccl";
+import { BuncclError, showRanks } from "../core/error";
+import type { Device } from "../cuda/device";
+import { Resource } from "../cuda/resource";
+import type { Stream } from "../cuda/stream";
+import type { Supervisor } from "../cuda/wait";
+import { yieldCpu } from "../host/wait";
+import { abandonGroup, endGroup, settleAfterGroup, startGroup, type Unsettled } from "./group";
+import { nccl, ncclError, ncclVersion } from "./status";
+
+const CONFIG_VERSION = 21700;
+const SHARES_GPUS_VERSION = 23000;
+
+export interface HandleOptions {
+  readonly id: Uint8Array;
+  readonly rank: number;
+  readonly size: number;
+  readonly timeout: number;
+  readonly blocking: boolean;
+  /** How many thread blocks NCCL may use. */
+  readonly blocks?: number;
+}
+
+/** Owns an `ncclComm_t`, and watches over the streams that it has work on. */
+export class NcclHandle extends Resource implements Supervisor, Unsettled {
+  readonly rank: number;
+  readonly size: number;
+  readonly #timeout: number;
+  readonly #blocking: boolean;
+  /** NCCL writes here until a grouped start has ended, so it is memory that cannot move. */
+  readonly #slot = new BigUint64Array(new ArrayBuffer(8));
+  readonly #state = new Int32Array(1);
+  readonly #streams = new Set<Stream>();
+  /** The ranks in this process, which must be aborted together. */
+  #siblings: readonly NcclHandle[] = [this];
+  #comm = 0;
+  #failure: BuncclError | undefined;
+
+  static uniqueId(): Uint8Array {
+    const id = new Uint8Array(128);
+    libnccl.load();
+    exportEnvironment("NCCL_");
+    nccl.ncclGetUniqueId(id);
+    return id;
+  }
+
+  /** One rank for each device, all in this process. */
+  static openAll(devices: readonly Device[], timeout: number): NcclHandle[] {
+    const sharers = devices.map((device) => devices.filter(({ ordinal }) => ordinal === device.ordinal).length);
+    const most = Math.max(...sharers);
+    if (most > 1) allowSharedGpus(sharers.flatMap((count, rank) => (count > 1 ? [rank] : [])));
+    // Ranks on one GPU wait for each other, so all their blocks must fit it at once.
+    const room = Math.min(...devices.map((device) => device.multiprocessors)) / most;
+    const blocks = most > 1 ? Math.max(1, Math.min(64, 2 ** Math.floor(Math.log2(room)))) : undefined;
+
+    const id = NcclHandle.uniqueId();
+    const handles: NcclHandle[] = [];
+    try {
+      startGroup();
+      try {
+        for (const [rank, device] of devices.entries()) {
+          handles.push(new NcclHandle(device, { id, rank, size: devices.length, timeout, blocking: true, blocks }));
+        }
+      } catch (error) {
+        abandonGroup();
+        throw error;
+      }
+      endGroup();
+    } catch (error) {
+      // NCCL has freed the communicators of a failed group.
+      for (const handle of handles) handle.#slot[0] = 0n;
+      for (const handle of handles) handle.close();
+      throw error;
+    }
+    for (const handle of handles) handle.#siblings = handles;
+    return handles;
+  }
+
+  constructor(
+    device: Device,
+    { id, rank, size, timeout, blocking, blocks = NCCL.NCCL_CONFIG_UNDEF_INT }: HandleOptions,
+  ) {
+    device.activate();
+    if (ncclVersion().code < CONFIG_VERSION) {
+      throw new BuncclError("unavailable", `${libnccl.path} is NCCL ${ncclVersion().text}. Install 2.17 or later.`);
+    }
+    super(device, "NCCL communicator");
+    this.rank = rank;
+    this.size = size;
+    this.#timeout = timeout;
+    this.#blocking = blocking;
+    const config = ncclConfig_t.pack({
+      size: ncclConfig_t.size,
+      magic: NCCL.NCCL_API_MAGIC,
+      version: CONFIG_VERSION,
+      blocking: Number(blocking),
+      cgaClusterSize: NCCL.NCCL_CONFIG_UNDEF_INT,
+      minCTAs: blocks,
+      maxCTAs: blocks,
+    });
+    exportEnvironment("NCCL_");
+    try {
+      this.accept("ncclCommInitRankConfig", libnccl.raw.ncclCommInitRankConfig(this.#slot, size, id, rank, config));
+    } catch (error) {
+      this.#slot[0] = 0n;
+      this.close();
+      throw error;
+    }
+  }
+
+  /** The `ncclComm_t`. It throws if the communicator has failed or is closed. */
+  get comm(): number {
+    this.checkOpen();
+    if (this.#failure) throw this.#failure;
+    this.#comm ||= Number(this.#slot[0]);
+    return this.#comm;
+  }
+
+  /** Readies a stream for a call, and returns its handle. */
+  on(stream: Stream): number {
+    stream.supervisors.add(this);
+    this.#streams.add(stream);
+    return stream.unsafeHandle;
+  }
+
+  /** Checks the status of a call on this communicator. */
+  accept(name: string, status: number): void {
+    if (status !== 0 && status !== NCCL.ncclInProgress) throw ncclError(name, status);
+    if (!this.#blocking) settleAfterGroup(this);
+  }
+
+  settle(): void {
+    const start = performance.now();
+    while (this.#poll(performance.now() - start) === NCCL.ncclInProgress) yieldCpu();
+  }
+
+  check(waited: number): void {
+    this.#poll(waited);
+  }
+
+  /** Stops all work on the communicator. Later calls, and waits on its streams, throw `reason`. */
+  abort(reason: BuncclError): BuncclError {
+    const live = this.#siblings.filter((handle) => !handle.closed && !handle.#failure);
+    const comms = live.map((handle) => handle.comm);
+    for (const handle of live) handle.#failure = reason;
+    // An abort waits for the rank's kernels, and they may be waiting for a sibling's.
+    libnccl.raw.ncclGroupStart();
+    for (const comm of comms) libnccl.raw.ncclCommAbort(comm);
+    libnccl.raw.ncclGroupEnd();
+    return this.#failure ?? reason;
+  }
+
+  protected release(): void {
+    if (this.#slot[0] === 0n) return;
+    for (const stream of this.#streams) stream.drain();
+    if (this.#failure) return;
+    const status = libnccl.raw.ncclCommDestroy(this.comm);
+    if (status !== 0 && status !== NCCL.ncclInProgress) throw ncclError("ncclCommDestroy", status);
+  }
+
+  #poll(waited: number): number {
+    nccl.ncclCommGetAsyncError(this.comm, this.#state);
+    const state = this.#state[0]!;
+    if (state !== 0 && state !== NCCL.ncclInProgress) throw this.abort(ncclError("ncclCommGetAsyncError", state));
+    if (waited <= this.#timeout) return state;
+    throw this.abort(
+      new BuncclError(
+        "timeout",
+        `NCCL rank ${this.rank} waited ${this.#timeout} ms, and its communicator was aborted. Check that every rank ` +
+          "makes the same calls. If that much delay is normal, raise the timeout option or BUNCCL_TIMEOUT.",
+      ),
+    );
+  }
+}
+
+function allowSharedGpus(ranks: readonly number[]): void {
+  const { code, text } = ncclVersion();
+  if (code < SHARES_GPUS_VERSION) {
+    throw new BuncclError(
+      "unavailable",
+      `NCCL ${text} cannot run ${showRanks(ranks)} on a shared GPU. Use the ipc transport, or NCCL 2.30 or later.`,
+      { ranks },
+    );
+  }
+  process.env.NCCL_MULTI_RANK_GPU_ENABLE ??= "1";
+  if (process.env.T_NVLS) process.env.NCCL_NVLS_ENABLE ??= "0";
+}

@@ -1,0 +1,49 @@
+import { libnccl, NCCL } from "../../ffi/nccl";
+import { readInt } from "../../ffi/struct";
+import type { ElementType } from "../core/element";
+import { type BuncclError, nativeError, usageError } from "../core/error";
+import { OPERATORS } from "../core/operator";
+
+export function ncclError(name: string, status: number): BuncclError {
+  const { ncclGetErrorString, ncclGetLastError } = libnccl.raw;
+  const text = [ncclGetErrorString(status), ncclGetLastError(0)?.trim()].filter(Boolean).join(": ");
+  const isUsage = status === NCCL.ncclInvalidArgument || status === NCCL.ncclInvalidUsage;
+  const code = isUsage ? "usage" : status === NCCL.ncclRemoteError ? "peer-lost" : "native";
+  return nativeError(code, { function: name, status, text }, `The library is ${libnccl.path}.`);
+}
+
+export const nccl = libnccl.checked(ncclError);
+
+/** The loaded NCCL's version as its code, such as 22803, and as text, such as "2.28.3". */
+export function ncclVersion(): { code: number; text: string } {
+  const code = readInt(nccl.ncclGetVersion);
+  return { code, text: `${Math.floor(code / 10000)}.${Math.floor(code / 100) % 100}.${code % 100}` };
+}
+
+const TYPES: Readonly<Record<string, number | undefined>> = {
+  int8: NCCL.ncclInt8,
+  uint8: NCCL.ncclUint8,
+  int32: NCCL.ncclInt32,
+  uint32: NCCL.ncclUint32,
+  int64: NCCL.ncclInt64,
+  uint64: NCCL.ncclUint64,
+  float16: NCCL.ncclFloat16,
+  bfloat16: NCCL.ncclBfloat16,
+  float32: NCCL.ncclFloat32,
+  float64: NCCL.ncclFloat64,
+};
+
+const OPS = OPERATORS.map(
+  (op) => ({ sum: NCCL.ncclSum, prod: NCCL.ncclProd, min: NCCL.ncclMin, max: NCCL.ncclMax, avg: NCCL.ncclAvg })[op],
+);
+
+export function ncclType({ name }: ElementType): number {
+  const type = TYPES[name];
+  if (type !== undefined) return type;
+  throw usageError(`NCCL cannot reduce ${name}. A DeviceGroup can.`);
+}
+
+/** `op` is a position in `OPERATORS`. */
+export function ncclOp(op: number): number {
+  return OPS[op]!;
+}

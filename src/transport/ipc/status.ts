@@ -1,0 +1,67 @@
+import type { BuncclError } from "../../core/error";
+import { LIMITS } from "../../cuda/builtin";
+import type { Device } from "../../cuda/device";
+import type { PinnedArray } from "../../cuda/pinned";
+import type { Stream } from "../../cuda/stream";
+import type { Supervisor } from "../../cuda/wait";
+import { timeoutError } from "../../job/failure";
+
+// The words of `Status` in direct.cu.
+const [ABORT, LATE] = [0, 1];
+
+/** The kernels' own deadline names the late rank, so the host's comes a little after it. */
+const HOST_SLACK_MS = 500;
+
+/** The words through which the host and the waiting kernels tell each other to give up. */
+export class KernelStatus implements Supervisor {
+  closed = false;
+  readonly #memory: PinnedArray<"uint32">;
+  readonly #timeout: number;
+  /** The stream that each rank last ran on. */
+  readonly #streams: Stream[];
+  #failure: BuncclError | undefined;
+
+  constructor(devices: readonly Device[], timeout: number) {
+    this.#memory = devices[0]!.allocPinned("uint32", LATE + LIMITS.MAX_RANKS);
+    this.#timeout = timeout;
+    this.#streams = devices.map((device) => device.stream);
+  }
+
+  addressOn(device: Device): number {
+    return this.#memory.addressOn(device);
+  }
+
+  watch(rank: number, stream: Stream): void {
+    this.#streams[rank] = stream;
+    stream.supervisors.add(this);
+  }
+
+  check(waited: number): void {
+    const words = this.#memory.array;
+    if (!this.#failure && words[ABORT] !== 0) {
+      this.#timedOut((rank) => words[LATE + rank] !== 0);
+    } else if (!this.#failure && waited > this.#timeout + HOST_SLACK_MS) {
+      this.#timedOut((rank) => !this.#streams[rank]!.closed && !this.#streams[rank]!.idle);
+    }
+    if (this.#failure) throw this.#failure;
+  }
+
+  /** Releases every waiting kernel. From now on, calls and waits throw `reason`. */
+  abort(reason: BuncclError): void {
+    this.#failure ??= reason;
+    Atomics.store(this.#memory.array, ABORT, 1);
+  }
+
+  /** Waits for the kernels, and throws a failure that nobody has seen yet. */
+  close(): void {
+    const wasKnown = this.#failure !== undefined;
+    for (const stream of this.#streams) stream.drain();
+    this.closed = true;
+    if (this.#failure && !wasKnown) throw this.#failure;
+  }
+
+  #timedOut(isLate: (rank: number) => boolean): void {
+    const late = this.#streams.map((_, rank) => rank).filter(isLate);
+    this.abort(timeoutError(late, this.#timeout, "a GPU collective"));
+  }
+}

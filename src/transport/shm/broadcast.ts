@@ -1,0 +1,156 @@
+import type { Call } from "../../core/call";
+import type { Operation } from "../../core/operation";
+import { NOTE_BYTES } from "../../job/board";
+import { clip, PAYLOAD_BYTES, type ShmContext, SMALL_BYTES, shareOf } from "./common";
+import type { HostBuffers } from "./windows";
+
+/** One step, which carries the root's whole input. The root does not wait for it to arrive. */
+export class WholeBroadcast implements Operation {
+  readonly #shm: ShmContext;
+  #buffers!: HostBuffers;
+  #root = 0;
+  #bytes = 0;
+  /** Where the data will be, once this rank has posted. */
+  #box = 0;
+
+  constructor(shm: ShmContext) {
+    this.#shm = shm;
+  }
+
+  start(call: Call, buffers: HostBuffers): this {
+    this.#buffers = buffers;
+    this.#root = call.root;
+    this.#bytes = call.bytes;
+    this.#box = 0;
+    return this;
+  }
+
+  advance(): boolean {
+    const { board, memcpy } = this.#shm;
+    const { inputAddress, outputAddress } = this.#buffers;
+    const bytes = this.#bytes;
+    if (this.#box === 0) {
+      if (!board.hasRoom()) return false;
+      const isRoot = board.rank === this.#root;
+      this.#box = board.box(this.#root, bytes);
+      if (isRoot) memcpy(this.#box, inputAddress, bytes);
+      board.post(bytes);
+      if (isRoot) {
+        if (outputAddress !== inputAddress) memcpy(outputAddress, inputAddress, bytes);
+        // While the others read, the root takes back the lines that the next broadcast will write.
+        if (bytes > NOTE_BYTES) this.#shm.kernels.claim(board.box(this.#root, bytes), bytes);
+        return true;
+      }
+    }
+    if (!board.arrived()) return false;
+    memcpy(outputAddress, this.#box, bytes);
+    return true;
+  }
+}
+
+const [SEND, RECEIVE, CHOOSE, DONE] = [0, 1, 2, 3];
+/** A short message still goes in a few pieces, so that the root's copy overlaps the others'. */
+const PIECES = 4;
+
+/**
+ * The root posts its data a piece to a step, and the others copy each piece out. The root waits only when it runs
+ * out of cells, so it may return before the others have called.
+ *
+ * If all ranks pass `comm.alloc` arrays, they share the copying, straight from the root's array.
+ */
+export class PipelinedBroadcast implements Operation {
+  readonly #shm: ShmContext;
+  #buffers!: HostBuffers;
+  #root = 0;
+  #bytes = 0;
+  #piece = 0;
+  #offset = 0;
+  #box = 0;
+  #phase = SEND;
+  /** True while the first step, which carries the offers of windows, is under way. */
+  #offering = false;
+
+  constructor(shm: ShmContext) {
+    this.#shm = shm;
+  }
+
+  start(call: Call, buffers: HostBuffers): this {
+    this.#buffers = buffers;
+    this.#root = call.root;
+    this.#bytes = call.bytes;
+    this.#piece = Math.min(PAYLOAD_BYTES, Math.max(SMALL_BYTES, shareOf(call.bytes, PIECES)));
+    this.#offset = 0;
+    this.#phase = SEND;
+    this.#offering = true;
+    return this;
+  }
+
+  advance(): boolean {
+    const { board, windows } = this.#shm;
+    const isRoot = board.rank === this.#root;
+    for (;;) {
+      if (this.#phase === SEND) {
+        if (!board.hasRoom()) return false;
+        this.#box = board.box(this.#root, PAYLOAD_BYTES);
+        const offered = this.#offering && windows.offer(this.#buffers);
+        if (isRoot && !offered) {
+          this.#offering = false;
+          if (this.#send()) return true;
+          continue;
+        }
+        board.post(PAYLOAD_BYTES);
+        this.#phase = this.#offering ? CHOOSE : RECEIVE;
+      }
+      if (!board.arrived()) return false;
+      if (this.#phase === DONE) return true;
+
+      const carriesData = this.#phase === RECEIVE || !windows.offeredBy(this.#root);
+      this.#offering = false;
+      this.#phase = SEND;
+      if (carriesData) {
+        if (this.#receive()) return true;
+      } else if (windows.sharedByAll()) {
+        this.#copyDirectly();
+        board.post();
+        this.#phase = DONE;
+      }
+    }
+  }
+
+  /** Posts the next piece, and returns whether it was the last. */
+  #send(): boolean {
+    const { board, kernels } = this.#shm;
+    const { inputAddress, outputAddress } = this.#buffers;
+    const bytes = clip(this.#offset, this.#piece, this.#bytes);
+    const from = inputAddress + this.#offset;
+    kernels.copy(this.#box, from, bytes);
+    board.post(PAYLOAD_BYTES);
+    if (outputAddress !== inputAddress) this.#shm.deliver(outputAddress + this.#offset, from, bytes, this.#bytes);
+    this.#offset += bytes;
+    return this.#offset === this.#bytes;
+  }
+
+  #receive(): boolean {
+    const bytes = clip(this.#offset, this.#piece, this.#bytes);
+    this.#shm.deliver(this.#buffers.outputAddress + this.#offset, this.#box, bytes, this.#bytes);
+    this.#offset += bytes;
+    return this.#offset === this.#bytes;
+  }
+
+  /** Each rank copies its share of the root's input to every output. */
+  #copyDirectly(): void {
+    const { board, windows } = this.#shm;
+    const { inputAddress, outputAddress } = this.#buffers;
+    const source = board.rank === this.#root ? inputAddress : windows.inputOf(this.#root);
+    const share = shareOf(this.#bytes, board.size);
+    const end = Math.min(this.#bytes, (board.rank + 1) * share);
+    // A piece stays in cache while it goes to one output after another.
+    for (let offset = board.rank * share; offset < end; offset += PAYLOAD_BYTES) {
+      for (let r = 0; r < board.size; r++) {
+        const output = r === board.rank ? outputAddress : windows.outputOf(r);
+        if (output === source) continue;
+        this.#shm.deliver(output + offset, source + offset, clip(offset, PAYLOAD_BYTES, end), this.#bytes);
+      }
+    }
+  }
+}

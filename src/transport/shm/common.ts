@@ -1,0 +1,48 @@
+import { libc } from "../../../ffi/libc";
+import { KiB, MiB } from "../../core/size";
+import { type HostKernels, hostKernels } from "../../host/kernels";
+import type { Board } from "../../job/board";
+import { Windows } from "./windows";
+
+export const LINE = 64;
+
+/** The data that one step can carry on the board. */
+export const PAYLOAD_BYTES = 64 * KiB;
+
+/** Up to here a message goes whole through the board, wherever it lives. */
+export const SMALL_BYTES = 8 * KiB;
+
+/** From here on an output would not stay in cache, so it is written straight to memory. */
+const STREAMING_BYTES = Number(process.env.T_STREAM ?? 16) * MiB;
+
+/** What the collectives of one `shm` transport share. */
+export class ShmContext {
+  readonly board: Board;
+  readonly windows: Windows;
+  readonly kernels: HostKernels = hostKernels();
+  readonly memcpy = libc.raw.memcpy;
+  readonly table: Float64Array;
+
+  constructor(board: Board) {
+    this.board = board;
+    this.windows = new Windows(board);
+    this.table = new Float64Array(2 * board.size);
+  }
+
+  /** Copies part of a result of `totalBytes` to the caller's array. */
+  deliver(to: number, from: number, bytes: number, totalBytes: number): void {
+    const cached = totalBytes < STREAMING_BYTES ? bytes : Math.min(bytes, (LINE - (to % LINE)) % LINE);
+    this.kernels.copy(to, from, cached);
+    if (cached < bytes) this.kernels.stream(to + cached, from + cached, bytes - cached);
+  }
+}
+
+/** The size of each of `parts` shares of a message. Shares are whole cache lines, so the last ones may fall short. */
+export function shareOf(bytes: number, parts: number): number {
+  return Math.ceil(bytes / (parts * LINE)) * LINE;
+}
+
+/** How much of a piece of `size` that starts at `offset` lies within `bytes`. */
+export function clip(offset: number, size: number, bytes: number): number {
+  return Math.max(0, Math.min(size, bytes - offset));
+}

@@ -1,0 +1,96 @@
+import type { ElementType, TypedArray } from "../../core/element";
+import { collectedViewOf } from "../../host/memory";
+import type { Segment } from "../../host/segment";
+import type { Board } from "../../job/board";
+
+/** One rank's arguments to a host collective. The arrays keep the addresses alive. */
+export class HostBuffers {
+  input: TypedArray | undefined;
+  output: TypedArray | undefined;
+  inputAddress = 0;
+  outputAddress = 0;
+}
+
+interface Window {
+  /** The same on every rank, from 1 up. */
+  readonly id: number;
+  readonly parts: Float64Array;
+}
+
+const [INPUT_ID, INPUT_OFFSET, OUTPUT_ID, OUTPUT_OFFSET] = [0, 1, 2, 3];
+
+/**
+ * The arrays from `comm.alloc`, which peers read and write in place.
+ *
+ * An array's collection unmaps the peers' arrays with it. So a call goes direct only if all ranks pass views of
+ * the same allocations: then each holds the very mapping that it needs.
+ */
+export class Windows {
+  readonly #board: Board;
+  /** Keyed by buffer, never by address: an ordinary array can come to live where a collected one did. */
+  readonly #byBuffer = new WeakMap<ArrayBufferLike, Window>();
+  #made = 0;
+  #input: Window | undefined;
+  #output: Window | undefined;
+
+  constructor(board: Board) {
+    this.#board = board;
+  }
+
+  /** Gives the segment to the collector, and returns this rank's part. */
+  adopt(segment: Segment, type: ElementType, length: number): TypedArray {
+    const buffer = collectedViewOf(segment.address, length * type.bytes, segment.bytes);
+    this.#byBuffer.set(buffer, { id: ++this.#made, parts: segment.parts });
+    return new type.Array(buffer);
+  }
+
+  /**
+   * Notes on the next step where this rank's buffers are, and returns whether both are windows. The arrays must be
+   * over 8,000 bytes, since a smaller one can move when its buffer is read.
+   */
+  offer({ input, output, inputAddress, outputAddress }: HostBuffers): boolean {
+    const board = this.#board;
+    this.#input = this.#made === 0 ? undefined : this.#byBuffer.get(input!.buffer);
+    this.#output = this.#input && (output === input ? this.#input : this.#byBuffer.get(output!.buffer));
+    if (!this.#input || !this.#output) {
+      board.setNote(INPUT_ID, 0);
+      return false;
+    }
+    board.setNote(INPUT_ID, this.#input.id);
+    board.setNote(INPUT_OFFSET, inputAddress - this.#input.parts[board.rank]!);
+    board.setNote(OUTPUT_ID, this.#output.id);
+    board.setNote(OUTPUT_OFFSET, outputAddress - this.#output.parts[board.rank]!);
+    return true;
+  }
+
+  // The rest read the step that carried the offers, so every rank reaches the same answers.
+
+  offeredBy(rank: number): boolean {
+    return rank === this.#board.rank ? this.#output !== undefined : this.#board.note(rank, INPUT_ID) !== 0;
+  }
+
+  offeredByAny(): boolean {
+    for (let rank = 0; rank < this.#board.size; rank++) if (this.offeredBy(rank)) return true;
+    return false;
+  }
+
+  sharedByAll(): boolean {
+    const board = this.#board;
+    if (!this.#input || !this.#output) return false;
+    for (let rank = 0; rank < board.size; rank++) {
+      if (rank === board.rank) continue;
+      if (board.note(rank, INPUT_ID) !== this.#input.id || board.note(rank, OUTPUT_ID) !== this.#output.id)
+        return false;
+    }
+    return true;
+  }
+
+  /** A peer's input, if `sharedByAll`. */
+  inputOf(peer: number): number {
+    return this.#input!.parts[peer]! + this.#board.note(peer, INPUT_OFFSET);
+  }
+
+  outputOf(peer: number): number {
+    return this.#output!.parts[peer]! + this.#board.note(peer, OUTPUT_OFFSET);
+  }
+}

@@ -1,0 +1,143 @@
+import { expect, setDefaultTimeout, test } from "bun:test";
+import { existsSync, readFileSync } from "node:fs";
+import { init } from "bunccl";
+import {
+  CLI,
+  expectSuccess,
+  finish,
+  passJob,
+  run,
+  runJob,
+  scriptOf,
+  start,
+  startJob,
+  writeFile,
+} from "../support/processes";
+
+setDefaultTimeout(120_000);
+
+/** Reads the pid that each rank prints once it is ready. */
+async function readyPids(child, size) {
+  const reader = child.stdout.getReader();
+  let text = "";
+  while (text.split("\n").length <= size) text += Buffer.from((await reader.read()).value);
+  reader.releaseLock();
+  return text.trim().split("\n").map(Number);
+}
+
+const isRunning = (pid) => existsSync(`/proc/${pid}`) && !/\) Z/.test(readFileSync(`/proc/${pid}/stat`, "utf8"));
+
+test("lines stay whole and in each rank's order, however they are written", async () => {
+  const script = scriptOf(async ({ rank }) => {
+    for (let line = 0; line < 60; line++) {
+      const to = line % 2 ? Bun.stdout : Bun.stderr;
+      const text = Buffer.from(`${rank} ${line} ${"é".repeat(line === 30 ? 200_000 : 500)}${line < 59 ? "\n" : ""}`);
+      const cut = text.length - 102;
+      await Bun.write(to, text.subarray(0, cut));
+      await Bun.sleep(line % 3);
+      await Bun.write(to, text.subarray(cut));
+    }
+  });
+  const lines = expectSuccess(
+    await run(["sh", "-c", '"$@" 2>&1 | (sleep 0.7; cat)', "sh", ...CLI, "run", "-n", "4", script]),
+  ).split("\n");
+  expect(lines.pop()).toBe("");
+  expect(lines.filter((line) => !/^\d \d+ (é{500}|é{200000})$/.test(line))).toEqual([]);
+  for (const rank of ["0", "1", "2", "3"]) {
+    const numbers = lines.filter((line) => line[0] === rank).map((line) => Number(line.split(" ")[1]));
+    expect(numbers.filter((n) => n % 2)).toEqual(Array.from({ length: 30 }, (_, i) => 2 * i + 1));
+    expect(numbers).toHaveLength(60);
+  }
+});
+
+test("arguments pass as they are, and only rank 0 reads standard input", async () => {
+  const script = writeFile("a b.ts", "console.log(JSON.stringify([process.argv.slice(2), await Bun.stdin.text()]))");
+  const args = ["-n", "3", "--help", "$HOME; x", "", "--"];
+  const output = expectSuccess(await run([...CLI, "run", "-n", "2", script, ...args], { stdin: Buffer.from("typed") }));
+  expect(output.trim().split("\n").sort()).toEqual([JSON.stringify([args, ""]), JSON.stringify([args, "typed"])]);
+});
+
+test("the status is the first failure's, and a rank that lingers is ended", async () => {
+  const { status, stderr } = await runJob(3, async ({ rank }) => {
+    process.on("SIGTERM", () => {});
+    (await init()).barrier();
+    await Bun.sleep([60_000, 0, 500][rank]);
+    process.exit(10 + rank);
+  });
+  expect([status, stderr]).toEqual([11, "bunccl run: rank 1 exited with status 11\n"]);
+});
+
+test("a survivor that exits before the rank that it lost is not the first failure", async () => {
+  const { status } = await runJob(2, async ({ rank }) => {
+    const comm = await init();
+    if (rank === 0) comm.barrier();
+    comm.close();
+    await Bun.sleep(500);
+    process.exit(42);
+  });
+  expect(status).toBe(42);
+});
+
+test.each(["SIGINT", "SIGTERM", "SIGHUP", "SIGUSR2"])("%s reaches every rank", async (signal) => {
+  const job = startJob(
+    2,
+    async ({ signal }) => {
+      process.on(signal, () => {
+        console.error(`got ${signal}`);
+        process.exit(0);
+      });
+      console.log(process.pid);
+      await Bun.sleep(60_000);
+    },
+    { data: { signal } },
+  );
+  await readyPids(job, 2);
+  job.kill(signal);
+  expect([await job.stderr.text(), await job.exited]).toEqual([`got ${signal}\n`.repeat(2), 0]);
+});
+
+test.each([
+  ["SIGTERM", 143],
+  ["SIGKILL", 137],
+])("no rank outlives a launcher that gets %s", async (signal, status) => {
+  const job = startJob(3, async ({ rank }) => {
+    const comm = await init();
+    console.log(process.pid);
+    if (rank === 0) Bun.sleepSync(60_000);
+    comm.barrier();
+  });
+  const pids = await readyPids(job, 3);
+  job.kill(signal);
+  expect(await job.exited).toBe(status);
+  for (let i = 0; i < 500 && pids.some(isRunning); i++) await Bun.sleep(10);
+  expect(pids.filter(isRunning)).toEqual([]);
+});
+
+test("the job ends when nobody reads its output", async () => {
+  const script = writeFile("chatty.ts", "for (;;) console.log('more');");
+  expect((await finish(start(["sh", "-c", '"$@" | head -n 1', "sh", ...CLI, "run", "-n", "2", script]))).stdout).toBe(
+    "more\n",
+  );
+});
+
+test("a stray child that holds a rank's output open does not hold up the launcher", async () => {
+  const output = await passJob(1, async () => {
+    const stray = Bun.spawn(["sleep", "200"], { stdout: "inherit" });
+    stray.unref();
+    console.log(stray.pid);
+  });
+  expect(isRunning(Number(output))).toBe(true);
+  process.kill(Number(output));
+});
+
+test.each([
+  [["-n", "0", "x.ts"], /whole number from 1 to 512/],
+  [["-n", "2.5", "x.ts"], /whole number/],
+  [["-n", "100000", "x.ts"], /from 1 to 512/],
+  [["x.ts"], /required option '-n/],
+  [["-n", "2", "missing.ts"], /There is no file "missing.ts"/],
+])("run %j is refused", async (args, message) => {
+  const { status, stderr } = await run([...CLI, "run", ...args]);
+  expect(stderr).toMatch(message);
+  expect(status).toBe(1);
+});

@@ -1,0 +1,86 @@
+// Turns every declaration into a static assertion, and compiles them against the installed headers.
+import { FFIType } from "bun:ffi";
+import { expect, setDefaultTimeout, test } from "bun:test";
+import { CUDA, CUDART, LIBC, libc, libcuda, libcudart, libnccl, libnvrtc, NCCL, NVRTC, ncclConfig_t } from "bunccl/ffi";
+import { LIBC_ROOM, timespec } from "../../ffi/libc";
+import { LOADER_CONSTANTS, LOADER_FUNCTIONS, link_map } from "../../ffi/loader";
+import { BY_VALUE, SCALARS } from "../../ffi/signature";
+import { includeFolders, needs } from "../support/needs";
+import { run, writeFile } from "../support/processes";
+
+setDefaultTimeout(120_000);
+
+/** Declared only by newer headers. */
+const SINCE = {
+  cuFuncGetParamInfo: "CUDA_VERSION >= 12040",
+  MADV_COLLAPSE: "defined(MADV_COLLAPSE)",
+  NCCL_API_MAGIC: "defined(NCCL_API_MAGIC)",
+};
+
+const check = (name, condition) => `#if ${SINCE[name] ?? 1}\nstatic_assert(${condition}, "${name}");\n#endif`;
+
+function assertions({ functions, constants = {}, structs = [] }) {
+  const types = new Set(Object.values(functions).flatMap(({ returns, args }) => [returns, ...args]));
+  return [
+    ...Object.entries(functions).map(([name, { returns, args, fixed }]) => {
+      const parameters = fixed ? [...args.slice(0, fixed), "..."] : args;
+      return check(name, `std::is_convertible_v<decltype(&${name}), ${returns} (*)(${parameters})>`);
+    }),
+    ...[...types].flatMap((type) => {
+      const bytes = BY_VALUE[type] ?? { i32: 4, u32: 4, ptr: 8, [FFIType.i64_fast]: 8 }[SCALARS[type]];
+      return bytes ? check(type, `sizeof(${type}) == ${bytes} && !std::is_floating_point_v<${type}>`) : [];
+    }),
+    ...Object.entries(constants).map(([name, value]) => check(name, `(long long)${name} == ${value}LL`)),
+    ...structs.flatMap(({ name, sizes, offsets }) =>
+      Object.keys(sizes).map((field) =>
+        check(
+          field,
+          `offsetof(${name}, ${field}) == ${offsets[field]} && sizeof(((${name}*)0)->${field}) == ${sizes[field]}`,
+        ),
+      ),
+    ),
+  ];
+}
+
+async function complaints(headers, lines) {
+  const includes = ["cstddef", "climits", "type_traits", ...headers].map((header) => `#include <${header}>`);
+  const file = writeFile("check.cc", [...includes, ...lines].join("\n"));
+  const folders = includeFolders().map((folder) => `-I${folder}`);
+  const { stderr, status } = await run(["c++", "-std=c++17", "-fsyntax-only", "-w", ...folders, file]);
+  return status === 0 ? "" : stderr;
+}
+
+needs("cc", "libc's headers", () => {
+  const headers = `dlfcn.h errno.h fcntl.h link.h linux/futex.h pthread.h sched.h signal.h stdlib.h string.h sys/mman.h
+    sys/prctl.h sys/syscall.h time.h unistd.h`.split(/\s+/);
+
+  test("agree with our declarations", async () => {
+    const lines = assertions({
+      functions: { ...libc.definition.functions, ...LOADER_FUNCTIONS },
+      constants: { ...LIBC, ...LOADER_CONSTANTS },
+      structs: [timespec, link_map],
+    });
+    const room = Object.entries(LIBC_ROOM).map(([type, bytes]) => check(type, `sizeof(${type}) <= ${bytes}`));
+    expect(await complaints(headers, [...lines, ...room])).toBe("");
+  });
+
+  test("reject a wrong signature, constant or layout", async () => {
+    const lines = assertions({
+      functions: { munmap: { returns: "int", args: ["void*", "int"] } },
+      constants: { MAP_SHARED: 2 },
+      structs: [{ ...timespec, offsets: { tv_sec: 0, tv_nsec: 4 } }],
+    });
+    expect((await complaints(headers, lines)).match(/error: static.assert.*/g)).toHaveLength(3);
+  });
+});
+
+needs("headers", "NVIDIA's headers", () => {
+  test.each([
+    ["cuda_runtime_api.h", libcudart, CUDART, []],
+    ["cuda.h", libcuda, CUDA, []],
+    ["nvrtc.h", libnvrtc, NVRTC, []],
+    ["nccl.h", libnccl, NCCL, [ncclConfig_t]],
+  ])("%s agrees with our declarations", async (header, { definition: { functions } }, constants, structs) => {
+    expect(await complaints([header], assertions({ functions, constants, structs }))).toBe("");
+  });
+});

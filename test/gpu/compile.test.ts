@@ -1,0 +1,87 @@
+// NVRTC needs no GPU.
+import { expect, setDefaultTimeout, test } from "bun:test";
+import { readdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
+import { dirname, join } from "node:path";
+import { builtinCompilation } from "../../src/cuda/builtin";
+import { cachedCubin } from "../../src/cuda/cubin-cache";
+import { compileToCubin } from "../../src/cuda/nvrtc";
+import { needs } from "../support/needs";
+import { newFolder, writeFile } from "../support/processes";
+import { assertFails, DTYPES, OPS } from "../support/reference";
+
+setDefaultTimeout(120_000);
+
+const request = (source, rest) => ({ source, name: "k", headers: {}, flags: [], architecture: 80, ...rest });
+const storing = (value) => `__global__ void k(int* x) { *x = ${value}; }`;
+
+function withCache(folder, body) {
+  const usual = process.env.BUNCCL_CACHE;
+  process.env.BUNCCL_CACHE = folder;
+  try {
+    body(join(folder, "kernels"));
+  } finally {
+    process.env.BUNCCL_CACHE = usual;
+  }
+}
+
+needs("nvrtc", "compiling", () => {
+  test("our kernels build to machine code without any toolkit header", () => {
+    const kernels = [
+      ...DTYPES.map((dtype, i) => ["direct.cu", "direct", [dtype, OPS[i % 5], 2 + i, 2 + i]]),
+      ["direct.cu", "direct", ["uint32", "sum", 1, 32]],
+      ["convert.cu", "to_wide", ["bfloat16", "float32"]],
+      ["convert.cu", "from_wide", ["int16", "int32", "avg"]],
+    ];
+    for (const [i, kernel] of kernels.entries()) {
+      const { image } = compileToCubin(builtinCompilation(...kernel, [75, 80, 90][i % 3]));
+      expect(Buffer.from(image).toString("latin1", 1, 4)).toBe("ELF");
+    }
+  });
+
+  test("an error carries the compiler's log", () => {
+    assertFails(
+      () => cachedCubin(request(`\n${storing("oops")}`)),
+      "usage",
+      /kernel.cu\(2\): error.*"oops" is undefined/,
+    );
+    assertFails(() => cachedCubin(request(storing(1), { name: "other" })), "usage", /"other" is undefined/);
+    assertFails(() => cachedCubin(request(storing(1), { flags: ["--fast"] })), "usage", /--fast/);
+    assertFails(() => cachedCubin(request(storing(1), { architecture: 30 })), "unavailable", /sm_30.*older/);
+  });
+
+  test("a kernel is kept on disk, and a damaged file is made again", () => {
+    withCache(newFolder(), (folder) => {
+      const first = cachedCubin(request(storing(1)));
+      const file = join(folder, readdirSync(folder)[0]);
+      const [{ ino }, bytes] = [statSync(file), readFileSync(file)];
+      expect(cachedCubin(request(storing(1)))).toEqual(first);
+      expect(statSync(file).ino).toBe(ino);
+      for (const damaged of [bytes.subarray(0, 500), Buffer.alloc(0), bytes.with(900, bytes[900] ^ 1)]) {
+        writeFileSync(file, damaged);
+        expect(cachedCubin(request(storing(1)))).toEqual(first);
+        expect(readFileSync(file)).toEqual(bytes);
+      }
+    });
+  });
+
+  test("a change to the flags or to a header is never served from the cache", () => {
+    const source = `#include "value.h"\n${storing("VALUE")}`;
+    const images = [1, 2]
+      .flatMap((n) => [
+        request(storing("VALUE"), { flags: [`-DVALUE=1${n}`] }),
+        request(source, { headers: { "value.h": `#define VALUE 2${n}` } }),
+      ])
+      .map((compilation) => cachedCubin(compilation).image);
+    const header = writeFile("value.h", "");
+    for (const n of [1, 2]) {
+      writeFileSync(header, `#define VALUE 3${n}`);
+      images.push(cachedCubin(request(source, { flags: [`-I${dirname(header)}`] })).image);
+      images.push(cachedCubin(request(`#include "${header}"\n${storing("VALUE + 10")}`)).image);
+    }
+    expect(new Set(images.map((image) => Bun.hash(image))).size).toBe(8);
+  });
+
+  test("a cache that cannot be written costs only time", () => {
+    withCache(writeFile("not-a-folder", ""), () => expect(cachedCubin(request(storing(1))).symbol).toBe("_Z1kPi"));
+  });
+});

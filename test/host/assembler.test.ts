@@ -1,0 +1,82 @@
+import { expect, setDefaultTimeout, test } from "bun:test";
+import { ELEMENT_TYPES } from "../../src/core/element";
+import { OPERATORS } from "../../src/core/operator";
+import { assemble } from "../../src/host/x86/assembler";
+import { cpuidRoutine, savedStateRoutine } from "../../src/host/x86/cpu";
+import { INSTRUCTIONS } from "../../src/host/x86/instructions";
+import { rax } from "../../src/host/x86/operands";
+import * as routines from "../../src/host/x86/routines";
+import { needs } from "../support/needs";
+import { expectSuccess, run, writeFile } from "../support/processes";
+
+setDefaultTimeout(120_000);
+
+const ALL = [
+  cpuidRoutine,
+  savedStateRoutine,
+  routines.publishRoutine,
+  routines.pollRoutine,
+  routines.addressRoutine,
+  routines.claimRoutine,
+  ...[32, 64].flatMap((width) => [
+    routines.copyRoutine(width, false),
+    routines.copyRoutine(width, true),
+    routines.relayRoutine(width),
+    ...ELEMENT_TYPES.flatMap((type) => OPERATORS.map((op) => routines.reduceRoutine(type, op, width))),
+  ]),
+];
+
+const hex = (value) => `0x${value.toString(16)}`;
+
+/** An operand as objdump prints it in Intel syntax. */
+function spell(operand, labels) {
+  if (typeof operand !== "object") return hex(operand);
+  const { kind, number, bytes, mask, base, index, scale = 1, offset } = operand;
+  if (kind === "label") return `@${labels.get(operand)}`;
+  if (kind === "mask") return `k${number}`;
+  if (kind === "vector") return `${{ 16: "x", 32: "y", 64: "z" }[bytes]}mm${number}${mask ? `{${spell(mask)}}` : ""}`;
+  if (kind === "memory") {
+    return `[${spell(base)}${index ? `+${spell(index)}*${scale}` : ""}${offset < 0 ? "-" : "+"}${hex(Math.abs(offset))}]`;
+  }
+  if (number >= 8) return `r${number}${bytes === 4 ? "d" : ""}`;
+  return (bytes === 4 ? "e" : "r") + ["ax", "cx", "dx", "bx", "sp", "bp", "si", "di"][number];
+}
+
+needs("objdump", "the assembler", () => {
+  test("emits what objdump reads back, for every routine and every instruction", async () => {
+    const everything = (asm) => {
+      for (const routine of ALL) routine(asm);
+    };
+    const [written, labels] = [[], new Map()];
+    everything((head, ...operands) =>
+      typeof head === "string" ? written.push([head, operands]) : labels.set(head, written.length),
+    );
+    expect(new Set(written.map(([mnemonic]) => mnemonic))).toEqual(new Set(Object.keys(INSTRUCTIONS)));
+
+    const file = writeFile("code.bin", assemble(everything));
+    const listing = expectSuccess(
+      await run(["objdump", "-D", "-b", "binary", "-m", "i386:x86-64", "-M", "intel", "--no-show-raw-insn", file]),
+    );
+    const lines = [...listing.matchAll(/^\s*([0-9a-f]+):\t(.*)$/gm)];
+    const positions = new Map(lines.map(([, address], i) => [`0x${address}`, i]));
+    const read = lines.map(([, , text]) =>
+      text
+        .replace(/\s+/g, " ")
+        .replace(/^movzx (\w+),(B|W)/, (_, to, size) => `movzx${size.toLowerCase()} ${to},${size}`)
+        .replace(/\w+ PTR |\+riz\*1/g, "")
+        .replace("movabs", "mov")
+        .replace(/^vcmpunord(p.) (.*)/, "vcmp$1 $2,0x3")
+        .replace(/^(j\w+) (\w+)/, (_, jump, target) => `${jump} @${positions.get(target)}`)
+        .trim(),
+    );
+    const wanted = written.map(([mnemonic, operands]) => `${mnemonic} ${operands.map((o) => spell(o, labels))}`.trim());
+    expect(read.length).toBe(wanted.length);
+    expect(
+      [...new Set(wanted.flatMap((line, i) => (line === read[i] ? [] : `${line} ≠ ${read[i]}`)))].slice(0, 10),
+    ).toEqual([]);
+  });
+});
+
+test("operands that fit no form are refused", () => {
+  expect(() => assemble((asm) => asm("vaddps", rax, 1))).toThrow("No form of vaddps");
+});

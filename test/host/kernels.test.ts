@@ -1,0 +1,60 @@
+import { describe, setDefaultTimeout, test } from "bun:test";
+import { stableAddressOf } from "../../ffi/struct";
+import { elementType } from "../../src/core/element";
+import { operatorId } from "../../src/core/operator";
+import { kernelsFor } from "../../src/host/kernels";
+import { needs } from "../support/needs";
+import {
+  ARRAYS,
+  assertGuardsIntact,
+  assertSameBits,
+  DTYPES,
+  GUARD,
+  guardedView,
+  inputOf,
+  inputsOf,
+  OPS,
+  reduced,
+} from "../support/reference";
+
+setDefaultTimeout(120_000);
+
+const LENGTHS = [0, 1, 2, 3, 7, 8, 15, 16, 17, 31, 33, 63, 64, 65, 127, 129, 255, 257, 300, 1021, 8200];
+
+function suite(name) {
+  test.each(DTYPES)("reduces %s to the reference's bits", (dtype) => {
+    const kernels = kernelsFor(name);
+    for (const op of OPS) {
+      for (const [seed, length] of LENGTHS.entries()) {
+        const inputs = inputsOf(dtype, length, [2, 3, 7][seed % 3], { seed });
+        const expected = reduced(dtype, op, inputs);
+        const whole = new ARRAYS[dtype](length + 2 * GUARD + seed);
+        const outputs = [guardedView(whole, length, seed), inputs[1]];
+        const table = Float64Array.from([...inputs, ...outputs], stableAddressOf);
+        kernels.reducer(elementType(dtype), operatorId(op))(table, inputs.length, 2, expected.byteLength);
+        for (const output of outputs) assertSameBits(output, expected, `${op} of ${inputs.length}`);
+        assertGuardsIntact(whole, length, seed);
+      }
+    }
+  });
+
+  test("copies, streams and relays any number of bytes", () => {
+    const kernels = kernelsFor(name);
+    for (const length of LENGTHS) {
+      const [first, second] = [0, 1].map((rank) => inputOf("uint8", length, rank));
+      const wholes = [0, 1, 2].map(() => new Uint8Array(length + 2 * GUARD + 64));
+      const skews = [3, 64 - (stableAddressOf(wholes[1]) % 64), 1];
+      const [copied, streamed, relayed] = wholes.map((whole, i) => guardedView(whole, length, skews[i]));
+      kernels.copy(stableAddressOf(copied), stableAddressOf(first), length);
+      kernels.stream(stableAddressOf(streamed), stableAddressOf(first), length);
+      kernels.relay(stableAddressOf(relayed), stableAddressOf(copied), stableAddressOf(second), length);
+      assertSameBits(streamed, first);
+      assertSameBits(relayed, first);
+      assertSameBits(copied, second);
+      for (const [i, whole] of wholes.entries()) assertGuardsIntact(whole, length, skews[i]);
+    }
+  });
+}
+
+describe("portable kernels", () => suite("portable"));
+for (const name of ["avx2", "avx512"]) needs(name, `${name} kernels`, () => suite(name));

@@ -1,0 +1,50 @@
+import { describe, test } from "bun:test";
+import { existsSync } from "node:fs";
+import { dirname, join } from "node:path";
+import { Device } from "bunccl";
+import { libcudart, libnccl, libnvrtc } from "bunccl/ffi";
+import { ncclVersion } from "bunccl/nccl";
+import { instructionSets } from "../../src/host/kernels";
+
+/** The folders of headers that are installed beside the libraries, or under the usual roots. */
+export function includeFolders() {
+  const beside = [libcudart, libnvrtc, libnccl].filter((l) => l.isInstalled()).map((l) => dirname(dirname(l.path)));
+  const roots = [...beside, process.env.NCCL_HOME, process.env.CUDA_HOME, "/usr/local/cuda", "/usr"];
+  return roots.filter(Boolean).map((root) => join(root, "include"));
+}
+
+const hasHeader = (name) => includeFolders().some((folder) => existsSync(join(folder, name)));
+
+const PROBES = {
+  cuda: () => Device.count() > 0,
+  "two-gpus": () => Device.count() > 1,
+  nccl: () => has("cuda") && libnccl.isInstalled(),
+  "nccl-ranks": () => has("nccl") && (has("two-gpus") || ncclVersion().code >= 23000),
+  nvrtc: () => libnvrtc.isInstalled(),
+  cc: () => Boolean(Bun.which("cc") && Bun.which("c++")),
+  headers: () => has("cc") && ["cuda.h", "cuda_runtime_api.h", "nvrtc.h", "nccl.h"].every(hasHeader),
+  objdump: () => process.arch === "x64" && Boolean(Bun.which("objdump")),
+  avx2: () => instructionSets().includes("avx2"),
+  avx512: () => instructionSets().includes("avx512"),
+};
+
+const required = (process.env.BUNCCL_REQUIRE ?? "").split(/[\s,]+/).filter(Boolean);
+for (const name of required) {
+  if (!(name in PROBES)) throw new Error(`BUNCCL_REQUIRE names ${name}. It knows: ${Object.keys(PROBES).join(", ")}.`);
+}
+
+const known = new Map();
+
+export function has(name) {
+  if (!known.has(name)) known.set(name, PROBES[name]());
+  return known.get(name);
+}
+
+/** A `describe` for tests that need something. Without it they skip, or fail if BUNCCL_REQUIRE names it. */
+export function needs(name, title, body) {
+  if (has(name)) return describe(title, body);
+  if (!required.includes(name)) return describe.skip(`${title} (needs ${name})`, body);
+  test(title, () => {
+    throw new Error(`BUNCCL_REQUIRE names ${name}, which this machine lacks.`);
+  });
+}

@@ -1,0 +1,57 @@
+import { expect } from "bun:test";
+import { mkdtempSync, writeFileSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import * as reference from "./reference";
+
+export const ROOT = join(import.meta.dir, "../..");
+export const CLI = [process.execPath, join(ROOT, "src/cli/main.ts")];
+
+export const newFolder = () => mkdtempSync(join(tmpdir(), "t-"));
+
+export function writeFile(name, text, folder = newFolder()) {
+  writeFileSync(join(folder, name), text);
+  return join(folder, name);
+}
+
+const IMPORTS = `
+import assert from "node:assert/strict";
+import { Device, DeviceGroup, init } from "${ROOT}/src/index.ts";
+import { group, NcclCommunicator } from "${ROOT}/src/nccl/index.ts";
+import { ${Object.keys(reference)} } from "${ROOT}/test/support/reference.ts";`;
+
+/** Saves a function as a script. It sees nothing of its file but the names imported above, and `data`. */
+export function scriptOf(body, data) {
+  const rank = "Number(process.env.BUNCCL_RANK)";
+  return writeFile("script.ts", `${IMPORTS}\nawait (${body})({ rank: ${rank}, ...${JSON.stringify(data ?? {})} });`);
+}
+
+export function start(cmd, { env, ...options } = {}) {
+  const defaults = { stdout: "pipe", stderr: "pipe", timeout: 100_000, killSignal: "SIGKILL" };
+  return Bun.spawn({ cmd, env: { ...process.env, ...env }, ...defaults, ...options });
+}
+
+export async function finish(child) {
+  const [stdout, stderr, status] = await Promise.all([child.stdout.text(), child.stderr.text(), child.exited]);
+  return { stdout, stderr, status };
+}
+
+export const run = (cmd, options) => finish(start(cmd, options));
+
+export function startJob(size, body, { data, ...options } = {}) {
+  return start([...CLI, "run", "-n", String(size), scriptOf(body, data)], options);
+}
+
+export const runJob = (size, body, options) => finish(startJob(size, body, options));
+
+export function expectSuccess({ stdout, stderr, status }) {
+  expect({ status, stderr: status === 0 ? "" : stdout + stderr }).toEqual({ status: 0, stderr: "" });
+  return stdout;
+}
+
+/** Runs a job whose ranks assert for themselves, and returns its output. */
+export const passJob = async (size, body, options) => expectSuccess(await runJob(size, body, options));
+
+export async function passAlone(body, { data, ...options } = {}) {
+  return expectSuccess(await run([process.execPath, scriptOf(body, data)], options));
+}

@@ -1,0 +1,154 @@
+// Test data, and a plain statement of what each operator means. It shares no arithmetic with the product.
+import assert from "node:assert/strict";
+
+export const ARRAYS = {
+  int8: Int8Array,
+  uint8: Uint8Array,
+  int16: Int16Array,
+  uint16: Uint16Array,
+  int32: Int32Array,
+  uint32: Uint32Array,
+  int64: BigInt64Array,
+  uint64: BigUint64Array,
+  float16: Float16Array,
+  bfloat16: Uint16Array,
+  float32: Float32Array,
+  float64: Float64Array,
+};
+export const DTYPES = Object.keys(ARRAYS);
+export const OPS = ["sum", "prod", "min", "max", "avg"];
+export const POISON = 0xa5;
+
+/** Data repeats after this prime, which keeps the reference quick on long arrays. */
+const PERIOD = 1021;
+const SPECIALS = [0, -0, Number.NaN, Infinity, -Infinity, 1e8, -1e8, 65504, 6e-8, 1e-40, 5e-324];
+
+export const bytesOf = (array) => Buffer.from(array.buffer, array.byteOffset, array.byteLength);
+
+/** A seeded source of numbers from 0 up to 1. */
+export function randomSource(seed) {
+  let calls = 0;
+  return () => Bun.hash.xxHash32(Uint32Array.of(seed, calls++)) / 2 ** 32;
+}
+
+const bfloat16Value = (bits) => new Float32Array(Uint16Array.of(0, bits).buffer)[0];
+
+function bfloat16Bits(value) {
+  if (Number.isNaN(value)) return 0x7fc0;
+  const [low, high] = new Uint16Array(Float32Array.of(value).buffer);
+  return high + (low > 0x8000 || (low === 0x8000 && high % 2 === 1) ? 1 : 0);
+}
+
+function repeated(period, length) {
+  const array = new period.constructor(length);
+  if (length > 0) bytesOf(array).fill(bytesOf(period));
+  return array;
+}
+
+/**
+ * One rank's input. Integers take any bits. Floats mix fractions, special values and any bits; with `exact`, they
+ * are small whole numbers that give the same result in any order.
+ */
+export function inputOf(dtype, length, rank, { seed = 0, exact = false } = {}) {
+  const random = randomSource(1000 * seed + rank);
+  const period = new ARRAYS[dtype](Math.min(PERIOD, length));
+  const bytes = bytesOf(period);
+  for (let i = 0; i < bytes.length; i++) bytes[i] = random() * 256;
+  for (let i = 0; dtype.includes("float") && i < period.length; i++) {
+    const kind = random();
+    if (!exact && kind < 0.05) continue;
+    let value = exact ? Math.floor(random() * 4 + 1) * (kind < 0.5 ? 1 : -1) : random() * 8 - 4;
+    if (!exact && kind < 0.15) value = SPECIALS[Math.floor(random() * SPECIALS.length)];
+    period[i] = dtype === "bfloat16" ? bfloat16Bits(value) : value;
+  }
+  return repeated(period, length);
+}
+
+function reduceFloats(dtype, op, values) {
+  const round = dtype === "float64" ? (x) => x : Math.fround;
+  const step = { sum: (a, b) => a + b, avg: (a, b) => a + b, prod: (a, b) => a * b, min: Math.min, max: Math.max }[op];
+  const total = values.map(dtype === "bfloat16" ? bfloat16Value : Number).reduce((a, b) => round(step(a, b)));
+  const result = op === "avg" ? round(total / values.length) : total;
+  if (dtype === "bfloat16") return bfloat16Bits(result);
+  return Number.isNaN(result) ? Number.NaN : result;
+}
+
+function reduceIntegers(dtype, op, values) {
+  const bits = Number(/\d+/.exec(dtype));
+  const sorted = values.map(BigInt).sort((a, b) => Number(a - b));
+  const extreme = { min: sorted[0], max: sorted.at(-1) }[op];
+  const total = extreme ?? sorted.reduce((a, b) => (op === "prod" ? a * b : a + b));
+  const wrapped = dtype.startsWith("u") ? BigInt.asUintN(bits, total) : BigInt.asIntN(bits, total);
+  const result = op === "avg" ? wrapped / BigInt(values.length) : wrapped;
+  return bits === 64 ? result : Number(result);
+}
+
+/** The result for arrays from `inputOf`, in rank order. */
+export function reduced(dtype, op, inputs) {
+  if (inputs.length === 1) return inputs[0].slice();
+  const reduce = dtype.includes("float") ? reduceFloats : reduceIntegers;
+  const valueAt = (_, i) =>
+    reduce(
+      dtype,
+      op,
+      inputs.map((input) => input[i]),
+    );
+  return repeated(ARRAYS[dtype].from({ length: Math.min(PERIOD, inputs[0].length) }, valueAt), inputs[0].length);
+}
+
+export function inputsOf(dtype, length, size, options) {
+  return Array.from({ length: size }, (_, rank) => inputOf(dtype, length, rank, options));
+}
+
+export function assertSameBits(actual, expected, what = "the result") {
+  assert.equal(actual.byteLength, expected.byteLength, `${what}: length`);
+  const [a, b] = [bytesOf(actual), bytesOf(expected)];
+  if (a.equals(b)) return;
+  const i = Math.floor(a.findIndex((byte, at) => byte !== b[at]) / actual.BYTES_PER_ELEMENT);
+  assert.fail(`${what}: element ${i} of ${actual.length} is ${actual[i]}, and should be ${expected[i]}`);
+}
+
+/** How many poisoned elements lie on each side of a guarded view. */
+export const GUARD = 64;
+
+/** Poisons `whole`, and returns a view of `length` elements that starts `skew` past its first guard. */
+export function guardedView(whole, length, skew) {
+  bytesOf(whole).fill(POISON);
+  return whole.subarray(GUARD + skew, GUARD + skew + length);
+}
+
+export function assertGuardsIntact(whole, length, skew, what = "the buffer") {
+  const outside = [whole.subarray(0, GUARD + skew), whole.subarray(GUARD + skew + length)];
+  assert(
+    outside.every((part) => bytesOf(part).every((byte) => byte === POISON)),
+    `${what}: a guard byte changed`,
+  );
+}
+
+/** Runs `action`, which must throw a BuncclError with this code and message. Returns the error. */
+export function assertFails(action, code, message) {
+  try {
+    action();
+  } catch (error) {
+    return assertError(error, code, message);
+  }
+  assert.fail(`Nothing was thrown, and ${code} ${message} should have been`);
+}
+
+export async function assertRejects(promise, code, message) {
+  return assertError(
+    await promise.then(
+      () => new Error("Nothing was thrown"),
+      (error) => error,
+    ),
+    code,
+    message,
+  );
+}
+
+function assertError(error, code, message) {
+  if (error.name !== "BuncclError") throw error;
+  assert.match(error.message, message);
+  assert.equal(error.code, code, error.message);
+  return error;
+}
