@@ -7,13 +7,7 @@ import { Module } from "./module";
 import type { Compilation } from "./nvrtc";
 
 /** The sizes that the kernels and their callers share. */
-export const LIMITS = {
-  THREADS: Number(process.env.T_THREADS ?? 512),
-  MAX_RANKS: 32,
-  MAX_BLOCKS: 1024,
-  MIN_BLOCKS: Number(process.env.T_MINB ?? 2),
-  LOADS: Number(process.env.T_LOADS ?? 8),
-} as const;
+export const LIMITS = { THREADS: 512, MAX_RANKS: 32, MAX_BLOCKS: 256 } as const;
 
 export type KernelFile = "direct.cu" | "convert.cu";
 

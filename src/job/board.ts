@@ -19,7 +19,6 @@ export const NOTE_BYTES = 112;
 /** The distance that keeps a line clear of its neighbour's prefetches. */
 const APART = 128;
 const CELL_WORDS = APART / 4;
-const ROT = Number(process.env.T_ROT ?? 1);
 
 // Each rank's part: a line of words (the last two count only in rank 0's), its failure record, its cells, and as
 // many buffers for the data that does not fit a cell.
@@ -246,7 +245,7 @@ export class Board {
   /** Each lap, ranks pass their buffers on. A rank then writes lines that it read last, and still has in cache. */
   #nextBuffer(): void {
     this.#buffer = (this.#buffer + 1) & (CELLS - 1);
-    if (this.#buffer === 0) this.#turn = (this.#turn + ROT) % this.size;
+    if (this.#buffer === 0) this.#turn = (this.#turn + 1) % this.size;
   }
 
   #failureRecord(rank: number): Uint8Array {

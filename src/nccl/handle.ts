@@ -184,5 +184,4 @@ function allowSharedGpus(ranks: readonly number[]): void {
     );
   }
   process.env.NCCL_MULTI_RANK_GPU_ENABLE ??= "1";
-  if (process.env.T_NVLS) process.env.NCCL_NVLS_ENABLE ??= "0";
 }

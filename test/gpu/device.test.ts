@@ -88,7 +88,7 @@ needs("cuda", "a Device", () => {
     const source = `
       template <class T> __global__ void mix(T* out, const void* none, signed char a, unsigned short b, long long c, float d, double e) {
         extern __shared__ double scratch[];
-        scratch[7000] = a + b + c + d * SCALE + e + (none ? 1 : 0);
+        scratch[7000] = e + a + b + c + d * SCALE + (none ? 1 : 0);
         out[blockIdx.z * gridDim.y + blockIdx.y] = scratch[7000] + blockIdx.z;
       }`;
     const parameters = ["float64*", "void*", "int8", "uint16", "int64", "float32", "float64"];

@@ -118,7 +118,7 @@ function ordering(transport) {
 }
 
 needs("cuda", "a DeviceGroup over ipc", () => {
-  for (const size of [2, 3]) sweep("ipc", size);
+  for (const size of [2, 3, 8]) sweep("ipc", size);
   large("ipc", [1, 2, 4, 5, 8, 16, 32]);
   ordering("ipc");
 

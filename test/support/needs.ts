@@ -22,6 +22,7 @@ const PROBES = {
   "nccl-ranks": () => has("nccl") && (has("two-gpus") || ncclVersion().code >= 23000),
   nvrtc: () => libnvrtc.isInstalled(),
   cc: () => Boolean(Bun.which("cc") && Bun.which("c++")),
+  git: () => Boolean(Bun.which("git")),
   headers: () => has("cc") && ["cuda.h", "cuda_runtime_api.h", "nvrtc.h", "nccl.h"].every(hasHeader),
   objdump: () => process.arch === "x64" && Boolean(Bun.which("objdump")),
   avx2: () => instructionSets().includes("avx2"),

@@ -8,10 +8,9 @@ template <class T, class Wide> __global__ void to_wide(Wide* to, const T* from, 
   if (i < count) to[i] = widen(from[i]);
 }
 
-// An integer wraps to its own width before an average divides it.
 template <class T, class Wide, class Op> __global__ void from_wide(T* to, const Wide* from, uint64 count, uint64 ranks) {
   const uint64 i = uint64(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (i < count) narrow(Op::finish(decltype(widen(T()))(from[i]), int(ranks)), to[i]);
+  if (i < count) narrow(Op::template finish<T>(from[i], int(ranks)), to[i]);
 }
 
 }  // namespace bunccl

@@ -120,7 +120,7 @@ __device__ void sweep(const Task<RANKS>& task, uint64 begin, uint64 end) {
           for (int i = 0; i < N; i++) sums[i] = Op::combine(sums[i], widen(next.lanes[i]));
         }
 #pragma unroll
-        for (int i = 0; i < N; i++) narrow(Op::finish(sums[i], INPUTS), results[u].lanes[i]);
+        for (int i = 0; i < N; i++) narrow(Op::template finish<T>(sums[i], INPUTS), results[u].lanes[i]);
       }
     }
 #pragma unroll
@@ -137,15 +137,14 @@ __device__ void sweep(const Task<RANKS>& task, uint64 begin, uint64 end) {
 
 // The launch bounds keep a block within half of a multiprocessor, and the host launches at most one for each.
 template <class T, class Op, int INPUTS, int RANKS>
-__global__ void __launch_bounds__(THREADS, BUNCCL_MIN_BLOCKS) direct(const __grid_constant__ Task<RANKS> task) {
+__global__ void __launch_bounds__(THREADS, 2) direct(const __grid_constant__ Task<RANKS> task) {
   uint32* epoch = &task.signals[task.rank]->epoch[blockIdx.x];
   const uint32 passed = *epoch;
   if (!barrier(task, passed + 1)) return;
 
   if (task.worker < task.workers) {
-    // Enough loads in flight to fill the memory system. Bytes take a register each, so they get fewer.
-    constexpr int LOADS = sizeof(T) == 1 && INPUTS > 1 ? BUNCCL_LOADS / 2 : BUNCCL_LOADS;
-    constexpr int UNROLL = INPUTS >= LOADS ? 1 : LOADS / INPUTS;
+    // Four loads in flight for each thread fill the memory system.
+    constexpr int UNROLL = INPUTS >= 4 ? 1 : 4 / INPUTS;
     sweep<T, Op, INPUTS, 16 / sizeof(T), UNROLL>(task, task.head, task.tail);
     sweep<T, Op, INPUTS, 1, UNROLL>(task, 0, task.head);
     sweep<T, Op, INPUTS, 1, 1>(task, task.tail, task.count);

@@ -19,6 +19,19 @@ struct bfloat16 { uint16 bits; };
 // widen gives the type that an element is accumulated in, and narrow stores it back.
 template <class T> __device__ T widen(T x) { return x; }
 
+// The assembly keeps the compiler from taking the arithmetic back to 8 bits, where CUDA 13.0 loses a sign
+// extension and gives a wrong average.
+#define BUNCCL_WIDEN(T, type)                                   \
+  __device__ inline int32 widen(T x) {                          \
+    int32 wide;                                                 \
+    asm("cvt.s32." type " %0, %1;" : "=r"(wide) : "r"(int32(x))); \
+    return wide;                                                \
+  }
+BUNCCL_WIDEN(int8, "s8")
+BUNCCL_WIDEN(uint8, "u8")
+BUNCCL_WIDEN(int16, "s16")
+BUNCCL_WIDEN(uint16, "u16")
+
 __device__ inline float widen(float16 x) {
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
@@ -28,7 +41,7 @@ __device__ inline float widen(float16 x) {
 __device__ inline float widen(bfloat16 x) { return __uint_as_float(uint32(x.bits) << 16); }
 
 // Every NaN leaves as the standard one, whatever its payload.
-template <class T> __device__ void narrow(T x, T& to) { to = x; }
+template <class Wide, class T> __device__ void narrow(Wide x, T& to) { to = T(x); }
 
 __device__ inline void narrow(float x, float& to) { to = x != x ? __uint_as_float(0x7fc00000) : x; }
 
@@ -54,7 +67,7 @@ __device__ inline bool is_negative(float x) { return __float_as_int(x) < 0; }
 __device__ inline bool is_negative(double x) { return __double_as_longlong(x) < 0; }
 
 struct Operator {
-  template <class T> static __device__ T finish(T x, int) { return x; }
+  template <class T, class Wide> static __device__ Wide finish(Wide x, int) { return x; }
 };
 
 struct sum : Operator {
@@ -75,7 +88,11 @@ struct max : Operator {
 };
 
 struct avg : sum {
-  template <class T> static __device__ T finish(T x, int ranks) { return T(x / ranks); }
+  template <class T, class Wide> static __device__ Wide finish(Wide x, int ranks) {
+    // An integer sum wraps to its element's width before it is divided.
+    if constexpr (Wide(0.5) == 0) x = widen(T(x));
+    return x / ranks;
+  }
 };
 
 }  // namespace bunccl

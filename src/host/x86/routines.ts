@@ -23,17 +23,21 @@ interface Turn {
   prefetch(kind: "prefetcht0" | "prefetchw", base: Register): void;
 }
 
-/** Covers the buffer with unrolled vectors, then single ymm vectors, then elements. `pack` is memory per register. */
+/**
+ * Covers the buffer with unrolled vectors, then single ymm vectors, then elements. `pack` is memory per register.
+ * Prefetching stops short of the end, where it would take lines from the core that is writing them.
+ */
 function cover(asm: Asm, width: number, pack: number, elementBytes: number, body: (turn: Turn) => void): void {
   asm("xor", DONE, DONE);
-  for (const [count, registerBytes, bytes] of [
-    [UNROLL, width, width * pack],
-    [1, 32, 32 * pack],
-    [1, 16, elementBytes],
+  for (const [count, registerBytes, bytes, ahead] of [
+    [UNROLL, width, width * pack, AHEAD],
+    [UNROLL, width, width * pack, 0],
+    [1, 32, 32 * pack, 0],
+    [1, 16, elementBytes, 0],
   ] as const) {
     const [top, end] = [label(), label()];
     asm(top);
-    asm("lea", rax, at(DONE, count * bytes));
+    asm("lea", rax, at(DONE, count * bytes + ahead));
     asm("cmp", rax, BYTES);
     asm("ja", end);
     body({
@@ -41,7 +45,7 @@ function cover(asm: Asm, width: number, pack: number, elementBytes: number, body
       bytes,
       piece: (base, i) => at(base, i * bytes, DONE),
       prefetch: (kind, base) => {
-        if (AHEAD && count > 1) for (let i = 0; i < count * bytes; i += LINE) asm(kind, at(base, AHEAD + i, DONE));
+        if (ahead > 0) for (let i = 0; i < count * bytes; i += LINE) asm(kind, at(base, ahead + i, DONE));
       },
     });
     asm("add", DONE, count * bytes);
@@ -109,6 +113,7 @@ export function copyRoutine(width: number, streaming: boolean): Routine {
     const [to, from] = [rdi, rsi];
     asm("mov", BYTES, rdx);
     cover(asm, width, 1, 1, ({ registers, bytes, piece, prefetch }) => {
+      if (!process.env.T_NOPC) prefetch("prefetcht0", from);
       if (!streaming) prefetch("prefetchw", to);
       for (const [i, x] of registers.entries()) loadBytes(asm, x, piece(from, i), bytes);
       for (const [i, x] of registers.entries()) {
@@ -126,7 +131,7 @@ export function relayRoutine(width: number): Routine {
   return (asm) => {
     const [to, through, from] = [rdi, rsi, rdx];
     cover(asm, width, 1, 1, ({ registers, bytes, piece, prefetch }) => {
-      if (process.env.T_PX) prefetch("prefetchw", through);
+      if (!process.env.T_NOPX) prefetch("prefetchw", through);
       prefetch("prefetcht0", from);
       for (const [i, x] of registers.entries()) loadBytes(asm, x, piece(through, i), bytes);
       for (const [i, x] of registers.entries()) loadBytes(asm, partner(x), piece(from, i), bytes);
@@ -161,6 +166,8 @@ export const publishRoutine: Routine = (asm) => {
 export const pollRoutine: Routine = (asm) => {
   const [top, seen, gaveUp] = [label(), label(), label()];
   asm(top);
+  // What was published may run on into the next line, and both misses should be in flight together.
+  asm("prefetcht0", at(rdi, LINE, rsi, 4));
   asm("cmp", sized(rdx, 4), at(rdi, 0, rsi, 4));
   asm("je", seen);
   asm("sub", sized(rcx, 4), 1);

@@ -12,8 +12,6 @@ import { KernelStatus } from "./status";
 
 const { THREADS, MAX_RANKS, MAX_BLOCKS } = LIMITS;
 const VECTOR_BYTES = 16;
-const PER_SM = Number(process.env.T_PERSM ?? 1);
-const PER_THREAD = Number(process.env.T_PERTHREAD ?? 1);
 
 // The layouts of `Signals` and `Task` in direct.cu. Three tables of addresses follow the task's fixed slots.
 const SIGNAL_WORDS = MAX_BLOCKS * MAX_RANKS + MAX_BLOCKS + 1;
@@ -41,7 +39,7 @@ export class IpcTransport implements Transport<DeviceBuffers> {
     this.#devices = devices;
     // Kernels that wait for each other must all be resident. A block for each multiprocessor leaves half of it free.
     const room = ({ ordinal, multiprocessors }: Device): number =>
-      Math.floor((PER_SM * multiprocessors) / devices.filter((device) => device.ordinal === ordinal).length);
+      Math.floor(multiprocessors / devices.filter((device) => device.ordinal === ordinal).length);
     this.#maxBlocks = Math.min(MAX_BLOCKS, ...devices.map(room));
     if (this.#maxBlocks === 0) {
       throw new BuncclError("unavailable", "More ranks share a GPU than it has multiprocessors. Use fewer.");
@@ -72,10 +70,7 @@ export class IpcTransport implements Transport<DeviceBuffers> {
     const idleRank = copies && size > 2 ? call.root : size;
     const workers = idleRank < size ? size - 1 : size;
     this.#task.set(WORKERS, workers);
-    this.#shape.gridX = Math.min(
-      this.#maxBlocks,
-      Math.ceil(call.bytes / (workers * THREADS * VECTOR_BYTES * PER_THREAD)),
-    );
+    this.#shape.gridX = Math.min(this.#maxBlocks, Math.ceil(call.bytes / (workers * THREADS * VECTOR_BYTES)));
     try {
       for (let rank = 0; rank < size; rank++) {
         const stream = buffers.streams[rank]!;

@@ -46,18 +46,23 @@ export class WholeAllReduce implements Operation {
   }
 }
 
-/** The most that one rank stages in one round. Two rounds of it, with the input, fit a core's cache. */
-const ROUND_BYTES = Number(process.env.T_ROUND ?? 128) * KiB;
-const MIN_SLICE_BYTES = Number(process.env.T_MINSLICE ?? 16) * KiB;
+const SLICE = Number(process.env.T_SLICE ?? 32) * KiB;
+/** The staging buffers that each rank uses in turn. A peer may still be reading the two before the current one. */
+const BUFFERS = 3;
 
-/** The size of a slice when `size` ranks have a long message. */
+/** The size of a slice when `size` ranks have a long message. A few rounds of them stay in a core's cache. */
 function fullSliceBytes(size: number): number {
-  return Math.min(Math.max(shareOf(ROUND_BYTES, size), MIN_SLICE_BYTES), Math.floor(MiB / size / LINE) * LINE);
+  return Math.min(size === 2 ? 2 * SLICE : SLICE, Math.floor(MiB / 2 / size / LINE) * LINE);
+}
+
+/** The gap keeps the slices that a reduction reads side by side out of each other's cache sets. */
+function strideOf(size: number): number {
+  return fullSliceBytes(size) + 4 * LINE;
 }
 
 /** The staging that each rank needs for `SlicedAllReduce`. */
 export function sliceStagingBytes(size: number): number {
-  return 2 * size * fullSliceBytes(size);
+  return BUFFERS * size * strideOf(size);
 }
 
 const [OFFER, CHOOSE, STAGED, DONE] = [0, 1, 2, 3];
@@ -65,17 +70,21 @@ const [OFFER, CHOOSE, STAGED, DONE] = [0, 1, 2, 3];
 /**
  * Each rank reduces one slice of every round, so all ranks get the same bits.
  *
- * Ordinary arrays go through two staging buffers a rank, used in turn. A rank stages its peers' slices of round k.
- * One step later each peer reduces its slice, and writes the result over what it read. One more step, and the rank
- * takes the results out as it puts round k + 2 in. So a line crosses between cores only with useful data, and is
- * written only by the core that has just fetched it.
+ * Ordinary arrays go through staging, in a pipeline. In one step a rank stages its peers' slices of round k, reduces
+ * its own slice of round k - 1, and collects the peers' results of round k - 2.
+ *
+ * With more than two ranks, a result is written once, beside its owner's staging, and all read it there. With two,
+ * it goes over the slice that it was made from, and the next slice over it. Each line is then written only by the
+ * core that has just fetched it, which halves the traffic between them.
  *
  * If all ranks pass `comm.alloc` arrays, each reduces its share straight from all inputs to all outputs.
  */
 export class SlicedAllReduce implements Operation {
   readonly #shm: ShmContext;
   readonly #staging: Float64Array;
+  readonly #fullSlice: number;
   readonly #stride: number;
+  readonly #isPair: boolean;
   #reduce!: Reducer;
   #buffers!: HostBuffers;
   #bytes = 0;
@@ -89,7 +98,9 @@ export class SlicedAllReduce implements Operation {
   constructor(shm: ShmContext, staging: Float64Array) {
     this.#shm = shm;
     this.#staging = staging;
-    this.#stride = fullSliceBytes(shm.board.size);
+    this.#fullSlice = fullSliceBytes(shm.board.size);
+    this.#stride = strideOf(shm.board.size);
+    this.#isPair = shm.board.size === 2;
   }
 
   start(call: Call, buffers: HostBuffers): this {
@@ -97,7 +108,7 @@ export class SlicedAllReduce implements Operation {
     this.#reduce = this.#shm.kernels.reducer(call.type, call.op);
     this.#buffers = buffers;
     this.#bytes = call.bytes;
-    this.#slice = Math.min(this.#stride, shareOf(call.bytes, size));
+    this.#slice = Math.min(this.#fullSlice, shareOf(call.bytes, size));
     this.#rounds = Math.ceil(call.bytes / (size * this.#slice));
     this.#round = 0;
     this.#phase = OFFER;
@@ -108,7 +119,7 @@ export class SlicedAllReduce implements Operation {
     const { board, windows } = this.#shm;
     if (this.#phase === OFFER) {
       if (!board.hasRoom()) return false;
-      if (!windows.offer(this.#buffers)) this.#turnOver();
+      if (!windows.offer(this.#buffers, this.#bytes)) this.#stage(this.#round++);
       board.post();
       this.#phase = CHOOSE;
     }
@@ -118,46 +129,69 @@ export class SlicedAllReduce implements Operation {
         this.#phase = windows.sharedByAll() ? DONE : STAGED;
         if (this.#phase === DONE) this.#reduceDirectly();
         // Those who hoped to go direct catch up.
-        else if (this.#round === 0) this.#turnOver();
+        else if (this.#round === 0) this.#stage(this.#round++);
+        board.post();
       } else {
         this.#phase = STAGED;
-        if (this.#round <= this.#rounds) this.#reduceSlice(this.#round - 1);
-        this.#turnOver();
-        if (this.#round === this.#rounds + 2) return true;
+        const round = this.#round++;
+        if (round > this.#rounds) {
+          this.#collect(round - 2);
+          return true;
+        }
+        this.#reduceSlice(round - 1);
+        if (this.#isPair && round >= 2) this.#collectAndStage(round);
+        else this.#stage(round);
+        board.post();
+        // This fills the time that the step takes to arrive.
+        if (!this.#isPair && round >= 2) this.#collect(round - 2);
       }
-      board.post();
     }
     return false;
   }
 
-  /** Takes the results of the round before last out of a staging buffer, and puts the next round in. */
-  #turnOver(): void {
-    const { board, kernels, memcpy } = this.#shm;
-    const { inputAddress, outputAddress } = this.#buffers;
-    const round = this.#round++;
-    for (let owner = 0; owner < board.size; owner++) {
+  #stage(round: number): void {
+    const { board, kernels } = this.#shm;
+    for (let owner = 0; owner < board.size && round < this.#rounds; owner++) {
       if (owner === board.rank) continue;
-      const staged = this.#stagedAt(board.rank, round, owner);
-      const next = (round * board.size + owner) * this.#slice;
-      const ready = next - 2 * board.size * this.#slice;
-      const incoming = clip(next, this.#slice, this.#bytes);
-      const outgoing = round < 2 ? 0 : clip(ready, this.#slice, this.#bytes);
-      const both = Math.min(incoming, outgoing);
-      if (both > 0) kernels.relay(outputAddress + ready, staged, inputAddress + next, both);
-      if (outgoing > both) memcpy(outputAddress + ready + both, staged + both, outgoing - both);
-      else if (incoming > both) memcpy(staged, inputAddress + next, incoming);
+      const offset = this.#offsetOf(round, owner);
+      kernels.copy(this.#stagedAt(board.rank, round, owner), this.#buffers.inputAddress + offset, this.#sizeAt(offset));
     }
   }
 
   #reduceSlice(round: number): void {
     const { board, table } = this.#shm;
     const { rank, size } = board;
-    const offset = (round * size + rank) * this.#slice;
+    const offset = this.#offsetOf(round, rank);
     for (let r = 0; r < size; r++) {
       table[r] = r === rank ? this.#buffers.inputAddress + offset : this.#stagedAt(r, round, rank);
-      table[size + r] = r === rank ? this.#buffers.outputAddress + offset : this.#stagedAt(r, round, rank);
     }
-    this.#reduce(table, size, size, clip(offset, this.#slice, this.#bytes));
+    table[size] = this.#buffers.outputAddress + offset;
+    table[size + 1] = this.#resultAt(round, rank);
+    this.#reduce(table, size, 2, this.#sizeAt(offset));
+  }
+
+  #collect(round: number): void {
+    const { board, kernels } = this.#shm;
+    // Each rank starts with a different owner, so that they do not all ask one core at once.
+    for (let i = 1; i < board.size; i++) {
+      const owner = (board.rank + i) % board.size;
+      const offset = this.#offsetOf(round, owner);
+      kernels.copy(this.#buffers.outputAddress + offset, this.#resultAt(round, owner), this.#sizeAt(offset));
+    }
+  }
+
+  /** For a pair: collects the round before last, and stages this one in its place, in one pass. */
+  #collectAndStage(round: number): void {
+    const { board, kernels } = this.#shm;
+    const { inputAddress, outputAddress } = this.#buffers;
+    const peer = 1 - board.rank;
+    const staged = this.#stagedAt(board.rank, round, peer);
+    const output = outputAddress + this.#offsetOf(round - 2, peer);
+    const next = this.#offsetOf(round, peer);
+    const both = this.#sizeAt(next);
+    kernels.relay(output, staged, inputAddress + next, both);
+    // Only the last round can be short.
+    if (both < this.#slice) kernels.copy(output + both, staged + both, this.#slice - both);
   }
 
   #reduceDirectly(): void {
@@ -172,8 +206,22 @@ export class SlicedAllReduce implements Operation {
     this.#reduce(table, size, size, clip(offset, share, this.#bytes));
   }
 
-  /** Where `rank` stages the slice of a round that `owner` reduces. */
+  /** Where in the message the slice of a round is that `owner` reduces. */
+  #offsetOf(round: number, owner: number): number {
+    return (round * this.#shm.board.size + owner) * this.#slice;
+  }
+
+  #sizeAt(offset: number): number {
+    return clip(offset, this.#slice, this.#bytes);
+  }
+
+  /** Where `rank` stages its input for that slice. */
   #stagedAt(rank: number, round: number, owner: number): number {
-    return this.#staging[rank]! + ((round % 2) * this.#shm.board.size + owner) * this.#stride;
+    const buffer = round % (this.#isPair ? 2 : BUFFERS);
+    return this.#staging[rank]! + (buffer * this.#shm.board.size + owner) * this.#stride;
+  }
+
+  #resultAt(round: number, owner: number): number {
+    return this.#stagedAt(this.#isPair ? 1 - owner : owner, round, owner);
   }
 }

@@ -92,7 +92,7 @@ export class PipelinedBroadcast implements Operation {
       if (this.#phase === SEND) {
         if (!board.hasRoom()) return false;
         this.#box = board.box(this.#root, PAYLOAD_BYTES);
-        const offered = this.#offering && windows.offer(this.#buffers);
+        const offered = this.#offering && windows.offer(this.#buffers, this.#bytes);
         if (isRoot && !offered) {
           this.#offering = false;
           if (this.#send()) return true;

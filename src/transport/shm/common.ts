@@ -13,7 +13,7 @@ export const PAYLOAD_BYTES = 64 * KiB;
 export const SMALL_BYTES = 8 * KiB;
 
 /** From here on an output would not stay in cache, so it is written straight to memory. */
-const STREAMING_BYTES = Number(process.env.T_STREAM ?? 16) * MiB;
+const STREAMING_BYTES = 16 * MiB;
 
 /** What the collectives of one `shm` transport share. */
 export class ShmContext {

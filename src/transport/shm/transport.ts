@@ -1,7 +1,7 @@
 import { type Call, COLLECTIVE } from "../../core/call";
 import type { TypedArray } from "../../core/element";
 import type { Operation } from "../../core/operation";
-import { newArray } from "../../core/size";
+import { KiB, newArray } from "../../core/size";
 import type { Segment } from "../../host/segment";
 import { Board } from "../../job/board";
 import { shareSegment } from "../../job/share";
@@ -12,7 +12,8 @@ import { PAYLOAD_BYTES, ShmContext, SMALL_BYTES } from "./common";
 import type { HostBuffers } from "./windows";
 
 const BOARD_BYTES = Board.partBytes(PAYLOAD_BYTES);
-const WHOLE = Number(process.env.T_WHOLE ?? SMALL_BYTES);
+/** Reading every peer's whole input saves a step, which pays until it adds up to this much. */
+const WHOLE_READ_BYTES = Number(process.env.T_WHOLE ?? 16) * KiB;
 
 /** Host arrays between the processes of one machine. */
 export class ShmTransport implements Transport<HostBuffers> {
@@ -55,7 +56,8 @@ export class ShmTransport implements Transport<HostBuffers> {
         ? this.#wholeBroadcast.start(call, buffers)
         : this.#pipelined.start(call, buffers);
     }
-    return call.bytes <= WHOLE ? this.#whole.start(call, buffers) : this.#sliced.start(call, buffers);
+    const isSmall = call.bytes <= SMALL_BYTES && call.bytes * (this.board.size - 1) <= WHOLE_READ_BYTES;
+    return isSmall ? this.#whole.start(call, buffers) : this.#sliced.start(call, buffers);
   }
 
   /** Makes an array on every rank that the others can reach. */

@@ -17,6 +17,9 @@ interface Window {
   readonly parts: Float64Array;
 }
 
+/** An ordinary array up to this size can move when its `buffer` is first read, so that is left unread. */
+const MOVABLE_BYTES = 8000;
+
 const [INPUT_ID, INPUT_OFFSET, OUTPUT_ID, OUTPUT_OFFSET] = [0, 1, 2, 3];
 
 /**
@@ -44,13 +47,10 @@ export class Windows {
     return new type.Array(buffer);
   }
 
-  /**
-   * Notes on the next step where this rank's buffers are, and returns whether both are windows. The arrays must be
-   * over 8,000 bytes, since a smaller one can move when its buffer is read.
-   */
-  offer({ input, output, inputAddress, outputAddress }: HostBuffers): boolean {
+  /** Notes on the next step where this rank's buffers are, and returns whether both are windows worth using. */
+  offer({ input, output, inputAddress, outputAddress }: HostBuffers, bytes: number): boolean {
     const board = this.#board;
-    this.#input = this.#made === 0 ? undefined : this.#byBuffer.get(input!.buffer);
+    this.#input = this.#made === 0 || bytes <= MOVABLE_BYTES ? undefined : this.#byBuffer.get(input!.buffer);
     this.#output = this.#input && (output === input ? this.#input : this.#byBuffer.get(output!.buffer));
     if (!this.#input || !this.#output) {
       board.setNote(INPUT_ID, 0);
