@@ -9,7 +9,7 @@ import { at, label, type Memory, r8, r9, r10, r11, rax, rcx, rdi, rdx, rsi, size
 const LINE = 64;
 const UNROLL = 4;
 /** The hardware's prefetcher stops at each page, and follows few streams. This is how far ahead we ask. */
-const AHEAD = Number(process.env.T_AHEAD ?? 1024);
+const AHEAD = 1024;
 
 /** Every routine takes its size in rcx, and counts the bytes that it has done in r9. */
 const [BYTES, DONE] = [rcx, r9];
@@ -113,7 +113,6 @@ export function copyRoutine(width: number, streaming: boolean): Routine {
     const [to, from] = [rdi, rsi];
     asm("mov", BYTES, rdx);
     cover(asm, width, 1, 1, ({ registers, bytes, piece, prefetch }) => {
-      if (!process.env.T_NOPC) prefetch("prefetcht0", from);
       if (!streaming) prefetch("prefetchw", to);
       for (const [i, x] of registers.entries()) loadBytes(asm, x, piece(from, i), bytes);
       for (const [i, x] of registers.entries()) {
@@ -131,7 +130,7 @@ export function relayRoutine(width: number): Routine {
   return (asm) => {
     const [to, through, from] = [rdi, rsi, rdx];
     cover(asm, width, 1, 1, ({ registers, bytes, piece, prefetch }) => {
-      if (!process.env.T_NOPX) prefetch("prefetchw", through);
+      prefetch("prefetchw", through);
       prefetch("prefetcht0", from);
       for (const [i, x] of registers.entries()) loadBytes(asm, x, piece(through, i), bytes);
       for (const [i, x] of registers.entries()) loadBytes(asm, partner(x), piece(from, i), bytes);

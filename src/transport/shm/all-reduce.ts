@@ -46,7 +46,7 @@ export class WholeAllReduce implements Operation {
   }
 }
 
-const SLICE = Number(process.env.T_SLICE ?? 32) * KiB;
+const SLICE = 32 * KiB;
 /** The staging buffers that each rank uses in turn. A peer may still be reading the two before the current one. */
 const BUFFERS = 3;
 

@@ -13,7 +13,7 @@ import type { HostBuffers } from "./windows";
 
 const BOARD_BYTES = Board.partBytes(PAYLOAD_BYTES);
 /** Reading every peer's whole input saves a step, which pays until it adds up to this much. */
-const WHOLE_READ_BYTES = Number(process.env.T_WHOLE ?? 16) * KiB;
+const WHOLE_READ_BYTES = 8 * KiB;
 
 /** Host arrays between the processes of one machine. */
 export class ShmTransport implements Transport<HostBuffers> {
