@@ -1,6 +1,7 @@
 import { exportEnvironment } from "./libc";
 import { Library } from "./library";
 import { fn } from "./signature";
+import { struct } from "./struct";
 
 const UINT = "unsigned int";
 
@@ -16,6 +17,7 @@ export const libcuda = new Library({
     cuDeviceGetName: fn("CUresult", "char*", "int", "CUdevice"),
     cuDeviceGetUuid_v2: fn("CUresult", "CUuuid*", "CUdevice"),
     cuPointerGetAttribute: fn("CUresult", "void*", "CUpointer_attribute", "CUdeviceptr"),
+    cuStreamBatchMemOp_v2: fn("CUresult", "CUstream", UINT, "CUstreamBatchMemOpParams*", UINT),
 
     cuModuleLoadData: fn("CUresult", "CUmodule*", "const void*"),
     cuModuleUnload: fn("CUresult", "CUmodule"),
@@ -47,4 +49,18 @@ export const CUDA = {
   CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: 11,
   CU_POINTER_ATTRIBUTE_RANGE_SIZE: 12,
   CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: 8,
+  CU_STREAM_MEM_OP_WRITE_VALUE_32: 2,
+  CU_STREAM_MEM_OP_WAIT_VALUE_64: 4,
+  CU_STREAM_WAIT_VALUE_GEQ: 0,
 } as const;
+
+/** The size of one stream memory operation. */
+export const MEM_OP_BYTES = 48;
+
+/** A wait. A write has the same fields. */
+export const waitValueParams = struct("CUstreamBatchMemOpParams::CUstreamMemOpWaitValueParams_st", {
+  operation: 4,
+  address: 8,
+  value64: 8,
+  flags: 4,
+});

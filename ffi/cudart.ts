@@ -45,6 +45,20 @@ export const libcudart = new Library({
     cudaEventRecord: fn("cudaError_t", "cudaEvent_t", "cudaStream_t"),
     cudaEventQuery: fn("cudaError_t", "cudaEvent_t"),
     cudaEventElapsedTime: fn("cudaError_t", "float*", "cudaEvent_t", "cudaEvent_t"),
+
+    cudaIpcGetMemHandle: fn("cudaError_t", "cudaIpcMemHandle_t*", "void*"),
+    cudaIpcOpenMemHandle: fn("cudaError_t", "void**", "cudaIpcMemHandle_t", "unsigned int"),
+    cudaIpcCloseMemHandle: fn("cudaError_t", "void*"),
+    cudaIpcGetEventHandle: fn("cudaError_t", "cudaIpcEventHandle_t*", "cudaEvent_t"),
+    cudaIpcOpenEventHandle: fn("cudaError_t", "cudaEvent_t*", "cudaIpcEventHandle_t"),
+
+    cudaStreamBeginCapture: fn("cudaError_t", "cudaStream_t", "cudaStreamCaptureMode"),
+    cudaStreamEndCapture: fn("cudaError_t", "cudaStream_t", "cudaGraph_t*"),
+    cudaGraphInstantiateWithFlags: fn("cudaError_t", "cudaGraphExec_t*", "cudaGraph_t", "unsigned long long"),
+    cudaGraphUpload: fn("cudaError_t", "cudaGraphExec_t", "cudaStream_t"),
+    cudaGraphLaunch: fn("cudaError_t", "cudaGraphExec_t", "cudaStream_t"),
+    cudaGraphDestroy: fn("cudaError_t", "cudaGraph_t"),
+    cudaGraphExecDestroy: fn("cudaError_t", "cudaGraphExec_t"),
   },
 });
 
@@ -66,6 +80,9 @@ export const CUDART = {
   cudaMemcpyDefault: 4,
   cudaStreamNonBlocking: 1,
   cudaEventDisableTiming: 2,
+  cudaEventInterprocess: 4,
+  cudaIpcMemLazyEnablePeerAccess: 1,
+  cudaStreamCaptureModeRelaxed: 2,
   cudaHostRegisterPortable: 1,
   cudaHostRegisterMapped: 2,
 } as const;

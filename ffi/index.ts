@@ -4,6 +4,7 @@ export { CUDA, libcuda } from "./cuda";
 export { CUDART, libcudart } from "./cudart";
 export { exportEnvironment, LIBC, libc } from "./libc";
 export { Library, type LibraryDefinition } from "./library";
+export { libmpi, type MpiAbi, type MpiConstants, mpiAbi, mpiConstants } from "./mpi";
 export { libnccl, NCCL, ncclConfig_t } from "./nccl";
 export { libnvrtc, NVRTC } from "./nvrtc";
 export { type CType, type Functions, fn, type Signature } from "./signature";

@@ -20,6 +20,7 @@ export const libc = new Library({
     madvise: fn("int", "void*", "size_t", "int"),
     getpagesize: fn("int"),
 
+    usleep: fn("int", "unsigned int"),
     sched_yield: fn("int"),
     sched_getcpu: fn("int"),
     sched_getaffinity: fn("int", "pid_t", "size_t", "cpu_set_t*"),
@@ -28,6 +29,22 @@ export const libc = new Library({
     // Declared with futex's arguments, its only use.
     syscall: { ...fn("long", "long", "void*", "int", "int", "const struct timespec*"), fixed: 1 },
 
+    getaddrinfo: fn("int", "const char*", "const char*", "const struct addrinfo*", "struct addrinfo**"),
+    freeaddrinfo: fn("void", "struct addrinfo*"),
+    gai_strerror: fn("const char*", "int"),
+    getnameinfo: fn("int", "const struct sockaddr*", "socklen_t", "char*", "socklen_t", "char*", "socklen_t", "int"),
+    socket: fn("int", "int", "int", "int"),
+    setsockopt: fn("int", "int", "int", "int", "const void*", "socklen_t"),
+    getsockname: fn("int", "int", "struct sockaddr*", "socklen_t*"),
+    connect: fn("int", "int", "const struct sockaddr*", "socklen_t"),
+    poll: fn("int", "struct pollfd*", "nfds_t", "int"),
+    send: fn("ssize_t", "int", "const void*", "size_t", "int"),
+    recv: fn("ssize_t", "int", "void*", "size_t", "int"),
+    shutdown: fn("int", "int", "int"),
+    close: fn("int", "int"),
+
+    pthread_create: fn("int", "pthread_t*", "const pthread_attr_t*", "std::add_pointer_t<void*(void*)>", "void*"),
+    pthread_tryjoin_np: fn("int", "pthread_t", "void**"),
     pthread_mutexattr_init: fn("int", "pthread_mutexattr_t*"),
     pthread_mutexattr_setpshared: fn("int", "pthread_mutexattr_t*", "int"),
     pthread_mutexattr_setrobust: fn("int", "pthread_mutexattr_t*", "int"),
@@ -55,21 +72,51 @@ export const LIBC = {
   FUTEX_WAKE: 1,
   PTHREAD_PROCESS_SHARED: 1,
   PTHREAD_MUTEX_ROBUST: 1,
+  SOCK_STREAM: 1,
+  SOCK_NONBLOCK: 0x800,
+  SOCK_CLOEXEC: 0x80000,
+  SOL_SOCKET: 1,
+  SO_KEEPALIVE: 9,
+  IPPROTO_TCP: 6,
+  TCP_NODELAY: 1,
+  MSG_NOSIGNAL: 0x4000,
+  SHUT_WR: 1,
+  NI_NUMERICHOST: 1,
+  POLLIN: 1,
+  POLLOUT: 4,
   EINTR: 4,
+  EAGAIN: 11,
+  EINPROGRESS: 115,
   EOWNERDEAD: 130,
 } as const;
 
 /** Enough room for each opaque type, on both architectures. */
-export const LIBC_ROOM = { pthread_mutex_t: 48, pthread_mutexattr_t: 8, cpu_set_t: 128 } as const;
+export const LIBC_ROOM = {
+  pthread_mutex_t: 48,
+  pthread_mutexattr_t: 8,
+  cpu_set_t: 128,
+  sockaddr_storage: 128,
+} as const;
 
 export const timespec = struct("struct timespec", { tv_sec: 8, tv_nsec: 8 });
+
+export const addrinfo = struct("struct addrinfo", {
+  ai_flags: 4,
+  ai_family: 4,
+  ai_socktype: 4,
+  ai_protocol: 4,
+  ai_addrlen: 4,
+  ai_addr: 8,
+  ai_canonname: 8,
+  ai_next: 8,
+});
 
 /** Describes the call that just failed, from `errno` unless it returned its own status. */
 export function libcFailure(name: string, status: number = errno()): NativeFailure {
   return { function: name, status, text: readString(libc.raw.strerror(status)) };
 }
 
-function errno(): number {
+export function errno(): number {
   return read.i32(libc.raw.__errno_location() as Pointer);
 }
 

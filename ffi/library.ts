@@ -13,6 +13,8 @@ export interface LibraryDefinition<S extends Signatures> {
   readonly places?: LibraryPlaces;
   /** What to do when it cannot be found. */
   readonly advice?: string;
+  /** Whether libraries loaded later may use its symbols. */
+  readonly global?: boolean;
   readonly beforeLoad?: () => void;
   readonly afterLoad?: (path: string) => void;
 }
@@ -51,11 +53,12 @@ export class Library<S extends Signatures> {
     }
   }
 
-  has(name: keyof S & string): boolean {
+  has(name: string): boolean {
     return findSymbol(this.load(), name) !== null;
   }
 
-  addressOf(name: keyof S & string): number {
+  /** The address of a function, or of data. */
+  addressOf(name: string): number {
     return this.#require(name);
   }
 
@@ -91,12 +94,12 @@ export class Library<S extends Signatures> {
   }
 
   #search(places: LibraryPlaces): number {
-    const { name, functions, advice, beforeLoad, afterLoad } = this.definition;
+    const { name, functions, advice, global, beforeLoad, afterLoad } = this.definition;
     const probe = Object.keys(functions)[0]!;
     const tried: string[] = [];
     beforeLoad?.();
     for (const file of candidates(places)) {
-      const handle = file.includes("/") && !existsSync(file) ? "no such file" : openLibrary(file);
+      const handle = file.includes("/") && !existsSync(file) ? "no such file" : openLibrary(file, global);
       if (typeof handle === "string") {
         tried.push(`${file}: ${handle.replace(`${file}: `, "")}`);
       } else if (findSymbol(handle, probe) === null) {

@@ -11,14 +11,17 @@ export interface LibraryPlaces {
   readonly homes?: readonly string[];
   /** Folders under `site-packages/nvidia` that hold it. Such a library may also sit in nvcc's installation. */
   readonly wheels?: readonly string[];
+  /** Takes the place of the usual search, for a library with rules of its own. The override still comes first. */
+  readonly search?: () => Iterable<string>;
 }
 
 const TARGET = process.arch === "arm64" ? "sbsa-linux" : "x86_64-linux";
 
 /** The files to try: a path, or a bare name for the loader to find. Later places are looked at only if reached. */
-export function* candidates({ override, names, homes = [], wheels }: LibraryPlaces): Generator<string> {
+export function* candidates({ override, names, homes = [], wheels, search }: LibraryPlaces): Generator<string> {
   const chosen = process.env[override];
   if (chosen) return yield chosen;
+  if (search) return yield* search();
 
   const inFolders = (folders: string[]): string[] => folders.flatMap((at) => names.map((name) => join(at, name)));
   const roots = [...homes.map((home) => process.env[home]), wheels && rootOf("nvcc", realpathSync)];
@@ -30,7 +33,7 @@ export function* candidates({ override, names, homes = [], wheels }: LibraryPlac
 }
 
 /** The folder above the `bin` that holds a program. */
-function rootOf(program: string, resolve: (path: string) => string = (path) => path): string | undefined {
+export function rootOf(program: string, resolve: (path: string) => string = (path) => path): string | undefined {
   const path = Bun.which(program, { PATH: process.env.PATH ?? "" });
   return path ? dirname(dirname(resolve(path))) : undefined;
 }

@@ -7,9 +7,16 @@ export const SCALARS = {
   int: "i32",
   "unsigned int": "u32",
   long: FFIType.i64_fast,
+  "unsigned long long": "ptr",
   size_t: "ptr",
   off_t: "ptr",
   pid_t: "i32",
+  ssize_t: FFIType.i64_fast,
+  socklen_t: "u32",
+  nfds_t: "ptr",
+  pthread_t: "ptr",
+  /** A C function that a new thread starts in. */
+  "std::add_pointer_t<void*(void*)>": "ptr",
   "const char*": "cstring",
 
   cudaError_t: "i32",
@@ -17,6 +24,9 @@ export const SCALARS = {
   cudaMemcpyKind: "i32",
   cudaStream_t: "ptr",
   cudaEvent_t: "ptr",
+  cudaGraph_t: "ptr",
+  cudaGraphExec_t: "ptr",
+  cudaStreamCaptureMode: "i32",
 
   CUresult: "i32",
   CUdevice: "i32",
@@ -34,6 +44,12 @@ export const SCALARS = {
   ncclDataType_t: "i32",
   ncclRedOp_t: "i32",
   ncclComm_t: "ptr",
+
+  // MPICH's handles are ints. Each takes a whole register or stack slot, so a pointer's place serves for both.
+  MPI_Comm: "ptr",
+  MPI_Datatype: "ptr",
+  MPI_Op: "ptr",
+  MPI_Errhandler: "ptr",
 } as const;
 
 /** The size of each struct that a function takes by value. */

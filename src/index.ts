@@ -1,6 +1,27 @@
-export { type AllReduceOptions, type BroadcastOptions, Communicator } from "./comm/communicator";
-export { DeviceGroup, type DeviceGroupOptions, type GroupBufferOptions } from "./comm/device-group";
+export type { AsyncCalls } from "./comm/async";
+export { Communicator } from "./comm/communicator";
+export {
+  type AsyncGroupCalls,
+  DeviceGroup,
+  type DeviceGroupOptions,
+  type GroupAllToAllOptions,
+  type GroupBufferOptions,
+  type GroupStreamOption,
+} from "./comm/device-group";
+export type { GroupGraph } from "./comm/group-graph";
 export { type InitOptions, init } from "./comm/init";
+export type {
+  AllGatherOptions,
+  AllReduceOptions,
+  AllToAllOptions,
+  AnyBuffer,
+  BroadcastOptions,
+  CallOptions,
+  GatherOptions,
+  ReduceOptions,
+  ReduceScatterOptions,
+} from "./comm/types";
+export type { Counts } from "./core/bind";
 export { type ArrayOf, type DType, fromBfloat16, type TypedArray, toBfloat16 } from "./core/element";
 export { BuncclError, type ErrorCode, type NativeFailure } from "./core/error";
 export type { Op } from "./core/operator";

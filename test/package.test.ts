@@ -39,7 +39,8 @@ test("installed from a tarball, it runs the README's example", async () => {
 needs("git", "installed from a git URL", () => {
   test("it runs the README's example", async () => {
     const repository = newFolder();
-    for (const name of ["package.json", ...files]) cpSync(join(ROOT, name), join(repository, name), { recursive: true });
+    for (const name of ["package.json", ...files])
+      cpSync(join(ROOT, name), join(repository, name), { recursive: true });
     const git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"];
     for (const args of ["init", "add .", "commit -m all"]) await succeed([...git, ...args.split(" ")], repository);
     await expectToRunFrom(`git+file://${repository}`);

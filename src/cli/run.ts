@@ -1,29 +1,57 @@
 import { statSync } from "node:fs";
 import { resolve } from "node:path";
 import type { Command } from "commander";
+import { MAX_JOB_RANKS } from "../core/call";
 import { show, usageError } from "../core/error";
 import { launch } from "../job/launcher";
+import type { Nodes } from "../job/nodes";
+import { parseAddress } from "../job/rendezvous/address";
 import { MAX_RANKS } from "../job/roster";
 import { integer, runCommand } from "./support";
+
+interface RunOptions {
+  readonly ranks: number;
+  readonly nodes: number;
+  readonly nodeRank?: number;
+  readonly rendezvous?: string;
+  readonly jobId?: string;
+}
 
 export function addRun(program: Command): void {
   program
     .command("run")
     .description("start several ranks of a script on this machine")
-    .requiredOption("-n, --ranks <N>", "how many processes to start", integer(1, MAX_RANKS))
+    .requiredOption("-n, --ranks <N>", "how many processes to start on this machine", integer(1, MAX_RANKS))
+    .option("--nodes <N>", "how many machines the job has; run the command on each", integer(1, MAX_JOB_RANKS), 1)
+    .option("--node-rank <I>", "which of them this is, from 0", integer(0))
+    .option("--rendezvous <HOST:PORT>", "where node 0 listens")
+    .option("--job-id <name>", "keeps out the machines of another job that is given the same rendezvous")
     .argument("<script>", "the file that every rank runs")
     .argument("[args...]", "passed to the script as they are")
     .passThroughOptions()
-    .action((script: string, args: string[], { ranks }: { ranks: number }) =>
+    .action((script: string, args: string[], options: RunOptions) =>
       runCommand(
         "run",
-        async () => {
-          if (!statSync(script, { throwIfNoEntry: false })?.isFile())
-            throw usageError(`There is no file ${show(script)}.`);
-          // As a path, it cannot be taken for one of Bun's own commands or a package script.
-          return await launch(ranks, resolve(script), args);
-        },
+        () => run(script, args, options),
         () => 1,
       ),
     );
+}
+
+async function run(script: string, args: string[], options: RunOptions): Promise<number> {
+  if (!statSync(script, { throwIfNoEntry: false })?.isFile()) throw usageError(`There is no file ${show(script)}.`);
+  using nodes = await joinNodes(options);
+  // As a path, it cannot be taken for one of Bun's own commands or a package script.
+  return await launch(options.ranks, resolve(script), args, nodes);
+}
+
+async function joinNodes({ ranks, nodes, nodeRank, rendezvous, jobId }: RunOptions): Promise<Nodes | undefined> {
+  if ((nodeRank ?? 0) >= nodes)
+    throw usageError(`--node-rank is ${nodeRank}, but it must be below --nodes, which is ${nodes}.`);
+  if (nodes === 1) return undefined;
+  if (nodeRank === undefined || rendezvous === undefined)
+    throw usageError("--nodes needs --node-rank and --rendezvous too.");
+  const job = jobId || process.env.BUNCCL_JOB_ID || "bunccl run";
+  const { Nodes } = await import("../job/nodes");
+  return await Nodes.join({ ...parseAddress(rendezvous, "--rendezvous"), job }, nodeRank, nodes, ranks);
 }

@@ -1,77 +1,84 @@
-import { checkAliasing, checkOptionNames, checkRank, checkShape } from "../core/arguments";
-import { Call, COLLECTIVE } from "../core/call";
-import { type ArrayOf, type DType, elementType, elementTypeOf, type TypedArray } from "../core/element";
-import { usageError } from "../core/error";
-import { Procedure } from "../core/operation";
-import { type Op, operatorId } from "../core/operator";
+import { checkOptionNames, checkRank } from "../core/arguments";
+import { COLLECTIVE } from "../core/call";
+import { type ArrayOf, type DType, elementType } from "../core/element";
+import { show, usageError } from "../core/error";
 import { hostByteLengthOf } from "../core/size";
-import { hostKernels } from "../host/kernels";
-import { Barrier } from "../job/barrier";
-import type { Board } from "../job/board";
-import type { Watch } from "../job/watch";
-import type { ShmTransport } from "../transport/shm/transport";
-import { HostBuffers } from "../transport/shm/windows";
-
-export interface BufferOptions {
-  /** Where the result goes, in place of the input. It has the input's type and length, and does not overlap it. */
-  readonly out?: TypedArray;
-  /** `"bfloat16"` marks a Uint16Array as holding that type. */
-  readonly dtype?: DType;
-}
-
-export interface AllReduceOptions extends BufferOptions {
-  /** The default is `"sum"`. */
-  readonly op?: Op;
-}
-
-export interface BroadcastOptions extends BufferOptions {
-  /** The rank whose data everyone gets. The default is 0. */
-  readonly root?: number;
-}
-
-const ALL_REDUCE_OPTIONS = ["op", "out", "dtype"];
-const BROADCAST_OPTIONS = ["root", "out", "dtype"];
+import type { Device } from "../cuda/device";
+import { decodeValue, encodeValue } from "../job/control";
+import { AsyncCalls } from "./async";
+import { Connection } from "./connection";
+import { Engine } from "./engine";
+import type { Binder, Request } from "./request";
+import type {
+  AllGatherOptions,
+  AllReduceOptions,
+  AllToAllOptions,
+  AnyBuffer,
+  BroadcastOptions,
+  CallOptions,
+  GatherOptions,
+  ReduceOptions,
+  ReduceScatterOptions,
+  RootOption,
+} from "./types";
 
 /**
  * One rank's end of a job. Get it from `init()`.
  *
- * Every rank must make the same calls in the same order. After a `mismatch`, `peer-lost` or `timeout` error,
- * every later call throws that error again, and the output of the failed call is undefined.
+ * Every rank must make the same collective calls in the same order. A call on host arrays has finished when it
+ * returns, and one on GPU buffers is on its stream. After a `mismatch`, `peer-lost` or `timeout` error, every later
+ * call throws that error again, and the output of the failed call is undefined.
  */
 export class Communicator implements Disposable {
   readonly rank: number;
   readonly size: number;
-  /** This rank's position among the ranks on its machine. */
+  /** This rank's position among the communicator's ranks on its machine. */
   readonly localRank: number;
-  readonly #shm: ShmTransport;
-  readonly #board: Board;
-  readonly #watch: Watch;
-  readonly #barrier: Barrier;
-  readonly #call = new Call();
-  readonly #buffers = new HostBuffers();
-  readonly #addressOf = hostKernels().addressOf;
-  #closed = false;
+  /** The same calls, as promises. The event loop runs while they wait. */
+  readonly async: AsyncCalls;
+  readonly #engine: Engine;
+  readonly #binder: Binder;
+  readonly #request: Request;
+  readonly #barrier: Request;
+  readonly #pair: readonly [Request, Request];
 
   /** @internal */
-  constructor(shm: ShmTransport, watch: Watch) {
-    this.#shm = shm;
-    this.#board = shm.board;
-    this.#watch = watch;
-    this.#barrier = new Barrier(shm.board);
-    this.rank = this.localRank = shm.board.rank;
-    this.size = shm.board.size;
+  constructor(connection: Connection) {
+    const { members } = connection.control;
+    const engine = new Engine(connection);
+    this.rank = members.rank;
+    this.size = members.size;
+    this.localRank = members.localRankOf(members.rank);
+    this.async = new AsyncCalls(engine);
+    this.#engine = engine;
+    this.#binder = engine.binder;
+    this.#request = engine.newRequest();
+    this.#pair = [engine.newRequest(), engine.newRequest()];
+    this.#barrier = this.#requestFor(COLLECTIVE.barrier);
+  }
+
+  /** This rank's GPU, opened on first use. It closes with the last communicator split from the same `init()`. */
+  get gpu(): Device {
+    return this.#engine.device;
+  }
+
+  /** The transports that collectives use. The one for GPU buffers is chosen by the first call that has any. */
+  get transports(): { readonly host: string | undefined; readonly gpu: string | undefined } {
+    return this.#engine.collectives.transports;
   }
 
   /**
-   * Combines `x` over all ranks, element by element and in rank order. Every rank gets the same bits, and has them
-   * when the call returns.
+   * Combines `x` over all ranks, element by element. Every rank gets the same bits.
    *
    * @example comm.allReduce(gradients, { op: "avg" });
    */
-  allReduce(x: TypedArray, options?: AllReduceOptions): void {
-    checkOptionNames(options, ALL_REDUCE_OPTIONS);
-    const type = elementTypeOf(x, options?.dtype);
-    this.#run(this.#call.set(COLLECTIVE.allReduce, type, x.length, operatorId(options?.op)), x, options);
+  allReduce(x: AnyBuffer, options?: AllReduceOptions): void {
+    this.#engine.run(this.#binder.whole(this.#request, COLLECTIVE.allReduce, x, options));
+  }
+
+  /** The same, but only the root gets the result. The other ranks' buffers stay as they were. */
+  reduce(x: AnyBuffer, options?: ReduceOptions): void {
+    this.#engine.run(this.#binder.whole(this.#request, COLLECTIVE.reduce, x, options));
   }
 
   /**
@@ -80,68 +87,141 @@ export class Communicator implements Disposable {
    *
    * @example comm.broadcast(weights, { root: 0 });
    */
-  broadcast(x: TypedArray, options?: BroadcastOptions): void {
-    checkOptionNames(options, BROADCAST_OPTIONS);
-    const type = elementTypeOf(x, options?.dtype);
-    const root = options?.root === undefined ? 0 : checkRank("root", options.root, this.size);
-    this.#run(this.#call.set(COLLECTIVE.broadcast, type, x.length, 0, root), x, options);
+  broadcast(x: AnyBuffer, options?: BroadcastOptions): void {
+    this.#engine.run(this.#binder.whole(this.#request, COLLECTIVE.broadcast, x, options));
   }
 
-  /** Returns once every rank has called it. */
-  barrier(): void {
-    this.#begin(this.#call.set(COLLECTIVE.barrier));
-    this.#watch.finish(this.#barrier.start());
+  /** Gives every rank every rank's `x`, packed in rank order in `out`. `x` may be this rank's block of `out`. */
+  allGather(x: AnyBuffer, out: AnyBuffer, options?: AllGatherOptions): void {
+    this.#engine.run(this.#binder.blocks(this.#request, COLLECTIVE.allGather, x, out, options));
+  }
+
+  /** The same, but only the root gets them. The other ranks' `out` is ignored. */
+  gather(x: AnyBuffer, out?: AnyBuffer | null, options?: GatherOptions): void {
+    this.#engine.run(this.#binder.blocks(this.#request, COLLECTIVE.gather, x, out, options));
+  }
+
+  /** Combines `x` over all ranks, and gives rank r block r of the result. `out` may be this rank's block of `x`. */
+  reduceScatter(x: AnyBuffer, out: AnyBuffer, options?: ReduceScatterOptions): void {
+    this.#engine.run(this.#binder.blocks(this.#request, COLLECTIVE.reduceScatter, x, out, options));
+  }
+
+  /** Gives rank r block r of the root's `x`. The other ranks' `x` is ignored. */
+  scatter(x: AnyBuffer | null | undefined, out: AnyBuffer, options?: GatherOptions): void {
+    this.#engine.run(this.#binder.blocks(this.#request, COLLECTIVE.scatter, x, out, options));
+  }
+
+  /** Block r of `x` goes to rank r, and block r of `out` comes from it. The two must not overlap. */
+  allToAll(x: AnyBuffer, out: AnyBuffer, options?: AllToAllOptions): void {
+    this.#engine.run(this.#binder.allToAll(this.#request, x, out, options));
+  }
+
+  /** Sends `x` to one rank, whose next `recv` from this one must match it. It may wait for that `recv`. */
+  send(x: AnyBuffer, to: number, options?: CallOptions): void {
+    this.#engine.transfer(this.#bindTransfer(0, true, x, to, options));
+  }
+
+  /** Fills `x` with the next message from one rank. It must have the same type and length, and live in the same way. */
+  recv(x: AnyBuffer, from: number, options?: CallOptions): void {
+    this.#engine.transfer(this.#bindTransfer(0, false, x, from, options));
   }
 
   /**
-   * An array of zeros that peers can reach without a copy, which makes large collectives faster. All ranks call
-   * it together, with the same arguments. It is an ordinary typed array: it outlives the communicator, and the
-   * collector frees it.
+   * A send and a receive that progress together, so a swap or a ring cannot deadlock. Either peer may be this rank.
+   *
+   * @example comm.sendRecv(edge, (comm.rank + 1) % comm.size, ghost, (comm.rank + comm.size - 1) % comm.size);
+   */
+  sendRecv(x: AnyBuffer, to: number, out: AnyBuffer, from: number, options?: CallOptions): void {
+    const sending = this.#bindTransfer(0, true, x, to, options);
+    const receiving = this.#bindTransfer(1, false, out, from, options);
+    this.#engine.swap(this.#engine.isInGroup ? [sending, receiving] : this.#pair);
+  }
+
+  /** Starts the sends and receives that `calls` makes together, once it has returned. If it throws, none starts. */
+  group(calls: () => void): void {
+    this.#engine.runTogether(this.#engine.collect(calls));
+  }
+
+  /** Returns once every rank has called it. It does not wait for work on the GPU. */
+  barrier(): void {
+    this.#engine.run(this.#barrier);
+  }
+
+  /** Returns a copy of the root's value, which is anything that `structuredClone` takes. The others' is ignored. */
+  broadcastValue<T>(value: T | undefined, options?: RootOption): T {
+    checkOptionNames(options, ["root"]);
+    const root = checkRank("root", options?.root === undefined ? 0 : options.root, this.size);
+    const own = this.rank === root ? encodeValue(value) : new Uint8Array();
+    return decodeValue(this.#gather(this.#requestFor(COLLECTIVE.broadcastValue, root), own)[root]!);
+  }
+
+  /** Returns a copy of every rank's value, in rank order. */
+  allGatherValues<T>(value: T): T[] {
+    return this.#gather(this.#requestFor(COLLECTIVE.allGatherValues), encodeValue(value)).map(decodeValue<T>);
+  }
+
+  /**
+   * An array of zeros that peers on this machine can reach without a copy, which makes large collectives faster. All
+   * ranks call it together, with the same arguments. It is an ordinary typed array: it outlives the communicator, and
+   * the collector frees it.
    */
   alloc<D extends DType>(dtype: D, length: number): ArrayOf[D] {
     const type = elementType(dtype);
     hostByteLengthOf(type, length);
-    this.#begin(this.#call.set(COLLECTIVE.alloc, type, length));
-    using allocation = new Procedure(this.#shm.alloc(this.#call));
-    this.#watch.finish(allocation);
-    return allocation.result as ArrayOf[D];
+    const request = this.#engine.newRequest();
+    const { shm, control } = this.#engine.connection;
+    return this.#engine.meet(
+      request,
+      shm.alloc(control, request.call.set(COLLECTIVE.alloc, type, length)),
+    ) as ArrayOf[D];
   }
 
   /**
-   * Leaves without waiting for anyone. A peer that still needs this rank gets `peer-lost`. It throws only if this
-   * rank ran ahead of a call that is now known to have been a `mismatch`, and it closes even then.
+   * A new communicator of the ranks that pass the same colour, ordered by key and then by their rank here. Every rank
+   * calls it; one that passes `null` joins none. Colours and keys are any integers.
+   *
+   * @example using row = comm.split(Math.floor(comm.rank / 4));
+   */
+  split(color: number, key?: number): Communicator;
+  split(color: number | null, key?: number): Communicator | null;
+  split(color: number | null, key = 0): Communicator | null {
+    if (color !== null && !Number.isInteger(color))
+      throw usageError(`A colour is an integer or null, but got ${show(color)}.`);
+    if (!Number.isInteger(key)) throw usageError(`A key is an integer, but got ${show(key)}.`);
+    const { job, control, mpi, settings } = this.#engine.connection;
+    const connection = this.#engine.meet(
+      this.#requestFor(COLLECTIVE.split),
+      Connection.open(job, control, mpi, settings, { color, key }),
+    );
+    return connection && new Communicator(connection);
+  }
+
+  /**
+   * Leaves without waiting for any peer to call, once this rank's GPU work has finished. A peer that still needs this
+   * rank gets `peer-lost`, and pending promises reject. It throws only if this rank ran ahead of a call that is now
+   * known to have been a `mismatch`, and it closes even then.
    */
   close(): void {
-    if (this.#closed) return;
-    this.#closed = true;
-    try {
-      this.#watch.leave();
-    } finally {
-      this.#shm.close();
-    }
+    this.#engine.close();
   }
 
   [Symbol.dispose](): void {
     this.close();
   }
 
-  #begin(call: Call): void {
-    if (this.#closed) throw usageError("This communicator is closed. Call init() for a new one.");
-    this.#watch.check();
-    this.#board.begin(call);
+  #requestFor(collective: number, root = 0): Request {
+    const request = this.#engine.newRequest();
+    request.call.set(collective, undefined, 0, 0, root);
+    return request;
   }
 
-  #run(call: Call, x: TypedArray, options: BufferOptions | undefined): void {
-    const out = options?.out === undefined ? x : options.out;
-    if (out !== x) checkShape("out", elementTypeOf(out, options?.dtype), out.length, call.type, call.count);
-    const buffers = this.#buffers;
-    buffers.inputAddress = call.count === 0 ? 0 : this.#addressOf(x);
-    buffers.outputAddress = call.count === 0 || out === x ? buffers.inputAddress : this.#addressOf(out);
-    checkAliasing(buffers.inputAddress, buffers.outputAddress, call.bytes);
-    this.#begin(call);
-    buffers.input = x;
-    buffers.output = out;
-    this.#watch.finish(this.#shm.start(call, buffers));
-    buffers.input = buffers.output = undefined;
+  #gather(request: Request, own: Uint8Array): Uint8Array[] {
+    return this.#engine.meet(request, this.#engine.connection.control.gather(own));
+  }
+
+  #bindTransfer(which: 0 | 1, sends: boolean, x: AnyBuffer, peer: number, options: CallOptions | undefined): Request {
+    const engine = this.#engine;
+    if (engine.isInGroup) return engine.lastingBinder.transfer(engine.newRequest(), sends, x, peer, options);
+    return this.#binder.transfer(this.#pair[which], sends, x, peer, options);
   }
 }

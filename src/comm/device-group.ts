@@ -1,16 +1,20 @@
 import { libnccl } from "../../ffi/nccl";
-import { checkAliasing, checkOptionNames, checkRank, checkShape, overlaps } from "../core/arguments";
-import { Call, COLLECTIVE } from "../core/call";
+import type { Counts } from "../core/bind";
+import { COLLECTIVE } from "../core/call";
 import { show, usageError } from "../core/error";
-import { type Op, operatorId } from "../core/operator";
-import { addressOn, type DeviceArray } from "../cuda/array";
+import type { DeviceArray } from "../cuda/array";
 import { Device } from "../cuda/device";
-import { type Stream, streamOn } from "../cuda/stream";
-import { DeviceBuffers } from "../transport/device-buffers";
-import { IpcTransport } from "../transport/ipc/transport";
+import { Graph } from "../cuda/graph";
+import { meet, type Stream } from "../cuda/stream";
+import { NcclHandle } from "../nccl/handle";
+import { IpcGroupTransport } from "../transport/ipc/group";
 import { NcclTransport } from "../transport/nccl";
-import type { Transport } from "../transport/transport";
+import type { RankBuffers, Transport } from "../transport/transport";
+import { type Arrays, GroupBinder, type RootArrays } from "./group-binder";
+import { GroupGraph } from "./group-graph";
+import { GroupTransfers } from "./group-transfers";
 import { takeTurn } from "./launch-order";
+import type { CountsOption, OpOption, RootOption } from "./types";
 
 export interface DeviceGroupOptions {
   /** `auto` means `nccl` between distinct GPUs, and `ipc` when members share a GPU or NCCL is missing. */
@@ -20,19 +24,47 @@ export interface DeviceGroupOptions {
   readonly timeout?: number;
 }
 
-export interface GroupBufferOptions {
-  /** For each member, where its result goes, in place of its input. */
-  readonly out?: readonly DeviceArray[];
+export interface GroupStreamOption {
   /** For each member, the stream to run on, in place of its device's own. */
   readonly stream?: readonly Stream[];
 }
 
-const ALL_REDUCE_OPTIONS = ["op", "out", "stream"];
-const BROADCAST_OPTIONS = ["root", "out", "stream"];
+export interface GroupBufferOptions extends GroupStreamOption {
+  /** For each member, where its result goes, in place of its input. */
+  readonly out?: Arrays;
+}
+
+export interface GroupAllToAllOptions extends GroupStreamOption {
+  /** For each member, the elements that it sends to each. */
+  readonly sendCounts?: readonly Counts[];
+  /** For each member, the elements that it gets from each. They follow from `sendCounts`, and may be left out. */
+  readonly recvCounts?: readonly Counts[];
+}
+
+type Settings = Required<Pick<DeviceGroupOptions, "transport" | "timeout">>;
+
+const ASYNC_CALLS = [
+  "allReduce",
+  "reduce",
+  "broadcast",
+  "allGather",
+  "gather",
+  "reduceScatter",
+  "scatter",
+  "allToAll",
+  "sendRecv",
+  "group",
+  "barrier",
+] as const;
+
+/** A group's calls as promises, which resolve once the work has finished on every member. */
+export type AsyncGroupCalls = {
+  readonly [Name in (typeof ASYNC_CALLS)[number]]: (...args: Parameters<DeviceGroup[Name]>) => Promise<void>;
+};
 
 /**
- * Several GPUs driven by one process. A collective takes one array for each member, all of one type and length,
- * and is enqueued on the members' streams. `read()` and freeing come after it.
+ * Several GPUs driven by one process. It has the Communicator's calls, each with one array for every member, and
+ * `root` as a position in `devices`. They are enqueued on the members' streams; `read()` and freeing come after.
  *
  * @example
  * using gpus = await DeviceGroup.open([0, 1]);
@@ -43,33 +75,46 @@ export class DeviceGroup implements Disposable {
   /** The members, in rank order. Each is its own Device with its own stream, even where a GPU repeats. */
   readonly devices: readonly Device[];
   readonly size: number;
-  readonly #transport: Transport<DeviceBuffers>;
+  readonly async: AsyncGroupCalls;
+  readonly #settings: Settings;
+  readonly #transport: Transport<readonly RankBuffers[]>;
   readonly #owned: DisposableStack;
-  readonly #call = new Call();
-  readonly #buffers: DeviceBuffers;
-  /** The names of the arguments, for messages. */
-  readonly #roles: readonly { readonly input: string; readonly output: string }[];
+  readonly #binder: GroupBinder;
+  readonly #transfers: GroupTransfers;
+  /** Where the last call ran. */
+  readonly #streams: Stream[];
 
   /** Opens the GPUs with these numbers. No other GPU is touched. */
   static async open(members: readonly number[], options?: DeviceGroupOptions): Promise<DeviceGroup> {
     const { parseGroupOptions } = await import("./options");
-    const { ordinals, transport: wanted, timeout } = parseGroupOptions(members, options);
+    const { ordinals, ...settings } = parseGroupOptions(members, options);
     using owned = new DisposableStack();
-    const devices = ordinals.map((ordinal) => owned.use(new Device(ordinal)));
-    const distinct = new Set(ordinals).size === ordinals.length;
-    const overNccl = wanted === "auto" ? distinct && libnccl.isInstalled() : wanted === "nccl";
-    const transport = overNccl ? new NcclTransport(devices, timeout) : new IpcTransport(devices, timeout);
-    owned.defer(() => transport.close());
-    return new DeviceGroup(devices, transport, owned.move());
+    return new DeviceGroup(
+      ordinals.map((ordinal) => owned.use(new Device(ordinal))),
+      settings,
+      owned,
+    );
   }
 
-  private constructor(devices: Device[], transport: Transport<DeviceBuffers>, owned: DisposableStack) {
+  /** Once nothing can fail, it takes over what `owned` holds. */
+  private constructor(devices: Device[], settings: Settings, owned: DisposableStack) {
+    const { transport: wanted, timeout } = settings;
+    const overNccl = wanted === "auto" ? areDistinct(devices) && libnccl.isInstalled() : wanted === "nccl";
+    const transport = overNccl
+      ? new NcclTransport(NcclHandle.openAll(devices, timeout))
+      : new IpcGroupTransport(devices, timeout);
+    owned.defer(() => transport.close());
     this.devices = Object.freeze(devices);
     this.size = devices.length;
+    this.#settings = settings;
     this.#transport = transport;
-    this.#owned = owned;
-    this.#buffers = new DeviceBuffers(devices.map((device) => device.stream));
-    this.#roles = devices.map((_, rank) => ({ input: `Member ${rank}'s array`, output: `Member ${rank}'s out` }));
+    this.#owned = owned.move();
+    this.#binder = new GroupBinder(devices);
+    this.#transfers = new GroupTransfers(devices);
+    this.#streams = devices.map((device) => device.stream);
+    this.async = Object.fromEntries(
+      ASYNC_CALLS.map((name) => [name, (...args: unknown[]) => this.#await(name, args)]),
+    ) as unknown as AsyncGroupCalls;
   }
 
   /** The transport in use: `"nccl"` or `"ipc"`. */
@@ -77,17 +122,120 @@ export class DeviceGroup implements Disposable {
     return this.#transport.name;
   }
 
-  /** Combines the arrays element by element. Every member gets the same bits. The default `op` is `"sum"`. */
-  allReduce(xs: readonly DeviceArray[], options?: GroupBufferOptions & { readonly op?: Op }): void {
-    checkOptionNames(options, ALL_REDUCE_OPTIONS);
-    this.#run(COLLECTIVE.allReduce, xs, operatorId(options?.op), 0, options);
+  allReduce(xs: Arrays, options?: GroupBufferOptions & OpOption): void {
+    this.#open.whole(COLLECTIVE.allReduce, xs, options);
+    this.#run();
   }
 
-  /** Copies one member's array to all. `root` is a position in `devices`, and its default is 0. */
-  broadcast(xs: readonly DeviceArray[], options?: GroupBufferOptions & { readonly root?: number }): void {
-    checkOptionNames(options, BROADCAST_OPTIONS);
-    const root = options?.root === undefined ? 0 : checkRank("root", options.root, this.size);
-    this.#run(COLLECTIVE.broadcast, xs, 0, root, options);
+  reduce(xs: Arrays, options?: GroupBufferOptions & OpOption & RootOption): void {
+    this.#open.whole(COLLECTIVE.reduce, xs, options);
+    this.#run();
+  }
+
+  broadcast(xs: Arrays, options?: GroupBufferOptions & RootOption): void {
+    this.#open.whole(COLLECTIVE.broadcast, xs, options);
+    this.#run();
+  }
+
+  allGather(xs: Arrays, outs: Arrays, options?: GroupStreamOption & CountsOption): void {
+    this.#open.blocks(COLLECTIVE.allGather, xs, outs, options);
+    this.#run();
+  }
+
+  gather(xs: Arrays, out: RootArrays, options?: GroupStreamOption & CountsOption & RootOption): void {
+    this.#open.blocks(COLLECTIVE.gather, xs, out, options);
+    this.#run();
+  }
+
+  reduceScatter(xs: Arrays, outs: Arrays, options?: GroupStreamOption & CountsOption & OpOption): void {
+    this.#open.blocks(COLLECTIVE.reduceScatter, xs, outs, options);
+    this.#run();
+  }
+
+  scatter(x: RootArrays, outs: Arrays, options?: GroupStreamOption & CountsOption & RootOption): void {
+    this.#open.blocks(COLLECTIVE.scatter, x, outs, options);
+    this.#run();
+  }
+
+  allToAll(xs: Arrays, outs: Arrays, options?: GroupAllToAllOptions): void {
+    this.#open.allToAll(xs, outs, options);
+    this.#run();
+  }
+
+  /** Inside `group`: the member that `x` was allocated from sends it. */
+  send(x: DeviceArray, to: number): void {
+    this.#transfers.add(true, x, to);
+  }
+
+  /** Inside `group`: the member that `x` was allocated from receives into it. */
+  recv(x: DeviceArray, from: number): void {
+    this.#transfers.add(false, x, from);
+  }
+
+  /** Member r sends `xs[r]` to `to[r]`, and receives `outs[r]` from `from[r]`. */
+  sendRecv(xs: Arrays, to: readonly number[], outs: Arrays, from: readonly number[]): void {
+    for (const [role, list] of Object.entries({ "The first argument": xs, to, out: outs, from }))
+      this.#open.checkList(role, list);
+    this.group(() => {
+      for (const [rank, x] of xs.entries()) this.send(x, to[rank]!);
+      for (const [rank, out] of outs.entries()) this.recv(out, from[rank]!);
+    });
+  }
+
+  /** Enqueues the sends and receives that `calls` makes. Each must have its other half there. */
+  group(calls: () => void): void {
+    this.#checkOpen();
+    this.#transfers.run(calls);
+  }
+
+  /** Makes later work on each member's own stream wait for the work now on all of them. */
+  barrier(): void {
+    this.#checkOpen();
+    meet(this.devices.map((device) => device.stream));
+  }
+
+  /**
+   * For each member, a new group of those with its colour, ordered by key, or `null` for a `null` colour. The new
+   * groups use this one's devices, and close with it at the latest.
+   */
+  split(
+    colors: readonly (number | null)[],
+    keys: readonly number[] = this.devices.map(() => 0),
+  ): (DeviceGroup | null)[] {
+    this.#open.checkList("The list of colours", colors);
+    this.#open.checkList("The list of keys", keys);
+    const wrong = [...colors.filter((color) => color !== null), ...keys].filter((value) => !Number.isInteger(value));
+    if (wrong.length > 0)
+      throw usageError(`Colours and keys are integers, and a colour may be null, but got ${show(wrong[0])}.`);
+    const groups = new Map<number, DeviceGroup>();
+    const open = (color: number): DeviceGroup => {
+      const ranks = [...colors.keys()].filter((rank) => colors[rank] === color).sort((a, b) => keys[a]! - keys[b]!);
+      return this.#owned.use(
+        new DeviceGroup(
+          ranks.map((rank) => this.devices[rank]!),
+          this.#settings,
+          new DisposableStack(),
+        ),
+      );
+    };
+    return colors.map((color) => (color === null ? null : groups.getOrInsertComputed(color, open)));
+  }
+
+  /** Records what `work` enqueues on any member, as `device.capture()` does for one. */
+  capture(work: () => void): GroupGraph {
+    this.#checkOpen();
+    const { devices } = this;
+    if (areDistinct(devices))
+      return new GroupGraph(
+        Graph.capture(
+          devices.map((device) => [device]),
+          work,
+        ),
+      );
+    // Graphs on one GPU may run one after another, so members that share one go in a single graph.
+    if (this.transport === "nccl")
+      throw usageError("NCCL's ranks cannot share a GPU in a graph. Use the ipc transport.");
+    return new GroupGraph(Graph.capture([devices], work));
   }
 
   /** Blocks until the work on all the members' streams has finished. */
@@ -96,7 +244,7 @@ export class DeviceGroup implements Disposable {
     for (const device of this.devices) device.synchronize();
   }
 
-  /** Waits for its work, within the deadline, and closes the members with everything allocated from them. */
+  /** Waits for its work, within the deadline, and closes the members that it opened, with all allocated from them. */
   close(): void {
     this.#owned.dispose();
   }
@@ -109,60 +257,35 @@ export class DeviceGroup implements Disposable {
     if (this.#owned.disposed) throw usageError("This DeviceGroup was used after it was closed.");
   }
 
-  #run(collective: number, xs: readonly DeviceArray[], op: number, root: number, options?: GroupBufferOptions): void {
+  get #open(): GroupBinder {
     this.#checkOpen();
-    const outs = options?.out === undefined ? xs : options.out;
-    this.#checkList("The first argument", xs);
-    this.#checkList("out", outs);
-    if (options?.stream !== undefined) this.#checkList("stream", options.stream);
+    return this.#binder;
+  }
 
-    const { inputs, outputs, streams } = this.#buffers;
-    for (let rank = 0; rank < this.size; rank++) {
-      const device = this.devices[rank]!;
-      streams[rank] = streamOn(device, options?.stream?.[rank]);
-      inputs[rank] = this.#addressOf(xs[rank]!, rank, this.#roles[rank]!.input, xs[0]!);
-      outputs[rank] =
-        outs === xs ? inputs[rank]! : this.#addressOf(outs[rank]!, rank, this.#roles[rank]!.output, xs[0]!);
-      checkAliasing(inputs[rank]!, outputs[rank]!, xs[0]!.byteLength);
-      for (let other = 0; other < rank; other++) {
-        if (clash(xs[rank]!, xs[other]!) || (outs !== xs && clashOutOfPlace(xs, outs, rank, other))) {
-          throw usageError(`Members ${other} and ${rank} were given parts of one allocation. Each needs its own.`);
-        }
-      }
-    }
-
+  #run(): void {
+    const { call, all } = this.#binder;
+    for (let rank = 0; rank < all.length; rank++) this.#streams[rank] = all[rank]!.stream;
     // Every dependency is in place before any rank launches, so none can come to wait on a waiting kernel.
-    takeTurn(streams);
-    for (let rank = 0; rank < this.size; rank++) {
-      xs[rank]!.order.useOn(streams[rank]!);
-      outs[rank]!.order.useOn(streams[rank]!);
+    if (!this.#streams[0]!.capture) takeTurn(this.#streams);
+    for (let rank = 0; rank < all.length; rank++) {
+      const { input, output, stream } = all[rank]!;
+      (input as DeviceArray | undefined)?.order.useOn(stream);
+      (output as DeviceArray | undefined)?.order.useOn(stream);
     }
-    this.#transport.start(this.#call.set(collective, xs[0]!.type, xs[0]!.length, op, root), this.#buffers);
+    this.#transport.start(call, all);
   }
 
-  #checkList(role: string, list: readonly unknown[]): void {
-    if (Array.isArray(list) && list.length === this.size) return;
-    const got = Array.isArray(list) ? list.length : show(list);
-    throw usageError(`${role} must be an array with one entry for each of the ${this.size} members, but got ${got}.`);
-  }
-
-  #addressOf(array: DeviceArray, rank: number, role: string, first: DeviceArray): number {
-    const address = addressOn(this.devices[rank]!, array, role);
-    checkShape(role, array.type, array.length, first.type, first.length);
-    // On a repeated GPU this would work, and then fail on separate ones.
-    if (array.device !== this.devices[rank] && this.devices.includes(array.device)) {
-      throw usageError(
-        `${role} is on member ${this.devices.indexOf(array.device)}'s device. Use devices[${rank}].alloc().`,
-      );
+  async #await(name: (typeof ASYNC_CALLS)[number], args: unknown[]): Promise<void> {
+    this.#checkOpen();
+    for (const [rank, device] of this.devices.entries()) {
+      device.refuseInCapture("An asynchronous call");
+      this.#streams[rank] = device.stream;
     }
-    return address;
+    (this[name] as (...args: unknown[]) => void)(...args);
+    await Promise.all(this.#streams.map((stream) => stream.finished()));
   }
 }
 
-function clash(a: DeviceArray, b: DeviceArray): boolean {
-  return a.allocation === b.allocation || overlaps(a.address, a.byteLength, b.address, b.byteLength);
-}
-
-function clashOutOfPlace(xs: readonly DeviceArray[], outs: readonly DeviceArray[], a: number, b: number): boolean {
-  return clash(xs[a]!, outs[b]!) || clash(outs[a]!, xs[b]!) || clash(outs[a]!, outs[b]!);
+function areDistinct(devices: readonly Device[]): boolean {
+  return new Set(devices.map(({ ordinal }) => ordinal)).size === devices.length;
 }

@@ -17,7 +17,7 @@ export function takeTurn(streams: readonly Stream[]): void {
 
   for (const stream of streams) {
     for (const earlier of lastOnGpu.get(stream.device.ordinal) ?? []) {
-      if (earlier !== stream && !earlier.closed) stream.waitFor(earlier);
+      if (earlier !== stream && !earlier.closed && !earlier.device.capturing) stream.waitFor(earlier);
     }
   }
   latest = [...streams];

@@ -42,3 +42,10 @@ export function checkAliasing(input: number, output: number, bytes: number): voi
     throw usageError("out overlaps the input. Pass a separate buffer, or leave out out to work in place.");
   }
 }
+
+/** Runs a scope's callback. Unrelated work could join the scope during an await, so the callback must have none. */
+export function runSynchronously(scope: string, callback: () => void): void {
+  const isRefused = typeof callback !== "function" || callback.constructor.name === "AsyncFunction";
+  if (isRefused || (callback() as unknown) instanceof Promise)
+    throw usageError(`${scope} takes a synchronous function.`);
+}

@@ -1,57 +1,185 @@
 import { ELEMENT_TYPES, type ElementType } from "./element";
 import { OPERATORS } from "./operator";
 
-/** Everything that ranks must call together, with the arguments that they must agree on. */
-const COLLECTIVES = [
-  { name: "init", takes: [] },
-  { name: "barrier", takes: [] },
-  { name: "alloc", takes: ["data"] },
-  { name: "allReduce", takes: ["data", "op"] },
-  { name: "broadcast", takes: ["data", "root"] },
-] as const;
+// What a call does with its data. Every transport works from these, and few need to know a collective by name.
+export const HAS_DATA = 1;
+export const REDUCES = 2;
+/** The input holds a block for each rank. */
+export const SPLITS = 4;
+/** The output holds a block from each rank. */
+export const JOINS = 8;
+export const FROM_ROOT = 16;
+export const TO_ROOT = 32;
 
-export type Collective = (typeof COLLECTIVES)[number]["name"];
+/** Everything that ranks must call together. */
+const TRAITS = {
+  init: 0,
+  barrier: 0,
+  alloc: HAS_DATA,
+  allReduce: HAS_DATA | REDUCES,
+  reduce: HAS_DATA | REDUCES | TO_ROOT,
+  broadcast: HAS_DATA | FROM_ROOT,
+  allGather: HAS_DATA | JOINS,
+  gather: HAS_DATA | JOINS | TO_ROOT,
+  reduceScatter: HAS_DATA | REDUCES | SPLITS,
+  scatter: HAS_DATA | SPLITS | FROM_ROOT,
+  allToAll: HAS_DATA | SPLITS | JOINS,
+  transfer: HAS_DATA,
+  broadcastValue: FROM_ROOT,
+  allGatherValues: 0,
+  split: 0,
+  replay: 0,
+};
+
+export type Collective = keyof typeof TRAITS;
+
+const NAMES = Object.keys(TRAITS) as Collective[];
+const TRAITS_BY_ID = Int32Array.from(Object.values(TRAITS));
 
 /** Each collective's number in a `Call`. */
-export const COLLECTIVE = Object.freeze(Object.fromEntries(COLLECTIVES.map(({ name }, id) => [name, id]))) as Readonly<
+export const COLLECTIVE = Object.freeze(Object.fromEntries(NAMES.map((name, id) => [name, id]))) as Readonly<
   Record<Collective, number>
 >;
 
-/** What all ranks must agree on about one call. Owners reuse one, so that a call allocates nothing. */
+// A call's marks, at their places in its code.
+export const ON_GPU = 1 << 12;
+export const CAPTURED = 1 << 13;
+export const UNEVEN = 1 << 14;
+const ROOT_SHIFT = 15;
+
+/** A root must fit the rest of the code. */
+export const MAX_JOB_RANKS = 2 ** (31 - ROOT_SHIFT);
+
+/** The sizes of uneven blocks, and where they start, in elements. */
+interface Blocks {
+  readonly counts: Float64Array;
+  readonly inputStarts: Float64Array;
+  readonly outputStarts: Float64Array;
+}
+
+/**
+ * What all ranks must agree on about one call, and from that, which bytes go from each rank to each other. Owners
+ * reuse one, so that a call with even blocks allocates nothing.
+ */
 export class Call {
+  /** The number of ranks. */
+  readonly size: number;
   collective = 0;
+  traits = 0;
   type: ElementType = ELEMENT_TYPES[0]!;
+  /** The elements in the whole message or, if it is made of blocks, in the longest block. */
   count = 0;
+  /** Stands for the counts when ranks compare calls. */
+  signature = 0;
   /** A position in `OPERATORS`. */
   op = 0;
   root = 0;
+  marks = 0;
+  #blocks: Blocks | undefined;
+
+  constructor(size: number) {
+    this.size = size;
+  }
 
   set(collective: number, type: ElementType = ELEMENT_TYPES[0]!, count = 0, op = 0, root = 0): this {
     this.collective = collective;
+    this.traits = TRAITS_BY_ID[collective]!;
     this.type = type;
-    this.count = count;
+    this.count = this.signature = count;
     this.op = op;
     this.root = root;
+    this.marks = 0;
     return this;
+  }
+
+  /** `counts` has an entry for each rank or, for allToAll, a row for each sender. */
+  setCounts(counts: Float64Array): this {
+    const [inputStarts, outputStarts] = [new Float64Array(counts.length), new Float64Array(counts.length)];
+    const row = this.has(SPLITS) ? this.size : 1;
+    for (let i = 1; i < counts.length; i++) {
+      if (i % row > 0) inputStarts[i] = inputStarts[i - 1]! + counts[i - 1]!;
+      if (i >= row) outputStarts[i] = outputStarts[i - row]! + counts[i - row]!;
+    }
+    this.#blocks = { counts, inputStarts, outputStarts };
+    this.count = counts.reduce((a, b) => Math.max(a, b));
+    // In an allToAll each rank starts with its own part of the counts, and they are compared pair by pair.
+    this.signature = this.collective === COLLECTIVE.allToAll ? 0 : Number(Bun.hash(counts) >> 16n);
+    this.marks |= UNEVEN;
+    return this;
+  }
+
+  /** Becomes the same call as `whole`, on up to `count` elements of each block from `first` on. */
+  setToPiece(whole: Call, first: number, count: number): this {
+    const clipped = (length: number): number => Math.max(0, Math.min(count, length - first));
+    this.set(whole.collective, whole.type, clipped(whole.count), whole.op, whole.root);
+    return whole.marks & UNEVEN ? this.setCounts(whole.#blocks!.counts.map(clipped)) : this;
+  }
+
+  /** Whether it has any of these traits. */
+  has(traits: number): boolean {
+    return (this.traits & traits) !== 0;
   }
 
   get bytes(): number {
     return this.count * this.type.bytes;
   }
 
-  /** Everything but the count, in one word that ranks can compare. */
+  /** Everything but the counts, in one word that ranks can compare. */
   get code(): number {
-    return this.collective | (this.type.id << 5) | (this.op << 9) | (this.root << 12);
+    return this.collective | (this.type.id << 5) | (this.op << 9) | this.marks | (this.root << ROOT_SHIFT);
+  }
+
+  sends(rank: number): boolean {
+    return (this.traits & FROM_ROOT) === 0 || rank === this.root;
+  }
+
+  receives(rank: number): boolean {
+    return (this.traits & TO_ROOT) === 0 || rank === this.root;
+  }
+
+  /** How much of one rank's input goes to another's output, where it is copied or combined. */
+  bytesBetween(from: number, to: number): number {
+    if (!this.sends(from) || !this.receives(to)) return 0;
+    return (this.marks & UNEVEN ? this.#blocks!.counts[this.#index(from, to)]! : this.count) * this.type.bytes;
+  }
+
+  /** Where those bytes start in the sender's input. */
+  inputOffset(from: number, to: number): number {
+    if ((this.traits & SPLITS) === 0) return 0;
+    return (
+      (this.marks & UNEVEN ? this.#blocks!.inputStarts[this.#index(from, to)]! : to * this.count) * this.type.bytes
+    );
+  }
+
+  /** Where they start in the receiver's output. */
+  outputOffset(from: number, to: number): number {
+    if ((this.traits & JOINS) === 0) return 0;
+    const start = this.marks & UNEVEN ? this.#blocks!.outputStarts[this.#index(from, to)]! : from * this.count;
+    return start * this.type.bytes;
+  }
+
+  #index(from: number, to: number): number {
+    return this.traits & SPLITS ? (this.traits & JOINS ? from * this.size + to : to) : from;
   }
 }
 
-/** Spells out a call from its `code` and count, such as `allReduce(100 × float32, op sum)`. */
-export function describeCall(code: number, count: number): string {
-  const { name, takes } = COLLECTIVES[code & 31]!;
-  const parts = {
-    data: `${count} × ${ELEMENT_TYPES[(code >>> 5) & 15]!.name}`,
-    op: `op ${OPERATORS[(code >>> 9) & 7]}`,
-    root: `root ${code >>> 12}`,
-  };
-  return `${name}(${takes.map((part) => parts[part]).join(", ")})`;
+/** Spells out the data of a call from its `code` and `signature`, such as `100 × float32 on the GPU`. */
+export function describeData(code: number, signature: number): string {
+  const type = ELEMENT_TYPES[(code >>> 5) & 15]!.name;
+  const blocks = TRAITS_BY_ID[code & 31]! & (SPLITS | JOINS) ? "blocks of " : "";
+  const digest = signature === 0 ? "" : ` whose counts hash to ${signature.toString(16)}`;
+  const data = code & UNEVEN ? `uneven blocks of ${type}${digest}` : `${blocks}${signature} × ${type}`;
+  return `${data}${code & ON_GPU ? " on the GPU" : ""}${code & CAPTURED ? ", captured in a graph" : ""}`;
+}
+
+/** Spells out a call, such as `allReduce(100 × float32, op sum)`. */
+export function describeCall(code: number, signature: number): string {
+  const traits = TRAITS_BY_ID[code & 31]!;
+  if ((code & 31) === COLLECTIVE.replay) return `launch() of the graph that captured call ${signature}`;
+  const parts = [
+    traits & HAS_DATA && describeData(code, signature),
+    traits & REDUCES && `op ${OPERATORS[(code >>> 9) & 7]}`,
+    traits & (FROM_ROOT | TO_ROOT) && `root ${code >>> ROOT_SHIFT}`,
+  ];
+  return `${NAMES[code & 31]}(${parts.filter(Boolean).join(", ")})`;
 }

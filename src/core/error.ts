@@ -56,5 +56,6 @@ export function show(value: unknown): string {
 }
 
 export function showRanks(ranks: readonly number[]): string {
-  return `${ranks.length === 1 ? "rank" : "ranks"} ${ranks.join(", ")}`;
+  const rest = ranks.length > 16 ? ` and ${ranks.length - 16} more` : "";
+  return `${ranks.length === 1 ? "rank" : "ranks"} ${ranks.slice(0, 16).join(", ")}${rest}`;
 }

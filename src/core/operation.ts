@@ -1,16 +1,23 @@
 /** Work that can be resumed. A blocking call spins it, and an asynchronous call polls the same code. */
 export interface Operation {
-  /** Does all that can be done without waiting for a peer. Returns true once it has finished. */
+  /** Does what can be done without waiting for a peer. Returns true once it has finished. */
   advance(): boolean;
+  /** Cleans up after an operation that will never finish. */
+  abandon?(): void;
 }
 
-/** An operation written as a generator that yields whenever it must wait. It allocates, so it is not for hot paths. */
+export const FINISHED: Operation = { advance: () => true };
+
+/** Steps that yield whenever they must wait. They allocate, so they are not for hot paths. */
+export type Steps<T = void> = Generator<void, T>;
+
+/** An operation written as a generator. */
 export class Procedure<T> implements Operation {
-  readonly #steps: Generator<void, T>;
+  readonly #steps: Steps<T>;
   /** Set once `advance` has returned true. */
   result!: T;
 
-  constructor(steps: Generator<void, T>) {
+  constructor(steps: Steps<T>) {
     this.#steps = steps;
   }
 
@@ -20,8 +27,21 @@ export class Procedure<T> implements Operation {
     return next.done === true;
   }
 
-  /** Runs the generator's cleanup if it was left waiting. */
-  [Symbol.dispose](): void {
+  abandon(): void {
     this.#steps.return(undefined as T);
   }
 }
+
+/** Runs an operation as part of a generator. */
+export function* complete(operation: Operation): Steps {
+  let finished = false;
+  try {
+    while (!operation.advance()) yield;
+    finished = true;
+  } finally {
+    if (!finished) operation.abandon?.();
+  }
+}
+
+/** Counts the pieces of work that have finished in this process, so that a wait can tell slow from stuck. */
+export const progress = { count: 0 };

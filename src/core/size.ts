@@ -44,3 +44,12 @@ export function newArray<D extends DType>(dtype: D, length: number): ArrayOf[D] 
     throw new BuncclError("unavailable", `Out of host memory for an array of ${formatBytes(bytes)}.`, { cause });
   }
 }
+
+/** How much of a piece of `size` that starts at `offset` lies within `bytes`. */
+export function clip(offset: number, size: number, bytes: number): number {
+  return Math.max(0, Math.min(size, bytes - offset));
+}
+
+export function roundDown(size: number, multiple: number): number {
+  return Math.floor(size / multiple) * multiple;
+}

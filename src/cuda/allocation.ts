@@ -4,58 +4,130 @@ import { readAddress } from "../../ffi/struct";
 import { nativeError, show, usageError } from "../core/error";
 import { formatBytes } from "../core/size";
 import type { Device } from "./device";
+import { Export } from "./ipc/export";
+import { Import } from "./ipc/import";
+import { sweep } from "./ipc/sweep";
+import type { Reference } from "./ipc/table";
+import { UseOrder } from "./order";
 import { freeSafely } from "./release";
 import { Resource } from "./resource";
 import { cudaError } from "./runtime";
-import { UseOrder } from "./stream";
+
+/** How long an allocation that does not fit waits for peers to unmap memory that has been closed here. */
+const RECLAIM_MS = 5000;
 
 /** A block of GPU memory. Arrays are views of one. */
 export class Allocation extends Resource {
   readonly address: number;
-  readonly order = new UseOrder();
-  readonly #owned: boolean;
+  readonly bytes: number;
+  readonly order = new UseOrder(this);
+  /** Who frees it: this object, the library that it was borrowed from, or its exporter. */
+  readonly #origin: "own" | "borrowed" | Import;
+  #export: Export | undefined;
+  #isUnexportable = false;
 
-  private constructor(device: Device, address: number, owned: boolean) {
+  private constructor(device: Device, address: number, bytes: number, origin: "own" | "borrowed" | Import) {
     super(device, "DeviceArray");
     this.address = address;
-    this.#owned = owned;
+    this.bytes = bytes;
+    this.#origin = origin;
   }
 
+  /** Its bytes are whatever they were. */
   static allocate(device: Device, bytes: number): Allocation {
-    device.activate();
-    const address = readAddress((out) => {
-      const status = bytes === 0 ? 0 : libcudart.raw.cudaMalloc(out, bytes);
-      if (status === 0) return;
-      const error = cudaError("cudaMalloc", status);
-      if (status !== CUDART.cudaErrorMemoryAllocation) throw error;
-      const free = formatBytes(device.memory().free);
-      throw nativeError("unavailable", error.native!, `Asked for ${formatBytes(bytes)}; ${device} has ${free} free.`);
-    });
-    return new Allocation(device, address, true);
+    const out = new BigUint64Array(1);
+    const attempt = (mayWait: boolean): number => {
+      sweep(mayWait);
+      device.activate();
+      return bytes === 0 ? 0 : libcudart.raw.cudaMalloc(out, bytes);
+    };
+    let status = attempt(false);
+    if (status === CUDART.cudaErrorMemoryAllocation) {
+      const deadline = performance.now() + RECLAIM_MS;
+      do {
+        libcudart.raw.cudaGetLastError();
+        Bun.sleepSync(1);
+        status = attempt(true);
+      } while (status === CUDART.cudaErrorMemoryAllocation && Export.heldBytes > 0 && performance.now() < deadline);
+    }
+    if (status === 0) return new Allocation(device, Number(out[0]), bytes, "own");
+
+    const error = cudaError("cudaMalloc", status);
+    if (status !== CUDART.cudaErrorMemoryAllocation) throw error;
+    const held =
+      Export.heldBytes > 0 ? ` Other processes still map ${formatBytes(Export.heldBytes)} that was closed here.` : "";
+    const free = formatBytes(device.memory().free);
+    throw nativeError(
+      "unavailable",
+      error.native!,
+      `Asked for ${formatBytes(bytes)}; ${device} has ${free} free.${held}`,
+    );
   }
 
   /** Memory that someone else allocated and will free. The driver is asked whether it really is there. */
   static borrow(device: Device, address: number, bytes: number): Allocation {
     if (!Number.isSafeInteger(address) || address < 0) throw usageError(`${show(address)} is not an address.`);
     device.activate();
-    const ask = (attribute: number): number =>
-      readAddress((out) => libcuda.raw.cuPointerGetAttribute(out, attribute, address));
     if (bytes > 0) {
       const where = `Address 0x${address.toString(16)}`;
-      if (ask(CUDA.CU_POINTER_ATTRIBUTE_MEMORY_TYPE) !== CUDA.CU_MEMORYTYPE_DEVICE) {
+      if (attributeOf(address, CUDA.CU_POINTER_ATTRIBUTE_MEMORY_TYPE) !== CUDA.CU_MEMORYTYPE_DEVICE) {
         throw usageError(`${where} is not in GPU memory.`);
       }
-      const ordinal = ask(CUDA.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
+      const ordinal = attributeOf(address, CUDA.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
       if (ordinal !== device.ordinal) throw usageError(`${where} is on GPU ${ordinal}, not on ${device}.`);
-      const room =
-        ask(CUDA.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR) + ask(CUDA.CU_POINTER_ATTRIBUTE_RANGE_SIZE) - address;
+      const [start, size] = rangeOf(address);
+      const room = start + size - address;
       if (bytes > room) throw usageError(`${where} has ${room} bytes of its allocation left, but needs ${bytes}.`);
     }
-    return new Allocation(device, address, false);
+    return new Allocation(device, address, bytes, "borrowed");
+  }
+
+  static import(device: Device, reference: Reference): Allocation {
+    const opened = Import.open(device, "array", reference);
+    return new Allocation(device, opened.value, opened.bytes, opened);
+  }
+
+  /** What another process needs to map it, and the address here at which that mapping would start. */
+  export(): { readonly reference: Reference; readonly value: number } {
+    if (this.#origin instanceof Import) return this.#origin;
+    if (!this.#export) {
+      this.device.activate();
+      // CUDA's handle stands for the whole allocation, wherever in it the address lies.
+      const [start, bytes] = this.#origin === "own" ? [this.address, this.bytes] : rangeOf(this.address);
+      this.#export = Export.ofMemory(this.device, start, bytes);
+    }
+    return this.#export;
+  }
+
+  /** Its export, if peers may keep it mapped. Only the owner of memory can put off freeing it until they let go. */
+  exportForPeers(): Export | undefined {
+    if (this.#origin !== "own" || this.#isUnexportable) return undefined;
+    try {
+      if (!this.#export) this.export();
+    } catch {
+      this.#isUnexportable = true;
+    }
+    return this.#export;
   }
 
   protected release(): void {
-    this.order.last?.drain();
-    if (this.#owned) freeSafely("cudaFree", () => libcudart.raw.cudaFree(this.address));
+    this.order.drain();
+    const free = (): void => {
+      if (this.#origin === "own") freeSafely("cudaFree", () => libcudart.raw.cudaFree(this.address));
+    };
+    if (this.#origin instanceof Import) this.#origin.release();
+    else if (this.#export) this.#export.retire(free);
+    else free();
   }
+}
+
+function attributeOf(address: number, attribute: number): number {
+  return readAddress((out) => libcuda.raw.cuPointerGetAttribute(out, attribute, address));
+}
+
+function rangeOf(address: number): [start: number, bytes: number] {
+  return [
+    attributeOf(address, CUDA.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR),
+    attributeOf(address, CUDA.CU_POINTER_ATTRIBUTE_RANGE_SIZE),
+  ];
 }

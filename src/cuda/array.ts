@@ -1,14 +1,15 @@
-import { CUDART } from "../../ffi/cudart";
 import { stableAddressOf } from "../../ffi/struct";
 import { checkOptionNames, checkShape, overlaps } from "../core/arguments";
 import { type ArrayOf, type DType, type ElementType, elementType, elementTypeOf } from "../core/element";
 import { show, usageError } from "../core/error";
 import { newArray } from "../core/size";
-import type { Allocation } from "./allocation";
+import { Allocation } from "./allocation";
 import type { Device } from "./device";
+import { readToken, writeToken } from "./ipc/token";
+import type { UseOrder } from "./order";
 import { PinnedArray } from "./pinned";
 import { cudart } from "./runtime";
-import { type Stream, streamOn, type UseOrder } from "./stream";
+import { type Stream, streamOn } from "./stream";
 
 export interface StreamOption {
   /** The stream to run on, in place of the device's own. */
@@ -34,15 +35,37 @@ export class DeviceArray<D extends DType = DType> implements Disposable {
   readonly #isView: boolean;
   #closed = false;
 
-  /** @internal `viewAt` is the address of a view. Without it, the array owns the allocation. */
-  constructor(allocation: Allocation, type: ElementType<D>, length: number, viewAt?: number) {
+  /** @internal Bytes for bunccl's own use, which are not set to zero. */
+  static scratch(device: Device, bytes: number): DeviceArray<"uint8"> {
+    return new DeviceArray(Allocation.allocate(device, bytes), elementType("uint8"), bytes);
+  }
+
+  /** @internal */
+  static import(device: Device, token: Uint8Array): DeviceArray {
+    const { reference, type, offset, length } = readToken("array", token);
+    if (length === 0) return new DeviceArray(Allocation.allocate(device, 0), type, 0);
+    const allocation = Allocation.import(device, reference);
+    if (offset + length * type.bytes <= allocation.bytes)
+      return new DeviceArray(allocation, type, length, allocation.address + offset);
+    allocation.close();
+    throw usageError("These bytes describe more memory than was exported.");
+  }
+
+  /** @internal An array that is not a view owns its allocation. */
+  constructor(
+    allocation: Allocation,
+    type: ElementType<D>,
+    length: number,
+    address = allocation.address,
+    isView = false,
+  ) {
     this.device = allocation.device;
     this.dtype = type.name;
     this.length = length;
     this.type = type;
     this.allocation = allocation;
-    this.#address = viewAt ?? allocation.address;
-    this.#isView = viewAt !== undefined;
+    this.#address = address;
+    this.#isView = isView;
   }
 
   get byteLength(): number {
@@ -69,7 +92,7 @@ export class DeviceArray<D extends DType = DType> implements Disposable {
     };
     const first = clamp(begin);
     const length = Math.max(0, clamp(end) - first);
-    return new DeviceArray(this.allocation, this.type, length, this.address + first * this.type.bytes);
+    return new DeviceArray(this.allocation, this.type, length, this.address + first * this.type.bytes, true);
   }
 
   /** Copies in a host array of the same type and length, after all earlier uses. It has finished on return. */
@@ -108,6 +131,20 @@ export class DeviceArray<D extends DType = DType> implements Disposable {
     return this;
   }
 
+  /**
+   * Bytes from which any of this user's processes on this machine can open the same memory, with
+   * `device.importArray()`. It waits for all earlier uses. Closing the array frees it only once they have closed theirs.
+   */
+  export(): Uint8Array {
+    const { address, type, length } = this;
+    this.device.refuseInCapture("export()");
+    this.order.lastStream()?.synchronize();
+    if (length === 0)
+      return writeToken("array", { pid: 0, fd: 0, nonce: 0, slot: 0, generation: 0 }, { type, offset: 0, length });
+    const { reference, value } = this.allocation.export();
+    return writeToken("array", reference, { type, offset: address - value, length });
+  }
+
   /** Waits for all uses, and frees the memory with every view of it. Closing a view closes only that view. */
   close(): void {
     this.#closed = true;
@@ -124,12 +161,13 @@ export class DeviceArray<D extends DType = DType> implements Disposable {
   }
 
   #transfer(to: number, from: number, hostArray: ArrayOf[D]): void {
-    const stream = this.order.last ?? this.device.stream;
+    this.device.refuseInCapture("read() or write()");
+    const stream = this.order.lastStream() ?? this.device.stream;
     // A copy of pageable memory would wait for the stream inside CUDA, where no deadline reaches.
     stream.synchronize();
     inFlight.add(hostArray);
     try {
-      this.#copy(to, from, stream);
+      stream.copy(to, from, this.byteLength);
       stream.synchronize();
     } finally {
       inFlight.delete(hostArray);
@@ -155,13 +193,7 @@ export class DeviceArray<D extends DType = DType> implements Disposable {
     const stream = streamOn(this.device, options?.stream);
     to.order.useOn(stream);
     from.order.useOn(stream);
-    this.#copy(to.address, from.address, stream);
-  }
-
-  #copy(to: number, from: number, stream: Stream): void {
-    stream.device.activate();
-    if (this.length > 0)
-      cudart.cudaMemcpyAsync(to, from, this.byteLength, CUDART.cudaMemcpyDefault, stream.unsafeHandle);
+    stream.copy(to.address, from.address, this.byteLength);
   }
 }
 

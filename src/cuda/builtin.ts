@@ -3,13 +3,14 @@ import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { cachedCubin } from "./cubin-cache";
 import type { Device } from "./device";
-import { Module } from "./module";
+import { LaunchShape, Module, ParameterBlock } from "./module";
 import type { Compilation } from "./nvrtc";
+import type { Stream } from "./stream";
 
 /** The sizes that the kernels and their callers share. */
 export const LIMITS = { THREADS: 512, MAX_RANKS: 32, MAX_BLOCKS: 256 } as const;
 
-export type KernelFile = "direct.cu" | "convert.cu";
+export type KernelFile = "direct.cu" | "local.cu";
 
 /** `kernel` is a template in the file, and `args` are its arguments: names from elements.cuh, or numbers. */
 export function builtinCompilation(
@@ -22,11 +23,14 @@ export function builtinCompilation(
   return {
     source: read(file),
     name: `bunccl::${kernel}<${args.map((arg) => (typeof arg === "string" ? `bunccl::${arg}` : arg)).join(", ")}>`,
-    headers: { "elements.cuh": read("elements.cuh") },
+    headers: { "elements.cuh": read("elements.cuh"), "ptx.cuh": read("ptx.cuh") },
     flags: ["--std=c++17", ...Object.entries(LIMITS).map(([name, value]) => `-DBUNCCL_${name}=${value}`)],
     architecture,
   };
 }
+
+/** For each device, the kernels that have been loaded through it. They go when it is closed. */
+const loaded = new WeakMap<Device, Map<string, Module>>();
 
 /** Loads a kernel for each device, once for each GPU. Each module belongs to the first device on its GPU. */
 export function loadBuiltin(
@@ -35,12 +39,33 @@ export function loadBuiltin(
   kernel: string,
   args: readonly (string | number)[],
 ): Module[] {
-  const byOrdinal = new Map<number, Module>();
-  return devices.map((device) => {
-    if (!byOrdinal.has(device.ordinal)) {
-      const cubin = cachedCubin(builtinCompilation(file, kernel, args, device.architecture));
-      byOrdinal.set(device.ordinal, new Module(device, cubin));
-    }
-    return byOrdinal.get(device.ordinal)!;
+  return devices.map(({ ordinal }) => {
+    const device = devices.find((first) => first.ordinal === ordinal)!;
+    const load = (): Module =>
+      new Module(device, cachedCubin(builtinCompilation(file, kernel, args, device.architecture)));
+    return loaded.getOrInsert(device, new Map()).getOrInsertComputed(`${kernel} ${args}`, load);
   });
+}
+
+const LOCAL_THREADS = 256;
+let localLaunch: { readonly shape: LaunchShape; readonly parameters: ParameterBlock } | undefined;
+
+/** Enqueues a kernel from local.cu, with a thread for each element. */
+export function launchLocal(
+  module: Module,
+  stream: Stream,
+  to: number,
+  from: number,
+  count: number,
+  ranks: number,
+): void {
+  localLaunch ??= { shape: new LaunchShape(), parameters: new ParameterBlock([1, 1, 1, 1]) };
+  const { shape, parameters } = localLaunch;
+  parameters.set(0, to);
+  parameters.set(1, from);
+  parameters.set(2, count);
+  parameters.set(3, ranks);
+  shape.blockX = LOCAL_THREADS;
+  shape.gridX = Math.ceil(count / LOCAL_THREADS);
+  module.launch(stream, shape, parameters);
 }

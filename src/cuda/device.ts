@@ -6,7 +6,8 @@ import { BuncclError, show, usageError } from "../core/error";
 import { byteLengthOf } from "../core/size";
 import { Allocation } from "./allocation";
 import { DeviceArray } from "./array";
-import { Event } from "./event";
+import { Event, type EventOptions } from "./event";
+import { Graph } from "./graph";
 import { type CompileOptions, Kernel, type Parameter } from "./kernel";
 import { PinnedArray } from "./pinned";
 import type { Resource } from "./resource";
@@ -29,6 +30,10 @@ export class Device implements Disposable {
   readonly ordinal: number;
   /** @internal */
   readonly resources = new Set<Resource>();
+  /** @internal The graph that its work goes to, in place of the GPU. */
+  capturing: Graph | undefined;
+  /** @internal How many asynchronous calls are waiting for their peers before they use its streams. */
+  unstartedCalls = 0;
   readonly #stream: Stream;
   #closed = false;
 
@@ -62,15 +67,13 @@ export class Device implements Disposable {
 
   get name(): string {
     const text = new Uint8Array(256);
-    driver.cuDeviceGetName(text, text.length, this.#driverHandle);
+    driver.cuDeviceGetName(text, text.length, driverHandleOf(this.ordinal));
     return textOf(text);
   }
 
   /** As nvidia-smi prints it. Unlike `ordinal`, it means the same GPU in every process. */
   get uuid(): string {
-    const bytes = new Uint8Array(16);
-    driver.cuDeviceGetUuid_v2(bytes, this.#driverHandle);
-    return `GPU-${bytes.toHex().replace(/(.{8})(.{4})(.{4})(.{4})/, "$1-$2-$3-$4-")}`;
+    return uuidOf(this.ordinal);
   }
 
   get pciBusId(): string {
@@ -100,6 +103,7 @@ export class Device implements Disposable {
   /** An array of zeros in GPU memory. */
   alloc<D extends DType>(dtype: D, length: number): DeviceArray<D> {
     const type = elementType(dtype);
+    this.refuseInCapture("alloc()");
     return new DeviceArray(Allocation.allocate(this, byteLengthOf(type, length)), type, length).fillBytes(0);
   }
 
@@ -116,6 +120,14 @@ export class Device implements Disposable {
     return array;
   }
 
+  /**
+   * Opens the memory that another process, or this one, gave out with `array.export()`. Closing it unmaps it. Uses in
+   * different processes are not ordered with each other: share an event, or meet at a barrier.
+   */
+  importArray<D extends DType = DType>(exported: Uint8Array): DeviceArray<D> {
+    return DeviceArray.import(this, exported) as DeviceArray<D>;
+  }
+
   /** An array of zeros in page-locked host memory. */
   allocPinned<D extends DType>(dtype: D, length: number): PinnedArray<D> {
     return new PinnedArray(this, dtype, length);
@@ -125,10 +137,30 @@ export class Device implements Disposable {
     return new Stream(this);
   }
 
-  /** An event that does not keep time is cheaper to record. */
-  createEvent(options?: { readonly timing?: boolean }): Event {
-    checkOptionNames(options, ["timing"]);
-    return new Event(this, options?.timing ?? true);
+  /** By default it keeps time, unless it is `exportable`. */
+  createEvent(options?: EventOptions): Event {
+    checkOptionNames(options, ["timing", "exportable"]);
+    return Event.create(this, { ...options, timing: options?.timing ?? !options?.exportable });
+  }
+
+  /** Opens the event that another process, or this one, gave out with `event.export()`. */
+  importEvent(exported: Uint8Array): Event {
+    return Event.import(this, exported);
+  }
+
+  /**
+   * Records what `work` enqueues on this device's streams (kernels, copies and collectives) without running it.
+   * Anything that waits for the GPU, or allocates, is refused meanwhile.
+   *
+   * @example using step = gpu.capture(() => { backward.launch(shape, x); comm.allReduce(x); });
+   */
+  capture(work: () => void): Graph {
+    return Graph.capture([[this]], work)[0]!;
+  }
+
+  /** @internal */
+  refuseInCapture(what: string): void {
+    if (this.capturing) throw usageError(`${what} cannot be part of a graph. Do it before or after capture().`);
   }
 
   /**
@@ -145,8 +177,7 @@ export class Device implements Disposable {
   /** Whether the hardware lets this GPU's kernels reach the other's memory. A GPU always reaches its own. */
   canAccessPeer(peer: Device): boolean {
     if (!(peer instanceof Device)) throw usageError(`Expected a Device, but got ${show(peer)}.`);
-    if (peer.ordinal === this.ordinal) return true;
-    return readInt((out) => cudart.cudaDeviceCanAccessPeer(out, this.ordinal, peer.ordinal)) !== 0;
+    return canAccess(this.ordinal, peer.ordinal);
   }
 
   /** Lets this GPU's kernels reach the other's memory, from now until the process ends. */
@@ -183,6 +214,7 @@ export class Device implements Disposable {
 
   /** Waits for its work, and releases everything made from it. Closing twice is harmless. */
   close(): void {
+    this.refuseInCapture("close()");
     using stack = new DisposableStack();
     stack.defer(() => {
       this.#closed = true;
@@ -190,6 +222,8 @@ export class Device implements Disposable {
     // The stack unwinds in reverse. Streams go last, because the rest wait on them.
     const [streams, others] = [true, false].map((is) => [...this.resources].filter((r) => r instanceof Stream === is));
     for (const resource of [...streams!, ...others!]) stack.use(resource);
+    // Its events go with the rest, and an asynchronous wait takes a closed one as done.
+    for (const stream of streams as Stream[]) stream.drain();
   }
 
   [Symbol.dispose](): void {
@@ -200,10 +234,6 @@ export class Device implements Disposable {
     return `GPU ${this.ordinal}`;
   }
 
-  get #driverHandle(): number {
-    return readInt((out) => driver.cuDeviceGet(out, this.ordinal));
-  }
-
   #attribute(attribute: number): number {
     return readInt((out) => cudart.cudaDeviceGetAttribute(out, attribute, this.ordinal));
   }
@@ -211,4 +241,20 @@ export class Device implements Disposable {
   #checkOpen(): void {
     if (this.#closed) throw usageError(`This Device (${this}) was used after it was closed.`);
   }
+}
+
+// These touch no GPU: they make no context.
+
+function driverHandleOf(ordinal: number): number {
+  return readInt((out) => driver.cuDeviceGet(out, ordinal));
+}
+
+export function uuidOf(ordinal: number): string {
+  const bytes = new Uint8Array(16);
+  driver.cuDeviceGetUuid_v2(bytes, driverHandleOf(ordinal));
+  return `GPU-${bytes.toHex().replace(/(.{8})(.{4})(.{4})(.{4})/, "$1-$2-$3-$4-")}`;
+}
+
+export function canAccess(ordinal: number, peer: number): boolean {
+  return peer === ordinal || readInt((out) => cudart.cudaDeviceCanAccessPeer(out, ordinal, peer)) !== 0;
 }

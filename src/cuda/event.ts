@@ -2,25 +2,56 @@ import { CUDART, libcudart } from "../../ffi/cudart";
 import { readAddress } from "../../ffi/struct";
 import { show, usageError } from "../core/error";
 import type { Device } from "./device";
+import type { Graph } from "./graph";
+import { Export } from "./ipc/export";
+import { Import } from "./ipc/import";
+import { readToken, writeToken } from "./ipc/token";
+import { captures } from "./release";
 import { Resource } from "./resource";
 import { checkRelease, cudart } from "./runtime";
 import { type Stream, streamOn } from "./stream";
-import { isReady, type Supervisor, waitUntilReady } from "./wait";
+import { block, isReady, type Supervisor, untilReady } from "./wait";
+
+export interface EventOptions {
+  /** An event that does not keep time is cheaper to record. */
+  readonly timing?: boolean;
+  /** Whether other processes can open it. Such an event keeps no time. */
+  readonly exportable?: boolean;
+}
 
 /** A point in a stream, to wait for or to time. Get one from `device.createEvent()`. */
 export class Event extends Resource {
   readonly #handle: number;
-  readonly #timing: boolean;
+  readonly #options: EventOptions;
+  readonly #import: Import | undefined;
+  #export: Export | undefined;
   #stream: Stream | undefined;
+  #recordedIn: Graph | undefined;
 
   /** @internal */
-  constructor(device: Device, timing: boolean) {
+  static create(device: Device, options: EventOptions): Event {
+    const { timing, exportable } = options;
+    if (timing && exportable) throw usageError("An exportable event cannot keep time.");
     device.activate();
-    const flags = timing ? 0 : CUDART.cudaEventDisableTiming;
-    const handle = readAddress((out) => cudart.cudaEventCreateWithFlags(out, flags));
+    const flags = (timing ? 0 : CUDART.cudaEventDisableTiming) | (exportable ? CUDART.cudaEventInterprocess : 0);
+    return new Event(
+      device,
+      readAddress((out) => cudart.cudaEventCreateWithFlags(out, flags)),
+      options,
+    );
+  }
+
+  /** @internal */
+  static import(device: Device, token: Uint8Array): Event {
+    const opened = Import.open(device, "event", readToken("event", token).reference);
+    return new Event(device, opened.value, {}, opened);
+  }
+
+  private constructor(device: Device, handle: number, options: EventOptions, opened?: Import) {
     super(device, "Event");
     this.#handle = handle;
-    this.#timing = timing;
+    this.#options = options;
+    this.#import = opened;
   }
 
   /** The `cudaEvent_t`. */
@@ -34,8 +65,14 @@ export class Event extends Resource {
     return this.#stream?.supervisors ?? new Set();
   }
 
+  /** @internal The graph being captured that holds its last `record`. */
+  get capture(): Graph | undefined {
+    return this.#recordedIn && captures.has(this.#recordedIn) ? this.#recordedIn : undefined;
+  }
+
   /** Whether the work before the last `record` has finished. */
   get done(): boolean {
+    if (this.#recordedIn) throw usageError("An event that was recorded in a graph only orders the work in that graph.");
     return isReady("cudaEventQuery", libcudart.raw.cudaEventQuery(this.unsafeHandle));
   }
 
@@ -43,6 +80,7 @@ export class Event extends Resource {
   record(stream?: Stream): this {
     const handle = this.unsafeHandle;
     this.#stream = streamOn(this.device, stream);
+    this.#recordedIn = this.#stream.capture;
     this.device.activate();
     cudart.cudaEventRecord(handle, this.#stream.unsafeHandle);
     return this;
@@ -50,15 +88,16 @@ export class Event extends Resource {
 
   /** Blocks until the event is `done`. */
   synchronize(): void {
-    const handle = this.unsafeHandle;
-    waitUntilReady("cudaEventQuery", () => libcudart.raw.cudaEventQuery(handle), this.supervisors);
+    block(untilReady(() => this.done, this.supervisors));
   }
 
   /** The milliseconds from an earlier event to this one. It waits for both. */
   since(start: Event): number {
     for (const event of [start, this]) {
       if (!(event instanceof Event)) throw usageError(`since takes an Event, but got ${show(event)}.`);
-      if (!event.#timing || !event.#stream) throw usageError("Both events must keep time, and have been recorded.");
+      if (!event.#options.timing || !event.#stream)
+        throw usageError("Both events must keep time, and have been recorded.");
+      if (event.device.ordinal !== this.device.ordinal) throw usageError("Both events must be on one GPU.");
       event.synchronize();
     }
     const milliseconds = new Float32Array(1);
@@ -66,7 +105,20 @@ export class Event extends Resource {
     return milliseconds[0]!;
   }
 
+  /** Bytes from which any of this user's processes on this machine can open the event, with `device.importEvent()`. */
+  export(): Uint8Array {
+    this.checkOpen();
+    if (this.#import) return writeToken("event", this.#import.reference);
+    if (!this.#options.exportable)
+      throw usageError("Only an event from createEvent({ exportable: true }) can be exported.");
+    this.#export ??= Export.ofEvent(this.device, this.#handle);
+    return writeToken("event", this.#export.reference);
+  }
+
   protected release(): void {
-    checkRelease("cudaEventDestroy", libcudart.raw.cudaEventDestroy(this.#handle));
+    const destroy = (): void => checkRelease("cudaEventDestroy", libcudart.raw.cudaEventDestroy(this.#handle));
+    if (this.#import) this.#import.release();
+    else if (this.#export) this.#export.retire(destroy);
+    else destroy();
   }
 }

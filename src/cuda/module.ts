@@ -2,6 +2,7 @@ import { libcuda } from "../../ffi/cuda";
 import { libcudart } from "../../ffi/cudart";
 import { readAddress, stableAddressOf, store64 } from "../../ffi/struct";
 import type { Device } from "./device";
+import type { Graph } from "./graph";
 import type { Cubin } from "./nvrtc";
 import { freeSafely } from "./release";
 import { Resource } from "./resource";
@@ -29,6 +30,7 @@ export class Module extends Resource {
   launch(stream: Stream, shape: LaunchShape, { table }: ParameterBlock): void {
     const { gridX, gridY, gridZ, blockX, blockY, blockZ, sharedBytes } = shape;
     this.#streams.add(stream);
+    if (stream.capture) this.#runIn(stream.capture);
     stream.device.activate();
     const status = libcuda.raw.cuLaunchKernel(
       this.entry,
@@ -53,6 +55,10 @@ export class Module extends Resource {
       "cuModuleUnload",
       () => libcudart.raw.cudaSetDevice(ordinal) || libcuda.raw.cuModuleUnload(this.#handle),
     );
+  }
+
+  #runIn(graph: Graph): void {
+    graph.dependOn(this, (stream) => this.#streams.add(stream));
   }
 }
 

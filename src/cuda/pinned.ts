@@ -4,10 +4,10 @@ import { type ArrayOf, type DType, elementType } from "../core/element";
 import { hostByteLengthOf, newArray } from "../core/size";
 import { checkMemoryIsFree, collectedViewOf, mapPrivate, wholePages } from "../host/memory";
 import type { Device } from "./device";
+import { UseOrder } from "./order";
 import { freeSafely } from "./release";
 import { Resource } from "./resource";
 import { cudart } from "./runtime";
-import { UseOrder } from "./stream";
 
 /**
  * Page-locked host memory, which a GPU copies at full speed and in the background. Get it from
@@ -18,7 +18,7 @@ export class PinnedArray<D extends DType = DType> extends Resource {
   /** The elements. While a copy is under way, leave them alone until `synchronize()` has returned. */
   readonly array: ArrayOf[D];
   /** @internal */
-  readonly order = new UseOrder();
+  readonly order = new UseOrder(this);
   readonly #address: number;
 
   /** @internal */
@@ -29,8 +29,7 @@ export class PinnedArray<D extends DType = DType> extends Resource {
     checkMemoryIsFree(bytes, "a pinned array");
     const address = bytes === 0 ? 0 : mapPrivate(wholePages(bytes));
     const array = bytes === 0 ? newArray(dtype, 0) : new type.Array(collectedViewOf(address, bytes, wholePages(bytes)));
-    if (bytes > 0)
-      cudart.cudaHostRegister(address, bytes, CUDART.cudaHostRegisterPortable | CUDART.cudaHostRegisterMapped);
+    if (bytes > 0) pin(address, bytes);
     super(device, "PinnedArray");
     this.dtype = dtype;
     this.array = array;
@@ -49,19 +48,32 @@ export class PinnedArray<D extends DType = DType> extends Resource {
 
   /** @internal The address at which kernels on a device see this memory. */
   addressOn(device: Device): number {
-    device.activate();
-    return readAddress((out) => cudart.cudaHostGetDevicePointer(out, this.address, 0));
+    return pinnedAddressOn(device, this.address);
   }
 
   /** Blocks until the copies to and from this array have finished. */
   synchronize(): void {
     this.checkOpen();
-    this.order.last?.synchronize();
+    this.order.lastStream()?.synchronize();
   }
 
   protected release(): void {
-    this.order.last?.drain();
+    this.order.drain();
     // Until it runs, the callback keeps the collector from unmapping the pages.
-    if (this.#address !== 0) freeSafely("cudaHostUnregister", () => libcudart.raw.cudaHostUnregister(this.#address));
+    if (this.#address !== 0) unpin(() => this.#address);
   }
+}
+
+/** Locks host pages, and lets every GPU reach them. */
+export function pin(address: number, bytes: number): void {
+  cudart.cudaHostRegister(address, bytes, CUDART.cudaHostRegisterPortable | CUDART.cudaHostRegisterMapped);
+}
+
+export function unpin(addressOf: () => number): void {
+  freeSafely("cudaHostUnregister", () => libcudart.raw.cudaHostUnregister(addressOf()));
+}
+
+export function pinnedAddressOn(device: Device, address: number): number {
+  device.activate();
+  return readAddress((out) => cudart.cudaHostGetDevicePointer(out, address, 0));
 }

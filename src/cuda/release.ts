@@ -1,11 +1,17 @@
-// Releasing GPU resources without hanging. CUDA's own frees wait for all running kernels, with no deadline.
+// Releasing GPU resources without hanging. CUDA's own frees wait for all running work, with no deadline.
 import { CUDART, libcudart } from "../../ffi/cudart";
 import { checkRelease } from "./runtime";
 
 /** How long a stream gets to run dry after a collective on it has failed. */
 const GRACE_MS = 1000;
 
-/** Streams that were still running after that. They are not destroyed while they are here. */
+/** The streams that may wait for a peer, by handle, each with a wait of its own that has a deadline. */
+export const dependentStreams = new Map<number, () => void>();
+
+/** The graphs being captured. Nothing is freed meanwhile. */
+export const captures = new Set<object>();
+
+/** Streams that were still running after their grace. They are not destroyed while they are here. */
 const stuck = new Set<number>();
 const postponed: { readonly name: string; readonly free: () => number }[] = [];
 
@@ -17,6 +23,11 @@ export function isStuck(stream: number): boolean {
   return stuck.has(stream);
 }
 
+/** Whether a free would not have to wait for any peer. */
+export function canFreeAtOnce(): boolean {
+  return captures.size === 0 && !dependentStreams.keys().some(isRunning);
+}
+
 /** Gives a failed stream a moment to finish. If it does not, nothing is freed until it has. */
 export function waitOrMarkStuck(stream: number): void {
   const deadline = performance.now() + GRACE_MS;
@@ -24,9 +35,15 @@ export function waitOrMarkStuck(stream: number): void {
   if (isRunning(stream)) stuck.add(stream);
 }
 
-/** Runs a CUDA call that frees something: now, or with the first one that finds no stream stuck. */
+/** Runs a CUDA call that frees something: now, or with the first one that finds no stream stuck or capturing. */
 export function freeSafely(name: string, free: () => number): void {
   postponed.push({ name, free });
+  freePostponed();
+}
+
+export function freePostponed(): void {
+  if (captures.size > 0 || postponed.length === 0) return;
+  for (const [stream, drain] of dependentStreams) if (isRunning(stream)) drain();
   for (const stream of stuck) if (!isRunning(stream)) stuck.delete(stream);
   while (stuck.size === 0 && postponed.length > 0) {
     const next = postponed.shift()!;

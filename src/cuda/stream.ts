@@ -1,20 +1,24 @@
 import { CUDART, libcudart } from "../../ffi/cudart";
 import { readAddress } from "../../ffi/struct";
 import { show, usageError } from "../core/error";
+import { progress, type Steps } from "../core/operation";
 import type { Device } from "./device";
 import { Event } from "./event";
-import { freeSafely, isStuck, waitOrMarkStuck } from "./release";
+import type { Graph } from "./graph";
+import { dependentStreams, freeSafely, isStuck, waitOrMarkStuck } from "./release";
 import { Resource } from "./resource";
 import { cudart } from "./runtime";
-import { isReady, type Supervisor, waitUntilReady } from "./wait";
+import { block, isReady, poll, type Supervisor, untilReady } from "./wait";
 
 /** A queue of GPU work, which runs in order. Get one from `device.stream` or `device.createStream()`. */
 export class Stream extends Resource {
   /** @internal Those that watch over work on this stream, or work that it waits for. */
   readonly supervisors = new Set<Supervisor>();
+  /** @internal The graph that its work goes to, in place of the GPU. */
+  capture: Graph | undefined;
   readonly #handle: number;
-  /** Marks this stream's position for others to wait on. */
-  #marker: Event | undefined;
+  /** Events that mark a position in this stream, and are not in use. */
+  readonly #markers: Event[] = [];
 
   /** @internal */
   constructor(device: Device) {
@@ -32,13 +36,18 @@ export class Stream extends Resource {
 
   /** Whether everything enqueued so far has finished. */
   get idle(): boolean {
+    this.device.refuseInCapture("Waiting for a stream");
     return isReady("cudaStreamQuery", libcudart.raw.cudaStreamQuery(this.unsafeHandle));
   }
 
   /** Blocks until everything enqueued so far has finished. It throws if a collective on this stream failed. */
   synchronize(): void {
-    const handle = this.unsafeHandle;
-    waitUntilReady("cudaStreamQuery", () => libcudart.raw.cudaStreamQuery(handle), this.supervisors);
+    block(untilReady(() => this.idle, this.supervisors));
+  }
+
+  /** The same as `synchronize`, with the event loop running. */
+  async finished(): Promise<void> {
+    await poll(this.passed());
   }
 
   /** Makes later work on this stream wait for an event, or for everything now on another stream. */
@@ -47,14 +56,42 @@ export class Stream extends Resource {
       throw usageError(`waitFor takes an Event or a Stream, but got ${show(what)}.`);
     }
     const event = what instanceof Stream ? what.#mark() : what;
+    try {
+      if (this.capture && event.capture !== this.capture) {
+        throw usageError("Work in a graph cannot wait for work outside it. Wait before capture() or before launch().");
+      }
+      this.device.activate();
+      cudart.cudaStreamWaitEvent(this.unsafeHandle, event.unsafeHandle, 0);
+    } finally {
+      if (what instanceof Stream) what.#markers.push(event);
+    }
+    event.capture?.adopt(this);
+    for (const supervisor of event.supervisors) this.supervise(supervisor);
+  }
+
+  /** @internal */
+  supervise(supervisor: Supervisor): void {
+    if (this.supervisors.has(supervisor)) return;
+    this.supervisors.add(supervisor);
+    dependentStreams.set(this.#handle, () => this.drain());
+  }
+
+  /** @internal Marks this point of the stream now, and returns a wait for it. */
+  passed(): Steps {
+    this.device.refuseInCapture("Waiting for a stream");
+    return this.#untilDone(this.#mark());
+  }
+
+  /** @internal Enqueues a copy between any two kinds of memory. */
+  copy(to: number, from: number, bytes: number): void {
+    if (bytes === 0) return;
     this.device.activate();
-    cudart.cudaStreamWaitEvent(this.unsafeHandle, event.unsafeHandle, 0);
-    for (const supervisor of event.supervisors) this.supervisors.add(supervisor);
+    cudart.cudaMemcpyAsync(to, from, bytes, CUDART.cudaMemcpyDefault, this.unsafeHandle);
   }
 
   /** @internal Waits before something that the work uses is freed. A failure is for a wait or a call to report. */
   drain(): void {
-    if (this.closed || isStuck(this.#handle)) return;
+    if (this.closed || this.device.capturing || isStuck(this.#handle)) return;
     try {
       this.synchronize();
     } catch {
@@ -64,36 +101,38 @@ export class Stream extends Resource {
 
   protected release(): void {
     this.drain();
-    this.#marker?.close();
+    dependentStreams.delete(this.#handle);
+    for (const marker of this.#markers) marker.close();
     freeSafely("cudaStreamDestroy", () => libcudart.raw.cudaStreamDestroy(this.#handle));
   }
 
   #mark(): Event {
     this.checkOpen();
-    this.#marker ??= new Event(this.device, false);
-    return this.#marker.record(this);
+    return (this.#markers.pop() ?? Event.create(this.device, {})).record(this);
+  }
+
+  *#untilDone(marker: Event): Steps {
+    try {
+      // Closing has waited for the work.
+      yield* untilReady(() => marker.closed || this.closed || marker.done, this.supervisors);
+      progress.count++;
+    } finally {
+      this.#markers.push(marker);
+    }
   }
 }
 
-/** The stream that a call on `device` runs on, given its `stream` option. */
+/** The stream that a call on `device` runs on, given its `stream` option. In a capture, it joins the graph. */
 export function streamOn(device: Device, option: Stream = device.stream): Stream {
   if (!(option instanceof Stream)) throw usageError(`stream must be a Stream, but got ${show(option)}.`);
   option.checkOpen();
   if (option.device !== device) throw usageError("The stream belongs to another Device. Use device.createStream().");
+  if (device.capturing && !option.capture) device.capturing.fork(option);
   return option;
 }
 
-/** Remembers which stream last used some memory, so that a use on another stream comes after it. */
-export class UseOrder {
-  #last: Stream | undefined;
-
-  get last(): Stream | undefined {
-    return this.#last?.closed ? undefined : this.#last;
-  }
-
-  useOn(stream: Stream): void {
-    if (stream === this.#last) return;
-    if (this.last) stream.waitFor(this.last);
-    this.#last = stream;
-  }
+/** Makes later work on each stream wait for the work now on all of them. */
+export function meet([first, ...rest]: readonly Stream[]): void {
+  for (const stream of rest) first!.waitFor(stream);
+  for (const stream of rest) stream.waitFor(first!);
 }

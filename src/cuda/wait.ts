@@ -1,4 +1,5 @@
 import { CUDART } from "../../ffi/cudart";
+import type { Steps } from "../core/operation";
 import { yieldCpu } from "../host/wait";
 import { cudaError } from "./runtime";
 
@@ -12,20 +13,31 @@ export interface Supervisor {
   check(waited: number): void;
 }
 
-/** Polls a CUDA query until it is ready. CUDA's own blocking waits cannot be given a deadline. */
-export function waitUntilReady(name: string, query: () => number, supervisors: Set<Supervisor>): void {
-  const start = performance.now();
-  for (;;) {
-    const ready = isReady(name, query());
+/** Polls until GPU work is ready. CUDA's own blocking waits cannot be given a deadline. */
+export function* untilReady(isReady: () => boolean, supervisors: Set<Supervisor>): Steps {
+  for (const start = performance.now(); ; yield) {
+    const ready = isReady();
     const waited = ready ? 0 : performance.now() - start;
     for (const supervisor of supervisors) {
       if (supervisor.closed) supervisors.delete(supervisor);
       else supervisor.check(waited);
     }
     if (ready) return;
-    if (waited < AWAKE_MS) yieldCpu();
+  }
+}
+
+export function block(wait: Steps): void {
+  const start = performance.now();
+  while (!wait.next().done) {
+    if (performance.now() - start < AWAKE_MS) yieldCpu();
     else Bun.sleepSync(1);
   }
+}
+
+/** The same, with the event loop running. */
+export async function poll(wait: Steps): Promise<void> {
+  const start = performance.now();
+  while (!wait.next().done) await (performance.now() - start < AWAKE_MS ? new Promise(setImmediate) : Bun.sleep(1));
 }
 
 export function isReady(name: string, status: number): boolean {

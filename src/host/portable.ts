@@ -1,7 +1,7 @@
 // The host kernels in plain TypeScript, for CPUs that the assembler does not cover.
 import { ptr } from "bun:ffi";
 import { libc } from "../../ffi/libc";
-import { type ElementType, fromBfloat16, toBfloat16 } from "../core/element";
+import { type ElementType, fromBfloat16, type TypedArray, toBfloat16 } from "../core/element";
 import { OPERATORS, type Op } from "../core/operator";
 import { KiB } from "../core/size";
 import type { HostKernels, Reducer } from "./kernels";
@@ -66,6 +66,11 @@ function makeReducer(type: ElementType, op: Op): Reducer {
       }
     }
   };
+}
+
+/** Turns sums into averages. Storing an integer's quotient truncates it. */
+export function divideAll(sums: TypedArray, ranks: number): void {
+  divide(sums as Values, sums.length, typeof sums[0] === "bigint" ? BigInt(ranks) : ranks);
 }
 
 function divide(x: Values, count: number, divisor: number | bigint): void {

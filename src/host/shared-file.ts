@@ -1,4 +1,4 @@
-import { closeSync, fstatSync, ftruncateSync, openSync } from "node:fs";
+import { closeSync, fstatSync, ftruncateSync, openSync, readlinkSync } from "node:fs";
 import { LIBC, libc, libcFailure } from "../../ffi/libc";
 import { BuncclError, nativeError } from "../core/error";
 import { formatBytes } from "../core/size";
@@ -25,6 +25,8 @@ export class SharedFile implements Disposable {
   static open(pid: number, fd: number): SharedFile {
     const path = `/proc/${pid}/fd/${fd}`;
     try {
+      // The process may have gone, and another taken its number.
+      if (!readlinkSync(path).startsWith("/memfd:bunccl")) throw Object.assign(new Error(), { code: "another file" });
       return new SharedFile(openSync(path, "r+"));
     } catch (cause) {
       throw new BuncclError(
@@ -38,6 +40,10 @@ export class SharedFile implements Disposable {
 
   get bytes(): number {
     return fstatSync(this.fd).size;
+  }
+
+  resize(bytes: number): void {
+    ftruncateSync(this.fd, bytes);
   }
 
   /** Claims the pages now, near the calling CPU. Left to first touch, a shortage would be a SIGBUS. */

@@ -1,10 +1,9 @@
-import { type Call, describeCall } from "../core/call";
+import { describeCall } from "../core/call";
 import type { BuncclError } from "../core/error";
 import { roundUp } from "../core/size";
 import { hostKernels } from "../host/kernels";
-import { viewOf } from "../host/memory";
-import { sleepOn, wakeAll } from "../host/wait";
-import { FAILURE_BYTES, mismatchError, readFailure, writeFailure } from "./failure";
+import { APART, COMMONS_BYTES, type Commons } from "./commons";
+import { mismatchError } from "./failure";
 
 /** How many steps a rank that only sends may be ahead of what it has checked. */
 const LEAD = 16;
@@ -16,43 +15,32 @@ const [STAMP, CODE, COUNT] = [0, 1, 2];
 const NOTE_OFFSET = 16;
 /** Data up to this size travels in the cell. */
 export const NOTE_BYTES = 112;
-/** The distance that keeps a line clear of its neighbour's prefetches. */
-const APART = 128;
 const CELL_WORDS = APART / 4;
 
-// Each rank's part: a line of words (the last two count only in rank 0's), its failure record, its cells, and as
-// many buffers for the data that does not fit a cell.
-const [CLOSED, CPU, FIRST_FAILURE, SLEEPERS] = [0, 1, 2, 3];
-const CELLS_OFFSET = APART + FAILURE_BYTES;
+// Each rank's part goes on with its cells, and as many buffers for the data that does not fit a cell.
+const CELLS_OFFSET = COMMONS_BYTES;
 const BUFFERS_OFFSET = CELLS_OFFSET + CELLS * APART;
-
-/** Where a board is: one mapping that holds every rank's part. */
-export interface BoardMemory {
-  readonly address: number;
-  readonly bytes: number;
-  readonly parts: ArrayLike<number>;
-}
 
 /**
  * The shared memory through which the ranks of one machine keep step. Every collective is a series of steps.
  * In each, every rank posts a cell with the step's number, the call that it is making and some data; a step has
- * arrived once all ranks' cells are there and agree on the call. Nothing here waits: see `Watch`.
+ * arrived once all ranks' cells are there and agree on the call. Nothing here waits: see `Track`.
  *
  * Data posted with a step may be read from its arrival until the reader posts its next step.
  */
 export class Board {
   readonly rank: number;
   readonly size: number;
-  /** How long `arrived` spins on a missing cell. It is 0 where that would keep a peer off the CPU. */
-  spins = 0;
+  readonly commons: Commons;
+  /** The most data that one step can carry. */
+  readonly payloadBytes: number;
   readonly #publish = hostKernels().publish;
   readonly #poll = hostKernels().poll;
   readonly #address: number;
   readonly #words: Int32Array;
   readonly #numbers: Float64Array;
-  /** These three count in words from the start of the mapping. */
+  /** These two count in words from the start of the mapping. */
   readonly #parts: Int32Array;
-  readonly #common: number;
   readonly #ownCells: number;
   readonly #bufferBytes: number;
   /** The buffer that the next step with data uses, and how many parts along from its own each rank finds it. */
@@ -65,7 +53,6 @@ export class Board {
   /** The first rank whose cell for the step after `#checked` has not been seen. */
   #awaited = 0;
   #disagreed = false;
-  #hasThrown = false;
 
   #calls = 0;
   #code = 0;
@@ -80,24 +67,26 @@ export class Board {
   }
 
   /** The memory starts as zeros, so `lastStep` must not be within `CELLS` below 0. */
-  constructor(memory: BoardMemory, rank: number, payloadBytes: number, lastStep = 0) {
+  constructor(commons: Commons, payloadBytes: number, lastStep = 0) {
+    const { rank } = commons;
     this.rank = rank;
-    this.size = memory.parts.length;
-    this.#address = memory.address;
-    this.#words = new Int32Array(viewOf(memory.address, memory.bytes));
-    this.#numbers = new Float64Array(this.#words.buffer);
-    this.#parts = Int32Array.from(memory.parts, (part) => (part - memory.address) / 4);
-    this.#common = this.#parts[0]!;
+    this.size = commons.size;
+    this.commons = commons;
+    this.payloadBytes = payloadBytes;
+    this.#address = commons.address;
+    this.#words = commons.words;
+    this.#numbers = commons.numbers;
+    this.#parts = commons.parts;
     this.#ownCells = this.#parts[rank]! + CELLS_OFFSET / 4;
     this.#bufferBytes = bufferBytes(payloadBytes);
     this.#posted = this.#checked = lastStep;
   }
 
-  /** Starts a collective. The steps posted from now on carry its arguments. */
-  begin(call: Call): void {
-    this.#calls++;
-    this.#code = call.code;
-    this.#count = call.count;
+  /** Starts a collective. The steps posted from now on carry its code and signature. */
+  begin(callNumber: number, code: number, signature: number): void {
+    this.#calls = callNumber;
+    this.#code = code;
+    this.#count = signature;
   }
 
   /**
@@ -119,9 +108,9 @@ export class Board {
     return this.#numbers[((this.#cell(rank, this.#posted) + NOTE_OFFSET / 4) >> 1) + i]!;
   }
 
-  /** Whether the next step may be posted. It always may after `arrived`. */
+  /** Whether the next step may be posted now. It always may after `arrived`. */
   hasRoom(): boolean {
-    return ((this.#posted - this.#checked) | 0) < LEAD || this.#makeRoom();
+    return ((this.#posted - this.#checked) | 0) < LEAD ? this.commons.mayStep() : this.#makeRoom();
   }
 
   /** Every rank passes the `bytes` that it gave to `box`, whether or not it had any to send. */
@@ -136,11 +125,11 @@ export class Board {
     this.#ownCalls[slot] = this.#calls;
     this.#posted = step;
     if (bytes > NOTE_BYTES) this.#nextBuffer();
-    if (words[this.#common + SLEEPERS] !== 0) wakeAll(this.#address + 4 * cell);
+    this.commons.wake(cell + STAMP);
   }
 
   /** Whether all ranks have posted every step that this one has. Throws `mismatch` if they disagreed on one. */
-  arrived(spins = this.spins): boolean {
+  arrived(spins = this.commons.spins): boolean {
     const { rank, size } = this;
     const words = this.#words;
     while (this.#checked !== this.#posted) {
@@ -152,15 +141,15 @@ export class Board {
         const cell = this.#cell(peer, step);
         if (this.#poll(words, cell + STAMP, step, spins) === 0) {
           this.#awaited = peer;
-          return false;
+          return this.commons.expect(cell + STAMP, step, peer);
         }
         if (words[cell + CODE] !== code || this.#numbers[(cell + COUNT) >> 1] !== count) this.#disagreed = true;
       }
-      if (this.#disagreed) throw this.fail(this.#mismatch(step));
+      if (this.#disagreed) throw this.#mismatch(step);
       this.#awaited = 0;
       this.#checked = step;
     }
-    return true;
+    return this.commons.mayStep();
   }
 
   /** The step that `arrived` stopped at. The members below serve whoever waits for it. */
@@ -168,69 +157,18 @@ export class Board {
     return (this.#checked + 1) | 0;
   }
 
-  /** Spins on the cell that `arrived` stopped at, and returns whether it came. */
-  spin(spins: number): boolean {
+  /** The ranks that have yet to post it. There are none if this rank is not waiting for a step. */
+  missing(): number[] {
     const step = this.pendingStep;
-    return this.#poll(this.#words, this.#cell(this.#awaited, step) + STAMP, step, spins) !== 0;
+    if (this.#checked === this.#posted) return [];
+    const isMissing = (rank: number): boolean => this.#poll(this.#words, this.#cell(rank, step) + STAMP, step, 0) === 0;
+    return Array.from({ length: this.size }, (_, rank) => rank).filter(isMissing);
   }
 
-  /** Sleeps for a few milliseconds, or until that cell comes. */
-  sleep(): void {
-    const stamp = this.#cell(this.#awaited, this.pendingStep) + STAMP;
-    Atomics.add(this.#words, this.#common + SLEEPERS, 1);
-    const seen = Atomics.load(this.#words, stamp);
-    if (seen !== this.pendingStep) sleepOn(this.#address + 4 * stamp, seen);
-    Atomics.sub(this.#words, this.#common + SLEEPERS, 1);
-  }
-
-  /** Notes which CPU this rank waits on, and returns whether the awaited rank last waited on the same. */
-  sharesCpu(cpu: number): boolean {
-    const own = this.#parts[this.rank]! + CPU;
-    if (this.#words[own] !== cpu + 1) this.#words[own] = cpu + 1;
-    return this.#words[this.#parts[this.#awaited]! + CPU] === cpu + 1;
-  }
-
-  isMissing(rank: number): boolean {
-    const step = this.pendingStep;
-    return this.#poll(this.#words, this.#cell(rank, step) + STAMP, step, 0) === 0;
-  }
-
+  /** The call of that step or, if every step has arrived, of the last. */
   describePending(): string {
-    const slot = this.pendingStep & (CELLS - 1);
+    const slot = (this.#checked === this.#posted ? this.#posted : this.pendingStep) & (CELLS - 1);
     return `call ${this.#ownCalls[slot]}, ${describeCall(this.#ownCodes[slot]!, this.#ownCounts[slot]!)}`;
-  }
-
-  /** Whether any rank has published a failure. It costs one read of a line that nobody writes. */
-  get hasFailed(): boolean {
-    return this.#words[this.#common + FIRST_FAILURE] !== 0;
-  }
-
-  /** Whether this rank's caller has been told of a failure. */
-  get hasThrown(): boolean {
-    return this.#hasThrown;
-  }
-
-  /** The error for this rank to throw. */
-  firstFailure(): BuncclError {
-    this.#hasThrown = true;
-    return readFailure(this.#failureRecord(Atomics.load(this.#words, this.#common + FIRST_FAILURE) - 1));
-  }
-
-  /** Publishes a failure unless another came first, and returns the first. A rank that dies here holds no lock. */
-  fail(error: BuncclError): BuncclError {
-    if (!this.hasFailed) {
-      writeFailure(this.#failureRecord(this.rank), error);
-      Atomics.compareExchange(this.#words, this.#common + FIRST_FAILURE, 0, this.rank + 1);
-    }
-    return this.firstFailure();
-  }
-
-  markClosed(): void {
-    Atomics.store(this.#words, this.#parts[this.rank]! + CLOSED, 1);
-  }
-
-  hasClosed(rank: number): boolean {
-    return Atomics.load(this.#words, this.#parts[rank]! + CLOSED) !== 0;
   }
 
   #cell(rank: number, step: number): number {
@@ -239,17 +177,13 @@ export class Board {
 
   /** Checks every step that has come, so that their cache misses overlap. */
   #makeRoom(): boolean {
-    return this.arrived(0) || ((this.#posted - this.#checked) | 0) < LEAD;
+    return this.arrived(0) || ((this.#posted - this.#checked) | 0) < LEAD || (this.commons.spins > 0 && this.arrived());
   }
 
   /** Each lap, ranks pass their buffers on. A rank then writes lines that it read last, and still has in cache. */
   #nextBuffer(): void {
     this.#buffer = (this.#buffer + 1) & (CELLS - 1);
     if (this.#buffer === 0) this.#turn = (this.#turn + 1) % this.size;
-  }
-
-  #failureRecord(rank: number): Uint8Array {
-    return new Uint8Array(this.#words.buffer, 4 * this.#parts[rank]! + APART, FAILURE_BYTES);
   }
 
   #mismatch(step: number): BuncclError {

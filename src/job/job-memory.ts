@@ -1,16 +1,19 @@
 import { BuncclError } from "../core/error";
+import { KiB } from "../core/size";
 import { mapShared, wholePages } from "../host/memory";
 import type { SharedFile } from "../host/shared-file";
-import { Board, type BoardMemory } from "./board";
+import { Board } from "./board";
+import type { PartedMemory } from "./commons";
 import { Roster } from "./roster";
-import { SHARE_PAYLOAD_BYTES } from "./share";
 
-const PART_BYTES = Board.partBytes(SHARE_PAYLOAD_BYTES);
+/** The data that one step can carry on a job's own board. */
+export const JOB_PAYLOAD_BYTES = 4 * KiB;
 
-/** What the launcher and its ranks share: the roster, and a board on which ranks meet to open communicators. */
-export interface JobMemory {
+const PART_BYTES = Board.partBytes(JOB_PAYLOAD_BYTES);
+
+/** What a job's ranks on one machine share: the roster, and a board on which they meet to open communicators. */
+export interface JobMemory extends PartedMemory {
   readonly roster: Roster;
-  readonly board: BoardMemory;
 }
 
 export function jobMemoryBytes(size: number): number {
@@ -29,5 +32,5 @@ export function mapJobMemory(file: SharedFile, size: number): JobMemory {
   }
   const address = mapShared(0, bytes, file.fd, 0);
   const parts = Array.from({ length: size }, (_, rank) => address + Roster.bytes(size) + rank * PART_BYTES);
-  return { roster: new Roster(address, size), board: { address, bytes, parts } };
+  return { roster: new Roster(address, size), address, bytes, parts };
 }

@@ -1,50 +1,128 @@
-import { Call, COLLECTIVE } from "../core/call";
-import { Procedure } from "../core/operation";
-import type { Segment } from "../host/segment";
+import { BuncclError } from "../core/error";
+import { atExit } from "../core/exit";
 import { SharedFile } from "../host/shared-file";
-import { Board } from "./board";
-import { jobMemoryBytes, mapJobMemory } from "./job-memory";
+import { Commons, type PartedMemory } from "./commons";
+import { Control } from "./control";
+import type { Introductions } from "./introductions";
+import { JOB_PAYLOAD_BYTES, type JobMemory, jobMemoryBytes, mapJobMemory } from "./job-memory";
+import { Mailroom } from "./mail";
+import { Members } from "./members";
 import { type Placement, readPlacement } from "./placement";
-import type { Roster } from "./roster";
-import { SHARE_PAYLOAD_BYTES, shareSegment } from "./share";
-import { Watch } from "./watch";
+import { MAX_RANKS, type Roster } from "./roster";
+import type { Lives } from "./watch";
 
-let joined: Job | undefined;
+/** A few microseconds of polling between visits to the scheduler. */
+const SPINS = 64;
+
+let joining: Promise<Job> | undefined;
 
 /** This process's membership of its job. It lasts as long as the process, and serves every communicator. */
-export class Job {
-  readonly rank: number;
-  readonly size: number;
-  readonly roster: Roster;
-  readonly #board: Board;
-  #lastMeeting: Promise<unknown> = Promise.resolve();
+export class Job implements Lives {
+  readonly placement: Placement;
+  /** All of the job's ranks. */
+  readonly members: Members;
+  /** Whether the ranks met through MPI, which is then there for data too. */
+  readonly hasMpi: boolean;
+  /** An address of this machine that another has talked to, if one is known. */
+  readonly provenAddress: string | undefined;
+  /** Where ranks meet to open communicators. */
+  readonly control: Control;
+  readonly #machineOf: readonly number[];
+  readonly #roster: Roster;
+  /** The roster that `bunccl run` reads, which on one machine is the same. */
+  readonly #parentRoster: Roster | undefined;
+  readonly #mailroom: Mailroom | undefined;
+  #contexts = 0;
 
-  static join(): Job {
-    joined ??= new Job(readPlacement());
-    return joined;
+  /** The first call's timeout serves for finding the other ranks. */
+  static join(timeout: number): Promise<Job> {
+    joining ??= Job.#join(readPlacement(), timeout);
+    return joining;
   }
 
-  private constructor({ rank, size, launcher }: Placement) {
-    using file = launcher ? SharedFile.open(launcher.pid, launcher.fd) : SharedFile.create(jobMemoryBytes(size));
-    const memory = mapJobMemory(file, size);
-    this.rank = rank;
-    this.size = size;
-    this.roster = memory.roster;
-    this.#board = new Board(memory.board, rank, SHARE_PAYLOAD_BYTES);
-    this.roster.join(rank);
+  static async #join(placement: Placement, timeout: number): Promise<Job> {
+    const { rank, size, parent, rendezvous } = placement;
+    const parentMemory = parent && openJobMemory(parent.pid, parent.fd, parent.ranks);
+    if (parentMemory && !rendezvous) return new Job(placement, rank, Array(size).fill(0), parentMemory, parentMemory);
+
+    // It stays open for life, because the machine's other ranks may open it at any time.
+    const offered = SharedFile.create(0);
+    let met: Introductions | undefined;
+    if (size > 1) met = await (await import("./introductions")).introduce(placement, offered.fd, timeout);
+    const cards = met?.cards ?? [{ host: "", pid: process.pid, fd: offered.fd }];
+    const hosts = Map.groupBy(cards.keys(), (i) => cards[i]!.host);
+    for (const [host, { length }] of hosts) {
+      if (length > MAX_RANKS)
+        throw new BuncclError("unavailable", `${host} has ${length} ranks, and the limit is ${MAX_RANKS}.`);
+    }
+    const locals = hosts.get(cards[met?.rank ?? 0]!.host)!;
+    const { pid, fd } = cards[locals[0]!]!;
+    using file = SharedFile.open(pid, fd);
+    file.resize(jobMemoryBytes(locals.length));
+    const machineOf = cards.map(({ host }) => hosts.get(host)![0]!);
+    return new Job(placement, met?.rank ?? 0, machineOf, mapJobMemory(file, locals.length), parentMemory, met);
   }
 
-  /** Waits for every rank to ask, and gives them one new segment. Meetings happen in the order asked for. */
-  meet(partBytes: number, timeout: number): Promise<Segment> {
-    const meeting = this.#lastMeeting.then(async () => {
-      const watch = new Watch(this.#board, this.roster, timeout);
-      watch.check();
-      this.#board.begin(new Call().set(COLLECTIVE.init));
-      using sharing = new Procedure(shareSegment(this.#board, partBytes, "staging"));
-      await watch.settle(sharing);
-      return sharing.result;
-    });
-    this.#lastMeeting = meeting.catch(() => {});
-    return meeting;
+  private constructor(
+    placement: Placement,
+    rank: number,
+    machineOf: readonly number[],
+    memory: JobMemory,
+    parentMemory: JobMemory | undefined,
+    met?: Introductions,
+  ) {
+    this.placement = placement;
+    this.members = new Members([...machineOf.keys()], rank, machineOf);
+    this.hasMpi = met?.throughMpi ?? false;
+    this.provenAddress = met?.provenAddress;
+    this.#machineOf = machineOf;
+    this.#roster = memory.roster;
+    this.#parentRoster = parentMemory?.roster;
+    this.#mailroom = met && new Mailroom(met.courier);
+    this.#roster.join(this.localRank);
+    this.control = this.newControl(this.members, memory, JOB_PAYLOAD_BYTES, 0, Number.POSITIVE_INFINITY);
+    atExit("communicators", (status) => status === 0 && this.control.watch.leave());
   }
+
+  /** This rank's position among the job's ranks on its machine. */
+  get localRank(): number {
+    return this.members.localRankOf(this.members.rank);
+  }
+
+  /** A number that no other communicator of the job has. */
+  newContext(): number {
+    return ++this.#contexts * this.members.size + this.members.rank;
+  }
+
+  membersOf(jobRanks: readonly number[]): Members {
+    return new Members(jobRanks, this.members.rank, this.#machineOf);
+  }
+
+  /** `memory` has a part for each of the members on this machine. */
+  newControl(members: Members, memory: PartedMemory, payloadBytes: number, context: number, timeout: number): Control {
+    const commons = new Commons(memory, members.localRankOf(members.rank));
+    commons.spins = this.#roster.isCrowded(this.localRank) ? 0 : SPINS;
+    const mailbox = members.spansMachines ? this.#mailroom!.mailbox(context) : undefined;
+    return new Control(members, commons, payloadBytes, this, mailbox, timeout);
+  }
+
+  fateOf(rank: number): string | undefined {
+    const localRank = this.members.localRankOf(rank);
+    const courier = this.#mailroom?.courier;
+    if (localRank < 0) return courier!.fateOf(rank) ?? courier!.outage;
+    // The roster knows nothing of a rank that died before it took its place there.
+    if (!this.#roster.hasJoined(localRank)) this.#mailroom?.collect();
+    return this.#roster.fateOf(localRank) ?? courier?.fateOf(rank);
+  }
+
+  noteFailure(culprit: number | undefined): void {
+    this.#mailroom?.courier.noteFailure?.();
+    const { parent } = this.placement;
+    if (parent && culprit !== undefined) this.#parentRoster!.blame(this.members.rank - parent.firstRank, culprit);
+  }
+}
+
+function openJobMemory(pid: number, fd: number, size: number): JobMemory {
+  using file = SharedFile.open(pid, fd);
+  return mapJobMemory(file, size);
 }

@@ -2,8 +2,9 @@ import { constants } from "node:os";
 import { join } from "node:path";
 import { SharedFile } from "../host/shared-file";
 import { jobMemoryBytes, mapJobMemory } from "./job-memory";
+import type { Nodes } from "./nodes";
 import { Relay } from "./relay";
-import { describeExit, type Exit, type Roster } from "./roster";
+import { describeExit, type Exit, type Failure, type Roster } from "./roster";
 
 /** After a failure or a signal, ranks get this long to report and leave before SIGTERM, and again before SIGKILL. */
 const GRACE_MS = 2000;
@@ -11,11 +12,19 @@ const GRACE_MS = 2000;
 const ENDING_SIGNALS = ["SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"] as const;
 const OTHER_SIGNALS = ["SIGUSR1", "SIGUSR2"] as const;
 
-/** Runs `size` copies of a script as one job on this machine. Resolves to the status of the first failure, or 0. */
-export async function launch(size: number, script: string, args: readonly string[] = []): Promise<number> {
+/**
+ * Runs `size` copies of a script on this machine, as a whole job or, with `nodes`, as part of one. Resolves to the
+ * status of the first failure, or 0.
+ */
+export async function launch(
+  size: number,
+  script: string,
+  args: readonly string[] = [],
+  nodes?: Nodes,
+): Promise<number> {
   using file = SharedFile.create(jobMemoryBytes(size));
   using cleanup = new DisposableStack();
-  const job = new RunningJob(mapJobMemory(file, size).roster);
+  const job = new RunningJob(mapJobMemory(file, size).roster, nodes);
   cleanup.defer(() => job.end());
   for (const signal of [...ENDING_SIGNALS, ...OTHER_SIGNALS]) {
     const pass = (): void => (signal.startsWith("SIGUSR") ? job.signal(signal) : job.stop(signal));
@@ -23,33 +32,42 @@ export async function launch(size: number, script: string, args: readonly string
     cleanup.defer(() => process.off(signal, pass));
   }
   const command = [process.execPath, "--preload", join(import.meta.dir, "tether.ts"), script, ...args];
-  return await job.run(command, { BUNCCL_JOB: `${process.pid}:${file.fd}`, BUNCCL_SIZE: String(size) });
+  return await job.run(command, {
+    BUNCCL_JOB: `${process.pid}:${file.fd}`,
+    BUNCCL_SIZE: String(size),
+    BUNCCL_LOCAL_SIZE: String(size),
+    ...nodes?.environment,
+  });
 }
 
 class RunningJob {
   readonly #roster: Roster;
   readonly #relay = new Relay(() => this.stop("SIGPIPE"));
   readonly #alive = new Set<Bun.Subprocess>();
-  /** The ranks that failed by themselves, in the order that they ended. */
-  readonly #failures = new Map<number, Exit>();
+  readonly #nodes: Nodes | undefined;
+  /** The job's ranks that failed by themselves, in the order that this launcher heard of them. */
+  readonly #failures = new Map<number, Failure>();
   readonly #timers: Timer[] = [];
   #stoppedBy: NodeJS.Signals | undefined;
   #isKilling = false;
 
-  constructor(roster: Roster) {
+  constructor(roster: Roster, nodes: Nodes | undefined) {
     this.#roster = roster;
+    this.#nodes = nodes;
   }
 
   async run(command: string[], environment: Record<string, string>): Promise<number> {
-    const ranks = Array.from({ length: this.#roster.size }, (_, rank) => this.#start(rank, command, environment));
-    await Promise.all(ranks);
-    await this.#relay.finish();
+    const ranks = Promise.all(
+      Array.from({ length: this.#roster.size }, (_, i) => this.#start(i, command, environment)),
+    );
+    const ownEnd = ranks.then(() => this.#relay.finish());
+    const isOver = (): boolean => this.#stoppedBy !== undefined;
+    await Promise.all([ownEnd, this.#nodes?.follow(ownEnd, (failure) => this.#fail(failure), isOver)]);
 
     const first = this.#firstFailure();
-    if (first === undefined) return this.#stoppedBy && this.#isKilling ? statusOf(exitBy(this.#stoppedBy)) : 0;
-    const exit = this.#failures.get(first)!;
-    if (!this.#stoppedBy) await this.#relay.write(process.stderr, `bunccl run: rank ${first} ${describeExit(exit)}\n`);
-    return statusOf(exit);
+    if (!first) return this.#stoppedBy && this.#isKilling ? statusOf(exitBy(this.#stoppedBy)) : 0;
+    if (!this.#stoppedBy) await this.#relay.write(process.stderr, `bunccl run: ${first.text}\n`);
+    return statusOf(first.exit);
   }
 
   signal(signal: NodeJS.Signals): void {
@@ -68,10 +86,11 @@ class RunningJob {
     this.signal("SIGKILL");
   }
 
-  async #start(rank: number, cmd: string[], environment: Record<string, string>): Promise<void> {
+  async #start(localRank: number, cmd: string[], environment: Record<string, string>): Promise<void> {
+    const rank = (this.#nodes?.firstRank ?? 0) + localRank;
     const child = Bun.spawn({
       cmd,
-      env: { ...process.env, ...environment, BUNCCL_RANK: String(rank) },
+      env: { ...process.env, ...environment, BUNCCL_RANK: String(rank), BUNCCL_LOCAL_RANK: String(localRank) },
       stdio: [rank === 0 ? "inherit" : "ignore", "pipe", "pipe"],
     });
     this.#alive.add(child);
@@ -81,9 +100,21 @@ class RunningJob {
     this.#alive.delete(child);
 
     const exit = child.exitCode ?? exitBy(child.signalCode!);
-    this.#roster.recordExit(rank, exit);
+    this.#roster.recordExit(localRank, exit);
+    this.#nodes?.reportEnd(rank, describeExit(exit));
     if (exit === 0 || this.#isKilling) return;
-    this.#failures.set(rank, exit);
+    const failure = {
+      rank,
+      exit,
+      text: `rank ${rank} ${describeExit(exit)}`,
+      blames: this.#roster.blamedBy(localRank),
+    };
+    this.#nodes?.reportFailure(failure);
+    this.#fail(failure);
+  }
+
+  #fail(failure: Failure): void {
+    this.#failures.getOrInsert(failure.rank, failure);
     this.#windDown();
   }
 
@@ -97,9 +128,9 @@ class RunningJob {
   }
 
   /** A survivor can exit before the rank that it lost has been torn down, so the order of exits is not enough. */
-  #firstFailure(): number | undefined {
-    const failed = [...this.#failures.keys()];
-    return failed.find((rank) => !this.#failures.has(this.#roster.blamedBy(rank) ?? -1)) ?? failed[0];
+  #firstFailure(): Failure | undefined {
+    const failures = [...this.#failures.values()];
+    return failures.find(({ blames }) => !this.#failures.has(blames ?? -1)) ?? failures[0];
   }
 }
 

@@ -1,39 +1,104 @@
+// This process's place in its job, as its launcher told it.
 import * as z from "zod/mini";
-import { BuncclError } from "../core/error";
+import { MAX_JOB_RANKS } from "../core/call";
+import { usageError } from "../core/error";
 import { numberFromEnvironment, parse, wholeNumber } from "../core/settings";
+import { parseAddress, portsFor, type Rendezvous } from "./rendezvous/address";
 import { MAX_RANKS } from "./roster";
 
-/** This process's place in its job, as its launcher told it. */
 export interface Placement {
+  readonly launcher: "bunccl run" | "torchrun" | "mpirun" | "srun" | undefined;
   readonly rank: number;
   readonly size: number;
-  /** Who holds the job's memory open. A process that runs alone has no launcher. */
-  readonly launcher?: { readonly pid: number; readonly fd: number };
+  /** The `bunccl run` above this process: where it holds its memory open, and which ranks it started. */
+  readonly parent?: { readonly pid: number; readonly fd: number; readonly firstRank: number; readonly ranks: number };
+  /** Where ranks meet, unless they have MPI or one parent. */
+  readonly rendezvous?: Rendezvous;
+  /** Whether this rank is to run the rendezvous. */
+  readonly hosts?: boolean;
+  /** Whether the launcher says that all ranks are on this machine. */
+  readonly isLocal?: boolean;
 }
 
-const OTHER_LAUNCHERS = {
-  OMPI_COMM_WORLD_SIZE: "mpirun",
-  PMI_SIZE: "mpirun",
-  SLURM_STEP_NUM_TASKS: "srun",
-  LOCAL_WORLD_SIZE: "torchrun",
-};
+/** Slurm numbers its batch, extern and interactive steps from here. None of them is a set of ranks. */
+const SPECIAL_STEPS = 0xfffffff0;
 
+/** Launchers nest, and each leaves its variables to the next. They are tried from the innermost that is usual. */
 export function readPlacement(): Placement {
-  if (!process.env.BUNCCL_JOB) {
-    // N separate jobs of one rank would look like success, with every sum wrong.
-    for (const [name, launcher] of Object.entries(OTHER_LAUNCHERS)) {
-      if (!(Number(process.env[name]) > 1)) continue;
-      throw new BuncclError(
-        "unavailable",
-        `${name} says that ${launcher} started this process, but ranks can find each other only under \`bunccl run\`.`,
-      );
-    }
-    return { rank: 0, size: 1 };
-  }
+  const env = process.env;
+  if (env.BUNCCL_JOB) return underBuncclRun();
+  if (env.WORLD_SIZE && env.RANK) return underTorchrun();
+  if (env.OMPI_COMM_WORLD_SIZE) return underMpirun("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
+  const step = Number(env.SLURM_STEP_ID ?? env.SLURM_STEPID ?? (env.SLURM_STEP_NUM_TASKS && 0));
+  const isSlurmTask =
+    Boolean(env.SLURM_PROCID) && ((step >= 0 && step < SPECIAL_STEPS) || Number(env.SLURM_PROCID) > 0);
+  // srun can set PMI_SIZE too, and MPICH's launcher starts its helpers with srun.
+  if (env.PMI_SIZE && (env.MPI_LOCALRANKID || !isSlurmTask)) return underMpirun("PMI_RANK", "PMI_SIZE");
+  return isSlurmTask ? underSrun() : { launcher: undefined, rank: 0, size: 1 };
+}
+
+function numberIn(name: string, min: number, max: number, otherwise?: number): number {
+  const schema = wholeNumber(min, max);
+  return parse(schema, numberFromEnvironment(name, schema) ?? otherwise, name);
+}
+
+function rankAndSize(rankName: string, sizeName: string, otherwise?: number): { rank: number; size: number } {
+  const size = numberIn(sizeName, 1, MAX_JOB_RANKS);
+  return { rank: numberIn(rankName, 0, size - 1, otherwise), size };
+}
+
+function rendezvousAt(host: string | undefined, hostName: string, defaultJob: string): Rendezvous {
+  const { BUNCCL_RENDEZVOUS, BUNCCL_JOB_ID } = process.env;
+  const job = BUNCCL_JOB_ID || defaultJob;
+  if (BUNCCL_RENDEZVOUS) return { ...parseAddress(BUNCCL_RENDEZVOUS, "BUNCCL_RENDEZVOUS"), job };
+  if (host) return { host, ports: portsFor(job), job };
+  throw usageError(`${hostName} is not set, so ranks cannot find each other. Set it, or BUNCCL_RENDEZVOUS=HOST:PORT.`);
+}
+
+function underBuncclRun(): Placement {
   const job = parse(z.string().check(z.regex(/^\d+:\d+$/, "must be PID:FD")), process.env.BUNCCL_JOB, "BUNCCL_JOB");
   const [pid, fd] = job.split(":").map(Number) as [number, number];
-  const required = (name: string, schema: z.ZodMiniType<number>): number =>
-    parse(schema, numberFromEnvironment(name, schema), name);
-  const size = required("BUNCCL_SIZE", wholeNumber(1, MAX_RANKS));
-  return { rank: required("BUNCCL_RANK", wholeNumber(0, size - 1)), size, launcher: { pid, fd } };
+  const { rank, size } = rankAndSize("BUNCCL_RANK", "BUNCCL_SIZE");
+  const ranks = numberIn("BUNCCL_LOCAL_SIZE", 1, Math.min(size, MAX_RANKS));
+  const parent = { pid, fd, firstRank: rank - numberIn("BUNCCL_LOCAL_RANK", 0, ranks - 1), ranks };
+  const rendezvous = ranks < size ? rendezvousAt(undefined, "BUNCCL_RENDEZVOUS", "") : undefined;
+  return { launcher: "bunccl run", rank, size, parent, rendezvous };
+}
+
+function underMpirun(rankName: string, sizeName: string): Placement {
+  return { launcher: "mpirun", ...rankAndSize(rankName, sizeName, 0) };
+}
+
+function underTorchrun(): Placement {
+  const { MASTER_ADDR, MASTER_PORT, TORCHELASTIC_RUN_ID, TORCHELASTIC_RESTART_COUNT, LOCAL_WORLD_SIZE } = process.env;
+  const { rank, size } = rankAndSize("RANK", "WORLD_SIZE");
+  const isLocal = size === 1 || Number(LOCAL_WORLD_SIZE) === size;
+  // torchrun's own store holds MASTER_PORT, which therefore tells this job from any other on that host.
+  const job = `torchrun ${MASTER_PORT} ${TORCHELASTIC_RUN_ID} ${TORCHELASTIC_RESTART_COUNT}`;
+  const rendezvous = rendezvousAt(isLocal ? "127.0.0.1" : MASTER_ADDR, "MASTER_ADDR", job);
+  return { launcher: "torchrun", rank, size, rendezvous, hosts: rank === 0, isLocal };
+}
+
+function underSrun(): Placement {
+  const env = process.env;
+  const { rank, size } = rankAndSize(
+    "SLURM_PROCID",
+    env.SLURM_STEP_NUM_TASKS ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS",
+  );
+  const nodes = env.SLURM_STEP_NODELIST || env.SLURM_JOB_NODELIST || env.SLURM_NODELIST;
+  const isLocal = size === 1 || Number(env.SLURM_STEP_NUM_NODES || env.SLURM_NNODES) === 1;
+  const job = `srun ${env.SLURM_JOB_ID} ${env.SLURM_STEP_ID} ${env.SLURM_RESTART_COUNT}`;
+  const rendezvous = rendezvousAt(isLocal ? "127.0.0.1" : nodes && firstHost(nodes), "SLURM_STEP_NODELIST", job);
+  // Under some distributions, rank 0 is not on the first node.
+  const hosts =
+    env.SLURM_NODEID && env.SLURM_LOCALID ? env.SLURM_NODEID === "0" && env.SLURM_LOCALID === "0" : rank === 0;
+  return { launcher: "srun", rank, size, rendezvous, hosts, isLocal };
+}
+
+/** The first name in one of Slurm's lists, such as `gpu007` in `gpu[007-009,012],login1`. */
+export function firstHost(list: string): string {
+  return list
+    .replace(/\[(\d+)[^\]]*\]/g, "$1")
+    .split(",")[0]!
+    .trim();
 }

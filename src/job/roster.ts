@@ -16,6 +16,14 @@ const ENTRY_BYTES = MASK_OFFSET + LIBC_ROOM.cpu_set_t;
 /** How a process ended: its status, or the negated number of the signal that killed it. */
 export type Exit = number;
 
+/** A rank that ended badly, and the rank whose loss made it, if any. */
+export interface Failure {
+  readonly rank: number;
+  readonly exit: Exit;
+  readonly text: string;
+  readonly blames?: number | undefined;
+}
+
 export function describeExit(exit: Exit): string {
   if (exit >= 0) return `exited with status ${exit}`;
   const name = Object.entries(constants.signals).find(([, number]) => number === -exit)?.[0];
@@ -63,11 +71,15 @@ export class Roster {
     Atomics.store(this.#words, index(rank, HOLDS_MUTEX), 1);
   }
 
+  hasJoined(rank: number): boolean {
+    return Atomics.load(this.#words, index(rank, HOLDS_MUTEX)) !== 0;
+  }
+
   /** How the rank ended, or undefined while it lives. */
   fateOf(rank: number): string | undefined {
     if (Atomics.load(this.#words, index(rank, EXITED))) return describeExit(this.#words[index(rank, EXIT)]!);
 
-    if (Atomics.load(this.#words, index(rank, HOLDS_MUTEX)) && !Atomics.load(this.#words, index(rank, DIED))) {
+    if (this.hasJoined(rank) && !Atomics.load(this.#words, index(rank, DIED))) {
       // Only the first to look is told, so it passes the news on. It now owns the mutex, and nobody else needs it.
       if (libc.raw.pthread_mutex_trylock(this.#mutex(rank)) === LIBC.EOWNERDEAD) {
         Atomics.store(this.#words, index(rank, DIED), 1);
@@ -82,7 +94,7 @@ export class Roster {
     Atomics.store(this.#words, index(rank, EXITED), 1);
   }
 
-  /** Notes that `rank` is failing only because it lost `culprit`, so that the launcher reports the right one. */
+  /** Notes that `rank` is failing only because it lost `culprit`, a rank of the whole job. The launcher reads it. */
   blame(rank: number, culprit: number): void {
     Atomics.compareExchange(this.#words, index(rank, BLAMES), 0, culprit + 1);
   }

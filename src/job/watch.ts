@@ -1,99 +1,130 @@
-import type { BuncclError } from "../core/error";
-import type { Operation } from "../core/operation";
-import { currentCpu, yieldCpu } from "../host/wait";
-import type { Board } from "./board";
-import { peerLostError, timeoutError } from "./failure";
-import type { Roster } from "./roster";
+import { BuncclError } from "../core/error";
+import type { Commons } from "./commons";
+import { attributed, decodeFailure, encodeFailure, isSurvivable, peerLostError, timeoutError } from "./failure";
+import { KIND, type Mailbox } from "./mail";
+import type { Members } from "./members";
 
-/** A few microseconds of polling between visits to the scheduler. */
-const SPINS = 64;
-/** Waking from a sleep takes tens of microseconds, so a waiter stays awake for many times that. */
-const AWAKE_MS = 2;
+/** What a job knows of its ranks, by their numbers in the job. */
+export interface Lives {
+  /** How a rank ended, or undefined while it lives. */
+  fateOf(rank: number): string | undefined;
+  /** Told of each failure that this rank is about to throw. `culprit` is a rank that was lost. */
+  noteFailure(culprit: number | undefined): void;
+}
 
-/** Drives operations on a board to their end, and sees to it that no wait outlasts its peers or its deadline. */
+/** What an operation is stalled on. */
+export interface Stall {
+  /** The ranks that it cannot go on without. It is empty where a library is doing the waiting. */
+  awaited(): number[];
+  /** The call, for messages. */
+  describe(): string;
+  /** Milliseconds past the deadline that it leaves to ranks that can name the culprit better. */
+  readonly slack: number;
+  /** Milliseconds for which data from a rank that has closed may still be on its way. */
+  readonly linger?: number;
+  /** A likely cause of a timeout, as a sentence and a space. */
+  readonly hint?: string;
+}
+
+/** Sees to it that no wait of a communicator outlasts its peers or its deadline, and that all ranks hear why. */
 export class Watch {
-  readonly #board: Board;
-  readonly #roster: Roster;
-  readonly #timeout: number;
-  #stalledStep = Number.NaN;
-  #stalledSince = 0;
+  /** Milliseconds that any one wait may last. */
+  timeout: number;
+  /** Run once, when this rank first hears of a failure. They release whatever waits on a GPU. */
+  readonly onFailure: ((failure: BuncclError) => void)[] = [];
+  readonly #members: Members;
+  readonly #commons: Commons;
+  readonly #lives: Lives;
+  readonly #mailbox: Mailbox | undefined;
+  #failure: BuncclError | undefined;
+  /** When each rank was first seen to have left. */
+  readonly #leftAt = new Map<number, number>();
 
-  constructor(board: Board, roster: Roster, timeout: number) {
-    this.#board = board;
-    this.#roster = roster;
-    this.#timeout = timeout;
-    board.spins = roster.isCrowded(board.rank) ? 0 : SPINS;
+  /** There is a mailbox if the members span machines. */
+  constructor(members: Members, commons: Commons, lives: Lives, mailbox: Mailbox | undefined, timeout: number) {
+    this.timeout = timeout;
+    this.#members = members;
+    this.#commons = commons;
+    this.#lives = lives;
+    this.#mailbox = mailbox;
   }
 
-  /** Blocks the thread until the operation has finished. */
-  finish(operation: Operation): void {
-    while (!operation.advance()) this.#wait();
+  /** The failure that this rank has thrown, if any. */
+  get failure(): BuncclError | undefined {
+    return this.#failure;
   }
 
-  /** The same, with the event loop running. */
-  async settle(operation: Operation): Promise<void> {
-    while (!operation.advance()) {
-      const waited = this.#waited();
-      this.#inspect(waited);
-      await (waited < AWAKE_MS ? new Promise(setImmediate) : Bun.sleep(1));
-    }
-  }
-
-  /** Throws the first failure that any rank has published. */
+  /** Throws the first failure that has been published on this machine. */
   check(): void {
-    if (this.#board.hasFailed) throw this.#blame(this.#board.firstFailure());
+    if (this.#commons.hasFailed) throw this.#adopt();
   }
 
-  /**
-   * Tells the peers that this rank is gone. Ranks that only sent have never looked at each other's calls, so the
-   * last of them to leave may be the first to see a mismatch.
-   */
-  leave(): void {
-    this.#board.markClosed();
-    if (!this.#board.hasThrown) this.#board.arrived(0);
+  /** Publishes an error unless another came first, and returns the one to throw. */
+  fail(error: unknown): unknown {
+    if (isSurvivable(error)) return error;
+    const isAboutPeers = error instanceof BuncclError && ["mismatch", "timeout"].includes(error.code);
+    const own = isAboutPeers ? error : attributed(error, this.#members.rank);
+    if (this.#failure || !this.#commons.publishFailure(own)) return this.#adopt();
+    this.#tellOtherMachines(KIND.failed, encodeFailure(own));
+    return this.#adopt(own);
   }
 
-  #wait(): void {
-    const board = this.#board;
-    do {
-      const waited = this.#waited();
-      if (waited > AWAKE_MS) this.#inspect(waited);
-      // Two ranks that yield to each other stay on one CPU. One that sleeps is woken on an idle one.
-      if (waited > AWAKE_MS || (board.spins > 0 && board.sharesCpu(currentCpu()))) board.sleep();
-      else yieldCpu();
-    } while (!board.spin(board.spins));
-  }
-
-  /** Milliseconds for which the pending step has not arrived. */
-  #waited(): number {
-    const now = performance.now();
-    if (this.#stalledStep !== this.#board.pendingStep) {
-      this.#stalledStep = this.#board.pendingStep;
-      this.#stalledSince = now;
-    }
-    return now - this.#stalledSince;
-  }
-
-  #inspect(waited: number): void {
-    const board = this.#board;
+  /** Throws if an operation that has not moved for `waited` milliseconds never will. */
+  inspect(stall: Stall, waited: number): void {
+    this.#mailbox?.collect();
+    if (this.#mailbox?.failure) this.#commons.publishFailure(decodeFailure(this.#mailbox.failure));
     this.check();
-    for (let rank = 0; rank < board.size; rank++) {
-      if (!board.isMissing(rank)) continue;
-      const fate = board.hasClosed(rank) ? "closed its communicator" : this.#roster.fateOf(rank);
-      // It may have posted, and then left, since the first look.
-      if (fate && board.isMissing(rank)) this.#fail(peerLostError(rank, fate, board.describePending()));
+
+    const awaited = stall.awaited();
+    const now = performance.now();
+    for (let rank = 0; rank < this.#members.size; rank++) {
+      const fate = this.#fateOf(rank, awaited);
+      if (!fate || now - this.#leftAt.getOrInsert(rank, now) < (stall.linger ?? 0)) continue;
+      // It may have done its part, and then left, since the first look.
+      if (this.#fateOf(rank, stall.awaited())) throw this.fail(peerLostError(rank, fate, stall.describe()));
     }
-    if (waited <= this.#timeout) return;
-    const late = Array.from({ length: board.size }, (_, rank) => rank).filter((rank) => board.isMissing(rank));
-    if (late.length > 0) this.#fail(timeoutError(late, this.#timeout, board.describePending()));
+    if (waited <= this.timeout + stall.slack) return;
+    const others = this.#members.jobRanks.keys().filter((rank) => rank !== this.#members.rank);
+    throw this.fail(
+      timeoutError(awaited.length > 0 ? awaited : [...others], this.timeout, stall.describe(), stall.hint),
+    );
   }
 
-  #fail(error: BuncclError): never {
-    throw this.#blame(this.#board.fail(error));
+  /** Tells the peers that this rank is gone. */
+  leave(): void {
+    this.#commons.markClosed();
+    this.#tellOtherMachines(KIND.closed);
+    this.#mailbox?.close();
   }
 
-  #blame(error: BuncclError): BuncclError {
-    if (error.code === "peer-lost") this.#roster.blame(this.#board.rank, error.ranks[0]!);
-    return error;
+  /** How a rank left, if that dooms the wait. One that closed has done all that it started. */
+  #fateOf(rank: number, awaited: readonly number[]): string | undefined {
+    const localRank = this.#members.localRankOf(rank);
+    const jobRank = this.#members.jobRanks[rank]!;
+    const isAwaited = awaited.includes(rank);
+    if (rank === this.#members.rank || (localRank >= 0 && !isAwaited && awaited.length > 0)) return undefined;
+    const fate = this.#lives.fateOf(jobRank);
+    const hasClosed = localRank >= 0 ? this.#commons.hasClosed(localRank) : this.#mailbox!.closedRanks.has(jobRank);
+    if (hasClosed) return isAwaited ? "closed its communicator or exited" : undefined;
+    return fate;
+  }
+
+  #tellOtherMachines(kind: number, body?: Uint8Array): void {
+    const { jobRanks } = this.#members;
+    this.#mailbox?.send(
+      kind,
+      jobRanks.filter((_, rank) => this.#members.localRankOf(rank) < 0),
+      body,
+    );
+  }
+
+  #adopt(own?: BuncclError): BuncclError {
+    if (!this.#failure) {
+      this.#failure = own ?? this.#commons.firstFailure();
+      const lost = this.#failure.code === "peer-lost" ? this.#failure.ranks[0] : undefined;
+      this.#lives.noteFailure(lost === undefined ? undefined : this.#members.jobRanks[lost]);
+      for (const release of this.onFailure) release(this.#failure);
+    }
+    return this.#failure;
   }
 }

@@ -1,5 +1,5 @@
 import { libnccl, NCCL } from "../../ffi/nccl";
-import { usageError } from "../core/error";
+import { runSynchronously } from "../core/arguments";
 import { nccl, ncclError } from "./status";
 
 /** A non-blocking communicator, whose calls NCCL may still be enqueuing after they return. */
@@ -23,12 +23,9 @@ export function settleAfterGroup(communicator: Unsettled): void {
  * @example group(() => comms.forEach((comm, i) => comm.allReduce(xs[i])));
  */
 export function group(calls: () => void): void {
-  // Unrelated work could join the group during an await.
-  const notSynchronous = (): Error => usageError("group takes a synchronous function.");
-  if (typeof calls !== "function" || calls.constructor.name === "AsyncFunction") throw notSynchronous();
   startGroup();
   try {
-    if ((calls() as unknown) instanceof Promise) throw notSynchronous();
+    runSynchronously("group", calls);
   } catch (error) {
     abandonGroup();
     throw error;

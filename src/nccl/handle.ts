@@ -2,10 +2,12 @@ import { exportEnvironment } from "../../ffi/libc";
 import { libnccl, NCCL, ncclConfig_t } from "../../ffi/nccl";
 import { BuncclError, showRanks } from "../core/error";
 import type { Device } from "../cuda/device";
+import type { Graph } from "../cuda/graph";
 import { Resource } from "../cuda/resource";
 import type { Stream } from "../cuda/stream";
 import type { Supervisor } from "../cuda/wait";
 import { yieldCpu } from "../host/wait";
+import { destroyInBackground } from "./destroy";
 import { abandonGroup, endGroup, settleAfterGroup, startGroup, type Unsettled } from "./group";
 import { nccl, ncclError, ncclVersion } from "./status";
 
@@ -18,6 +20,8 @@ export interface HandleOptions {
   readonly size: number;
   readonly timeout: number;
   readonly blocking: boolean;
+  /** If it is not blocking: the caller waits for `isSettled` after each call, and the call itself does not. */
+  readonly polled?: boolean;
   /** How many thread blocks NCCL may use. */
   readonly blocks?: number;
 }
@@ -27,11 +31,14 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
   readonly rank: number;
   readonly size: number;
   readonly #timeout: number;
-  readonly #blocking: boolean;
+  readonly #settlesItself: boolean;
   /** NCCL writes here until a grouped start has ended, so it is memory that cannot move. */
   readonly #slot = new BigUint64Array(new ArrayBuffer(8));
   readonly #state = new Int32Array(1);
   readonly #streams = new Set<Stream>();
+  /** NCCL lets go of a communicator only once the graphs that captured its work are gone. */
+  readonly #graphs = new Set<Graph>();
+  #lastStream: Stream | undefined;
   /** The ranks in this process, which must be aborted together. */
   #siblings: readonly NcclHandle[] = [this];
   #comm = 0;
@@ -49,7 +56,14 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
   static openAll(devices: readonly Device[], timeout: number): NcclHandle[] {
     const sharers = devices.map((device) => devices.filter(({ ordinal }) => ordinal === device.ordinal).length);
     const most = Math.max(...sharers);
-    if (most > 1) allowSharedGpus(sharers.flatMap((count, rank) => (count > 1 ? [rank] : [])));
+    if (most > 1) {
+      const objection = objectionToSharing(
+        ncclVersion(),
+        sharers.flatMap((count, rank) => (count > 1 ? [rank] : [])),
+      );
+      if (objection) throw objection;
+      allowSharedGpus();
+    }
     // Ranks on one GPU wait for each other, so all their blocks must fit it at once.
     const room = Math.min(...devices.map((device) => device.multiprocessors)) / most;
     const blocks = most > 1 ? Math.max(1, Math.min(64, 2 ** Math.floor(Math.log2(room)))) : undefined;
@@ -79,7 +93,7 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
 
   constructor(
     device: Device,
-    { id, rank, size, timeout, blocking, blocks = NCCL.NCCL_CONFIG_UNDEF_INT }: HandleOptions,
+    { id, rank, size, timeout, blocking, polled = false, blocks = NCCL.NCCL_CONFIG_UNDEF_INT }: HandleOptions,
   ) {
     device.activate();
     if (ncclVersion().code < CONFIG_VERSION) {
@@ -89,7 +103,7 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
     this.rank = rank;
     this.size = size;
     this.#timeout = timeout;
-    this.#blocking = blocking;
+    this.#settlesItself = !blocking && !polled;
     const config = ncclConfig_t.pack({
       size: ncclConfig_t.size,
       magic: NCCL.NCCL_API_MAGIC,
@@ -119,15 +133,19 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
 
   /** Readies a stream for a call, and returns its handle. */
   on(stream: Stream): number {
-    stream.supervisors.add(this);
-    this.#streams.add(stream);
+    if (stream.capture) this.#runIn(stream.capture);
+    else if (stream !== this.#lastStream) this.#watch(stream);
     return stream.unsafeHandle;
   }
 
   /** Checks the status of a call on this communicator. */
   accept(name: string, status: number): void {
     if (status !== 0 && status !== NCCL.ncclInProgress) throw ncclError(name, status);
-    if (!this.#blocking) settleAfterGroup(this);
+    if (this.#settlesItself) settleAfterGroup(this);
+  }
+
+  isSettled(): boolean {
+    return this.#poll(0) !== NCCL.ncclInProgress;
   }
 
   settle(): void {
@@ -143,7 +161,10 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
   abort(reason: BuncclError): BuncclError {
     const live = this.#siblings.filter((handle) => !handle.closed && !handle.#failure);
     const comms = live.map((handle) => handle.comm);
-    for (const handle of live) handle.#failure = reason;
+    for (const handle of live) {
+      handle.#failure = reason;
+      for (const graph of handle.#graphs) graph.close();
+    }
     // An abort waits for the rank's kernels, and they may be waiting for a sibling's.
     libnccl.raw.ncclGroupStart();
     for (const comm of comms) libnccl.raw.ncclCommAbort(comm);
@@ -154,9 +175,23 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
   protected release(): void {
     if (this.#slot[0] === 0n) return;
     for (const stream of this.#streams) stream.drain();
+    for (const graph of this.#graphs) graph.close();
     if (this.#failure) return;
+    if (this.#siblings.length < this.size) return void destroyInBackground(this.comm);
     const status = libnccl.raw.ncclCommDestroy(this.comm);
     if (status !== 0 && status !== NCCL.ncclInProgress) throw ncclError("ncclCommDestroy", status);
+  }
+
+  #watch(stream: Stream): void {
+    stream.supervise(this);
+    this.#streams.add(stream);
+    this.#lastStream = stream;
+  }
+
+  #runIn(graph: Graph): void {
+    for (const old of this.#graphs) if (old.closed) this.#graphs.delete(old);
+    this.#graphs.add(graph);
+    graph.dependOn(this, (stream) => this.#watch(stream));
   }
 
   #poll(waited: number): number {
@@ -174,14 +209,20 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
   }
 }
 
-function allowSharedGpus(ranks: readonly number[]): void {
-  const { code, text } = ncclVersion();
-  if (code < SHARES_GPUS_VERSION) {
-    throw new BuncclError(
-      "unavailable",
-      `NCCL ${text} cannot run ${showRanks(ranks)} on a shared GPU. Use the ipc transport, or NCCL 2.30 or later.`,
-      { ranks },
-    );
-  }
+/** Why this version of NCCL cannot have these ranks on one GPU, if it cannot. */
+export function objectionToSharing(
+  version: { code: number; text: string },
+  ranks: readonly number[],
+): BuncclError | undefined {
+  if (version.code >= SHARES_GPUS_VERSION) return undefined;
+  return new BuncclError(
+    "unavailable",
+    `NCCL ${version.text} cannot run ${showRanks(ranks)} on a shared GPU. Use the ipc transport, or NCCL 2.30 or later.`,
+    { ranks },
+  );
+}
+
+/** It must come before this process's first communicator of several ranks, when NCCL reads the setting for good. */
+export function allowSharedGpus(): void {
   process.env.NCCL_MULTI_RANK_GPU_ENABLE ??= "1";
 }

@@ -40,7 +40,7 @@ const OPS = OPERATORS.map(
 export function ncclType({ name }: ElementType): number {
   const type = TYPES[name];
   if (type !== undefined) return type;
-  throw usageError(`NCCL cannot reduce ${name}. A DeviceGroup can.`);
+  throw usageError(`NCCL cannot reduce ${name}. A Communicator or DeviceGroup can.`);
 }
 
 /** `op` is a position in `OPERATORS`. */

@@ -1,140 +1,182 @@
 import { libnccl, NCCL } from "../../ffi/nccl";
-import { type Call, COLLECTIVE } from "../core/call";
+import { type Call, COLLECTIVE, REDUCES, SPLITS, UNEVEN } from "../core/call";
 import { type ElementType, elementType } from "../core/element";
-import type { Operation } from "../core/operation";
+import { FINISHED, type Operation } from "../core/operation";
 import { OPERATORS, operatorId } from "../core/operator";
-import { MiB } from "../core/size";
-import type { DeviceArray } from "../cuda/array";
-import { loadBuiltin } from "../cuda/builtin";
-import type { Device } from "../cuda/device";
-import { LaunchShape, type Module, ParameterBlock } from "../cuda/module";
-import type { Stream } from "../cuda/stream";
-import { abandonGroup, endGroup, startGroup } from "../nccl/group";
-import { NcclHandle } from "../nccl/handle";
+import { clip, MiB } from "../core/size";
+import { DeviceArray } from "../cuda/array";
+import { launchLocal, loadBuiltin } from "../cuda/builtin";
+import { abandonGroup, endGroup, group, startGroup } from "../nccl/group";
+import type { NcclHandle } from "../nccl/handle";
 import { ncclOp, ncclType } from "../nccl/status";
-import type { DeviceBuffers } from "./device-buffers";
-import { FINISHED, type Transport } from "./transport";
+import type { RankBuffers, Transport } from "./transport";
 
 /** How many 16-bit elements are widened at a time. */
 const ROUND = (32 * MiB) / 4;
-const THREADS = 256;
 const [SUM, AVG] = [operatorId("sum"), operatorId("avg")];
+/** Data that is only moved goes as bytes, so every element type works. */
+const BYTES = NCCL.ncclUint8;
+const EVERYONE = -1;
 
-interface Widening {
-  readonly wide: ElementType;
-  readonly toWide: readonly Module[];
-  readonly fromWide: readonly Module[];
-}
-
-/** GPU memory through NCCL, with every rank in this process. */
-export class NcclTransport implements Transport<DeviceBuffers> {
+/** GPU memory through NCCL, for the ranks that this process drives: all of them, or one. */
+export class NcclTransport implements Transport<readonly RankBuffers[]> {
   readonly name = "nccl";
-  readonly #devices: readonly Device[];
   readonly #handles: readonly NcclHandle[];
-  readonly #widenings = new Map<number, Widening>();
-  readonly #shape = new LaunchShape();
-  readonly #parameters = new ParameterBlock([1, 1, 1, 1]);
   #scratch: readonly DeviceArray[] | undefined;
 
-  constructor(devices: readonly Device[], timeout: number) {
-    this.#devices = devices;
-    this.#handles = NcclHandle.openAll(devices, timeout);
+  /** Takes over the handles. */
+  constructor(handles: readonly NcclHandle[]) {
+    this.#handles = handles;
   }
 
-  start(call: Call, buffers: DeviceBuffers): Operation {
-    if (call.collective === COLLECTIVE.allReduce && this.#needsWidening(call)) this.#allReduceWidened(call, buffers);
-    else this.#enqueue(call, buffers, call.type, call.count, call.op, undefined);
+  start(call: Call, all: readonly RankBuffers[]): Operation {
+    if (call.count === 0) return FINISHED;
+    if (needsWidening(call)) {
+      this.#reduceWidened(call, all);
+    } else if (this.#handles.length === 1 && isOneCall(call)) {
+      enqueue(this.#handles[0]!, call, all[0]!);
+    } else {
+      startGroup();
+      try {
+        for (let i = 0; i < all.length; i++) enqueue(this.#handles[i]!, call, all[i]!);
+      } catch (error) {
+        abandonGroup();
+        throw error;
+      }
+      endGroup();
+    }
     return FINISHED;
   }
 
   close(): void {
     for (const handle of this.#handles) handle.close();
+    for (const scratch of this.#scratch ?? []) scratch.close();
   }
 
-  /** One grouped call on all ranks, over their own buffers or over `scratch`. */
-  #enqueue(
-    call: Call,
-    buffers: DeviceBuffers,
-    type: ElementType,
-    count: number,
-    op: number,
-    scratch: readonly DeviceArray[] | undefined,
-  ): void {
-    const { ncclAllReduce, ncclBroadcast } = libnccl.raw;
-    startGroup();
-    try {
-      for (let rank = 0; rank < this.#handles.length; rank++) {
-        const handle = this.#handles[rank]!;
-        const from = scratch ? scratch[rank]!.address : buffers.inputs[rank]!;
-        const to = scratch ? from : buffers.outputs[rank]!;
-        const stream = handle.on(buffers.streams[rank]!);
-        if (call.collective === COLLECTIVE.broadcast) {
-          handle.accept(
-            "ncclBroadcast",
-            ncclBroadcast(from, to, call.bytes, NCCL.ncclUint8, call.root, handle.comm, stream),
-          );
-        } else {
-          handle.accept(
-            "ncclAllReduce",
-            ncclAllReduce(from, to, count, ncclType(type), ncclOp(op), handle.comm, stream),
+  #reduceWidened(call: Call, all: readonly RankBuffers[]): void {
+    const { type, op, size } = call;
+    const devices = this.#handles.map(({ device }) => device);
+    const wide = elementType(type.kind === "float" ? "float32" : "int32");
+    const toWide = loadBuiltin(devices, "local.cu", "to_wide", [type.name, wide.name]);
+    const fromWide = loadBuiltin(devices, "local.cu", "from_wide", [type.name, wide.name, op === AVG ? "avg" : "sum"]);
+    this.#scratch ??= devices.map((device) => DeviceArray.scratch(device, 4 * ROUND));
+    const ranks = this.#handles.map((handle, i) => ({ handle, ...all[i]!, scratch: this.#scratch![i]! }));
+    for (const { scratch, stream } of ranks) scratch.order.startOn(stream);
+
+    const owners = call.has(SPLITS)
+      ? Array(size).keys()
+      : [call.collective === COLLECTIVE.reduce ? call.root : EVERYONE];
+    for (const owner of owners) {
+      const total = call.has(SPLITS) ? call.bytesBetween(0, owner) / 2 : call.count;
+      for (let done = 0; done < total; done += ROUND) {
+        const count = clip(done, ROUND, total);
+        for (const [i, { stream, scratch, inputAddress }] of ranks.entries()) {
+          launchLocal(
+            toWide[i]!,
+            stream,
+            scratch.address,
+            inputAddress + call.inputOffset(0, owner) + 2 * done,
+            count,
+            size,
           );
         }
-      }
-    } catch (error) {
-      abandonGroup();
-      throw error;
-    }
-    endGroup();
-  }
-
-  /** NCCL has no 16-bit integers, and rounds 16-bit floats at every hop. One hop, or a comparison, rounds no more. */
-  #needsWidening({ type, op }: Call): boolean {
-    if (type.bytes !== 2) return false;
-    if (type.kind !== "float" || op === AVG) return true;
-    return this.#handles.length > 2 && OPERATORS[op] !== "min" && OPERATORS[op] !== "max";
-  }
-
-  #allReduceWidened(call: Call, buffers: DeviceBuffers): void {
-    const { wide, toWide, fromWide } = this.#wideningFor(call);
-    const { inputs, outputs, streams } = buffers;
-    this.#scratch ??= this.#devices.map((device) => device.alloc("uint32", ROUND));
-    const scratch = this.#scratch;
-    for (let rank = 0; rank < scratch.length; rank++) scratch[rank]!.order.useOn(streams[rank]!);
-
-    for (let done = 0; done < call.count; done += ROUND) {
-      const count = Math.min(ROUND, call.count - done);
-      for (let rank = 0; rank < scratch.length; rank++) {
-        this.#convert(toWide[rank]!, streams[rank]!, scratch[rank]!.address, inputs[rank]! + 2 * done, count);
-      }
-      this.#enqueue(call, buffers, wide, count, call.op === AVG ? SUM : call.op, scratch);
-      for (let rank = 0; rank < scratch.length; rank++) {
-        this.#convert(fromWide[rank]!, streams[rank]!, outputs[rank]! + 2 * done, scratch[rank]!.address, count);
+        group(() => {
+          for (const { handle, stream, scratch } of ranks) {
+            reduce(
+              handle,
+              handle.on(stream),
+              scratch.address,
+              scratch.address,
+              count,
+              wide,
+              op === AVG ? SUM : op,
+              owner,
+            );
+          }
+        });
+        for (const [i, { handle, stream, scratch, outputAddress }] of ranks.entries()) {
+          if (owner !== EVERYONE && owner !== handle.rank) continue;
+          launchLocal(fromWide[i]!, stream, outputAddress + 2 * done, scratch.address, count, size);
+        }
       }
     }
   }
+}
 
-  #convert(module: Module, stream: Stream, to: number, from: number, count: number): void {
-    this.#parameters.set(0, to);
-    this.#parameters.set(1, from);
-    this.#parameters.set(2, count);
-    this.#parameters.set(3, this.#handles.length);
-    this.#shape.blockX = THREADS;
-    this.#shape.gridX = Math.ceil(count / THREADS);
-    module.launch(stream, this.#shape, this.#parameters);
-  }
+/** NCCL has no 16-bit integers, and rounds 16-bit floats at every hop. One hop, or a comparison, rounds no more. */
+function needsWidening(call: Call): boolean {
+  const { type, op, size } = call;
+  if (type.bytes !== 2 || !call.has(REDUCES)) return false;
+  if (type.kind !== "float" || op === AVG) return true;
+  return size > 2 && OPERATORS[op] !== "min" && OPERATORS[op] !== "max";
+}
 
-  #wideningFor({ code, type, op }: Call): Widening {
-    let widening = this.#widenings.get(code);
-    if (!widening) {
-      const wide = elementType(type.kind === "float" ? "float32" : "int32");
-      const finish = op === AVG ? "avg" : "sum";
-      widening = {
-        wide,
-        toWide: loadBuiltin(this.#devices, "convert.cu", "to_wide", [type.name, wide.name]),
-        fromWide: loadBuiltin(this.#devices, "convert.cu", "from_wide", [type.name, wide.name, finish]),
-      };
-      this.#widenings.set(code, widening);
+/** Whether every NCCL that we support has this collective. */
+function isOneCall({ collective, marks }: Call): boolean {
+  const { allToAll, gather, scatter } = COLLECTIVE;
+  return !(marks & UNEVEN) && collective !== allToAll && collective !== gather && collective !== scatter;
+}
+
+function enqueue(handle: NcclHandle, call: Call, buffers: RankBuffers): void {
+  const { inputAddress: from, outputAddress: to } = buffers;
+  const { collective, type, count, op, root } = call;
+  const { rank, comm } = handle;
+  const { raw } = libnccl;
+  const stream = handle.on(buffers.stream);
+  if (collective === COLLECTIVE.allReduce || collective === COLLECTIVE.reduce) {
+    reduce(handle, stream, from, to, count, type, op, collective === COLLECTIVE.reduce ? root : EVERYONE);
+  } else if (collective === COLLECTIVE.broadcast) {
+    handle.accept("ncclBroadcast", raw.ncclBroadcast(from, to, call.bytes, BYTES, root, comm, stream));
+  } else if (isOneCall(call) && collective === COLLECTIVE.allGather) {
+    handle.accept("ncclAllGather", raw.ncclAllGather(from, to, call.bytes, BYTES, comm, stream));
+  } else if (isOneCall(call)) {
+    handle.accept(
+      "ncclReduceScatter",
+      raw.ncclReduceScatter(from, to, count, ncclType(type), ncclOp(op), comm, stream),
+    );
+  } else {
+    for (let peer = 0; peer < call.size; peer++) {
+      const [source, sent] = [from + call.inputOffset(rank, peer), call.bytesBetween(rank, peer)];
+      const [target, received] = [to + call.outputOffset(peer, rank), call.bytesBetween(peer, rank)];
+      if (call.has(REDUCES)) {
+        if (sent > 0) reduce(handle, stream, source, peer === rank ? to : source, sent / type.bytes, type, op, peer);
+      } else if (peer !== rank || source !== target) {
+        if (sent > 0) handle.accept("ncclSend", raw.ncclSend(source, sent, BYTES, peer, comm, stream));
+        if (received > 0) handle.accept("ncclRecv", raw.ncclRecv(target, received, BYTES, peer, comm, stream));
+      }
     }
-    return widening;
   }
+}
+
+function reduce(
+  handle: NcclHandle,
+  stream: number,
+  from: number,
+  to: number,
+  count: number,
+  type: ElementType,
+  op: number,
+  owner: number,
+): void {
+  const { raw } = libnccl;
+  if (owner === EVERYONE)
+    handle.accept("ncclAllReduce", raw.ncclAllReduce(from, to, count, ncclType(type), ncclOp(op), handle.comm, stream));
+  else
+    handle.accept(
+      "ncclReduce",
+      raw.ncclReduce(from, to, count, ncclType(type), ncclOp(op), owner, handle.comm, stream),
+    );
+}
+
+/** For a process that drives one rank. */
+export function forOneRank(transport: Transport<readonly RankBuffers[]>): Transport {
+  const all: RankBuffers[] = [];
+  return {
+    name: transport.name,
+    start(call, buffers) {
+      all[0] = buffers;
+      return transport.start(call, all);
+    },
+    close: () => transport.close(),
+  };
 }

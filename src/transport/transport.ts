@@ -1,8 +1,15 @@
+import { Buffers } from "../core/bind";
 import type { Call } from "../core/call";
 import type { Operation } from "../core/operation";
+import type { Stream } from "../cuda/stream";
 
-/** A way to move data. `B` is what it works on: one rank's host arrays, or each local rank's GPU memory. */
-export interface Transport<B> {
+export class RankBuffers extends Buffers {
+  /** Where a call on GPU buffers runs. */
+  stream!: Stream;
+}
+
+/** A way to move data. `B` is what it works on: one rank's buffers, or those of each rank in this process. */
+export interface Transport<B = RankBuffers> {
   readonly name: string;
   /**
    * Starts a call whose arguments have been checked. A GPU transport has done its part once the work is on the
@@ -12,5 +19,3 @@ export interface Transport<B> {
   /** Never waits for another process. */
   close(): void;
 }
-
-export const FINISHED: Operation = { advance: () => true };

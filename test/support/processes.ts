@@ -18,11 +18,15 @@ const IMPORTS = `
 import assert from "node:assert/strict";
 import { Device, DeviceGroup, init } from "${ROOT}/src/index.ts";
 import { group, NcclCommunicator } from "${ROOT}/src/nccl/index.ts";
+import { MpiCommunicator, mpiLibrary } from "${ROOT}/src/mpi/index.ts";
+import { slowFill } from "${ROOT}/test/support/gpu.ts";
+import { sweepCommunicator, sweepGroup } from "${ROOT}/test/support/sweep.ts";
 import { ${Object.keys(reference)} } from "${ROOT}/test/support/reference.ts";`;
 
 /** Saves a function as a script. It sees nothing of its file but the names imported above, and `data`. */
 export function scriptOf(body, data) {
-  const rank = "Number(process.env.BUNCCL_RANK)";
+  const rank =
+    "Number(process.env.BUNCCL_RANK ?? process.env.RANK ?? process.env.OMPI_COMM_WORLD_RANK ?? process.env.PMI_RANK)";
   return writeFile("script.ts", `${IMPORTS}\nawait (${body})({ rank: ${rank}, ...${JSON.stringify(data ?? {})} });`);
 }
 

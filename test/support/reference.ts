@@ -20,15 +20,20 @@ export const OPS = ["sum", "prod", "min", "max", "avg"];
 export const POISON = 0xa5;
 
 /** Data repeats after this prime, which keeps the reference quick on long arrays. */
-const PERIOD = 1021;
+const PERIOD = 251;
 const SPECIALS = [0, -0, Number.NaN, Infinity, -Infinity, 1e8, -1e8, 65504, 6e-8, 1e-40, 5e-324];
 
 export const bytesOf = (array) => Buffer.from(array.buffer, array.byteOffset, array.byteLength);
 
 /** A seeded source of numbers from 0 up to 1. */
 export function randomSource(seed) {
-  let calls = 0;
-  return () => Bun.hash.xxHash32(Uint32Array.of(seed, calls++)) / 2 ** 32;
+  let state = Bun.hash.xxHash32(Uint32Array.of(seed)) | 1;
+  return () => {
+    state ^= state << 13;
+    state ^= state >>> 17;
+    state ^= state << 5;
+    return (state >>> 0) / 2 ** 32;
+  };
 }
 
 const bfloat16Value = (bits) => new Float32Array(Uint16Array.of(0, bits).buffer)[0];
@@ -74,7 +79,7 @@ function reduceFloats(dtype, op, values) {
 }
 
 function reduceIntegers(dtype, op, values) {
-  const bits = Number(/\d+/.exec(dtype));
+  const bits = 8 * ARRAYS[dtype].BYTES_PER_ELEMENT;
   const sorted = values.map(BigInt).sort((a, b) => Number(a - b));
   const extreme = { min: sorted[0], max: sorted.at(-1) }[op];
   const total = extreme ?? sorted.reduce((a, b) => (op === "prod" ? a * b : a + b));

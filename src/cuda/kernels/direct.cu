@@ -1,4 +1,4 @@
-// All-reduce and broadcast over memory that the ranks have mapped from each other. Each rank launches its own
+// Collectives over memory that the ranks have mapped from each other. Each rank launches its own
 // kernel: it waits for its peers' kernels to start, does its share, and waits for them to do theirs.
 #include "elements.cuh"
 
@@ -24,8 +24,16 @@ struct Status {
   uint32 late[MAX_RANKS];
 };
 
-template <int RANKS> struct Task {
+template <int RANKS> struct Meeting {
   uint64 rank;
+  // 0 if the stream has done the waiting, and will do it again afterwards.
+  uint64 waits;
+  uint64 timeout_ns;
+  Status* status;
+  Signals* signals[RANKS];
+};
+
+template <int WIDTH> struct Task {
   // This rank's position among the `workers` that share the data, or `workers` if it is not one.
   uint64 worker;
   uint64 workers;
@@ -33,40 +41,18 @@ template <int RANKS> struct Task {
   uint64 head;
   uint64 tail;
   uint64 count;
-  uint64 timeout_ns;
-  Status* status;
-  Signals* signals[RANKS];
-  const void* inputs[RANKS];
-  // Null where an output already holds the result.
-  void* outputs[RANKS];
+  const void* inputs[WIDTH];
+  // Null where a rank wants no result, or has it already.
+  void* outputs[WIDTH];
 };
 
-__device__ inline uint32 load_acquire(const uint32* from) {
-  uint32 value;
-  asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
-  return value;
-}
-
-__device__ inline uint32 load_relaxed(const uint32* from) {
-  uint32 value;
-  asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
-  return value;
-}
-
-__device__ inline void store_release(uint32* to, uint32 value) {
-  asm volatile("st.release.sys.global.u32 [%0], %1;" : : "l"(to), "r"(value) : "memory");
-}
-
-__device__ inline uint64 now_ns() {
-  uint64 time;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
-  return time;
-}
+// One task that spans all ranks' buffers, or a task for each rank that joins just two.
+template <int WIDTH, int RANKS> struct Work { Task<WIDTH> tasks[RANKS / WIDTH]; };
 
 // Run by thread `peer` of a block. Returns false if the collective has been given up.
-template <int RANKS> __device__ bool meet(const Task<RANKS>& task, int peer, uint32 barrier) {
-  Signals* own = task.signals[task.rank];
-  store_release(&task.signals[peer]->reached[blockIdx.x][task.rank], barrier);
+template <int RANKS> __device__ bool meet(const Meeting<RANKS>& meeting, int peer, uint32 barrier) {
+  Signals* own = meeting.signals[meeting.rank];
+  store_release(&meeting.signals[peer]->reached[blockIdx.x][meeting.rank], barrier);
 
   uint64 start = 0;
   for (uint32 spins = 1;; spins++) {
@@ -76,17 +62,17 @@ template <int RANKS> __device__ bool meet(const Task<RANKS>& task, int peer, uin
     // The host's flag is a bus round trip away, so it is read less often.
     if (spins % 256 != 0) continue;
     if (start == 0) start = now_ns();
-    bool overdue = now_ns() - start > task.timeout_ns;
-    if (overdue) store_release(&task.status->late[peer], 1);
-    if (overdue || load_relaxed(&task.status->abort)) {
-      store_release(&task.status->abort, 1);
-      for (int r = 0; r < RANKS; r++) store_release(&task.signals[r]->aborted, 1);
+    bool overdue = now_ns() - start > meeting.timeout_ns;
+    if (overdue) store_release(&meeting.status->late[peer], 1);
+    if (overdue || load_relaxed(&meeting.status->abort)) {
+      store_release(&meeting.status->abort, 1);
+      for (int r = 0; r < RANKS; r++) store_release(&meeting.signals[r]->aborted, 1);
     }
   }
 }
 
-template <int RANKS> __device__ bool barrier(const Task<RANKS>& task, uint32 number) {
-  bool met = threadIdx.x >= RANKS || threadIdx.x == task.rank || meet(task, threadIdx.x, number);
+template <int RANKS> __device__ bool barrier(const Meeting<RANKS>& meeting, uint32 number) {
+  bool met = threadIdx.x >= RANKS || threadIdx.x == meeting.rank || meet(meeting, threadIdx.x, number);
   return __syncthreads_and(met);
 }
 
@@ -94,8 +80,8 @@ template <class T, int N> struct alignas(N * sizeof(T)) Pack { T lanes[N]; };
 
 // Reduces the inputs in rank order, in packs of N elements, and writes each result to every output. One thread
 // reads and writes each position, so an output may be its input. A single input is copied bit for bit.
-template <class T, class Op, int INPUTS, int N, int UNROLL, int RANKS>
-__device__ void sweep(const Task<RANKS>& task, uint64 begin, uint64 end) {
+template <class T, class Op, int INPUTS, int N, int UNROLL, int WIDTH>
+__device__ void sweep(const Task<WIDTH>& task, uint64 begin, uint64 end) {
   using P = Pack<T, N>;
   const uint64 packs = (end - begin) / N;
   const uint64 stride = task.workers * gridDim.x * THREADS;
@@ -124,8 +110,8 @@ __device__ void sweep(const Task<RANKS>& task, uint64 begin, uint64 end) {
       }
     }
 #pragma unroll
-    for (int r = 0; r < RANKS; r++) {
-      if (INPUTS == 1 && task.outputs[r] == nullptr) continue;
+    for (int r = 0; r < WIDTH; r++) {
+      if (task.outputs[r] == nullptr) continue;
       P* output = reinterpret_cast<P*>(static_cast<T*>(task.outputs[r]) + begin);
 #pragma unroll
       for (int u = 0; u < UNROLL; u++) {
@@ -136,23 +122,31 @@ __device__ void sweep(const Task<RANKS>& task, uint64 begin, uint64 end) {
 }
 
 // The launch bounds keep a block within half of a multiprocessor, and the host launches at most one for each.
-template <class T, class Op, int INPUTS, int RANKS>
-__global__ void __launch_bounds__(THREADS, 2) direct(const __grid_constant__ Task<RANKS> task) {
-  uint32* epoch = &task.signals[task.rank]->epoch[blockIdx.x];
+template <class T, class Op, int INPUTS, int WIDTH, int RANKS>
+__global__ void __launch_bounds__(THREADS, 2)
+    direct(const __grid_constant__ Meeting<RANKS> meeting, const __grid_constant__ Work<WIDTH, RANKS> work) {
+  uint32* epoch = &meeting.signals[meeting.rank]->epoch[blockIdx.x];
   const uint32 passed = *epoch;
-  if (!barrier(task, passed + 1)) return;
+  // A stream's waits are released when a collective is given up, and the peers' buffers are then not to be touched.
+  const bool met = meeting.waits ? barrier(meeting, passed + 1)
+                                 : __syncthreads_and(threadIdx.x > 0 || !load_relaxed(&meeting.status->abort));
+  if (!met) return;
 
-  if (task.worker < task.workers) {
+#pragma unroll 1
+  for (int t = 0; t < RANKS / WIDTH; t++) {
+    const Task<WIDTH>& task = work.tasks[t];
+    if (task.worker == task.workers) continue;
     // Four loads in flight for each thread fill the memory system.
     constexpr int UNROLL = INPUTS >= 4 ? 1 : 4 / INPUTS;
     sweep<T, Op, INPUTS, 16 / sizeof(T), UNROLL>(task, task.head, task.tail);
     sweep<T, Op, INPUTS, 1, UNROLL>(task, 0, task.head);
     sweep<T, Op, INPUTS, 1, 1>(task, task.tail, task.count);
   }
+  if (!meeting.waits) return;
 
   // The block's writes come before its signal.
   __syncthreads();
-  if (barrier(task, passed + 2) && threadIdx.x == 0) *epoch = passed + 2;
+  if (barrier(meeting, passed + 2) && threadIdx.x == 0) *epoch = passed + 2;
 }
 
 }  // namespace bunccl

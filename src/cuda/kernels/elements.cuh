@@ -1,5 +1,6 @@
 // Element types and operators, with the same results as the host's kernels. No toolkit header is needed.
 #pragma once
+#include "ptx.cuh"
 
 namespace bunccl {
 
@@ -19,24 +20,12 @@ struct bfloat16 { uint16 bits; };
 // widen gives the type that an element is accumulated in, and narrow stores it back.
 template <class T> __device__ T widen(T x) { return x; }
 
-// The assembly keeps the compiler from taking the arithmetic back to 8 bits, where CUDA 13.0 loses a sign
-// extension and gives a wrong average.
-#define BUNCCL_WIDEN(T, type)                                   \
-  __device__ inline int32 widen(T x) {                          \
-    int32 wide;                                                 \
-    asm("cvt.s32." type " %0, %1;" : "=r"(wide) : "r"(int32(x))); \
-    return wide;                                                \
-  }
-BUNCCL_WIDEN(int8, "s8")
-BUNCCL_WIDEN(uint8, "u8")
-BUNCCL_WIDEN(int16, "s16")
-BUNCCL_WIDEN(uint16, "u16")
+__device__ inline int32 widen(int8 x) { return extend(x); }
+__device__ inline int32 widen(uint8 x) { return extend(x); }
+__device__ inline int32 widen(int16 x) { return extend(x); }
+__device__ inline int32 widen(uint16 x) { return extend(x); }
 
-__device__ inline float widen(float16 x) {
-  float wide;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
-  return wide;
-}
+__device__ inline float widen(float16 x) { return from_half(x.bits); }
 
 __device__ inline float widen(bfloat16 x) { return __uint_as_float(uint32(x.bits) << 16); }
 
@@ -47,10 +36,7 @@ __device__ inline void narrow(float x, float& to) { to = x != x ? __uint_as_floa
 
 __device__ inline void narrow(double x, double& to) { to = x != x ? __longlong_as_double(0x7ff8000000000000) : x; }
 
-__device__ inline void narrow(float x, float16& to) {
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.bits) : "f"(x));
-  if (x != x) to.bits = 0x7e00;
-}
+__device__ inline void narrow(float x, float16& to) { to.bits = x != x ? 0x7e00 : to_half(x); }
 
 __device__ inline void narrow(float x, bfloat16& to) {
   uint32 bits = __float_as_uint(x);

@@ -1,18 +1,15 @@
-import type { BuncclError } from "../../core/error";
-import { LIMITS } from "../../cuda/builtin";
+import { type BuncclError, usageError } from "../../core/error";
 import type { Device } from "../../cuda/device";
 import type { PinnedArray } from "../../cuda/pinned";
 import type { Stream } from "../../cuda/stream";
 import type { Supervisor } from "../../cuda/wait";
 import { timeoutError } from "../../job/failure";
-
-// The words of `Status` in direct.cu.
-const [ABORT, LATE] = [0, 1];
+import { STATUS } from "./kernels";
 
 /** The kernels' own deadline names the late rank, so the host's comes a little after it. */
 const HOST_SLACK_MS = 500;
 
-/** The words through which the host and the waiting kernels tell each other to give up. */
+/** The words through which the host and the waiting kernels of one process tell each other to give up. */
 export class KernelStatus implements Supervisor {
   closed = false;
   readonly #memory: PinnedArray<"uint32">;
@@ -22,7 +19,7 @@ export class KernelStatus implements Supervisor {
   #failure: BuncclError | undefined;
 
   constructor(devices: readonly Device[], timeout: number) {
-    this.#memory = devices[0]!.allocPinned("uint32", LATE + LIMITS.MAX_RANKS);
+    this.#memory = devices[0]!.allocPinned("uint32", STATUS.words);
     this.#timeout = timeout;
     this.#streams = devices.map((device) => device.stream);
   }
@@ -33,13 +30,19 @@ export class KernelStatus implements Supervisor {
 
   watch(rank: number, stream: Stream): void {
     this.#streams[rank] = stream;
-    stream.supervisors.add(this);
+    stream.supervise(this);
+  }
+
+  /** For a graph's launch. */
+  checkOpen(): void {
+    if (this.closed) throw usageError("The DeviceGroup that this graph was captured from has been closed.");
+    this.check(0);
   }
 
   check(waited: number): void {
     const words = this.#memory.array;
-    if (!this.#failure && words[ABORT] !== 0) {
-      this.#timedOut((rank) => words[LATE + rank] !== 0);
+    if (!this.#failure && words[STATUS.abort] !== 0) {
+      this.#timedOut((rank) => words[STATUS.late + rank] !== 0);
     } else if (!this.#failure && waited > this.#timeout + HOST_SLACK_MS) {
       this.#timedOut((rank) => !this.#streams[rank]!.closed && !this.#streams[rank]!.idle);
     }
@@ -49,7 +52,7 @@ export class KernelStatus implements Supervisor {
   /** Releases every waiting kernel. From now on, calls and waits throw `reason`. */
   abort(reason: BuncclError): void {
     this.#failure ??= reason;
-    Atomics.store(this.#memory.array, ABORT, 1);
+    Atomics.store(this.#memory.array, STATUS.abort, 1);
   }
 
   /** Waits for the kernels, and throws a failure that nobody has seen yet. */
@@ -57,6 +60,7 @@ export class KernelStatus implements Supervisor {
     const wasKnown = this.#failure !== undefined;
     for (const stream of this.#streams) stream.drain();
     this.closed = true;
+    this.#memory.close();
     if (this.#failure && !wasKnown) throw this.#failure;
   }
 

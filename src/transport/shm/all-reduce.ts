@@ -1,15 +1,15 @@
+import type { Buffers } from "../../core/bind";
 import type { Call } from "../../core/call";
 import type { Operation } from "../../core/operation";
-import { KiB, MiB } from "../../core/size";
+import { clip, KiB, MiB } from "../../core/size";
 import type { Reducer } from "../../host/kernels";
-import { clip, LINE, type ShmContext, shareOf } from "./common";
-import type { HostBuffers } from "./windows";
+import { LINE, type ShmContext, shareOf } from "./common";
 
 /** One step: every rank posts its whole input, and every rank reduces them all. */
 export class WholeAllReduce implements Operation {
   readonly #shm: ShmContext;
   #reduce!: Reducer;
-  #buffers!: HostBuffers;
+  #buffers!: Buffers;
   #bytes = 0;
   #posted = false;
 
@@ -17,7 +17,7 @@ export class WholeAllReduce implements Operation {
     this.#shm = shm;
   }
 
-  start(call: Call, buffers: HostBuffers): this {
+  start(call: Call, buffers: Buffers): this {
     this.#reduce = this.#shm.kernels.reducer(call.type, call.op);
     this.#buffers = buffers;
     this.#bytes = call.bytes;
@@ -78,6 +78,8 @@ const [OFFER, CHOOSE, STAGED, DONE] = [0, 1, 2, 3];
  * core that has just fetched it, which halves the traffic between them.
  *
  * If all ranks pass `comm.alloc` arrays, each reduces its share straight from all inputs to all outputs.
+ *
+ * With more than two ranks it also serves `reduce`, where only the root collects.
  */
 export class SlicedAllReduce implements Operation {
   readonly #shm: ShmContext;
@@ -85,8 +87,9 @@ export class SlicedAllReduce implements Operation {
   readonly #fullSlice: number;
   readonly #stride: number;
   readonly #isPair: boolean;
+  #call!: Call;
   #reduce!: Reducer;
-  #buffers!: HostBuffers;
+  #buffers!: Buffers;
   #bytes = 0;
   #slice = 0;
   #rounds = 0;
@@ -103,8 +106,9 @@ export class SlicedAllReduce implements Operation {
     this.#isPair = shm.board.size === 2;
   }
 
-  start(call: Call, buffers: HostBuffers): this {
+  start(call: Call, buffers: Buffers): this {
     const { size } = this.#shm.board;
+    this.#call = call;
     this.#reduce = this.#shm.kernels.reducer(call.type, call.op);
     this.#buffers = buffers;
     this.#bytes = call.bytes;
@@ -119,7 +123,7 @@ export class SlicedAllReduce implements Operation {
     const { board, windows } = this.#shm;
     if (this.#phase === OFFER) {
       if (!board.hasRoom()) return false;
-      if (!windows.offer(this.#buffers, this.#bytes)) this.#stage(this.#round++);
+      if (!windows.offer(this.#buffers)) this.#stage(this.#round++);
       board.post();
       this.#phase = CHOOSE;
     }
@@ -165,13 +169,14 @@ export class SlicedAllReduce implements Operation {
     for (let r = 0; r < size; r++) {
       table[r] = r === rank ? this.#buffers.inputAddress + offset : this.#stagedAt(r, round, rank);
     }
-    table[size] = this.#buffers.outputAddress + offset;
-    table[size + 1] = this.#resultAt(round, rank);
-    this.#reduce(table, size, 2, this.#sizeAt(offset));
+    table[size] = this.#resultAt(round, rank);
+    table[size + 1] = this.#buffers.outputAddress + offset;
+    this.#reduce(table, size, this.#call.receives(rank) ? 2 : 1, this.#sizeAt(offset));
   }
 
   #collect(round: number): void {
     const { board, kernels } = this.#shm;
+    if (!this.#call.receives(board.rank)) return;
     // Each rank starts with a different owner, so that they do not all ask one core at once.
     for (let i = 1; i < board.size; i++) {
       const owner = (board.rank + i) % board.size;
@@ -199,11 +204,13 @@ export class SlicedAllReduce implements Operation {
     const { rank, size } = board;
     const share = shareOf(this.#bytes, size);
     const offset = rank * share;
+    let outputs = 0;
     for (let r = 0; r < size; r++) {
       table[r] = (r === rank ? this.#buffers.inputAddress : windows.inputOf(r)) + offset;
-      table[size + r] = (r === rank ? this.#buffers.outputAddress : windows.outputOf(r)) + offset;
+      if (!this.#call.receives(r)) continue;
+      table[size + outputs++] = (r === rank ? this.#buffers.outputAddress : windows.outputOf(r)) + offset;
     }
-    this.#reduce(table, size, size, clip(offset, share, this.#bytes));
+    this.#reduce(table, size, outputs, clip(offset, share, this.#bytes));
   }
 
   /** Where in the message the slice of a round is that `owner` reduces. */

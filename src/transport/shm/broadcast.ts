@@ -1,13 +1,14 @@
+import type { Buffers } from "../../core/bind";
 import type { Call } from "../../core/call";
 import type { Operation } from "../../core/operation";
+import { clip } from "../../core/size";
 import { NOTE_BYTES } from "../../job/board";
-import { clip, PAYLOAD_BYTES, type ShmContext, SMALL_BYTES, shareOf } from "./common";
-import type { HostBuffers } from "./windows";
+import { PAYLOAD_BYTES, type ShmContext, SMALL_BYTES, shareOf } from "./common";
 
 /** One step, which carries the root's whole input. The root does not wait for it to arrive. */
 export class WholeBroadcast implements Operation {
   readonly #shm: ShmContext;
-  #buffers!: HostBuffers;
+  #buffers!: Buffers;
   #root = 0;
   #bytes = 0;
   /** Where the data will be, once this rank has posted. */
@@ -17,7 +18,7 @@ export class WholeBroadcast implements Operation {
     this.#shm = shm;
   }
 
-  start(call: Call, buffers: HostBuffers): this {
+  start(call: Call, buffers: Buffers): this {
     this.#buffers = buffers;
     this.#root = call.root;
     this.#bytes = call.bytes;
@@ -60,7 +61,7 @@ const PIECES = 4;
  */
 export class PipelinedBroadcast implements Operation {
   readonly #shm: ShmContext;
-  #buffers!: HostBuffers;
+  #buffers!: Buffers;
   #root = 0;
   #bytes = 0;
   #piece = 0;
@@ -74,7 +75,7 @@ export class PipelinedBroadcast implements Operation {
     this.#shm = shm;
   }
 
-  start(call: Call, buffers: HostBuffers): this {
+  start(call: Call, buffers: Buffers): this {
     this.#buffers = buffers;
     this.#root = call.root;
     this.#bytes = call.bytes;
@@ -92,7 +93,7 @@ export class PipelinedBroadcast implements Operation {
       if (this.#phase === SEND) {
         if (!board.hasRoom()) return false;
         this.#box = board.box(this.#root, PAYLOAD_BYTES);
-        const offered = this.#offering && windows.offer(this.#buffers, this.#bytes);
+        const offered = this.#offering && windows.offer(this.#buffers);
         if (isRoot && !offered) {
           this.#offering = false;
           if (this.#send()) return true;

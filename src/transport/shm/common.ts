@@ -41,8 +41,3 @@ export class ShmContext {
 export function shareOf(bytes: number, parts: number): number {
   return Math.ceil(bytes / (parts * LINE)) * LINE;
 }
-
-/** How much of a piece of `size` that starts at `offset` lies within `bytes`. */
-export function clip(offset: number, size: number, bytes: number): number {
-  return Math.max(0, Math.min(size, bytes - offset));
-}

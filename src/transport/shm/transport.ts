@@ -1,74 +1,71 @@
+import type { Buffers } from "../../core/bind";
 import { type Call, COLLECTIVE } from "../../core/call";
 import type { TypedArray } from "../../core/element";
-import type { Operation } from "../../core/operation";
+import { FINISHED, type Operation, type Steps } from "../../core/operation";
 import { KiB, newArray } from "../../core/size";
-import type { Segment } from "../../host/segment";
-import { Board } from "../../job/board";
+import type { Board } from "../../job/board";
+import type { Control } from "../../job/control";
 import { shareSegment } from "../../job/share";
-import { FINISHED, type Transport } from "../transport";
-import { SlicedAllReduce, sliceStagingBytes, WholeAllReduce } from "./all-reduce";
+import type { Transport } from "../transport";
+import { SlicedAllReduce, WholeAllReduce } from "./all-reduce";
 import { PipelinedBroadcast, WholeBroadcast } from "./broadcast";
-import { PAYLOAD_BYTES, ShmContext, SMALL_BYTES } from "./common";
-import type { HostBuffers } from "./windows";
+import { ShmContext, SMALL_BYTES } from "./common";
+import { Exchange } from "./exchange";
+import type { Layout } from "./layout";
 
-const BOARD_BYTES = Board.partBytes(PAYLOAD_BYTES);
 /** Reading every peer's whole input saves a step, which pays until it adds up to this much. */
 const WHOLE_READ_BYTES = 8 * KiB;
 
-/** Host arrays between the processes of one machine. */
-export class ShmTransport implements Transport<HostBuffers> {
+/** Host arrays between the processes of one machine. Its steps carry the call, so it needs no other agreement. */
+export class ShmTransport implements Transport<Buffers> {
   readonly name = "shm";
-  readonly board: Board;
-  readonly #segment: Segment;
-  readonly #shm: ShmContext;
+  readonly context: ShmContext;
+  readonly #board: Board;
   readonly #whole: WholeAllReduce;
   readonly #sliced: SlicedAllReduce;
   readonly #wholeBroadcast: WholeBroadcast;
   readonly #pipelined: PipelinedBroadcast;
+  readonly #exchange: Exchange;
 
-  /** The shared memory that each rank needs, whatever the size of its messages. */
-  static partBytes(size: number): number {
-    return BOARD_BYTES + sliceStagingBytes(size);
-  }
-
-  /** Takes over the segment. Steps are numbered on from `lastStep`. */
-  constructor(segment: Segment, rank: number, lastStep = 0) {
-    this.#segment = segment;
-    this.board = new Board(segment, rank, PAYLOAD_BYTES, lastStep);
-    this.#shm = new ShmContext(this.board);
-    this.#whole = new WholeAllReduce(this.#shm);
-    this.#sliced = new SlicedAllReduce(
-      this.#shm,
-      segment.parts.map((part) => part + BOARD_BYTES),
+  constructor(board: Board, layout: Layout) {
+    const staging = Float64Array.from({ length: board.size }, (_, rank) =>
+      board.commons.addressIn(rank, layout.slices),
     );
-    this.#wholeBroadcast = new WholeBroadcast(this.#shm);
-    this.#pipelined = new PipelinedBroadcast(this.#shm);
+    this.#board = board;
+    this.context = new ShmContext(board);
+    this.#whole = new WholeAllReduce(this.context);
+    this.#sliced = new SlicedAllReduce(this.context, staging);
+    this.#wholeBroadcast = new WholeBroadcast(this.context);
+    this.#pipelined = new PipelinedBroadcast(this.context);
+    this.#exchange = new Exchange(this.context);
   }
 
-  start(call: Call, buffers: HostBuffers): Operation {
-    if (this.board.size === 1) {
-      const { inputAddress, outputAddress } = buffers;
-      if (outputAddress !== inputAddress) this.#shm.memcpy(outputAddress, inputAddress, call.bytes);
+  start(call: Call, buffers: Buffers): Operation {
+    const { size } = this.#board;
+    const { bytes, collective } = call;
+    if (size === 1) {
+      if (buffers.outputAddress !== buffers.inputAddress)
+        this.context.memcpy(buffers.outputAddress, buffers.inputAddress, bytes);
       return FINISHED;
     }
-    if (call.collective === COLLECTIVE.broadcast) {
-      return call.bytes <= SMALL_BYTES
-        ? this.#wholeBroadcast.start(call, buffers)
-        : this.#pipelined.start(call, buffers);
+    if (collective === COLLECTIVE.broadcast) {
+      return bytes <= SMALL_BYTES ? this.#wholeBroadcast.start(call, buffers) : this.#pipelined.start(call, buffers);
     }
-    const isSmall = call.bytes <= SMALL_BYTES && call.bytes * (this.board.size - 1) <= WHOLE_READ_BYTES;
-    return isSmall ? this.#whole.start(call, buffers) : this.#sliced.start(call, buffers);
+    const isSmall = bytes * (size - 1) <= WHOLE_READ_BYTES;
+    if (collective === COLLECTIVE.allReduce)
+      return isSmall ? this.#whole.start(call, buffers) : this.#sliced.start(call, buffers);
+    // With more than a few senders, a root that combined everything by itself would hold them all up.
+    if (collective === COLLECTIVE.reduce && size > 3 && bytes > SMALL_BYTES) return this.#sliced.start(call, buffers);
+    return this.#exchange.start(call, buffers);
   }
 
-  /** Makes an array on every rank that the others can reach. */
-  *alloc({ type, count, bytes }: Call): Generator<void, TypedArray> {
-    const segment = yield* shareSegment(this.board, bytes, "comm.alloc");
-    if (bytes > 0) return this.#shm.windows.adopt(segment, type, count);
+  /** Makes an array on every rank, which the others on its machine can reach. */
+  *alloc(control: Control, { type, count, bytes }: Call): Steps<TypedArray> {
+    const segment = (yield* shareSegment(control, control.members.locals, bytes, "comm.alloc"))!;
+    if (bytes > 0) return this.context.windows.adopt(segment, type, count);
     segment.unmap();
     return newArray(type.name, 0);
   }
 
-  close(): void {
-    this.#segment.unmap();
-  }
+  close(): void {}
 }

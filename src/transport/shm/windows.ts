@@ -1,15 +1,9 @@
+import type { Buffers, Sized } from "../../core/bind";
 import type { ElementType, TypedArray } from "../../core/element";
+import { MiB } from "../../core/size";
 import { collectedViewOf } from "../../host/memory";
 import type { Segment } from "../../host/segment";
 import type { Board } from "../../job/board";
-
-/** One rank's arguments to a host collective. The arrays keep the addresses alive. */
-export class HostBuffers {
-  input: TypedArray | undefined;
-  output: TypedArray | undefined;
-  inputAddress = 0;
-  outputAddress = 0;
-}
 
 interface Window {
   /** The same on every rank, from 1 up. */
@@ -19,6 +13,9 @@ interface Window {
 
 /** An ordinary array up to this size can move when its `buffer` is first read, so that is left unread. */
 const MOVABLE_BYTES = 8000;
+
+/** A direct copy or reduction cannot be interrupted, so an asynchronous call takes that path only up to here. */
+const UNINTERRUPTED_BYTES = 64 * MiB;
 
 const [INPUT_ID, INPUT_OFFSET, OUTPUT_ID, OUTPUT_OFFSET] = [0, 1, 2, 3];
 
@@ -47,11 +44,17 @@ export class Windows {
     return new type.Array(buffer);
   }
 
-  /** Notes on the next step where this rank's buffers are, and returns whether both are windows worth using. */
-  offer({ input, output, inputAddress, outputAddress }: HostBuffers, bytes: number): boolean {
+  /**
+   * Notes on the next step where this rank's buffers are, and returns whether they are windows worth using. Unless
+   * peers write to outputs, only the input counts.
+   */
+  offer(buffers: Buffers, withOutput = true): boolean {
     const board = this.#board;
-    this.#input = this.#made === 0 || bytes <= MOVABLE_BYTES ? undefined : this.#byBuffer.get(input!.buffer);
-    this.#output = this.#input && (output === input ? this.#input : this.#byBuffer.get(output!.buffer));
+    const { input, inputAddress } = buffers;
+    const output = withOutput ? buffers.output : input;
+    const outputAddress = withOutput ? buffers.outputAddress : inputAddress;
+    this.#input = this.#made === 0 ? undefined : this.#windowOf(input);
+    this.#output = this.#input && (output === input ? this.#input : this.#windowOf(output));
     if (!this.#input || !this.#output) {
       board.setNote(INPUT_ID, 0);
       return false;
@@ -92,5 +95,11 @@ export class Windows {
 
   outputOf(peer: number): number {
     return this.#output!.parts[peer]! + this.#board.note(peer, OUTPUT_OFFSET);
+  }
+
+  #windowOf(array: Sized | undefined): Window | undefined {
+    if (array === undefined || array.byteLength <= MOVABLE_BYTES) return undefined;
+    if (this.#board.commons.isPaced && array.byteLength > UNINTERRUPTED_BYTES) return undefined;
+    return this.#byBuffer.get((array as TypedArray).buffer);
   }
 }

@@ -1,0 +1,159 @@
+import { existsSync, readFileSync, readlinkSync } from "node:fs";
+import { basename, dirname, join } from "node:path";
+import { exportEnvironment } from "./libc";
+import { Library } from "./library";
+import { rootOf } from "./search";
+import { fn } from "./signature";
+
+const FILES = {
+  openmpi: ["libmpi.so.40"],
+  // Debian renames it, so that both can be installed.
+  mpich: ["libmpi.so.12", "libmpich.so.12"],
+  standard: ["libmpi_abi.so.1", "libmpi_abi.so.0"],
+} as const;
+
+/** How a library spells its handles and constants. */
+export type MpiAbi = keyof typeof FILES;
+
+/** The programs that start ranks on a machine. */
+const LAUNCHERS = /^(prterun|prted|orterun|orted|hydra_pmi_proxy)$/;
+
+/** The family of MPI that can talk to whatever started this process, if any can. */
+export function launchedFor(): "openmpi" | "mpich" | undefined {
+  if (process.env.OMPI_COMM_WORLD_SIZE) return "openmpi";
+  if (process.env.PMI_SIZE) return "mpich";
+  return process.env.PMIX_RANK ? "openmpi" : undefined;
+}
+
+/** The installation that the launcher came from. Two versions of one MPI have the same file name. */
+function launcherRoot(): string | undefined {
+  try {
+    for (let pid = process.ppid; pid > 1; ) {
+      const program = readlinkSync(`/proc/${pid}/exe`);
+      if (LAUNCHERS.test(basename(program))) return dirname(dirname(program));
+      pid = Number(/^PPid:\s*(\d+)/m.exec(readFileSync(`/proc/${pid}/status`, "utf8"))![1]);
+    }
+  } catch {
+    // An ancestor that belongs to another user is no launcher of ours.
+  }
+  return undefined;
+}
+
+function* search(): Generator<string> {
+  const family = launchedFor();
+  const every = Object.values(FILES).flat();
+  const matching = family ? [...FILES[family], ...FILES.standard] : every;
+  const folders = ["lib", "lib64", `lib/${process.arch === "arm64" ? "aarch64" : "x86_64"}-linux-gnu`];
+  const under = (root: string, names: Iterable<string>): string[] =>
+    [...names].flatMap((name) => folders.map((folder) => join(root, folder, name)));
+
+  if (process.env.MPI_HOME) return yield* under(process.env.MPI_HOME, new Set([...matching, ...every]));
+  const root = launcherRoot();
+  if (root) yield* under(root, matching);
+  yield* matching;
+  const onPath = rootOf("mpirun");
+  if (onPath) yield* under(onPath, matching).filter((file) => existsSync(file));
+}
+
+/** A buffer that is sent, and one that is received into, each with its count and type. */
+const SENT = ["const void*", "int", "MPI_Datatype"] as const;
+const RECEIVED = ["void*", "int", "MPI_Datatype"] as const;
+const REDUCED = ["const void*", ...RECEIVED, "MPI_Op"] as const;
+const PEER_AND_TAG = ["int", "int"] as const;
+const STARTED = ["MPI_Comm", "MPI_Request*"] as const;
+
+export const libmpi = new Library({
+  name: "MPI",
+  places: { override: "BUNCCL_LIBMPI", names: [], search },
+  advice: "Install Open MPI or MPICH (the one whose launcher you use), set MPI_HOME to its root",
+  // Open MPI's plugins expect to find it there.
+  global: true,
+  beforeLoad: () => {
+    // UCX would take over the signals that Bun's JIT and WebAssembly need.
+    process.env.UCX_ERROR_SIGNALS ??= "";
+    process.env.UCX_DEBUG_SIGNO ??= "0";
+    for (const prefix of ["OMPI_", "MPICH_", "MPIR_", "UCX_", "FI_", "CUDA_"]) exportEnvironment(prefix);
+  },
+  functions: {
+    MPI_Init_thread: fn("int", "int*", "char***", "int", "int*"),
+    MPI_Initialized: fn("int", "int*"),
+    MPI_Finalized: fn("int", "int*"),
+    MPI_Finalize: fn("int"),
+    MPI_Abort: fn("int", "MPI_Comm", "int"),
+    MPI_Get_library_version: fn("int", "char*", "int*"),
+    MPI_Error_string: fn("int", "int", "char*", "int*"),
+    /** From MPI 5. */
+    MPI_Abi_get_version: fn("int", "int*", "int*"),
+    /** An extension, in both families. */
+    MPIX_Query_cuda_support: fn("int"),
+
+    MPI_Comm_rank: fn("int", "MPI_Comm", "int*"),
+    MPI_Comm_size: fn("int", "MPI_Comm", "int*"),
+    MPI_Comm_split: fn("int", "MPI_Comm", "int", "int", "MPI_Comm*"),
+    MPI_Comm_free: fn("int", "MPI_Comm*"),
+    MPI_Comm_set_errhandler: fn("int", "MPI_Comm", "MPI_Errhandler"),
+
+    MPI_Barrier: fn("int", "MPI_Comm"),
+    MPI_Allreduce: fn("int", ...REDUCED, "MPI_Comm"),
+    MPI_Recv: fn("int", ...RECEIVED, ...PEER_AND_TAG, "MPI_Comm", "MPI_Status*"),
+
+    MPI_Iallreduce: fn("int", ...REDUCED, ...STARTED),
+    MPI_Ireduce: fn("int", ...REDUCED, "int", ...STARTED),
+    MPI_Ibcast: fn("int", ...RECEIVED, "int", ...STARTED),
+    MPI_Iallgather: fn("int", ...SENT, ...RECEIVED, ...STARTED),
+    MPI_Isend: fn("int", ...SENT, ...PEER_AND_TAG, ...STARTED),
+    MPI_Irecv: fn("int", ...RECEIVED, ...PEER_AND_TAG, ...STARTED),
+    MPI_Iprobe: fn("int", ...PEER_AND_TAG, "MPI_Comm", "int*", "MPI_Status*"),
+    MPI_Test: fn("int", "MPI_Request*", "int*", "MPI_Status*"),
+    MPI_Cancel: fn("int", "MPI_Request*"),
+    MPI_Get_count: fn("int", "const MPI_Status*", "MPI_Datatype", "int*"),
+  },
+});
+
+/** Each constant in Open MPI, where a handle is the address of a symbol, in MPICH, and in the standard ABI. */
+const CONSTANTS = {
+  MPI_COMM_WORLD: ["ompi_mpi_comm_world", 0x44000000, 0x101],
+  MPI_COMM_SELF: ["ompi_mpi_comm_self", 0x44000001, 0x102],
+  MPI_ERRORS_RETURN: ["ompi_mpi_errors_return", 0x54000001, 0x143],
+
+  MPI_BYTE: ["ompi_mpi_byte", 0x4c00010d, 0x247],
+  MPI_INT32_T: ["ompi_mpi_int32_t", 0x4c000439, 0x250],
+  MPI_INT64_T: ["ompi_mpi_int64_t", 0x4c00083a, 0x258],
+  MPI_FLOAT: ["ompi_mpi_float", 0x4c00040a, 0x210],
+  MPI_DOUBLE: ["ompi_mpi_double", 0x4c00080b, 0x214],
+
+  MPI_SUM: ["ompi_mpi_op_sum", 0x58000003, 0x21],
+  MPI_PROD: ["ompi_mpi_op_prod", 0x58000004, 0x24],
+  MPI_MIN: ["ompi_mpi_op_min", 0x58000002, 0x22],
+  MPI_MAX: ["ompi_mpi_op_max", 0x58000001, 0x23],
+
+  MPI_IN_PLACE: [1, -1, 1],
+  MPI_ANY_SOURCE: [-1, -2, -1],
+  MPI_UNDEFINED: [-32766, -32766, -32766],
+  MPI_THREAD_SERIALIZED: [2, 2, 2048],
+  /** The offset of this field in an `MPI_Status`. */
+  MPI_SOURCE: [0, 8, 0],
+} as const;
+
+export type MpiConstants = Readonly<Record<keyof typeof CONSTANTS, number>>;
+
+/** Enough room for each, in every ABI. */
+export const MPI_ROOM = { MPI_Status: 32, MPI_MAX_ERROR_STRING: 512, MPI_MAX_LIBRARY_VERSION_STRING: 8192 } as const;
+
+/** Tells the loaded library's ABI. MPICH 5's own has the standard's version call too, and answers it with -1. */
+export function mpiAbi(): MpiAbi {
+  const [major, minor] = [new Int32Array(1), new Int32Array(1)];
+  if (libmpi.has("MPI_Abi_get_version")) libmpi.raw.MPI_Abi_get_version(major, minor);
+  if (major[0]! > 0) return "standard";
+  return libmpi.has(CONSTANTS.MPI_COMM_WORLD[0]) ? "openmpi" : "mpich";
+}
+
+/** The constants of the loaded library. */
+export function mpiConstants(): MpiConstants {
+  const column = Object.keys(FILES).indexOf(mpiAbi());
+  const entries = Object.entries(CONSTANTS).map(([name, values]) => {
+    const value = values[column]!;
+    return [name, typeof value === "string" ? libmpi.addressOf(value) : value];
+  });
+  return Object.fromEntries(entries);
+}

@@ -1,0 +1,108 @@
+import { COLLECTIVE } from "../core/call";
+import type { Engine } from "./engine";
+import type { Options, Request } from "./request";
+import type {
+  AllGatherOptions,
+  AllReduceOptions,
+  AllToAllOptions,
+  AnyBuffer,
+  BroadcastOptions,
+  CallOptions,
+  GatherOptions,
+  ReduceOptions,
+  ReduceScatterOptions,
+} from "./types";
+
+/**
+ * A communicator's calls as promises, which resolve once the work has finished, on the GPU too. Leave the buffers
+ * alone until then; the call keeps them alive.
+ *
+ * Collectives run in the order made, blocking or not. Transfers keep their order only to or from each peer, and all
+ * progress together. They move whenever the event loop runs, or this rank is in any blocking call.
+ */
+export class AsyncCalls {
+  readonly #engine: Engine;
+
+  /** @internal */
+  constructor(engine: Engine) {
+    this.#engine = engine;
+  }
+
+  allReduce(x: AnyBuffer, options?: AllReduceOptions): Promise<void> {
+    return this.#whole(COLLECTIVE.allReduce, x, options);
+  }
+
+  reduce(x: AnyBuffer, options?: ReduceOptions): Promise<void> {
+    return this.#whole(COLLECTIVE.reduce, x, options);
+  }
+
+  broadcast(x: AnyBuffer, options?: BroadcastOptions): Promise<void> {
+    return this.#whole(COLLECTIVE.broadcast, x, options);
+  }
+
+  allGather(x: AnyBuffer, out: AnyBuffer, options?: AllGatherOptions): Promise<void> {
+    return this.#blocks(COLLECTIVE.allGather, x, out, options);
+  }
+
+  gather(x: AnyBuffer, out?: AnyBuffer | null, options?: GatherOptions): Promise<void> {
+    return this.#blocks(COLLECTIVE.gather, x, out, options);
+  }
+
+  reduceScatter(x: AnyBuffer, out: AnyBuffer, options?: ReduceScatterOptions): Promise<void> {
+    return this.#blocks(COLLECTIVE.reduceScatter, x, out, options);
+  }
+
+  scatter(x: AnyBuffer | null | undefined, out: AnyBuffer, options?: GatherOptions): Promise<void> {
+    return this.#blocks(COLLECTIVE.scatter, x, out, options);
+  }
+
+  async allToAll(x: AnyBuffer, out: AnyBuffer, options?: AllToAllOptions): Promise<void> {
+    const engine = this.#engine;
+    await engine.start(engine.lastingBinder.allToAll(engine.newRequest(), x, out, options));
+  }
+
+  async barrier(): Promise<void> {
+    const request = this.#engine.newRequest();
+    request.call.set(COLLECTIVE.barrier);
+    await this.#engine.start(request);
+  }
+
+  async send(x: AnyBuffer, to: number, options?: CallOptions): Promise<void> {
+    await this.#engine.startTransfers([this.#transfer(true, x, to, options)]);
+  }
+
+  async recv(x: AnyBuffer, from: number, options?: CallOptions): Promise<void> {
+    await this.#engine.startTransfers([this.#transfer(false, x, from, options)]);
+  }
+
+  async sendRecv(x: AnyBuffer, to: number, out: AnyBuffer, from: number, options?: CallOptions): Promise<void> {
+    await this.#engine.startTransfers([
+      this.#transfer(true, x, to, options),
+      this.#transfer(false, out, from, options),
+    ]);
+  }
+
+  /** `calls` makes the communicator's blocking sends and receives, as for `group`. */
+  async group(calls: () => void): Promise<void> {
+    await this.#engine.startTransfers(this.#engine.collect(calls));
+  }
+
+  async #whole(collective: number, x: AnyBuffer, options: Options | undefined): Promise<void> {
+    const engine = this.#engine;
+    await engine.start(engine.lastingBinder.whole(engine.newRequest(), collective, x, options));
+  }
+
+  async #blocks(
+    collective: number,
+    x: AnyBuffer | null | undefined,
+    out: AnyBuffer | null | undefined,
+    options: Options | undefined,
+  ): Promise<void> {
+    const engine = this.#engine;
+    await engine.start(engine.lastingBinder.blocks(engine.newRequest(), collective, x, out, options));
+  }
+
+  #transfer(sends: boolean, x: AnyBuffer, peer: number, options: CallOptions | undefined): Request {
+    return this.#engine.lastingBinder.transfer(this.#engine.newRequest(), sends, x, peer, options);
+  }
+}

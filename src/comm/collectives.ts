@@ -1,0 +1,201 @@
+import { completeCounts, ownCounts } from "../core/bind";
+import { CAPTURED, type Call, COLLECTIVE, UNEVEN } from "../core/call";
+import { BuncclError, usageError } from "../core/error";
+import { complete, type Operation, Procedure, progress, type Steps } from "../core/operation";
+import type { DeviceArray } from "../cuda/array";
+import { sweep } from "../cuda/ipc/sweep";
+import type { Stream } from "../cuda/stream";
+import type { Control } from "../job/control";
+import { survivable } from "../job/failure";
+import { Track } from "../job/track";
+import type { Stall } from "../job/watch";
+import { NcclHandle } from "../nccl/handle";
+import { Agreed } from "../transport/agreed";
+import { IpcJobTransport } from "../transport/ipc/job";
+import { MachinesTransport } from "../transport/machines";
+import { MpiTransport } from "../transport/mpi";
+import { forOneRank, NcclTransport } from "../transport/nccl";
+import type { Route } from "../transport/route";
+import { StagedTransport } from "../transport/staged";
+import type { RankBuffers, Transport } from "../transport/transport";
+import type { Connection } from "./connection";
+import { takeTurn } from "./launch-order";
+import { Request } from "./request";
+
+/** Collective calls that bring their own operation, in the order made. */
+export class Meetings extends Track<Request> {
+  protected readonly control: Control;
+
+  constructor(control: Control) {
+    super(control.watch, control.board.commons);
+    this.control = control;
+  }
+
+  protected start(request: Request): Operation {
+    this.control.begin(request.call);
+    return request.operation ?? this.control.agree();
+  }
+
+  protected get position(): number {
+    return this.control.board.pendingStep + progress.count;
+  }
+
+  protected get stall(): Stall {
+    return this.control;
+  }
+}
+
+/** All of a communicator's collectives, each over the transport that suits its buffers. */
+export class Collectives extends Meetings {
+  readonly #connection: Connection;
+  /** For host arrays, after the ranks have agreed. There is none between machines without MPI. */
+  readonly #hostPath: Transport | undefined;
+  #forHost: Transport | undefined;
+  #forGpu: Transport | undefined;
+  /** What GPU buffers take, once it is known. */
+  #route: Route | undefined;
+  #nccl: Transport | undefined;
+  /** Where host arrays go through NCCL. */
+  #hostStream!: Stream;
+  readonly #owned = new DisposableStack();
+  readonly #streams: Stream[] = [];
+
+  constructor(connection: Connection) {
+    const { control, shm, mpi, speakers } = connection;
+    super(control);
+    this.#connection = connection;
+    if (mpi && connection.prefersMpi) this.#hostPath = new MpiTransport(mpi);
+    else if (mpi)
+      this.#hostPath = new MachinesTransport(
+        control.members,
+        shm,
+        new MpiTransport(mpi),
+        speakers && new MpiTransport(speakers),
+      );
+    else if (!control.members.spansMachines) this.#hostPath = shm;
+    this.#forHost = this.#hostPath === shm ? shm : this.#hostPath && new Agreed(control, this.#hostPath);
+  }
+
+  /** The transports in use for host arrays and for GPU buffers. One that no call has needed yet may be unknown. */
+  get transports(): { host: string | undefined; gpu: string | undefined } {
+    return { host: this.#hostPath?.name ?? (this.#forHost && "nccl"), gpu: this.#route };
+  }
+
+  /** Whether a call on host arrays launches kernels. */
+  get stagesHostArrays(): boolean {
+    return this.#hostPath === undefined;
+  }
+
+  close(): void {
+    this.#owned.dispose();
+  }
+
+  protected override start(request: Request): Operation {
+    const { call } = request;
+    if (call.traits === 0 || request.operation !== undefined) return super.start(request);
+    this.control.begin(call);
+    if (call.marks === 0 && this.#hostPath !== undefined) return this.#forHost!.start(call, request.buffers);
+    const transport = request.isOnGpu ? this.#forGpu : this.#forHost;
+    const isReady = transport !== undefined && !(call.marks & CAPTURED) && !needsCounts(call);
+    return isReady ? this.#startOn(transport, request) : new Procedure(this.#prepareAndRun(request));
+  }
+
+  *#prepareAndRun(request: Request): Steps {
+    const { call, isOnGpu } = request;
+    if (needsCounts(call)) yield* this.#shareCounts(call);
+    if (!(isOnGpu ? this.#forGpu : this.#forHost)) yield* this.#openGpuPath(!isOnGpu);
+    if (call.marks & CAPTURED && (this.#route === "mpi" || this.#route === "staged")) {
+      yield* complete(this.control.agree());
+      throw survivable(
+        usageError(`The ${this.#route} transport works on the host, so it cannot be part of a graph. Use nccl or ipc.`),
+      );
+    }
+    yield* complete(this.#startOn((isOnGpu ? this.#forGpu : this.#forHost)!, request));
+  }
+
+  #startOn(transport: Transport, { call, buffers, isOnGpu }: Request): Operation {
+    if (isOnGpu) {
+      this.#orderOnGpu(buffers);
+    } else if (this.stagesHostArrays) {
+      buffers.stream = this.#hostStream;
+      this.#enter(buffers.stream);
+    }
+    return transport.start(call, buffers);
+  }
+
+  #orderOnGpu({ input, output, stream }: RankBuffers): void {
+    if (stream.capture) this.#addReplayStep(stream);
+    else this.#enter(stream);
+    (input as DeviceArray | undefined)?.order.startOn(stream);
+    (output as DeviceArray | undefined)?.order.startOn(stream);
+  }
+
+  #enter(stream: Stream): void {
+    sweep();
+    this.#streams[0] = stream;
+    takeTurn(this.#streams);
+    this.#connection.gpu.watch(stream);
+  }
+
+  /** A launch is a collective too, so that no rank's kernels wait for a peer that has gone, or launched another graph. */
+  #addReplayStep({ capture }: Stream): void {
+    const replay = new Request(this.control.members.size);
+    replay.call.set(COLLECTIVE.replay, undefined, this.control.calls);
+    capture!.dependOn(this.#connection.gpu, (stream) => {
+      this.control.watch.check();
+      replay.after = lastGpuCollective.request;
+      this.run(replay);
+      this.#enter(stream);
+    });
+  }
+
+  *#shareCounts(call: Call): Steps {
+    const own = ownCounts(call, this.control.members.rank);
+    const all = yield* this.control.gather(new Uint8Array(own.buffer));
+    const disagreement = completeCounts(
+      call,
+      all.map((bytes) => new Float64Array(Uint8Array.from(bytes).buffer)),
+    );
+    if (disagreement) throw new BuncclError("mismatch", disagreement.text, { ranks: disagreement.ranks });
+  }
+
+  *#openGpuPath(forHostArrays: boolean): Steps {
+    const connection = this.#connection;
+    const { control } = this;
+    const { rank } = control.members;
+    const { route, sharesGpus } = connection.routeAmong(
+      yield* control.together(() => connection.gpuFacts(forHostArrays)),
+    );
+    const { gpu } = connection;
+    const own = (transport: Transport): Transport => this.#owned.adopt(transport, () => transport.close());
+    const agreed = (transport: Transport): Transport => new Agreed(control, own(transport));
+
+    if (route === "nccl") this.#nccl ??= own(yield* this.#openNccl());
+    if (forHostArrays) {
+      this.#hostStream = this.#owned.use(gpu.device.createStream());
+      this.#forHost = agreed(new StagedTransport(gpu.device, rank, "gpu", this.#nccl!));
+      return;
+    }
+    if (route === "nccl") this.#forGpu = new Agreed(control, this.#nccl!);
+    else if (route === "ipc") this.#forGpu = own(yield* IpcJobTransport.open(gpu, sharesGpus));
+    else if (route === "mpi") this.#forGpu = agreed(new MpiTransport(connection.mpi!, gpu.device));
+    else this.#forGpu = agreed(new StagedTransport(gpu.device, rank, "pinned", this.#hostPath!));
+    this.#route = route;
+  }
+
+  *#openNccl(): Steps<Transport> {
+    const { rank, size } = this.control.members;
+    const [id] = yield* this.control.together(() => (rank === 0 ? NcclHandle.uniqueId() : undefined));
+    return forOneRank(new NcclTransport([this.#connection.gpu.openNccl({ id: id!, rank, size, blocking: true })]));
+  }
+}
+
+function needsCounts({ marks, collective }: Call): boolean {
+  return (marks & UNEVEN) !== 0 && collective === COLLECTIVE.allToAll;
+}
+
+/**
+ * The last asynchronous collective that will launch kernels, in any communicator. The next waits for it, so that
+ * every rank launches in the order of its calls.
+ */
+export const lastGpuCollective: { request: Request | undefined } = { request: undefined };

@@ -1,0 +1,195 @@
+import { libnccl } from "../../ffi/nccl";
+import { BuncclError, showRanks } from "../core/error";
+import type { Steps } from "../core/operation";
+import { Device } from "../cuda/device";
+import { freeSafely } from "../cuda/release";
+import type { Segment } from "../host/segment";
+import type { Control } from "../job/control";
+import { mismatchError, survivable } from "../job/failure";
+import type { Job } from "../job/job";
+import type { Members } from "../job/members";
+import { filterForNccl, ownInterfaces } from "../job/rendezvous/interfaces";
+import { shareSegment } from "../job/share";
+import { MpiHandle } from "../mpi/handle";
+import { allowSharedGpus } from "../nccl/handle";
+import { GpuRank } from "../transport/gpu-rank";
+import { chooseRoute, factsOf, type GpuFacts, type Route, sharers, type TransportName } from "../transport/route";
+import { PAYLOAD_BYTES } from "../transport/shm/common";
+import { Layout } from "../transport/shm/layout";
+import { ShmTransport } from "../transport/shm/transport";
+import type { SharedDevice } from "./shared-device";
+
+/** What a communicator passes on to those split from it. */
+export interface Settings {
+  readonly transport: TransportName;
+  readonly timeout: number;
+  readonly device: SharedDevice;
+}
+
+/** Which new communicator a rank wants to be in, and where in it. */
+export interface Wish {
+  readonly color: number | null;
+  readonly key: number;
+}
+
+/** What one rank of a communicator owns: its control plane, its shared memory, and its hold on MPI and a GPU. */
+export class Connection {
+  readonly job: Job;
+  readonly settings: Settings;
+  readonly control: Control;
+  readonly layout: Layout;
+  readonly shm: ShmTransport;
+  /** All members, if any data goes through MPI. */
+  readonly mpi: MpiHandle | undefined;
+  /** Each machine's first member, if this rank is one and there are several. */
+  readonly speakers: MpiHandle | undefined;
+  readonly #segment: Segment;
+  #gpu: GpuRank | undefined;
+
+  /** Every rank of `parent` runs it, and those of one colour get one connection. `init` splits the job in this way. */
+  static *open(
+    job: Job,
+    parent: Control,
+    parentMpi: MpiHandle | undefined,
+    settings: Settings,
+    wish: Wish,
+  ): Steps<Connection | null> {
+    const { transport } = settings;
+    const all = yield* parent.together(() => ({ ...wish, transport, context: job.newContext() }));
+    if (all.some((other) => other.transport !== transport)) {
+      throw survivable(
+        mismatchError(
+          parent.calls,
+          new Map(all.map((other, rank) => [rank, `init({ transport: "${other.transport}" })`])),
+        ),
+      );
+    }
+    const ranks = [...all.keys()]
+      .filter((rank) => wish.color !== null && all[rank]!.color === wish.color)
+      .sort((a, b) => all[a]!.key - all[b]!.key);
+    const members =
+      wish.color === null ? undefined : job.membersOf(ranks.map((rank) => parent.members.jobRanks[rank]!));
+
+    let mpi = parentMpi;
+    if (parent === job.control) {
+      checkReach(transport, job);
+      if (usesMpi(transport, job, members!)) {
+        yield* parent.together(() => void MpiHandle.world());
+        mpi = MpiHandle.world();
+      }
+    }
+    const locals = members?.locals.map((rank) => ranks[rank]!) ?? [];
+    const layout = new Layout(Math.max(1, locals.length));
+    const segment = yield* shareSegment(parent, locals, layout.partBytes, "staging");
+    // This blocks, but every rank has just taken the same step.
+    mpi = mpi?.split(members && usesMpi(transport, job, members) ? ranks[0] : undefined, members?.rank ?? 0);
+    if (!members || !segment) return null;
+    const control = job.newControl(members, segment, PAYLOAD_BYTES, all[ranks[0]!]!.context, settings.timeout);
+    return new Connection(job, settings, control, segment, layout, mpi);
+  }
+
+  private constructor(
+    job: Job,
+    settings: Settings,
+    control: Control,
+    segment: Segment,
+    layout: Layout,
+    mpi: MpiHandle | undefined,
+  ) {
+    const { rank, locals, spansMachines } = control.members;
+    this.job = job;
+    this.settings = settings;
+    this.control = control;
+    this.layout = layout;
+    this.shm = new ShmTransport(control.board, layout);
+    this.mpi = mpi;
+    this.speakers =
+      spansMachines && !this.prefersMpi ? mpi?.split(rank === locals[0] ? 0 : undefined, rank) : undefined;
+    this.#segment = segment;
+    settings.device.retain();
+  }
+
+  /** Whether host memory goes through MPI even within a machine. */
+  get prefersMpi(): boolean {
+    return this.mpi !== undefined && (this.settings.transport === "mpi" || this.settings.transport === "staged");
+  }
+
+  get gpu(): GpuRank {
+    this.#gpu ??= new GpuRank(this.settings.device.get(), this.control, this.layout.flags);
+    return this.#gpu;
+  }
+
+  /** This rank's side of choosing a route: for GPU buffers, or for host arrays that have no other way. */
+  gpuFacts(forHostArrays: boolean): GpuFacts {
+    const lack =
+      forHostArrays && (!libnccl.isInstalled() ? "NCCL is not installed" : Device.count() === 0 && "there is no GPU");
+    if (lack) {
+      throw new BuncclError(
+        "unavailable",
+        `Host arrays move between machines through MPI, or else through NCCL, and here ${lack}. Start the job with mpirun, ` +
+          "or install NCCL on machines with GPUs. Barriers, values, and communicators split by machine need neither.",
+      );
+    }
+    if (this.job.members.spansMachines) {
+      const filter = filterForNccl(process.env.NCCL_SOCKET_IFNAME, this.job.provenAddress, ownInterfaces());
+      if (filter) process.env.NCCL_SOCKET_IFNAME = filter;
+    }
+    return factsOf(this.gpu.device, this.control.members.rank, this.settings.transport, this.mpi !== undefined);
+  }
+
+  /** The route between the ranks that these facts came from. All of them get the same, or the same error. */
+  routeAmong(all: readonly GpuFacts[]): { route: Route; sharesGpus: boolean } {
+    const { machines } = this.control.members;
+    const machineByRank = new Map(machines.flatMap((machine, m) => machine.map((rank) => [rank, m])));
+    const machineOf = (rank: number): number => machineByRank.get(rank)!;
+    const isLocal = all.every(({ rank }) => machineOf(rank) === machineOf(all[0]!.rank));
+    try {
+      const route = chooseRoute(all, {
+        wanted: this.settings.transport,
+        machineOf,
+        hasHostPath: isLocal || this.mpi !== undefined,
+      });
+      if (route === "nccl" && sharers(all, ({ rank, ncclHost }) => `${machineOf(rank)} ${ncclHost}`)) allowSharedGpus();
+      return { route, sharesGpus: sharers(all, ({ rank }) => machineOf(rank)) !== undefined };
+    } catch (error) {
+      throw survivable(error as BuncclError);
+    }
+  }
+
+  /** Closing tells the peers that this rank has done all that it started, so its GPU work must have finished first. */
+  leave(): void {
+    this.#gpu?.drain();
+    this.control.leave();
+  }
+
+  close(): void {
+    using stack = new DisposableStack();
+    const unmap = (): number => {
+      this.#segment.unmap();
+      return 0;
+    };
+    stack.defer(() => this.settings.device.release());
+    // Part of it may be pinned until a stuck stream has finished.
+    stack.defer(() => (this.#gpu ? freeSafely("munmap", unmap) : void unmap()));
+    stack.defer(() => this.#gpu?.close());
+    for (const handle of [this.mpi, this.speakers]) stack.defer(() => handle?.free());
+  }
+}
+
+function usesMpi(transport: TransportName, job: Job, members: Members): boolean {
+  return transport === "mpi" || (job.hasMpi && (members.spansMachines || transport === "staged"));
+}
+
+function checkReach(transport: TransportName, { members, hasMpi }: Job): void {
+  if (!members.spansMachines || !(transport === "shm" || transport === "ipc" || (transport === "staged" && !hasMpi)))
+    return;
+  const reach = transport === "staged" ? "needs mpirun to leave a machine" : "works only within one machine";
+  const away = members.machines[1]!;
+  throw survivable(
+    new BuncclError(
+      "unavailable",
+      `The ${transport} transport ${reach}, and rank 0's is not that of ${showRanks(away)}. Leave the transport at auto.`,
+      { ranks: away },
+    ),
+  );
+}

@@ -1,0 +1,223 @@
+import { overlaps, runSynchronously } from "../core/arguments";
+import { usageError } from "../core/error";
+import { atExit } from "../core/exit";
+import { Procedure, type Steps } from "../core/operation";
+import type { DeviceArray } from "../cuda/array";
+import type { Device } from "../cuda/device";
+import { peerLostError } from "../job/failure";
+import { drive } from "../job/track";
+import type { Watch } from "../job/watch";
+import { Collectives, lastGpuCollective } from "./collectives";
+import type { Connection } from "./connection";
+import { Lanes } from "./lanes";
+import { Binder, Request } from "./request";
+
+/** Runs one communicator's requests, blocking or not, and ends them when it closes. */
+export class Engine {
+  readonly connection: Connection;
+  readonly collectives: Collectives;
+  /** For calls that have finished when they return, and for those that may not have. */
+  readonly binder: Binder;
+  readonly lastingBinder: Binder;
+  readonly #lanes: Lanes;
+  readonly #watch: Watch;
+  readonly #cancelExit: () => void;
+  /** The transfers of the group that is open. */
+  #group: Request[] | undefined;
+  #closed = false;
+
+  constructor(connection: Connection) {
+    const { members, watch } = connection.control;
+    this.connection = connection;
+    this.collectives = new Collectives(connection);
+    this.binder = new Binder(members.rank, false, () => this.device);
+    this.lastingBinder = new Binder(members.rank, true, () => this.device);
+    this.#lanes = new Lanes(connection);
+    this.#watch = watch;
+    // To its peers, a rank that ends well without closing has then not died.
+    this.#cancelExit = atExit("communicators", (status) => status === 0 && this.close());
+  }
+
+  get device(): Device {
+    this.#checkOpen();
+    return this.connection.settings.device.get();
+  }
+
+  get isInGroup(): boolean {
+    return this.#group !== undefined;
+  }
+
+  newRequest(): Request {
+    return new Request(this.connection.control.members.size);
+  }
+
+  /** Blocks until a collective has finished or, on the GPU, is on its stream. */
+  run(request: Request): void {
+    if (this.#closed || this.#group !== undefined) this.#refuse();
+    this.#watch.check();
+    if (lastGpuCollective.request !== undefined && this.#launches(request)) request.after = lastGpuCollective.request;
+    this.collectives.run(request);
+    request.clear();
+  }
+
+  /** The same for a collective that moves no arrays. */
+  meet<T>(request: Request, steps: Steps<T>): T {
+    const procedure = new Procedure(steps);
+    request.operation = procedure;
+    this.run(request);
+    return procedure.result;
+  }
+
+  /** Runs a transfer, or adds it to the open group. */
+  transfer(request: Request): void {
+    this.#checkOpen();
+    this.#watch.check();
+    if (this.#group !== undefined) {
+      this.#group.push(request);
+    } else {
+      this.#lanes.run(request);
+      request.clear();
+    }
+  }
+
+  /** The same for a send and a receive. */
+  swap(pair: readonly [Request, Request]): void {
+    checkApart(pair);
+    this.#checkOpen();
+    this.#watch.check();
+    if (this.#group !== undefined) {
+      this.#group.push(...pair);
+    } else {
+      this.#lanes.runTogether(pair);
+      pair[0].clear();
+      pair[1].clear();
+    }
+  }
+
+  /** The transfers that `calls` makes, none of which has started. There are none inside another group. */
+  collect(calls: () => void): Request[] {
+    this.#checkOpen();
+    const outer = this.#group;
+    const requests: Request[] = [];
+    this.#group = requests;
+    try {
+      runSynchronously("group", calls);
+    } finally {
+      this.#group = outer;
+    }
+    outer?.push(...requests);
+    if (outer) return [];
+    checkApart(requests);
+    this.#checkOpen();
+    this.#watch.check();
+    return requests;
+  }
+
+  runTogether(requests: readonly Request[]): void {
+    this.#lanes.runTogether(requests);
+  }
+
+  /** Starts a collective, and resolves once it has finished, on the GPU too. */
+  async start(request: Request): Promise<void> {
+    const started = this.#hold(request, false);
+    if (this.#launches(request)) {
+      request.after = lastGpuCollective.request;
+      lastGpuCollective.request = request;
+    }
+    this.collectives.add(request);
+    drive();
+    await started;
+    if (request.isOnGpu && !request.buffers.stream.closed) await request.buffers.stream.finished();
+  }
+
+  /** The same for transfers, which progress together. All have ended before the first error is thrown. */
+  async startTransfers(requests: readonly Request[]): Promise<void> {
+    checkApart(requests);
+    const ends = requests
+      .map((request) => this.#hold(request, true))
+      .map(async (started, i) => {
+        this.#lanes.add(requests[i]!);
+        await started;
+        const { stream } = this.#lanes.of(requests[i]!);
+        if (requests[i]!.isOnGpu && stream?.closed === false) await stream.finished();
+      });
+    drive();
+    for (const end of await Promise.allSettled(ends)) if (end.status === "rejected") throw end.reason;
+  }
+
+  close(): void {
+    if (this.#closed) return;
+    this.#closed = true;
+    this.#cancelExit();
+    const lanes = this.#lanes.all;
+    using stack = new DisposableStack();
+    stack.defer(() => this.connection.close());
+    for (const track of [this.collectives, ...lanes]) stack.defer(() => track.close());
+
+    // A peer may have launched its side of a call that will now never be launched here.
+    const strands = this.collectives.queued > 0 || lanes.some((lane) => lane.queued > 0 && lane.link.isEngaged);
+    const { rank } = this.connection.control.members;
+    if (strands)
+      this.#watch.fail(peerLostError(rank, "closed its communicator", "an asynchronous call that it had started"));
+    const cancelled = usageError("The communicator was closed before this call had finished. Await it first.");
+    for (const track of [this.collectives, ...lanes]) track.cancel(cancelled);
+    this.connection.leave();
+  }
+
+  #launches(request: Request): boolean {
+    return request.isOnGpu || (this.collectives.stagesHostArrays && request.buffers.input !== undefined);
+  }
+
+  /** Keeps other uses of a request's GPU arrays behind it. The promise settles when its track is done with it. */
+  #hold(request: Request, isTransfer: boolean): Promise<void> {
+    if (this.#closed || this.#group !== undefined) this.#refuse();
+    const { input, output, stream } = request.buffers;
+    const orders = request.isOnGpu
+      ? [input, output].flatMap((array) => (array as DeviceArray | undefined)?.order ?? [])
+      : [];
+    if (request.isOnGpu) {
+      stream.device.refuseInCapture("An asynchronous call");
+      stream.device.unstartedCalls++;
+    }
+    for (const order of orders) {
+      if (isTransfer) order.transfers.add(request);
+      else order.collective = request;
+    }
+    const { promise, resolve, reject } = Promise.withResolvers<void>();
+    request.onDone = () => {
+      for (const order of orders) {
+        order.transfers.delete(request);
+        if (order.collective === request) order.collective = undefined;
+      }
+      if (request.isOnGpu) stream.device.unstartedCalls--;
+      if (lastGpuCollective.request === request) lastGpuCollective.request = undefined;
+      if (request.error) reject(request.error);
+      else resolve();
+    };
+    return promise;
+  }
+
+  #checkOpen(): void {
+    if (this.#closed) throw usageError("This communicator is closed. Call init() for a new one.");
+  }
+
+  #refuse(): never {
+    this.#checkOpen();
+    throw usageError("Only send, recv and sendRecv can be inside group(), in their blocking forms.");
+  }
+}
+
+/** Transfers that progress together may all read one array, but what one writes is its own. */
+function checkApart(requests: readonly Request[]): void {
+  for (let i = 0; i < requests.length; i++) {
+    const a = requests[i]!;
+    for (let j = 0; j < i; j++) {
+      const b = requests[j]!;
+      if ((a.sends && b.sends) || !overlaps(a.buffers.inputAddress, a.call.bytes, b.buffers.inputAddress, b.call.bytes))
+        continue;
+      throw usageError(
+        "A buffer that is received into overlaps another of the same sendRecv or group. Use separate buffers.",
+      );
+    }
+  }
+}

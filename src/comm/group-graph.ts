@@ -1,0 +1,32 @@
+import type { Graph } from "../cuda/graph";
+import type { Stream } from "../cuda/stream";
+import { takeTurn } from "./launch-order";
+
+/** Recorded work for all the members of a DeviceGroup. Get one from `gpus.capture()`. */
+export class GroupGraph implements Disposable {
+  readonly #graphs: readonly Graph[];
+  readonly #streams: readonly Stream[];
+
+  /** @internal */
+  constructor(graphs: readonly Graph[]) {
+    this.#graphs = graphs;
+    this.#streams = graphs.map(({ device }) => device.stream);
+  }
+
+  /** Enqueues the recorded work, after all earlier uses of its arrays. */
+  launch(): void {
+    // One member's collectives would wait for another's that never came.
+    for (const graph of this.#graphs) graph.checkLaunchable();
+    takeTurn(this.#streams);
+    for (const graph of this.#graphs) graph.prepare(graph.device.stream);
+    for (const graph of this.#graphs) graph.enqueue(graph.device.stream);
+  }
+
+  close(): void {
+    for (const graph of this.#graphs) graph.close();
+  }
+
+  [Symbol.dispose](): void {
+    this.close();
+  }
+}

@@ -1,0 +1,68 @@
+import { checkRank, checkShape, overlaps, runSynchronously } from "../core/arguments";
+import { show, usageError } from "../core/error";
+import { DeviceArray } from "../cuda/array";
+import type { Device } from "../cuda/device";
+
+interface Halves {
+  readonly sent: DeviceArray[];
+  readonly received: DeviceArray[];
+}
+
+/** Pairs the sends and receives of a DeviceGroup. One thread makes both halves, so each pair becomes one copy. */
+export class GroupTransfers {
+  readonly #devices: readonly Device[];
+  /** While a group is open, the halves so far between each sender and receiver. */
+  #open: Map<string, Halves> | undefined;
+
+  constructor(devices: readonly Device[]) {
+    this.#devices = devices;
+  }
+
+  /** The member that makes the call is the one whose device `x` was allocated from. */
+  add(sends: boolean, x: DeviceArray, peer: number): void {
+    if (!this.#open) throw usageError("One thread drives every member, so send and recv must be inside group().");
+    const member = x instanceof DeviceArray ? this.#devices.indexOf(x.device) : -1;
+    if (member < 0) throw usageError(`Expected an array from a member's alloc(), but got ${show(x)}.`);
+    checkRank(sends ? "to" : "from", peer, this.#devices.length);
+    const route = sends ? `member ${member} to member ${peer}` : `member ${peer} to member ${member}`;
+    this.#open.getOrInsert(route, { sent: [], received: [] })[sends ? "sent" : "received"].push(x);
+  }
+
+  /** Enqueues the transfers that `calls` makes, or none if any is wrong. */
+  run(calls: () => void): void {
+    if (this.#open) {
+      runSynchronously("group", calls);
+      return;
+    }
+    const routes = new Map<string, Halves>();
+    this.#open = routes;
+    try {
+      runSynchronously("group", calls);
+    } finally {
+      this.#open = undefined;
+    }
+
+    const pairs = [...routes].flatMap(([route, { sent, received }]) => {
+      if (sent.length !== received.length)
+        throw usageError(`From ${route} there are ${sent.length} sends, but ${received.length} receives.`);
+      return sent.map((source, i) => {
+        const target = received[i]!;
+        checkShape(`What is received from ${route}`, target.type, target.length, source.type, source.length);
+        return { source, target };
+      });
+    });
+    const arrays = pairs.flatMap(({ source, target }) => [source, target]);
+    for (const [i, { target }] of pairs.entries()) {
+      if (
+        arrays.some(
+          (other, j) => j !== 2 * i + 1 && overlaps(target.address, target.byteLength, other.address, other.byteLength),
+        )
+      ) {
+        throw usageError(
+          "A buffer that is received into overlaps another of the same sendRecv or group. Use separate buffers.",
+        );
+      }
+    }
+    for (const { source, target } of pairs) target.copyFrom(source);
+  }
+}

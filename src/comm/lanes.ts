@@ -1,0 +1,171 @@
+import { BuncclError, type ErrorCode, usageError } from "../core/error";
+import { type Operation, Procedure, progress, type Steps } from "../core/operation";
+import type { DeviceArray } from "../cuda/array";
+import { sweep } from "../cuda/ipc/sweep";
+import type { Stream } from "../cuda/stream";
+import { attributed, survivable } from "../job/failure";
+import { hasQueuedTasks, Track, waitFor } from "../job/track";
+import type { GpuFacts, Route } from "../transport/route";
+import { GpuTransfers } from "../transport/transfer/gpu";
+import { Link } from "../transport/transfer/link";
+import type { Connection } from "./connection";
+import type { Request } from "./request";
+
+/** As much of a message as fits a letter, however it is encoded. */
+const LETTER_CHARS = 320;
+
+/** The transfers to one peer, or from one, in the order made. */
+export class Lane extends Track<Request> {
+  readonly link: Link;
+  readonly #connection: Connection;
+  #route: Route | undefined;
+  #gpu: GpuTransfers | undefined;
+
+  constructor(connection: Connection, peer: number, sends: boolean) {
+    const { control, shm, layout, mpi } = connection;
+    super(control.watch, control.board.commons);
+    const overMpi = peer !== control.members.rank && (connection.prefersMpi || control.members.localRankOf(peer) < 0);
+    this.link = new Link(control, shm.context, layout, peer, sends, overMpi ? mpi : undefined);
+    this.#connection = connection;
+  }
+
+  /** Where its GPU transfers have been enqueued. */
+  get stream(): Stream | undefined {
+    return this.#gpu?.stream;
+  }
+
+  close(): void {
+    this.#gpu?.[Symbol.dispose]();
+  }
+
+  protected start(request: Request): Operation {
+    const { call, buffers } = request;
+    const { link } = this;
+    link.begin(call);
+    if (call.marks === 0 && link.pipe !== undefined)
+      return link.pipe.start(call.code, call.count, buffers.inputAddress, call.bytes);
+    return new Procedure(this.#transfer(request));
+  }
+
+  protected get position(): number {
+    return this.link.position + progress.count;
+  }
+
+  protected get stall(): Link {
+    return this.link;
+  }
+
+  *#transfer({ call, buffers, isOnGpu }: Request): Steps {
+    const { link } = this;
+    yield* link.announce();
+    if (call.count === 0) return;
+    if (!isOnGpu && link.carriesHostBytes) return yield* link.move(buffers.inputAddress, call.bytes, buffers.input);
+
+    this.#route ??= yield* this.#negotiate(!isOnGpu);
+    this.#gpu ??= new GpuTransfers(this.#connection.gpu, link);
+    sweep();
+    if (isOnGpu) {
+      (buffers.input as DeviceArray).order.startOn(buffers.stream);
+      this.#gpu.stream.waitFor(buffers.stream);
+    }
+    yield* this.#gpu.move(this.#route, buffers);
+  }
+
+  /** The two ends swap what they know of their GPUs, or why they cannot use one. */
+  *#negotiate(forHostArrays: boolean): Steps<Route> {
+    const connection = this.#connection;
+    const { link } = this;
+    const { rank } = connection.control.members;
+    type Side = GpuFacts | { code: ErrorCode; message: string };
+    let own: Side;
+    try {
+      own = connection.gpuFacts(forHostArrays);
+    } catch (error) {
+      const { code, message } = attributed(error, rank);
+      own = { code, message: message.slice(0, LETTER_CHARS) };
+    }
+    yield* link.tell(own);
+    const theirs = yield* link.hear<Side>();
+    const both = link.sends ? [own, theirs] : [theirs, own];
+    const failure = both.find((side) => "message" in side);
+    if (failure)
+      throw survivable(new BuncclError(failure.code, failure.message, { ranks: [failure === own ? rank : link.peer] }));
+    // A rank needs no library to copy within its own GPU.
+    return link.peer === rank ? "ipc" : connection.routeAmong(both as GpuFacts[]).route;
+  }
+}
+
+/** A communicator's transfers. */
+export class Lanes {
+  readonly #connection: Connection;
+  /** Two for each peer, made on first use. */
+  readonly #lanes: (Lane | undefined)[];
+  /** How many more transfers this rank has sent to itself than it has received. */
+  #sentToSelf = 0;
+
+  constructor(connection: Connection) {
+    this.#connection = connection;
+    this.#lanes = Array(2 * connection.control.members.size).fill(undefined);
+  }
+
+  get all(): Lane[] {
+    return this.#lanes.filter((lane) => lane !== undefined);
+  }
+
+  of({ peer, sends }: Request): Lane {
+    const index = 2 * peer + (sends ? 1 : 0);
+    this.#lanes[index] ??= new Lane(this.#connection, peer, sends);
+    return this.#lanes[index];
+  }
+
+  /** Queues a transfer that nobody blocks on. */
+  add(request: Request): void {
+    this.#sentToSelf += this.#toSelf(request);
+    this.#follow(request).add(request);
+  }
+
+  /** Blocks until the transfer has finished or, on the GPU, is on its stream. */
+  run(request: Request): void {
+    if (request.isOnGpu || this.#toSelf(request) !== 0) this.runTogether([request]);
+    else this.of(request).run(request);
+  }
+
+  /** The same for several, which progress together. */
+  runTogether(requests: readonly Request[]): void {
+    this.#checkSelf(requests);
+    for (let i = 0; i < requests.length; i++) this.add(requests[i]!);
+    const spins = this.#connection.control.board.commons.spins > 0;
+    for (let i = 0; i < requests.length; i++) waitFor(requests[i]!, spins);
+    for (let i = 0; i < requests.length; i++) if (requests[i]!.isOnGpu) this.#join(requests[i]!);
+    for (let i = 0; i < requests.length; i++) if (requests[i]!.error) throw requests[i]!.error;
+  }
+
+  /** A transfer of an array comes after a collective that has yet to start on it. */
+  #follow(request: Request): Lane {
+    if (request.isOnGpu) request.after = (request.buffers.input as DeviceArray).order.collective as Request | undefined;
+    return this.of(request);
+  }
+
+  /** A peer's side may come after a collective that is still queued here, and that must not wait for this one. */
+  #join(request: Request): void {
+    const { stream } = this.of(request);
+    if (!stream || request.error) return;
+    if (hasQueuedTasks()) stream.synchronize();
+    else request.buffers.stream.waitFor(stream);
+  }
+
+  #toSelf({ peer, sends }: Request): number {
+    return peer !== this.#connection.control.members.rank ? 0 : sends ? 1 : -1;
+  }
+
+  /** Nobody else can make the other half of a transfer with oneself. */
+  #checkSelf(requests: readonly Request[]): void {
+    let own = 0;
+    for (let i = 0; i < requests.length; i++) own += this.#toSelf(requests[i]!);
+    const balance = this.#sentToSelf + own;
+    if (own * balance <= 0) return;
+    throw usageError(
+      `A rank's ${own > 0 ? "send to" : "recv from"} itself would wait for ever. Pair it in sendRecv or group.`,
+    );
+  }
+}

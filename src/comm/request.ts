@@ -1,0 +1,125 @@
+import { checkOptionNames, checkRank } from "../core/arguments";
+import { type AnyOptions, bindAllToAll, bindBlocks, bindWhole, type Memory, optionChecker } from "../core/bind";
+import { CAPTURED, Call, COLLECTIVE, ON_GPU } from "../core/call";
+import { usageError } from "../core/error";
+import type { Operation } from "../core/operation";
+import { DeviceArray } from "../cuda/array";
+import { GpuArrays } from "../cuda/arrays";
+import type { Device } from "../cuda/device";
+import { type Stream, streamOn } from "../cuda/stream";
+import { HostArrays } from "../host/arrays";
+import { Task, waitFor } from "../job/track";
+import { RankBuffers } from "../transport/transport";
+import type { AnyBuffer, CallOptions } from "./types";
+
+/** One call whose arguments have been checked. Blocking calls reuse theirs, so that they allocate nothing. */
+export class Request extends Task {
+  readonly call: Call;
+  readonly buffers = new RankBuffers();
+  /** For a call that moves no arrays, the work itself. */
+  operation: Operation | undefined;
+  /** For a transfer, the rank at the other end. */
+  peer = 0;
+  sends = false;
+
+  constructor(size: number) {
+    super();
+    this.call = new Call(size);
+  }
+
+  get isOnGpu(): boolean {
+    return (this.call.marks & ON_GPU) !== 0;
+  }
+
+  wait(): void {
+    waitFor(this);
+  }
+
+  /** Lets go of the caller's arrays. */
+  clear(): void {
+    this.buffers.input = this.buffers.output = undefined;
+  }
+
+  /** Other code has run since the addresses were taken, and may have transferred or shrunk an ArrayBuffer. */
+  checkBuffers(): void {
+    const { input, output, inputAddress, outputAddress } = this.buffers;
+    if ((inputAddress !== 0 && input?.length === 0) || (outputAddress !== 0 && output?.length === 0)) {
+      throw usageError("An array's buffer was detached while a call was using it. Await the call first.");
+    }
+  }
+}
+
+export type Options = AnyOptions & CallOptions & { readonly out?: AnyBuffer };
+
+const TRANSFER_OPTIONS = ["dtype", "stream"];
+const checkOptions = optionChecker(...TRANSFER_OPTIONS);
+
+/** Fills in requests from a caller's arguments. It throws before anything is sent. */
+export class Binder {
+  readonly #rank: number;
+  readonly #host: HostArrays;
+  readonly #openDevice: () => Device;
+  #gpu: GpuArrays | undefined;
+
+  /** With `outlasting`, the caller's own code may run before a request has finished. */
+  constructor(rank: number, outlasting: boolean, openDevice: () => Device) {
+    this.#rank = rank;
+    this.#host = new HostArrays(outlasting);
+    this.#openDevice = openDevice;
+  }
+
+  whole(request: Request, collective: number, x: AnyBuffer, options: Options | undefined): Request {
+    if (options !== undefined) checkOptions(collective, options);
+    const out = options?.out === undefined ? x : options.out;
+    bindWhole(this.#memoryOf(x), request.call, request.buffers, collective, x, out, options);
+    return this.#place(request, x, options);
+  }
+
+  blocks(
+    request: Request,
+    collective: number,
+    x: AnyBuffer | null | undefined,
+    out: AnyBuffer | null | undefined,
+    options: Options | undefined,
+  ): Request {
+    if (options !== undefined) checkOptions(collective, options);
+    const block = collective === COLLECTIVE.allGather || collective === COLLECTIVE.gather ? x : out;
+    bindBlocks(this.#memoryOf(block), request.call, request.buffers, collective, this.#rank, x, out, options);
+    return this.#place(request, block, options);
+  }
+
+  allToAll(request: Request, x: AnyBuffer, out: AnyBuffer, options: Options | undefined): Request {
+    if (options !== undefined) checkOptions(COLLECTIVE.allToAll, options);
+    bindAllToAll(this.#memoryOf(x), request.call, request.buffers, this.#rank, x, out, options);
+    return this.#place(request, x, options);
+  }
+
+  transfer(request: Request, sends: boolean, x: AnyBuffer, peer: number, options: CallOptions | undefined): Request {
+    checkOptionNames(options, TRANSFER_OPTIONS);
+    request.peer = checkRank(sends ? "to" : "from", peer, request.call.size);
+    request.sends = sends;
+    bindWhole(this.#memoryOf(x), request.call, request.buffers, COLLECTIVE.transfer, x, x, options);
+    this.#place(request, x, options);
+    if (request.isOnGpu) request.buffers.stream.device.refuseInCapture("A send or recv");
+    return request;
+  }
+
+  #memoryOf(buffer: unknown): Memory<AnyBuffer> {
+    if (!(buffer instanceof DeviceArray)) return this.#host as Memory<AnyBuffer>;
+    this.#gpu ??= new GpuArrays(this.#openDevice());
+    return this.#gpu as Memory<AnyBuffer>;
+  }
+
+  #place(request: Request, buffer: unknown, options: CallOptions | undefined): Request {
+    request.operation = undefined;
+    if (buffer instanceof DeviceArray) this.#placeOnGpu(request, options?.stream);
+    else if (options?.stream !== undefined)
+      throw usageError("stream is for GPU buffers, and this call has host arrays.");
+    return request;
+  }
+
+  #placeOnGpu({ call, buffers }: Request, stream: Stream | undefined): void {
+    buffers.stream = streamOn(this.#gpu!.device, stream);
+    call.marks |= buffers.stream.capture ? ON_GPU | CAPTURED : ON_GPU;
+  }
+}

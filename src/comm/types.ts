@@ -1,0 +1,50 @@
+// The arguments of a Communicator's calls.
+import type { Counts } from "../core/bind";
+import type { DType, TypedArray } from "../core/element";
+import type { Op } from "../core/operator";
+import type { DeviceArray } from "../cuda/array";
+import type { Stream } from "../cuda/stream";
+
+/** Where a buffer lives picks the path. A call's buffers all live in one kind of memory, on every rank. */
+export type AnyBuffer = TypedArray | DeviceArray;
+
+export interface CallOptions {
+  /** `"bfloat16"` marks a Uint16Array as holding that type. */
+  readonly dtype?: DType;
+  /** For GPU buffers, the stream to run on, in place of `comm.gpu`'s own. */
+  readonly stream?: Stream;
+}
+
+export interface OpOption {
+  /** The default is `"sum"`. */
+  readonly op?: Op;
+}
+
+export interface RootOption {
+  /** The default is 0. */
+  readonly root?: number;
+}
+
+interface OutOption {
+  /** Where the result goes, in place of the input. It has the input's type and length, and does not overlap it. */
+  readonly out?: AnyBuffer;
+}
+
+export interface CountsOption {
+  /** The elements in each rank's block, where they differ. Every rank passes the same. */
+  readonly counts?: Counts;
+}
+
+export interface AllReduceOptions extends CallOptions, OpOption, OutOption {}
+export interface ReduceOptions extends AllReduceOptions, RootOption {}
+export interface BroadcastOptions extends CallOptions, RootOption, OutOption {}
+export interface AllGatherOptions extends CallOptions, CountsOption {}
+export interface ReduceScatterOptions extends AllGatherOptions, OpOption {}
+export interface GatherOptions extends AllGatherOptions, RootOption {}
+
+export interface AllToAllOptions extends CallOptions {
+  /** The elements that this rank sends to each rank. If any rank passes counts, all must. */
+  readonly sendCounts?: Counts;
+  /** The elements that it gets from each. */
+  readonly recvCounts?: Counts;
+}

@@ -1,0 +1,28 @@
+// What bunccl does as the process ends.
+
+/** Communicators close before the things that they run over. */
+const STAGES = ["communicators", "connections"] as const;
+
+const actions = new Map(STAGES.map((stage) => [stage, new Set<(status: number) => void>()]));
+let isListening = false;
+
+/** Runs `action` at exit, with the status so far. Returns a function that cancels it. */
+export function atExit(stage: (typeof STAGES)[number], action: (status: number) => void): () => void {
+  if (!isListening) process.on("exit", runActions);
+  isListening = true;
+  actions.get(stage)!.add(action);
+  return () => void actions.get(stage)!.delete(action);
+}
+
+function runActions(initialStatus: number): void {
+  let status = initialStatus;
+  for (const action of actions.values().flatMap((stage) => [...stage].reverse())) {
+    try {
+      action(status);
+    } catch (error) {
+      console.error(error);
+      status ||= 1;
+      process.exitCode = status;
+    }
+  }
+}

@@ -1,0 +1,85 @@
+import { BuncclError } from "../../core/error";
+import type { Device } from "../device";
+import { cudart } from "../runtime";
+import { addSweeper, removeSweeper, type Sweeper, sweep } from "./sweep";
+import { ExportTable, HANDLE_BYTES, type Reference, SLOTS } from "./table";
+
+/** By slot, this process's exports that have not been freed. */
+const exports = new Map<number, Export>();
+const freeSlots: number[] = [];
+let generations = 0;
+
+/** Those whose owner has closed them, with how to free each. */
+const retired = new Map<Export, () => void>();
+
+const reaper: Sweeper = {
+  isDue: () => retired.keys().some((each) => !ExportTable.own().hasImporters(each.reference.slot)),
+  sweep() {
+    for (const [each, free] of retired) {
+      const { slot } = each.reference;
+      if (ExportTable.own().hasImporters(slot)) continue;
+      retired.delete(each);
+      exports.delete(slot);
+      freeSlots.push(slot);
+      free();
+    }
+    if (retired.size === 0) removeSweeper(reaper);
+  },
+};
+
+/** GPU memory or an event that other processes may open. */
+export class Export {
+  readonly reference: Reference;
+  /** The memory's first address, or the `cudaEvent_t`. */
+  readonly value: number;
+  readonly ordinal: number;
+
+  /** `address` must start an allocation from `cudaMalloc`. */
+  static ofMemory(device: Device, address: number, bytes: number): Export {
+    return new Export(device, address, bytes, cudart.cudaIpcGetMemHandle);
+  }
+
+  static ofEvent(device: Device, event: number): Export {
+    return new Export(device, event, 0, cudart.cudaIpcGetEventHandle);
+  }
+
+  /** CUDA refuses to open a handle in the process that made it, so that process looks here. */
+  static find({ nonce, slot }: Reference): Export | undefined {
+    const found = exports.get(slot);
+    return found?.reference.nonce === nonce ? found : undefined;
+  }
+
+  /** The bytes that have been closed here, but that an importer still has mapped. */
+  static get heldBytes(): number {
+    return retired.keys().reduce((sum, each) => sum + ExportTable.own().bytesOf(each.reference.slot), 0);
+  }
+
+  private constructor(
+    device: Device,
+    value: number,
+    bytes: number,
+    getHandle: (out: Uint8Array, of: number) => number,
+  ) {
+    const handle = new Uint8Array(HANDLE_BYTES);
+    device.activate();
+    getHandle(handle, value);
+    const slot = freeSlots.pop() ?? exports.size + 1;
+    if (slot === SLOTS) throw new BuncclError("unavailable", `A process can have ${SLOTS - 1} exports open at once.`);
+    generations = (generations % (2 ** 31 - 1)) + 1;
+
+    const table = ExportTable.own();
+    table.publish(slot, generations, handle, bytes);
+    this.reference = { ...table.place, slot, generation: generations };
+    this.value = value;
+    this.ordinal = device.ordinal;
+    exports.set(slot, this);
+  }
+
+  /** Lets nobody else open it, and runs `free` once no living process has it open. */
+  retire(free: () => void): void {
+    ExportTable.own().retire(this.reference.slot);
+    retired.set(this, free);
+    addSweeper(reaper, false);
+    sweep(true);
+  }
+}

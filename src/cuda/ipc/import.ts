@@ -1,0 +1,119 @@
+import { CUDART, libcudart } from "../../../ffi/cudart";
+import { readAddress } from "../../../ffi/struct";
+import { usageError } from "../../core/error";
+import type { Device } from "../device";
+import { freeSafely } from "../release";
+import { cudart } from "../runtime";
+import { Export } from "./export";
+import { addSweeper, removeSweeper, type Sweeper, sweep } from "./sweep";
+import { ExportTable, type Reference, type TablePlace } from "./table";
+
+/** Each export is opened once for each GPU, however many views there are of it. */
+const imports = new Map<string, Import>();
+
+/** An export that this process has open. It counts its users. */
+export class Import {
+  readonly reference: Reference;
+  /** The memory's first address, or the `cudaEvent_t`. */
+  readonly value: number;
+  readonly bytes: number;
+  readonly #close: () => void;
+  #users = 0;
+
+  static open(
+    device: Device,
+    kind: "array" | "event",
+    reference: Reference,
+    table = ExportTable.open(reference),
+  ): Import {
+    const key = [reference.nonce, reference.slot, reference.generation, device.ordinal].join();
+    const opened = imports.getOrInsertComputed(key, () => new Import(device, kind, reference, table, key));
+    opened.#users++;
+    return opened;
+  }
+
+  private constructor(device: Device, kind: "array" | "event", reference: Reference, table: ExportTable, key: string) {
+    const { slot, generation } = reference;
+    const { ordinal } = device;
+    const signOut = table.signIn(slot, generation);
+    const own = Export.find(reference);
+    try {
+      if (own && own.ordinal !== ordinal) {
+        throw usageError(`This process exported that ${kind} from GPU ${own.ordinal}. Open it on the same GPU.`);
+      }
+      device.activate();
+      const handle = table.handleOf(slot);
+      this.value =
+        own?.value ??
+        readAddress((out) =>
+          kind === "event"
+            ? cudart.cudaIpcOpenEventHandle(out, handle)
+            : cudart.cudaIpcOpenMemHandle(out, handle, CUDART.cudaIpcMemLazyEnablePeerAccess),
+        );
+    } catch (error) {
+      signOut();
+      throw error;
+    }
+    this.reference = reference;
+    this.bytes = table.bytesOf(slot);
+
+    const name = kind === "event" ? "cudaEventDestroy" : "cudaIpcCloseMemHandle";
+    this.#close = () => {
+      imports.delete(key);
+      freeSafely(name, () => {
+        const status = own ? 0 : libcudart.raw.cudaSetDevice(ordinal) || libcudart.raw[name](this.value);
+        signOut();
+        return status;
+      });
+      if (own) sweep();
+    };
+  }
+
+  /** The caller has waited for its own work on it. */
+  release(): void {
+    if (--this.#users === 0) this.#close();
+  }
+}
+
+/** One peer's memory, mapped on first use and kept until the peer frees it. */
+export class PeerMemory implements Sweeper, Disposable {
+  readonly #device: Device;
+  readonly #table: ExportTable;
+  readonly #bySlot = new Map<number, Import>();
+  #retirements = 0;
+
+  constructor(device: Device, place: TablePlace) {
+    this.#device = device;
+    this.#table = ExportTable.open(place);
+    addSweeper(this, true);
+  }
+
+  /** Where an export starts in this process. A slot is not used again until this side has let go of it. */
+  addressOf(slot: number, generation: number): number {
+    const cached = this.#bySlot.get(slot);
+    if (cached?.reference.generation === generation) return cached.value;
+    const opened = Import.open(this.#device, "array", { ...this.#table.place, slot, generation }, this.#table);
+    this.#bySlot.set(slot, opened);
+    return opened.value;
+  }
+
+  isDue(): boolean {
+    return this.#retirements !== this.#table.retirements;
+  }
+
+  sweep(): void {
+    this.#retirements = this.#table.retirements;
+    this.#release(({ slot, generation }) => !this.#table.isLive(slot, generation));
+  }
+
+  [Symbol.dispose](): void {
+    removeSweeper(this);
+    this.#release(() => true);
+  }
+
+  #release(isOver: (reference: Reference) => boolean): void {
+    for (const [slot, opened] of this.#bySlot) {
+      if (isOver(opened.reference) && this.#bySlot.delete(slot)) opened.release();
+    }
+  }
+}

@@ -1,0 +1,97 @@
+// Small control messages between machines. Collective data never comes this way.
+
+/** Carries messages between the ranks of a job, in order from each to each. */
+export interface Courier {
+  send(to: readonly number[], message: Uint8Array): void;
+  /** Whether everything sent will arrive without more help from this process. */
+  isFlushed(): boolean;
+  /** The next message that has come, if any. It never waits. */
+  receive(): { readonly from: number; readonly message: Uint8Array } | undefined;
+  /** How a rank ended, if `receive` has passed its last message and it is known to be gone. */
+  fateOf(rank: number): string | undefined;
+  /** Set once no more mail can come from anyone. It says why, as a fate. */
+  readonly outage?: string;
+  /** Told that a communicator has failed, after which some rank may never reach its exit. */
+  noteFailure?(): void;
+}
+
+/** A step of a collective; the two directions of a transfer's handshake; and a communicator's last words. */
+export const KIND = { step: 0, forward: 1, back: 2, failed: 3, closed: 4 } as const;
+const KINDS = Object.keys(KIND).length;
+
+/** A message starts with its kind and its communicator's number. */
+const HEADER_BYTES = 9;
+
+/** One communicator's messages. Ranks are the job's. */
+export class Mailbox {
+  readonly courier: Courier;
+  /** The first failure that another machine reported. */
+  failure: Uint8Array | undefined;
+  readonly closedRanks = new Set<number>();
+  readonly #room: Mailroom;
+  readonly #context: number;
+  readonly #queues = new Map<number, Uint8Array[]>();
+
+  constructor(room: Mailroom, context: number) {
+    this.courier = room.courier;
+    this.#room = room;
+    this.#context = context;
+  }
+
+  send(kind: number, to: readonly number[], body: Uint8Array = new Uint8Array()): void {
+    const header = Buffer.alloc(HEADER_BYTES, kind);
+    header.writeDoubleLE(this.#context, 1);
+    this.courier.send(to, Buffer.concat([header, body]));
+  }
+
+  /** Files whatever has come, for every communicator. */
+  collect(): void {
+    this.#room.collect();
+  }
+
+  has(kind: number, from: number): boolean {
+    return (this.#queues.get(from * KINDS + kind)?.length ?? 0) > 0;
+  }
+
+  take(kind: number, from: number): Uint8Array | undefined {
+    return this.#queues.get(from * KINDS + kind)?.shift();
+  }
+
+  file(kind: number, from: number, body: Uint8Array): void {
+    if (kind === KIND.failed) this.failure ??= body;
+    else if (kind === KIND.closed) this.closedRanks.add(from);
+    else this.#queues.getOrInsertComputed(from * KINDS + kind, () => []).push(body);
+  }
+
+  close(): void {
+    this.#room.discard(this.#context);
+  }
+}
+
+/** Sorts a job's messages by communicator. One may come before this rank has opened its communicator. */
+export class Mailroom {
+  readonly courier: Courier;
+  readonly #boxes = new Map<number, Mailbox>();
+  readonly #discarded = new Set<number>();
+
+  constructor(courier: Courier) {
+    this.courier = courier;
+  }
+
+  mailbox(context: number): Mailbox {
+    return this.#boxes.getOrInsertComputed(context, () => new Mailbox(this, context));
+  }
+
+  collect(): void {
+    for (let next = this.courier.receive(); next; next = this.courier.receive()) {
+      const { from, message } = next;
+      const context = new DataView(message.buffer, message.byteOffset).getFloat64(1, true);
+      if (!this.#discarded.has(context)) this.mailbox(context).file(message[0]!, from, message.subarray(HEADER_BYTES));
+    }
+  }
+
+  discard(context: number): void {
+    this.#boxes.delete(context);
+    this.#discarded.add(context);
+  }
+}

@@ -1,0 +1,186 @@
+import { createServer, type Server, type Socket } from "node:net";
+import { BuncclError } from "../../core/error";
+import { isLoopback, plainAddress } from "./interfaces";
+import {
+  type Card,
+  type Claim,
+  FrameReader,
+  type FromHub,
+  frame,
+  isSameProof,
+  jobDigest,
+  MEMBER_FRAME_BYTES,
+  newNonce,
+  PROTOCOL,
+  proofOf,
+  type ToHub,
+  toHubSchema,
+} from "./protocol";
+
+/** How long a connection may take to prove itself. A rank that is cut off tries again. */
+const HANDSHAKE_MS = 10_000;
+
+export interface HubOptions {
+  /** The address to listen on, or undefined for all of them. */
+  readonly address: string | undefined;
+  /** It takes the first that is free. */
+  readonly ports: readonly number[];
+  readonly job: string;
+  readonly secret: string;
+}
+
+class Room {
+  size: number | undefined;
+  readonly cards = new Map<number, Card>();
+  readonly sockets = new Map<number, Socket>();
+  readonly fates = new Map<number, string>();
+
+  get hasStarted(): boolean {
+    return this.cards.size === this.size;
+  }
+
+  tell(head: FromHub): void {
+    const data = frame(head);
+    for (const socket of this.sockets.values()) socket.write(data);
+  }
+
+  lose(rank: number, fate: string): void {
+    if (this.fates.has(rank)) return;
+    this.fates.set(rank, fate);
+    this.sockets.delete(rank);
+    this.tell({ type: "gone", rank, fate });
+  }
+}
+
+/**
+ * The rendezvous. It admits those that prove they hold the job's secret, introduces them once all have come, passes
+ * their mail on, and tells them who has gone. Whatever else connects is dropped, and changes nothing.
+ */
+export class Hub implements Disposable {
+  /** Called when all members have come, and the last has left. */
+  onEmpty = (): void => {};
+  readonly #options: HubOptions;
+  readonly #server: Server;
+  readonly #rooms = { rank: new Room(), node: new Room() };
+  readonly #sockets = new Set<Socket>();
+  /** The address at which another machine reached this one. */
+  #calledAt: string | undefined;
+
+  static async open(options: HubOptions): Promise<Hub> {
+    const { address, ports } = options;
+    let problem = "";
+    for (const port of ports) {
+      const server = createServer({ noDelay: true, keepAlive: true, keepAliveInitialDelay: 10_000 });
+      const error = await new Promise<NodeJS.ErrnoException | undefined>((done) => {
+        server.on("error", done).listen({ host: address, port, backlog: 4096 }, () => done(undefined));
+      });
+      if (!error) return new Hub(options, server);
+      problem = error.code === "EADDRINUSE" ? "another program or job holds it" : error.message;
+    }
+    throw new BuncclError(
+      "unavailable",
+      `The rendezvous cannot listen on ${address ?? "this machine"}, port ${ports.join(" or ")}: ${problem}. ` +
+        "Give every machine another port, with --rendezvous or BUNCCL_RENDEZVOUS.",
+    );
+  }
+
+  private constructor(options: HubOptions, server: Server) {
+    this.#options = options;
+    this.#server = server.on("connection", (socket) => this.#greet(socket));
+  }
+
+  get port(): number {
+    return (this.#server.address() as { port: number }).port;
+  }
+
+  [Symbol.dispose](): void {
+    this.#server.close();
+    for (const socket of this.#sockets) socket.destroy();
+  }
+
+  #greet(socket: Socket): void {
+    const [reader, nonce] = [new FrameReader(toHubSchema), newNonce()];
+    const deadline = setTimeout(() => socket.destroy(), HANDSHAKE_MS);
+    let member: Claim | undefined;
+    let isRefused = false;
+    this.#sockets.add(socket);
+
+    socket.on("data", (chunk: Buffer) => {
+      if (isRefused) return;
+      try {
+        reader.push(chunk);
+        for (let next = reader.next(); next && !isRefused; next = reader.next()) {
+          if (member) {
+            this.#serve(member, socket, next.head, next.body);
+            continue;
+          }
+          member = this.#admit(socket, next.head, nonce);
+          isRefused = !member;
+          if (member) clearTimeout(deadline);
+          if (member) reader.limit = MEMBER_FRAME_BYTES;
+        }
+      } catch {
+        socket.destroy();
+      }
+    });
+    socket.on("error", () => socket.destroy());
+    socket.on("close", () => {
+      clearTimeout(deadline);
+      this.#sockets.delete(socket);
+      if (!member) return;
+      this.#rooms[member.room].lose(member.rank, "died or exited");
+      const rooms = Object.values(this.#rooms);
+      if (rooms.some((room) => room.hasStarted) && rooms.every((room) => room.sockets.size === 0)) this.onEmpty();
+    });
+    socket.write(frame({ type: "bunccl", protocol: PROTOCOL, job: jobDigest(this.#options.job), nonce }));
+  }
+
+  #admit(socket: Socket, head: ToHub, hubNonce: string): Claim | undefined {
+    if (head.type !== "join") throw new Error("it has not joined");
+    const { claim, nonce, proof } = head;
+    const { secret } = this.#options;
+    const reason = isSameProof(proof, proofOf(secret, "member", hubNonce, nonce, claim))
+      ? this.#objectionTo(claim)
+      : "its secret differs from the rendezvous's. Set BUNCCL_SECRET, or copy ~/.bunccl/secret, on every machine";
+    if (reason) return void socket.end(frame({ type: "refused", reason }));
+
+    const room = this.#rooms[claim.room];
+    room.size = claim.size;
+    room.cards.set(claim.rank, claim.card);
+    room.sockets.set(claim.rank, socket);
+    const [here, there] = [plainAddress(socket.localAddress ?? ""), plainAddress(socket.remoteAddress ?? "")];
+    if (here !== there && !isLoopback(there)) this.#calledAt ??= here;
+
+    socket.write(frame({ type: "welcome", proof: proofOf(secret, "hub", hubNonce, nonce, claim) }));
+    for (const [rank, fate] of room.fates) socket.write(frame({ type: "gone", rank, fate }));
+    if (room.hasStarted) {
+      const cards = Array.from({ length: claim.size }, (_, rank) => room.cards.get(rank)!);
+      room.tell({ type: "start", cards, calledAt: this.#calledAt });
+    }
+    return claim;
+  }
+
+  #objectionTo({ room: name, rank, size }: Claim): string | undefined {
+    const room = this.#rooms[name];
+    if (rank >= size || size !== (room.size ?? size))
+      return `it counts ${size} ${name}s, but the job has ${room.size ?? "more"}`;
+    const holder = room.cards.get(rank);
+    return holder && `process ${holder.pid} on ${holder.host} has already joined as ${name} ${rank}`;
+  }
+
+  #serve(member: Claim, socket: Socket, head: ToHub, body: Uint8Array): void {
+    const room = this.#rooms[member.room];
+    if (head.type === "mail") {
+      const data = frame({ type: "mail", from: member.rank, more: head.more }, body);
+      for (const rank of head.to) room.sockets.get(rank)?.write(data);
+    } else if (head.type === "ask-missing") {
+      const ranks = Array.from({ length: member.size }, (_, rank) => rank).filter((rank) => !room.cards.has(rank));
+      socket.write(frame({ type: "missing", ranks }));
+    } else if (head.type === "ended" && member.room === "node") {
+      // One that joined is lost through its own socket, after its last mail.
+      if (!this.#rooms.rank.cards.has(head.rank)) this.#rooms.rank.lose(head.rank, head.fate);
+    } else {
+      throw new Error("it may not send that");
+    }
+  }
+}

@@ -1,0 +1,226 @@
+// How operations make progress: spun by a blocking call, or polled between turns of the event loop.
+import { type Operation, progress } from "../core/operation";
+import { nap, yieldCpu } from "../host/wait";
+import type { Commons } from "./commons";
+import type { Stall, Watch } from "./watch";
+
+/** Waking from a sleep takes tens of microseconds, so a waiter stays awake for many times that. */
+const AWAKE_MS = 2;
+/** How often a stalled operation looks at its peers. */
+const INSPECT_MS = 1;
+/** How long asynchronous work may keep the event loop waiting, if its operations allow. */
+const TURN_MS = 0.5;
+/** Rounds of polling between visits to the scheduler, while several tracks are blocked on. */
+const SPIN_ROUNDS = 64;
+
+/** One call's place on a track. */
+export abstract class Task {
+  done = true;
+  error: unknown;
+  /** A task on another track that must finish before this one starts. */
+  after: Task | undefined;
+  onDone: (() => void) | undefined;
+
+  /** Throws if its buffers have been taken away while it waited. */
+  abstract checkBuffers(): void;
+}
+
+/** The tracks that have tasks queued, in every communicator of this process. */
+const active: Track<Task>[] = [];
+let isPumping = false;
+let isDriven = false;
+
+/** Things to do whenever a wait has gone on for a while. A peer may be waiting for one of them. */
+export const chores = new Set<() => void>();
+
+/** A queue of tasks that run one after another: a communicator's collectives, or its transfers to or from one peer. */
+export abstract class Track<T extends Task> {
+  protected readonly watch: Watch;
+  readonly #commons: Commons;
+  readonly #queue: T[] = [];
+  #operation: Operation | undefined;
+  #lastPosition = Number.NaN;
+  #stalledSince = 0;
+  #inspectedAt = 0;
+
+  protected constructor(watch: Watch, commons: Commons) {
+    this.watch = watch;
+    this.#commons = commons;
+  }
+
+  protected abstract start(task: T): Operation;
+
+  /** A number that changes whenever the current operation has moved. */
+  protected abstract get position(): number;
+
+  protected abstract get stall(): Stall;
+
+  get queued(): number {
+    return this.#queue.length;
+  }
+
+  /** Blocks the thread until the task, and all before it, have finished. */
+  run(task: T): void {
+    if (active.length > 0) {
+      this.add(task);
+      finish(task);
+      return;
+    }
+    task.after = undefined;
+    let operation: Operation | undefined;
+    try {
+      operation = this.start(task);
+      if (!operation.advance()) this.#wait(operation);
+    } catch (error) {
+      throw this.#giveUp(operation, error);
+    }
+  }
+
+  /** Queues the task. It moves during `finish`, or once `drive` has been called. */
+  add(task: T): void {
+    task.done = false;
+    task.error = undefined;
+    if (this.#queue.push(task) === 1) active.push(this as Track<Task>);
+  }
+
+  /** Ends every queued task with this error. */
+  cancel(error: unknown): void {
+    this.#operation?.abandon?.();
+    while (this.#queue.length > 0) this.#end(error);
+  }
+
+  /** Does what can be done without waiting, and returns the milliseconds for which nothing has moved. */
+  pump(paced: boolean, looks: boolean): number {
+    const commons = this.#commons;
+    const { spins } = commons;
+    commons.spins = 0;
+    commons.isPaced = paced;
+    try {
+      while (this.#queue.length > 0) {
+        const task = this.#queue[0]!;
+        if (task.after?.done === false) return Number.POSITIVE_INFINITY;
+        task.checkBuffers();
+        if (!this.#operation) this.watch.check();
+        this.#operation ??= this.start(task);
+        if (!this.#operation.advance()) return looks ? this.#inspect() : 0;
+        this.#end(undefined);
+      }
+    } catch (error) {
+      this.#end(this.#giveUp(this.#operation, error));
+    } finally {
+      commons.spins = spins;
+      commons.isPaced = false;
+    }
+    return 0;
+  }
+
+  #wait(operation: Operation): void {
+    this.#lastPosition = Number.NaN;
+    do {
+      const tired = this.#inspect() > AWAKE_MS;
+      if (!this.#commons.rest(tired)) rest(tired);
+    } while (!operation.advance());
+  }
+
+  /** Returns the milliseconds for which the operation has not moved, and throws if it never will. */
+  #inspect(): number {
+    const now = performance.now();
+    const { position } = this;
+    if (position !== this.#lastPosition) {
+      this.#lastPosition = position;
+      this.#stalledSince = this.#inspectedAt = now;
+    } else if (now - this.#inspectedAt > INSPECT_MS) {
+      this.#inspectedAt = now;
+      for (const chore of chores) chore();
+      this.watch.inspect(this.stall, now - this.#stalledSince);
+    }
+    return now - this.#stalledSince;
+  }
+
+  #giveUp(operation: Operation | undefined, error: unknown): unknown {
+    const failure = this.watch.fail(error);
+    operation?.abandon?.();
+    return failure;
+  }
+
+  #end(error: unknown): void {
+    const task = this.#queue.shift()!;
+    if (this.#queue.length === 0) {
+      active.copyWithin(active.indexOf(this as Track<Task>), active.indexOf(this as Track<Task>) + 1);
+      active.pop();
+    }
+    this.#operation = undefined;
+    this.#lastPosition = Number.NaN;
+    task.done = true;
+    task.error = error;
+    task.after = undefined;
+    task.onDone?.();
+  }
+}
+
+export function hasQueuedTasks(): boolean {
+  return active.length > 0;
+}
+
+/** Gives every track a turn. Returns the milliseconds for which none has moved. */
+export function pumpAll(paced = false, looks = true): number {
+  // An operation may itself wait for a GPU, and that wait must not re-enter it.
+  if (isPumping) return 0;
+  isPumping = true;
+  let idle = Number.POSITIVE_INFINITY;
+  try {
+    for (let i = 0; i < active.length; ) {
+      const track = active[i]!;
+      idle = Math.min(idle, track.pump(paced, looks));
+      if (active[i] === track) i++;
+    }
+  } finally {
+    isPumping = false;
+  }
+  return idle;
+}
+
+/** Blocks the thread until a queued task has finished, whether or not it failed. Every other track moves too. */
+export function waitFor(task: Task, spins = false): void {
+  for (let round = 1; !task.done; round++) {
+    const looks = !spins || round % SPIN_ROUNDS === 0;
+    const idle = pumpAll(false, looks);
+    if (looks && !task.done) rest(idle > AWAKE_MS);
+  }
+}
+
+/** The same, and throws the task's error. */
+export function finish(task: Task, spins = false): void {
+  waitFor(task, spins);
+  if (task.error) throw task.error;
+}
+
+/** Starts the queued tasks, and keeps them moving between turns of the event loop until none is left. */
+export function drive(): void {
+  pumpAll(true);
+  if (isDriven || active.length === 0) return;
+  isDriven = true;
+  setImmediate(turn);
+}
+
+function turn(): void {
+  const end = performance.now() + TURN_MS;
+  let [idle, before] = [0, 0];
+  do {
+    before = progress.count;
+    idle = pumpAll(true);
+  } while (active.length > 0 && (idle === 0 || progress.count !== before) && performance.now() < end);
+  isDriven = active.length > 0;
+  if (!isDriven) return;
+  if (idle > AWAKE_MS) {
+    setTimeout(turn, 1);
+  } else {
+    yieldCpu();
+    setImmediate(turn);
+  }
+}
+
+function rest(tired: boolean): void {
+  if (tired) nap();
+  else yieldCpu();
+}

@@ -1,0 +1,75 @@
+import { libmpi, type MpiConstants } from "../../ffi/mpi";
+import { readAddress, readInt } from "../../ffi/struct";
+import { MiB } from "../core/size";
+import type { Requests } from "./requests";
+import { mpi, startMpi } from "./runtime";
+
+/** MPI counts in ints, so a long buffer goes in pieces. A deadline starts anew with each. */
+export const PIECE_BYTES = 256 * MiB;
+
+export const TAG = { collective: 1, transfer: 0 } as const;
+
+/** Owns an `MPI_Comm`. */
+export class MpiHandle {
+  readonly constants: MpiConstants;
+  readonly comm: number;
+  readonly rank: number;
+  readonly size: number;
+
+  /** Starts MPI. */
+  static world(): MpiHandle {
+    const constants = startMpi();
+    return new MpiHandle(constants, constants.MPI_COMM_WORLD);
+  }
+
+  private constructor(constants: MpiConstants, comm: number) {
+    this.constants = constants;
+    this.comm = comm;
+    this.rank = readInt((out) => mpi.MPI_Comm_rank(comm, out));
+    this.size = readInt((out) => mpi.MPI_Comm_size(comm, out));
+  }
+
+  /** Blocks until every rank has called it. A rank with no colour gets nothing. */
+  split(color: number | undefined, key: number): MpiHandle | undefined {
+    const comm = readAddress((out) => mpi.MPI_Comm_split(this.comm, color ?? this.constants.MPI_UNDEFINED, key, out));
+    return color === undefined ? undefined : new MpiHandle(this.constants, comm);
+  }
+
+  /** The same ranks, with messages of their own. */
+  duplicate(): MpiHandle {
+    return this.split(0, this.rank)!;
+  }
+
+  /** Starts sending. The last piece is always short, so that a receiver that expects another length finds out. */
+  send(requests: Requests, address: number, bytes: number, to: number, tag: number): Requests {
+    return this.#inPieces("MPI_Isend", requests, address, bytes, to, tag);
+  }
+
+  receive(requests: Requests, address: number, bytes: number, from: number, tag: number): Requests {
+    return this.#inPieces("MPI_Irecv", requests, address, bytes, from, tag);
+  }
+
+  /** No MPI waits for its peers in this. */
+  free(): void {
+    if (this.comm === this.constants.MPI_COMM_WORLD || readInt(mpi.MPI_Finalized)) return;
+    mpi.MPI_Comm_free(BigUint64Array.of(BigInt(this.comm)));
+  }
+
+  #inPieces(
+    name: "MPI_Isend" | "MPI_Irecv",
+    requests: Requests,
+    address: number,
+    bytes: number,
+    peer: number,
+    tag: number,
+  ): Requests {
+    for (let done = 0; done <= bytes; done += PIECE_BYTES) {
+      const count = Math.min(PIECE_BYTES, bytes - done);
+      const from = count > 0 ? address + done : 0;
+      requests.start(name, (request) =>
+        libmpi.raw[name](from, count, this.constants.MPI_BYTE, peer, tag, this.comm, request),
+      );
+    }
+    return requests;
+  }
+}

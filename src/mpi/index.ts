@@ -1,0 +1,3 @@
+// bunccl/mpi: MPI itself, with checked buffers. Importing this loads no library.
+export { MpiCommunicator } from "./communicator";
+export { type MpiLibrary, mpiLibrary } from "./runtime";

@@ -1,0 +1,101 @@
+// MPI's life in this process: it starts once, and at exit either finalizes or aborts the job.
+import { launchedFor, libmpi, MPI_ROOM, type MpiAbi, type MpiConstants, mpiAbi, mpiConstants } from "../../ffi/mpi";
+import { readInt, textOf } from "../../ffi/struct";
+import { BuncclError, nativeError } from "../core/error";
+import { atExit } from "../core/exit";
+
+export function mpiError(name: string, status: number): BuncclError {
+  const text = new Uint8Array(MPI_ROOM.MPI_MAX_ERROR_STRING);
+  libmpi.raw.MPI_Error_string(status, text, new Int32Array(1));
+  const failure = { function: name, status, text: textOf(text).replace(/\s+/g, " ").trim() };
+  return nativeError("native", failure, `The library is ${libmpi.path}.`);
+}
+
+export const mpi = libmpi.checked(mpiError);
+
+export interface MpiLibrary {
+  readonly path: string;
+  readonly abi: MpiAbi;
+  /** The first line of what the library says of itself. */
+  readonly version: string;
+}
+
+/** Loads MPI without starting it, and says which it is. */
+export function mpiLibrary(): MpiLibrary {
+  const text = new Uint8Array(MPI_ROOM.MPI_MAX_LIBRARY_VERSION_STRING);
+  mpi.MPI_Get_library_version(text, new Int32Array(1));
+  return { path: libmpi.path, abi: mpiAbi(), version: textOf(text).split(/[\n,]/)[0]!.replace(/\s+/g, " ").trim() };
+}
+
+/** Whether the library says that it can take GPU pointers. MPI must have started. */
+export function isCudaAware(): boolean {
+  return libmpi.has("MPIX_Query_cuda_support") && libmpi.raw.MPIX_Query_cuda_support() === 1;
+}
+
+/** Each returns why MPI cannot be finalized, or nothing. They run only on a clean exit. */
+export const finalChecks: (() => string | undefined)[] = [];
+
+/** The variables in which launchers give the job's size, most telling first. */
+const SIZES = {
+  OMPI_COMM_WORLD_SIZE: "Open MPI's launcher",
+  PMI_SIZE: "MPICH's launcher or srun",
+  SLURM_STEP_NUM_TASKS: "srun",
+};
+
+let started: MpiConstants | undefined;
+
+/** Starts MPI unless it has started, and returns its constants. It waits for the job's other ranks, with no deadline. */
+export function startMpi(): MpiConstants {
+  if (!started) {
+    refuseOtherLaunchers();
+    const constants = mpiConstants();
+    // If another library in this process started MPI, that one ends it too.
+    if (!readInt(mpi.MPI_Initialized)) {
+      mpi.MPI_Init_thread(null, null, constants.MPI_THREAD_SERIALIZED, new Int32Array(1));
+      atExit("connections", (status) => end(constants, status));
+    }
+    for (const comm of [constants.MPI_COMM_WORLD, constants.MPI_COMM_SELF]) {
+      mpi.MPI_Comm_set_errhandler(comm, constants.MPI_ERRORS_RETURN);
+    }
+    started = constants;
+  }
+  checkSize(readInt((out) => mpi.MPI_Comm_size(started!.MPI_COMM_WORLD, out)));
+  return started;
+}
+
+/** N separate jobs of one rank would look like success, with every sum wrong. */
+function checkSize(size: number): void {
+  const [name, launcher] = Object.entries(SIZES).find(([variable]) => process.env[variable]) ?? [];
+  if (!name || Number(process.env[name]) === size) return;
+  const { path, version } = mpiLibrary();
+  throw new BuncclError(
+    "unavailable",
+    `${launcher} started ${process.env[name]} ranks (${name}), but ${path} (${version}) sees ${size}. ` +
+      "The launcher and the library must come from one MPI: use its own mpirun, or set MPI_HOME or BUNCCL_LIBMPI.",
+  );
+}
+
+function refuseOtherLaunchers(): void {
+  const { BUNCCL_SIZE, WORLD_SIZE } = process.env;
+  if (!(Number(BUNCCL_SIZE) > 1 || (Number(WORLD_SIZE) > 1 && !launchedFor()))) return;
+  throw new BuncclError(
+    "unavailable",
+    `MPI cannot join the ranks that ${BUNCCL_SIZE ? "bunccl run" : "torchrun"} started. Start the script with mpirun.`,
+  );
+}
+
+/** Finalizing waits for every rank, so a rank that is failing would hang those that wait for it in a collective. */
+function end({ MPI_COMM_WORLD }: MpiConstants, status: number): void {
+  if (readInt(mpi.MPI_Finalized)) return;
+  const obstacle =
+    status === 0
+      ? finalChecks
+          .values()
+          .map((check) => check())
+          .find(Boolean)
+      : undefined;
+  if (obstacle) console.error(`bunccl: ending the job, because ${obstacle}.`);
+  const isAlone = readInt((out) => mpi.MPI_Comm_size(MPI_COMM_WORLD, out)) === 1;
+  if ((status === 0 && !obstacle) || isAlone) mpi.MPI_Finalize();
+  else libmpi.raw.MPI_Abort(MPI_COMM_WORLD, status || 1);
+}

@@ -1,0 +1,32 @@
+// ncclCommDestroy can wait for the other ranks on the machine to call it too, and closing must never wait for a peer.
+import { libc, libcFailure } from "../../ffi/libc";
+import { libnccl } from "../../ffi/nccl";
+import { readAddress } from "../../ffi/struct";
+import { nativeError } from "../core/error";
+import { atExit } from "../core/exit";
+
+/** At a clean exit, how long NCCL gets to send what its threads still hold. */
+const PARTING_MS = 2000;
+
+let threads: number[] | undefined;
+
+/** Destroys a communicator on a thread of its own, which runs no JavaScript. */
+export function destroyInBackground(comm: number): void {
+  if (!threads) atExit("connections", (status) => status === 0 && waitForThreads());
+  let status = 0;
+  const thread = readAddress(
+    (out) => (status = libc.raw.pthread_create(out, null, libnccl.addressOf("ncclCommDestroy"), comm)),
+  );
+  if (status !== 0) throw nativeError("unavailable", libcFailure("pthread_create", status));
+  threads = [...stillRunning(), thread];
+}
+
+function stillRunning(): number[] {
+  threads = threads?.filter((thread) => libc.raw.pthread_tryjoin_np(thread, null) !== 0) ?? [];
+  return threads;
+}
+
+function waitForThreads(): void {
+  for (const deadline = performance.now() + PARTING_MS; stillRunning().length > 0 && performance.now() < deadline; )
+    Bun.sleepSync(1);
+}

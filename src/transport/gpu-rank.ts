@@ -1,0 +1,106 @@
+import { type BuncclError, usageError } from "../core/error";
+import type { Device } from "../cuda/device";
+import { PeerMemory } from "../cuda/ipc/import";
+import { sweep } from "../cuda/ipc/sweep";
+import type { TablePlace } from "../cuda/ipc/table";
+import type { Stream } from "../cuda/stream";
+import type { Supervisor } from "../cuda/wait";
+import type { Control } from "../job/control";
+import { timeoutError } from "../job/failure";
+import { chores, pumpAll } from "../job/track";
+import type { Stall } from "../job/watch";
+import { type HandleOptions, NcclHandle } from "../nccl/handle";
+import { Flags } from "./ipc/flags";
+
+/** How often a wait for the GPU looks at the peers. */
+const INSPECT_MS = 1;
+
+/** A kernel's own deadline names the late rank, so the host's comes a little after it, and NCCL's after that. */
+const SLACK_MS = 500;
+
+const GPU_WORK: Stall = { awaited: () => [], describe: () => "work on the GPU", slack: SLACK_MS };
+
+/** One rank's GPU within a communicator: what its collectives and transfers share, and what watches over their work. */
+export class GpuRank implements Supervisor {
+  readonly device: Device;
+  readonly control: Control;
+  readonly flags: Flags;
+  closed = false;
+  readonly #streams = new Set<Stream>();
+  readonly #peers = new Map<number, PeerMemory>();
+  readonly #handles: NcclHandle[] = [];
+  #inspectedAt = 0;
+
+  /** `flagsOffset` is where the flags are in each part of the shared memory. */
+  constructor(device: Device, control: Control, flagsOffset: number) {
+    this.device = device;
+    this.control = control;
+    this.flags = new Flags(device, control.board.commons, flagsOffset);
+    control.watch.onFailure.push((failure) => this.#abort(failure));
+    // A peer that has run out of memory may be waiting for this process to unmap some.
+    chores.add(sweep);
+  }
+
+  /** Call before enqueuing work that waits for peers. */
+  watch(stream: Stream): void {
+    stream.supervise(this);
+    this.#streams.add(stream);
+  }
+
+  /** A peer's memory. The first call for each peer says where its table is. */
+  memoryOf(rank: number, place?: TablePlace): PeerMemory {
+    if (place && !this.#peers.has(rank)) this.#peers.set(rank, new PeerMemory(this.device, place));
+    return this.#peers.get(rank)!;
+  }
+
+  /** An NCCL communicator that is aborted with the first failure, and closed with this. */
+  openNccl(options: Omit<HandleOptions, "timeout">): NcclHandle {
+    const handle = new NcclHandle(this.device, { ...options, timeout: this.control.watch.timeout + 2 * SLACK_MS });
+    this.#handles.push(handle);
+    return handle;
+  }
+
+  check(waited: number): void {
+    const { watch, members } = this.control;
+    // A peer's work may wait for a call that this rank has yet to start.
+    if (waited > 0) pumpAll();
+    try {
+      const late = this.flags.lateRanks();
+      watch.check();
+      if (late)
+        throw timeoutError(
+          late.map((rank) => members.locals[rank]!),
+          watch.timeout,
+          GPU_WORK.describe(),
+        );
+      if (waited < INSPECT_MS || performance.now() - this.#inspectedAt < INSPECT_MS) return;
+      this.#inspectedAt = performance.now();
+      watch.inspect(GPU_WORK, waited);
+      for (const handle of this.#handles) if (!handle.closed) handle.check(0);
+    } catch (error) {
+      throw watch.fail(error);
+    }
+  }
+
+  /** For a graph's launch. */
+  checkOpen(): void {
+    if (this.closed) throw usageError("The communicator that this graph was captured from has been closed.");
+  }
+
+  /** Waits for the work that has been enqueued, within the deadline. */
+  drain(): void {
+    for (const stream of this.#streams) stream.drain();
+  }
+
+  close(): void {
+    this.closed = true;
+    using stack = new DisposableStack();
+    for (const owned of [this.flags, ...this.#peers.values(), ...this.#handles]) stack.use(owned);
+  }
+
+  #abort(failure: BuncclError): void {
+    if (this.closed) return;
+    this.flags.abort();
+    for (const handle of this.#handles) handle.abort(failure);
+  }
+}

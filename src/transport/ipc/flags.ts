@@ -1,0 +1,81 @@
+import { KiB } from "../../core/size";
+import type { Device } from "../../cuda/device";
+import { pin, pinnedAddressOn, unpin } from "../../cuda/pinned";
+import { wholePages } from "../../host/memory";
+import type { Commons } from "../../job/commons";
+import { STATUS } from "./kernels";
+
+/** Each rank's area starts with room for a `Status`, of which rank 0's serves all. */
+const FIRST_FLAG = KiB;
+const FLAG_BYTES = 8;
+
+/** Every rank has a flag of each kind for every peer to raise. */
+export const FLAG = { entered: 0, finished: 1, offered: 2, fetched: 3 } as const;
+const KINDS = Object.keys(FLAG).length;
+
+export function flagBytes(size: number): number {
+  return FIRST_FLAG + size * KINDS * FLAG_BYTES;
+}
+
+/**
+ * The words through which the processes of one machine hold up and release each other's streams. They are in shared
+ * host memory, so giving up is a plain store that needs no GPU, and no peer. Ranks are numbered within the machine.
+ */
+export class Flags implements Disposable {
+  readonly #device: Device;
+  readonly #commons: Commons;
+  readonly #offset: number;
+  /** By rank, where the GPU sees the areas that have been pinned. */
+  readonly #onDevice = new Map<number, number>();
+
+  /** Each area starts `offset` bytes into its rank's part, on a page of its own. */
+  constructor(device: Device, commons: Commons, offset: number) {
+    this.#device = device;
+    this.#commons = commons;
+    this.#offset = offset;
+  }
+
+  /** The GPU's address for the flag that `raiser` raises and `owner` waits for. */
+  addressOf(kind: number, owner: number, raiser: number): number {
+    return this.#areaOf(owner) + FIRST_FLAG + (raiser * KINDS + kind) * FLAG_BYTES;
+  }
+
+  get statusAddress(): number {
+    return this.#areaOf(0);
+  }
+
+  /** The ranks that a kernel has given up on, or undefined if nobody has given up. */
+  lateRanks(): number[] | undefined {
+    const { words, size } = this.#commons;
+    const status = this.#wordAt(0, 0);
+    if (words[status + STATUS.abort] === 0) return undefined;
+    return [...Array(Math.min(size, STATUS.words - STATUS.late)).keys()].filter(
+      (rank) => words[status + STATUS.late + rank] !== 0,
+    );
+  }
+
+  /** Makes every rank's kernels return, and releases this rank's streams, now and from now on. */
+  abort(): void {
+    const { words, rank, size } = this.#commons;
+    Atomics.store(words, this.#wordAt(0, 0) + STATUS.abort, 1);
+    for (let i = 0; i < size * KINDS; i++) Atomics.store(words, this.#wordAt(rank, FIRST_FLAG + i * FLAG_BYTES) + 1, 1);
+  }
+
+  [Symbol.dispose](): void {
+    for (const rank of this.#onDevice.keys()) unpin(() => this.#commons.addressIn(rank, this.#offset));
+    this.#onDevice.clear();
+  }
+
+  #wordAt(rank: number, bytes: number): number {
+    return this.#commons.parts[rank]! + (this.#offset + bytes) / 4;
+  }
+
+  #areaOf(rank: number): number {
+    return this.#onDevice.getOrInsertComputed(rank, () => {
+      const address = this.#commons.addressIn(rank, this.#offset);
+      this.#device.activate();
+      pin(address, wholePages(flagBytes(this.#commons.size)));
+      return pinnedAddressOn(this.#device, address);
+    });
+  }
+}

@@ -1,0 +1,90 @@
+import type { Call } from "../../core/call";
+import { BuncclError } from "../../core/error";
+import { FINISHED, type Operation } from "../../core/operation";
+import type { DeviceArray } from "../../cuda/array";
+import { LIMITS } from "../../cuda/builtin";
+import type { Device } from "../../cuda/device";
+import { checkArchitecture } from "../../cuda/nvrtc";
+import { meet } from "../../cuda/stream";
+import type { RankBuffers, Transport } from "../transport";
+import { newSignals, PeerKernels } from "./kernels";
+import { KernelStatus } from "./status";
+
+/** Our own kernels, with every rank in this process. */
+export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
+  readonly name = "ipc";
+  readonly #kernels: PeerKernels;
+  readonly #signals: readonly DeviceArray[];
+  readonly #status: KernelStatus;
+  readonly #statusAddresses: Float64Array;
+
+  constructor(devices: readonly Device[], timeout: number) {
+    if (devices.length > LIMITS.MAX_RANKS) {
+      throw new BuncclError(
+        "unavailable",
+        `The ipc transport takes up to ${LIMITS.MAX_RANKS} ranks, not ${devices.length}.`,
+      );
+    }
+    for (const device of devices) {
+      checkArchitecture(device.architecture);
+      for (const peer of devices) device.enablePeerAccess(peer);
+    }
+    // Kernels that wait for each other must all be resident. A block for each multiprocessor leaves half of it free.
+    const room = ({ ordinal, multiprocessors }: Device): number =>
+      Math.floor(multiprocessors / devices.filter((device) => device.ordinal === ordinal).length);
+    const maxBlocks = Math.min(...devices.map(room));
+    if (maxBlocks === 0)
+      throw new BuncclError("unavailable", "More ranks share a GPU than it has multiprocessors. Use fewer.");
+
+    this.#status = new KernelStatus(devices, timeout);
+    this.#statusAddresses = Float64Array.from(devices, (device) => this.#status.addressOn(device));
+    this.#signals = devices.map(newSignals);
+    this.#kernels = new PeerKernels(
+      devices,
+      this.#signals.map(({ address }) => address),
+      maxBlocks,
+      timeout,
+    );
+  }
+
+  start(call: Call, all: readonly RankBuffers[]): Operation {
+    this.#status.check(0);
+    if (call.count === 0) return FINISHED;
+    const kernels = this.#kernels;
+    const modules = kernels.modulesFor(call);
+    for (let rank = 0; rank < all.length; rank++) {
+      kernels.inputs[rank] = all[rank]!.inputAddress;
+      kernels.outputs[rank] = all[rank]!.outputAddress;
+    }
+    // CUDA may run a graph's branches one after another, so within one graph the ranks meet through its edges.
+    const graph = all[0]!.stream.capture;
+    const isOneGraph = graph !== undefined && graph === all.at(-1)!.stream.capture;
+    if (graph) this.#prepareCapture(all);
+    if (isOneGraph) meet(all.map(({ stream }) => stream));
+    try {
+      for (let rank = 0; rank < all.length; rank++) {
+        const { stream } = all[rank]!;
+        if (!graph) this.#status.watch(rank, stream);
+        kernels.launch(call, modules[rank]!, rank, stream, this.#statusAddresses[rank]!, !isOneGraph);
+      }
+    } catch (error) {
+      // The ranks that did launch would wait for the rest.
+      this.#status.abort(error as BuncclError);
+      throw error;
+    }
+    if (isOneGraph) meet(all.map(({ stream }) => stream));
+    return FINISHED;
+  }
+
+  close(): void {
+    using stack = new DisposableStack();
+    for (const signals of this.#signals) stack.use(signals);
+    this.#status.close();
+  }
+
+  #prepareCapture(all: readonly RankBuffers[]): void {
+    for (const [rank, { stream }] of all.entries()) {
+      stream.capture!.dependOn(this.#status, (launchStream) => this.#status.watch(rank, launchStream));
+    }
+  }
+}

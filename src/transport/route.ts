@@ -1,0 +1,138 @@
+// Which way GPU buffers go between some ranks. Every rank works it out from the same facts, so all choose alike.
+import { libnccl } from "../../ffi/nccl";
+import { BuncclError, showRanks } from "../core/error";
+import { LIMITS } from "../cuda/builtin";
+import { canAccess, Device, uuidOf } from "../cuda/device";
+import { checkArchitecture } from "../cuda/nvrtc";
+import { isCudaAware } from "../mpi/runtime";
+import { objectionToSharing } from "../nccl/handle";
+import { ncclVersion } from "../nccl/status";
+
+export const TRANSPORTS = ["auto", "shm", "mpi", "nccl", "ipc", "staged"] as const;
+export type TransportName = (typeof TRANSPORTS)[number];
+export type Route = "nccl" | "ipc" | "mpi" | "staged";
+
+/** What one rank knows of its GPU and libraries. It is short enough for a letter. */
+export interface GpuFacts {
+  readonly rank: number;
+  /** Stands for the GPU's UUID, which unlike its number is the same in every process. */
+  readonly gpu: number;
+  /** The GPUs that it can see, and those of them that it cannot reach. */
+  readonly visible: readonly number[];
+  readonly unreachable: readonly number[];
+  /** NCCL takes ranks with different `NCCL_HOSTID`s to be on different machines. */
+  readonly ncclHost: number;
+  readonly nccl: { readonly code: number; readonly text: string } | null;
+  readonly compiles: boolean;
+  readonly mpiTakesGpu: boolean;
+}
+
+/** How many of a process's GPUs are described. */
+const MAX_LISTED = 32;
+
+export function factsOf(device: Device, rank: number, wanted: TransportName, hasMpi: boolean): GpuFacts {
+  const ordinals = [...Array(Math.min(MAX_LISTED, Device.count())).keys()];
+  const idOf = (ordinal: number): number => Bun.hash.crc32(uuidOf(ordinal));
+  // These throw for a transport that was asked for by name, and say what is missing.
+  if (wanted === "nccl") libnccl.load();
+  if (wanted === "ipc") checkArchitecture(device.architecture);
+  return {
+    rank,
+    gpu: idOf(device.ordinal),
+    unreachable: ordinals.filter((ordinal) => !canAccess(device.ordinal, ordinal)).map(idOf),
+    visible: ordinals.map(idOf),
+    ncclHost: Bun.hash.crc32(process.env.NCCL_HOSTID ?? ""),
+    nccl: wanted !== "ipc" && libnccl.isInstalled() ? ncclVersion() : null,
+    compiles: compilesFor(device),
+    mpiTakesGpu: hasMpi && isCudaAware(),
+  };
+}
+
+function compilesFor({ architecture }: Device): boolean {
+  try {
+    checkArchitecture(architecture);
+    return true;
+  } catch {
+    return false;
+  }
+}
+
+export interface Circumstances {
+  readonly wanted: TransportName;
+  /** A number for each rank's machine. */
+  machineOf(rank: number): number;
+  /** Whether host memory can get between these ranks without NCCL. */
+  readonly hasHostPath: boolean;
+}
+
+/** The first group of ranks that are on one GPU, as `hostOf` tells machines apart. */
+export function sharers(all: readonly GpuFacts[], hostOf: (facts: GpuFacts) => unknown): number[] | undefined {
+  const groups = Map.groupBy(all, (facts) => `${hostOf(facts)} ${facts.gpu}`).values();
+  return groups.find(({ length }) => length > 1)?.map(({ rank }) => rank);
+}
+
+/** Throws `unavailable` if there is no way. */
+export function chooseRoute(all: readonly GpuFacts[], { wanted, machineOf, hasHostPath }: Circumstances): Route {
+  const throughHost = all.every(({ mpiTakesGpu }) => mpiTakesGpu) && wanted !== "staged" ? "mpi" : "staged";
+  const notNccl = objectionToNccl(all, machineOf);
+  const notIpc = objectionToIpc(all, machineOf, wanted === "ipc");
+  if (wanted === "nccl" && notNccl) throw notNccl;
+  if (wanted === "ipc" && notIpc) throw notIpc;
+  if (wanted === "nccl" || wanted === "ipc") return wanted;
+  if (wanted !== "auto") return throughHost;
+
+  if (!notIpc && (notNccl || sharers(all, ({ rank }) => machineOf(rank)))) return "ipc";
+  if (!notNccl) return "nccl";
+  if (hasHostPath) return throughHost;
+  throw new BuncclError(
+    "unavailable",
+    `Data moves between machines through NCCL or MPI, and this job has neither. ${notNccl.message} Or start the job with mpirun.`,
+    { ranks: notNccl.ranks },
+  );
+}
+
+function objectionToNccl(all: readonly GpuFacts[], machineOf: (rank: number) => number): BuncclError | undefined {
+  const lacking = all.filter(({ nccl }) => !nccl).map(({ rank }) => rank);
+  if (lacking.length > 0) {
+    return new BuncclError(
+      "unavailable",
+      `NCCL is not installed for ${showRanks(lacking)}: install it, or set NCCL_HOME.`,
+      { ranks: lacking },
+    );
+  }
+  const first = all[0]!;
+  const odd = all.find(({ nccl }) => nccl!.code !== first.nccl!.code);
+  if (odd) {
+    const versions = `Rank ${first.rank} has NCCL ${first.nccl!.text}, but rank ${odd.rank} has ${odd.nccl!.text}.`;
+    return new BuncclError("unavailable", `${versions} Give all the same, with NCCL_HOME or BUNCCL_LIBNCCL.`, {
+      ranks: [first.rank, odd.rank],
+    });
+  }
+  const sharing = sharers(all, ({ rank, ncclHost }) => `${machineOf(rank)} ${ncclHost}`);
+  return sharing && objectionToSharing(first.nccl!, sharing);
+}
+
+/** A GPU that is hidden from a rank may still be reachable, which is worth a try only if ipc was asked for. */
+function objectionToIpc(
+  all: readonly GpuFacts[],
+  machineOf: (rank: number) => number,
+  insists: boolean,
+): BuncclError | undefined {
+  const refuse = (reason: string, ranks: number[] = []): BuncclError =>
+    new BuncclError("unavailable", `The ipc transport ${reason}.`, { ranks });
+  if (all.some(({ rank }) => machineOf(rank) !== machineOf(all[0]!.rank)))
+    return refuse("works only within one machine");
+  if (all.length > LIMITS.MAX_RANKS) return refuse(`takes up to ${LIMITS.MAX_RANKS} ranks, not ${all.length}`);
+  for (const { rank, gpu, compiles, unreachable, visible } of all) {
+    if (!compiles) return refuse(`needs an NVRTC that knows rank ${rank}'s GPU`, [rank]);
+    const cut = all.find(
+      (peer) => peer.gpu !== gpu && (unreachable.includes(peer.gpu) || !(insists || visible.includes(peer.gpu))),
+    );
+    if (cut)
+      return refuse(
+        `needs peer access, which rank ${rank}'s GPU lacks to rank ${cut.rank}'s. See \`nvidia-smi topo -p2p r\``,
+        [rank, cut.rank],
+      );
+  }
+  return undefined;
+}

@@ -1,0 +1,137 @@
+import { KiB, MiB, roundDown } from "../../core/size";
+import { hostKernels } from "../../host/kernels";
+import { viewOf } from "../../host/memory";
+import { NOTE_BYTES } from "../../job/board";
+import { APART, type Commons } from "../../job/commons";
+import type { Letter, Line } from "../line";
+
+// A cell is laid out as on the board: a stamp, the call, and data that is short enough.
+const [STAMP, CODE, COUNT] = [0, 1, 2];
+const NOTE_OFFSET = 16;
+const CELL_WORDS = APART / 4;
+
+export interface ChannelShape {
+  /** A power of two. */
+  readonly cells: number;
+  readonly chunkBytes: number;
+}
+
+/** For a receiver's answers, of which one is under way at a time. */
+export const BACK_SHAPE: ChannelShape = { cells: 1, chunkBytes: KiB };
+
+/** The channels into one rank share about this much. */
+const BUDGET_BYTES = 2 * MiB;
+
+export function forwardShape(size: number): ChannelShape {
+  const cells = size <= 4 ? 16 : size <= 64 ? 8 : 2;
+  return { cells, chunkBytes: Math.max(KiB, Math.min(32 * KiB, roundDown(BUDGET_BYTES / size / cells, KiB) - KiB)) };
+}
+
+/** A line that counts the messages taken, the cells, and a buffer for each. */
+export function channelBytes({ cells, chunkBytes }: ChannelShape): number {
+  return APART + cells * (APART + chunkBytes + APART);
+}
+
+/** One end of a ring of messages from one rank to another, in shared memory. */
+export class Channel implements Line {
+  readonly chunkBytes: number;
+  /** How many messages this end has posted or taken. It wraps at 32 bits. */
+  position = 0;
+  readonly #commons: Commons;
+  readonly #publish = hostKernels().publish;
+  readonly #poll = hostKernels().poll;
+  readonly #peer: number;
+  readonly #cells: number;
+  /** These two count in words. */
+  readonly #taken: number;
+  readonly #firstCell: number;
+  readonly #firstBuffer: number;
+  /** For the sender, how many messages it knows to have been taken. */
+  #knownTaken = 0;
+
+  /** `peer` is the other end's rank on this machine. */
+  constructor(commons: Commons, address: number, { cells, chunkBytes }: ChannelShape, peer: number) {
+    this.chunkBytes = chunkBytes;
+    this.#commons = commons;
+    this.#peer = peer;
+    this.#cells = cells;
+    this.#taken = (address - commons.address) / 4;
+    this.#firstCell = this.#taken + CELL_WORDS;
+    this.#firstBuffer = address + APART + cells * APART;
+  }
+
+  /** Where the next message's `bytes` of data are. */
+  box(bytes: number): number {
+    const slot = this.position & (this.#cells - 1);
+    if (bytes > NOTE_BYTES) return this.#firstBuffer + slot * (this.chunkBytes + APART);
+    return this.#commons.address + 4 * (this.#firstCell + slot * CELL_WORDS) + NOTE_OFFSET;
+  }
+
+  /** For the sender: whether the next message may be written. */
+  hasRoom(spins = this.#commons.spins): boolean {
+    if (((this.position - this.#knownTaken) | 0) < this.#cells) return true;
+    const { words } = this.#commons;
+    const stale = this.#knownTaken;
+    if (this.#poll(words, this.#taken, stale, 0) !== 0) this.#poll(words, this.#taken, (stale + 1) | 0, spins);
+    if (this.#poll(words, this.#taken, stale, 0) !== 0)
+      return this.#commons.expect(this.#taken, (stale + 1) | 0, this.#peer);
+    this.#knownTaken = Atomics.load(words, this.#taken);
+    return true;
+  }
+
+  post(code: number, count: number): void {
+    const { words, numbers } = this.#commons;
+    const cell = this.#cell;
+    words[cell + CODE] = code;
+    numbers[(cell + COUNT) >> 1] = count;
+    this.position = (this.position + 1) | 0;
+    this.#publish(words, cell + STAMP, this.position);
+    this.#commons.wake(cell + STAMP);
+  }
+
+  /** For the receiver: whether the next message is there. */
+  arrived(spins = this.#commons.spins): boolean {
+    const stamp = (this.position + 1) | 0;
+    const word = this.#cell + STAMP;
+    return this.#poll(this.#commons.words, word, stamp, spins) !== 0 || this.#commons.expect(word, stamp, this.#peer);
+  }
+
+  get code(): number {
+    return this.#commons.words[this.#cell + CODE]!;
+  }
+
+  get count(): number {
+    return this.#commons.numbers[(this.#cell + COUNT) >> 1]!;
+  }
+
+  /** Gives the message's cell back. */
+  release(): void {
+    this.position = (this.position + 1) | 0;
+    this.#publish(this.#commons.words, this.#taken, this.position);
+    this.#commons.wake(this.#taken);
+  }
+
+  put({ code, count, note }: Letter): void {
+    new TextEncoder().encodeInto(`${JSON.stringify(note ?? null)}\0`, this.#text);
+    this.post(code, count);
+  }
+
+  isFlushed(): boolean {
+    return true;
+  }
+
+  take(): unknown {
+    const text = this.#text;
+    const note = JSON.parse(new TextDecoder().decode(text.subarray(0, text.indexOf(0))));
+    this.release();
+    return note;
+  }
+
+  get #cell(): number {
+    return this.#firstCell + (this.position & (this.#cells - 1)) * CELL_WORDS;
+  }
+
+  get #text(): Uint8Array {
+    return new Uint8Array(viewOf(this.box(this.chunkBytes), this.chunkBytes));
+  }
+}

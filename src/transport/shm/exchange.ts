@@ -1,0 +1,150 @@
+import type { Buffers } from "../../core/bind";
+import { type Call, FROM_ROOT, REDUCES, SPLITS, TO_ROOT } from "../../core/call";
+import type { Operation } from "../../core/operation";
+import { clip, roundDown, roundUp } from "../../core/size";
+import { NOTE_BYTES } from "../../job/board";
+import { LINE, PAYLOAD_BYTES, type ShmContext, SMALL_BYTES } from "./common";
+
+const [SEND, RECEIVE, CHOOSE, DONE] = [0, 1, 2, 3];
+
+/**
+ * Any collective, as blocks between pairs of ranks. In each step a rank posts the next piece of every block that it
+ * sends, and then copies or combines the pieces that are meant for it. A rank that only sends does not wait.
+ *
+ * If all ranks both send and receive, and their inputs are `comm.alloc` arrays, they read each other's in place.
+ */
+export class Exchange implements Operation {
+  readonly #shm: ShmContext;
+  /** Where each rank's piece for this one is. */
+  readonly #sources: Float64Array;
+  #call!: Call;
+  #buffers!: Buffers;
+  #piece = 0;
+  /** The distance between the pieces for different ranks, or 0 if all read the same one. */
+  #stride = 0;
+  #boxBytes = 0;
+  #offset = 0;
+  #phase = SEND;
+  #offering = false;
+
+  constructor(shm: ShmContext) {
+    this.#shm = shm;
+    this.#sources = new Float64Array(shm.board.size);
+  }
+
+  start(call: Call, buffers: Buffers): this {
+    const { bytes } = call;
+    const slots = call.has(SPLITS) ? call.size - 1 : 1;
+    this.#call = call;
+    this.#buffers = buffers;
+    this.#piece = bytes * slots <= SMALL_BYTES ? bytes : Math.min(bytes, roundDown(PAYLOAD_BYTES / slots, LINE));
+    this.#stride = slots === 1 ? 0 : roundUp(this.#piece, this.#piece > LINE ? LINE : call.type.bytes);
+    this.#boxBytes = slots === 1 ? this.#piece : slots * this.#stride;
+    this.#offset = 0;
+    this.#phase = SEND;
+    this.#offering = bytes > SMALL_BYTES && !call.has(FROM_ROOT | TO_ROOT);
+    return this;
+  }
+
+  advance(): boolean {
+    const { board, windows } = this.#shm;
+    const call = this.#call;
+    const hearsOthers = call.receives(board.rank) && !(call.has(FROM_ROOT) && call.root === board.rank);
+    for (;;) {
+      if (this.#phase === SEND) {
+        if (!board.hasRoom()) return false;
+        this.#send(this.#offering && windows.offer(this.#buffers, false));
+        this.#phase = this.#offering ? CHOOSE : RECEIVE;
+      }
+      if (hearsOthers && !board.arrived()) return false;
+      if (this.#phase === DONE) return true;
+
+      this.#offering = false;
+      if (this.#phase === CHOOSE && windows.offeredByAny()) {
+        this.#phase = windows.sharedByAll() ? DONE : SEND;
+        if (this.#phase === DONE) this.#readDirectly();
+        continue;
+      }
+      if (hearsOthers) this.#receive(this.#offset, this.#piece);
+      this.#offset += this.#piece;
+      if (this.#offset >= call.bytes) return true;
+      this.#phase = SEND;
+    }
+  }
+
+  #send(isOffer: boolean): void {
+    const { board } = this.#shm;
+    const { rank, size } = board;
+    const call = this.#call;
+    const offset = this.#offset;
+    const input = this.#buffers.inputAddress + offset;
+    for (let from = 0; from < size; from++) {
+      this.#sources[from] = board.box(from, this.#boxBytes) + (rank < from ? rank : rank - 1) * this.#stride;
+    }
+    const box = board.box(rank, this.#boxBytes);
+    if (!isOffer && call.has(SPLITS)) {
+      for (let to = 0; to < size; to++) {
+        const bytes = to === rank ? 0 : clip(offset, this.#piece, call.bytesBetween(rank, to));
+        this.#copy(box + (to < rank ? to : to - 1) * this.#stride, input + call.inputOffset(rank, to), bytes);
+      }
+    } else if (!isOffer && !(call.has(TO_ROOT) && rank === call.root)) {
+      this.#copy(box, input, clip(offset, this.#piece, call.bytesBetween(rank, call.root)));
+    }
+    board.post(this.#boxBytes);
+    // This fills the time that the step takes to arrive.
+    if (!isOffer) this.#keepOwn(offset, this.#piece);
+    if (this.#boxBytes > NOTE_BYTES && call.bytes <= SMALL_BYTES && call.sends(rank)) {
+      this.#shm.kernels.claim(board.box(rank, this.#boxBytes), this.#boxBytes);
+    }
+  }
+
+  #keepOwn(offset: number, piece: number): void {
+    const { rank } = this.#shm.board;
+    const call = this.#call;
+    const from = this.#buffers.inputAddress + call.inputOffset(rank, rank) + offset;
+    const to = this.#buffers.outputAddress + call.outputOffset(rank, rank) + offset;
+    if (call.has(REDUCES)) this.#sources[rank] = from;
+    else if (to !== from) this.#deliver(to, from, clip(offset, piece, call.bytesBetween(rank, rank)));
+  }
+
+  #receive(offset: number, piece: number): void {
+    const { board, table, kernels } = this.#shm;
+    const { rank, size } = board;
+    const call = this.#call;
+    const output = this.#buffers.outputAddress + offset;
+    if (call.has(REDUCES)) {
+      for (let from = 0; from < size; from++) table[from] = this.#sources[from]!;
+      table[size] = output;
+      kernels.reducer(call.type, call.op)(table, size, 1, clip(offset, piece, call.bytesBetween(rank, rank)));
+      return;
+    }
+    // Each rank starts with a different sender, so that they do not all ask one core at once.
+    for (let i = 1; i < size; i++) {
+      const from = rank + i < size ? rank + i : rank + i - size;
+      const bytes = clip(offset, piece, call.bytesBetween(from, rank));
+      this.#deliver(output + call.outputOffset(from, rank), this.#sources[from]!, bytes);
+    }
+  }
+
+  /** A last step tells the peers that their inputs are theirs again. */
+  #readDirectly(): void {
+    const { board, windows } = this.#shm;
+    const call = this.#call;
+    for (let from = 0; from < board.size; from++) {
+      if (from !== board.rank) this.#sources[from] = windows.inputOf(from) + call.inputOffset(from, board.rank);
+    }
+    this.#keepOwn(0, call.bytes);
+    this.#receive(0, call.bytes);
+    board.post();
+  }
+
+  #copy(to: number, from: number, bytes: number): void {
+    if (bytes > SMALL_BYTES) this.#shm.kernels.copy(to, from, bytes);
+    else if (bytes > 0) this.#shm.memcpy(to, from, bytes);
+  }
+
+  #deliver(to: number, from: number, bytes: number): void {
+    if (bytes > SMALL_BYTES) this.#shm.deliver(to, from, bytes, this.#call.bytes * this.#call.size);
+    else if (bytes > 0) this.#shm.memcpy(to, from, bytes);
+  }
+}

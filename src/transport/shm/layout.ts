@@ -1,0 +1,38 @@
+import { KiB, roundUp } from "../../core/size";
+import { Board } from "../../job/board";
+import { flagBytes } from "../ipc/flags";
+import { sliceStagingBytes } from "./all-reduce";
+import { BACK_SHAPE, type ChannelShape, channelBytes, forwardShape } from "./channel";
+import { PAYLOAD_BYTES } from "./common";
+
+/** The largest page that Linux uses for ordinary memory. */
+const PAGE_BYTES = 64 * KiB;
+
+/** What lies where in each rank's part of a communicator's shared memory. Its size does not depend on the messages. */
+export class Layout {
+  /** The staging of `SlicedAllReduce`. It follows the commons and the board. */
+  readonly slices = Board.partBytes(PAYLOAD_BYTES);
+  readonly forwardShape: ChannelShape;
+  /** The words that GPUs wait on, in whole pages. */
+  readonly flags: number;
+  readonly partBytes: number;
+  readonly #channels: number;
+
+  /** `size` counts the ranks on the machine. */
+  constructor(size: number) {
+    this.forwardShape = forwardShape(size);
+    this.#channels = roundUp(this.slices + sliceStagingBytes(size), KiB);
+    this.flags = roundUp(this.forwardFrom(size), PAGE_BYTES);
+    this.partBytes = this.flags + roundUp(flagBytes(size), PAGE_BYTES);
+  }
+
+  /** The channel from a sender to the part's owner. */
+  forwardFrom(sender: number): number {
+    return this.#channels + sender * (channelBytes(this.forwardShape) + channelBytes(BACK_SHAPE));
+  }
+
+  /** The channel for the owner's answers to that sender. */
+  backTo(sender: number): number {
+    return this.forwardFrom(sender) + channelBytes(this.forwardShape);
+  }
+}

@@ -1,0 +1,71 @@
+// A machine with several GPUs, for tests: libcudart, libcuda, NVRTC and NCCL in one library that runs on the CPU.
+// It refuses what CUDA's manual forbids, also where real drivers let it pass, and says why on standard error.
+//
+// DOUBLE_GPUS (4) is the number of GPUs, DOUBLE_NO_PEERS lists pairs such as "0-2" that cannot reach each other, and
+// DOUBLE_MEMORY_MIB limits each process's memory. CUDA_VISIBLE_DEVICES works as usual.
+#pragma once
+#include <atomic>
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#define API extern "C" __attribute__((visibility("default")))
+
+enum Status {
+  OK = 0,
+  INVALID_VALUE = 1,
+  NO_MEMORY = 2,
+  NO_DEVICE = 100,
+  INVALID_DEVICE = 101,
+  INVALID_CONTEXT = 201,
+  NO_PEER_ACCESS = 217,
+  INVALID_HANDLE = 400,
+  NOT_READY = 600,
+  ILLEGAL_ADDRESS = 700,
+  ALREADY_ENABLED = 704,
+  ALREADY_REGISTERED = 712,
+  NOT_IN_CAPTURE = 900,
+  UNJOINED = 904,
+  ISOLATION = 905,
+};
+
+#define REQUIRE(condition, status) \
+  if (!(condition)) return fprintf(stderr, "double: %s needs %s\n", __func__, #condition), (status)
+
+// For a breach that a real GPU would answer with corruption or a hang.
+#define INSIST(condition) \
+  if (!(condition)) fprintf(stderr, "double: %s needs %s\n", __func__, #condition), _Exit(99)
+
+using Work = std::function<void()>;
+struct Stream;
+
+inline int setting(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
+
+// GPUs go by their numbers on the whole machine here, whichever of them a process sees.
+int current_gpu();
+bool may_reach(int gpu, int peer);
+// Gives the current GPU access to a peer, if they are linked.
+bool enable_lazily(int peer);
+int ordinal_of(int gpu);
+int gpu_of(Stream* stream);
+// -1 unless the address is in GPU memory.
+int gpu_holding(const void* address);
+// Whether a GPU's work may use these bytes: its own, a peer's that it was given access to, or pinned ones.
+bool is_reachable(int gpu, const void* address, size_t bytes);
+bool is_stale(const void* address);
+
+// The stream must be one of the current GPU's.
+int enqueue(Stream* stream, Work work);
+// The same, for a library that sets the GPU by itself.
+int enqueue_anywhere(Stream* stream, Work work);
+void finish_all_streams();
+void wait_until(const std::function<bool()>& done);

@@ -1,0 +1,43 @@
+// Put before a kernel's source, to compile it as plain C++.
+#pragma once
+#include "place.h"
+
+#define __global__
+#define __device__
+#define __shared__ static thread_local
+#define __grid_constant__
+#define __launch_bounds__(...)
+
+static thread_local const Place* place;
+#define threadIdx (place->thread)
+#define blockIdx (place->block)
+#define blockDim (place->block_size)
+#define gridDim (place->grid_size)
+
+inline bool __syncthreads_and(bool holds) { return place->meet(holds); }
+inline void __syncthreads() { place->meet(true); }
+
+inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
+inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
+inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
+inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
+
+template <class... Parameters> struct Signature {
+  static constexpr unsigned long sizes[] = {sizeof(Parameters)..., 0};
+
+  template <unsigned long... I> static void call(void (*kernel)(Parameters...), void** values) {
+    kernel(*static_cast<Parameters*>(values[I])...);
+  }
+
+  static void run(void (*kernel)(Parameters...), void** values) {
+    call<__integer_pack(sizeof...(Parameters))...>(kernel, values);
+  }
+};
+
+template <class... Parameters> Signature<Parameters...> signature_of(void (*)(Parameters...));
+
+#define DOUBLE_KERNEL(...)                                                              \
+  using Chosen = decltype(signature_of(&__VA_ARGS__));                                  \
+  extern "C" const unsigned long* double_sizes() { return Chosen::sizes; }              \
+  extern "C" void double_run(const Place* at, void** values) { place = at, Chosen::run(&__VA_ARGS__, values); }

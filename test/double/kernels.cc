@@ -1,0 +1,193 @@
+// NVRTC is the host's C++ compiler, a module is a shared object, and a block's threads are fibers.
+#include "double.h"
+#include "place.h"
+#include <dlfcn.h>
+#include <filesystem>
+#include <fstream>
+#include <setjmp.h>
+#include <sstream>
+#include <sys/mman.h>
+#include <ucontext.h>
+#include <unistd.h>
+
+namespace {
+
+struct Program {
+  std::string folder, source, name, log, image;
+};
+
+struct Module {
+  int gpu;
+  const unsigned long* sizes;
+  void (*run)(const Place*, void**);
+  bool unloaded = false;
+};
+
+struct Fiber {
+  jmp_buf resume;
+  enum { RUNS, MEETS, ENDED } state;
+  std::unique_ptr<char[]> stack;
+};
+
+constexpr size_t STACK_BYTES = 32768;
+
+// Each stream's thread runs one block at a time.
+struct Crew {
+  std::vector<Fiber> fibers{1024};
+  jmp_buf scheduler;
+  Fiber* running;
+  Place place;
+  Work body;
+  bool all_true, verdict;
+};
+
+thread_local std::unique_ptr<Crew> crew;
+
+void pause_fiber() {
+  if (!_setjmp(crew->running->resume)) _longjmp(crew->scheduler, 1);
+}
+
+bool meet(bool holds) {
+  crew->all_true &= holds;
+  crew->running->state = Fiber::MEETS;
+  pause_fiber();
+  return crew->verdict;
+}
+
+void fiber_main() {
+  for (;; pause_fiber()) {
+    crew->body();
+    crew->running->state = Fiber::ENDED;
+  }
+}
+
+void resume(Fiber& fiber) {
+  crew->running = &fiber;
+  if (_setjmp(crew->scheduler)) return;
+  if (fiber.stack) _longjmp(fiber.resume, 1);
+  ucontext_t context;
+  getcontext(&context);
+  fiber.stack.reset(new char[STACK_BYTES]);
+  context.uc_stack = {fiber.stack.get(), 0, STACK_BYTES};
+  makecontext(&context, fiber_main, 0);
+  setcontext(&context);
+}
+
+void run_block() {
+  const auto [x, y, z] = crew->place.block_size;
+  const unsigned threads = x * y * z;
+  for (unsigned i = 0; i < threads; i++) crew->fibers[i].state = Fiber::RUNS;
+  for (bool any_met = true; any_met;) {
+    crew->all_true = true;
+    wait_until([&] {
+      bool any_runs = false;
+      for (unsigned i = 0; i < threads; i++) {
+        if (crew->fibers[i].state != Fiber::RUNS) continue;
+        crew->place.thread = {i % x, i / x % y, i / x / y};
+        resume(crew->fibers[i]);
+        any_runs |= crew->fibers[i].state == Fiber::RUNS;
+      }
+      return !any_runs;
+    });
+    crew->verdict = crew->all_true;
+    any_met = false;
+    for (unsigned i = 0; i < threads; i++) {
+      if (crew->fibers[i].state == Fiber::MEETS) crew->fibers[i].state = Fiber::RUNS, any_met = true;
+    }
+  }
+}
+
+std::string contents(const std::string& path) {
+  std::ostringstream text;
+  text << std::ifstream(path).rdbuf();
+  return text.str();
+}
+
+}  // namespace
+
+API int nvrtcVersion(int* major, int* minor) { return *major = 13, *minor = 0, OK; }
+API const char* nvrtcGetErrorString(int) { return "NVRTC_ERROR_COMPILATION"; }
+API int nvrtcGetNumSupportedArchs(int* count) { return *count = 1, OK; }
+API int nvrtcGetSupportedArchs(int* list) { return *list = 90, OK; }
+
+API int nvrtcCreateProgram(Program** out, const char* source, const char*, int count, char** texts, char** names) {
+  std::string folder = std::filesystem::temp_directory_path() / "kernel-XXXXXX";
+  *out = new Program{mkdtemp(folder.data()), source};
+  for (int i = 0; i < count; i++) {
+    if (strcmp(names[i], "ptx.cuh") != 0) std::ofstream(folder + "/" + names[i]) << texts[i];
+  }
+  return OK;
+}
+
+API int nvrtcAddNameExpression(Program* program, const char* name) { return program->name = name, OK; }
+
+API int nvrtcCompileProgram(Program* program, int count, char** options) {
+  const std::string& folder = program->folder;
+  std::ofstream(folder + "/kernel.cc") << program->source << "\nDOUBLE_KERNEL(" << program->name << ")\n";
+  std::string command = "cd " + folder + " && c++ -w -O1 -fno-strict-aliasing -ffp-contract=off -shared -fPIC";
+  for (int i = 0; i < count; i++) {
+    if (strncmp(options[i], "-D", 2) == 0) command += std::string(" ") + options[i];
+  }
+  const int status = system((command + " -I'" DOUBLE_FOLDER "' -include kernel.h kernel.cc -o kernel.so 2>log").c_str());
+  program->log = contents(folder + "/log");
+  const std::string code = contents(folder + "/kernel.so");
+  const size_t bytes = code.size();
+  program->image = std::string((const char*)&bytes, sizeof bytes) + code;
+  return status == 0 ? OK : 6;
+}
+
+API int nvrtcGetProgramLogSize(Program* program, size_t* bytes) { return *bytes = program->log.size() + 1, OK; }
+API int nvrtcGetProgramLog(Program* program, char* log) { return strcpy(log, program->log.c_str()), OK; }
+API int nvrtcGetCUBINSize(Program* program, size_t* bytes) { return *bytes = program->image.size(), OK; }
+API int nvrtcGetCUBIN(Program* program, char* image) { return program->image.copy(image, -1), OK; }
+API int nvrtcGetLoweredName(Program*, const char*, const char** name) { return *name = "kernel", OK; }
+API int nvrtcDestroyProgram(Program** program) { return std::filesystem::remove_all((*program)->folder), delete *program, OK; }
+
+API int cuModuleLoadData(Module** out, const size_t* image) {
+  REQUIRE(current_gpu() >= 0, INVALID_CONTEXT);
+  const int fd = memfd_create("module", MFD_CLOEXEC);
+  INSIST(write(fd, image + 1, image[0]) == ssize_t(image[0]));
+  void* code = dlopen(("/proc/self/fd/" + std::to_string(fd)).c_str(), RTLD_NOW);
+  INSIST(code);
+  const auto sizes = (const unsigned long* (*)())dlsym(code, "double_sizes");
+  return *out = new Module{current_gpu(), sizes(), (void (*)(const Place*, void**))dlsym(code, "double_run")}, OK;
+}
+
+API int cuModuleGetFunction(Module** out, Module* module, const char*) { return *out = module, OK; }
+API int cuFuncSetAttribute(Module* module, int, int) { return module->gpu == current_gpu() ? OK : INVALID_CONTEXT; }
+
+API int cuModuleUnload(Module* module) {
+  REQUIRE(module->gpu == current_gpu() && !module->unloaded, INVALID_CONTEXT);
+  return finish_all_streams(), module->unloaded = true, OK;
+}
+
+API int cuFuncGetParamInfo(Module* module, size_t index, size_t*, size_t* bytes) {
+  return (*bytes = module->sizes[index]) ? OK : INVALID_VALUE;
+}
+
+API int cuLaunchKernel(Module* module, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned x, unsigned y,
+                       unsigned z, unsigned, Stream* stream, char** parameters, void**) {
+  REQUIRE(module->gpu == current_gpu() && !module->unloaded, INVALID_HANDLE);
+  REQUIRE(grid_x * grid_y * grid_z > 0 && x * y * z > 0 && x * y * z <= 1024, INVALID_VALUE);
+  std::vector<std::vector<void*>> values;
+  for (int i = 0; module->sizes[i]; i++) {
+    values.emplace_back(module->sizes[i] / 8 + 1);
+    memcpy(values[i].data(), parameters[i], module->sizes[i]);
+    // Whatever looks like a pointer to GPU memory must be one that this GPU may follow.
+    for (const void* word : values[i]) {
+      REQUIRE(!is_stale(word) && (gpu_holding(word) < 0 || is_reachable(module->gpu, word, 0)), ILLEGAL_ADDRESS);
+    }
+  }
+  return enqueue(stream, [=]() mutable {
+    INSIST(!module->unloaded);
+    std::vector<void*> table;
+    for (auto& value : values) table.push_back(value.data());
+    if (!crew) crew = std::make_unique<Crew>();
+    crew->body = [&] { module->run(&crew->place, table.data()); };
+    for (unsigned i = 0; i < grid_x * grid_y * grid_z; i++) {
+      const Dim position = {i % grid_x, i / grid_x % grid_y, i / grid_x / grid_y};
+      crew->place = {{}, position, {x, y, z}, {grid_x, grid_y, grid_z}, meet, pause_fiber};
+      run_block();
+    }
+  });
+}

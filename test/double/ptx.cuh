@@ -1,0 +1,21 @@
+// Stands in for the product's file of the same name.
+#pragma once
+#include <time.h>
+
+namespace bunccl {
+
+inline unsigned load_acquire(const unsigned* from) { return place->pause(), __atomic_load_n(from, __ATOMIC_ACQUIRE); }
+inline unsigned load_relaxed(const unsigned* from) { return __atomic_load_n(from, __ATOMIC_RELAXED); }
+inline void store_release(unsigned* to, unsigned value) { __atomic_store_n(to, value, __ATOMIC_RELEASE); }
+
+inline unsigned long long now_ns() {
+  timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1000000000ull + time.tv_nsec;
+}
+
+inline int extend(int x) { return x; }
+inline float from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+inline unsigned short to_half(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
+
+}  // namespace bunccl

@@ -1,0 +1,32 @@
+import { join } from "node:path";
+import { newFolder, ROOT } from "./processes";
+
+let library: string | undefined;
+
+/** The environment in which a process finds the GPUs of test/double in place of real ones. It is built on first use. */
+export function doubleEnvironment(settings = {}) {
+  if (!library) {
+    const folder = join(ROOT, "test/double");
+    const sources = [...new Bun.Glob("*.cc").scanSync({ cwd: folder, absolute: true })];
+    const flags = [
+      "-std=c++17",
+      "-O1",
+      "-w",
+      "-fwrapv",
+      "-U_FORTIFY_SOURCE",
+      "-fvisibility=hidden",
+      "-shared",
+      "-fPIC",
+      "-pthread",
+    ];
+    // As one translation unit, it compiles three times faster.
+    const whole = sources.map((source) => `#include "${source}"\n`).join("");
+    const output = join(newFolder(), "libdouble.so");
+    const cmd = ["c++", ...flags, `-DDOUBLE_FOLDER="${folder}"`, "-x", "c++", "-", "-o", output];
+    const { success, stderr } = Bun.spawnSync({ cmd, stdin: Buffer.from(whole) });
+    if (!success) throw new Error(`The double does not compile:\n${stderr}`);
+    library = output;
+  }
+  const overrides = ["CUDART", "CUDA", "NVRTC", "NCCL"].map((name) => [`BUNCCL_LIB${name}`, library]);
+  return { ...Object.fromEntries(overrides), CUDA_VISIBLE_DEVICES: undefined, ...settings };
+}
