@@ -1,0 +1,35 @@
+import { existsSync } from "node:fs";
+import { show, usageError } from "../core/error";
+import { MiB } from "../core/size";
+import { cluster } from "./cluster";
+import { readNcclXml } from "./nccl-xml";
+import { PRESETS, preset } from "./presets";
+import { readSmiMatrix } from "./smi-matrix";
+import { parseJson, readStored } from "./stored";
+import type { Topology } from "./topology";
+
+const MAX_FILE_BYTES = 16 * MiB;
+
+/**
+ * A topology from a preset's name, a file, "-" for standard input, or an object in the form of our JSON.
+ * `4xdgx-a100` and `4xnode.xml` are four such machines on one network.
+ */
+export async function loadTopology(source: string | Topology): Promise<Topology> {
+  if (typeof source !== "string") return (await import("./schema")).checkTopology(source);
+  const name = PRESETS.find((known) => known === source.toLowerCase());
+  if (name) return preset(name);
+  if (source === "-" || existsSync(source)) return await readStored(source, MAX_FILE_BYTES, parseTopology);
+  const [, count, machine] = /^(\d+)[x×](.+)$/.exec(source) ?? [];
+  if (machine) return cluster(await loadTopology(machine), Number(count));
+  throw usageError(
+    `${show(source)} is neither a file nor a preset. The presets are ${PRESETS.join(", ")}; 4xdgx-a100 is four of one.`,
+  );
+}
+
+/** Reads NCCL's XML, the matrix of `nvidia-smi topo -m` or our JSON, whichever the text holds. */
+export async function parseTopology(text: string): Promise<Topology> {
+  if (text.trim() === "")
+    throw usageError("It is empty. Give NCCL's XML, the matrix of `nvidia-smi topo -m`, or our JSON.");
+  if (text.trimStart().startsWith("{")) return (await import("./schema")).checkTopology(parseJson(text));
+  return /<(system|graphs|cpu|pci|\?xml)[\s>]/.test(text) ? readNcclXml(text) : readSmiMatrix(text);
+}
