@@ -1,0 +1,112 @@
+import { BuncclError } from "../../core/error";
+import { type BufferPlace, epochsOf, isSlot, type Phase, type Place, type Schedule, stepOrder } from "./format";
+import { checkProgress, checkRaces, type Resolve } from "./ordering";
+import { checkShape, fault, showPlace } from "./shape";
+import { alongside, combine, type Expression, Memory, Numbering, type Run, termsOf, type Value } from "./symbolic";
+
+const CALL_OPERATOR = "op";
+
+/**
+ * Proves, for every size, element type and number of chunks, that a schedule cannot deadlock or race, that each
+ * result holds exactly the right contributions once each, with the same bits on every rank, and that nothing
+ * else changes. Throws a `usage` error that names the first fault.
+ */
+export function verify(schedule: Schedule): void {
+  checkShape(schedule);
+  const orders = schedule.phases.map(stepOrder);
+  for (const [p, phase] of schedule.phases.entries()) checkProgress(phase, p, orders[p]!);
+  const prove = (resolve: Resolve): void => {
+    const memory = new Memory();
+    for (const [p, phase] of schedule.phases.entries()) {
+      checkRaces(phase, p, orders[p]!, resolve);
+      // With no races, every order that the ranks may take gives what this one does.
+      execute(phase, orders[p]!, memory, resolve);
+    }
+    compare(schedule, memory, expectedMemory(schedule, resolve));
+  };
+  prove((place) => place);
+  try {
+    if (schedule.inPlace) prove(sharingMemory(schedule));
+  } catch (error) {
+    throw error instanceof BuncclError
+      ? new BuncclError(error.code, `${error.message} This happens only in place.`)
+      : error;
+  }
+}
+
+/** As in NCCL, the smaller buffer of an all-gather or a reduce-scatter is the rank's own block of the larger. */
+function sharingMemory({ goal: { collective }, units }: Schedule): Resolve {
+  const [inner, outer] = collective === "reduce_scatter" ? ["output", "input"] : ["input", "output"];
+  const stride = collective === "all_gather" || collective === "reduce_scatter" ? units : 0;
+  return (place) =>
+    place.buffer === inner ? { rank: place.rank, buffer: outer, offset: place.offset + place.rank * stride } : place;
+}
+
+function execute({ steps }: Phase, order: readonly number[], memory: Memory, resolve: Resolve): void {
+  const slots: Run[][] = [];
+  for (const s of order) {
+    const step = steps[s]!;
+    const read = (place: Place): Run[] =>
+      isSlot(place) ? slots[place.slot]! : memory.read(resolve(place), step.length);
+    const runs =
+      step.kind === "copy" ? read(step.from) : combine(step.from.map(read), step.op ?? CALL_OPERATOR, step.completes);
+    if (isSlot(step.to)) slots[step.to.slot] = runs;
+    else memory.write(resolve(step.to), runs);
+  }
+}
+
+function expectedMemory(schedule: Schedule, resolve: Resolve): Memory {
+  const memory = new Memory();
+  for (const epoch of epochsOf(schedule)) {
+    const results = epoch.map(({ from, length, op = CALL_OPERATOR }) => {
+      const sources = from.map((place) => memory.read(resolve(place), length));
+      return sources.length === 1 ? sources[0]! : combine(sources, op, sources.length);
+    });
+    for (const [i, { to }] of epoch.entries()) for (const place of to) memory.write(resolve(place), results[i]!);
+  }
+  return memory;
+}
+
+function compare({ members, buffers }: Schedule, actual: Memory, expected: Memory): void {
+  const [values, bits] = [new Numbering(false), new Numbering(true)];
+  const firstBits = new Map<Expression, Map<number, number>>();
+  for (const { name, length } of buffers.filter(({ temporary }) => !temporary)) {
+    for (let rank = 0; rank < members; rank++) {
+      const whole: BufferPlace = { rank, buffer: name, offset: 0 };
+      let offset = 0;
+      for (const pair of alongside([actual.read(whole, length), expected.read(whole, length)])) {
+        const [got, wanted] = pair as [Run, Run];
+        const problem =
+          values.of(got) !== values.of(wanted)
+            ? difference(got, wanted, values)
+            : "op" in wanted.of &&
+              firstBits.getOrInsertComputed(wanted.of, () => new Map()).getOrInsert(wanted.at, bits.of(got)) !==
+                bits.of(got) &&
+              "is added up in another order than on an earlier rank, so their bits could differ";
+        if (problem) throw fault("wrong result", `${showPlace({ ...whole, offset })} ${problem}`);
+        offset += got.length;
+      }
+    }
+  }
+}
+
+function difference(got: Value, wanted: Value, values: Numbering): string {
+  if (!("op" in wanted.of)) return `should hold ${showValue(wanted)}, but holds ${showValue(got)}`;
+  const wantedTerms = termsOf(wanted, Number.POSITIVE_INFINITY);
+  const owed = Map.groupBy(wantedTerms, (term) => values.of(term));
+  for (const term of termsOf(got, wantedTerms.length)) {
+    const left = owed.get(values.of(term));
+    if (!left) return `takes in ${showValue(term)}, which does not belong there`;
+    if (!left.pop()) return `takes in ${showValue(term)} twice`;
+  }
+  const [missing] = [...owed.values()].flat();
+  return missing ? `lacks ${showValue(missing)}` : `should hold ${showValue(wanted)}, but holds ${showValue(got)}`;
+}
+
+function showValue({ of, at }: Value): string {
+  if (!("op" in of)) return `what ${showPlace({ ...of, offset: at })} held at the start`;
+  const name = of.op === CALL_OPERATOR ? "reduction" : of.op;
+  return of.completes === undefined
+    ? `a ${name} that no step completes`
+    : `a completed ${name} of ${of.completes} values`;
+}
