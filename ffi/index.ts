@@ -6,6 +6,7 @@ export { exportEnvironment, LIBC, libc } from "./libc";
 export { Library, type LibraryDefinition } from "./library";
 export { libmpi, type MpiAbi, type MpiConstants, mpiAbi, mpiConstants } from "./mpi";
 export { libnccl, NCCL, ncclConfig_t } from "./nccl";
+export { libnvml, NVML, nvmlFieldValue_t, nvmlPciInfo_t } from "./nvml";
 export { libnvrtc, NVRTC } from "./nvrtc";
 export { type CType, type Functions, fn, type Signature } from "./signature";
 export { readAddress, readInt, type Struct, struct } from "./struct";

@@ -37,6 +37,9 @@ export const SCALARS = {
   CUfunction: "ptr",
   CUstream: "ptr",
 
+  nvmlReturn_t: "i32",
+  nvmlDevice_t: "ptr",
+
   nvrtcResult: "i32",
   nvrtcProgram: "ptr",
 

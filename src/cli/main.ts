@@ -2,7 +2,9 @@
 import { Command } from "commander";
 import { version } from "../../package.json";
 import { addBench } from "./bench";
+import { addPlan } from "./plan";
 import { addRun } from "./run";
+import { addTopo } from "./topo";
 
 const program = new Command("bunccl")
   .description("Collective communication for Bun")
@@ -11,4 +13,6 @@ const program = new Command("bunccl")
   .showHelpAfterError("(add --help for usage)");
 addRun(program);
 addBench(program);
+addTopo(program);
+addPlan(program);
 await program.parseAsync();

@@ -4,6 +4,7 @@ import { expect, setDefaultTimeout, test } from "bun:test";
 import { CUDA, CUDART, LIBC, libc, libcuda, libcudart, libnccl, libnvrtc, NCCL, NVRTC, ncclConfig_t } from "bunccl/ffi";
 import { LIBC_ROOM, timespec } from "../../ffi/libc";
 import { LOADER_CONSTANTS, LOADER_FUNCTIONS, link_map } from "../../ffi/loader";
+import { libnvml, NVML, nvmlFieldValue_t, nvmlPciInfo_t } from "../../ffi/nvml";
 import { BY_VALUE, SCALARS } from "../../ffi/signature";
 import { includeFolders, needs } from "../support/needs";
 import { run, writeFile } from "../support/processes";
@@ -82,5 +83,14 @@ needs("headers", "NVIDIA's headers", () => {
     ["nccl.h", libnccl, NCCL, [ncclConfig_t]],
   ])("%s agrees with our declarations", async (header, { definition: { functions } }, constants, structs) => {
     expect(await complaints([header], assertions({ functions, constants, structs }))).toBe("");
+  });
+});
+
+needs("nvml-header", "nvml.h", () => {
+  test("agrees with our declarations", async () => {
+    const structs = [nvmlFieldValue_t, nvmlPciInfo_t];
+    const lines = assertions({ functions: libnvml.definition.functions, constants: NVML, structs });
+    const sizes = structs.map(({ name, size }) => check(name, `sizeof(${name}) == ${size}`));
+    expect(await complaints(["nvml.h"], [...lines, ...sizes])).toBe("");
   });
 });

@@ -24,6 +24,8 @@ const PROBES = {
   cc: () => Boolean(Bun.which("cc") && Bun.which("c++")),
   git: () => Boolean(Bun.which("git")),
   headers: () => has("cc") && ["cuda.h", "cuda_runtime_api.h", "nvrtc.h", "nccl.h"].every(hasHeader),
+  "nvml-header": () => has("cc") && hasHeader("nvml.h"),
+  samples: () => Boolean(process.env.BUNCCL_SAMPLES),
   objdump: () => process.arch === "x64" && Boolean(Bun.which("objdump")),
   avx2: () => instructionSets().includes("avx2"),
   avx512: () => instructionSets().includes("avx512"),

@@ -1,0 +1,101 @@
+import { Argument, type Command, InvalidArgumentError, Option } from "commander";
+import { parseSize } from "../measure/sweep";
+import type { Plan, PlanOptions } from "../plan";
+import { COLLECTIVES, type Collective } from "../plan/schedule/format";
+import { MAX_NODES } from "../topology/topology";
+import { integer, runCommand } from "./support";
+import { SOURCE_HELP, topologyFrom } from "./topo";
+
+interface PlanFlags extends Omit<PlanOptions, "bytes"> {
+  readonly bytes: string;
+  readonly topology?: string;
+  readonly json?: boolean;
+  readonly svg?: string;
+  readonly save?: string;
+}
+
+export function addPlan(program: Command): void {
+  program
+    .command("plan")
+    .description("plan, verify and simulate a collective on a topology")
+    .addArgument(new Argument("<collective>", "what to plan").choices(COLLECTIVES))
+    .option("--topology <source>", `${SOURCE_HELP} (default: this machine)`)
+    .option("--members <list>", "the GPUs that hold data, such as 0,1 or 0-3 (default: all but the helpers)", gpuList)
+    .option("--helpers <list>", "idle GPUs that may relay: a list, rest or none (default: none)", (text) =>
+      text === "rest" || text === "none" ? text : gpuList(text),
+    )
+    .option("--root <gpu>", "of a broadcast or a reduce (default: the first member)", integer(0))
+    .option("--bytes <size>", "all the data, such as 64K", "1G")
+    .addOption(
+      new Option("--links <which>", "fast is NVLink or xGMI alone, when they connect the members")
+        .choices(["fast", "all"])
+        .default("fast"),
+    )
+    .option("--json", "print the plan as JSON")
+    .option("--svg <file>", "draw the trees on the machine")
+    .option("--save <file>", "write the schedule")
+    .action((collective: Collective, flags: PlanFlags) =>
+      runCommand(
+        "plan",
+        () => plan(collective, flags),
+        () => 1,
+      ),
+    );
+}
+
+function gpuList(text: string): number[] {
+  return text
+    .trim()
+    .split(/\s*,\s*|\s+/)
+    .flatMap((part) => {
+      const [, from, to = from] = /^(?:gpu)?(\d+)(?:-(\d+))?$/i.exec(part) ?? [];
+      const length = Number(to) - Number(from) + 1;
+      if (length >= 1 && length <= MAX_NODES) return Array.from({ length }, (_, i) => Number(from) + i);
+      throw new InvalidArgumentError("It must list GPU numbers, such as 0,1 or 0-3,6.");
+    });
+}
+
+async function plan(
+  collective: Collective,
+  { topology: source, bytes, json, svg, save, ...rest }: PlanFlags,
+): Promise<number> {
+  const { checkOutputs, formatJson, printNotes, svgOutput, writeOutput } = await import("./output");
+  const { describePlan, drawPlan, formatSchedule, Planner, simulate, verify } = await import("../plan");
+  const options = { ...rest, bytes: parseSize(bytes) };
+  await checkOutputs([svgOutput(svg), { flag: "--save", path: save, begins: /^\{"version":\d+,"goal":/ }]);
+  const topology = await topologyFrom(source);
+  printNotes(topology.notes);
+
+  const planner = await Planner.open(topology);
+  const plan = planner.plan(collective, options);
+  const { schedule, ...facts } = plan;
+  verify(schedule);
+  const rings = planner.rings(collective, options);
+  const simulation = simulate(schedule, topology, { count: plan.blockBytes, chunks: plan.chunks });
+
+  if (svg !== undefined) writeOutput(svg, await drawPlan(plan, topology));
+  if (save !== undefined) writeOutput(save, formatSchedule(schedule));
+  const { microseconds, links: loads } = simulation;
+  console.log(
+    json ? formatJson({ version: 1, ...facts, rings, microseconds, loads }) : describePlan(plan, rings, simulation),
+  );
+  printNotes(notesOn(plan, options, planner.candidates(collective, options)));
+  return 0;
+}
+
+function notesOn(plan: Plan, { links, root }: PlanOptions, candidates: readonly Plan[]): string[] {
+  const notes: string[] = [];
+  const best = candidates.reduce((a, b) => (b.rate > a.rate ? b : a));
+  const reached = new Set(best.trees.flatMap(({ edges }) => edges.flat()));
+  if (plan.links !== links) notes.push("NVLink and xGMI alone do not connect these members, so all links are used.");
+  if (root !== undefined && plan.root === undefined)
+    notes.push(`${plan.collective} has no root, so --root is not used.`);
+  if (plan.helpers.length > 0 && !plan.helpers.some((gpu) => reached.has(`gpu${gpu}`)))
+    notes.push("The helpers add nothing here, and are left idle.");
+  if (best.rate > plan.rate) {
+    notes.push(
+      `At this size fewer trees finish sooner. Larger messages get ${best.trees.length} trees and ${Number(best.rate.toPrecision(4))} GB/s.`,
+    );
+  }
+  return notes;
+}
