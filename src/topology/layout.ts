@@ -122,7 +122,7 @@ async function placeByGraphviz({ nodes, links }: Graph, engine: "dot" | "neato")
   const statements = [
     'graph [ranksep=0.5 nodesep=0.08 overlap=prism sep="+10"] node [label="" shape=box height=0.42 fixedsize=true]',
     ...nodes.map(({ kind }, i) => `${i} [width=${kind === "gpu" ? 0.45 : 0.72}]`),
-    ...links.map((link) => downwards(link).join(" -> ")),
+    ...links.map((link) => `${downwards(link).join(" -> ")} [minlen=${link.kind === "net" ? 2 : 1}]`),
     `{ rank=same ${tops.map(({ id }) => index.get(id)).join(" ")} }`,
   ];
   const plain = (await Graphviz.load()).layout(`digraph { ${statements.join("\n")} }`, "plain", engine);

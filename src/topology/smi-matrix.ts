@@ -49,7 +49,8 @@ export function readSmiMatrix(text: string): Topology {
 
   const plugged = placeOnPcie(matrix);
   const nvlinks = readNvlinks(matrix, labels, notes);
-  const names = new Map(lines.filter(([first]) => /^NIC\d+:$/.test(first ?? "")).map(([label, name]) => [label, name]));
+  // The legend has lines such as `NIC0: mlx5_0`.
+  const names = new Map(lines.map((words) => [words.at(-2), words.at(-1)]));
   const gpus = labels.map((label): Gpu => ({ ...plugged(label), number: numberOf(label), ...nvlinks.get(label)! }));
   const nics = matrix.columns
     .filter((label) => !GPU.test(label))

@@ -70,9 +70,11 @@ export class Traffic {
     });
   }
 
-  /** As a driver would choose: NVLink or xGMI before anything else, and then the fewest links. */
+  /** As a driver would choose: a direct link, then NVLink or xGMI through switches, then the fewest links. */
   #route(from: number, to: number): number[] {
     const { network } = this;
+    const direct = network.out[from]!.find((arc) => network.head[arc] === to);
+    if (direct !== undefined) return [direct];
     const price = (arc: number): number => (isFast(network.links[arc >> 1]!) ? 0.25 : 1);
     const paths = this.#shortest.getOrInsertComputed(from, () => network.pathsFrom(from, price, network.gpus));
     if (Number.isFinite(paths.distance[to])) return paths.arcsTo(to);

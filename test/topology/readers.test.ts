@@ -1,0 +1,239 @@
+import { describe, expect, test } from "bun:test";
+import { readFileSync } from "node:fs";
+import { join } from "node:path";
+import { cluster, gpusOf, loadTopology, PRESETS, parseTopology } from "bunccl/plan";
+import { needs } from "../support/needs";
+import { newFolder, writeFile } from "../support/processes";
+import { linksOf, MATRIX, matrixOf, XML } from "./fixtures";
+
+const refuses = (text, message) => expect(parseTopology(text)).rejects.toThrow(message);
+const eachLine = (change) => (text) => text.split("\n").map(change).join("\n");
+
+const SAVED = {
+  CRLF: (text) => text.replaceAll("\n", "\r\n"),
+  "a byte-order mark": (text) => `\ufeff${text}`,
+  "no last newline": (text) => text.trimEnd(),
+  "blank lines": (text) => `\n${text.replaceAll("\n", "\n\n")}`,
+  "text around it": (text) =>
+    `GPU0 to GPU3 is slow <here>:\n$ run it\n\`\`\`\n${text}\`\`\`\nIs GPU0 NV2 wrong? Thanks\n`,
+};
+
+const PASTED = {
+  ...SAVED,
+  CR: (text) => text.replaceAll("\n", "\r"),
+  "ANSI codes": eachLine((line, i) =>
+    i === 0 ? `\t\x1b[4m${line.slice(1)}\x1b[0m` : line.replaceAll("SYS", "\x1b[1;31mSYS\x1b[m"),
+  ),
+  "ANSI codes without their escape": eachLine((line, i) => (i === 0 ? `\t[4m${line.slice(1)}[0m` : line)),
+  "spaces for tabs": (text) => text.replaceAll("\t", "    "),
+  "no-break spaces": (text) => text.replace(/[\t ]/g, "\u00a0"),
+  "empty cells": (text) => text.replaceAll("\t", "\t\t"),
+  "a quoted mail": eachLine((line) => `> ${line}`),
+  "a log's prefix": eachLine((line) => `2031-01-02T10:00:00Z [node-7] ${line}`),
+  "a Markdown table": eachLine((line, i) => `| ${line.replaceAll("\t", " | ")} |${i === 0 ? "\n|---|---|" : ""}`),
+  "a second copy": (text) => `${text}\n${text}`,
+};
+
+describe("a matrix", () => {
+  test("gives its NVLinks, and the PCIe tree behind its distances", async () => {
+    const topology = await parseTopology(MATRIX);
+    expect(linksOf(topology, "nvlink")).toEqual([
+      "gpu0 gpu1 nvlink 2 50",
+      "gpu0 gpu2 nvlink 1 25",
+      "gpu1 gpu3 nvlink 12 300",
+    ]);
+    expect(linksOf(topology, "pcie").map((link) => link.replace(" pcie 16 32", ""))).toEqual([
+      "cpu0 pcie0",
+      "cpu1 gpu2",
+      "cpu1 gpu3",
+      "cpu1 nic1",
+      "gpu0 pcie1",
+      "gpu1 pcie0",
+      "nic0 pcie1",
+      "pcie0 pcie1",
+    ]);
+    expect(topology.nodes.filter(({ kind }) => kind === "nic").map(({ name }) => name)).toEqual(["mlx5_4", "mlx5_7"]);
+    expect(topology.notes.join()).toMatch(/25 GB\/s a link is assumed.*32 GB\/s \(4.0 x16\) is assumed/);
+  });
+
+  test.each(Object.entries(PASTED))("is the same with %s", async (_, change) => {
+    expect(await parseTopology(change(MATRIX))).toEqual(await parseTopology(MATRIX));
+  });
+
+  test("shows a switch only when direct links are impossible", async () => {
+    const fast = async (count, cell) => linksOf(await parseTopology(matrixOf(count, cell)), "nvlink");
+    expect(await fast(4, () => "NV4")).toHaveLength(6);
+    expect(await fast(2, () => "NV18")).toEqual(["gpu0 gpu1 nvlink 18 450"]);
+    expect(await fast(3, () => "NV12")).toEqual([0, 1, 2].map((gpu) => `gpu${gpu} switch0 nvlink 12 300`));
+    expect(await fast(4, (a, b) => (a === 2 || b === 2 ? "NV16" : "NV18"))).toContain("gpu2 switch0 nvlink 16 400");
+    expect(await fast(6, (a, b) => (a < 3 === b < 3 ? "NV18" : "SYS"))).toContain("gpu3 switch1 nvlink 18 450");
+  });
+
+  test("cut off anywhere in its GPUs' rows is refused", async () => {
+    for (let end = MATRIX.indexOf("\n"); end < MATRIX.lastIndexOf("NODE\t8-15") + 4; end++)
+      await refuses(MATRIX.slice(0, end), "cut off");
+  });
+
+  test("without its NICs' rows is read, with a note", async () => {
+    const topology = await parseTopology(MATRIX.slice(0, MATRIX.indexOf("\nNIC0")));
+    expect(topology.links).toEqual((await parseTopology(MATRIX)).links);
+    expect(topology.notes[0]).toContain("NIC0, NIC1 have no rows");
+  });
+
+  test.each([
+    [MATRIX.slice(MATRIX.indexOf("\n")), "the line of column names above line 2 is missing"],
+    [MATRIX.replace("NV2", "NV3"), "asymmetric: GPU0 to GPU1 is NV3 on line 2, but the way back is NV2 on line 3"],
+    [MATRIX.replace("NV1\tSYS\tPIX", "NV1\tFOO\tPIX"), 'Line 2 has "FOO"'],
+    [MATRIX.replace("\tGPU3\t", "\tGPU1\t"), "names a column twice"],
+    [MATRIX + MATRIX.replaceAll("NV2", "NV4"), "give different rows for GPU0"],
+    [matrixOf(2, () => "X"), "X belongs under GPU0 alone"],
+    [matrixOf(513, () => "SYS"), "may have 512 columns"],
+    ["Dear all,\nit hangs.", "This is not a topology"],
+    [" \n", "It is empty"],
+  ])("that is damaged says how: %#", refuses);
+});
+
+describe("NCCL's XML", () => {
+  test("gives each link, with all NVSwitches as one", async () => {
+    const topology = await parseTopology(XML);
+    expect(linksOf(topology)).toEqual([
+      "cpu0 cpu1 smp 1 20",
+      "cpu0 pcie0 pcie 16 16",
+      "cpu1 gpu5 pcie 16 32",
+      "gpu0 gpu1 nvlink 4 100",
+      "gpu0 pcie0 pcie 8 16",
+      "gpu1 pcie0 pcie 16 32",
+      "gpu1 switch0 nvlink 5 125",
+      "gpu5 switch0 nvlink 6 300",
+      "nic0 pcie0 pcie 16 32",
+    ]);
+    expect(topology.nodes).toContainEqual({
+      id: "nic0",
+      kind: "nic",
+      name: "mlx5_0",
+      bandwidth: 25,
+      busId: "0000:1c:00.0",
+    });
+    expect(topology.notes.join()).toContain("No PCIe speed is given for gpu5");
+  });
+
+  test.each([
+    ...Object.entries(SAVED),
+    ["a comment", (text) => `<?xml version="1.0"?>\n<!-- not <system> -->\n${text}`],
+  ])("is the same with %s", async (_, change) => {
+    expect(await parseTopology(change(XML))).toEqual(await parseTopology(XML));
+  });
+
+  test.each([
+    [XML.replace(/<gpu.*?<\/gpu>/gs, ""), "NVLinks are unknown, not absent", []],
+    [
+      XML.replace('"0000:1b:00.0" count', '"0000:1a:00.0" count').replace(
+        '"0000:1a:00.0" count="4" tclass="0x030200"/></gpu>',
+        '"0000:77:00.0" count="4"/></gpu>',
+      ),
+      /Self-links on GPU 1.*from GPU 0 to GPUs that are not listed/,
+      [],
+    ],
+    [
+      XML.replace('count="4"', 'count="3"'),
+      "GPU 0 reports 4 links to GPU 1, which reports 3",
+      ["gpu0 gpu1 nvlink 3 75"],
+    ],
+  ])("says what it cannot know: %#", async (text, note, direct) => {
+    const topology = await parseTopology(text);
+    expect(topology.notes.join()).toMatch(note);
+    expect([gpusOf(topology).length, linksOf(topology, "nvlink").filter((link) => !link.includes("switch"))]).toEqual([
+      3,
+      direct,
+    ]);
+  });
+
+  test.each([
+    [XML.slice(0, 700), "cut off"],
+    [XML.replace("</gpu>", ""), "malformed"],
+    [XML.replace('dev="5"', 'dev="1"'), "Two GPUs have the number 1"],
+    [XML.replace('count="6"', 'count="six"'), 'count of a <nvlink> element must be a whole number, but got "six"'],
+    ['<system version="1"><cpu><pci busid="0000:01:00.0"/></cpu></system>', "no GPUs in this file"],
+    ['<graphs version="1"></graphs>', "no <system> element"],
+    [`<system><cpu>${'<pci busid="a">'.repeat(99)}${"</pci>".repeat(99)}</cpu></system>`, "nested 16 deep at most"],
+  ])("that is damaged says how: %#", refuses);
+});
+
+describe("our JSON", () => {
+  const nodes = [0, 1].map((gpu) => ({ id: `gpu${gpu}`, kind: "gpu" }));
+  const link = { a: "gpu0", b: "gpu1", kind: "nvlink", lanes: 2, bandwidth: 45.5 };
+
+  test.each([...PRESETS, "3xa100-mesh"])("holds all of %s", async (name) => {
+    const topology = await loadTopology(name);
+    expect(await loadTopology(writeFile("t.json", `\ufeff${JSON.stringify(topology, null, 1)}\r\n`))).toEqual(topology);
+  });
+
+  test.each([
+    [{ version: 2, nodes: 0 }, "has version 2, and this bunccl reads version 1. Upgrade"],
+    [{ version: undefined }, 'must have "version": 1'],
+    [{ links: [{ ...link, b: "gpu2" }] }, 'names "gpu2", which is not a node'],
+    [{ links: [{ ...link, b: "gpu0" }] }, "to itself"],
+    [{ links: [link, { ...link, a: "gpu1", b: "gpu0" }] }, "two links between"],
+    [{ links: [{ ...link, bandwidth: 0 }] }, "links[0].bandwidth must be a number of GB/s"],
+    [{ nodes: [...nodes, nodes[0]] }, 'Two nodes are called "gpu0"'],
+    [{ nodes: [{ id: "left", kind: "gpu" }] }, '"left" cannot be the id of a gpu'],
+    [{ nodes: [], links: [] }, "no GPUs"],
+  ])("is checked: %j", (change, message) =>
+    refuses(JSON.stringify({ version: 1, nodes, links: [link], ...change }), message),
+  );
+});
+
+describe("a source", () => {
+  test("may be several machines, joined by their NICs", async () => {
+    const topology = await loadTopology(`2x${writeFile("node.xml", XML)}`);
+    expect(gpusOf(topology)).toEqual([0, 1, 5, 6, 7, 11]);
+    expect(linksOf(topology, "net")).toEqual(["m0.nic0 network net 1 25", "m1.nic0 network net 1 25"]);
+    expect(() => cluster(topology, 2)).toThrow("a cluster already");
+    await expect(
+      loadTopology(
+        `2x${writeFile(
+          "m.txt",
+          matrixOf(2, () => "NV1"),
+        )}`,
+      ),
+    ).rejects.toThrow("no NIC");
+  });
+
+  test.each([
+    ["dgx2", "neither a file nor a preset. The presets are dgx1-v100"],
+    ["0xdgx-a100", "1 machine or more"],
+    ["99999999xdgx-a100", "may have 16384 nodes"],
+    ["/dev/zero", "over the limit of 16 MiB"],
+  ])("%s is refused", (source, message) => expect(loadTopology(source)).rejects.toThrow(message));
+
+  test("that is a folder is refused", () => expect(loadTopology(newFolder())).rejects.toThrow("cannot be read"));
+});
+
+needs("samples", "the files in BUNCCL_SAMPLES", () => {
+  test("read as expected.json says", async () => {
+    const folder = process.env.BUNCCL_SAMPLES;
+    const samples = Object.entries(JSON.parse(readFileSync(join(folder, "expected.json"), "utf8")));
+    expect(samples.length).toBeGreaterThan(0);
+    for (const [file, { gpus, nvlinks, switch: switched, switchLinksPerGpu }] of samples) {
+      const reading = loadTopology(join(folder, file));
+      if (gpus === 0) {
+        await expect(reading).rejects.toThrow("no GPUs");
+        continue;
+      }
+      const topology = await reading;
+      const fast = topology.links.filter(({ kind }) => kind === "nvlink" || kind === "xgmi");
+      const { direct = [], toSwitch = [] } = Object.groupBy(fast, ({ b }) =>
+        b.startsWith("gpu") ? "direct" : "toSwitch",
+      );
+      const pairs = direct
+        .map(({ a, b, lanes }) => [Number(a.slice(3)), Number(b.slice(3)), lanes])
+        .sort((p, q) => p[0] - q[0] || p[1] - q[1]);
+      expect([file, gpusOf(topology).length, pairs, toSwitch.map(({ lanes }) => lanes)]).toEqual([
+        file,
+        gpus,
+        nvlinks,
+        switched ? Array(gpus).fill(switchLinksPerGpu) : [],
+      ]);
+    }
+  });
+});
