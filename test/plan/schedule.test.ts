@@ -167,12 +167,8 @@ test("a random mutant that passes the verifier also runs right", () => {
     ({ steps }) => (pick(steps).to = structuredClone(pick(steps).to)),
     ({ steps }) => Object.assign(pick([pick(steps).from].flat()), structuredClone(pick(steps).to)),
     ({ steps }) => steps.push(structuredClone(pick(steps))),
-    ({ steps }) =>
-      [pick(steps).from]
-        .flat()
-        .reverse()
-        .forEach((place) => void (place.rank &&= random(3))),
-    ({ slots }) => slots.length > 0 && (pick(slots).depth = 1 + random(2)),
+    ({ steps }) => Object.assign([pick(steps).from].flat()[0], { rank: random(3) }),
+    ({ slots }) => Object.assign(pick(slots), { depth: 1 + random(2) }),
   ];
   const tally = { passed: 0, rejected: 0 };
   for (let seed = 0; seed < 1500; seed++) {

@@ -11,6 +11,7 @@ import {
   sourcesOf,
 } from "./format";
 import { fault, showPlace, showStep } from "./shape";
+import { PerBuffer } from "./symbolic";
 
 /** Where a buffer's range really is, when buffers share memory. */
 export type Resolve = (place: BufferPlace) => BufferPlace;
@@ -67,11 +68,13 @@ interface Cell {
  */
 export function checkRaces(phase: Phase, p: number, order: readonly number[], resolve: Resolve): void {
   const { steps } = phase;
-  const cells = new Map<string | number, Cell>();
+  const slots = phase.slots.map(({ length }, slot): Cell => ({ place: { slot }, length, readers: [] }));
+  const buffers = new PerBuffer(() => new Map<number, Cell[]>());
   const cellOf = (named: Place, length: number): Cell => {
-    const place = isSlot(named) ? named : resolve(named);
-    const key = isSlot(place) ? place.slot : `${place.rank} ${place.offset} ${length} ${place.buffer}`;
-    return cells.getOrInsertComputed(key, () => ({ place, length, readers: [] }));
+    if (isSlot(named)) return slots[named.slot]!;
+    const place = resolve(named);
+    const cells = buffers.at(place).getOrInsert(place.offset, []);
+    return cells.find((cell) => cell.length === length) ?? cells[cells.push({ place, length, readers: [] }) - 1]!;
   };
   const require = (earlier: number | undefined, later: number, { place }: Cell): void => {
     if (earlier === undefined || earlier === later || waitsFor(phase, later, earlier, siteOf(phase, place).rank))
@@ -96,7 +99,7 @@ export function checkRaces(phase: Phase, p: number, order: readonly number[], re
     for (const earlier of [target.writer, ...target.readers]) require(earlier, s, target);
     [target.writer, target.readers] = [s, []];
   }
-  checkApart(p, cells.values());
+  for (const byOffset of buffers.all) checkApart(p, byOffset);
 }
 
 /** Only steps that `rank` takes part in count: that a message arrived does not show that its sender has let go. */
@@ -114,21 +117,18 @@ function waitsFor(phase: Phase, later: number, earlier: number, rank: number): b
 }
 
 /** Ranges that are only read may overlap as they like. */
-function checkApart(p: number, cells: Iterable<Cell>): void {
-  const ranges = [...cells].flatMap(({ place, length, writer }) =>
-    isSlot(place) ? [] : [{ place, end: place.offset + length, written: writer !== undefined }],
-  );
-  for (const inBuffer of Map.groupBy(ranges, ({ place }) => `${place.rank} ${place.buffer}`).values()) {
-    let [usedTo, writtenTo] = [0, 0];
-    for (const { place, end, written } of inBuffer.sort((a, b) => a.place.offset - b.place.offset)) {
-      if (place.offset < (written ? usedTo : writtenTo)) {
+function checkApart(p: number, byOffset: ReadonlyMap<number, readonly Cell[]>): void {
+  let [usedTo, writtenTo] = [0, 0];
+  for (const offset of Float64Array.from(byOffset.keys()).sort()) {
+    for (const { place, length, writer } of byOffset.get(offset)!) {
+      if (offset < (writer === undefined ? writtenTo : usedTo)) {
         throw fault(
           "race",
           `two ranges of phase ${p} overlap in part at ${showPlace(place)}, so their chunks differ; cut them alike, or start a new phase`,
         );
       }
-      usedTo = Math.max(usedTo, end);
-      if (written) writtenTo = end;
+      usedTo = Math.max(usedTo, offset + length);
+      if (writer !== undefined) writtenTo = offset + length;
     }
   }
 }

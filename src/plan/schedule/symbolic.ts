@@ -23,11 +23,33 @@ interface Stretch extends Run {
 
 const advance = ({ of, at }: Value, by: number, length: number): Run => ({ of, at: at + by, length });
 
+/** Something for each buffer of each rank, made on first use. It builds no key, as it is asked for every step. */
+export class PerBuffer<T> {
+  readonly all: T[] = [];
+  readonly #byName = new Map<string, T[]>();
+  readonly #make: (place: BufferPlace) => T;
+
+  constructor(make: (place: BufferPlace) => T) {
+    this.#make = make;
+  }
+
+  at(place: BufferPlace): T {
+    const ranks = this.#byName.get(place.buffer) ?? this.#byName.getOrInsert(place.buffer, []);
+    if (!(place.rank in ranks)) {
+      ranks[place.rank] = this.#make(place);
+      this.all.push(ranks[place.rank]!);
+    }
+    return ranks[place.rank]!;
+  }
+}
+
 export class Memory {
-  readonly #buffers = new Map<string, Stretch[]>();
+  readonly #buffers = new PerBuffer<Stretch[]>(({ rank, buffer }) => [
+    { of: { rank, buffer }, at: 0, length: Number.POSITIVE_INFINITY, start: 0 },
+  ]);
 
   read(place: BufferPlace, length: number): Run[] {
-    const stretches = this.#stretchesOf(place);
+    const stretches = this.#buffers.at(place);
     const end = place.offset + length;
     const runs: Run[] = [];
     for (let [i, at] = [indexAt(stretches, place.offset), place.offset]; at < end; i++) {
@@ -40,7 +62,7 @@ export class Memory {
   }
 
   write(place: BufferPlace, runs: readonly Run[]): void {
-    const stretches = this.#stretchesOf(place);
+    const stretches = this.#buffers.at(place);
     const first = indexAt(stretches, place.offset);
     const head = stretches[first]!;
     const written = head.start < place.offset ? [{ ...head, length: place.offset - head.start }] : [];
@@ -53,11 +75,6 @@ export class Memory {
     const tail = stretches[last]!;
     written.push({ ...advance(tail, end - tail.start, tail.start + tail.length - end), start: end });
     stretches.splice(first, last - first + 1, ...written);
-  }
-
-  #stretchesOf({ rank, buffer }: BufferPlace): Stretch[] {
-    const untouched = (): Stretch[] => [{ of: { rank, buffer }, at: 0, length: Number.POSITIVE_INFINITY, start: 0 }];
-    return this.#buffers.getOrInsertComputed(`${rank} ${buffer}`, untouched);
   }
 }
 

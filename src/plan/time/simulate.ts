@@ -1,13 +1,14 @@
 // Plays a schedule on a topology, chunk by chunk. A message leaves when its dependencies, its slot and its channel
 // allow. Each direction of a link serves messages one at a time, earliest round first, and a switch passes a
 // message on before it has all of it. Local copies and reductions take no time.
+import { checkOptionNames } from "../../core/arguments";
 import type { Topology } from "../../topology/topology";
 import { Heap } from "../heap";
 import { type Phase, receiverOf, type Schedule, senderOf, siteOf, stepOrder } from "../schedule/format";
 import { slotUsers } from "../schedule/ordering";
 import { type CallSize, Pieces } from "../schedule/pieces";
 import { Pacer } from "./pace";
-import { type CostModel, Traffic } from "./traffic";
+import { type CostModel, DEFAULT_MODEL, Traffic } from "./traffic";
 
 export interface SimulateOptions extends Pick<CallSize, "count">, Partial<Omit<CallSize, "count">> {
   readonly model?: Partial<CostModel>;
@@ -39,6 +40,8 @@ export function simulate(
   topology: Topology,
   { count, elementBytes = 1, model, ...rest }: SimulateOptions,
 ): Simulation {
+  checkOptionNames(rest, ["count", "elementBytes", "chunks", "model"]);
+  checkOptionNames(model, Object.keys(DEFAULT_MODEL));
   const traffic = new Traffic(schedule, topology, model);
   const chunks = rest.chunks ?? new Pacer(traffic).pace(count * elementBytes).chunks;
   const pieces = new Pieces(schedule, { count, elementBytes, chunks });

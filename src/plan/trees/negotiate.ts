@@ -60,7 +60,8 @@ export function negotiate(problem: Problem, { count, rate, maxDepth }: Target): 
       if (old) addLoad(problem, loads, old, -1);
       const root = duplex ? i % network.members : roots[i % roots.length]!;
       for (let member = 0; member < network.members; member++) {
-        onward[member] = FORESIGHT * network.out[member]!.reduce((least, arc) => Math.min(least, price(arc)), Infinity);
+        const arcs = network.out[member]!;
+        onward[member] = (FORESIGHT * arcs.reduce((sum, arc) => sum + price(arc), 0)) / arcs.length;
       }
       trees[i] = grow(network, root, {
         price: (arc) => price(arc) + onward[network.head[arc]!]!,

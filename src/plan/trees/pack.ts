@@ -18,11 +18,12 @@ export interface Ladder {
 const EXACT_GPUS = 16;
 const TOLERANCE = 0.005;
 /** The linear program's time grows with the cube of its rows. */
-const MAX_PROGRAM_ARCS = 1200;
+const MAX_PROGRAM_ARCS = 2000;
 const MAX_PROGRAM_GPUS = 64;
-const MAX_TREES_A_ROOT = 32;
 /** Each rung of the ladder is at least this much faster than the one below. */
 const RUNG = 1.4;
+/** Limits on equal trees: for each root where the linear program can take over, where it cannot, and in all. */
+const MAX_TREES = { withProgram: 32, without: 256 };
 const MAX_HOPS = 70_000;
 
 /** For a broadcast from one root, or an all-gather from every member. Reversed, they reduce. */
@@ -31,7 +32,9 @@ export function packTrees(solver: Solver, network: Network, roots: readonly numb
   const cuts = new Cuts(network, roots);
   const bound = cuts.rate();
   const packings = climb(problem, cuts, goalFor(network, bound));
-  if (bestRate(packings) < goalFor(network, bound) && suitsProgram(network)) {
+  // Unequal shares reach the rate that equal ones may miss, and need hardly more trees than there are arcs.
+  const isCrowded = packings.at(-1)!.trees.length > network.head.length;
+  if ((bestRate(packings) < goalFor(network, bound) || isCrowded) && suitsProgram(network)) {
     packings.push(optimize(solver, problem, packings, bound).packing);
   }
   return { packings, bound };
@@ -66,7 +69,8 @@ function climb(problem: Problem, cuts: Cuts, goal: number): Packing[] {
   const { network, roots } = problem;
   const packings = [direct(problem)];
   const shallowest = packings[0]!.depth;
-  const most = Math.max(1, Math.min(MAX_TREES_A_ROOT, Math.floor(MAX_HOPS / (roots.length * network.members))));
+  const affordable = Math.max(1, Math.floor(MAX_HOPS / (roots.length * network.members)));
+  const most = Math.min(affordable, suitsProgram(network) ? MAX_TREES.withProgram : MAX_TREES.without);
   // Where no linear program follows, the best that equal trees can do is the top of the ladder.
   const best = Math.max(...Array.from({ length: most }, (_, i) => cuts.hope(i + 1)));
   let [count, misses] = [0, 0];
@@ -143,14 +147,16 @@ function optimize(
   return exact && barrier.toll > 0 ? { packing, barrier } : { packing };
 }
 
-/** Any prices on the links bound an all-reduce. These find the usual limits: the members' ports, or one kind of link. */
+/** Any prices on the links bound an all-reduce. These find the usual limits: the members' ports, the largest switch, or one kind of link. */
 function evidentBarriers(problem: Problem): Barrier[] {
-  const { links, head, members } = problem.network;
+  const { links, head, out, members } = problem.network;
+  const hub = out.reduce((best, arcs, node) => (arcs.length > out[best]!.length ? node : best), 0);
+  const spokes = links.map((_, i) => Number(head[2 * i] === hub || head[2 * i + 1] === hub));
   const ports = links.map((_, i) => Number(head[2 * i]! < members) + Number(head[2 * i + 1]! < members));
   const kinds = [...new Set(links.map(({ kind }) => kind))]
     .slice(0, 8)
     .map((kind) => links.map((link) => Number(link.kind === kind)));
-  return [ports, ...kinds].flatMap((prices) => {
+  return [ports, spokes, ...kinds].flatMap((prices) => {
     const price: Price = (arc) => prices[arc >> 1]!;
     const { trees, exact } = cheapestTrees(problem, price);
     const priced = links
