@@ -1,5 +1,15 @@
 // A topology as text for a terminal.
-import { gpuId, gpuNumber, gpusOf, isFast, type Link, showGpus, type Topology, type TopologyNode } from "./topology";
+import {
+  gpuId,
+  gpuNumber,
+  gpusOf,
+  isFast,
+  LINK_KINDS,
+  type Link,
+  showGpus,
+  type Topology,
+  type TopologyNode,
+} from "./topology";
 
 /** Four significant digits, with no exponent or trailing zeros. */
 export const showFigure = (value: number): string => String(Number(value.toPrecision(4)));
@@ -8,10 +18,7 @@ export const showCount = (count: number, noun: string): string => `${count} ${no
 /** Text from a file must not move a terminal's cursor, or break the XML of a picture. */
 export const printable = (text: string): string => text.toWellFormed().replace(/[\p{Cc}\ufffe\uffff]/gu, " ");
 
-const KIND_NAMES = new Map(
-  Object.entries({ nvlink: "NVLink", xgmi: "xGMI", pcie: "PCIe", c2c: "C2C", smp: "SMP", net: "network" }),
-);
-export const kindName = (kind: string): string => KIND_NAMES.get(kind) ?? kind;
+export const kindName = (kind: string): string => LINK_KINDS.get(kind) ?? kind;
 
 export function summarize({ nodes }: Topology): string {
   const count = (kind: string): number => nodes.filter((node) => node.kind === kind).length;

@@ -30,6 +30,6 @@ export async function loadTopology(source: string | Topology): Promise<Topology>
 export async function parseTopology(text: string): Promise<Topology> {
   if (text.trim() === "")
     throw usageError("It is empty. Give NCCL's XML, the matrix of `nvidia-smi topo -m`, or our JSON.");
-  if (text.trimStart().startsWith("{")) return (await import("./schema")).checkTopology(parseJson(text));
+  if (/^\s*\{/.test(text) || /"nodes"\s*:/.test(text)) return (await import("./schema")).checkTopology(parseJson(text));
   return /<(system|graphs|cpu|pci|\?xml)[\s>]/.test(text) ? readNcclXml(text) : readSmiMatrix(text);
 }

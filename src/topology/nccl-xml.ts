@@ -32,7 +32,7 @@ export function readNcclXml(text: string): Topology {
       walk(element, numa, [...switches, port]);
     }
   };
-  const nics: Nic[] = [];
+  const nics = new Map<string, Nic>();
   for (const [i, cpu] of childrenOf(system, "cpu").entries()) {
     const numa = cpu.attributes.numaid ?? `#${i}`;
     walk(cpu, numa, []);
@@ -40,7 +40,7 @@ export function readNcclXml(text: string): Topology {
     for (const nic of childrenOf(cpu, "nic")) {
       const details = nicDetails(nic);
       const key = details.name ?? numa;
-      if (!nics.some((known) => known.key === key)) nics.push({ key, numa, switches: [], details });
+      nics.getOrInsert(key, { key, numa, switches: [], details });
     }
   }
 
@@ -54,7 +54,7 @@ export function readNcclXml(text: string): Topology {
     if (gpu) gpus.push({ ...at, number: wholeAttribute(gpu, "dev"), bundles: bundlesOf(gpu, notes) });
     else if (isTemplate && CLASS.gpu.test(kind)) gpus.push({ ...at, number: gpus.length, bundles: [] });
     else if (CLASS.gpu.test(kind)) notes.add("PCI functions of GPU class that have no <gpu> element are left out.");
-    if (nic || CLASS.nic.test(kind)) nics.push({ ...at, details: nic && nicDetails(nic) });
+    if (nic || CLASS.nic.test(kind)) nics.set(at.key, { ...at, details: nic && nicDetails(nic) });
   }
   const advice = "Run a job with NCCL_TOPO_DUMP_FILE set and read that file, or run `bunccl topo` on the machine.";
   if (gpus.length === 0) {
@@ -66,7 +66,7 @@ export function readNcclXml(text: string): Topology {
         `in the file's order. ${advice}`,
     );
   }
-  return assemble({ gpus, nics, notes: [...notes] });
+  return assemble({ gpus, nics: [...nics.values()], notes: [...notes] });
 }
 
 function parseSystem(text: string): Element {

@@ -18,8 +18,10 @@ const FILLS = { gpu: GPU_FILL, switch: "#e5e7eb", cpu: "#fde68a", nic: "#bbf7d0"
 
 export const round = (value: number): number => Math.round(value * 10) / 10;
 
+const asText = (words: string): string => Bun.escapeHTML(printable(words));
+
 export function text({ x, y }: Point, words: string, attributes = ""): string {
-  return `<text x="${round(x)}" y="${round(y)}" ${attributes}>${Bun.escapeHTML(printable(words))}</text>`;
+  return `<text x="${round(x)}" y="${round(y)}" ${attributes}>${asText(words)}</text>`;
 }
 
 export function line(a: Point, b: Point, attributes: string): string {
@@ -53,7 +55,7 @@ export function drawNodes(
       const shape = isGpu
         ? `<circle cx="${x}" cy="${y}" r="${NODE_RADIUS}" stroke="${INK}" ${styleOf(node)}/>`
         : `<rect x="${round(x - 25)}" y="${round(y - 10)}" width="50" height="20" rx="4" stroke="#6b7280" fill="${FILLS[node.kind]}"/>`;
-      const tip = Bun.escapeHTML(printable([originalId(node.id), node.name, node.busId].filter(Boolean).join(", ")));
+      const tip = asText([originalId(node.id), node.name, node.busId].filter(Boolean).join(", "));
       return `<g><title>${tip}</title>${shape}${text({ x, y: y + 4 }, label, `text-anchor="middle" font-size="${isGpu ? 13 : 11}"`)}</g>`;
     })
     .join("\n");
@@ -76,6 +78,7 @@ export function page(title: string, captions: readonly string[], panels: readonl
   const height = Math.ceil(bottom);
   return [
     `<svg xmlns="http://www.w3.org/2000/svg" width="${width}" height="${height}" viewBox="0 0 ${width} ${height}" font-family="Helvetica, Arial, sans-serif" font-size="13" fill="${INK}">`,
+    `<title>${asText(title)}</title>`,
     '<rect width="100%" height="100%" fill="white"/>',
     text({ x: 16, y: 28 }, title, 'font-size="18" font-weight="bold"'),
     ...captions.map((caption, i) => text({ x: 16, y: 48 + 18 * i }, caption, 'fill="#4b5563"')),

@@ -76,5 +76,6 @@ export function preset(name: Preset): Topology {
     { length: design.nics },
     (_, i): Nic => ({ ...spread(i, design.nics), details: { bandwidth: design.nicBandwidth } }),
   );
-  return assemble({ gpus, nics, notes: [] });
+  // Every speed of a preset is nominal, so none is worth a note.
+  return { ...assemble({ gpus, nics, notes: [] }), notes: [] };
 }

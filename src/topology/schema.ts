@@ -1,8 +1,9 @@
 // Our own JSON. Import this on demand: zod takes milliseconds to load.
 import * as z from "zod/mini";
+import { show } from "../core/error";
 import { oneOf, parse, wholeNumber } from "../core/settings";
 import { checkVersion } from "./stored";
-import { checkGraph, NODE_KINDS, TOPOLOGY_VERSION, type Topology } from "./topology";
+import { checkGraph, LINK_KINDS, NODE_KINDS, TOPOLOGY_VERSION, type Topology } from "./topology";
 
 const text = z.string().check(z.minLength(1, "must not be empty"), z.maxLength(200, "must be 200 characters at most"));
 const between = (min: number, max: number, unit: string): z.ZodMiniNumber<number> => {
@@ -31,7 +32,7 @@ const schema = z.object({
       b: text,
       kind: z.pipe(
         text,
-        z.transform((kind) => kind.toLowerCase()),
+        z.transform((kind) => kind.normalize("NFKC").trim().toLowerCase()),
       ),
       lanes: z._default(wholeNumber(1), 1),
       bandwidth,
@@ -43,5 +44,9 @@ const schema = z.object({
 
 export function checkTopology(data: unknown): Topology {
   checkVersion(data, "topology", TOPOLOGY_VERSION);
-  return checkGraph(parse(schema, data, "The topology"));
+  const topology = checkGraph(parse(schema, data, "The topology"));
+  // Any kind is allowed, so a misspelt "nvlink" would otherwise pass in silence.
+  const strange = new Set(topology.links.map(({ kind }) => kind).filter((kind) => !LINK_KINDS.has(kind)));
+  const notes = [...strange].slice(0, 8).map((kind) => `Links of kind ${show(kind)} count as neither NVLink nor xGMI.`);
+  return notes.length > 0 ? { ...topology, notes: [...new Set([...(topology.notes ?? []), ...notes])] } : topology;
 }

@@ -25,9 +25,10 @@ export async function readStored<T>(path: string, limit: number, parse: (text: s
   }
 }
 
+/** People edit and paste these files, so comments, trailing commas and a code fence are let through. */
 export function parseJson(text: string): unknown {
   try {
-    return JSON.parse(text.trim());
+    return Bun.JSONC.parse(text.trim().replace(/^```.*$/gm, ""));
   } catch (error) {
     throw usageError(`This JSON is malformed or cut off (${(error as Error).message}).`);
   }

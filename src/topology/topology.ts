@@ -3,6 +3,10 @@ import { show, usageError } from "../core/error";
 
 export const TOPOLOGY_VERSION = 1;
 export const NODE_KINDS = ["gpu", "switch", "cpu", "nic"] as const;
+/** The kinds that the readers give, with their names. A file may use others. */
+export const LINK_KINDS: ReadonlyMap<string, string> = new Map(
+  Object.entries({ nvlink: "NVLink", xgmi: "xGMI", pcie: "PCIe", c2c: "C2C", smp: "SMP", net: "network" }),
+);
 export const MAX_NODES = 16_384;
 export const MAX_LINKS = 65_536;
 
@@ -25,7 +29,6 @@ export interface TopologyNode {
 export interface Link {
   readonly a: string;
   readonly b: string;
-  /** The readers give "nvlink", "xgmi", "pcie", "c2c", "smp" (between CPUs) and "net". */
   readonly kind: string;
   readonly lanes: number;
   /** GB/s in each direction, for all its lanes. */

@@ -168,6 +168,15 @@ describe("our JSON", () => {
     expect(await loadTopology(writeFile("t.json", `\ufeff${JSON.stringify(topology, null, 1)}\r\n`))).toEqual(topology);
   });
 
+  test("may be edited by hand, and a strange kind of link is pointed out", async () => {
+    const text = (kind) =>
+      `\`\`\`json\n// mine\n{ "version": 1, "nodes": ${JSON.stringify(nodes)}, "links": [${JSON.stringify({ ...link, kind })},] }\n\`\`\``;
+    expect(await parseTopology(text(" NVLink"))).toEqual({ version: 1, nodes, links: [link] });
+    expect((await parseTopology(text("nvlnik"))).notes).toEqual([
+      'Links of kind "nvlnik" count as neither NVLink nor xGMI.',
+    ]);
+  });
+
   test.each([
     [{ version: 2, nodes: 0 }, "has version 2, and this bunccl reads version 1. Upgrade"],
     [{ version: undefined }, 'must have "version": 1'],
