@@ -2,7 +2,7 @@
 // take turns every few milliseconds, and so meet the same machine.
 //
 // Each worker connects to a Unix socket and sends its pid. For each line "PATTERN BYTES ITERATIONS" it runs the
-// float32 collective in place, and answers "MICROSECONDS_PER_CALL WRONG_ELEMENTS".
+// float32 collective, and answers "MICROSECONDS_PER_CALL WRONG_ELEMENTS".
 import { once } from "node:events";
 import { createServer, type Socket } from "node:net";
 import { join } from "node:path";

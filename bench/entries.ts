@@ -1,13 +1,10 @@
 // Finds the libraries on this machine, and builds their workers.
-import { existsSync } from "node:fs";
 import { dirname, join } from "node:path";
-import { libcudart, libnccl } from "bunccl/ffi";
-import { ncclVersion } from "bunccl/nccl";
 import { cpuMask, cpusIn } from "../src/host/wait";
 import type { Entry } from "./contender";
 
-const WORKERS = join(import.meta.dir, "workers");
-const CLI = join(import.meta.dir, "../src/cli/main.ts");
+export const WORKERS = join(import.meta.dir, "workers");
+export const CLI = join(import.meta.dir, "../src/cli/main.ts");
 
 export interface Setup {
   /** For sockets and compiled workers. */
@@ -18,45 +15,62 @@ export interface Setup {
 export interface HostOptions {
   /** Installations of MPI to use, in place of those on PATH. */
   readonly mpi: readonly string[];
+  readonly patterns: readonly string[];
   readonly gloo: boolean;
   readonly pin: boolean;
 }
 
-function skip(what: string, why: string): [] {
+export function skip(what: string, why: string): [] {
   console.error(`Leaving out ${what}: ${why}`);
   return [];
 }
 
 /** Returns the command's output, or undefined if it failed. */
-function attempt(cmd: string[]): string | undefined {
+export function attempt(cmd: string[]): string | undefined {
   if (!Bun.which(cmd[0]!)) return undefined;
   const { success, stdout } = Bun.spawnSync({ cmd, env: { MPICH_CC: "cc", OMPI_CC: "cc", ...process.env } });
   return success ? stdout.toString() : undefined;
 }
 
-export function hostEntries(setup: Setup, ranks: number, { mpi, gloo, pin }: HostOptions): Entry[] {
+export function hostEntries(setup: Setup, ranks: number, { mpi, patterns, gloo, pin }: HostOptions): Entry[] {
   const ours = (name: string, arrays: string): Entry => ({
     name,
     role: "bunccl",
     workers: ranks,
     commands: (socket) => [
-      [process.execPath, CLI, "run", "-n", `${ranks}`, join(WORKERS, "host.ts"), socket, `${setup.maxBytes}`, arrays],
+      [
+        process.execPath,
+        CLI,
+        "run",
+        "-n",
+        `${ranks}`,
+        join(WORKERS, "host.ts"),
+        socket,
+        `${setup.maxBytes}`,
+        arrays,
+        patterns.join(),
+      ],
     ],
   });
-  // Debian installs several side by side, told apart by a suffix.
-  const suffixed = ["mpicc.openmpi", "mpicc.mpich"].flatMap((name) => Bun.which(name) ?? []);
-  const onPath = suffixed.length > 0 ? suffixed : ["mpicc"].flatMap((name) => Bun.which(name) ?? []);
-  const compilers = mpi.length > 0 ? mpi.map((home) => join(home, "bin/mpicc")) : onPath;
-  if (compilers.length === 0) skip("MPI", "there is no mpicc on PATH");
+  const glooHasAll = patterns.every((pattern) => pattern === "all_reduce" || pattern === "broadcast");
   return [
     ours("bunccl", "ordinary"),
     ours("bunccl alloc", "shared"),
-    ...compilers.flatMap((compiler) => mpiEntry(setup, ranks, compiler)),
-    ...(gloo ? glooEntry(setup, ranks) : []),
+    ...mpiCompilers(mpi).flatMap((compiler) => mpiEntries(setup, ranks, compiler).slice(0, 1)),
+    ...(gloo && glooHasAll ? glooEntry(setup, ranks) : []),
   ].map((entry) => ({ ...entry, pin }));
 }
 
-function mpiEntry({ folder, maxBytes }: Setup, ranks: number, compiler: string): Entry[] {
+export function mpiCompilers(homes: readonly string[]): string[] {
+  if (homes.length > 0) return homes.map((home) => join(home, "bin/mpicc"));
+  // Debian installs several side by side, told apart by a suffix.
+  const suffixed = ["mpicc.openmpi", "mpicc.mpich"].flatMap((name) => Bun.which(name) ?? []);
+  const found = suffixed.length > 0 ? suffixed : ["mpicc"].flatMap((name) => Bun.which(name) ?? []);
+  return found.length > 0 ? found : skip("MPI", "there is no mpicc on PATH");
+}
+
+/** One MPI from C, and then through bunccl/mpi. */
+export function mpiEntries({ folder, maxBytes }: Setup, ranks: number, compiler: string): Entry[] {
   const launcher = compiler.replace(/mpicc([^/]*)$/, "mpirun$1");
   const program = join(folder, `mpi-${Bun.hash(compiler)}`);
   const banner = attempt([launcher, "--version"]);
@@ -81,14 +95,22 @@ function mpiEntry({ folder, maxBytes }: Setup, ranks: number, compiler: string):
         "self,vader",
       ]
     : [];
-  const commands = (socket: string): string[][] => [
-    [launcher, ...flags, "-n", `${ranks}`, program, socket, `${maxBytes}`],
+  const launch = (...program: string[]): Pick<Entry, "workers" | "commands"> => ({
+    workers: ranks,
+    commands: (socket) => [[launcher, ...flags, "-n", `${ranks}`, ...program, socket, `${maxBytes}`]],
+  });
+  return [
+    { name, role: "peer", ...launch(program) },
+    { name: "bunccl/mpi", role: "bunccl", ...launch(process.execPath, join(WORKERS, "thin-mpi.ts")) },
   ];
-  return [{ name, role: "peer", workers: ranks, commands }];
+}
+
+export function torchVersion(): string | undefined {
+  return attempt(["python3", "-c", "import importlib.metadata as m; print(m.version('torch'))"])?.trim().split("+")[0];
 }
 
 function glooEntry({ maxBytes }: Setup, ranks: number): Entry[] {
-  const version = attempt(["python3", "-c", "import importlib.metadata as m; print(m.version('torch'))"]);
+  const version = torchVersion();
   if (!version) return skip("Gloo", "python3 has no PyTorch");
   const commands = (socket: string): string[][] =>
     Array.from({ length: ranks }, (_, rank) => [
@@ -99,62 +121,6 @@ function glooEntry({ maxBytes }: Setup, ranks: number): Entry[] {
       `${rank}`,
       `${ranks}`,
     ]);
-  const name = `Gloo (torch ${version.trim().split("+")[0]})`;
+  const name = `Gloo (torch ${version})`;
   return [{ name, role: "reference", workers: ranks, commands, environment: { GLOO_SOCKET_IFNAME: "lo" } }];
-}
-
-export function gpuEntries(setup: Setup, devices: readonly number[]): Entry[] {
-  const ours = (name: string, role: Entry["role"], mode: string): Entry => ({
-    name,
-    role,
-    workers: 1,
-    commands: (socket) => [
-      [process.execPath, join(WORKERS, "gpu.ts"), socket, `${setup.maxBytes}`, mode, ...devices.map(String)],
-    ],
-  });
-  const shared = new Set(devices).size < devices.length;
-  return [
-    ours("bunccl", "bunccl", "ipc"),
-    ...ncclEntries(setup, devices, shared),
-    ...(shared ? [ours("copy", "reference", "copy")] : []),
-  ];
-}
-
-function ncclEntries({ folder, maxBytes }: Setup, devices: readonly number[], shared: boolean): Entry[] {
-  if (!libnccl.isInstalled()) return skip("NCCL", "it is not installed");
-  const { code, text } = ncclVersion();
-  if (shared && code < 23000) return skip(`NCCL ${text}`, "sharing a GPU needs 2.30 or later");
-
-  const libraries = [libnccl.path, libcudart.path];
-  const program = join(folder, "nccl");
-  const flags = libraries.flatMap((path) => [
-    path,
-    `-I${join(dirname(path), "../include")}`,
-    `-Wl,-rpath,${dirname(path)}`,
-  ]);
-  if (!existsSync(program) && attempt(["cc", "-O3", join(WORKERS, "nccl.c"), ...flags, "-o", program]) === undefined) {
-    return skip("NCCL", "its worker needs a C compiler, nccl.h and CUDA's headers");
-  }
-  const entry = (name: string, environment: Record<string, string>): Entry => ({
-    name,
-    role: "peer",
-    workers: 1,
-    commands: (socket) => [[program, socket, `${maxBytes}`, ...devices.map(String)]],
-    environment: {
-      LD_LIBRARY_PATH: [dirname(libnccl.path), process.env.LD_LIBRARY_PATH].filter(Boolean).join(":"),
-      ...environment,
-    },
-  });
-  if (!shared) return [entry(`NCCL ${text}`, {})];
-  // Ranks on one GPU hang unless all their blocks fit it together. Which count is best depends on the size.
-  return [64, 128].map((total) => {
-    const blocks = String(Math.floor(total / devices.length));
-    const sharing = {
-      NCCL_MULTI_RANK_GPU_ENABLE: "1",
-      NCCL_NVLS_ENABLE: "0",
-      NCCL_MIN_CTAS: blocks,
-      NCCL_MAX_CTAS: blocks,
-    };
-    return entry(`NCCL ${text}, ${blocks} CTAs`, sharing);
-  });
 }

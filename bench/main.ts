@@ -8,7 +8,9 @@ import { integer } from "../src/cli/support";
 import { MiB } from "../src/core/size";
 import { hostKernels } from "../src/host/kernels";
 import { parseSize } from "../src/measure/sweep";
-import { gpuEntries, hostEntries } from "./entries";
+import type { Entry } from "./contender";
+import { hostEntries, mpiCompilers, mpiEntries } from "./entries";
+import { frameworkEntries, gpuEntries, processEntries, thinNcclEntries } from "./gpu-entries";
 import { micro } from "./micro";
 import { race } from "./race";
 
@@ -17,14 +19,22 @@ const SIZES = {
   gpu: { short: "1K,64K,1M,16M,256M", full: "8,1K,64K,1M,4M,16M,64M,256M" },
 };
 
+const PATTERNS = ["all_reduce", "broadcast", "all_gather", "reduce_scatter", "alltoall", "pingpong"];
+
 const list = (text: string): string[] => text.split(",");
 
-const options = new Command("bun bench")
+const program = new Command("bun bench");
+const options = program
   .option("--full", "more sizes and more rounds, without the microbenchmarks")
   .addOption(new Option("--on <memory>", "the default is gpu if there is one").choices(["host", "gpu"]))
   .option("--ranks <list>", "such as 2,4,8", (text) => list(text).map(integer(2)))
   .option("--sizes <list>", "such as 1K,1M")
-  .option("--patterns <list>", "the collectives", list, ["all_reduce", "broadcast"])
+  .option("--patterns <list>", `on the host, any of ${PATTERNS.join(", ")}`, list, PATTERNS.slice(0, 2))
+  .option("--processes", "on GPUs, a process for each rank in place of one for all")
+  .option(
+    "--bindings",
+    "only what a call costs: bunccl/mpi and bunccl/nccl beside C, and a Communicator beside PyTorch",
+  )
   .option("--rounds <N>", "turns that each library gets at each size", integer(1))
   .option("--mpi <list>", "the roots of MPI installations, in place of those on PATH", list, [])
   .option("--no-gloo", "leave out Gloo, which is slow to start")
@@ -36,6 +46,8 @@ const options = new Command("bun bench")
     ranks?: number[];
     sizes?: string;
     patterns: string[];
+    processes?: true;
+    bindings?: true;
     rounds?: number;
     mpi: string[];
     gloo: boolean;
@@ -45,22 +57,48 @@ const options = new Command("bun bench")
 const gpus = options.on === "host" ? 0 : Device.count();
 const on = options.on ?? (gpus > 0 ? "gpu" : "host");
 const sizes = list(options.sizes ?? SIZES[on][options.full ? "full" : "short"]).map(parseSize);
-if (!options.full) await micro();
+const unknown = options.patterns.find((pattern) => !PATTERNS.slice(0, on === "gpu" ? 2 : undefined).includes(pattern));
+if (unknown) program.error(`There is no pattern ${unknown} for --on ${on}.`);
+const rounds = options.rounds ?? (options.full || options.bindings ? 15 : 5);
 
-const setup = { folder: mkdtempSync(join(tmpdir(), "bunccl-bench-")), maxBytes: Math.max(MiB, ...sizes) };
+const folder = mkdtempSync(join(tmpdir(), "bunccl-bench-"));
 try {
-  for (const ranks of options.ranks ?? [Math.max(2, gpus)]) {
-    const course = { patterns: options.patterns, sizes, rounds: options.rounds ?? (options.full ? 15 : 5) };
-    if (on === "host") {
-      const title = `${ranks} processes, ${cpus()[0]?.model}, ${hostKernels().name}`;
-      await race(hostEntries(setup, ranks, options), setup.folder, { ...course, title, minIterations: 1 });
-    } else {
-      using first = new Device(0);
-      const title = `${ranks} ranks ${ranks > gpus ? `sharing ${gpus} ×` : "on"} ${first.name}`;
-      const devices = Array.from({ length: ranks }, (_, rank) => rank % gpus);
-      await race(gpuEntries(setup, devices), setup.folder, { ...course, title, minIterations: 20 });
-    }
+  if (options.bindings) {
+    await bindings();
+  } else {
+    if (!options.full) await micro();
+    for (const ranks of options.ranks ?? [Math.max(2, gpus)]) await collectives(ranks);
   }
 } finally {
-  rmSync(setup.folder, { recursive: true });
+  rmSync(folder, { recursive: true });
+}
+
+/** Where a buffer has a block for each rank, the size is that of one block. */
+async function collectives(ranks: number): Promise<void> {
+  const course = { patterns: options.patterns, sizes, rounds };
+  const blocks = options.patterns.some((pattern) => /gather|scatter|alltoall/.test(pattern)) ? ranks : 1;
+  const setup = { folder, maxBytes: Math.max(MiB, ...sizes) * blocks };
+  if (on === "host") {
+    const title = `${ranks} processes, ${cpus()[0]?.model}, ${hostKernels().name}`;
+    return await race(hostEntries(setup, ranks, options), folder, { ...course, title, minIterations: 1 });
+  }
+  using first = new Device(0);
+  const title = `${ranks} ${options.processes ? "processes" : "ranks"} ${ranks > gpus ? `sharing ${gpus} ×` : "on"} ${first.name}`;
+  const devices = Array.from({ length: ranks }, (_, rank) => rank % gpus);
+  const entries = (options.processes ? processEntries : gpuEntries)(setup, devices);
+  await race(entries, folder, { ...course, title, minIterations: 20 });
+}
+
+async function bindings(): Promise<void> {
+  const setup = { folder, maxBytes: MiB };
+  const compare = async (title: string, entries: Entry[]): Promise<void> => {
+    const pinned = entries.map((entry) => ({ ...entry, pin: options.pin }));
+    if (entries.length > 1)
+      await race(pinned, folder, { title, patterns: ["loop"], sizes: [8], rounds, minIterations: 2000 });
+  };
+  for (const compiler of mpiCompilers(options.mpi))
+    await compare("all-reduce on 2 processes", mpiEntries(setup, 2, compiler));
+  if (on === "host") return;
+  await compare("all-reduce on one GPU rank, out of place", thinNcclEntries(setup));
+  await compare("all-reduce on one GPU rank, in place", frameworkEntries(setup));
 }

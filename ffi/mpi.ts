@@ -16,7 +16,7 @@ const FILES = {
 export type MpiAbi = keyof typeof FILES;
 
 /** The programs that start ranks on a machine. */
-const LAUNCHERS = /^(prterun|prted|orterun|orted|hydra_pmi_proxy)$/;
+const LAUNCHERS = /^(prte|prterun|prted|orterun|orted|hydra_pmi_proxy)$/;
 
 /** The family of MPI that can talk to whatever started this process, if any can. */
 export function launchedFor(): "openmpi" | "mpich" | undefined {

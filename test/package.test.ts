@@ -4,12 +4,11 @@ import { cpSync, readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { dependencies, files } from "../package.json";
 import { needs } from "./support/needs";
-import { CLI, expectSuccess, newFolder, ROOT, run, writeFile } from "./support/processes";
+import { CLI, expectSuccess, newFolder, ROOT, run, sortedLines, writeFile } from "./support/processes";
 
 setDefaultTimeout(120_000);
 
 const readmeExample = /```ts\n(.*?)```/s.exec(readFileSync(join(ROOT, "README.md"), "utf8"))[1];
-const sortedLines = (text) => text.trim().split("\n").sort();
 const succeed = async (cmd, cwd) => expectSuccess(await run(cmd, { cwd }));
 
 /** Installs bunccl in a new project, and runs the README's example there. It asks no registry for anything. */

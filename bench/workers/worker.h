@@ -8,9 +8,12 @@
 #include <time.h>
 #include <unistd.h>
 
+enum pattern { ALL_REDUCE, LOOP, BROADCAST, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, PING_PONG };
+static const char *const PATTERNS[] = {"all_reduce", "loop", "broadcast", "all_gather", "reduce_scatter", "alltoall", "pingpong"};
+
 struct order {
-  char pattern[32];
-  size_t bytes;
+  enum pattern pattern;
+  size_t count;
   int iterations;
 };
 
@@ -29,7 +32,11 @@ static void join(const char *path) {
 }
 
 static int next_order(struct order *order) {
-  return fscanf(orders, "%31s %zu %d", order->pattern, &order->bytes, &order->iterations) == 3;
+  char name[32];
+  if (fscanf(orders, "%31s %zu %d", name, &order->count, &order->iterations) != 3) return 0;
+  order->count /= sizeof(float);
+  for (order->pattern = 0; strcmp(PATTERNS[order->pattern], name) != 0;) order->pattern++;
+  return 1;
 }
 
 static void reply(double microseconds, size_t wrong) { dprintf(fileno(orders), "%.6f %zu\n", microseconds, wrong); }
@@ -41,9 +48,14 @@ static double now_us(void) {
 }
 
 // Rank r's input ends as r + 1 everywhere, and rank 0 is the root.
-static size_t count_wrong(const float *result, size_t count, int is_broadcast, int ranks) {
-  float expected = is_broadcast ? 1 : ranks * (ranks + 1) / 2;
+static size_t count_wrong(const float *result, const struct order *order, int rank, int ranks) {
+  const enum pattern pattern = order->pattern;
+  const int blocks = pattern == ALL_GATHER || pattern == ALL_TO_ALL ? ranks : pattern == PING_PONG && rank > 1 ? 0 : 1;
   size_t wrong = 0;
-  for (size_t i = 0; i < count; i++) wrong += result[i] != expected;
+  for (int block = 0; block < blocks; block++) {
+    const int sum = ranks * (ranks + 1) / 2;
+    const float expected = blocks > 1 ? block + 1 : pattern == BROADCAST ? 1 : pattern == PING_PONG ? 2 - rank : sum;
+    for (size_t i = 0; i < order->count; i++) wrong += result[block * order->count + i] != expected;
+  }
   return wrong;
 }

@@ -47,8 +47,9 @@ export function addBench(program: Command): void {
 
 async function bench(pattern: Pattern, options: BenchOptions): Promise<number> {
   const { chooseRanks, runBench } = await import("../measure/bench");
+  const { readPlacement } = await import("../job/placement");
   const ranks = chooseRanks(options);
-  if (typeof ranks === "number" && !process.env.BUNCCL_JOB) {
+  if (typeof ranks === "number" && !readPlacement().launcher) {
     const { launch } = await import("../job/launcher");
     return await launch(ranks, Bun.main, process.argv.slice(2));
   }

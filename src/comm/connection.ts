@@ -11,6 +11,7 @@ import type { Members } from "../job/members";
 import { filterForNccl, ownInterfaces } from "../job/rendezvous/interfaces";
 import { shareSegment } from "../job/share";
 import { MpiHandle } from "../mpi/handle";
+import { setForNccl } from "../nccl/environment";
 import { allowSharedGpus } from "../nccl/handle";
 import { GpuRank } from "../transport/gpu-rank";
 import { chooseRoute, factsOf, type GpuFacts, type Route, sharers, type TransportName } from "../transport/route";
@@ -132,7 +133,7 @@ export class Connection {
     }
     if (this.job.members.spansMachines) {
       const filter = filterForNccl(process.env.NCCL_SOCKET_IFNAME, this.job.provenAddress, ownInterfaces());
-      if (filter) process.env.NCCL_SOCKET_IFNAME = filter;
+      if (filter) setForNccl("NCCL_SOCKET_IFNAME", filter);
     }
     return factsOf(this.gpu.device, this.control.members.rank, this.settings.transport, this.mpi !== undefined);
   }

@@ -11,7 +11,7 @@ import { Graph } from "./graph";
 import { type CompileOptions, Kernel, type Parameter } from "./kernel";
 import { PinnedArray } from "./pinned";
 import type { Resource } from "./resource";
-import { cudaError, cudart, driver } from "./runtime";
+import { cudaError, cudart, driver, fixNumbering } from "./runtime";
 import { Stream } from "./stream";
 
 /** For each GPU, the peers that it has been given access to. That lasts as long as the process. */
@@ -40,11 +40,13 @@ export class Device implements Disposable {
   /** How many GPUs this process can use. It is 0 without CUDA, a driver or a GPU; `new Device()` says which. */
   static count(): number {
     if (!libcudart.isInstalled()) return 0;
+    fixNumbering();
     return readInt((out) => libcudart.raw.cudaGetDeviceCount(out) === 0 || out.fill(0));
   }
 
   constructor(ordinal = 0) {
     if (!Number.isInteger(ordinal) || ordinal < 0) throw usageError(`${show(ordinal)} is not a GPU's number.`);
+    fixNumbering();
     const count = readInt(cudart.cudaGetDeviceCount);
     if (ordinal >= count) {
       const visible = process.env.CUDA_VISIBLE_DEVICES;

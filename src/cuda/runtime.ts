@@ -1,8 +1,9 @@
 // CUDA's calls, with each status turned into an error that says what to do.
 import { libcuda } from "../../ffi/cuda";
 import { CUDART, libcudart } from "../../ffi/cudart";
+import { exportEnvironment } from "../../ffi/libc";
 import { readAddress, readString } from "../../ffi/struct";
-import { type BuncclError, nativeError } from "../core/error";
+import { type BuncclError, nativeError, usageError } from "../core/error";
 
 const DRIVER_ADVICE =
   "NVIDIA's driver is missing, or older than this CUDA runtime. Install or update it (in a container, pass the " +
@@ -47,4 +48,20 @@ export const driver = libcuda.checked(driverError);
 /** Checks a call that releases something. It stays quiet about a failure that the caller has already been thrown. */
 export function checkRelease(name: string, status: number): void {
   if (status !== 0 && status !== lastReported) throw cudaError(name, status);
+}
+
+/** The variables that decide what each GPU's number means. */
+const NUMBERING = ["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"];
+let numberingInForce: (string | undefined)[] | undefined;
+
+/** Call before counting GPUs. CUDA reads its variables on the first count, and a later change would pick the wrong GPU. */
+export function fixNumbering(): void {
+  libcudart.load();
+  if (!numberingInForce) exportEnvironment("CUDA_");
+  numberingInForce ??= NUMBERING.map((name) => process.env[name]);
+  const changed = NUMBERING.find((name, i) => process.env[name] !== numberingInForce![i]);
+  if (changed)
+    throw usageError(
+      `${changed} was changed after CUDA had started, which is too late. Set it before any GPU is counted or opened.`,
+    );
 }

@@ -4,8 +4,7 @@ import { usageError } from "../core/error";
 import { type Operation, Procedure, progress, type Steps } from "../core/operation";
 import { formatBytes, MiB } from "../core/size";
 import { Barrier } from "./barrier";
-import { Board } from "./board";
-import type { Commons } from "./commons";
+import type { Board } from "./board";
 import { attributed, decodeFailure, encodeFailure, mismatchError, survivable } from "./failure";
 import { gatherOnBoard, pack, unpack } from "./gather";
 import { KIND, type Mailbox } from "./mail";
@@ -58,18 +57,11 @@ export class Control implements Stall {
   /** The machines whose mail this rank is waiting for. */
   #unheard: readonly (readonly number[])[] = [];
 
-  constructor(
-    members: Members,
-    commons: Commons,
-    payloadBytes: number,
-    lives: Lives,
-    mailbox: Mailbox | undefined,
-    timeout: number,
-  ) {
+  constructor(members: Members, board: Board, lives: Lives, mailbox: Mailbox | undefined, timeout: number) {
     this.members = members;
-    this.board = new Board(commons, payloadBytes);
+    this.board = board;
     this.mailbox = mailbox;
-    this.watch = new Watch(members, commons, lives, mailbox, timeout);
+    this.watch = new Watch(members, board.commons, lives, mailbox, timeout);
     this.#barrier = new Barrier(this.board);
   }
 

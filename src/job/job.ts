@@ -1,6 +1,8 @@
 import { BuncclError } from "../core/error";
 import { atExit } from "../core/exit";
+import { hostKernels } from "../host/kernels";
 import { SharedFile } from "../host/shared-file";
+import { Board } from "./board";
 import { Commons, type PartedMemory } from "./commons";
 import { Control } from "./control";
 import type { Introductions } from "./introductions";
@@ -36,6 +38,8 @@ export class Job implements Lives {
 
   /** The first call's timeout serves for finding the other ranks. */
   static join(timeout: number): Promise<Job> {
+    // A process joins only once, so bad settings are found first.
+    hostKernels();
     joining ??= Job.#join(readPlacement(), timeout);
     return joining;
   }
@@ -103,7 +107,7 @@ export class Job implements Lives {
     const commons = new Commons(memory, members.localRankOf(members.rank));
     commons.spins = this.#roster.isCrowded(this.localRank) ? 0 : SPINS;
     const mailbox = members.spansMachines ? this.#mailroom!.mailbox(context) : undefined;
-    return new Control(members, commons, payloadBytes, this, mailbox, timeout);
+    return new Control(members, new Board(commons, payloadBytes), this, mailbox, timeout);
   }
 
   fateOf(rank: number): string | undefined {

@@ -10,6 +10,7 @@ import { OPERATORS, type Op } from "../core/operator";
 import { formatBytes, hostByteLengthOf } from "../core/size";
 import { Device } from "../cuda/device";
 import { hostKernels } from "../host/kernels";
+import { readPlacement } from "../job/placement";
 import { ncclVersion } from "../nccl/status";
 import { groupSubject, hostSubject } from "./subjects";
 import { measure, PATTERNS, type Pattern, type Row, type Subject, sizesBetween, warmUp } from "./sweep";
@@ -39,6 +40,7 @@ export interface BenchOptions {
 /** Checks the flags against each other. Returns the number of host processes, or the GPU of each rank. */
 export function chooseRanks(options: BenchOptions): number | readonly number[] {
   const { minbytes, maxbytes, stepbytes, stepfactor, on, ranks, ngpus, transport } = options;
+  const { launcher } = readPlacement();
   if (minbytes > maxbytes) {
     throw usageError(`-b (${formatBytes(minbytes)}) is above -e (${formatBytes(maxbytes)}). Both are 32M by default.`);
   }
@@ -50,13 +52,7 @@ export function chooseRanks(options: BenchOptions): number | readonly number[] {
   const forGpu =
     on === "gpu" ? "--on gpu" : devices ? "a list of GPUs" : /ipc|nccl/.test(transport) && `--transport ${transport}`;
   const forHost =
-    on === "host"
-      ? "--on host"
-      : transport === "shm"
-        ? "--transport shm"
-        : options.arrays
-          ? "--arrays"
-          : process.env.BUNCCL_JOB && "bunccl run";
+    on === "host" ? "--on host" : transport === "shm" ? "--transport shm" : options.arrays ? "--arrays" : launcher;
   if (forGpu && forHost) throw usageError(`${forGpu} is for GPUs in one process, and ${forHost} is for host arrays.`);
   if (devices && ranks !== undefined && ranks !== devices.length) {
     throw usageError(`--ranks is ${ranks}, but ${devices.length} GPUs are listed.`);
@@ -64,7 +60,7 @@ export function chooseRanks(options: BenchOptions): number | readonly number[] {
 
   const gpus = forHost ? 0 : Device.count();
   const size = devices?.length ?? ranks ?? Math.max(2, gpus);
-  if (!process.env.BUNCCL_JOB && options.root >= 0) checkRank("--root", options.root, size);
+  if (!launcher && options.root >= 0) checkRank("--root", options.root, size);
   if (!forGpu && gpus === 0) {
     hostByteLengthOf(elementType("uint8"), maxbytes);
     return size;
@@ -83,12 +79,11 @@ export async function runBench(
 
   if (typeof ranks === "number") {
     using comm = await init();
-    const pids = new Int32Array(comm.size).fill(process.pid, comm.rank, comm.rank + 1);
-    comm.allReduce(pids);
+    const places = comm.allGatherValues(where(comm.rank, process.pid));
     const header = [
-      `# transport: shm kernels: ${hostKernels().name} arrays: ${options.arrays ?? "ordinary"}`,
+      `# transport: ${comm.transports.host ?? "nccl"} kernels: ${hostKernels().name} arrays: ${options.arrays ?? "ordinary"}`,
       "#\n# Using devices",
-      ...Array.from(pids, (pid, rank) => `${where(rank, pid)} host memory`),
+      ...places.map((place) => `${place} host memory`),
     ];
     const subject = hostSubject(comm, options.arrays === "shared");
     return report(pattern, options, subject, 4000, header, comm.rank === 0 ? console.log : () => {});

@@ -1,4 +1,3 @@
-import { exportEnvironment } from "../../ffi/libc";
 import { libnccl, NCCL, ncclConfig_t } from "../../ffi/nccl";
 import { BuncclError, showRanks } from "../core/error";
 import type { Device } from "../cuda/device";
@@ -8,6 +7,7 @@ import type { Stream } from "../cuda/stream";
 import type { Supervisor } from "../cuda/wait";
 import { yieldCpu } from "../host/wait";
 import { destroyInBackground } from "./destroy";
+import { exportNcclSettings, setForNccl } from "./environment";
 import { abandonGroup, endGroup, settleAfterGroup, startGroup, type Unsettled } from "./group";
 import { nccl, ncclError, ncclVersion } from "./status";
 
@@ -47,7 +47,7 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
   static uniqueId(): Uint8Array {
     const id = new Uint8Array(128);
     libnccl.load();
-    exportEnvironment("NCCL_");
+    exportNcclSettings();
     nccl.ncclGetUniqueId(id);
     return id;
   }
@@ -113,7 +113,7 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
       minCTAs: blocks,
       maxCTAs: blocks,
     });
-    exportEnvironment("NCCL_");
+    exportNcclSettings();
     try {
       this.accept("ncclCommInitRankConfig", libnccl.raw.ncclCommInitRankConfig(this.#slot, size, id, rank, config));
     } catch (error) {
@@ -224,5 +224,5 @@ export function objectionToSharing(
 
 /** It must come before this process's first communicator of several ranks, when NCCL reads the setting for good. */
 export function allowSharedGpus(): void {
-  process.env.NCCL_MULTI_RANK_GPU_ENABLE ??= "1";
+  setForNccl("NCCL_MULTI_RANK_GPU_ENABLE", process.env.NCCL_MULTI_RANK_GPU_ENABLE ?? "1");
 }

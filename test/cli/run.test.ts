@@ -6,6 +6,7 @@ import {
   expectSuccess,
   finish,
   passJob,
+  ROOT,
   run,
   runJob,
   scriptOf,
@@ -134,10 +135,12 @@ test.each([
   [["-n", "0", "x.ts"], /whole number from 1 to 512/],
   [["-n", "2.5", "x.ts"], /whole number/],
   [["-n", "100000", "x.ts"], /from 1 to 512/],
+  [["-n", "1", "--nodes", "2", "package.json"], /--nodes needs --node-rank and --rendezvous/],
+  [["-n", "1", "--nodes", "2", "--node-rank", "2", "package.json"], /must be below --nodes/],
   [["x.ts"], /required option '-n/],
   [["-n", "2", "missing.ts"], /There is no file "missing.ts"/],
 ])("run %j is refused", async (args, message) => {
-  const { status, stderr } = await run([...CLI, "run", ...args]);
+  const { status, stderr } = await run([...CLI, "run", ...args], { cwd: ROOT });
   expect(stderr).toMatch(message);
   expect(status).toBe(1);
 });

@@ -2,7 +2,8 @@
 import { FFIType } from "bun:ffi";
 import { expect, setDefaultTimeout, test } from "bun:test";
 import { CUDA, CUDART, LIBC, libc, libcuda, libcudart, libnccl, libnvrtc, NCCL, NVRTC, ncclConfig_t } from "bunccl/ffi";
-import { LIBC_ROOM, timespec } from "../../ffi/libc";
+import { MEM_OP_BYTES, waitValueParams } from "../../ffi/cuda";
+import { addrinfo, LIBC_ROOM, timespec } from "../../ffi/libc";
 import { LOADER_CONSTANTS, LOADER_FUNCTIONS, link_map } from "../../ffi/loader";
 import { libnvml, NVML, nvmlFieldValue_t, nvmlPciInfo_t } from "../../ffi/nvml";
 import { BY_VALUE, SCALARS } from "../../ffi/signature";
@@ -52,14 +53,15 @@ async function complaints(headers, lines) {
 }
 
 needs("cc", "libc's headers", () => {
-  const headers = `dlfcn.h errno.h fcntl.h link.h linux/futex.h pthread.h sched.h signal.h stdlib.h string.h sys/mman.h
-    sys/prctl.h sys/syscall.h time.h unistd.h`.split(/\s+/);
+  const headers =
+    `dlfcn.h errno.h fcntl.h link.h linux/futex.h netdb.h netinet/tcp.h poll.h pthread.h sched.h signal.h stdlib.h string.h sys/mman.h
+    sys/prctl.h sys/socket.h sys/syscall.h time.h unistd.h`.split(/\s+/);
 
   test("agree with our declarations", async () => {
     const lines = assertions({
       functions: { ...libc.definition.functions, ...LOADER_FUNCTIONS },
       constants: { ...LIBC, ...LOADER_CONSTANTS },
-      structs: [timespec, link_map],
+      structs: [timespec, link_map, addrinfo],
     });
     const room = Object.entries(LIBC_ROOM).map(([type, bytes]) => check(type, `sizeof(${type}) <= ${bytes}`));
     expect(await complaints(headers, [...lines, ...room])).toBe("");
@@ -76,9 +78,15 @@ needs("cc", "libc's headers", () => {
 });
 
 needs("headers", "NVIDIA's headers", () => {
+  test("agree on the size of a stream memory operation", async () => {
+    expect(await complaints(["cuda.h"], [check("size", `sizeof(CUstreamBatchMemOpParams) == ${MEM_OP_BYTES}`)])).toBe(
+      "",
+    );
+  });
+
   test.each([
     ["cuda_runtime_api.h", libcudart, CUDART, []],
-    ["cuda.h", libcuda, CUDA, []],
+    ["cuda.h", libcuda, CUDA, [waitValueParams]],
     ["nvrtc.h", libnvrtc, NVRTC, []],
     ["nccl.h", libnccl, NCCL, [ncclConfig_t]],
   ])("%s agrees with our declarations", async (header, { definition: { functions } }, constants, structs) => {

@@ -27,10 +27,12 @@ function withCache(folder, body) {
 needs("nvrtc", "compiling", () => {
   test("our kernels build to machine code without any toolkit header", () => {
     const kernels = [
-      ...DTYPES.map((dtype, i) => ["direct.cu", "direct", [dtype, OPS[i % 5], 2 + i, 2 + i]]),
-      ["direct.cu", "direct", ["uint32", "sum", 1, 32]],
-      ["convert.cu", "to_wide", ["bfloat16", "float32"]],
-      ["convert.cu", "from_wide", ["int16", "int32", "avg"]],
+      ...DTYPES.map((dtype, i) => ["direct.cu", "direct", [dtype, OPS[i % 5], 2 + i, 2 + i, 2 + i]]),
+      ["direct.cu", "direct", ["uint32", "sum", 1, 32, 32]],
+      ["direct.cu", "direct", ["uint8", "sum", 1, 1, 32]],
+      ["local.cu", "fold", ["float16", "max"]],
+      ["local.cu", "to_wide", ["bfloat16", "float32"]],
+      ["local.cu", "from_wide", ["int16", "int32", "avg"]],
     ];
     for (const [i, kernel] of kernels.entries()) {
       const { image } = compileToCubin(builtinCompilation(...kernel, [75, 80, 90][i % 3]));

@@ -5,6 +5,7 @@ import { guardedArray, slowFill } from "../support/gpu";
 import { has, needs } from "../support/needs";
 import { passAlone } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, DTYPES, inputsOf, OPS, reduced } from "../support/reference";
+import { BRIEF, FULL, sweepGroup } from "../support/sweep";
 
 setDefaultTimeout(120_000);
 
@@ -38,15 +39,10 @@ function check(gpus, dtype, op, length, seed) {
   if (outs) for (const [rank, x] of xs.entries()) assertSameBits(x.collect(), inputs[rank], `the input to ${what}`);
 }
 
-function sweep(transport, size) {
-  test(`every type and operator on ${size} ranks`, async () => {
+function sweep(transport, size, settings) {
+  test(`every collective, type, operator and length on ${size} ranks`, async () => {
     using gpus = await open(size, transport);
-    let seed = 0;
-    for (const dtype of DTYPES) {
-      for (const op of [...OPS, "broadcast"]) {
-        for (const length of [0, 1, 5, 1023, 4099, 65_537, 250_003]) check(gpus, dtype, op, length, seed++);
-      }
-    }
+    expect(await sweepGroup(gpus, settings)).toBeGreaterThan(100);
   });
 }
 
@@ -118,7 +114,8 @@ function ordering(transport) {
 }
 
 needs("cuda", "a DeviceGroup over ipc", () => {
-  for (const size of [2, 3, 8]) sweep("ipc", size);
+  sweep("ipc", 3, FULL);
+  for (const size of [1, 2, 8]) sweep("ipc", size, BRIEF);
   large("ipc", [1, 2, 4, 5, 8, 16, 32]);
   ordering("ipc");
 
@@ -237,8 +234,8 @@ needs("nccl", "a DeviceGroup of one over nccl", () => {
 });
 
 needs("nccl-ranks", "a DeviceGroup over nccl", () => {
-  const sizes = has("two-gpus") ? [2] : [2, 4];
-  for (const size of sizes) sweep("nccl", size);
+  sweep("nccl", has("two-gpus") ? 2 : 3, FULL);
+  sweep("nccl", 2, BRIEF);
   large("nccl", has("two-gpus") ? [2] : [2, 3, 8]);
   ordering("nccl");
 

@@ -2,13 +2,11 @@ import { expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { Device, init } from "bunccl";
 import { group, NcclCommunicator } from "bunccl/nccl";
-import { needs } from "../support/needs";
+import { needs, ON_LOOPBACK } from "../support/needs";
 import { passAlone, passJob } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, inputsOf, reduced } from "../support/reference";
 
 setDefaultTimeout(120_000);
-
-const ON_LOOPBACK = { NCCL_SOCKET_IFNAME: "lo", NCCL_IB_DISABLE: "1" };
 
 needs("nccl", "an NcclCommunicator", () => {
   test("runs every call between two processes, and aborts when its peer stops calling", async () => {

@@ -4,58 +4,50 @@ import assert from "node:assert/strict";
 import { init } from "bunccl";
 import { passAlone, passJob } from "../support/processes";
 import {
-  ARRAYS,
   assertFails,
   assertGuardsIntact,
   assertRejects,
   assertSameBits,
-  DTYPES,
-  GUARD,
   guardedView,
   inputOf,
   inputsOf,
-  OPS,
+  randomSource,
   reduced,
 } from "../support/reference";
+import { FULL, sweepScript } from "../support/sweep";
 
 setDefaultTimeout(120_000);
 
-async function sweep() {
-  using comm = await init();
-  const { rank, size } = comm;
-  let seed = 0;
-  for (const dtype of DTYPES) {
-    for (const length of [0, 1, 13, 1000, 8193, 300_007]) {
-      const inputs = inputsOf(dtype, length, size, { seed });
-      for (const op of [...OPS, "broadcast"]) {
-        const [shared, inPlace, skew, root] = [seed % 2, seed % 5 < 3, (seed + rank) % 7, seed % size];
-        seed += op === "broadcast" ? 2 : 1;
-        const room = length + 2 * GUARD + 7;
-        const wholes = [0, 1].map(() => (shared ? comm.alloc(dtype, room) : new ARRAYS[dtype](room)));
-        const [x, other] = wholes.map((whole) => guardedView(whole, length, skew));
-        const out = inPlace ? undefined : other;
-        x.set(inputs[rank]);
-        if (op === "broadcast") comm.broadcast(x, { root, out, dtype });
-        else comm.allReduce(x, { op, out, dtype });
-        assertSameBits(out ?? x, op === "broadcast" ? inputs[root] : reduced(dtype, op, inputs), `${op} ${dtype}`);
-        if (out) assertSameBits(x, inputs[rank], "the input");
-        for (const whole of wholes) assertGuardsIntact(whole, length, skew);
-      }
-    }
-  }
-  console.log(`rank ${rank} of ${size}`);
-}
-
 describe("collectives", () => {
   test.each([
-    [1, ""],
-    [2, ""],
-    [3, ""],
-    [8, ""],
-    [3, "portable"],
-  ])("every type, operator and length on %i ranks %s", async (size, simd) => {
-    const output = await passJob(size, sweep, { env: { BUNCCL_SIMD: simd } });
-    expect(output.trim().split("\n").sort()).toEqual(Array.from({ length: size }, (_, r) => `rank ${r} of ${size}`));
+    [1, ["host"], ""],
+    [2, ["host", "alloc"], ""],
+    [3, ["host", "alloc"], ""],
+    [5, ["host", "alloc"], ""],
+    [3, ["host"], "portable"],
+  ])("every collective, type, operator and length on %i ranks, in %j %s", async (size, memories, simd) => {
+    const output = await passJob(size, sweepScript, { data: { memories, settings: FULL }, env: { BUNCCL_SIMD: simd } });
+    expect(output).toBe(`${size} ranks, host shm, GPU undefined\n`);
+  });
+
+  test("on more ranks than share a step evenly", async () => {
+    const settings = { dtypes: ["int8", "float64"], ops: ["sum"], lengths: [1, 700], long: [9001] };
+    await passJob(19, sweepScript, { data: { memories: ["host"], settings } });
+  });
+
+  test("a sum has the same bits on every rank and in every run, whoever comes first", async () => {
+    await passJob(4, async ({ rank }) => {
+      using comm = await init();
+      const random = randomSource(rank);
+      for (let run = 0; run < 100; run++) {
+        const x = new Float32Array(run % 2 ? 4 : 40_000).fill([1e8, 1, -1e8, 1][rank]);
+        const block = new Float32Array(x.length / 4);
+        if (random() < 0.3) Bun.sleepSync(1);
+        comm.reduceScatter(x, block);
+        comm.allReduce(x);
+        assert([...x, ...block].every((sum) => sum === 1));
+      }
+    });
   });
 
   test("messages that bypass the caches, at odd offsets", async () => {
@@ -85,6 +77,9 @@ describe("collectives", () => {
       comm.allReduce(x);
       for (const at of marks) x[at] += comm.rank;
       comm.broadcast(x, { root: 1 });
+      for (const at of marks) x[at] += comm.rank;
+      if (comm.rank === 0) comm.send(x, 1);
+      else comm.recv(x, 0);
       assert.deepEqual(
         marks.map((at) => x[at]),
         [4, 4, 4, 4],
@@ -134,12 +129,17 @@ describe("collectives", () => {
       const { heapStats } = await import("bun:jsc");
       using comm = await init();
       const arrays = [new Float32Array(2), new Float32Array(5000), comm.alloc("float32", 5000)];
-      const options = { op: "max" };
+      const [options, gathered] = [{ op: "max" }, new Float32Array(4)];
       const calls = (count) => {
         for (let i = 0; i < count; i++) {
           comm.allReduce(arrays[i % 3], options);
           comm.broadcast(arrays[i % 3]);
           comm.barrier();
+          comm.allGather(arrays[0], gathered);
+          comm.allToAll(arrays[1], arrays[2]);
+          comm.sendRecv(arrays[1], 1 - comm.rank, arrays[2], 1 - comm.rank);
+          if (comm.rank === 0) comm.send(arrays[i % 3], 1);
+          else comm.recv(arrays[i % 3], 0);
         }
       };
       calls(30_000);
@@ -238,6 +238,35 @@ describe("bad input", () => {
         ...[2, -1, 0.5, "1", null].map((root) => [() => comm.broadcast(x, { root }), /root .* out of range.* 0 to 1/]),
         ...[-1, 1.5, Number.NaN, "8"].map((length) => [() => comm.alloc("int8", length), /whole number/]),
         [() => comm.alloc("float32", 2 ** 30 + 1), /ends at 4 GiB/],
+        [() => comm.allReduce(x, { stream: 0 }), /stream is for GPU buffers/],
+        [() => comm.allGather(x, x), /out has length 8, but it must have 16/],
+        [() => comm.allGather(x.subarray(2, 6), x), /x overlaps out, but is not this rank's block/],
+        [() => comm.allGather(x, new Float32Array(9), { counts: [8, 1] }), /x has length 8, but it must have 1/],
+        [() => comm.allGather(x, x, { counts: [8] }), /counts must have one entry for each of the 2 ranks, but got 1/],
+        ...[-1, 1.5, Number.NaN, "1"].map((count) => [
+          () => comm.gather(x, null, { counts: [count, 8] }),
+          /counts\[0\] must be a whole number/,
+        ]),
+        [() => comm.gather(x, null, { root: 1 }), /typed array.*null/],
+        [() => comm.scatter(null, x, { root: 1 }), /typed array.*null/],
+        [() => comm.reduceScatter(x, new Int32Array(4)), /x holds float32, but it must hold int32/],
+        [() => comm.allToAll(x, x), /needs two separate buffers/],
+        [() => comm.allToAll(x.subarray(0, 3), x.subarray(3, 6)), /length 3, which does not divide among 2 ranks/],
+        [() => comm.allToAll(x, x.slice(), { sendCounts: [1, 2] }), /x has length 8, but it must have 3/],
+        [
+          () => comm.allToAll(x, x.slice(), { sendCounts: [1, 7] }),
+          /rank 1 sends 7 elements to rank 1, which expects 4/,
+        ],
+        [() => comm.send(x, 2), /to 2 is out of range/],
+        [() => comm.send(x, 1), /send to itself would wait for ever/],
+        [() => comm.recv(x, 1), /recv from itself would wait for ever/],
+        [() => comm.sendRecv(x, 0, x, 0), /overlaps/],
+        [() => comm.group(() => comm.barrier()), /Only send, recv and sendRecv/],
+        [() => comm.group(async () => {}), /synchronous/],
+        [() => comm.allGatherValues(() => {}), /cannot be cloned/],
+        [() => comm.broadcastValue(1, { root: 2 }), /root 2 is out of range/],
+        [() => comm.split(undefined), /colour is an integer or null/],
+        [() => comm.split(0, 0.5), /key is an integer/],
         [() => comm.alloc("complex64", 1), /Unknown element type/],
       ];
       // Only one rank errs: nothing may have reached the other.
@@ -251,6 +280,9 @@ describe("bad input", () => {
         () => comm.allReduce(x),
         () => comm.broadcast(x),
         () => comm.barrier(),
+        () => comm.send(x, 0),
+        () => comm.split(0),
+        () => comm.gpu,
         () => comm.alloc("int8", 1),
       ]) {
         assertFails(action, "usage", /closed/);
@@ -270,7 +302,8 @@ describe("bad input", () => {
 
   test("init checks its options and environment", async () => {
     await passAlone(async () => {
-      await assertRejects(init({ transport: "tcp" }), "usage", /transport must be one of: auto, shm.*"tcp"/);
+      await assertRejects(init({ transport: "tcp" }), "usage", /transport must be one of: auto, shm, mpi.*"tcp"/);
+      await assertRejects(init({ device: "0" }), "usage", /device must be a GPU's number/);
       await assertRejects(init({ timeout: -1 }), "usage", /timeout must be above 0/);
       await assertRejects(init({ timout: 1 }), "usage", /no option "timout"/);
       process.env.BUNCCL_TIMEOUT = "10s";
@@ -279,9 +312,6 @@ describe("bad input", () => {
       process.env.BUNCCL_SIMD = "sse";
       await assertRejects(init(), "usage", /BUNCCL_SIMD must be one of/);
       delete process.env.BUNCCL_SIMD;
-      process.env.PMI_SIZE = "2";
-      await assertRejects(init(), "unavailable", /PMI_SIZE says that mpirun started/);
-      delete process.env.PMI_SIZE;
       using comm = await init();
       assert.deepEqual([comm.rank, comm.size, comm.localRank], [0, 1, 0]);
     });

@@ -31,6 +31,19 @@ describe("ranks that disagree", () => {
     ],
     ["root", "broadcast(new Int8Array(9))", "broadcast(new Int8Array(9), { root: 2 })", "broadcast(9 × int8, root 2)"],
     ["collective", "broadcast(new Int8Array(1e7))", "barrier()", "barrier()"],
+    [
+      "block",
+      "allGather(new Int8Array(2), new Int8Array(6))",
+      "allGather(new Int8Array(1), new Int8Array(3))",
+      "allGather(blocks of 1 × int8)",
+    ],
+    [
+      "counts",
+      "reduceScatter(new Int8Array(4), new Int8Array(1), { counts: [1, 1, 2] })",
+      "reduceScatter(new Int8Array(4), new Int8Array(2), { counts: [2, 0, 2] })",
+      "reduceScatter(uneven blocks of int8 whose counts hash to",
+    ],
+    ["kind of call", "allGatherValues(1)", "split(0)", "split()"],
     ["allocation", "alloc('int8', 5)", "alloc('int8', 6)", "alloc(6 × int8)"],
   ])("on the %s all get the same mismatch", async (_, usual, odd, described) => {
     const output = await passJob(

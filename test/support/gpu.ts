@@ -1,3 +1,5 @@
+import { readFileSync } from "node:fs";
+import { join } from "node:path";
 import { assertGuardsIntact, GUARD, POISON } from "./reference";
 
 /** A GPU array between poisoned guards, `skew` elements off alignment. */
@@ -18,12 +20,22 @@ export function guardedArray(device, dtype, length, skew) {
 /** A kernel that idles for some milliseconds, and then fills an array. */
 export function slowFill(device) {
   const source = `
-    __device__ long long now() { long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); return t; }
+    #include "ptx.cuh"
     __global__ void slow_fill(int* x, int count, int value, int milliseconds) {
-      for (long long start = now(); now() - start < milliseconds * 1000000LL;) {}
+      for (auto start = bunccl::now_ns(); threadIdx.x == 0 && bunccl::now_ns() - start < milliseconds * 1000000ULL;) {}
+      __syncthreads();
       for (int i = threadIdx.x; i < count; i += blockDim.x) x[i] = value;
     }`;
-  const kernel = device.compile(source, "slow_fill", ["int32*", "int32", "int32", "int32"]);
+  const headers = { "ptx.cuh": readFileSync(join(import.meta.dir, "../../src/cuda/kernels/ptx.cuh"), "utf8") };
+  const kernel = device.compile(source, "slow_fill", ["int32*", "int32", "int32", "int32"], { headers });
   return (x, value, milliseconds, stream) =>
     kernel.launch({ grid: 1, block: 256, stream }, x, x.length, value, milliseconds);
+}
+
+/** A kernel that adds a number to every element. */
+export function adder(device) {
+  const source =
+    "__global__ void add(int* x, int count, int value) { for (int i = threadIdx.x; i < count; i += blockDim.x) x[i] += value; }";
+  const kernel = device.compile(source, "add", ["int32*", "int32", "int32"]);
+  return (x, value, stream) => kernel.launch({ grid: 1, block: 64, stream }, x, x.length, value);
 }

@@ -5,6 +5,8 @@ import { Device } from "bunccl";
 import { libcudart, libnccl, libnvrtc } from "bunccl/ffi";
 import { ncclVersion } from "bunccl/nccl";
 import { instructionSets } from "../../src/host/kernels";
+import { doubleEnvironment } from "./double";
+import { MPIS } from "./mpi";
 
 /** The folders of headers that are installed beside the libraries, or under the usual roots. */
 export function includeFolders() {
@@ -26,6 +28,12 @@ const PROBES = {
   headers: () => has("cc") && ["cuda.h", "cuda_runtime_api.h", "nvrtc.h", "nccl.h"].every(hasHeader),
   "nvml-header": () => has("cc") && hasHeader("nvml.h"),
   samples: () => Boolean(process.env.BUNCCL_SAMPLES),
+  double: () => has("cc"),
+  mpi: () => MPIS.length > 0,
+  "cuda-mpi": () => has("cuda") && MPIS.some(({ takesGpus }) => takesGpus()),
+  torchrun: () => Boolean(Bun.which("torchrun")),
+  netns: () =>
+    Boolean(Bun.which("ip")) && Bun.spawnSync(["unshare", "--net", "--mount", "--pid", "--fork", "true"]).success,
   objdump: () => process.arch === "x64" && Boolean(Bun.which("objdump")),
   avx2: () => instructionSets().includes("avx2"),
   avx512: () => instructionSets().includes("avx512"),
@@ -51,3 +59,19 @@ export function needs(name, title, body) {
     throw new Error(`BUNCCL_REQUIRE names ${name}, which this machine lacks.`);
   });
 }
+
+/**
+ * The same tests on the double's GPUs and on real ones. `body` gets `gpus(count)`, the environment for ranks that
+ * have that many GPUs between them. Real GPUs are as many as there are, up to that.
+ */
+export function onGpus(title, body) {
+  needs("double", `${title}, on the double`, () =>
+    body((count) => doubleEnvironment({ DOUBLE_GPUS: String(count) }), false),
+  );
+  const visible = (count) => (process.env.CUDA_VISIBLE_DEVICES ?? "0,1,2,3,4,5,6,7").split(",").slice(0, count).join();
+  needs("cuda", `${title}, on a real GPU`, () =>
+    body((count) => ({ CUDA_VISIBLE_DEVICES: visible(count), ...ON_LOOPBACK }), true),
+  );
+}
+
+export const ON_LOOPBACK = { NCCL_SOCKET_IFNAME: "lo", NCCL_IB_DISABLE: "1" };

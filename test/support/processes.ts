@@ -19,7 +19,8 @@ import assert from "node:assert/strict";
 import { Device, DeviceGroup, init } from "${ROOT}/src/index.ts";
 import { group, NcclCommunicator } from "${ROOT}/src/nccl/index.ts";
 import { MpiCommunicator, mpiLibrary } from "${ROOT}/src/mpi/index.ts";
-import { slowFill } from "${ROOT}/test/support/gpu.ts";
+import { adder, slowFill } from "${ROOT}/test/support/gpu.ts";
+import { arraysOf } from "${ROOT}/test/support/scenarios.ts";
 import { sweepCommunicator, sweepGroup } from "${ROOT}/test/support/sweep.ts";
 import { ${Object.keys(reference)} } from "${ROOT}/test/support/reference.ts";`;
 
@@ -58,4 +59,22 @@ export const passJob = async (size, body, options) => expectSuccess(await runJob
 
 export async function passAlone(body, { data, ...options } = {}) {
   return expectSuccess(await run([process.execPath, scriptOf(body, data)], options));
+}
+
+/** Runs a function as a job under one of `MPIS`. Launchers give ranks a terminal, so colour is turned off. */
+export function runMpi(mpi, size, body, { data, env, ...options } = {}) {
+  return run([...mpi.command(size), process.execPath, scriptOf(body, data)], {
+    ...options,
+    env: { NO_COLOR: "1", ...mpi.env, ...env },
+  });
+}
+
+export const passMpi = async (...args) => expectSuccess(await runMpi(...args));
+
+export const sortedLines = (text) => text.trim().split(/\r?\n/).sort();
+
+/** A port on this machine that nothing listens on. */
+export function freePort() {
+  using server = Bun.listen({ hostname: "127.0.0.1", port: 0, socket: { data() {} } });
+  return server.port;
 }

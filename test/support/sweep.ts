@@ -1,4 +1,6 @@
 // The one test of every collective: collective × type × operator × length, on whatever ranks and memory it is given.
+import assert from "node:assert/strict";
+import { init } from "../../src/index";
 import { guardedArray } from "./gpu";
 import {
   ARRAYS,
@@ -15,7 +17,7 @@ import {
   reduced,
 } from "./reference";
 
-const SHAPES = {
+export const SHAPES = {
   allReduce: { reduces: true },
   reduce: { reduces: true, toRoot: true },
   broadcast: { fromRoot: true },
@@ -35,7 +37,7 @@ function joined(dtype, parts) {
 }
 
 /** A case's arguments and results on every rank, from what each collective means and nothing else. */
-function planOf({ name, dtype, op, length, seed, exact }, size) {
+export function planOf({ name, dtype, op, length, seed, exact }, size) {
   const { reduces, splits, joins, fromRoot, toRoot, shifts } = SHAPES[name];
   const random = randomSource(seed);
   const ranks = [...Array(size).keys()];
@@ -77,7 +79,7 @@ function planOf({ name, dtype, op, length, seed, exact }, size) {
 }
 
 /** Sets up one rank's guarded buffers. `check` holds every byte of them against what it should be afterwards. */
-function prepare({ name, dtype, seed }, plan, rank, allocate, what) {
+export function prepare({ name, dtype, seed }, plan, rank, allocate, what) {
   const skew = [0, 3, rank + 1][seed % 3];
   const [input, result] = [plan.inputOf(rank), plan.resultOf(rank)];
   const made = [];
@@ -145,7 +147,7 @@ function* casesOf({ dtypes = DTYPES, ops = OPS, names = Object.keys(SHAPES), len
 const describeCase = ({ name, dtype, op, length, seed }, plan) =>
   `${name} ${op} of ${length} ${dtype}, ${JSON.stringify(plan.optionsOf(0))}${plan.inPlace ? " in place" : ""}, case ${seed}`;
 
-function guardedOnHost(whole, length, skew) {
+export function guardedOnHost(whole, length, skew) {
   const view = guardedView(whole, length, skew);
   return {
     view,
@@ -191,7 +193,7 @@ export async function sweepCommunicator(comm, memory, settings) {
     const plan = planOf(testCase, size);
     const { x, out, check } = prepare(testCase, plan, rank, allocate, describeCase(testCase, plan));
     const options = { ...plan.optionsOf(rank), dtype };
-    const calls = (Math.floor(seed / 3) + rank) % 3 === 0 ? comm.async : comm;
+    const calls = (Math.floor(seed / 3) + rank) % 3 === 0 ? (comm.async ?? comm) : comm;
     if (name === "sendRecv")
       await calls.sendRecv(x, (rank + plan.root) % size, out, (rank + size - plan.root) % size, options);
     else await (plan.isWhole ? calls[name](x, { ...options, out }) : calls[name](x, out, options));
@@ -229,4 +231,20 @@ export async function sweepGroup(gpus, settings) {
     cases++;
   }
   return cases;
+}
+
+export const FULL = { lengths: [0, 1, 13, 1000, 8193], long: [300_007] };
+/** For the double, which compiles a kernel for each type and operator. */
+export const BRIEF = {
+  dtypes: ["int8", "bfloat16", "float64"],
+  ops: ["sum", "avg"],
+  lengths: [0, 5, 4099],
+  long: [70_001],
+};
+
+/** A script for `runJob` and its kin. Rank 0 prints the transports that were used. */
+export async function sweepScript({ transport, memories, settings }) {
+  using comm = await init({ transport, timeout: 60_000 });
+  for (const memory of memories) assert((await sweepCommunicator(comm, memory, settings)) > 0);
+  if (comm.rank === 0) console.log(`${comm.size} ranks, host ${comm.transports.host}, GPU ${comm.transports.gpu}`);
 }

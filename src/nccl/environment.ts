@@ -1,0 +1,20 @@
+import { exportEnvironment } from "../../ffi/libc";
+
+/** What NCCL saw when it started. */
+let seen: Map<string, string | undefined> | undefined;
+
+/** Passes `NCCL_` variables from `process.env` on to NCCL. It reads most of them once, so a later change gets a note. */
+export function exportNcclSettings(): void {
+  exportEnvironment("NCCL_");
+  const settings = new Map(Object.entries(process.env).filter(([name]) => name.startsWith("NCCL_")));
+  const late = [...settings].filter(([name, value]) => seen && seen.get(name) !== value).map(([name]) => name);
+  if (late.length > 0)
+    console.error(`bunccl: ${late.join(", ")} changed after NCCL had started, which may be too late to take effect.`);
+  seen = settings;
+}
+
+/** Sets a variable that bunccl has chosen, which is no news to the caller. */
+export function setForNccl(name: string, value: string): void {
+  process.env[name] = value;
+  seen?.set(name, value);
+}

@@ -1,0 +1,204 @@
+// A Communicator on GPU buffers, with a process for each rank.
+import { describe, expect, setDefaultTimeout, test } from "bun:test";
+import assert from "node:assert/strict";
+import { Device, init } from "bunccl";
+import { mpiLibrary } from "bunccl/mpi";
+import { slowFill } from "../support/gpu";
+import { MPIS } from "../support/mpi";
+import { has, needs, onGpus } from "../support/needs";
+import { expectSuccess, freePort, passJob, passMpi, run, runJob, scriptOf, writeFile } from "../support/processes";
+import { assertFails, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
+import { asynchrony, transfers } from "../support/scenarios";
+import { BRIEF, FULL, sweepScript } from "../support/sweep";
+
+setDefaultTimeout(120_000);
+
+/** Any NCCL lets two "machines" use one GPU, and joins them through sockets. */
+const apart = (script) =>
+  `(settings) => { process.env.NCCL_HOSTID = "host" + settings.rank; return (${script})(settings); }`;
+
+/** A library that is this MPI, except that it says it takes GPU pointers. */
+async function claimingCudaSupport(mpi) {
+  const path = (await passMpi(mpi, 1, () => console.log(mpiLibrary().path))).trim();
+  const source = writeFile("aware.c", "int MPIX_Query_cuda_support(void) { return 1; }");
+  expectSuccess(await run(["cc", "-shared", "-fPIC", source, "-Wl,--no-as-needed", path, "-o", `${source}.so`]));
+  return `${source}.so`;
+}
+
+onGpus("a Communicator", (gpus, isReal) => {
+  // Processes that share a real GPU take turns on it, so over NCCL each call takes milliseconds.
+  const most = isReal ? { ...FULL, lengths: [0, 13, 8193] } : BRIEF;
+  const some = { ...BRIEF, lengths: [0, 1001], long: [2_500_001] };
+  const routes = [
+    ["ipc", "sharing a GPU", 1],
+    ...(isReal && !has("two-gpus") ? [] : [["ipc", "on GPUs of their own", 3]]),
+    ["nccl", "", 3],
+    ["staged", "", 3],
+  ];
+
+  describe.each(routes)("over %s %s", (transport, _, count) => {
+    const size = isReal && (transport === "nccl" || count > 1) ? 2 : 3;
+    const script = (body) => (transport === "nccl" && isReal && !has("two-gpus") ? apart(body) : body);
+    const pass = (body, data) => passJob(size, script(body), { data: { transport, ...data }, env: gpus(count) });
+
+    test("runs every collective, type, operator and length", async () => {
+      const settings = { ...(transport === "nccl" && isReal ? BRIEF : most), exact: transport === "nccl" };
+      expect(await pass(sweepScript, { memories: ["gpu"], settings })).toContain(`GPU ${transport}`);
+    });
+
+    test("takes long messages, and memory that it does not own", async () => {
+      const settings = { ...some, dtypes: ["int16", "float32"], exact: transport === "nccl" };
+      await pass(sweepScript, {
+        memories: ["wrapped"],
+        settings: { ...settings, names: ["allReduce", "reduceScatter", "gather", "allToAll", "sendRecv"] },
+      });
+    });
+
+    test("makes transfers", () => pass(transfers, { memory: "gpu", long: isReal ? 16e6 : 2e6 }));
+    test("makes asynchronous calls", () => pass(asynchrony, { memory: "gpu" }));
+
+    test("orders calls after earlier work, and reads and frees after them, on any stream", async () => {
+      await pass(async ({ rank, transport }) => {
+        using comm = await init({ transport });
+        const { gpu, size } = comm;
+        const [fill, side] = [slowFill(gpu), gpu.createStream()];
+        const [x, y, got] = [1, 2, 3].map(() => gpu.alloc("int32", 5000));
+        comm.allReduce(y);
+        fill(x, rank + 1, 30 * rank, side);
+        comm.allReduce(x, { out: y });
+        x.close();
+        comm.allReduce(y, { op: "max", stream: side });
+        comm.sendRecv(y, (rank + 1) % size, got, (rank + size - 1) % size);
+        const pending = comm.async.allReduce(got);
+        assert.equal(got.read()[4999], (size * size * (size + 1)) / 2);
+        await pending;
+        assertFails(() => comm.allReduce(x), "usage", /closed/);
+        assertFails(() => comm.allReduce(y, { out: new Int32Array(5000) }), "usage", /out must be a DeviceArray/);
+        assertFails(() => comm.allReduce(y, { dtype: "float32" }), "usage", /x holds int32/);
+        const call = () => comm.allReduce(rank === 0 ? y : new Int32Array(5000));
+        assertFails(call, "mismatch", /rank 0 called allReduce\(5000 × int32 on the GPU/);
+      });
+    });
+
+    test.if(transport !== "staged")("names a rank that dies with work on its stream, and the GPU goes on", async () => {
+      const body = async ({ rank, transport }) => {
+        const comm = await init({ transport });
+        const x = comm.gpu.alloc("int32", 100_000);
+        const fill = slowFill(comm.gpu);
+        comm.allReduce(x);
+        x.read();
+        if (rank === 1) fill(x, 1, 1000);
+        comm.allReduce(x);
+        comm.barrier();
+        if (rank === 1) process.kill(process.pid, "SIGKILL");
+        process.on("SIGTERM", () => {});
+        const { ranks } = assertFails(() => x.read(), "peer-lost", /Lost rank 1/);
+        comm.close();
+        using gpu = new Device(0);
+        console.log(JSON.stringify([ranks, gpu.alloc("int8", 1).read()[0]]));
+      };
+      const { stdout, stderr } = await runJob(2, script(body), { data: { transport }, env: gpus(count) });
+      expect([stdout, stderr]).toEqual(["[[1],0]\n", "bunccl run: rank 1 was killed by SIGKILL\n"]);
+    });
+  });
+
+  test("never uses a mapping of memory that was freed, and gives that memory back", async () => {
+    const script = async ({ rank, elements }) => {
+      using comm = await init();
+      const free = () => comm.gpu.memory().free;
+      const before = free();
+      for (let seed = 0; seed < 30; seed++) {
+        using x = comm.gpu.alloc("int32", elements);
+        const part = x.subarray(seed, seed + 1000).write(inputOf("int32", 1000, rank, { seed }));
+        comm.allReduce(part);
+        assertSameBits(part.read(), reduced("int32", "sum", inputsOf("int32", 1000, 2, { seed })));
+      }
+      assert.equal(comm.transports.gpu, "ipc");
+      comm.barrier();
+      // With no more calls, an event loop that runs is enough.
+      await Bun.sleep(1500);
+      comm.barrier();
+      assert(before - free() < 4 * elements, `${before - free()} bytes are still in use`);
+    };
+    // On the double, two such arrays do not fit, so each allocation must wait for the peer to unmap the last.
+    await passJob(2, script, {
+      data: { elements: isReal ? 2 ** 29 : 2 ** 24 },
+      env: { ...gpus(1), DOUBLE_MEMORY_MIB: "100" },
+    });
+  });
+
+  test("of one rank takes every transport", async () => {
+    for (const transport of ["nccl", "ipc", "staged"]) {
+      const data = { transport, memories: ["gpu"], settings: { ...BRIEF, lengths: [5], exact: true } };
+      expect(await passJob(1, sweepScript, { data, env: gpus(1) })).toContain(`GPU ${transport}`);
+    }
+  });
+
+  needs("mpi", "under mpirun", () => {
+    const brief = { memories: ["gpu"], settings: { ...BRIEF, exact: true } };
+
+    test.each(MPIS.filter(({ abi }) => !isReal || abi === "openmpi"))(
+      "of $name, gives MPI no GPU pointer that it cannot take",
+      async (mpi) => {
+        const env = { ...gpus(2), OMPI_MCA_opal_cuda_support: "0", OMPI_MCA_accelerator: "null" };
+        expect(await passMpi(mpi, 2, sweepScript, { data: { ...brief, transport: "mpi" }, env })).toContain(
+          "host mpi, GPU staged",
+        );
+      },
+    );
+
+    test.each(["ipc", "nccl"])("runs over %s", async (transport) => {
+      const output = await passMpi(MPIS[0], 2, apart(sweepScript), { data: { ...brief, transport }, env: gpus(2) });
+      expect(output).toContain(`GPU ${transport}`);
+    });
+
+    test("makes staged transfers", () =>
+      passMpi(MPIS[0], 2, transfers, { data: { transport: "staged", memory: "gpu", long: 2e6 }, env: gpus(2) }));
+
+    needs(isReal ? "cuda-mpi" : "double", "that is CUDA-aware", () => {
+      // The double's memory is the CPU's, so any MPI can take it once it is made to say so.
+      const aware = async () => {
+        if (isReal)
+          return [
+            MPIS.find(({ takesGpus }) => takesGpus()),
+            { OMPI_MCA_opal_cuda_support: "1", OMPI_MCA_btl: "self,sm,smcuda" },
+          ];
+        return [MPIS[0], { BUNCCL_LIBMPI: await claimingCudaSupport(MPIS[0]) }];
+      };
+
+      test("runs every collective, type, operator and length", async () => {
+        const [mpi, env] = await aware();
+        const data = { transport: "mpi", memories: ["gpu"], settings: { ...most, long: [1_300_007] } };
+        expect(await passMpi(mpi, 2, sweepScript, { data, env: { ...gpus(2), ...env } })).toContain("GPU mpi");
+      });
+
+      test("makes transfers", async () => {
+        const [mpi, env] = await aware();
+        await passMpi(mpi, 2, transfers, {
+          data: { transport: "mpi", memory: "gpu", long: 2e6 },
+          env: { ...gpus(2), ...env },
+        });
+      });
+    });
+  });
+
+  needs("torchrun", "under torchrun", () => {
+    test("runs over ipc, nccl and staged", async () => {
+      const flags = [
+        "--nproc-per-node",
+        "2",
+        "--master-addr",
+        "127.0.0.1",
+        "--master-port",
+        `${freePort()}`,
+        "--no-python",
+      ];
+      const each = `async (settings) => {
+        for (const transport of ["ipc", "nccl", "staged"]) await (${apart(sweepScript)})({ ...settings, transport });
+      }`;
+      const script = scriptOf(each, { memories: ["gpu"], settings: { ...BRIEF, exact: true } });
+      const output = expectSuccess(await run(["torchrun", ...flags, process.execPath, script], { env: gpus(2) }));
+      expect(output.match(/GPU \w+/g)).toEqual(["GPU ipc", "GPU nccl", "GPU staged"]);
+    });
+  });
+});
