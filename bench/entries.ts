@@ -62,11 +62,14 @@ export function hostEntries(setup: Setup, ranks: number, { mpi, patterns, gloo, 
 }
 
 export function mpiCompilers(homes: readonly string[]): string[] {
-  if (homes.length > 0) return homes.map((home) => join(home, "bin/mpicc"));
-  // Debian installs several side by side, told apart by a suffix.
-  const suffixed = ["mpicc.openmpi", "mpicc.mpich"].flatMap((name) => Bun.which(name) ?? []);
-  const found = suffixed.length > 0 ? suffixed : ["mpicc"].flatMap((name) => Bun.which(name) ?? []);
-  return found.length > 0 ? found : skip("MPI", "there is no mpicc on PATH");
+  const found = (homes.length > 0 ? homes.map((home) => join(home, "bin")) : [process.env.PATH]).flatMap((PATH) => {
+    // Debian installs several side by side, told apart by a suffix.
+    const suffixed = ["mpicc.openmpi", "mpicc.mpich"].flatMap((name) => Bun.which(name, { PATH }) ?? []);
+    return suffixed.length > 0 ? suffixed : (Bun.which("mpicc", { PATH }) ?? []);
+  });
+  return found.length > 0
+    ? found
+    : skip("MPI", `there is no mpicc ${homes.length > 0 ? `under ${homes.join(" or ")}` : "on PATH"}`);
 }
 
 /** One MPI from C, and then through bunccl/mpi. */

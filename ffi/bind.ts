@@ -10,7 +10,7 @@ const INTEGER_REGISTERS = 6;
 export function bind<S extends Signature>(address: number, signature: S): Functions<{ f: S }>["f"] {
   const bound = signature.args.some(isByValue)
     ? bindByValue(address, signature)
-    : callable(address, signature.args.map(ffiTypeOf), signature.returns);
+    : callable(address, signature.args.map(ffiTypeOf), signature.discards ? "void" : signature.returns);
   return bound as Functions<{ f: S }>["f"];
 }
 

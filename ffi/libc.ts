@@ -10,7 +10,7 @@ export const libc = new Library({
     __errno_location: fn("int*"),
     strerror: fn("char*", "int"),
     setenv: fn("int", "const char*", "const char*", "int"),
-    memcpy: fn("void*", "void*", "const void*", "size_t"),
+    memcpy: { ...fn("void*", "void*", "const void*", "size_t"), discards: true },
 
     memfd_create: fn("int", "const char*", "unsigned int"),
     posix_fallocate: fn("int", "int", "off_t", "off_t"),

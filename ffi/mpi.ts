@@ -75,7 +75,7 @@ export const libmpi = new Library({
     for (const prefix of ["OMPI_", "MPICH_", "MPIR_", "UCX_", "FI_", "CUDA_"]) exportEnvironment(prefix);
   },
   functions: {
-    MPI_Init_thread: fn("int", "int*", "char***", "int", "int*"),
+    MPI_Init: fn("int", "int*", "char***"),
     MPI_Initialized: fn("int", "int*"),
     MPI_Finalized: fn("int", "int*"),
     MPI_Finalize: fn("int"),
@@ -130,7 +130,6 @@ const CONSTANTS = {
   MPI_IN_PLACE: [1, -1, 1],
   MPI_ANY_SOURCE: [-1, -2, -1],
   MPI_UNDEFINED: [-32766, -32766, -32766],
-  MPI_THREAD_SERIALIZED: [2, 2, 2048],
   /** The offset of this field in an `MPI_Status`. */
   MPI_SOURCE: [0, 8, 0],
 } as const;

@@ -17,7 +17,10 @@ export const SCALARS = {
   pthread_t: "ptr",
   /** A C function that a new thread starts in. */
   "std::add_pointer_t<void*(void*)>": "ptr",
+  double: "f64",
   "const char*": "cstring",
+  /** A pointer that is always given as an array, which is quicker. */
+  "typed array": "buffer",
 
   cudaError_t: "i32",
   cudaDeviceAttr: "i32",
@@ -69,6 +72,8 @@ export interface Signature {
   readonly args: readonly CType[];
   /** For a variadic function, how many of `args` its declaration names. */
   readonly fixed?: number;
+  /** Drops the result. Turning a pointer into a number costs more than a short call. */
+  readonly discards?: true;
 }
 
 export type Signatures = Readonly<Record<string, Signature>>;
@@ -86,11 +91,13 @@ export type PointerArgument = number | NodeJS.TypedArray | null;
 
 type Argument<T extends CType> = T extends keyof typeof BY_VALUE
   ? Uint8Array
-  : T extends "const char*"
-    ? string | null
-    : T extends `${string}*`
-      ? PointerArgument
-      : number;
+  : T extends "typed array"
+    ? NodeJS.TypedArray
+    : T extends "const char*"
+      ? string | null
+      : T extends `${string}*`
+        ? PointerArgument
+        : number;
 
 type Result<T extends CType> = T extends "void"
   ? undefined
@@ -104,7 +111,9 @@ type Arguments<A extends readonly CType[]> = { -readonly [I in keyof A]: Argumen
 
 /** The callable form of a table of signatures. */
 export type Functions<S extends Signatures> = {
-  readonly [Name in keyof S]: (...args: Arguments<S[Name]["args"]>) => Result<S[Name]["returns"]>;
+  readonly [Name in keyof S]: (
+    ...args: Arguments<S[Name]["args"]>
+  ) => S[Name] extends { discards: true } ? undefined : Result<S[Name]["returns"]>;
 };
 
 export function ffiTypeOf(type: CType): (typeof SCALARS)[keyof typeof SCALARS] {

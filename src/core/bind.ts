@@ -1,6 +1,6 @@
 // Turns a caller's arguments into a `Call` and addresses, for any kind of memory. It throws before anything is sent.
 import { checkAliasing, checkOptionNames, checkRank, checkShape, overlaps } from "./arguments";
-import { type Call, COLLECTIVE, type Collective, JOINS } from "./call";
+import { type Call, COLLECTIVE, type Collective } from "./call";
 import type { DType, ElementType } from "./element";
 import { show, usageError } from "./error";
 import { type Op, operatorId } from "./operator";
@@ -99,7 +99,7 @@ export function bindBlocks<B extends Sized>(
   out: B | null | undefined,
   options: AnyOptions | undefined,
 ): void {
-  const joins = call.set(collective).has(JOINS);
+  const joins = collective === COLLECTIVE.allGather || collective === COLLECTIVE.gather;
   const block = (joins ? x : out) as B;
   const blockRole = joins ? memory.inputRole : memory.outputRole;
   const type = memory.typeOf(block, blockRole, options?.dtype);

@@ -51,7 +51,8 @@ export function startMpi(): MpiConstants {
     const constants = mpiConstants();
     // If another library in this process started MPI, that one ends it too.
     if (!readInt(mpi.MPI_Initialized)) {
-      mpi.MPI_Init_thread(null, null, constants.MPI_THREAD_SERIALIZED, new Int32Array(1));
+      // One thread enters MPI. At any higher thread level, Open MPI 4 takes locks that nearly double its latency.
+      mpi.MPI_Init(null, null);
       atExit("connections", (status) => end(constants, status));
     }
     for (const comm of [constants.MPI_COMM_WORLD, constants.MPI_COMM_SELF]) {

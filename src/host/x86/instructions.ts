@@ -86,6 +86,7 @@ export const INSTRUCTIONS = {
   vcvtdq2ps: unary("0F 5B"),
   vcvtdq2pd: unary("F3 0F E6"),
   vcvttps2dq: unary("F3 0F 5B"),
+  vcvtsi2sd: binary("F2 0F 2A"),
   vcvttsd2si: unary("F2 0F 2C"),
   vcvtph2ps: unary("66 0F 38 13"),
   vcvtps2ph: [["mrb", "V 66 0F 3A 1D"]],

@@ -14,7 +14,7 @@ import {
 } from "./routines";
 
 const COPY = fn("void", "void*", "void*", "size_t");
-const REDUCE = fn("void", "double*", "size_t", "size_t", "size_t");
+const REDUCE = fn("void", "typed array", "size_t", "size_t", "size_t");
 
 export function x86Kernels(name: InstructionSet, width: number): HostKernels {
   const reducers = Array<Reducer | undefined>(ELEMENT_TYPES.length * OPERATORS.length).fill(undefined);
@@ -29,8 +29,8 @@ export function x86Kernels(name: InstructionSet, width: number): HostKernels {
     stream: compile(copyRoutine(width, true), COPY),
     relay: compile(relayRoutine(width), fn("void", "void*", "void*", "void*", "size_t")),
     claim: compile(claimRoutine, fn("void", "void*", "size_t")),
-    publish: compile(publishRoutine, fn("void", "int*", "size_t", "int")),
-    poll: compile(pollRoutine, fn("int", "int*", "size_t", "int", "int")),
-    addressOf: compile(addressRoutine, fn("size_t", "void*")),
+    publish: compile(publishRoutine, fn("void", "typed array", "size_t", "int")),
+    poll: compile(pollRoutine, fn("int", "typed array", "size_t", "int", "int")),
+    addressOf: compile(addressRoutine, fn("double", "typed array")),
   };
 }

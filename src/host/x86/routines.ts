@@ -181,8 +181,10 @@ export const pollRoutine: Routine = (asm) => {
   asm("ret");
 };
 
-/** `(array)` returns its address, four times faster than bun:ffi's `ptr`. */
+/** `(array)` returns its address as a double, which is many times faster than bun:ffi's `ptr`. */
 export const addressRoutine: Routine = (asm) => {
-  asm("mov", rax, rdi);
+  const result = vector(0, 16);
+  asm("vxorps", result, result, result);
+  asm("vcvtsi2sd", result, result, rdi);
   asm("ret");
 };

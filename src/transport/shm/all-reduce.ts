@@ -1,69 +1,10 @@
 import type { Buffers } from "../../core/bind";
 import type { Call } from "../../core/call";
 import type { Operation } from "../../core/operation";
-import { clip, KiB, MiB } from "../../core/size";
+import { clip } from "../../core/size";
 import type { Reducer } from "../../host/kernels";
-import { LINE, type ShmContext, shareOf } from "./common";
-
-/** One step: every rank posts its whole input, and every rank reduces them all. */
-export class WholeAllReduce implements Operation {
-  readonly #shm: ShmContext;
-  #reduce!: Reducer;
-  #buffers!: Buffers;
-  #bytes = 0;
-  #posted = false;
-
-  constructor(shm: ShmContext) {
-    this.#shm = shm;
-  }
-
-  start(call: Call, buffers: Buffers): this {
-    this.#reduce = this.#shm.kernels.reducer(call.type, call.op);
-    this.#buffers = buffers;
-    this.#bytes = call.bytes;
-    this.#posted = false;
-    return this;
-  }
-
-  advance(): boolean {
-    const { board, table, memcpy } = this.#shm;
-    const { inputAddress, outputAddress } = this.#buffers;
-    const bytes = this.#bytes;
-    if (!this.#posted) {
-      if (!board.hasRoom()) return false;
-      const { rank, size } = board;
-      for (let r = 0; r < size; r++) table[r] = board.box(r, bytes);
-      memcpy(table[rank]!, inputAddress, bytes);
-      board.post(bytes);
-      this.#posted = true;
-      // The posted copy is on its way to the peers' caches, and the input is still in this one.
-      table[rank] = inputAddress;
-      table[size] = outputAddress;
-    }
-    if (!board.arrived()) return false;
-    this.#reduce(table, board.size, 1, bytes);
-    return true;
-  }
-}
-
-const SLICE = 32 * KiB;
-/** The staging buffers that each rank uses in turn. A peer may still be reading the two before the current one. */
-const BUFFERS = 3;
-
-/** The size of a slice when `size` ranks have a long message. A few rounds of them stay in a core's cache. */
-function fullSliceBytes(size: number): number {
-  return Math.min(size === 2 ? 2 * SLICE : SLICE, Math.floor(MiB / 2 / size / LINE) * LINE);
-}
-
-/** The gap keeps the slices that a reduction reads side by side out of each other's cache sets. */
-function strideOf(size: number): number {
-  return fullSliceBytes(size) + 4 * LINE;
-}
-
-/** The staging that each rank needs for `SlicedAllReduce`. */
-export function sliceStagingBytes(size: number): number {
-  return BUFFERS * size * strideOf(size);
-}
+import { type ShmContext, shareOf } from "./common";
+import { BUFFERS, type Slices } from "./slices";
 
 const [OFFER, CHOOSE, STAGED, DONE] = [0, 1, 2, 3];
 
@@ -83,9 +24,7 @@ const [OFFER, CHOOSE, STAGED, DONE] = [0, 1, 2, 3];
  */
 export class SlicedAllReduce implements Operation {
   readonly #shm: ShmContext;
-  readonly #staging: Float64Array;
-  readonly #fullSlice: number;
-  readonly #stride: number;
+  readonly #slices: Slices;
   readonly #isPair: boolean;
   #call!: Call;
   #reduce!: Reducer;
@@ -97,12 +36,9 @@ export class SlicedAllReduce implements Operation {
   #round = 0;
   #phase = OFFER;
 
-  /** `staging` has the address of each rank's `sliceStagingBytes`. */
-  constructor(shm: ShmContext, staging: Float64Array) {
+  constructor(shm: ShmContext, slices: Slices) {
     this.#shm = shm;
-    this.#staging = staging;
-    this.#fullSlice = fullSliceBytes(shm.board.size);
-    this.#stride = strideOf(shm.board.size);
+    this.#slices = slices;
     this.#isPair = shm.board.size === 2;
   }
 
@@ -112,7 +48,7 @@ export class SlicedAllReduce implements Operation {
     this.#reduce = this.#shm.kernels.reducer(call.type, call.op);
     this.#buffers = buffers;
     this.#bytes = call.bytes;
-    this.#slice = Math.min(this.#fullSlice, shareOf(call.bytes, size));
+    this.#slice = Math.min(this.#slices.bytes, shareOf(call.bytes, size));
     this.#rounds = Math.ceil(call.bytes / (size * this.#slice));
     this.#round = 0;
     this.#phase = OFFER;
@@ -224,8 +160,7 @@ export class SlicedAllReduce implements Operation {
 
   /** Where `rank` stages its input for that slice. */
   #stagedAt(rank: number, round: number, owner: number): number {
-    const buffer = round % (this.#isPair ? 2 : BUFFERS);
-    return this.#staging[rank]! + (buffer * this.#shm.board.size + owner) * this.#stride;
+    return this.#slices.at(rank, round % (this.#isPair ? 2 : BUFFERS), owner);
   }
 
   #resultAt(round: number, owner: number): number {

@@ -2,52 +2,7 @@ import type { Buffers } from "../../core/bind";
 import type { Call } from "../../core/call";
 import type { Operation } from "../../core/operation";
 import { clip } from "../../core/size";
-import { NOTE_BYTES } from "../../job/board";
 import { PAYLOAD_BYTES, type ShmContext, SMALL_BYTES, shareOf } from "./common";
-
-/** One step, which carries the root's whole input. The root does not wait for it to arrive. */
-export class WholeBroadcast implements Operation {
-  readonly #shm: ShmContext;
-  #buffers!: Buffers;
-  #root = 0;
-  #bytes = 0;
-  /** Where the data will be, once this rank has posted. */
-  #box = 0;
-
-  constructor(shm: ShmContext) {
-    this.#shm = shm;
-  }
-
-  start(call: Call, buffers: Buffers): this {
-    this.#buffers = buffers;
-    this.#root = call.root;
-    this.#bytes = call.bytes;
-    this.#box = 0;
-    return this;
-  }
-
-  advance(): boolean {
-    const { board, memcpy } = this.#shm;
-    const { inputAddress, outputAddress } = this.#buffers;
-    const bytes = this.#bytes;
-    if (this.#box === 0) {
-      if (!board.hasRoom()) return false;
-      const isRoot = board.rank === this.#root;
-      this.#box = board.box(this.#root, bytes);
-      if (isRoot) memcpy(this.#box, inputAddress, bytes);
-      board.post(bytes);
-      if (isRoot) {
-        if (outputAddress !== inputAddress) memcpy(outputAddress, inputAddress, bytes);
-        // While the others read, the root takes back the lines that the next broadcast will write.
-        if (bytes > NOTE_BYTES) this.#shm.kernels.claim(board.box(this.#root, bytes), bytes);
-        return true;
-      }
-    }
-    if (!board.arrived()) return false;
-    memcpy(outputAddress, this.#box, bytes);
-    return true;
-  }
-}
 
 const [SEND, RECEIVE, CHOOSE, DONE] = [0, 1, 2, 3];
 /** A short message still goes in a few pieces, so that the root's copy overlaps the others'. */

@@ -1,20 +1,25 @@
 import type { Buffers } from "../../core/bind";
 import { type Call, FROM_ROOT, REDUCES, SPLITS, TO_ROOT } from "../../core/call";
 import type { Operation } from "../../core/operation";
-import { clip, roundDown, roundUp } from "../../core/size";
-import { NOTE_BYTES } from "../../job/board";
+import { clip, KiB, roundDown, roundUp } from "../../core/size";
 import { LINE, PAYLOAD_BYTES, type ShmContext, SMALL_BYTES } from "./common";
+import type { Swap } from "./swap";
 
-const [SEND, RECEIVE, CHOOSE, DONE] = [0, 1, 2, 3];
+const [SEND, RECEIVE, CHOOSE, SWAP, DONE] = [0, 1, 2, 3, 4];
+
+/** From here on, a `Swap` repays its extra steps. */
+const SWAP_BYTES = 32 * KiB;
 
 /**
  * Any collective, as blocks between pairs of ranks. In each step a rank posts the next piece of every block that it
  * sends, and then copies or combines the pieces that are meant for it. A rank that only sends does not wait.
  *
  * If all ranks both send and receive, and their inputs are `comm.alloc` arrays, they read each other's in place.
+ * Otherwise long blocks that are only copied, and have one reader each, are left to `Swap`.
  */
 export class Exchange implements Operation {
   readonly #shm: ShmContext;
+  readonly #swap: Swap;
   /** Where each rank's piece for this one is. */
   readonly #sources: Float64Array;
   #call!: Call;
@@ -26,8 +31,10 @@ export class Exchange implements Operation {
   #offset = 0;
   #phase = SEND;
   #offering = false;
+  #swaps = false;
 
-  constructor(shm: ShmContext) {
+  constructor(shm: ShmContext, swap: Swap) {
+    this.#swap = swap;
     this.#shm = shm;
     this.#sources = new Float64Array(shm.board.size);
   }
@@ -43,6 +50,7 @@ export class Exchange implements Operation {
     this.#offset = 0;
     this.#phase = SEND;
     this.#offering = bytes > SMALL_BYTES && !call.has(FROM_ROOT | TO_ROOT);
+    this.#swaps = this.#offering && bytes >= SWAP_BYTES && !call.has(REDUCES) && (call.has(SPLITS) || call.size === 2);
     return this;
   }
 
@@ -50,18 +58,19 @@ export class Exchange implements Operation {
     const { board, windows } = this.#shm;
     const call = this.#call;
     const hearsOthers = call.receives(board.rank) && !(call.has(FROM_ROOT) && call.root === board.rank);
-    for (;;) {
+    while (this.#phase !== SWAP) {
       if (this.#phase === SEND) {
         if (!board.hasRoom()) return false;
-        this.#send(this.#offering && windows.offer(this.#buffers, false));
+        this.#send((this.#offering && windows.offer(this.#buffers, false)) || this.#swaps);
         this.#phase = this.#offering ? CHOOSE : RECEIVE;
       }
       if (hearsOthers && !board.arrived()) return false;
       if (this.#phase === DONE) return true;
 
       this.#offering = false;
-      if (this.#phase === CHOOSE && windows.offeredByAny()) {
-        this.#phase = windows.sharedByAll() ? DONE : SEND;
+      if (this.#phase === CHOOSE && (this.#swaps || windows.offeredByAny())) {
+        this.#phase = windows.sharedByAll() ? DONE : this.#swaps ? SWAP : SEND;
+        if (this.#phase === SWAP) this.#swap.start(call, this.#buffers);
         if (this.#phase === DONE) this.#readDirectly();
         continue;
       }
@@ -70,8 +79,10 @@ export class Exchange implements Operation {
       if (this.#offset >= call.bytes) return true;
       this.#phase = SEND;
     }
+    return this.#swap.advance();
   }
 
+  /** A step that only makes an offer carries no data. */
   #send(isOffer: boolean): void {
     const { board } = this.#shm;
     const { rank, size } = board;
@@ -93,9 +104,6 @@ export class Exchange implements Operation {
     board.post(this.#boxBytes);
     // This fills the time that the step takes to arrive.
     if (!isOffer) this.#keepOwn(offset, this.#piece);
-    if (this.#boxBytes > NOTE_BYTES && call.bytes <= SMALL_BYTES && call.sends(rank)) {
-      this.#shm.kernels.claim(board.box(rank, this.#boxBytes), this.#boxBytes);
-    }
   }
 
   #keepOwn(offset: number, piece: number): void {

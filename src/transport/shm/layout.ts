@@ -1,16 +1,16 @@
 import { KiB, roundUp } from "../../core/size";
 import { Board } from "../../job/board";
 import { flagBytes } from "../ipc/flags";
-import { sliceStagingBytes } from "./all-reduce";
 import { BACK_SHAPE, type ChannelShape, channelBytes, forwardShape } from "./channel";
 import { PAYLOAD_BYTES } from "./common";
+import { Slices } from "./slices";
 
 /** The largest page that Linux uses for ordinary memory. */
 const PAGE_BYTES = 64 * KiB;
 
 /** What lies where in each rank's part of a communicator's shared memory. Its size does not depend on the messages. */
 export class Layout {
-  /** The staging of `SlicedAllReduce`. It follows the commons and the board. */
+  /** They follow the commons and the board. */
   readonly slices = Board.partBytes(PAYLOAD_BYTES);
   readonly forwardShape: ChannelShape;
   /** The words that GPUs wait on, in whole pages. */
@@ -21,7 +21,7 @@ export class Layout {
   /** `size` counts the ranks on the machine. */
   constructor(size: number) {
     this.forwardShape = forwardShape(size);
-    this.#channels = roundUp(this.slices + sliceStagingBytes(size), KiB);
+    this.#channels = roundUp(this.slices + Slices.partBytes(size), KiB);
     this.flags = roundUp(this.forwardFrom(size), PAGE_BYTES);
     this.partBytes = this.flags + roundUp(flagBytes(size), PAGE_BYTES);
   }

@@ -1,5 +1,5 @@
 import type { Buffers } from "../../core/bind";
-import { type Call, COLLECTIVE } from "../../core/call";
+import { type Call, COLLECTIVE, FROM_ROOT, TO_ROOT } from "../../core/call";
 import type { TypedArray } from "../../core/element";
 import { FINISHED, type Operation, type Steps } from "../../core/operation";
 import { KiB, newArray } from "../../core/size";
@@ -7,11 +7,14 @@ import type { Board } from "../../job/board";
 import type { Control } from "../../job/control";
 import { shareSegment } from "../../job/share";
 import type { Transport } from "../transport";
-import { SlicedAllReduce, WholeAllReduce } from "./all-reduce";
-import { PipelinedBroadcast, WholeBroadcast } from "./broadcast";
-import { ShmContext, SMALL_BYTES } from "./common";
+import { SlicedAllReduce } from "./all-reduce";
+import { PipelinedBroadcast } from "./broadcast";
+import { PAYLOAD_BYTES, ShmContext, SMALL_BYTES } from "./common";
 import { Exchange } from "./exchange";
 import type { Layout } from "./layout";
+import { Slices } from "./slices";
+import { Swap } from "./swap";
+import { WholeAllReduce, WholeBroadcast, WholeExchange } from "./whole";
 
 /** Reading every peer's whole input saves a step, which pays until it adds up to this much. */
 const WHOLE_READ_BYTES = 8 * KiB;
@@ -26,18 +29,21 @@ export class ShmTransport implements Transport<Buffers> {
   readonly #wholeBroadcast: WholeBroadcast;
   readonly #pipelined: PipelinedBroadcast;
   readonly #exchange: Exchange;
+  readonly #wholeExchange: WholeExchange;
 
   constructor(board: Board, layout: Layout) {
     const staging = Float64Array.from({ length: board.size }, (_, rank) =>
       board.commons.addressIn(rank, layout.slices),
     );
+    const slices = new Slices(staging);
     this.#board = board;
     this.context = new ShmContext(board);
     this.#whole = new WholeAllReduce(this.context);
-    this.#sliced = new SlicedAllReduce(this.context, staging);
+    this.#sliced = new SlicedAllReduce(this.context, slices);
     this.#wholeBroadcast = new WholeBroadcast(this.context);
     this.#pipelined = new PipelinedBroadcast(this.context);
-    this.#exchange = new Exchange(this.context);
+    this.#exchange = new Exchange(this.context, new Swap(this.context, slices));
+    this.#wholeExchange = new WholeExchange(this.context);
   }
 
   start(call: Call, buffers: Buffers): Operation {
@@ -56,7 +62,9 @@ export class ShmTransport implements Transport<Buffers> {
       return isSmall ? this.#whole.start(call, buffers) : this.#sliced.start(call, buffers);
     // With more than a few senders, a root that combined everything by itself would hold them all up.
     if (collective === COLLECTIVE.reduce && size > 3 && bytes > SMALL_BYTES) return this.#sliced.start(call, buffers);
-    return this.#exchange.start(call, buffers);
+    const isPlain =
+      call.marks === 0 && !call.has(FROM_ROOT | TO_ROOT) && bytes <= SMALL_BYTES && bytes * size <= PAYLOAD_BYTES;
+    return isPlain ? this.#wholeExchange.start(call, buffers) : this.#exchange.start(call, buffers);
   }
 
   /** Makes an array on every rank, which the others on its machine can reach. */
