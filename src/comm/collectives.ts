@@ -92,9 +92,16 @@ export class Collectives extends Meetings {
 
   protected override start(request: Request): Operation {
     const { call } = request;
-    if (call.traits === 0 || request.operation !== undefined) return super.start(request);
     this.control.begin(call);
-    if (call.marks === 0 && this.#hostPath !== undefined) return this.#forHost!.start(call, request.buffers);
+    if (request.operation !== undefined) return request.operation;
+    if (call.traits === 0) return this.control.agree();
+    return call.marks === 0 && this.#hostPath !== undefined
+      ? this.#forHost!.start(call, request.buffers)
+      : this.#startOther(request);
+  }
+
+  #startOther(request: Request): Operation {
+    const { call } = request;
     const transport = request.isOnGpu ? this.#forGpu : this.#forHost;
     const isReady = transport !== undefined && !(call.marks & CAPTURED) && !needsCounts(call);
     return isReady ? this.#startOn(transport, request) : new Procedure(this.#prepareAndRun(request));

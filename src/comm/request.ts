@@ -1,6 +1,7 @@
 import { checkOptionNames, checkRank } from "../core/arguments";
 import { type AnyOptions, bindAllToAll, bindBlocks, bindWhole, type Memory, optionChecker } from "../core/bind";
 import { CAPTURED, Call, COLLECTIVE, ON_GPU } from "../core/call";
+import { elementTypeOf } from "../core/element";
 import { usageError } from "../core/error";
 import type { Operation } from "../core/operation";
 import { DeviceArray } from "../cuda/array";
@@ -69,7 +70,17 @@ export class Binder {
   }
 
   whole(request: Request, collective: number, x: AnyBuffer, options: Options | undefined): Request {
-    if (options !== undefined) checkOptions(collective, options);
+    if (options !== undefined || !ArrayBuffer.isView(x)) return this.#wholeInGeneral(request, collective, x, options);
+    // The commonest call is kept short enough for the JIT to inline it whole.
+    const { call, buffers } = request;
+    call.set(collective, elementTypeOf(x), x.length, 0, 0);
+    buffers.inputAddress = buffers.outputAddress = this.#host.addressOf(x);
+    buffers.input = buffers.output = x;
+    return request;
+  }
+
+  #wholeInGeneral(request: Request, collective: number, x: AnyBuffer, options: Options | undefined): Request {
+    checkOptions(collective, options);
     const out = options?.out === undefined ? x : options.out;
     bindWhole(this.#memoryOf(x), request.call, request.buffers, collective, x, out, options);
     return this.#place(request, x, options);
@@ -105,14 +116,13 @@ export class Binder {
   }
 
   #memoryOf(buffer: unknown): Memory<AnyBuffer> {
-    if (!(buffer instanceof DeviceArray)) return this.#host as Memory<AnyBuffer>;
+    if (ArrayBuffer.isView(buffer) || !(buffer instanceof DeviceArray)) return this.#host as Memory<AnyBuffer>;
     this.#gpu ??= new GpuArrays(this.#openDevice());
     return this.#gpu as Memory<AnyBuffer>;
   }
 
   #place(request: Request, buffer: unknown, options: CallOptions | undefined): Request {
-    request.operation = undefined;
-    if (buffer instanceof DeviceArray) this.#placeOnGpu(request, options?.stream);
+    if (!ArrayBuffer.isView(buffer)) this.#placeOnGpu(request, options?.stream);
     else if (options?.stream !== undefined)
       throw usageError("stream is for GPU buffers, and this call has host arrays.");
     return request;

@@ -76,13 +76,21 @@ export function bindWhole<B extends Sized>(
   const type = memory.typeOf(x, memory.inputRole, options?.dtype);
   call.set(collective, type, x.length, operatorId(options?.op), rootOf(options, call.size));
   buffers.inputAddress = buffers.outputAddress = memory.addressOf(x);
-  if (out !== x) {
-    checkShape(memory.outputRole, memory.typeOf(out, memory.outputRole, options?.dtype), out.length, type, x.length);
-    buffers.outputAddress = memory.addressOf(out);
-    checkAliasing(buffers.inputAddress, buffers.outputAddress, call.bytes);
-  }
-  buffers.input = x;
+  buffers.input = buffers.output = x;
+  if (out !== x) bindOutput(memory, call, buffers, out, options?.dtype);
+}
+
+function bindOutput<B extends Sized>(
+  memory: Memory<B>,
+  call: Call,
+  buffers: Buffers,
+  out: B,
+  dtype: DType | undefined,
+): void {
+  checkShape(memory.outputRole, memory.typeOf(out, memory.outputRole, dtype), out.length, call.type, call.count);
   buffers.output = out;
+  buffers.outputAddress = memory.addressOf(out);
+  checkAliasing(buffers.inputAddress, buffers.outputAddress, call.bytes);
 }
 
 /**

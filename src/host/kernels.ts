@@ -26,8 +26,8 @@ export interface HostKernels {
   relay(to: number, through: number, from: number, bytes: number): void;
   /** A hint that this core will soon write these bytes. */
   claim(address: number, bytes: number): void;
-  /** Stores a word after all earlier reads and writes. */
-  publish(words: Int32Array, index: number, value: number): void;
+  /** Stores a word after all earlier reads and writes, and claims the two lines from word `next` on. */
+  publish(words: Int32Array, index: number, value: number, next: number): void;
   /** Waits up to `spins` polls for a word to hold `value`. If it returns 1, later reads see what was published. */
   poll(words: Int32Array, index: number, value: number, spins: number): number;
   /** The address of an array that is not empty. It holds until the array's `buffer` is first read. */

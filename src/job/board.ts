@@ -121,7 +121,7 @@ export class Board {
     const cell = this.#ownCells + slot * CELL_WORDS;
     words[cell + CODE] = this.#ownCodes[slot] = this.#code;
     this.#numbers[(cell + COUNT) >> 1] = this.#ownCounts[slot] = this.#count;
-    this.#publish(words, cell + STAMP, step);
+    this.#publish(words, cell + STAMP, step, this.#ownCells + ((slot + 1) & (CELLS - 1)) * CELL_WORDS);
     this.#ownCalls[slot] = this.#calls;
     this.#posted = step;
     if (bytes > NOTE_BYTES) this.#nextBuffer();
@@ -130,20 +130,17 @@ export class Board {
 
   /** Whether all ranks have posted every step that this one has. Throws `mismatch` if they disagreed on one. */
   arrived(spins = this.commons.spins): boolean {
-    const { rank, size } = this;
-    const words = this.#words;
     while (this.#checked !== this.#posted) {
       const step = (this.#checked + 1) | 0;
-      const code = this.#ownCodes[step & (CELLS - 1)];
-      const count = this.#ownCounts[step & (CELLS - 1)];
-      for (let peer = this.#awaited; peer < size; peer++) {
-        if (peer === rank) continue;
-        const cell = this.#cell(peer, step);
-        if (this.#poll(words, cell + STAMP, step, spins) === 0) {
-          this.#awaited = peer;
-          return this.commons.expect(cell + STAMP, step, peer);
-        }
-        if (words[cell + CODE] !== code || this.#numbers[(cell + COUNT) >> 1] !== count) this.#disagreed = true;
+      const slot = step & (CELLS - 1);
+      for (let peer = this.#awaited; peer < this.size; peer++) {
+        if (peer === this.rank) continue;
+        const cell = this.#parts[peer]! + CELLS_OFFSET / 4 + slot * CELL_WORDS;
+        if (this.#poll(this.#words, cell + STAMP, step, spins) === 0) return this.#stopAt(peer, cell, step);
+        const agrees =
+          this.#words[cell + CODE] === this.#ownCodes[slot] &&
+          this.#numbers[(cell + COUNT) >> 1] === this.#ownCounts[slot];
+        if (!agrees) this.#disagreed = true;
       }
       if (this.#disagreed) throw this.#mismatch(step);
       this.#awaited = 0;
@@ -169,6 +166,11 @@ export class Board {
   describePending(): string {
     const slot = (this.#checked === this.#posted ? this.#posted : this.pendingStep) & (CELLS - 1);
     return `call ${this.#ownCalls[slot]}, ${describeCall(this.#ownCodes[slot]!, this.#ownCounts[slot]!)}`;
+  }
+
+  #stopAt(peer: number, cell: number, step: number): false {
+    this.#awaited = peer;
+    return this.commons.expect(cell + STAMP, step, peer);
   }
 
   #cell(rank: number, step: number): number {

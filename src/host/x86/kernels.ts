@@ -29,7 +29,7 @@ export function x86Kernels(name: InstructionSet, width: number): HostKernels {
     stream: compile(copyRoutine(width, true), COPY),
     relay: compile(relayRoutine(width), fn("void", "void*", "void*", "void*", "size_t")),
     claim: compile(claimRoutine, fn("void", "void*", "size_t")),
-    publish: compile(publishRoutine, fn("void", "typed array", "size_t", "int")),
+    publish: compile(publishRoutine, fn("void", "typed array", "size_t", "int", "size_t")),
     poll: compile(pollRoutine, fn("int", "typed array", "size_t", "int", "int")),
     addressOf: compile(addressRoutine, fn("double", "typed array")),
   };

@@ -155,9 +155,10 @@ export const claimRoutine: Routine = (asm) => {
 // On x86-64 a plain store releases and a plain load acquires. Bun's Atomics.load is a locked write, which
 // would pull the line away from its writer on every poll.
 
-/** `(words, index, value)` */
+/** `(words, index, value, next)` */
 export const publishRoutine: Routine = (asm) => {
   asm("mov", at(rdi, 0, rsi, 4), sized(rdx, 4));
+  for (const offset of [0, LINE]) asm("prefetchw", at(rdi, offset, rcx, 4));
   asm("ret");
 };
 

@@ -85,7 +85,7 @@ export class Channel implements Line {
     words[cell + CODE] = code;
     numbers[(cell + COUNT) >> 1] = count;
     this.position = (this.position + 1) | 0;
-    this.#publish(words, cell + STAMP, this.position);
+    this.#publish(words, cell + STAMP, this.position, this.#cell);
     this.#commons.wake(cell + STAMP);
   }
 
@@ -107,7 +107,7 @@ export class Channel implements Line {
   /** Gives the message's cell back. */
   release(): void {
     this.position = (this.position + 1) | 0;
-    this.#publish(this.#commons.words, this.#taken, this.position);
+    this.#publish(this.#commons.words, this.#taken, this.position, this.#taken);
     this.#commons.wake(this.#taken);
   }
 

@@ -24,6 +24,8 @@ export class ShmTransport implements Transport<Buffers> {
   readonly name = "shm";
   readonly context: ShmContext;
   readonly #board: Board;
+  /** The longest all-reduce that goes in one step. */
+  readonly #wholeBytes: number;
   readonly #whole: WholeAllReduce;
   readonly #sliced: SlicedAllReduce;
   readonly #wholeBroadcast: WholeBroadcast;
@@ -37,6 +39,7 @@ export class ShmTransport implements Transport<Buffers> {
     );
     const slices = new Slices(staging);
     this.#board = board;
+    this.#wholeBytes = board.size === 1 ? -1 : Math.floor(WHOLE_READ_BYTES / (board.size - 1));
     this.context = new ShmContext(board);
     this.#whole = new WholeAllReduce(this.context);
     this.#sliced = new SlicedAllReduce(this.context, slices);
@@ -47,6 +50,13 @@ export class ShmTransport implements Transport<Buffers> {
   }
 
   start(call: Call, buffers: Buffers): Operation {
+    const isShort = call.bytes <= this.#wholeBytes;
+    if (isShort && call.collective === COLLECTIVE.allReduce) return this.#whole.start(call, buffers);
+    if (isShort && call.collective === COLLECTIVE.broadcast) return this.#wholeBroadcast.start(call, buffers);
+    return this.#startOther(call, buffers);
+  }
+
+  #startOther(call: Call, buffers: Buffers): Operation {
     const { size } = this.#board;
     const { bytes, collective } = call;
     if (size === 1) {
@@ -54,16 +64,13 @@ export class ShmTransport implements Transport<Buffers> {
         this.context.memcpy(buffers.outputAddress, buffers.inputAddress, bytes);
       return FINISHED;
     }
-    if (collective === COLLECTIVE.broadcast) {
-      return bytes <= SMALL_BYTES ? this.#wholeBroadcast.start(call, buffers) : this.#pipelined.start(call, buffers);
-    }
-    const isSmall = bytes * (size - 1) <= WHOLE_READ_BYTES;
-    if (collective === COLLECTIVE.allReduce)
-      return isSmall ? this.#whole.start(call, buffers) : this.#sliced.start(call, buffers);
+    const isSmall = bytes <= SMALL_BYTES;
+    if (collective === COLLECTIVE.allReduce) return this.#sliced.start(call, buffers);
+    if (collective === COLLECTIVE.broadcast)
+      return (isSmall ? this.#wholeBroadcast : this.#pipelined).start(call, buffers);
     // With more than a few senders, a root that combined everything by itself would hold them all up.
-    if (collective === COLLECTIVE.reduce && size > 3 && bytes > SMALL_BYTES) return this.#sliced.start(call, buffers);
-    const isPlain =
-      call.marks === 0 && !call.has(FROM_ROOT | TO_ROOT) && bytes <= SMALL_BYTES && bytes * size <= PAYLOAD_BYTES;
+    if (collective === COLLECTIVE.reduce && size > 3 && !isSmall) return this.#sliced.start(call, buffers);
+    const isPlain = call.marks === 0 && !call.has(FROM_ROOT | TO_ROOT) && isSmall && bytes * size <= PAYLOAD_BYTES;
     return isPlain ? this.#wholeExchange.start(call, buffers) : this.#exchange.start(call, buffers);
   }
 

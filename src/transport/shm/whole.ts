@@ -106,6 +106,7 @@ export class WholeAllReduce implements Operation {
       // The posted copy is on its way to the peers' caches, and the input is still in this one.
       table[rank] = inputAddress;
       table[size] = outputAddress;
+      if (bytes > NOTE_BYTES) this.#shm.kernels.claim(board.box(rank, bytes), bytes);
     }
     if (!board.arrived()) return false;
     this.#reduce(table, board.size, 1, bytes);
