@@ -49,10 +49,10 @@ export class MpiHandle {
     return this.#inPieces("MPI_Irecv", requests, address, bytes, from, tag);
   }
 
-  /** No MPI waits for its peers in this. */
+  /** No MPI waits for its peers in this. MPICH declines if a message was never received, and keeps the handle. */
   free(): void {
     if (this.comm === this.constants.MPI_COMM_WORLD || readInt(mpi.MPI_Finalized)) return;
-    mpi.MPI_Comm_free(BigUint64Array.of(BigInt(this.comm)));
+    libmpi.raw.MPI_Comm_free(BigUint64Array.of(BigInt(this.comm)));
   }
 
   #inPieces(

@@ -42,6 +42,8 @@ const SIZES = {
   SLURM_STEP_NUM_TASKS: "srun",
 };
 
+const QUIET_MS = 50;
+
 let started: MpiConstants | undefined;
 
 /** Starts MPI unless it has started, and returns its constants. It waits for the job's other ranks, with no deadline. */
@@ -97,6 +99,14 @@ function end({ MPI_COMM_WORLD }: MpiConstants, status: number): void {
       : undefined;
   if (obstacle) console.error(`bunccl: ending the job, because ${obstacle}.`);
   const isAlone = readInt((out) => mpi.MPI_Comm_size(MPI_COMM_WORLD, out)) === 1;
-  if ((status === 0 && !obstacle) || isAlone) mpi.MPI_Finalize();
-  else libmpi.raw.MPI_Abort(MPI_COMM_WORLD, status || 1);
+  if (!isAlone && (status !== 0 || obstacle)) {
+    libmpi.raw.MPI_Abort(MPI_COMM_WORLD, status || 1);
+    return;
+  }
+  // Over UCX's sockets, MPICH 4 hangs if one rank starts to finalize while another is still in any other MPI call.
+  if (!isAlone && mpiAbi() === "mpich") {
+    mpi.MPI_Barrier(MPI_COMM_WORLD);
+    Bun.sleepSync(QUIET_MS);
+  }
+  mpi.MPI_Finalize();
 }
