@@ -16,15 +16,17 @@ export type Reducer = (table: Float64Array, inputs: number, outputs: number, byt
 /** The loops that move and reduce host memory, for one instruction set. */
 export interface HostKernels {
   readonly name: InstructionSet;
-  /** `op` is a position in `OPERATORS`. */
-  reducer(type: ElementType, op: number): Reducer;
+  /** `op` is a position in `OPERATORS`. One that `claims` takes its inputs' lines so that this core can write them next. */
+  reducer(type: ElementType, op: number, claims?: boolean): Reducer;
   /** Copies between buffers that another core is about to read, or has just written. */
   copy(to: number, from: number, bytes: number): void;
   /** Copies past the caches, for data too large to stay in them. `to` must start a cache line. */
   stream(to: number, from: number, bytes: number): void;
   /** Moves `through` to `to`, and refills it from `from`. */
   relay(to: number, through: number, from: number, bytes: number): void;
-  /** A hint that this core will soon write these bytes. */
+  /** A hint that this core will soon read these bytes. */
+  fetch(address: number, bytes: number): void;
+  /** A hint that it will soon write them. */
   claim(address: number, bytes: number): void;
   /** Stores a word after all earlier reads and writes, and claims the two lines from word `next` on. */
   publish(words: Int32Array, index: number, value: number, next: number): void;

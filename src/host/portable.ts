@@ -28,6 +28,7 @@ export function portableKernels(): HostKernels {
       memcpy(to, through, bytes);
       memcpy(through, from, bytes);
     },
+    fetch() {},
     claim() {},
     publish: Atomics.store,
     poll(words, index, value, spins) {

@@ -35,6 +35,7 @@ export class Board {
   /** The most data that one step can carry. */
   readonly payloadBytes: number;
   readonly #publish = hostKernels().publish;
+  readonly #fetch = hostKernels().fetch;
   readonly #poll = hostKernels().poll;
   readonly #address: number;
   readonly #words: Int32Array;
@@ -137,6 +138,7 @@ export class Board {
         if (peer === this.rank) continue;
         const cell = this.#parts[peer]! + CELLS_OFFSET / 4 + slot * CELL_WORDS;
         if (this.#poll(this.#words, cell + STAMP, step, spins) === 0) return this.#stopAt(peer, cell, step);
+        if (this.size > 2 && peer === (this.rank === 0 ? 1 : 0)) this.#fetchCells(step);
         const agrees =
           this.#words[cell + CODE] === this.#ownCodes[slot] &&
           this.#numbers[(cell + COUNT) >> 1] === this.#ownCounts[slot];
@@ -166,6 +168,11 @@ export class Board {
   describePending(): string {
     const slot = (this.#checked === this.#posted ? this.#posted : this.pendingStep) & (CELLS - 1);
     return `call ${this.#ownCalls[slot]}, ${describeCall(this.#ownCodes[slot]!, this.#ownCounts[slot]!)}`;
+  }
+
+  /** Once one peer has posted, the rest probably have too, and their misses can overlap. */
+  #fetchCells(step: number): void {
+    for (let peer = 1; peer < this.size; peer++) this.#fetch(this.#address + 4 * this.#cell(peer, step), 1);
   }
 
   #stopAt(peer: number, cell: number, step: number): false {

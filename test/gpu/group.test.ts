@@ -234,8 +234,9 @@ needs("nccl", "a DeviceGroup of one over nccl", () => {
 });
 
 needs("nccl-ranks", "a DeviceGroup over nccl", () => {
-  sweep("nccl", has("two-gpus") ? 2 : 3, FULL);
-  sweep("nccl", 2, BRIEF);
+  // NCCL averages by scaling each input first, which is exact only for a power of two.
+  sweep("nccl", has("two-gpus") ? 2 : 4, FULL);
+  for (const size of has("two-gpus") ? [] : [2, 3]) sweep("nccl", size, { ...BRIEF, ops: ["sum", "max"] });
   large("nccl", has("two-gpus") ? [2] : [2, 3, 8]);
   ordering("nccl");
 

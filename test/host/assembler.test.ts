@@ -17,7 +17,7 @@ const ALL = [
   routines.publishRoutine,
   routines.pollRoutine,
   routines.addressRoutine,
-  routines.claimRoutine,
+  routines.prefetchRoutine("prefetchw"),
   ...[32, 64].flatMap((width) => [
     routines.copyRoutine(width, false),
     routines.copyRoutine(width, true),

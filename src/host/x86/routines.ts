@@ -69,7 +69,8 @@ function loadBytes(asm: Asm, x: Register, from: Memory, bytes: number): void {
  * `(table, inputs, outputs, bytes)`. The table holds the addresses of two or more inputs, then of the outputs.
  * All inputs of a piece are read before any output is written, so an output may be one of the inputs.
  */
-export function reduceRoutine(type: ElementType, op: Op, width: number): Routine {
+export function reduceRoutine(type: ElementType, op: Op, width: number, claims = false): Routine {
+  const hint = claims ? "prefetchw" : "prefetcht0";
   return (asm) => {
     const [table, entries, buffer, entry] = [rdi, r8, r10, r11];
     const lanes = new Lanes(asm, type, op);
@@ -88,11 +89,11 @@ export function reduceRoutine(type: ElementType, op: Op, width: number): Routine
     lanes.prepare(width);
     cover(asm, width, type.bytes / lanes.laneBytes, type.bytes, ({ registers, bytes, piece, prefetch }) => {
       asm("vcvttsd2si", buffer, at(table));
-      prefetch("prefetcht0", buffer);
+      prefetch(hint, buffer);
       for (const [i, x] of registers.entries()) lanes.load(x, piece(buffer, i), bytes);
       asm("mov", entry, 1);
       eachBuffer(INPUT_COUNT, () => {
-        prefetch("prefetcht0", buffer);
+        prefetch(hint, buffer);
         for (const [i, x] of registers.entries()) {
           lanes.load(partner(x), piece(buffer, i), bytes);
           lanes.combine(x, partner(x));
@@ -141,16 +142,18 @@ export function relayRoutine(width: number): Routine {
   };
 }
 
-/** `(address, bytes)` asks for the lines in a state that lets this core write them, and does not wait. */
-export const claimRoutine: Routine = (asm) => {
-  const top = label();
-  asm(top);
-  asm("prefetchw", at(rdi));
-  asm("add", rdi, LINE);
-  asm("sub", rsi, LINE);
-  asm("ja", top);
-  asm("ret");
-};
+/** `(address, bytes)` asks for the lines, and does not wait. */
+export function prefetchRoutine(kind: "prefetcht0" | "prefetchw"): Routine {
+  return (asm) => {
+    const top = label();
+    asm(top);
+    asm(kind, at(rdi));
+    asm("add", rdi, LINE);
+    asm("sub", rsi, LINE);
+    asm("ja", top);
+    asm("ret");
+  };
+}
 
 // On x86-64 a plain store releases and a plain load acquires. Bun's Atomics.load is a locked write, which
 // would pull the line away from its writer on every poll.

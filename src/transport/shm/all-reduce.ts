@@ -1,10 +1,14 @@
 import type { Buffers } from "../../core/bind";
 import type { Call } from "../../core/call";
 import type { Operation } from "../../core/operation";
-import { clip } from "../../core/size";
-import type { Reducer } from "../../host/kernels";
+import { clip, KiB } from "../../core/size";
 import { type ShmContext, shareOf } from "./common";
 import { BUFFERS, type Slices } from "./slices";
+
+/** A reduction asks in advance for all of a slice but this much of its start. */
+const HEAD_BYTES = KiB;
+/** Up to here, the peers' results are asked for together, because one alone has too few misses to overlap. */
+const SHORT_SLICE_BYTES = 2 * KiB;
 
 const [OFFER, CHOOSE, STAGED, DONE] = [0, 1, 2, 3];
 
@@ -14,9 +18,9 @@ const [OFFER, CHOOSE, STAGED, DONE] = [0, 1, 2, 3];
  * Ordinary arrays go through staging, in a pipeline. In one step a rank stages its peers' slices of round k, reduces
  * its own slice of round k - 1, and collects the peers' results of round k - 2.
  *
- * With more than two ranks, a result is written once, beside its owner's staging, and all read it there. With two,
- * it goes over the slice that it was made from, and the next slice over it. Each line is then written only by the
- * core that has just fetched it, which halves the traffic between them.
+ * A rank writes only lines that it has just fetched, which saves a trip between cores for each. With more than two
+ * ranks, it stages its next slice for a peer where it read that peer's last; its result is written once, and all read
+ * it there. With two, the result goes over the slice that it was made from, and the next slice over that.
  *
  * If all ranks pass `comm.alloc` arrays, each reduces its share straight from all inputs to all outputs.
  *
@@ -27,7 +31,6 @@ export class SlicedAllReduce implements Operation {
   readonly #slices: Slices;
   readonly #isPair: boolean;
   #call!: Call;
-  #reduce!: Reducer;
   #buffers!: Buffers;
   #bytes = 0;
   #slice = 0;
@@ -35,6 +38,8 @@ export class SlicedAllReduce implements Operation {
   /** The next round to stage. */
   #round = 0;
   #phase = OFFER;
+  /** The rounds of all earlier calls, so that slots go on trading directions from one call to the next. */
+  #earlier = 0;
 
   constructor(shm: ShmContext, slices: Slices) {
     this.#shm = shm;
@@ -45,7 +50,6 @@ export class SlicedAllReduce implements Operation {
   start(call: Call, buffers: Buffers): this {
     const { size } = this.#shm.board;
     this.#call = call;
-    this.#reduce = this.#shm.kernels.reducer(call.type, call.op);
     this.#buffers = buffers;
     this.#bytes = call.bytes;
     this.#slice = Math.min(this.#slices.bytes, shareOf(call.bytes, size));
@@ -75,7 +79,7 @@ export class SlicedAllReduce implements Operation {
         this.#phase = STAGED;
         const round = this.#round++;
         if (round > this.#rounds) {
-          this.#collect(round - 2);
+          this.#finish();
           return true;
         }
         this.#reduceSlice(round - 1);
@@ -89,6 +93,13 @@ export class SlicedAllReduce implements Operation {
     return false;
   }
 
+  #finish(): void {
+    const { board, kernels } = this.#shm;
+    if (!this.#isPair) kernels.claim(this.#resultAt(this.#rounds, board.rank), Math.min(this.#slice, 4 * KiB));
+    this.#collect(this.#rounds - 1);
+    this.#earlier = (this.#earlier + this.#rounds) % (2 * BUFFERS);
+  }
+
   #stage(round: number): void {
     const { board, kernels } = this.#shm;
     for (let owner = 0; owner < board.size && round < this.#rounds; owner++) {
@@ -99,20 +110,26 @@ export class SlicedAllReduce implements Operation {
   }
 
   #reduceSlice(round: number): void {
-    const { board, table } = this.#shm;
+    const { board, table, kernels } = this.#shm;
     const { rank, size } = board;
+    const call = this.#call;
     const offset = this.#offsetOf(round, rank);
+    const bytes = this.#sizeAt(offset);
     for (let r = 0; r < size; r++) {
       table[r] = r === rank ? this.#buffers.inputAddress + offset : this.#stagedAt(r, round, rank);
+      if (r !== rank && bytes > 0 && !this.#isPair) kernels.claim(table[r]!, Math.min(bytes, HEAD_BYTES));
     }
     table[size] = this.#resultAt(round, rank);
     table[size + 1] = this.#buffers.outputAddress + offset;
-    this.#reduce(table, size, this.#call.receives(rank) ? 2 : 1, this.#sizeAt(offset));
+    kernels.reducer(call.type, call.op, !this.#isPair)(table, size, call.receives(rank) ? 2 : 1, bytes);
   }
 
   #collect(round: number): void {
     const { board, kernels } = this.#shm;
     if (!this.#call.receives(board.rank)) return;
+    for (let owner = 0; owner < board.size && this.#slice <= SHORT_SLICE_BYTES; owner++) {
+      kernels.fetch(this.#resultAt(round, owner), this.#slice);
+    }
     // Each rank starts with a different owner, so that they do not all ask one core at once.
     for (let i = 1; i < board.size; i++) {
       const owner = (board.rank + i) % board.size;
@@ -146,7 +163,7 @@ export class SlicedAllReduce implements Operation {
       if (!this.#call.receives(r)) continue;
       table[size + outputs++] = (r === rank ? this.#buffers.outputAddress : windows.outputOf(r)) + offset;
     }
-    this.#reduce(table, size, outputs, clip(offset, share, this.#bytes));
+    this.#shm.kernels.reducer(this.#call.type, this.#call.op)(table, size, outputs, clip(offset, share, this.#bytes));
   }
 
   /** Where in the message the slice of a round is that `owner` reduces. */
@@ -158,12 +175,14 @@ export class SlicedAllReduce implements Operation {
     return clip(offset, this.#slice, this.#bytes);
   }
 
-  /** Where `rank` stages its input for that slice. */
+  /** Where `rank` stages its input for that slice. With more than two ranks, buffer 0 is left to `Swap`. */
   #stagedAt(rank: number, round: number, owner: number): number {
-    return this.#slices.at(rank, round % (this.#isPair ? 2 : BUFFERS), owner);
+    if (this.#isPair) return this.#slices.at(rank, round % 2, owner);
+    return (this.#earlier + round) % 2 === 0 ? this.#slices.at(rank, 1, owner) : this.#slices.at(owner, 1, rank);
   }
 
   #resultAt(round: number, owner: number): number {
-    return this.#stagedAt(this.#isPair ? 1 - owner : owner, round, owner);
+    if (this.#isPair) return this.#stagedAt(1 - owner, round, owner);
+    return this.#slices.at(owner, (this.#earlier + round) % BUFFERS, owner);
   }
 }
