@@ -53,7 +53,7 @@ function time(name: string, count: number, iterations: number): [number, number]
 
 // The JIT compiles every path before anything is measured.
 for (let round = 0; round < 200; round++) {
-  for (const count of [2, 256, 4096, Math.min(65536, Math.floor(inputs.length / comm.size))]) {
+  for (const count of [2, 256, 512, 4096, Math.min(65536, Math.floor(inputs.length / comm.size))]) {
     for (const name of patterns!.split(",")) time(name, count, count > 4096 ? 5 : 50);
   }
 }

@@ -30,6 +30,7 @@ needs("nvrtc", "compiling", () => {
       ...DTYPES.map((dtype, i) => ["direct.cu", "direct", [dtype, OPS[i % 5], 2 + i, 2 + i, 2 + i]]),
       ["direct.cu", "direct", ["uint32", "sum", 1, 32, 32]],
       ["direct.cu", "direct", ["uint8", "sum", 1, 1, 32]],
+      ["local.cu", "fetch_flag", ["uint32"]],
       ["local.cu", "fold", ["float16", "max"]],
       ["local.cu", "to_wide", ["bfloat16", "float32"]],
       ["local.cu", "from_wide", ["int16", "int32", "avg"]],

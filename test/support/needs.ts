@@ -12,7 +12,7 @@ import { MPIS } from "./mpi";
 export function includeFolders() {
   const beside = [libcudart, libnvrtc, libnccl].filter((l) => l.isInstalled()).map((l) => dirname(dirname(l.path)));
   const roots = [...beside, process.env.NCCL_HOME, process.env.CUDA_HOME, "/usr/local/cuda", "/usr"];
-  return roots.filter(Boolean).map((root) => join(root, "include"));
+  return roots.filter(Boolean).flatMap((root) => [join(root, "include"), join(root, "targets/x86_64-linux/include")]);
 }
 
 const hasHeader = (name) => includeFolders().some((folder) => existsSync(join(folder, name)));

@@ -125,12 +125,10 @@ __device__ void sweep(const Task<WIDTH>& task, uint64 begin, uint64 end) {
 template <class T, class Op, int INPUTS, int WIDTH, int RANKS>
 __global__ void __launch_bounds__(THREADS, 2)
     direct(const __grid_constant__ Meeting<RANKS> meeting, const __grid_constant__ Work<WIDTH, RANKS> work) {
-  uint32* epoch = &meeting.signals[meeting.rank]->epoch[blockIdx.x];
-  const uint32 passed = *epoch;
+  Signals* own = meeting.signals[meeting.rank];
+  const uint32 passed = own->epoch[blockIdx.x];
   // A stream's waits are released when a collective is given up, and the peers' buffers are then not to be touched.
-  const bool met = meeting.waits ? barrier(meeting, passed + 1)
-                                 : __syncthreads_and(threadIdx.x > 0 || !load_relaxed(&meeting.status->abort));
-  if (!met) return;
+  if (meeting.waits ? !barrier(meeting, passed + 1) : load_relaxed(&own->aborted)) return;
 
 #pragma unroll 1
   for (int t = 0; t < RANKS / WIDTH; t++) {
@@ -146,7 +144,7 @@ __global__ void __launch_bounds__(THREADS, 2)
 
   // The block's writes come before its signal.
   __syncthreads();
-  if (barrier(meeting, passed + 2) && threadIdx.x == 0) *epoch = passed + 2;
+  if (barrier(meeting, passed + 2) && threadIdx.x == 0) own->epoch[blockIdx.x] = passed + 2;
 }
 
 }  // namespace bunccl

@@ -24,4 +24,9 @@ template <class T, class Op> __global__ void fold(T* to, const T* from, uint64 c
   narrow(Op::template finish<T>(total, int(ranks)), to[i]);
 }
 
+// Brings a flag from host memory, which takes a microsecond for each reader, to where a whole grid can look at it.
+template <class T> __global__ void fetch_flag(T* to, const T* from, uint64, uint64) {
+  if (threadIdx.x == 0) *to = load_relaxed(from);
+}
+
 }  // namespace bunccl

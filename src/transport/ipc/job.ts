@@ -3,13 +3,15 @@ import type { Call } from "../../core/call";
 import { BuncclError } from "../../core/error";
 import type { Operation, Steps } from "../../core/operation";
 import type { DeviceArray } from "../../cuda/array";
+import { launchLocal, loadBuiltin } from "../../cuda/builtin";
 import { MemoryOps } from "../../cuda/memory-ops";
+import type { Module } from "../../cuda/module";
 import type { Board } from "../../job/board";
 import type { GpuRank } from "../gpu-rank";
 import { StagedTransport } from "../staged";
 import type { RankBuffers, Transport } from "../transport";
 import { FLAG } from "./flags";
-import { newSignals, PeerKernels } from "./kernels";
+import { ABORTED_OFFSET, newSignals, PeerKernels } from "./kernels";
 
 // A call's header has three notes for the input, and three for the output.
 const [SLOT, GENERATION, OFFSET] = [0, 1, 2];
@@ -31,7 +33,9 @@ export class IpcJobTransport implements Transport {
   readonly #kernels: PeerKernels;
   readonly #status: number;
   /** Where processes share a GPU, a kernel that spun would hold it for a whole time slice. Their streams wait instead. */
-  readonly #meetings: readonly [MemoryOps, MemoryOps] | undefined;
+  readonly #meetings:
+    | { readonly before: MemoryOps; readonly after: MemoryOps; readonly fetchAbort: Module }
+    | undefined;
   readonly #outer: HeaderStep = new HeaderStep(this);
   #staged: StagedTransport | undefined;
 
@@ -76,7 +80,9 @@ export class IpcJobTransport implements Transport {
     this.#signals = signals;
     this.#kernels = kernels;
     this.#status = flags.statusAddress;
-    this.#meetings = sharesGpus ? [meeting(FLAG.entered), meeting(FLAG.finished)] : undefined;
+    if (!sharesGpus) return;
+    const [fetchAbort] = loadBuiltin([gpu.device], "local.cu", "fetch_flag", ["uint32"]);
+    this.#meetings = { before: meeting(FLAG.entered), after: meeting(FLAG.finished), fetchAbort: fetchAbort! };
   }
 
   start(call: Call, buffers: RankBuffers): Operation {
@@ -120,9 +126,19 @@ export class IpcJobTransport implements Transport {
       kernels.inputs[rank] = rank === board.rank ? buffers.inputAddress : this.#addressOf(rank, INPUT);
       kernels.outputs[rank] = rank === board.rank ? buffers.outputAddress : this.#addressOf(rank, OUTPUT);
     }
-    this.#meetings?.[0].enqueue(buffers.stream);
+    if (this.#meetings) {
+      this.#meetings.before.enqueue(buffers.stream);
+      launchLocal(
+        this.#meetings.fetchAbort,
+        buffers.stream,
+        this.#signals.address + ABORTED_OFFSET,
+        this.#status,
+        1,
+        1,
+      );
+    }
     kernels.launch(call, kernels.modulesFor(call)[0]!, board.rank, buffers.stream, this.#status, !this.#meetings);
-    this.#meetings?.[1].enqueue(buffers.stream);
+    this.#meetings?.after.enqueue(buffers.stream);
     return undefined;
   }
 

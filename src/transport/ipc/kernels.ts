@@ -10,7 +10,8 @@ const { THREADS, MAX_RANKS, MAX_BLOCKS } = LIMITS;
 const VECTOR_BYTES = 16;
 
 // The layouts of `Signals`, `Status`, `Meeting` and `Task` in direct.cu. Tables of addresses follow the fixed slots.
-const SIGNAL_BYTES = 4 * (MAX_BLOCKS * MAX_RANKS + MAX_BLOCKS + 1);
+export const ABORTED_OFFSET = 4 * (MAX_BLOCKS * MAX_RANKS + MAX_BLOCKS);
+const SIGNAL_BYTES = ABORTED_OFFSET + 4;
 export const STATUS = { abort: 0, late: 1, words: 1 + MAX_RANKS } as const;
 const [RANK, WAITS, TIMEOUT_NS, STATUS_ADDRESS, SIGNALS] = [0, 1, 2, 3, 4];
 const [WORKER, WORKERS, HEAD, TAIL, COUNT, TABLES] = [0, 1, 2, 3, 4, 5];
