@@ -3,6 +3,7 @@ import type { Call } from "../../core/call";
 import type { Operation } from "../../core/operation";
 import { clip } from "../../core/size";
 import { PAYLOAD_BYTES, type ShmContext, SMALL_BYTES, shareOf } from "./common";
+import { OneWayWriter } from "./one-way";
 
 const [SEND, RECEIVE, CHOOSE, DONE] = [0, 1, 2, 3];
 /** A short message still goes in a few pieces, so that the root's copy overlaps the others'. */
@@ -16,6 +17,7 @@ const PIECES = 4;
  */
 export class PipelinedBroadcast implements Operation {
   readonly #shm: ShmContext;
+  readonly #writer: OneWayWriter;
   #buffers!: Buffers;
   #root = 0;
   #bytes = 0;
@@ -28,6 +30,7 @@ export class PipelinedBroadcast implements Operation {
 
   constructor(shm: ShmContext) {
     this.#shm = shm;
+    this.#writer = new OneWayWriter(shm.kernels);
   }
 
   start(call: Call, buffers: Buffers): this {
@@ -79,7 +82,8 @@ export class PipelinedBroadcast implements Operation {
     const { inputAddress, outputAddress } = this.#buffers;
     const bytes = clip(this.#offset, this.#piece, this.#bytes);
     const from = inputAddress + this.#offset;
-    kernels.copy(this.#box, from, bytes);
+    if (bytes === PAYLOAD_BYTES) this.#writer.write(this.#box, from, bytes);
+    else kernels.copy(this.#box, from, bytes);
     board.post(PAYLOAD_BYTES);
     if (outputAddress !== inputAddress) this.#shm.deliver(outputAddress + this.#offset, from, bytes, this.#bytes);
     this.#offset += bytes;
