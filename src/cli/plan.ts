@@ -97,5 +97,11 @@ function notesOn(plan: Plan, { links, root }: PlanOptions, candidates: readonly 
       `At this size fewer trees finish sooner. Larger messages get ${best.trees.length} trees and ${Number(best.rate.toPrecision(4))} GB/s.`,
     );
   }
+  const quickest = candidates.reduce((a, b) => (b.estimate < a.estimate ? b : a));
+  if (quickest.rate < plan.rate && 2 * quickest.estimate < plan.estimate) {
+    notes.push(
+      `This plan keeps the best rate, but at this size one with fewer messages and ${Number(quickest.rate.toPrecision(4))} GB/s is estimated to take under half the time.`,
+    );
+  }
   return notes;
 }

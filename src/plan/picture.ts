@@ -47,7 +47,9 @@ export async function drawPlan(plan: Plan, topology: Topology): Promise<string> 
       }),
     );
   const gpus = layout.nodes.filter(({ kind }) => kind === "gpu").length;
-  const trees = plan.trees.slice(0, Math.ceil(MAX_DRAWN_GPUS / gpus)).map((tree, i): Panel => {
+  const largest = new Set(plan.trees.toSorted((a, b) => b.share - a.share).slice(0, Math.ceil(MAX_DRAWN_GPUS / gpus)));
+  const shown = [...plan.trees.entries()].filter(([, tree]) => largest.has(tree));
+  const trees = shown.map(([i, tree]): Panel => {
     const body = [
       drawLinks(layout, () => FAINT),
       drawTree(layout, tree, COLORS[i % COLORS.length]!),
@@ -58,7 +60,7 @@ export async function drawPlan(plan: Plan, topology: Topology): Promise<string> 
 
   const count =
     trees.length < plan.trees.length
-      ? `${trees.length} of ${plan.trees.length} trees`
+      ? `the largest ${trees.length} of ${plan.trees.length} trees`
       : showCount(trees.length, "tree");
   const captions = [
     `${showFigure(plan.rate)} GB/s against a bound of ${showFigure(plan.bound)}. This shows ${count}. Data flows ${FLOW[plan.collective]} the arrows.`,

@@ -40,6 +40,8 @@ export interface Plan extends Request {
   /** The bytes in one block of the schedule, and how many chunks to cut each range into. */
   readonly blockBytes: number;
   readonly chunks: number;
+  /** Microseconds in strict rounds. It is quicker to work out than a simulation, and errs on the slow side. */
+  readonly estimate: number;
   readonly schedule: Schedule;
 }
 
@@ -51,10 +53,15 @@ export interface RingRate {
 }
 
 /**
- * Rates are proved, but the cost of a message is a guess. So fewer trees at a lower rate must be predicted to win
- * by this factor, which is strict where the message is large enough for bandwidth to be the point.
+ * Rates are proved, but the cost of a message is a guess. So fewer trees at a lower rate must be predicted to win by
+ * a margin, and a large message gives up next to no rate. An all-reduce among many may: its best rate can take
+ * hundreds of trees, whose messages cost several times what they gain.
  */
-const marginAt = (bytes: number): number => (bytes < GiB ? 1.05 : 2);
+function marginFor({ collective, members, bytes, rate }: Plan, top: number): number {
+  if (rate === top) return 1;
+  if (bytes < GiB) return 1.05;
+  return rate >= 0.995 * top || (collective === "all_reduce" && members.length > 2) ? 2 : Number.POSITIVE_INFINITY;
+}
 
 const MAX_PLANNED_LINKS = 8192;
 const MAX_CACHED = 16;
@@ -97,16 +104,23 @@ export class Planner {
 
   /** The plan for messages of this size. */
   plan(collective: Collective, options: PlanOptions = {}): Plan {
-    const timed = this.#timed(collective, options);
-    const top = Math.max(...timed.map(({ plan }) => plan.rate));
-    const cost = ({ plan, time }: (typeof timed)[number]): number =>
-      time * (plan.rate < top ? marginAt(plan.bytes) : 1);
-    return timed.reduce((best, next) => (cost(next) < cost(best) ? next : best)).plan;
+    const plans = this.candidates(collective, options);
+    const top = Math.max(...plans.map(({ rate }) => rate));
+    const cost = (plan: Plan): number => plan.estimate * marginFor(plan, top);
+    return plans.reduce((best, next) => (cost(next) < cost(best) ? next : best));
   }
 
   /** Every plan that `plan` chooses from, with the fewest trees first, for a caller that would rather measure. */
   candidates(collective: Collective, options: PlanOptions = {}): Plan[] {
-    return this.#timed(collective, options).map(({ plan }) => plan);
+    const request = this.#parse(this.topology, collective, options);
+    const key = JSON.stringify({ ...request, bytes: 0 });
+    const { candidates, ...search } = this.#searches.getOrInsertComputed(key, () => this.#search(request));
+    if (this.#searches.size > MAX_CACHED) this.#searches.delete(this.#searches.keys().next().value!);
+    const blockBytes = Math.ceil(request.bytes / (isPerMember(collective) ? request.members.length : 1));
+    return candidates.map(({ pacer, ...candidate }) => {
+      const { chunks, time } = pacer.pace(blockBytes);
+      return { ...request, ...search, ...candidate, blockBytes, chunks, estimate: time };
+    });
   }
 
   /** The best that rings over the members alone can do. They fall back on all links if the fast ones close no ring. */
@@ -121,18 +135,6 @@ export class Planner {
       exact,
       links,
     };
-  }
-
-  #timed(collective: Collective, options: PlanOptions): { plan: Plan; time: number }[] {
-    const request = this.#parse(this.topology, collective, options);
-    const key = JSON.stringify({ ...request, bytes: 0 });
-    const { candidates, ...search } = this.#searches.getOrInsertComputed(key, () => this.#search(request));
-    if (this.#searches.size > MAX_CACHED) this.#searches.delete(this.#searches.keys().next().value!);
-    const blockBytes = Math.ceil(request.bytes / (isPerMember(collective) ? request.members.length : 1));
-    return candidates.map(({ pacer, ...candidate }) => {
-      const { chunks, time } = pacer.pace(blockBytes);
-      return { plan: { ...request, ...search, ...candidate, blockBytes, chunks }, time };
-    });
   }
 
   #search(request: Request): Search {

@@ -4,7 +4,7 @@ import { MiB } from "../core/size";
 import { cluster } from "./cluster";
 import { readNcclXml } from "./nccl-xml";
 import { PRESETS, preset } from "./presets";
-import { readSmiMatrix } from "./smi-matrix";
+import { holdsMatrix, readSmiMatrix } from "./smi-matrix";
 import { parseJson, readStored } from "./stored";
 import type { Topology } from "./topology";
 
@@ -30,6 +30,16 @@ export async function loadTopology(source: string | Topology): Promise<Topology>
 export async function parseTopology(text: string): Promise<Topology> {
   if (text.trim() === "")
     throw usageError("It is empty. Give NCCL's XML, the matrix of `nvidia-smi topo -m`, or our JSON.");
-  if (/^\s*\{/.test(text) || /"nodes"\s*:/.test(text)) return (await import("./schema")).checkTopology(parseJson(text));
-  return /<(system|graphs|cpu|pci|\?xml)[\s>]/.test(text) ? readNcclXml(text) : readSmiMatrix(text);
+  const format = formatOf(text);
+  if (format === "json") return (await import("./schema")).checkTopology(parseJson(text));
+  return format === "xml" ? readNcclXml(text) : readSmiMatrix(text);
+}
+
+/** Sure signs come first: the text around a matrix may have braces and tags, and a comment may quote a matrix. */
+function formatOf(text: string): "json" | "xml" | "matrix" {
+  if (/"nodes"\s*:\s*\[\s*\{/.test(text) && /"links"\s*:/.test(text)) return "json";
+  if (/<system\b/.test(text) && /<pci\s/.test(text)) return "xml";
+  if (holdsMatrix(text)) return "matrix";
+  if (/^\s*\{/.test(text) || /"nodes"\s*:/.test(text)) return "json";
+  return /<(system|graphs|cpu|pci|\?xml)[\s>]/.test(text) ? "xml" : "matrix";
 }

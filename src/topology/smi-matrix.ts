@@ -6,6 +6,8 @@ import { groupsOf, showGpus, type Topology } from "./topology";
 /** How far apart two devices are on PCIe. SOC is the old name of SYS. */
 const DISTANCE: Readonly<Record<string, number>> = { PIX: 1, PXB: 2, PHB: 3, NODE: 3, SYS: 4, SOC: 4 };
 const CELL = /^(X|NV[1-9]\d?|PIX|PXB|PHB|NODE|SYS|SOC)$/;
+/** The cells of `nvidia-smi topo -p2p`, whose table is often pasted beside the matrix. */
+const PEER_STATUS = /^(OK|NS|CNS|GNS|TNS|DR|U)$/;
 const GPU = /^GPU(0|[1-9]\d{0,3})$/;
 const MAX_COLUMNS = 512;
 /** No GPU has more NVLinks, so a row that adds up to more counts the same ones again, through a switch. */
@@ -30,16 +32,37 @@ interface Matrix {
 /** Cells are words, whatever stands between them. A terminal's escapes often lose their first byte when pasted. */
 function wordsOf(line: string): string[] {
   return Bun.stripANSI(line)
-    .replace(/(\^\[)?\[\d{1,2}m/g, " ")
+    .replace(/(\^\[)?\[(\d[\d;]*m|m(?![a-z]))/g, " ")
     .split(/[^\w.:/-]+/)
     .filter(Boolean);
 }
 
-const isGpuRow = (words: readonly string[]): boolean =>
-  words.some((word, i) => GPU.test(word) && CELL.test(words[i + 1] ?? "")) && words.includes("X");
+/** The words of each line. A row of peer statuses has none. */
+function linesOf(text: string): string[][] {
+  const isStatusRow = (words: readonly string[]): boolean =>
+    words.some(
+      (word, i) => word === "X" && [words[i - 1], words[i + 1]].some((next) => PEER_STATUS.test(next ?? "")),
+    ) && words.every((word) => word === "X" || !CELL.test(word));
+  return text
+    .split(/\r\n|\r|\n/)
+    .map(wordsOf)
+    .map((words) => (isStatusRow(words) ? [] : words));
+}
+
+/** A GPU's label, and then an unbroken run of cells up to its own X. */
+function isGpuRow(words: readonly string[]): boolean {
+  let label = "";
+  for (const word of words) {
+    if (word === "X" && GPU.test(label)) return true;
+    if (!CELL.test(word)) label = word;
+  }
+  return false;
+}
+
+export const holdsMatrix = (text: string): boolean => linesOf(text).some(isGpuRow);
 
 export function readSmiMatrix(text: string): Topology {
-  const lines = text.split(/\r\n|\r|\n/).map(wordsOf);
+  const lines = linesOf(text);
   const matrix = findMatrix(lines);
   const labels = matrix.columns.filter((label) => GPU.test(label));
   const notes: string[] = [];
@@ -47,10 +70,17 @@ export function readSmiMatrix(text: string): Topology {
   if (rowless.length > 0)
     notes.push(`The matrix is cut off: ${rowless.join(", ")} have no rows, so the GPUs' rows place them.`);
 
+  const last = matrix.rows.get(labels.at(-1)!)!;
+  const endsText = last.line === lines.findLastIndex((words) => words.length > 0) + 1;
+  const continues = ({ affinity }: Row): boolean => affinity !== last.affinity && affinity.startsWith(last.affinity);
+  if (endsText && matrix.rows.values().some(continues))
+    notes.push(`The matrix seems cut off in ${last.label}'s CPU affinity, so its NUMA node may be wrong.`);
+
   const plugged = placeOnPcie(matrix);
   const nvlinks = readNvlinks(matrix, labels, notes);
-  // The legend has lines such as `NIC0: mlx5_0`.
-  const names = new Map(lines.map((words) => [words.at(-2), words.at(-1)]));
+  // The legend has lines such as `NIC0: mlx5_0`. The first below the rows counts.
+  const below = lines.slice(last.line).reverse();
+  const names = new Map(below.map((words) => [words.at(-2), words.at(-1)]));
   const gpus = labels.map((label): Gpu => ({ ...plugged(label), number: numberOf(label), ...nvlinks.get(label)! }));
   const nics = matrix.columns
     .filter((label) => !GPU.test(label))
@@ -65,7 +95,7 @@ function findMatrix(lines: readonly string[][]): Matrix {
   if (first < 0) {
     throw usageError(
       lines.some((words) => words.some((word) => GPU.test(word)))
-        ? `This matrix is cut off: it has no row for any GPU. ${AGAIN}`
+        ? `This matrix is cut off, or is another table: no GPU has a row of links such as NV2 or SYS. ${AGAIN}`
         : "This is not a topology. Give NCCL's XML, the matrix of `nvidia-smi topo -m`, or the JSON of `bunccl topo --json`.",
     );
   }
@@ -83,6 +113,8 @@ function findMatrix(lines: readonly string[][]): Matrix {
 
   const rows = new Map<string, Row>();
   for (let i = first; i < lines.length; i++) {
+    // Once the matrix is whole, a line without an X is talk about it, such as "why GPU0 SYS?".
+    if (rows.size === columns.length && !lines[i]!.includes("X")) continue;
     const row = readRow(lines[i]!, i + 1, position);
     const known = row && rows.get(row.label);
     if (known && known.cells.join() !== row.cells.join()) {

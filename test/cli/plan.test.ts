@@ -1,7 +1,7 @@
 import { expect, setDefaultTimeout, test } from "bun:test";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
-import { loadSchedule } from "bunccl/plan";
+import { loadSchedule, loadTopology } from "bunccl/plan";
 import { CLI, expectSuccess, newFolder, run, writeFile } from "../support/processes";
 import { MATRIX } from "../topology/fixtures";
 
@@ -30,6 +30,25 @@ test("--save and --svg write the schedule and one panel for each tree", async ()
     expectSuccess(await plan(`all_reduce --members 0,1 --helpers ${helpers}`, "--save", file, "--svg", svg));
   expect(await loadSchedule(file)).toMatchObject({ goal: { collective: "all_reduce" }, members: 2, units: 6 });
   expect(JSON.stringify(Bun.XML.parse(readFileSync(svg, "utf8"))).match(/Tree \d: 16.67%/g)).toHaveLength(6);
+});
+
+test("--svg draws the largest trees when there are too many", async () => {
+  const svg = join(newFolder(), "p.svg");
+  const { trees } = JSON.parse(expectSuccess(await plan("all_gather --topology 2xdgx-a100 --json --svg", svg)));
+  const drawn = Array.from(readFileSync(svg, "utf8").matchAll(/Tree (\d+):/g), ([, number]) => number - 1);
+  const left = trees.filter((_, i) => !drawn.includes(i)).map(({ share }) => share);
+  expect(drawn.length).toBeWithin(1, trees.length);
+  expect(Math.min(...drawn.map((i) => trees[i].share))).toBeGreaterThanOrEqual(Math.max(...left));
+});
+
+test("says when a lower rate is estimated to be much quicker", async () => {
+  const dgx1 = await loadTopology("dgx1-v100");
+  const links = dgx1.links.map((link) => ({ ...link, bandwidth: link.bandwidth * 10_000, latency: 1000 }));
+  const file = writeFile("far.json", JSON.stringify({ ...dgx1, links }));
+  expect(await plan("broadcast --members 0,1 --helpers rest --topology", file)).toMatchObject({
+    stdout: expect.stringContaining("the plan is optimal"),
+    stderr: expect.stringContaining("under half the time"),
+  });
 });
 
 test.each([

@@ -106,6 +106,17 @@ describe("on the DGX-1", () => {
     }
   });
 
+  test("costly messages take no rate from 1 GiB on, but for an all-reduce among many", async () => {
+    const planner = await Planner.open("dgx1-v100", { message: 100_000 });
+    for (const collective of COLLECTIVES) {
+      const options = { members: [0, 1], helpers: "rest" };
+      const { rate, bound } = planner.plan(collective, options);
+      expect(rate).toBe(bound);
+      expect(planner.plan(collective, { ...options, bytes: 2 ** 29 }).rate).toBeLessThan(bound);
+    }
+    expect(planner.plan("all_reduce").rate).toBeLessThan((24 / 7) * LINK - 1);
+  });
+
   test("no rank holds more than 32 MiB of scratch, however large the message", () => {
     for (const bytes of [2 ** 25, 2 ** 30, 2 ** 40]) {
       const { schedule, chunks } = dgx1.plan("all_reduce", { members: [0, 1, 4], helpers: "rest", bytes });

@@ -18,6 +18,8 @@ const SAVED = {
     `GPU0 to GPU3 is slow <here>:\n$ run it\n\`\`\`\n${text}\`\`\`\nIs GPU0 NV2 wrong? Thanks\n`,
 };
 
+const STATUSES = matrixOf(4, (a, b) => (a + b === 3 ? "CNS" : "OK"));
+
 const PASTED = {
   ...SAVED,
   CR: (text) => text.replaceAll("\n", "\r"),
@@ -31,6 +33,12 @@ const PASTED = {
   "a quoted mail": eachLine((line) => `> ${line}`),
   "a log's prefix": eachLine((line) => `2031-01-02T10:00:00Z [node-7] ${line}`),
   "a Markdown table": eachLine((line, i) => `| ${line.replaceAll("\t", " | ")} |${i === 0 ? "\n|---|---|" : ""}`),
+  "colours without their escape": (text) => text.replaceAll("SYS", "[1;32mSYS[m"),
+  "a tracker's braces": (text) => `{code}\n${text}{code}`,
+  "a log's JSON above it": (text) => `{"job": 7, "nodes": 2}\n${text}`,
+  "tags in the text": (text) => `<system info>\nThe dump has no <pci> for it.\n${text}`,
+  "talk about its cells": (text) => `X is self, but GPU0 NV2 is odd\n${text}Why GPU0 SYS?\nOr GPU9 PIX PHB\nNIC0: slow`,
+  "peer statuses around it": (text) => `${STATUSES}\n${text}\n${STATUSES}`,
   "a second copy": (text) => `${text}\n${text}`,
 };
 
@@ -80,7 +88,16 @@ describe("a matrix", () => {
     expect(topology.notes[0]).toContain("NIC0, NIC1 have no rows");
   });
 
+  test("cut off in its last affinity is read, with a note", async () => {
+    const text = "GPU0 GPU1 CPU Affinity\nGPU0 X NV2 0-15,32-47\nGPU1 NV2 X 0-15,32-47";
+    for (let lost = 0; lost <= "0-15,32-47".length; lost++) {
+      const { notes } = await parseTopology(text.slice(0, text.length - lost));
+      expect(notes.join().includes("cut off in GPU1's CPU affinity")).toBe(lost > 0);
+    }
+  });
+
   test.each([
+    [STATUSES, "or is another table"],
     [MATRIX.slice(MATRIX.indexOf("\n")), "the line of column names above line 2 is missing"],
     [MATRIX.replace("NV2", "NV3"), "asymmetric: GPU0 to GPU1 is NV3 on line 2, but the way back is NV2 on line 3"],
     [MATRIX.replace("NV1\tSYS\tPIX", "NV1\tFOO\tPIX"), 'Line 2 has "FOO"'],
@@ -119,6 +136,7 @@ describe("NCCL's XML", () => {
 
   test.each([
     ...Object.entries(SAVED),
+    ["a matrix in a comment", (text) => `<!--\n${MATRIX}-->\n${text}`],
     ["a comment", (text) => `<?xml version="1.0"?>\n<!-- not <system> -->\n${text}`],
   ])("is the same with %s", async (_, change) => {
     expect(await parseTopology(change(XML))).toEqual(await parseTopology(XML));
