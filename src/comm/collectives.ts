@@ -1,8 +1,9 @@
 import { completeCounts, ownCounts } from "../core/bind";
-import { CAPTURED, type Call, COLLECTIVE, UNEVEN } from "../core/call";
+import { CAPTURED, type Call, COLLECTIVE, REPLAY_CALLS, UNEVEN } from "../core/call";
 import { BuncclError, usageError } from "../core/error";
 import { complete, type Operation, Procedure, progress, type Steps } from "../core/operation";
 import type { DeviceArray } from "../cuda/array";
+import type { Graph } from "../cuda/graph";
 import { sweep } from "../cuda/ipc/sweep";
 import type { Stream } from "../cuda/stream";
 import type { Control } from "../job/control";
@@ -59,6 +60,7 @@ export class Collectives extends Meetings {
   #hostStream!: Stream;
   readonly #owned = new DisposableStack();
   readonly #streams: Stream[] = [];
+  readonly #replays = new WeakMap<Graph, Request>();
 
   constructor(connection: Connection) {
     const { control, shm, mpi, speakers } = connection;
@@ -131,8 +133,8 @@ export class Collectives extends Meetings {
   }
 
   #orderOnGpu({ input, output, stream }: RankBuffers): void {
-    if (stream.capture) this.#addReplayStep(stream);
-    else this.#enter(stream);
+    if (stream.capture) this.#addReplayStep(stream.capture);
+    this.#enter(stream);
     (input as DeviceArray | undefined)?.order.startOn(stream);
     (output as DeviceArray | undefined)?.order.startOn(stream);
   }
@@ -141,14 +143,15 @@ export class Collectives extends Meetings {
     sweep();
     this.#streams[0] = stream;
     takeTurn(this.#streams);
-    this.#connection.gpu.watch(stream);
+    if (!stream.capture) this.#connection.gpu.watch(stream);
   }
 
   /** A launch is a collective too, so that no rank's kernels wait for a peer that has gone, or launched another graph. */
-  #addReplayStep({ capture }: Stream): void {
-    const replay = new Request(this.control.members.size);
-    replay.call.set(COLLECTIVE.replay, undefined, this.control.calls);
-    capture!.dependOn(this.#connection.gpu, (stream) => {
+  #addReplayStep(graph: Graph): void {
+    const { calls, members } = this.control;
+    const replay = this.#replays.getOrInsertComputed(graph, () => new Request(members.size));
+    replay.call.set(COLLECTIVE.replay, undefined, (replay.call.count || calls * REPLAY_CALLS) + 1);
+    graph.dependOn(this.#connection.gpu, (stream) => {
       this.control.watch.check();
       replay.after = lastGpuCollective.request;
       this.run(replay);

@@ -6,7 +6,8 @@ import type { DeviceArray } from "../cuda/array";
 import { Device } from "../cuda/device";
 import { Graph } from "../cuda/graph";
 import { meet, type Stream } from "../cuda/stream";
-import { NcclHandle } from "../nccl/handle";
+import { NcclHandle, objectionToAge } from "../nccl/handle";
+import { ncclVersion } from "../nccl/status";
 import { IpcGroupTransport } from "../transport/ipc/group";
 import { NcclTransport } from "../transport/nccl";
 import type { RankBuffers, Transport } from "../transport/transport";
@@ -99,7 +100,10 @@ export class DeviceGroup implements Disposable {
   /** Once nothing can fail, it takes over what `owned` holds. */
   private constructor(devices: Device[], settings: Settings, owned: DisposableStack) {
     const { transport: wanted, timeout } = settings;
-    const overNccl = wanted === "auto" ? areDistinct(devices) && libnccl.isInstalled() : wanted === "nccl";
+    const overNccl =
+      wanted === "auto"
+        ? areDistinct(devices) && libnccl.isInstalled() && !objectionToAge(ncclVersion())
+        : wanted === "nccl";
     const transport = overNccl
       ? new NcclTransport(NcclHandle.openAll(devices, timeout))
       : new IpcGroupTransport(devices, timeout);
@@ -184,13 +188,13 @@ export class DeviceGroup implements Disposable {
 
   /** Enqueues the sends and receives that `calls` makes. Each must have its other half there. */
   group(calls: () => void): void {
-    this.#checkOpen();
+    this.#checkUncaptured("A send or recv");
     this.#transfers.run(calls);
   }
 
   /** Makes later work on each member's own stream wait for the work now on all of them. */
   barrier(): void {
-    this.#checkOpen();
+    this.#checkUncaptured("barrier()");
     meet(this.devices.map((device) => device.stream));
   }
 
@@ -257,6 +261,11 @@ export class DeviceGroup implements Disposable {
     if (this.#owned.disposed) throw usageError("This DeviceGroup was used after it was closed.");
   }
 
+  #checkUncaptured(what: string): void {
+    this.#checkOpen();
+    for (const device of this.devices) device.refuseInCapture(what);
+  }
+
   get #open(): GroupBinder {
     this.#checkOpen();
     return this.#binder;
@@ -266,7 +275,7 @@ export class DeviceGroup implements Disposable {
     const { call, all } = this.#binder;
     for (let rank = 0; rank < all.length; rank++) this.#streams[rank] = all[rank]!.stream;
     // Every dependency is in place before any rank launches, so none can come to wait on a waiting kernel.
-    if (!this.#streams[0]!.capture) takeTurn(this.#streams);
+    takeTurn(this.#streams);
     for (let rank = 0; rank < all.length; rank++) {
       const { input, output, stream } = all[rank]!;
       (input as DeviceArray | undefined)?.order.useOn(stream);
@@ -276,11 +285,8 @@ export class DeviceGroup implements Disposable {
   }
 
   async #await(name: (typeof ASYNC_CALLS)[number], args: unknown[]): Promise<void> {
-    this.#checkOpen();
-    for (const [rank, device] of this.devices.entries()) {
-      device.refuseInCapture("An asynchronous call");
-      this.#streams[rank] = device.stream;
-    }
+    this.#checkUncaptured("An asynchronous call");
+    for (const [rank, device] of this.devices.entries()) this.#streams[rank] = device.stream;
     (this[name] as (...args: unknown[]) => void)(...args);
     await Promise.all(this.#streams.map((stream) => stream.finished()));
   }

@@ -107,6 +107,11 @@ export class Engine {
     }
     outer?.push(...requests);
     if (outer) return [];
+    for (const { isOnGpu, buffers } of requests) {
+      if (!isOnGpu) continue;
+      (buffers.input as DeviceArray).allocation.checkOpen();
+      buffers.stream.checkOpen();
+    }
     checkApart(requests);
     this.#checkOpen();
     this.#watch.check();

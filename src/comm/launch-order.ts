@@ -11,6 +11,11 @@ let latest: readonly Stream[] = [];
  * group keeps to the same streams.
  */
 export function takeTurn(streams: readonly Stream[]): void {
+  if (streams[0]!.capture) {
+    // Within a graph they would otherwise be branches that run at once. The graph takes its own turn when launched.
+    for (const stream of streams) stream.capture!.follow(lastOnGpu, stream);
+    return;
+  }
   let same = streams.length === latest.length;
   for (let i = 0; same && i < streams.length; i++) same = streams[i] === latest[i];
   if (same) return;

@@ -50,6 +50,9 @@ const ROOT_SHIFT = 15;
 /** A root must fit the rest of the code. */
 export const MAX_JOB_RANKS = 2 ** (31 - ROOT_SHIFT);
 
+/** A replay's count is the number of the first call that was captured times this, plus how many were. */
+export const REPLAY_CALLS = 2 ** 20;
+
 /** The sizes of uneven blocks, and where they start, in elements. */
 interface Blocks {
   readonly counts: Float64Array;
@@ -175,7 +178,9 @@ export function describeData(code: number, signature: number): string {
 /** Spells out a call, such as `allReduce(100 × float32, op sum)`. */
 export function describeCall(code: number, signature: number): string {
   const traits = TRAITS_BY_ID[code & 31]!;
-  if ((code & 31) === COLLECTIVE.replay) return `launch() of the graph that captured call ${signature}`;
+  if ((code & 31) === COLLECTIVE.replay) {
+    return `launch() of the graph that captured ${signature % REPLAY_CALLS} calls from call ${Math.floor(signature / REPLAY_CALLS)} on`;
+  }
   const parts = [
     traits & HAS_DATA && describeData(code, signature),
     traits & REDUCES && `op ${OPERATORS[(code >>> 9) & 7]}`,

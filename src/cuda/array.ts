@@ -126,8 +126,9 @@ export class DeviceArray<D extends DType = DType> implements Disposable {
     const address = this.address;
     const stream = streamOn(this.device, options?.stream);
     this.order.useOn(stream);
+    const handle = stream.admit();
     this.device.activate();
-    if (this.length > 0) cudart.cudaMemsetAsync(address, byte, this.byteLength, stream.unsafeHandle);
+    if (this.length > 0) cudart.cudaMemsetAsync(address, byte, this.byteLength, handle);
     return this;
   }
 

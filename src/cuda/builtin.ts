@@ -48,7 +48,9 @@ export function loadBuiltin(
 }
 
 const LOCAL_THREADS = 256;
-let localLaunch: { readonly shape: LaunchShape; readonly parameters: ParameterBlock } | undefined;
+type Launch = { readonly shape: LaunchShape; readonly parameters: ParameterBlock };
+const launches = new WeakMap<Module, Launch>();
+const newLaunch = (): Launch => ({ shape: new LaunchShape(), parameters: new ParameterBlock([1, 1, 1, 1]) });
 
 /** Enqueues a kernel from local.cu, with a thread for each element. */
 export function launchLocal(
@@ -59,8 +61,7 @@ export function launchLocal(
   count: number,
   ranks: number,
 ): void {
-  localLaunch ??= { shape: new LaunchShape(), parameters: new ParameterBlock([1, 1, 1, 1]) };
-  const { shape, parameters } = localLaunch;
+  const { shape, parameters } = launches.getOrInsertComputed(module, newLaunch);
   parameters.set(0, to);
   parameters.set(1, from);
   parameters.set(2, count);

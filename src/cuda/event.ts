@@ -6,7 +6,7 @@ import type { Graph } from "./graph";
 import { Export } from "./ipc/export";
 import { Import } from "./ipc/import";
 import { readToken, writeToken } from "./ipc/token";
-import { captures } from "./release";
+import { openScopes } from "./release";
 import { Resource } from "./resource";
 import { checkRelease, cudart } from "./runtime";
 import { type Stream, streamOn } from "./stream";
@@ -67,7 +67,7 @@ export class Event extends Resource {
 
   /** @internal The graph being captured that holds its last `record`. */
   get capture(): Graph | undefined {
-    return this.#recordedIn && captures.has(this.#recordedIn) ? this.#recordedIn : undefined;
+    return this.#recordedIn && openScopes.has(this.#recordedIn) ? this.#recordedIn : undefined;
   }
 
   /** Whether the work before the last `record` has finished. */

@@ -4,7 +4,7 @@ import { checkOptionNames, runSynchronously } from "../core/arguments";
 import { usageError } from "../core/error";
 import type { StreamOption } from "./array";
 import type { Device } from "./device";
-import { captures, freePostponed } from "./release";
+import { freePostponed, openScopes } from "./release";
 import { Resource } from "./resource";
 import { checkRelease, cudart } from "./runtime";
 import { type Stream, streamOn } from "./stream";
@@ -28,7 +28,7 @@ export class Graph extends Resource {
   /** Each dependency, with what to do for it before a launch. */
   readonly #dependencies = new Map<Dependency, (stream: Stream) => void>();
   /** While capturing, the stream that last used each piece of memory. */
-  readonly #lastUses = new Map<Dependency, Stream>();
+  readonly #lastUses = new Map<object, Stream>();
   #handle = 0;
 
   /**
@@ -49,7 +49,7 @@ export class Graph extends Resource {
       runSynchronously("capture", work);
       for (const graph of graphs) graph.#end(true);
     } finally {
-      for (const graph of graphs) if (captures.has(graph)) graph.#end(false);
+      for (const graph of graphs) if (openScopes.has(graph)) graph.#end(false);
       for (const device of deviceLists.flat()) device.capturing = undefined;
     }
     unlessCaptured.move();
@@ -78,8 +78,9 @@ export class Graph extends Resource {
 
   /** @internal */
   enqueue(stream: Stream): void {
+    const handle = stream.admit();
     this.device.activate();
-    cudart.cudaGraphLaunch(this.#handle, stream.unsafeHandle);
+    cudart.cudaGraphLaunch(this.#handle, handle);
   }
 
   /** @internal */
@@ -95,11 +96,21 @@ export class Graph extends Resource {
   }
 
   /** @internal The same for memory, whose uses within the graph keep their order. */
-  use(memory: Dependency, stream: Stream, prepare: (stream: Stream) => void): void {
-    const last = this.#lastUses.get(memory);
-    if (last && last !== stream) stream.waitFor(last);
-    this.#lastUses.set(memory, stream);
+  use(memory: Resource, stream: Stream, prepare: (stream: Stream) => void): void {
+    if ((memory.device.capturing ?? this) !== this) {
+      throw usageError(
+        "Each GPU has a graph of its own, so captured work cannot use another member's array. Use a collective.",
+      );
+    }
+    this.follow(memory, stream);
     this.dependOn(memory, prepare);
+  }
+
+  /** @internal Makes work on `stream` come after the last that was recorded under the same key. */
+  follow(key: object, stream: Stream): void {
+    const last = this.#lastUses.get(key);
+    if (last && last !== stream) stream.waitFor(last);
+    this.#lastUses.set(key, stream);
   }
 
   /** @internal Brings another stream into the capture, after what has been recorded on the first. */
@@ -122,7 +133,7 @@ export class Graph extends Resource {
     this.device.activate();
     // The relaxed mode lets a first call load its kernel, or map a peer's memory.
     cudart.cudaStreamBeginCapture(this.#origin.unsafeHandle, CUDART.cudaStreamCaptureModeRelaxed);
-    captures.add(this);
+    openScopes.add(this);
     this.adopt(this.#origin);
     for (const device of devices) device.capturing = this;
     for (const { stream } of devices.slice(1)) this.fork(stream);
@@ -135,7 +146,7 @@ export class Graph extends Resource {
       if (keep) throw error;
     }
     for (const stream of [this.#origin, ...this.#forks]) stream.capture = undefined;
-    captures.delete(this);
+    openScopes.delete(this);
     this.#lastUses.clear();
 
     this.device.activate();

@@ -33,13 +33,9 @@ export class MemoryOps {
 
   enqueue(stream: Stream): void {
     const operations = this.#operations;
+    const handle = stream.admit();
     stream.device.activate();
-    const status = libcuda.raw.cuStreamBatchMemOp_v2(
-      stream.unsafeHandle,
-      operations.length / MEM_OP_BYTES,
-      operations,
-      0,
-    );
+    const status = libcuda.raw.cuStreamBatchMemOp_v2(handle, operations.length / MEM_OP_BYTES, operations, 0);
     if (status !== 0) throw driverError("cuStreamBatchMemOp", status);
   }
 }

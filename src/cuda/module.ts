@@ -31,6 +31,7 @@ export class Module extends Resource {
     const { gridX, gridY, gridZ, blockX, blockY, blockZ, sharedBytes } = shape;
     this.#streams.add(stream);
     if (stream.capture) this.#runIn(stream.capture);
+    const handle = stream.admit();
     stream.device.activate();
     const status = libcuda.raw.cuLaunchKernel(
       this.entry,
@@ -41,7 +42,7 @@ export class Module extends Resource {
       blockY,
       blockZ,
       sharedBytes,
-      stream.unsafeHandle,
+      handle,
       table,
       null,
     );

@@ -8,8 +8,8 @@ const GRACE_MS = 1000;
 /** The streams that may wait for a peer, by handle, each with a wait of its own that has a deadline. */
 export const dependentStreams = new Map<number, () => void>();
 
-/** The graphs being captured. Nothing is freed meanwhile. */
-export const captures = new Set<object>();
+/** Captures and NCCL groups, whose work has its addresses but is not on a stream yet. Nothing is freed meanwhile. */
+export const openScopes = new Set<object>();
 
 /** Streams that were still running after their grace. They are not destroyed while they are here. */
 const stuck = new Set<number>();
@@ -25,7 +25,7 @@ export function isStuck(stream: number): boolean {
 
 /** Whether a free would not have to wait for any peer. */
 export function canFreeAtOnce(): boolean {
-  return captures.size === 0 && !dependentStreams.keys().some(isRunning);
+  return openScopes.size === 0 && !dependentStreams.keys().some(isRunning);
 }
 
 /** Gives a failed stream a moment to finish. If it does not, nothing is freed until it has. */
@@ -35,14 +35,14 @@ export function waitOrMarkStuck(stream: number): void {
   if (isRunning(stream)) stuck.add(stream);
 }
 
-/** Runs a CUDA call that frees something: now, or with the first one that finds no stream stuck or capturing. */
+/** Runs a CUDA call that frees something: now, or with the first one that finds no stream stuck and no scope open. */
 export function freeSafely(name: string, free: () => number): void {
   postponed.push({ name, free });
   freePostponed();
 }
 
 export function freePostponed(): void {
-  if (captures.size > 0 || postponed.length === 0) return;
+  if (openScopes.size > 0 || postponed.length === 0) return;
   for (const [stream, drain] of dependentStreams) if (isRunning(stream)) drain();
   for (const stream of stuck) if (!isRunning(stream)) stuck.delete(stream);
   while (stuck.size === 0 && postponed.length > 0) {

@@ -10,6 +10,9 @@ import { Resource } from "./resource";
 import { cudart } from "./runtime";
 import { block, isReady, poll, type Supervisor, untilReady } from "./wait";
 
+/** Up to twice this much work may be outstanding on a stream that waits for peers. CUDA's own queue holds about 1,000. */
+const BATCH = 128;
+
 /** A queue of GPU work, which runs in order. Get one from `device.stream` or `device.createStream()`. */
 export class Stream extends Resource {
   /** @internal Those that watch over work on this stream, or work that it waits for. */
@@ -19,6 +22,9 @@ export class Stream extends Resource {
   readonly #handle: number;
   /** Events that mark a position in this stream, and are not in use. */
   readonly #markers: Event[] = [];
+  /** The work admitted since the last batch ended, and a wait for that batch. */
+  #admitted = 0;
+  #lastBatch: Steps | undefined;
 
   /** @internal */
   constructor(device: Device) {
@@ -43,6 +49,8 @@ export class Stream extends Resource {
   /** Blocks until everything enqueued so far has finished. It throws if a collective on this stream failed. */
   synchronize(): void {
     block(untilReady(() => this.idle, this.supervisors));
+    // Nothing here waits for a peer now, so a long kernel of the caller's own has no deadline to meet.
+    this.supervisors.clear();
   }
 
   /** The same as `synchronize`, with the event loop running. */
@@ -76,6 +84,15 @@ export class Stream extends Resource {
     dependentStreams.set(this.#handle, () => this.drain());
   }
 
+  /**
+   * @internal Returns the handle, for enqueuing one piece of work. CUDA would block on a full queue where no deadline
+   * reaches, so a host that is far ahead waits here instead. Set the current device afterwards.
+   */
+  admit(): number {
+    if (this.supervisors.size > 0 && !this.device.capturing && ++this.#admitted >= BATCH) this.#endBatch();
+    return this.unsafeHandle;
+  }
+
   /** @internal Marks this point of the stream now, and returns a wait for it. */
   passed(): Steps {
     this.device.refuseInCapture("Waiting for a stream");
@@ -85,8 +102,9 @@ export class Stream extends Resource {
   /** @internal Enqueues a copy between any two kinds of memory. */
   copy(to: number, from: number, bytes: number): void {
     if (bytes === 0) return;
+    const handle = this.admit();
     this.device.activate();
-    cudart.cudaMemcpyAsync(to, from, bytes, CUDART.cudaMemcpyDefault, this.unsafeHandle);
+    cudart.cudaMemcpyAsync(to, from, bytes, CUDART.cudaMemcpyDefault, handle);
   }
 
   /** @internal Waits before something that the work uses is freed. A failure is for a wait or a call to report. */
@@ -104,6 +122,13 @@ export class Stream extends Resource {
     dependentStreams.delete(this.#handle);
     for (const marker of this.#markers) marker.close();
     freeSafely("cudaStreamDestroy", () => libcudart.raw.cudaStreamDestroy(this.#handle));
+  }
+
+  #endBatch(): void {
+    const earlier = this.#lastBatch;
+    this.#admitted = 0;
+    this.#lastBatch = this.passed();
+    if (earlier) block(earlier);
   }
 
   #mark(): Event {

@@ -1,5 +1,6 @@
 import { libnccl, NCCL } from "../../ffi/nccl";
 import { runSynchronously } from "../core/arguments";
+import { freePostponed, openScopes } from "../cuda/release";
 import { nccl, ncclError } from "./status";
 
 /** A non-blocking communicator, whose calls NCCL may still be enqueuing after they return. */
@@ -23,6 +24,10 @@ export function settleAfterGroup(communicator: Unsettled): void {
  * @example group(() => comms.forEach((comm, i) => comm.allReduce(xs[i])));
  */
 export function group(calls: () => void): void {
+  using scope = new DisposableStack();
+  openScopes.add(scope);
+  scope.defer(freePostponed);
+  scope.defer(() => void openScopes.delete(scope));
   startGroup();
   try {
     runSynchronously("group", calls);

@@ -96,9 +96,8 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
     { id, rank, size, timeout, blocking, polled = false, blocks = NCCL.NCCL_CONFIG_UNDEF_INT }: HandleOptions,
   ) {
     device.activate();
-    if (ncclVersion().code < CONFIG_VERSION) {
-      throw new BuncclError("unavailable", `${libnccl.path} is NCCL ${ncclVersion().text}. Install 2.17 or later.`);
-    }
+    const objection = objectionToAge(ncclVersion());
+    if (objection) throw objection;
     super(device, "NCCL communicator");
     this.rank = rank;
     this.size = size;
@@ -134,8 +133,8 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
   /** Readies a stream for a call, and returns its handle. */
   on(stream: Stream): number {
     if (stream.capture) this.#runIn(stream.capture);
-    else if (stream !== this.#lastStream) this.#watch(stream);
-    return stream.unsafeHandle;
+    else if (!stream.supervisors.has(this) || stream !== this.#lastStream) this.#watch(stream);
+    return stream.admit();
   }
 
   /** Checks the status of a call on this communicator. */
@@ -207,6 +206,12 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
       ),
     );
   }
+}
+
+export function objectionToAge({ code, text }: { code: number; text: string }): BuncclError | undefined {
+  return code < CONFIG_VERSION
+    ? new BuncclError("unavailable", `NCCL ${text} is too old. Install 2.17 or later, or set NCCL_HOME.`)
+    : undefined;
 }
 
 /** Why this version of NCCL cannot have these ranks on one GPU, if it cannot. */

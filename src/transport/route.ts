@@ -5,7 +5,7 @@ import { LIMITS } from "../cuda/builtin";
 import { canAccess, Device, uuidOf } from "../cuda/device";
 import { checkArchitecture } from "../cuda/nvrtc";
 import { isCudaAware } from "../mpi/runtime";
-import { objectionToSharing } from "../nccl/handle";
+import { objectionToAge, objectionToSharing } from "../nccl/handle";
 import { ncclVersion } from "../nccl/status";
 
 export const TRANSPORTS = ["auto", "shm", "mpi", "nccl", "ipc", "staged"] as const;
@@ -109,7 +109,7 @@ function objectionToNccl(all: readonly GpuFacts[], machineOf: (rank: number) => 
     });
   }
   const sharing = sharers(all, ({ rank, ncclHost }) => `${machineOf(rank)} ${ncclHost}`);
-  return sharing && objectionToSharing(first.nccl!, sharing);
+  return objectionToAge(first.nccl!) ?? (sharing && objectionToSharing(first.nccl!, sharing));
 }
 
 /** A GPU that is hidden from a rank may still be reachable, which is worth a try only if ipc was asked for. */

@@ -1,4 +1,5 @@
-// Streams are threads. A graph runs its work one piece after another, which is an order that CUDA may choose too.
+// Streams are threads, with queues that fill up. CUDA may run a graph's branches at once or one after another, and
+// here launches take turns at the two.
 #include "double.h"
 #include <condition_variable>
 #include <deque>
@@ -10,9 +11,16 @@
 // For each stream in a capture, how much of its work is known to come earlier.
 using Clock = std::map<Stream*, int>;
 
+struct Node {
+  Stream* branch;
+  Clock after;
+  Work work;
+};
+
 struct Graph {
-  std::vector<Work> work;
+  std::vector<Node> nodes;
   Clock recorded;
+  int launches = 0;
 };
 
 struct Stream {
@@ -26,6 +34,7 @@ struct Stream {
   Clock seen;
 
   void push(Work work) {
+    wait_until([&] { return pending < 1024; });
     std::lock_guard guard(lock);
     pending++;
     queue.push_back(std::move(work));
@@ -86,7 +95,7 @@ int gpu_of(Stream* stream) { return stream->gpu; }
 int enqueue_anywhere(Stream* stream, Work work) {
   REQUIRE(stream && !stream->destroyed, INVALID_HANDLE);
   if (!stream->capture) return stream->push(std::move(work)), OK;
-  stream->capture->work.push_back(std::move(work));
+  stream->capture->nodes.push_back({stream, stream->seen, std::move(work)});
   stream->capture->recorded[stream] = ++stream->seen[stream];
   return OK;
 }
@@ -240,8 +249,27 @@ API int cudaGraphUpload(Graph*, Stream* stream) { return enqueue(stream, [] {});
 API int cudaGraphDestroy(Graph* graph) { return delete graph, OK; }
 API int cudaGraphExecDestroy(Graph* graph) { return delete graph, OK; }
 
+static void run_branches(const Graph& graph) {
+  std::map<Stream*, std::atomic<int>> done;
+  for (auto [branch, count] : graph.recorded) done[branch] = 0;
+  std::vector<std::thread> threads;
+  for (auto& entry : done) {
+    threads.emplace_back([&, own = entry.first] {
+      for (const Node& node : graph.nodes) {
+        if (node.branch != own) continue;
+        for (auto earlier : node.after) wait_until([&] { return earlier.second == 0 || done.at(earlier.first) >= earlier.second; });
+        node.work();
+        done.at(own)++;
+      }
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+}
+
 API int cudaGraphLaunch(Graph* graph, Stream* stream) {
-  return enqueue(stream, [all = graph->work] {
-    for (const Work& work : all) work();
+  graph->launches++;
+  return enqueue(stream, [copy = *graph] {
+    if (copy.launches % 2) return run_branches(copy);
+    for (const Node& node : copy.nodes) node.work();
   });
 }

@@ -1,7 +1,7 @@
 // A Communicator on GPU buffers, with a process for each rank.
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
-import { Device, init } from "bunccl";
+import { Device, DeviceGroup, init } from "bunccl";
 import { mpiLibrary } from "bunccl/mpi";
 import { slowFill } from "../support/gpu";
 import { MPIS } from "../support/mpi";
@@ -75,6 +75,11 @@ onGpus("a Communicator", (gpus, isReal) => {
         assertFails(() => comm.allReduce(x), "usage", /closed/);
         assertFails(() => comm.allReduce(y, { out: new Int32Array(5000) }), "usage", /out must be a DeviceArray/);
         assertFails(() => comm.allReduce(y, { dtype: "float32" }), "usage", /x holds int32/);
+        const closesEarly = () => {
+          using doomed = gpu.alloc("int32", 1);
+          comm.recv(doomed, (rank + 1) % size);
+        };
+        assertFails(() => comm.group(closesEarly), "usage", /DeviceArray was used after it was closed/);
         const call = () => comm.allReduce(rank === 0 ? y : new Int32Array(5000));
         assertFails(call, "mismatch", /rank 0 called allReduce\(5000 × int32 on the GPU/);
       });
@@ -100,6 +105,41 @@ onGpus("a Communicator", (gpus, isReal) => {
       const { stdout, stderr } = await runJob(2, script(body), { data: { transport }, env: gpus(count) });
       expect([stdout, stderr]).toEqual(["[[1],0]\n", "bunccl run: rank 1 was killed by SIGKILL\n"]);
     });
+  });
+
+  test.each(["ipc", "nccl"])(
+    "over %s notices a death with more work enqueued than CUDA's queue holds",
+    async (transport) => {
+      const body = async ({ rank, transport }) => {
+        const comm = await init({ transport });
+        const [x, fill] = [comm.gpu.alloc("int32", 256), slowFill(comm.gpu)];
+        comm.allReduce(x);
+        comm.barrier();
+        if (rank === 1) fill(x, 1, 1500);
+        comm.allReduce(x);
+        if (rank === 1) await Bun.sleep(300).then(() => process.kill(process.pid, "SIGKILL"));
+        const flood = () => Array.from({ length: 5000 }, () => x.fillBytes(0));
+        console.log(assertFails(flood, "peer-lost", /Lost rank 1/).code);
+      };
+      expect((await runJob(2, apart(body), { data: { transport }, env: gpus(1) })).stdout).toBe("peer-lost\n");
+    },
+  );
+
+  test("sets no deadline for a kernel of the caller's own, once its collectives have finished", async () => {
+    const script = async () => {
+      using group = await DeviceGroup.open([0, 0], { timeout: 300 });
+      using comm = await init({ transport: "nccl", timeout: 300 });
+      const xs = [...group.devices, comm.gpu].map((device) => device.alloc("int32", 4));
+      const fills = xs.map(({ device }) => slowFill(device));
+      group.allReduce(xs.slice(0, 2));
+      comm.allReduce(xs[2]);
+      for (const x of xs) x.read();
+      for (const i of [0, 2]) {
+        fills[i](xs[i], 5, 1500);
+        assert.equal(xs[i].read()[0], 5);
+      }
+    };
+    await passJob(1, script, { env: gpus(1) });
   });
 
   test("never uses a mapping of memory that was freed, and gives that memory back", async () => {

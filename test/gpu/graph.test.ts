@@ -1,7 +1,7 @@
 import { setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { Device, DeviceGroup, init } from "bunccl";
-import { adder } from "../support/gpu";
+import { adder, slowFill } from "../support/gpu";
 import { has, onGpus } from "../support/needs";
 import { passAlone, passJob } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
@@ -95,12 +95,23 @@ onGpus("a graph", (gpus, isReal) => {
           refused = assertRejects(comm.async.allReduce(x), "usage", /An asynchronous call cannot/);
         });
         await refused;
-        const other = gpu.capture(() => comm.allReduce(plain));
-        assertFails(
-          () => (rank === 0 ? graph : other).launch(),
-          "mismatch",
-          /rank 0 called launch\(\) of the graph that captured call 1;/,
-        );
+
+        // Collectives on different streams keep their order, whichever stream is ready first.
+        const [sides, fill] = [[gpu.createStream(), gpu.createStream()], slowFill(gpu)];
+        const pair = [x, half];
+        const branching = gpu.capture(() => {
+          for (const [i, array] of pair.entries()) fill(array, 10 * i + rank, i === rank ? 20 : 0, sides[i]);
+          for (const [i, array] of pair.entries()) comm.allReduce(array, { stream: sides[i] });
+        });
+        for (let i = 0; i < 4; i++) {
+          branching.launch();
+          assert.deepEqual([...new Set(x.read()), ...new Set(half.read())], [1, 21]);
+        }
+
+        // The same calls, cut into graphs differently.
+        const calls = (count) => gpu.capture(() => Array.from({ length: count }, () => comm.allReduce(plain)));
+        const [first] = rank === 0 ? [calls(2)] : [calls(1), calls(1)];
+        assertFails(() => first.launch(), "mismatch", /rank 0 called launch\(\) of the graph that captured 2 calls/);
       };
       await passJob(2, script, { data: { transport }, env: gpus(count) });
     },
@@ -152,6 +163,10 @@ onGpus("a graph", (gpus, isReal) => {
           );
       }
       if (size > 1) assertFails(() => devices[0].capture(() => group.allReduce(xs)), "usage", /Only some members/);
+      assertFails(() => group.capture(() => group.barrier()), "usage", /cannot be part of a graph/);
+      assertFails(() => group.capture(() => group.group(() => {})), "usage", /cannot be part of a graph/);
+      if (members.join() === "0,1")
+        assertFails(() => group.capture(() => ys[0].copyFrom(xs[1])), "usage", /another member's array/);
       xs.at(-1).close();
       assertFails(() => graph.launch(), "usage", /closed/);
       group.synchronize();

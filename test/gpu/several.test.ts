@@ -2,6 +2,7 @@
 import { expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { Device, DeviceGroup, init } from "bunccl";
+import { group, NcclCommunicator } from "bunccl/nccl";
 import { doubleEnvironment } from "../support/double";
 import { adder, slowFill } from "../support/gpu";
 import { needs, onGpus } from "../support/needs";
@@ -63,6 +64,24 @@ needs("double", "several GPUs in one process", () => {
       );
     };
     await passAlone(script, onDouble({}, { members, transport, settings: BRIEF }));
+  });
+
+  test("keep an array that is closed inside an NCCL group until the group's work has finished", async () => {
+    const script = async () => {
+      const comms = await NcclCommunicator.openAll([new Device(0), new Device(1)]);
+      const outs = comms.map(({ device }) => device.alloc("int32", 1));
+      group(() => {
+        for (const [rank, comm] of comms.entries()) {
+          using x = comm.device.alloc("int32", 1).write(Int32Array.of(rank + 1));
+          comm.allReduce(x, { out: outs[rank] });
+        }
+      });
+      assert.deepEqual(
+        outs.map((out) => out.read()[0]),
+        [3, 3],
+      );
+    };
+    await passAlone(script, onDouble());
   });
 
   test("order copies and events across GPUs, and reach a peer's memory only once access is on", async () => {
@@ -189,6 +208,7 @@ needs("double", "a rank's GPU", () => {
       "ipc",
     ],
     ["GPUs without peer access", "ipc", { DOUBLE_NO_PEERS: "1-2" }, "rank 1's GPU lacks to rank 2's", [1, 2], "nccl"],
+    ["an NCCL that is too old", "nccl", { DOUBLE_NCCL: "21605" }, "NCCL 2.16.5 is too old", [], "ipc"],
     ["both", "ipc", { DOUBLE_NO_PEERS: "1-2", ODD_NCCL: "22803" }, "needs peer access", [1, 2], "staged"],
   ])(
     "with %s, asking for %s names the ranks, and auto finds a way",

@@ -29,13 +29,13 @@ export class GpuTransfers implements Disposable {
     this.#gpu = gpu;
     this.#link = link;
     this.stream = gpu.device.createStream();
-    gpu.watch(this.stream);
   }
 
   /** Enqueues one transfer on `stream`. One of a host array has finished when this does. */
   *move(route: Route, { input, inputAddress: address }: RankBuffers): Steps {
     const { stream } = this;
     const link = this.#link;
+    this.#gpu.watch(stream);
     const { bytes, marks } = link.call;
     const through = (
       where: "pinned" | "gpu",
