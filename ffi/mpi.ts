@@ -21,7 +21,7 @@ const LAUNCHERS = /^(prte|prterun|prted|orterun|orted|hydra_pmi_proxy)$/;
 /** The family of MPI that can talk to whatever started this process, if any can. */
 export function launchedFor(): "openmpi" | "mpich" | undefined {
   if (process.env.OMPI_COMM_WORLD_SIZE) return "openmpi";
-  if (process.env.PMI_SIZE) return "mpich";
+  if (process.env.PMI_SIZE || process.env.PMI_PORT) return "mpich";
   return process.env.PMIX_RANK ? "openmpi" : undefined;
 }
 

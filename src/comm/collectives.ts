@@ -1,7 +1,7 @@
 import { completeCounts, ownCounts } from "../core/bind";
 import { CAPTURED, type Call, COLLECTIVE, REPLAY_CALLS, UNEVEN } from "../core/call";
 import { BuncclError, usageError } from "../core/error";
-import { complete, type Operation, Procedure, progress, type Steps } from "../core/operation";
+import { complete, type Operation, Procedure, type Steps } from "../core/operation";
 import type { DeviceArray } from "../cuda/array";
 import type { Graph } from "../cuda/graph";
 import { sweep } from "../cuda/ipc/sweep";
@@ -38,7 +38,7 @@ export class Meetings extends Track<Request> {
   }
 
   protected get position(): number {
-    return this.control.board.pendingStep + progress.count;
+    return this.control.board.pendingStep;
   }
 
   protected get stall(): Stall {

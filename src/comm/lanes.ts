@@ -1,5 +1,5 @@
 import { BuncclError, type ErrorCode, usageError } from "../core/error";
-import { type Operation, Procedure, progress, type Steps } from "../core/operation";
+import { type Operation, Procedure, type Steps } from "../core/operation";
 import type { DeviceArray } from "../cuda/array";
 import { sweep } from "../cuda/ipc/sweep";
 import type { Stream } from "../cuda/stream";
@@ -48,7 +48,7 @@ export class Lane extends Track<Request> {
   }
 
   protected get position(): number {
-    return this.link.position + progress.count;
+    return this.link.position;
   }
 
   protected get stall(): Link {

@@ -22,6 +22,8 @@ export class Request extends Task {
   /** For a transfer, the rank at the other end. */
   peer = 0;
   sends = false;
+  #inputBytes = 0;
+  #outputBytes = 0;
 
   constructor(size: number) {
     super();
@@ -41,12 +43,16 @@ export class Request extends Task {
     this.buffers.input = this.buffers.output = undefined;
   }
 
-  /** Other code has run since the addresses were taken, and may have transferred or shrunk an ArrayBuffer. */
+  /** Notes the buffers' sizes, if the caller's own code will run before the request has finished. */
+  measureBuffers(): void {
+    this.#inputBytes = this.buffers.input?.byteLength ?? 0;
+    this.#outputBytes = this.buffers.output?.byteLength ?? 0;
+  }
+
   checkBuffers(): void {
-    const { input, output, inputAddress, outputAddress } = this.buffers;
-    if ((inputAddress !== 0 && input?.length === 0) || (outputAddress !== 0 && output?.length === 0)) {
-      throw usageError("An array's buffer was detached while a call was using it. Await the call first.");
-    }
+    const { input, output } = this.buffers;
+    if ((input?.byteLength ?? 0) >= this.#inputBytes && (output?.byteLength ?? 0) >= this.#outputBytes) return;
+    throw usageError("An array's buffer was detached or shrunk while a call was using it. Await the call first.");
   }
 }
 
@@ -58,6 +64,7 @@ const checkOptions = optionChecker(...TRANSFER_OPTIONS);
 /** Fills in requests from a caller's arguments. It throws before anything is sent. */
 export class Binder {
   readonly #rank: number;
+  readonly #outlasting: boolean;
   readonly #host: HostArrays;
   readonly #openDevice: () => Device;
   #gpu: GpuArrays | undefined;
@@ -65,12 +72,14 @@ export class Binder {
   /** With `outlasting`, the caller's own code may run before a request has finished. */
   constructor(rank: number, outlasting: boolean, openDevice: () => Device) {
     this.#rank = rank;
+    this.#outlasting = outlasting;
     this.#host = new HostArrays(outlasting);
     this.#openDevice = openDevice;
   }
 
   whole(request: Request, collective: number, x: AnyBuffer, options: Options | undefined): Request {
-    if (options !== undefined || !ArrayBuffer.isView(x)) return this.#wholeInGeneral(request, collective, x, options);
+    if (options !== undefined || this.#outlasting || !ArrayBuffer.isView(x))
+      return this.#wholeInGeneral(request, collective, x, options);
     // The commonest call is kept short enough for the JIT to inline it whole.
     const { call, buffers } = request;
     call.set(collective, elementTypeOf(x), x.length, 0, 0);
@@ -122,6 +131,7 @@ export class Binder {
   }
 
   #place(request: Request, buffer: unknown, options: CallOptions | undefined): Request {
+    if (this.#outlasting) request.measureBuffers();
     if (!ArrayBuffer.isView(buffer)) this.#placeOnGpu(request, options?.stream);
     else if (options?.stream !== undefined)
       throw usageError("stream is for GPU buffers, and this call has host arrays.");

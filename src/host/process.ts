@@ -1,3 +1,5 @@
+import { readFileSync } from "node:fs";
+
 /** Whether one of this user's processes has that number. */
 export function isAlive(pid: number): boolean {
   try {
@@ -5,4 +7,10 @@ export function isAlive(pid: number): boolean {
   } catch {
     return false;
   }
+}
+
+/** Whether this process's group is the one that its terminal sends Ctrl-C to. */
+export function isInForeground(): boolean {
+  const [, , group, , , foreground] = readFileSync("/proc/self/stat", "utf8").replace(/.*\) /s, "").split(" ");
+  return group === foreground;
 }

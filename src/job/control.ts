@@ -29,7 +29,7 @@ export function encodeValue(value: unknown): Uint8Array {
   }
   if (bytes.length <= MAX_VALUE_BYTES) return bytes;
   throw usageError(
-    `The value takes ${formatBytes(bytes.length)}, and the limit is ${formatBytes(MAX_VALUE_BYTES)}. Send large data as arrays.`,
+    `The value takes ${formatBytes(bytes.length)}, and the limit is ${formatBytes(MAX_VALUE_BYTES)}. Send large data as arrays. A view takes its whole buffer along, unless it is copied with slice().`,
   );
 }
 
@@ -155,6 +155,9 @@ export class Control implements Stall {
     } catch (error) {
       throw this.watch.fail(error);
     }
+    const { commons } = this.board;
+    const published = !this.watch.failure && commons.hasFailed ? commons.firstFailure() : undefined;
+    if (published?.code === "mismatch" && published.ranks.includes(this.members.rank)) throw published;
   }
 
   /** Sends this machine's parcel to the others, and returns theirs. */

@@ -5,6 +5,7 @@ import { textOf } from "../../ffi/struct";
 import { atExit } from "../core/exit";
 import { MpiCommunicator } from "../mpi/communicator";
 import { MpiHandle } from "../mpi/handle";
+import { lightFuse } from "./fuse";
 import type { Courier } from "./mail";
 import { MpiCourier } from "./mpi-courier";
 import type { Placement } from "./placement";
@@ -33,10 +34,15 @@ function meetsThroughMpi({ launcher, isLocal }: Placement): boolean {
 /** Waits for every rank. Each offers `fd` as the memory for its machine. */
 export async function introduce(placement: Placement, fd: number, timeout: number): Promise<Introductions> {
   const card = { host: hostname(), pid: process.pid, fd, ranks: 1 };
-  return meetsThroughMpi(placement) ? throughMpi(card) : await atRendezvous(placement, card, timeout);
+  return meetsThroughMpi(placement) ? throughMpi(card, timeout) : await atRendezvous(placement, card, timeout);
 }
 
-function throughMpi(card: Card): Introductions {
+function throughMpi(card: Card, timeout: number): Introductions {
+  using _fuse = lightFuse(
+    timeout,
+    `bunccl: ending the job, because MPI has waited ${timeout} ms for a rank to call init(). Look at the other ranks' output. ` +
+      "If that much delay is normal, raise the timeout option or BUNCCL_TIMEOUT.",
+  );
   const handle = MpiHandle.world().duplicate();
   const all = Buffer.alloc(handle.size * CARD_BYTES);
   const slot = (rank: number): Buffer => all.subarray(rank * CARD_BYTES, (rank + 1) * CARD_BYTES);
@@ -50,10 +56,8 @@ async function atRendezvous(placement: Placement, card: Card, timeout: number): 
   const { rank, size, hosts } = placement;
   let rendezvous = placement.rendezvous!;
   const secret = jobSecret();
-  // A machine's own name often stands for a loopback address there, so the hub does not listen by name.
-  const address = rendezvous.host === "127.0.0.1" ? rendezvous.host : undefined;
-  const hub = hosts ? await startHubThread({ ...rendezvous, address, secret }) : undefined;
-  if (hub) rendezvous = { ...rendezvous, host: "127.0.0.1", ports: [hub.port] };
+  const hub = hosts ? await startHubThread(rendezvous, secret) : undefined;
+  rendezvous = hub?.rendezvous ?? rendezvous;
 
   const member = await Member.join(rendezvous, secret, { room: "rank", rank, size, card }, timeout);
   const spansMachines = member.cards.some(({ host }) => host !== card.host);

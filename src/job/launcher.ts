@@ -1,13 +1,16 @@
 import { constants } from "node:os";
 import { join } from "node:path";
+import { isInForeground } from "../host/process";
 import { SharedFile } from "../host/shared-file";
 import { jobMemoryBytes, mapJobMemory } from "./job-memory";
 import type { Nodes } from "./nodes";
 import { Relay } from "./relay";
 import { describeExit, type Exit, type Failure, type Roster } from "./roster";
 
-/** After a failure or a signal, ranks get this long to report and leave before SIGTERM, and again before SIGKILL. */
+/** After a failure, ranks get this long to report and leave before SIGTERM, and again before SIGKILL. */
 const GRACE_MS = 2000;
+/** After a signal from outside, they may have work to save. */
+const SIGNAL_GRACE_MS = 60_000;
 
 const ENDING_SIGNALS = ["SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"] as const;
 const OTHER_SIGNALS = ["SIGUSR1", "SIGUSR2"] as const;
@@ -74,11 +77,16 @@ class RunningJob {
     for (const child of this.#alive) child.kill(signal);
   }
 
-  /** Passes on a signal that should end the job, and makes sure that it does. */
+  /** Passes on a signal that should end the job, and makes sure that it does. A second Ctrl-C ends it at once. */
   stop(signal: NodeJS.Signals): void {
+    const isRepeat = signal === "SIGINT" && this.#stoppedBy === signal;
     this.#stoppedBy ??= signal;
-    this.signal(signal);
-    this.#windDown();
+    // The terminal has sent these two to the ranks as well, and a second would cut their handlers short.
+    const isFromTerminal = (signal === "SIGINT" || signal === "SIGQUIT") && isInForeground();
+    if (isRepeat) this.#kill("SIGKILL");
+    else if (!isFromTerminal) this.signal(signal);
+    if (signal === "SIGPIPE") this.#windDown();
+    else if (this.#timers.length === 0) this.#timers.push(setTimeout(() => this.#kill("SIGKILL"), SIGNAL_GRACE_MS));
   }
 
   end(): void {
@@ -120,11 +128,15 @@ class RunningJob {
 
   #windDown(): void {
     if (this.#timers.length > 0) return;
-    const kill = (signal: NodeJS.Signals): void => {
-      this.#isKilling ||= this.#alive.size > 0;
-      this.signal(signal);
-    };
-    this.#timers.push(setTimeout(kill, GRACE_MS, "SIGTERM"), setTimeout(kill, 2 * GRACE_MS, "SIGKILL"));
+    this.#timers.push(
+      setTimeout(() => this.#kill("SIGTERM"), GRACE_MS),
+      setTimeout(() => this.#kill("SIGKILL"), 2 * GRACE_MS),
+    );
+  }
+
+  #kill(signal: NodeJS.Signals): void {
+    this.#isKilling ||= this.#alive.size > 0;
+    this.signal(signal);
   }
 
   /** A survivor can exit before the rank that it lost has been torn down, so the order of exits is not enough. */

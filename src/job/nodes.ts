@@ -5,7 +5,6 @@ import { usageError } from "../core/error";
 import { resolveTimeout } from "../core/settings";
 import { type Rendezvous, showAddress } from "./rendezvous/address";
 import { type HubThread, startHubThread } from "./rendezvous/hub-thread";
-import { isLoopback } from "./rendezvous/interfaces";
 import { Member } from "./rendezvous/member";
 import { jobSecret } from "./rendezvous/secret";
 import type { Failure } from "./roster";
@@ -36,10 +35,8 @@ export class Nodes implements Disposable {
   /** Waits for every machine's launcher. Each may start a different number of ranks. */
   static async join(rendezvous: Rendezvous, node: number, nodes: number, ranks: number): Promise<Nodes> {
     const secret = jobSecret();
-    // A machine's own name often stands for a loopback address there, so the hub does not listen by name.
-    const address = isLoopback(rendezvous.host) ? rendezvous.host : undefined;
-    const hub = node === 0 ? await startHubThread({ ...rendezvous, address, secret }) : undefined;
-    const reachable = node === 0 ? { ...rendezvous, host: address ?? "127.0.0.1" } : rendezvous;
+    const hub = node === 0 ? await startHubThread(rendezvous, secret) : undefined;
+    const reachable = hub?.rendezvous ?? rendezvous;
     const card = { host: hostname(), pid: process.pid, fd: 0, ranks };
     const member = await Member.join(
       reachable,

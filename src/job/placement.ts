@@ -1,5 +1,6 @@
 // This process's place in its job, as its launcher told it.
 import * as z from "zod/mini";
+import { launchedFor } from "../../ffi/mpi";
 import { MAX_JOB_RANKS } from "../core/call";
 import { usageError } from "../core/error";
 import { numberFromEnvironment, parse, wholeNumber } from "../core/settings";
@@ -8,6 +9,7 @@ import { MAX_RANKS } from "./roster";
 
 export interface Placement {
   readonly launcher: "bunccl run" | "torchrun" | "mpirun" | "srun" | undefined;
+  /** Under mpirun, these two are MPI's to settle. */
   readonly rank: number;
   readonly size: number;
   /** The `bunccl run` above this process: where it holds its memory open, and which ranks it started. */
@@ -27,14 +29,26 @@ const SPECIAL_STEPS = 0xfffffff0;
 export function readPlacement(): Placement {
   const env = process.env;
   if (env.BUNCCL_JOB) return underBuncclRun();
-  if (env.WORLD_SIZE && env.RANK) return underTorchrun();
+  if (env.TORCHELASTIC_RUN_ID && env.RANK) return underTorchrun();
+  const outer = underOthers();
+  // Platforms also set these two for a whole machine, so they count only if they tell of more ranks.
+  const isInner = env.RANK && env.WORLD_SIZE && (!outer.launcher || Number(env.WORLD_SIZE) > outer.size);
+  return isInner ? underTorchrun() : outer;
+}
+
+function underOthers(): Placement {
+  const env = process.env;
   if (env.OMPI_COMM_WORLD_SIZE) return underMpirun("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
   const step = Number(env.SLURM_STEP_ID ?? env.SLURM_STEPID ?? (env.SLURM_STEP_NUM_TASKS && 0));
   const isSlurmTask =
     Boolean(env.SLURM_PROCID) && ((step >= 0 && step < SPECIAL_STEPS) || Number(env.SLURM_PROCID) > 0);
   // srun can set PMI_SIZE too, and MPICH's launcher starts its helpers with srun.
   if (env.PMI_SIZE && (env.MPI_LOCALRANKID || !isSlurmTask)) return underMpirun("PMI_RANK", "PMI_SIZE");
-  return isSlurmTask ? underSrun() : { launcher: undefined, rank: 0, size: 1 };
+  if (isSlurmTask && !env.PMI_PORT) return underSrun();
+  // Some launchers leave the size for MPI to tell.
+  return launchedFor()
+    ? { launcher: "mpirun", rank: 0, size: MAX_JOB_RANKS }
+    : { launcher: undefined, rank: 0, size: 1 };
 }
 
 function numberIn(name: string, min: number, max: number, otherwise?: number): number {

@@ -40,6 +40,8 @@ export abstract class Track<T extends Task> {
   readonly #queue: T[] = [];
   #operation: Operation | undefined;
   #lastPosition = Number.NaN;
+  /** The part of `progress` that this track's operations made. Another's must not put off its deadline. */
+  #ownProgress = 0;
   #stalledSince = 0;
   #inspectedAt = 0;
 
@@ -50,7 +52,7 @@ export abstract class Track<T extends Task> {
 
   protected abstract start(task: T): Operation;
 
-  /** A number that changes whenever the current operation has moved. */
+  /** A number that changes whenever the current operation has moved in shared memory. */
   protected abstract get position(): number;
 
   protected abstract get stall(): Stall;
@@ -102,7 +104,7 @@ export abstract class Track<T extends Task> {
         task.checkBuffers();
         if (!this.#operation) this.watch.check();
         this.#operation ??= this.start(task);
-        if (!this.#operation.advance()) return looks ? this.#inspect() : 0;
+        if (!this.#advance(this.#operation)) return looks ? this.#inspect() : 0;
         this.#end(undefined);
       }
     } catch (error) {
@@ -119,13 +121,20 @@ export abstract class Track<T extends Task> {
     do {
       const tired = this.#inspect() > AWAKE_MS;
       if (!this.#commons.rest(tired)) rest(tired);
-    } while (!operation.advance());
+    } while (!this.#advance(operation));
+  }
+
+  #advance(operation: Operation): boolean {
+    const before = progress.count;
+    const isDone = operation.advance();
+    this.#ownProgress += progress.count - before;
+    return isDone;
   }
 
   /** Returns the milliseconds for which the operation has not moved, and throws if it never will. */
   #inspect(): number {
     const now = performance.now();
-    const { position } = this;
+    const position = this.position + this.#ownProgress;
     if (position !== this.#lastPosition) {
       this.#lastPosition = position;
       this.#stalledSince = this.#inspectedAt = now;

@@ -42,6 +42,9 @@ const SIZES = {
   SLURM_STEP_NUM_TASKS: "srun",
 };
 
+/** Those in which launchers that give no size give the rank. */
+const RANKS = ["PMIX_RANK", "PMI_ID"];
+
 const QUIET_MS = 50;
 
 let started: MpiConstants | undefined;
@@ -69,11 +72,15 @@ export function startMpi(): MpiConstants {
 /** N separate jobs of one rank would look like success, with every sum wrong. */
 function checkSize(size: number): void {
   const [name, launcher] = Object.entries(SIZES).find(([variable]) => process.env[variable]) ?? [];
-  if (!name || Number(process.env[name]) === size) return;
+  const beyond = RANKS.find((variable) => Number(process.env[variable]) >= size);
+  if (name ? Number(process.env[name]) === size : !beyond) return;
+  const claim = name
+    ? `${launcher} started ${process.env[name]} ranks (${name})`
+    : `${beyond} is ${process.env[beyond!]}`;
   const { path, version } = mpiLibrary();
   throw new BuncclError(
     "unavailable",
-    `${launcher} started ${process.env[name]} ranks (${name}), but ${path} (${version}) sees ${size}. ` +
+    `${claim}, but ${path} (${version}) sees ${size}. ` +
       "The launcher and the library must come from one MPI: use its own mpirun, or set MPI_HOME or BUNCCL_LIBMPI.",
   );
 }

@@ -97,6 +97,37 @@ test.each(["SIGINT", "SIGTERM", "SIGHUP", "SIGUSR2"])("%s reaches every rank", a
   expect([await job.stderr.text(), await job.exited]).toEqual([`got ${signal}\n`.repeat(2), 0]);
 });
 
+async function savesOnce({ signal }) {
+  process.once(signal, async () => {
+    await Bun.sleep(signal === "SIGTERM" ? 4500 : 300);
+    console.error("saved");
+    process.exit(0);
+  });
+  console.log(process.pid);
+  await Bun.sleep(60_000);
+}
+
+test("after a signal from outside, ranks have time to save, and are not signalled again", async () => {
+  const job = startJob(2, savesOnce, { data: { signal: "SIGTERM" } });
+  await readyPids(job, 2);
+  job.kill("SIGTERM");
+  expect([await job.stderr.text(), await job.exited]).toEqual(["saved\nsaved\n", 0]);
+});
+
+test("Ctrl-C in a terminal reaches each rank once", async () => {
+  let [output, isSent] = ["", false];
+  const data = (terminal, bytes) => {
+    output += Buffer.from(bytes);
+    if (isSent || output.split("\n").length <= 3) return;
+    isSent = true;
+    terminal.write("\x03");
+  };
+  const cmd = [...CLI, "run", "-n", "3", scriptOf(savesOnce, { signal: "SIGINT" })];
+  const job = Bun.spawn({ cmd, terminal: { data }, timeout: 100_000, killSignal: "SIGKILL" });
+  expect(await job.exited).toBe(0);
+  job.terminal.close();
+});
+
 test.each([
   ["SIGTERM", 143],
   ["SIGKILL", 137],

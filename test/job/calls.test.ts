@@ -57,10 +57,10 @@ test("a long asynchronous call gives the event loop turns, even if it never has 
   });
 });
 
-test("a small array may move while a call is pending, and one that is detached fails the call", async () => {
+test("a small array may move while a call is pending, and one that shrinks fails the call", async () => {
   await passJob(2, async ({ rank }) => {
     using comm = await init();
-    const [small, large] = [new Int8Array(5), new Int32Array(1e6)];
+    const [small, large] = [new Int8Array(5), new Int32Array(new ArrayBuffer(4e6, { maxByteLength: 4e6 }))];
     if (rank === 1) {
       comm.barrier();
       comm.send(inputOf("int8", 5, 1), 0);
@@ -73,7 +73,7 @@ test("a small array may move while a call is pending, and one that is detached f
     assertSameBits(small, inputOf("int8", 5, 1));
 
     const doomed = comm.async.recv(large, 1);
-    large.buffer.transfer(0);
+    large.buffer.resize(4096);
     await assertRejects(doomed, "usage", /detached/);
   });
 });
@@ -111,6 +111,17 @@ test("uneven blocks on which a pair disagrees are a mismatch on every rank", asy
 });
 
 describe("closing", () => {
+  test("tells a sender that ran ahead of a mismatch", async () => {
+    await passJob(2, async ({ rank }) => {
+      using other = await init();
+      const comm = await init();
+      if (rank === 0) comm.send(new Int8Array(4), 1);
+      else assertFails(() => comm.recv(new Int8Array(5), 0), "mismatch", /sent 4/);
+      other.barrier();
+      if (rank === 0) assertFails(() => comm.close(), "mismatch", /sent 4/);
+    });
+  });
+
   test("rejects what is pending, and a standing recv harms nobody else", async () => {
     await passJob(3, async ({ rank }) => {
       const comm = await init();

@@ -11,9 +11,9 @@ import {
   guardedView,
   inputOf,
   inputsOf,
-  randomSource,
   reduced,
 } from "../support/reference";
+import { sameBits } from "../support/scenarios";
 import { FULL, sweepScript } from "../support/sweep";
 
 setDefaultTimeout(120_000);
@@ -36,18 +36,7 @@ describe("collectives", () => {
   });
 
   test("a sum has the same bits on every rank and in every run, whoever comes first", async () => {
-    await passJob(4, async ({ rank }) => {
-      using comm = await init();
-      const random = randomSource(rank);
-      for (let run = 0; run < 100; run++) {
-        const x = new Float32Array(run % 2 ? 4 : 40_000).fill([1e8, 1, -1e8, 1][rank]);
-        const block = new Float32Array(x.length / 4);
-        if (random() < 0.3) Bun.sleepSync(1);
-        comm.reduceScatter(x, block);
-        comm.allReduce(x);
-        assert([...x, ...block].every((sum) => sum === 1));
-      }
-    });
+    await passJob(4, sameBits);
   });
 
   test("messages that bypass the caches, at odd offsets", async () => {

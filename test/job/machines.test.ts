@@ -7,7 +7,7 @@ import { needs, onGpus } from "../support/needs";
 import { LAUNCHERS, mpirun, onMachines, runOnMachines } from "../support/network";
 import { expectSuccess, scriptOf, sortedLines } from "../support/processes";
 import { assertFails, assertRejects } from "../support/reference";
-import { asynchrony, control, transfers } from "../support/scenarios";
+import { asynchrony, control, sameBits, transfers } from "../support/scenarios";
 import { sweepScript } from "../support/sweep";
 
 setDefaultTimeout(120_000);
@@ -162,6 +162,7 @@ needs("netns", "a job on several machines", () => {
 
       test("makes transfers", () => pass(mpirun(mpi), layout, transfers, { data: { memory: "host", long: 2e6 } }));
       test("makes asynchronous calls", () => pass(mpirun(mpi), layout, asynchrony, { data: { memory: "host" } }));
+      test("gives the same bits in every run", () => pass(mpirun(mpi), layout, sameBits));
       test("has values and split", () => pass(mpirun(mpi), layout, control));
 
       test.if(mpi.abi === "openmpi")(

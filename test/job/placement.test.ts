@@ -27,6 +27,14 @@ test.each([
   ["srun with PMI", `${STEP} PMI_RANK=1 PMI_SIZE=2`, "srun", 1, 2],
   ["MPICH under Slurm", `${STEP} PMI_RANK=6 PMI_SIZE=8 MPI_LOCALRANKID=2`, "mpirun", 6, 8],
   ["Open MPI under Slurm", `${STEP} OMPI_COMM_WORLD_RANK=6 OMPI_COMM_WORLD_SIZE=8`, "mpirun", 6, 8],
+  [
+    "mpirun where a platform has set RANK",
+    "RANK=0 WORLD_SIZE=1 OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2",
+    "mpirun",
+    1,
+    2,
+  ],
+  ["srun where a platform has set RANK", `RANK=0 WORLD_SIZE=2 ${STEP}`, "srun", 1, 2],
   ["torchrun under srun", `${STEP} ${TORCHRUN}`, "torchrun", 5, 8],
   [
     "bunccl run under srun",

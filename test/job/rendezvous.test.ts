@@ -217,6 +217,16 @@ describe("ranks that torchrun or srun started on one machine", () => {
     ]);
   });
 
+  test("listen only on loopback when the address is localhost", async () => {
+    const script = async ({ root }) => {
+      const { startHubThread } = await import(`${root}/src/job/rendezvous/hub-thread.ts`);
+      const { rendezvous } = await startHubThread({ host: "localhost", ports: [0], job: "job" }, "secret");
+      const port = rendezvous.ports[0].toString(16).toUpperCase().padStart(4, "0");
+      console.log((await Bun.file("/proc/net/tcp").text()).includes(` 0100007F:${port} `));
+    };
+    expect(await passAlone(script, { data: { root: ROOT } })).toBe("true\n");
+  });
+
   test("move on from a port that is taken", async () => {
     const BUNCCL_JOB_ID = crypto.randomUUID();
     using _holder = Bun.listen({ hostname: "127.0.0.1", port: portsFor(BUNCCL_JOB_ID)[0], socket: { data() {} } });

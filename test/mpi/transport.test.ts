@@ -5,8 +5,8 @@ import { init } from "bunccl";
 import { MPIS } from "../support/mpi";
 import { needs } from "../support/needs";
 import { passAlone, passMpi, runMpi, sortedLines } from "../support/processes";
-import { assertFails, assertSameBits } from "../support/reference";
-import { asynchrony, control, transfers } from "../support/scenarios";
+import { assertFails, assertRejects, assertSameBits } from "../support/reference";
+import { asynchrony, control, sameBits, transfers } from "../support/scenarios";
 import { BRIEF, FULL, sweepScript } from "../support/sweep";
 
 setDefaultTimeout(120_000);
@@ -40,6 +40,41 @@ needs("mpi", "a Communicator", () => {
     test("passes NaN on in min and max, wraps narrow integers, and orders unsigned ones", async () => {
       const settings = { names: ["allReduce", "reduce"], ops: ["min", "max", "avg"], lengths: [1000] };
       await passMpi(mpi, 2, sweepScript, { data: { transport: "mpi", memories: ["host"], settings } });
+    });
+
+    test("gives every rank the same bits in every run, whoever comes first", () =>
+      passMpi(mpi, mpi.ranks, sameBits, overMpi));
+
+    test("ends the job at the deadline if a rank leaves before init", async () => {
+      const { status, stdout, stderr } = await runMpi(
+        mpi,
+        2,
+        async ({ rank }) => rank === 0 && (await init({ timeout: 1000 })),
+      );
+      // Some launchers notice first.
+      expect(stdout + stderr).toMatch(/MPI has waited 1000 ms for a rank to call init|without calling .?init/i);
+      expect(status).not.toBe(0);
+    });
+
+    test.if(mpi.abi !== "openmpi")("is one job also when the launcher gives no size", async () => {
+      const onPort = { ...mpi, command: (size) => [...mpi.command(size), "-pmi-port"] };
+      expect(await passMpi(onPort, 2, async () => console.log((await init()).size))).toBe("2\n2\n");
+    });
+
+    test("keeps a wait's deadline while other calls go on", async () => {
+      await passMpi(mpi, 2, async ({ rank }) => {
+        using busy = await init({ transport: "mpi" });
+        using hasty = await init({ transport: "mpi", timeout: 1000 });
+        const [isWaiting, nothing] = [Int32Array.of(1 - rank), new Int8Array(1)];
+        const standing =
+          rank === 0 && assertRejects(hasty.async.recv(nothing, 1), "timeout", /rank 1/).then(() => isWaiting.fill(0));
+        for (let anyWaits = 1; anyWaits; await Bun.sleep(20)) {
+          const flag = isWaiting.slice();
+          busy.allReduce(flag);
+          [anyWaits] = flag;
+        }
+        await standing;
+      });
     });
 
     test("moves over 2^31 bytes", async () => {

@@ -1,7 +1,13 @@
 import { afterAll } from "bun:test";
-import { mkdtempSync, rmSync } from "node:fs";
+import { existsSync, mkdtempSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
+
+// Unlike `bun run`, `bun test` installs nothing on a fresh clone.
+const root = join(import.meta.dir, "../..");
+if (!existsSync(join(root, "node_modules"))) {
+  Bun.spawnSync([process.execPath, "install", "--frozen-lockfile"], { cwd: root, stdio: ["ignore", 2, 2] });
+}
 
 // Everything that the tests write goes under one folder.
 const folder = mkdtempSync(join(tmpdir(), "bunccl-test-"));

@@ -1,7 +1,7 @@
 // Scripts that hold for every transport and launcher. `memory` is "host" or "gpu".
 import assert from "node:assert/strict";
 import { init } from "../../src/index";
-import { assertFails, assertRejects, assertSameBits, inputOf, inputsOf, reduced } from "./reference";
+import { assertFails, assertRejects, assertSameBits, inputOf, inputsOf, randomSource, reduced } from "./reference";
 
 /** Arrays in either kind of memory, and how to read them back. */
 export function arraysOf(comm, memory) {
@@ -154,4 +154,25 @@ export async function control({ transport }) {
   assert.deepEqual([alone.rank, alone.size, alone.localRank], [0, 1, 0]);
   for (let i = 0; i < 20; i++) parity.split(0).close();
   console.log(`rank ${rank} of ${size}`);
+}
+
+/** Sums whose value depends on the order of addition. */
+export async function sameBits({ transport }) {
+  using comm = await init({ transport });
+  const { rank, size } = comm;
+  const random = randomSource(rank);
+  const seen = new Set();
+  for (let run = 0; run < 100; run++) {
+    const x = Float32Array.from(
+      { length: run % 2 ? size : 10_000 * size },
+      (_, i) => [1e8, 1, -1e8, 1][(rank + i) % 4],
+    );
+    const block = new Float32Array(x.length / size);
+    if (random() < 0.3) Bun.sleepSync(1);
+    comm.reduceScatter(x, block);
+    comm.allReduce(x);
+    assert.equal(new Set(comm.allGatherValues(Bun.hash(x))).size, 1);
+    seen.add(`${x.length} ${Bun.hash(x)} ${Bun.hash(block)}`);
+  }
+  assert.equal(seen.size, 2);
 }
