@@ -95,6 +95,7 @@ export const libmpi = new Library({
 
     MPI_Barrier: fn("int", "MPI_Comm"),
     MPI_Allreduce: fn("int", ...REDUCED, "MPI_Comm"),
+    MPI_Bcast: fn("int", ...RECEIVED, "int", "MPI_Comm"),
     MPI_Recv: fn("int", ...RECEIVED, ...PEER_AND_TAG, "MPI_Comm", "MPI_Status*"),
 
     MPI_Iallreduce: fn("int", ...REDUCED, ...STARTED),
@@ -102,6 +103,7 @@ export const libmpi = new Library({
     MPI_Ibcast: fn("int", ...RECEIVED, "int", ...STARTED),
     MPI_Iallgather: fn("int", ...SENT, ...RECEIVED, ...STARTED),
     MPI_Isend: fn("int", ...SENT, ...PEER_AND_TAG, ...STARTED),
+    MPI_Issend: fn("int", ...SENT, ...PEER_AND_TAG, ...STARTED),
     MPI_Irecv: fn("int", ...RECEIVED, ...PEER_AND_TAG, ...STARTED),
     MPI_Iprobe: fn("int", ...PEER_AND_TAG, "MPI_Comm", "int*", "MPI_Status*"),
     MPI_Test: fn("int", "MPI_Request*", "int*", "MPI_Status*"),

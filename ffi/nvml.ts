@@ -22,6 +22,8 @@ export const libnvml = new Library({
     nvmlDeviceGetCudaComputeCapability: fn("nvmlReturn_t", "nvmlDevice_t", "int*", "int*"),
     nvmlDeviceGetMaxPcieLinkGeneration: fn("nvmlReturn_t", "nvmlDevice_t", "unsigned int*"),
     nvmlDeviceGetMaxPcieLinkWidth: fn("nvmlReturn_t", "nvmlDevice_t", "unsigned int*"),
+    nvmlDeviceGetComputeRunningProcesses_v3: fn("nvmlReturn_t", "nvmlDevice_t", "unsigned int*", "nvmlProcessInfo_t*"),
+    nvmlDeviceGetGraphicsRunningProcesses_v3: fn("nvmlReturn_t", "nvmlDevice_t", "unsigned int*", "nvmlProcessInfo_t*"),
     nvmlDeviceGetFieldValues: fn("nvmlReturn_t", "nvmlDevice_t", "int", "nvmlFieldValue_t*"),
 
     nvmlDeviceGetNvLinkState: fn("nvmlReturn_t", "nvmlDevice_t", UINT, "nvmlEnableState_t*"),
@@ -49,6 +51,13 @@ export const nvmlFieldValue_t = struct("nvmlFieldValue_t", {
   valueType: 4,
   nvmlReturn: 4,
   value: 8,
+});
+
+export const nvmlProcessInfo_t = struct("nvmlProcessInfo_t", {
+  pid: 4,
+  usedGpuMemory: 8,
+  gpuInstanceId: 4,
+  computeInstanceId: 4,
 });
 
 /** Only its last field is read, which is text. */

@@ -17,7 +17,7 @@ const sources = ["src/*/**/*.ts", "ffi/*.ts"].flatMap((pattern) => [...new Bun.G
 
 function importsOf(file) {
   const text = readFileSync(join(ROOT, file), "utf8");
-  return [...text.matchAll(/(?:from |import\(?\s*)"([^"]+)"/g)].map(([, name]) =>
+  return [...text.matchAll(/(?:from |import\(?\s*|require\()"([^"]+)"/g)].map(([, name]) =>
     name.startsWith(".") ? relative(ROOT, join(ROOT, dirname(file), name)) : name,
   );
 }

@@ -1,9 +1,8 @@
-import { Argument, type Command, InvalidArgumentError, Option } from "commander";
+import { Argument, type Command, Option } from "commander";
 import { parseSize } from "../measure/sweep";
 import type { Plan, PlanOptions } from "../plan";
 import { COLLECTIVES, type Collective } from "../plan/schedule/format";
-import { MAX_NODES } from "../topology/topology";
-import { integer, runCommand } from "./support";
+import { gpuList, integer, runCommand } from "./support";
 import { SOURCE_HELP, topologyFrom } from "./topo";
 
 interface PlanFlags extends Omit<PlanOptions, "bytes"> {
@@ -41,18 +40,6 @@ export function addPlan(program: Command): void {
         () => 1,
       ),
     );
-}
-
-function gpuList(text: string): number[] {
-  return text
-    .trim()
-    .split(/\s*,\s*|\s+/)
-    .flatMap((part) => {
-      const [, from, to = from] = /^(?:gpu)?(\d+)(?:-(\d+))?$/i.exec(part) ?? [];
-      const length = Number(to) - Number(from) + 1;
-      if (length >= 1 && length <= MAX_NODES) return Array.from({ length }, (_, i) => Number(from) + i);
-      throw new InvalidArgumentError("It must list GPU numbers, such as 0,1 or 0-3,6.");
-    });
 }
 
 async function plan(

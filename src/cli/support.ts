@@ -1,5 +1,6 @@
 import { InvalidArgumentError } from "commander";
 import { BuncclError } from "../core/error";
+import { MAX_NODES } from "../topology/topology";
 
 /** A parser for a flag that takes a whole number. */
 export function integer(min: number, max: number = Number.MAX_SAFE_INTEGER): (text: string) => number {
@@ -23,4 +24,17 @@ export async function runCommand(
     console.error(`bunccl ${name}: ${error.message}`);
     process.exitCode = statusOf(error);
   }
+}
+
+/** A parser for a flag that takes GPU numbers. */
+export function gpuList(text: string): number[] {
+  return text
+    .trim()
+    .split(/\s*,\s*|\s+/)
+    .flatMap((part) => {
+      const [, from, to = from] = /^(?:gpu)?(\d+)(?:-(\d+))?$/i.exec(part) ?? [];
+      const length = Number(to) - Number(from) + 1;
+      if (length >= 1 && length <= MAX_NODES) return Array.from({ length }, (_, i) => Number(from) + i);
+      throw new InvalidArgumentError("It must list GPU numbers, such as 0,1 or 0-3,6.");
+    });
 }

@@ -10,17 +10,16 @@ import type { Control } from "../job/control";
 import { survivable } from "../job/failure";
 import { Track } from "../job/track";
 import type { Stall } from "../job/watch";
-import { NcclHandle } from "../nccl/handle";
 import { Agreed } from "../transport/agreed";
 import { IpcJobTransport } from "../transport/ipc/job";
 import { MachinesTransport } from "../transport/machines";
 import { MpiTransport } from "../transport/mpi";
 import { forOneRank, NcclTransport } from "../transport/nccl";
-import type { Route } from "../transport/route";
 import { StagedTransport } from "../transport/staged";
 import type { RankBuffers, Transport } from "../transport/transport";
 import type { Connection } from "./connection";
 import { takeTurn } from "./launch-order";
+import { type DirectPath, type GpuPath, type Help, PlannedCalls } from "./planned/member";
 import { Request } from "./request";
 
 /** Collective calls that bring their own operation, in the order made. */
@@ -47,14 +46,16 @@ export class Meetings extends Track<Request> {
 }
 
 /** All of a communicator's collectives, each over the transport that suits its buffers. */
-export class Collectives extends Meetings {
+export class Collectives extends Meetings implements DirectPath {
+  readonly planned: PlannedCalls;
+  readonly #fewestPlanned: number;
   readonly #connection: Connection;
   /** For host arrays, after the ranks have agreed. There is none between machines without MPI. */
   readonly #hostPath: Transport | undefined;
   #forHost: Transport | undefined;
   #forGpu: Transport | undefined;
   /** What GPU buffers take, once it is known. */
-  #route: Route | undefined;
+  #gpuPath: GpuPath | undefined;
   #nccl: Transport | undefined;
   /** Where host arrays go through NCCL. */
   #hostStream!: Stream;
@@ -62,7 +63,7 @@ export class Collectives extends Meetings {
   readonly #streams: Stream[] = [];
   readonly #replays = new WeakMap<Graph, Request>();
 
-  constructor(connection: Connection) {
+  constructor(connection: Connection, help?: Help) {
     const { control, shm, mpi, speakers } = connection;
     super(control);
     this.#connection = connection;
@@ -76,11 +77,13 @@ export class Collectives extends Meetings {
       );
     else if (!control.members.spansMachines) this.#hostPath = shm;
     this.#forHost = this.#hostPath === shm ? shm : this.#hostPath && new Agreed(control, this.#hostPath);
+    this.planned = new PlannedCalls(connection, this, help);
+    this.#fewestPlanned = this.planned.fewestElements;
   }
 
   /** The transports in use for host arrays and for GPU buffers. One that no call has needed yet may be unknown. */
   get transports(): { host: string | undefined; gpu: string | undefined } {
-    return { host: this.#hostPath?.name ?? (this.#forHost && "nccl"), gpu: this.#route };
+    return { host: this.#hostPath?.name ?? (this.#forHost && "nccl"), gpu: this.#gpuPath?.route };
   }
 
   /** Whether a call on host arrays launches kernels. */
@@ -97,9 +100,23 @@ export class Collectives extends Meetings {
     this.control.begin(call);
     if (request.operation !== undefined) return request.operation;
     if (call.traits === 0) return this.control.agree();
+    return (call.count >= this.#fewestPlanned && this.planned.start(request)) || this.startDirect(request);
+  }
+
+  protected override get stall(): Stall {
+    return this.planned.busy ?? this.control;
+  }
+
+  startDirect(request: Request): Operation {
+    const { call } = request;
     return call.marks === 0 && this.#hostPath !== undefined
       ? this.#forHost!.start(call, request.buffers)
       : this.#startOther(request);
+  }
+
+  *openGpuPath(): Steps<GpuPath> {
+    if (!this.#forGpu) yield* this.#openGpuPath(false);
+    return this.#gpuPath!;
   }
 
   #startOther(request: Request): Operation {
@@ -113,10 +130,11 @@ export class Collectives extends Meetings {
     const { call, isOnGpu } = request;
     if (needsCounts(call)) yield* this.#shareCounts(call);
     if (!(isOnGpu ? this.#forGpu : this.#forHost)) yield* this.#openGpuPath(!isOnGpu);
-    if (call.marks & CAPTURED && (this.#route === "mpi" || this.#route === "staged")) {
+    const route = this.#gpuPath?.route;
+    if (call.marks & CAPTURED && (route === "mpi" || route === "staged")) {
       yield* complete(this.control.agree());
       throw survivable(
-        usageError(`The ${this.#route} transport works on the host, so it cannot be part of a graph. Use nccl or ipc.`),
+        usageError(`The ${route} transport works on the host, so it cannot be part of a graph. Use nccl or ipc.`),
       );
     }
     yield* complete(this.#startOn((isOnGpu ? this.#forGpu : this.#forHost)!, request));
@@ -124,7 +142,7 @@ export class Collectives extends Meetings {
 
   #startOn(transport: Transport, { call, buffers, isOnGpu }: Request): Operation {
     if (isOnGpu) {
-      this.#orderOnGpu(buffers);
+      this.orderOnGpu(buffers);
     } else if (this.stagesHostArrays) {
       buffers.stream = this.#hostStream;
       this.#enter(buffers.stream);
@@ -132,7 +150,7 @@ export class Collectives extends Meetings {
     return transport.start(call, buffers);
   }
 
-  #orderOnGpu({ input, output, stream }: RankBuffers): void {
+  orderOnGpu({ input, output, stream }: RankBuffers): void {
     if (stream.capture) this.#addReplayStep(stream.capture);
     this.#enter(stream);
     (input as DeviceArray | undefined)?.order.startOn(stream);
@@ -173,14 +191,13 @@ export class Collectives extends Meetings {
     const connection = this.#connection;
     const { control } = this;
     const { rank } = control.members;
-    const { route, sharesGpus } = connection.routeAmong(
-      yield* control.together(() => connection.gpuFacts(forHostArrays)),
-    );
+    const facts = yield* control.together(() => connection.gpuFacts(forHostArrays));
+    const { route, sharesGpus } = connection.routeAmong(facts);
     const { gpu } = connection;
     const own = (transport: Transport): Transport => this.#owned.adopt(transport, () => transport.close());
     const agreed = (transport: Transport): Transport => new Agreed(control, own(transport));
 
-    if (route === "nccl") this.#nccl ??= own(yield* this.#openNccl());
+    if (route === "nccl") this.#nccl ??= own(forOneRank(new NcclTransport([yield* connection.openNccl()])));
     if (forHostArrays) {
       this.#hostStream = this.#owned.use(gpu.device.createStream());
       this.#forHost = agreed(new StagedTransport(gpu.device, rank, "gpu", this.#nccl!));
@@ -190,13 +207,7 @@ export class Collectives extends Meetings {
     else if (route === "ipc") this.#forGpu = own(yield* IpcJobTransport.open(gpu, sharesGpus));
     else if (route === "mpi") this.#forGpu = agreed(new MpiTransport(connection.mpi!, gpu.device));
     else this.#forGpu = agreed(new StagedTransport(gpu.device, rank, "pinned", this.#hostPath!));
-    this.#route = route;
-  }
-
-  *#openNccl(): Steps<Transport> {
-    const { rank, size } = this.control.members;
-    const [id] = yield* this.control.together(() => (rank === 0 ? NcclHandle.uniqueId() : undefined));
-    return forOneRank(new NcclTransport([this.#connection.gpu.openNccl({ id: id!, rank, size, blocking: true })]));
+    this.#gpuPath = { route, sharesGpus, facts };
   }
 }
 

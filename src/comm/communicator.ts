@@ -6,8 +6,13 @@ import { hostByteLengthOf } from "../core/size";
 import type { Device } from "../cuda/device";
 import { decodeValue, encodeValue } from "../job/control";
 import { AsyncCalls } from "./async";
-import { Connection } from "./connection";
+import type { Connection } from "./connection";
 import { Engine } from "./engine";
+import { checkExplainOptions, type ExplainOptions, type Explanation } from "./planned/chooser";
+import { Helper, refuseOnHelpers } from "./planned/helper";
+import type { Help } from "./planned/member";
+import { openSubset, type SubsetOptions } from "./planned/subset";
+import type { LinkTraffic } from "./planned/traffic";
 import type { Binder, Request } from "./request";
 import type {
   AllGatherOptions,
@@ -34,6 +39,8 @@ export class Communicator implements Disposable {
   readonly size: number;
   /** This rank's position among the communicator's ranks on its machine. */
   readonly localRank: number;
+  /** It tells a subset's members from its helpers. */
+  readonly isMember = true;
   /** The same calls, as promises. The event loop runs while they wait. */
   readonly async: AsyncCalls;
   readonly #engine: Engine;
@@ -43,9 +50,9 @@ export class Communicator implements Disposable {
   readonly #pair: readonly [Request, Request];
 
   /** @internal */
-  constructor(connection: Connection) {
+  constructor(connection: Connection, help?: Help) {
     const { members } = connection.control;
-    const engine = new Engine(connection);
+    const engine = new Engine(connection, help);
     this.rank = members.rank;
     this.size = members.size;
     this.localRank = members.localRankOf(members.rank);
@@ -188,12 +195,47 @@ export class Communicator implements Disposable {
     if (color !== null && !Number.isInteger(color))
       throw usageError(`A colour is an integer or null, but got ${show(color)}.`);
     if (!Number.isInteger(key)) throw usageError(`A key is an integer, but got ${show(key)}.`);
-    const { job, control, mpi, settings } = this.#engine.connection;
-    const connection = this.#engine.meet(
-      this.#requestFor(COLLECTIVE.split),
-      Connection.open(job, control, mpi, settings, { color, key }),
-    );
+    const engine = this.#engine;
+    const connection = engine.meet(this.#requestFor(COLLECTIVE.split), engine.connection.split({ color, key }));
     return connection && new Communicator(connection);
+  }
+
+  /**
+   * A communicator of some ranks, in the order given, whose large collectives also go through `helpers`. Every rank
+   * calls it with the same arguments. Those that are not members get an object to `serve()` with.
+   *
+   * @example
+   * using pair = comm.subset([0, 1], { helpers: [2, 3] });
+   * if (pair.isMember) pair.broadcast(x);
+   * else pair.serve();
+   */
+  subset(members: readonly number[], options?: SubsetOptions): Communicator | Helper {
+    const steps = openSubset(this.#engine.connection, members, options);
+    const { own, ...help } = this.#engine.meet(this.#requestFor(COLLECTIVE.subset), steps);
+    return own ? new Communicator(own, help) : new Helper(help);
+  }
+
+  /** Only the ranks of a subset that are not members can serve. */
+  serve(): never {
+    throw usageError("serve() is for the ranks of a subset that are not members. Check isMember.");
+  }
+
+  /**
+   * Says whether a call would go direct or over planned trees, and why. `on` is `"host"` by default. It is not collective.
+   *
+   * @example console.log(pair.explain("broadcast", { bytes: 2 ** 26, on: "gpu" }).reason);
+   */
+  explain(collective = "allReduce", options?: ExplainOptions & { readonly on?: "host" | "gpu" }): Explanation {
+    checkExplainOptions(options, "on");
+    const on = options?.on ?? "host";
+    if (on !== "host" && on !== "gpu") throw usageError(`on must be "host" or "gpu", but got ${show(on)}.`);
+    const found = this.#engine.collectives.planned.explain(collective, options, on === "gpu");
+    return { ...found, transport: found.transport ?? this.transports[on] };
+  }
+
+  /** The bytes that this rank has sent to each GPU in planned calls. */
+  traffic(): LinkTraffic[] {
+    return this.#engine.collectives.planned.traffic();
   }
 
   /**
@@ -225,3 +267,9 @@ export class Communicator implements Disposable {
     return this.#binder.transfer(this.#pair[which], sends, x, peer, options);
   }
 }
+
+refuseOnHelpers(
+  Object.entries(Object.getOwnPropertyDescriptors(Communicator.prototype)).flatMap(([name, { value }]) =>
+    value ? name : [],
+  ),
+);

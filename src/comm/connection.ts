@@ -12,17 +12,32 @@ import { filterForNccl, ownInterfaces } from "../job/rendezvous/interfaces";
 import { shareSegment } from "../job/share";
 import { MpiHandle } from "../mpi/handle";
 import { setForNccl } from "../nccl/environment";
-import { allowSharedGpus } from "../nccl/handle";
+import { allowSharedGpus, NcclHandle } from "../nccl/handle";
+import type { Planner } from "../plan/planner";
 import { GpuRank } from "../transport/gpu-rank";
-import { chooseRoute, factsOf, type GpuFacts, type Route, sharers, type TransportName } from "../transport/route";
+import {
+  type Circumstances,
+  chooseRoute,
+  factsOf,
+  type GpuFacts,
+  type Route,
+  sharers,
+  type TransportName,
+} from "../transport/route";
 import { PAYLOAD_BYTES } from "../transport/shm/common";
 import { Layout } from "../transport/shm/layout";
 import { ShmTransport } from "../transport/shm/transport";
+import type { Algorithm } from "./planned/chooser";
 import type { SharedDevice } from "./shared-device";
 
 /** What a communicator passes on to those split from it. */
 export interface Settings {
   readonly transport: TransportName;
+  readonly algorithm: Algorithm;
+  /** Rank r of the job is its topology's GPU r. There is none unless `init` was given a topology, or told to plan. */
+  readonly planner: Planner | undefined;
+  /** The options that all ranks must share, as text. */
+  readonly shared: string;
   readonly timeout: number;
   readonly device: SharedDevice;
 }
@@ -55,16 +70,12 @@ export class Connection {
     settings: Settings,
     wish: Wish,
   ): Steps<Connection | null> {
-    const { transport } = settings;
-    const all = yield* parent.together(() => ({ ...wish, transport, context: job.newContext() }));
-    if (all.some((other) => other.transport !== transport)) {
-      throw survivable(
-        mismatchError(
-          parent.calls,
-          new Map(all.map((other, rank) => [rank, `init({ transport: "${other.transport}" })`])),
-        ),
-      );
-    }
+    const { transport, shared } = settings;
+    const all = yield* parent.together(() => ({ ...wish, shared, context: job.newContext() }));
+    checkSame(
+      parent,
+      all.map((other) => other.shared),
+    );
     const ranks = [...all.keys()]
       .filter((rank) => wish.color !== null && all[rank]!.color === wish.color)
       .sort((a, b) => all[a]!.key - all[b]!.key);
@@ -139,7 +150,10 @@ export class Connection {
   }
 
   /** The route between the ranks that these facts came from. All of them get the same, or the same error. */
-  routeAmong(all: readonly GpuFacts[]): { route: Route; sharesGpus: boolean } {
+  routeAmong(
+    all: readonly GpuFacts[],
+    wishes?: Pick<Circumstances, "wanted" | "prefersIpc">,
+  ): { route: Route; sharesGpus: boolean } {
     const { machines } = this.control.members;
     const machineByRank = new Map(machines.flatMap((machine, m) => machine.map((rank) => [rank, m])));
     const machineOf = (rank: number): number => machineByRank.get(rank)!;
@@ -147,6 +161,7 @@ export class Connection {
     try {
       const route = chooseRoute(all, {
         wanted: this.settings.transport,
+        ...wishes,
         machineOf,
         hasHostPath: isLocal || this.mpi !== undefined,
       });
@@ -155,6 +170,18 @@ export class Connection {
     } catch (error) {
       throw survivable(error as BuncclError);
     }
+  }
+
+  /** Every member runs it. */
+  *openNccl(): Steps<NcclHandle> {
+    const { rank, size } = this.control.members;
+    const [id] = yield* this.control.together(() => (rank === 0 ? NcclHandle.uniqueId() : undefined));
+    return this.gpu.openNccl({ id: id!, rank, size, blocking: true });
+  }
+
+  /** Every member runs it, and those of one colour get a connection. */
+  split(wish: Wish, settings = this.settings): Steps<Connection | null> {
+    return Connection.open(this.job, this.control, this.mpi, settings, wish);
   }
 
   /** Closing tells the peers that this rank has done all that it started, so its GPU work must have finished first. */
@@ -175,6 +202,11 @@ export class Connection {
     stack.defer(() => this.#gpu?.close());
     for (const handle of [this.mpi, this.speakers]) stack.defer(() => handle?.free());
   }
+}
+
+/** `calls` has each rank's call, as text. All get the same error if they differ, and the communicator still works. */
+export function checkSame(control: Control, calls: readonly string[]): void {
+  if (new Set(calls).size > 1) throw survivable(mismatchError(control.calls, new Map(calls.entries())));
 }
 
 function usesMpi(transport: TransportName, job: Job, members: Members): boolean {

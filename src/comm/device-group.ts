@@ -1,4 +1,3 @@
-import { libnccl } from "../../ffi/nccl";
 import type { Counts } from "../core/bind";
 import { COLLECTIVE } from "../core/call";
 import { show, usageError } from "../core/error";
@@ -6,21 +5,18 @@ import type { DeviceArray } from "../cuda/array";
 import { Device } from "../cuda/device";
 import { Graph } from "../cuda/graph";
 import { meet, type Stream } from "../cuda/stream";
-import { NcclHandle, objectionToAge } from "../nccl/handle";
-import { ncclVersion } from "../nccl/status";
-import { IpcGroupTransport } from "../transport/ipc/group";
-import { NcclTransport } from "../transport/nccl";
-import type { RankBuffers, Transport } from "../transport/transport";
 import { type Arrays, GroupBinder, type RootArrays } from "./group-binder";
 import { GroupGraph } from "./group-graph";
+import { areDistinct, GroupPaths, type GroupSettings } from "./group-paths";
 import { GroupTransfers } from "./group-transfers";
-import { takeTurn } from "./launch-order";
+import { checkExplainOptions, type ExplainOptions, type Explanation } from "./planned/chooser";
+import type { GroupPathOptions } from "./planned/group-layout";
+import type { LinkTraffic } from "./planned/traffic";
 import type { CountsOption, OpOption, RootOption } from "./types";
 
-export interface DeviceGroupOptions {
+export interface DeviceGroupOptions extends GroupPathOptions {
   /** `auto` means `nccl` between distinct GPUs, and `ipc` when members share a GPU or NCCL is missing. */
   readonly transport?: "auto" | "nccl" | "ipc";
-  readonly algorithm?: "auto" | "direct";
   /** Milliseconds that any one wait may last. The default is `BUNCCL_TIMEOUT`, or 10 minutes. */
   readonly timeout?: number;
 }
@@ -41,8 +37,6 @@ export interface GroupAllToAllOptions extends GroupStreamOption {
   /** For each member, the elements that it gets from each. They follow from `sendCounts`, and may be left out. */
   readonly recvCounts?: readonly Counts[];
 }
-
-type Settings = Required<Pick<DeviceGroupOptions, "transport" | "timeout">>;
 
 const ASYNC_CALLS = [
   "allReduce",
@@ -77,53 +71,62 @@ export class DeviceGroup implements Disposable {
   readonly devices: readonly Device[];
   readonly size: number;
   readonly async: AsyncGroupCalls;
-  readonly #settings: Settings;
-  readonly #transport: Transport<readonly RankBuffers[]>;
+  readonly #settings: GroupSettings;
+  readonly #paths: GroupPaths;
   readonly #owned: DisposableStack;
   readonly #binder: GroupBinder;
   readonly #transfers: GroupTransfers;
-  /** Where the last call ran. */
-  readonly #streams: Stream[];
 
-  /** Opens the GPUs with these numbers. No other GPU is touched. */
+  /**
+   * Opens the GPUs with these numbers. No other GPU is touched, except for `helpers` that a plan uses.
+   *
+   * @example using gpus = await DeviceGroup.open([0, 1], { helpers: [2, 3] });
+   */
   static async open(members: readonly number[], options?: DeviceGroupOptions): Promise<DeviceGroup> {
     const { parseGroupOptions } = await import("./options");
-    const { ordinals, ...settings } = parseGroupOptions(members, options);
+    const { numbers, pathOptions, ...settings } = parseGroupOptions(members, options);
+    const layout = pathOptions && (await (await import("./planned/group-layout")).layOutGroup(numbers, pathOptions));
+    const { GroupPlans } = layout?.menu ? await import("./planned/group") : {};
     using owned = new DisposableStack();
-    return new DeviceGroup(
-      ordinals.map((ordinal) => owned.use(new Device(ordinal))),
-      settings,
-      owned,
-    );
+    const devices = (layout?.members ?? numbers).map((ordinal) => owned.use(new Device(ordinal)));
+    const plans = GroupPlans && owned.use(new GroupPlans(devices, layout!, settings));
+    return new DeviceGroup(devices, settings, owned.use(new GroupPaths(devices, settings, plans)), owned);
   }
 
   /** Once nothing can fail, it takes over what `owned` holds. */
-  private constructor(devices: Device[], settings: Settings, owned: DisposableStack) {
-    const { transport: wanted, timeout } = settings;
-    const overNccl =
-      wanted === "auto"
-        ? areDistinct(devices) && libnccl.isInstalled() && !objectionToAge(ncclVersion())
-        : wanted === "nccl";
-    const transport = overNccl
-      ? new NcclTransport(NcclHandle.openAll(devices, timeout))
-      : new IpcGroupTransport(devices, timeout);
-    owned.defer(() => transport.close());
+  private constructor(devices: Device[], settings: GroupSettings, paths: GroupPaths, owned: DisposableStack) {
     this.devices = Object.freeze(devices);
     this.size = devices.length;
     this.#settings = settings;
-    this.#transport = transport;
+    this.#paths = paths;
     this.#owned = owned.move();
     this.#binder = new GroupBinder(devices);
     this.#transfers = new GroupTransfers(devices);
-    this.#streams = devices.map((device) => device.stream);
     this.async = Object.fromEntries(
       ASYNC_CALLS.map((name) => [name, (...args: unknown[]) => this.#await(name, args)]),
     ) as unknown as AsyncGroupCalls;
   }
 
-  /** The transport in use: `"nccl"` or `"ipc"`. */
+  /** The transport of the direct path: `"nccl"` or `"ipc"`. */
   get transport(): string {
-    return this.#transport.name;
+    return this.#paths.name;
+  }
+
+  /**
+   * Says whether a call would go direct or over planned trees, and why.
+   *
+   * @example console.log(gpus.explain("broadcast", { bytes: 2 ** 26 }).reason);
+   */
+  explain(collective = "allReduce", options?: ExplainOptions): Explanation {
+    this.#checkOpen();
+    checkExplainOptions(options);
+    return this.#paths.explain(collective, options);
+  }
+
+  /** Waits for the work so far, and returns the bytes that planned calls have moved between each two GPUs. */
+  traffic(): LinkTraffic[] {
+    this.#checkUncaptured("traffic()");
+    return this.#paths.traffic();
   }
 
   allReduce(xs: Arrays, options?: GroupBufferOptions & OpOption): void {
@@ -214,13 +217,10 @@ export class DeviceGroup implements Disposable {
     const groups = new Map<number, DeviceGroup>();
     const open = (color: number): DeviceGroup => {
       const ranks = [...colors.keys()].filter((rank) => colors[rank] === color).sort((a, b) => keys[a]! - keys[b]!);
-      return this.#owned.use(
-        new DeviceGroup(
-          ranks.map((rank) => this.devices[rank]!),
-          this.#settings,
-          new DisposableStack(),
-        ),
-      );
+      const devices = ranks.map((rank) => this.devices[rank]!);
+      using owned = new DisposableStack();
+      const paths = owned.use(new GroupPaths(devices, this.#settings));
+      return this.#owned.use(new DeviceGroup(devices, this.#settings, paths, owned));
     };
     return colors.map((color) => (color === null ? null : groups.getOrInsertComputed(color, open)));
   }
@@ -272,26 +272,14 @@ export class DeviceGroup implements Disposable {
   }
 
   #run(): void {
-    const { call, all } = this.#binder;
-    for (let rank = 0; rank < all.length; rank++) this.#streams[rank] = all[rank]!.stream;
-    // Every dependency is in place before any rank launches, so none can come to wait on a waiting kernel.
-    takeTurn(this.#streams);
-    for (let rank = 0; rank < all.length; rank++) {
-      const { input, output, stream } = all[rank]!;
-      (input as DeviceArray | undefined)?.order.useOn(stream);
-      (output as DeviceArray | undefined)?.order.useOn(stream);
-    }
-    this.#transport.start(call, all);
+    this.#paths.run(this.#binder.call, this.#binder.all);
   }
 
   async #await(name: (typeof ASYNC_CALLS)[number], args: unknown[]): Promise<void> {
     this.#checkUncaptured("An asynchronous call");
-    for (const [rank, device] of this.devices.entries()) this.#streams[rank] = device.stream;
+    const { streams } = this.#paths;
+    for (const [rank, device] of this.devices.entries()) streams[rank] = device.stream;
     (this[name] as (...args: unknown[]) => void)(...args);
-    await Promise.all(this.#streams.map((stream) => stream.finished()));
+    await Promise.all(streams.map((stream) => stream.finished()));
   }
-}
-
-function areDistinct(devices: readonly Device[]): boolean {
-  return new Set(devices.map(({ ordinal }) => ordinal)).size === devices.length;
 }

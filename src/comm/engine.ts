@@ -10,6 +10,7 @@ import type { Watch } from "../job/watch";
 import { Collectives, lastGpuCollective } from "./collectives";
 import type { Connection } from "./connection";
 import { Lanes } from "./lanes";
+import type { Help } from "./planned/member";
 import { Binder, Request } from "./request";
 
 /** Runs one communicator's requests, blocking or not, and ends them when it closes. */
@@ -26,10 +27,10 @@ export class Engine {
   #group: Request[] | undefined;
   #closed = false;
 
-  constructor(connection: Connection) {
+  constructor(connection: Connection, help?: Help) {
     const { members, watch } = connection.control;
     this.connection = connection;
-    this.collectives = new Collectives(connection);
+    this.collectives = new Collectives(connection, help);
     this.binder = new Binder(members.rank, false, () => this.device);
     this.lastingBinder = new Binder(members.rank, true, () => this.device);
     this.#lanes = new Lanes(connection);
@@ -158,6 +159,7 @@ export class Engine {
     using stack = new DisposableStack();
     stack.defer(() => this.connection.close());
     for (const track of [this.collectives, ...lanes]) stack.defer(() => track.close());
+    stack.defer(() => this.collectives.planned.close());
 
     // A peer may have launched its side of a call that will now never be launched here.
     const strands = this.collectives.queued > 0 || lanes.some((lane) => lane.queued > 0 && lane.link.isEngaged);

@@ -1,18 +1,26 @@
 import { COLLECTIVE } from "../core/call";
+import { usageError } from "../core/error";
 import { Procedure, type Steps } from "../core/operation";
 import type { Device } from "../cuda/device";
 import { drive } from "../job/track";
+import type { Planner } from "../plan/planner";
+import { evenTopology } from "../topology/even";
+import { gpusOf, type Topology } from "../topology/topology";
 import type { TransportName } from "../transport/route";
 import { Meetings } from "./collectives";
 import { Communicator } from "./communicator";
 import { Connection } from "./connection";
+import type { Algorithm } from "./planned/chooser";
 import { Request } from "./request";
 import { SharedDevice } from "./shared-device";
 
 export interface InitOptions {
   /** Every rank passes the same. One that cannot carry a kind of buffer leaves that kind to `auto`. */
   readonly transport?: TransportName;
-  readonly algorithm?: "auto" | "direct";
+  /** `auto` plans large messages where that pays, and `planned` plans all that it can. Every rank passes the same. */
+  readonly algorithm?: Algorithm;
+  /** A preset, a file or an object, as for `bunccl plan`. Rank r is its GPU r. Every rank passes the same. */
+  readonly topology?: string | Topology;
   /** Milliseconds that any one wait may last. The default is `BUNCCL_TIMEOUT`, or 10 minutes. */
   readonly timeout?: number;
   /** This rank's GPU. By default the ranks of a machine take the GPUs that they can see in turn. */
@@ -30,9 +38,29 @@ let meetings: Meetings | undefined;
  */
 export async function init(options?: InitOptions): Promise<Communicator> {
   const [{ parseInitOptions }, { Job }] = await Promise.all([import("./options"), import("../job/job")]);
-  const { transport, timeout, device } = parseInitOptions(options);
+  const { transport, algorithm, topology, timeout, device } = parseInitOptions(options);
+  const open = async (source: string | Topology): Promise<Planner> =>
+    (await import("../plan/planner")).Planner.open(source);
+  const given = topology === undefined ? undefined : await open(topology);
   const job = await Job.join(timeout);
-  const settings = { transport, timeout, device: new SharedDevice(device, job.localRank) };
+  const gpus = given && gpusOf(given.topology).length;
+  if (gpus !== undefined && gpus < job.members.size)
+    throw usageError(`The job has ${job.members.size} ranks, but its topology only ${gpus} GPUs. Rank r is GPU r.`);
+  const planner = given ?? (algorithm === "planned" ? await open(evenTopology(job.members.machines)) : undefined);
+  const shared = [
+    `transport: "${transport}"`,
+    algorithm !== "auto" && `algorithm: "${algorithm}"`,
+    given &&
+      `topology: ${gpus} GPUs whose links hash to ${Bun.hash.crc32(JSON.stringify(given.topology.links)).toString(16)}`,
+  ];
+  const settings = {
+    transport,
+    algorithm,
+    planner,
+    shared: `init({ ${shared.filter(Boolean).join(", ")} })`,
+    timeout,
+    device: new SharedDevice(device, job.localRank),
+  };
 
   const opening = new Procedure(
     (function* (): Steps<Connection | null> {

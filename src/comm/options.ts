@@ -1,9 +1,34 @@
 import * as z from "zod/mini";
 import { oneOf, parse, resolveTimeout, timeoutSchema, wholeNumber } from "../core/settings";
 import { Device } from "../cuda/device";
-import { TRANSPORTS, type TransportName } from "../transport/route";
+import type { Topology } from "../topology/topology";
+import { TRANSPORTS } from "../transport/route";
+import type { GroupSettings } from "./group-paths";
+import type { InitOptions } from "./init";
+import { ALGORITHMS } from "./planned/chooser";
+import type { GroupPathOptions } from "./planned/group-layout";
+import type { SubsetOptions } from "./planned/subset";
 
-const common = { algorithm: z.optional(oneOf(["auto", "direct"])), timeout: z.optional(timeoutSchema) };
+const algorithm = z.optional(oneOf(ALGORITHMS));
+const common = {
+  algorithm,
+  timeout: z.optional(timeoutSchema),
+  topology: z.optional(
+    z.custom<string | Topology>(
+      (value) => typeof value === "string" || (typeof value === "object" && value !== null),
+      "must be a preset's name, a file or a topology",
+    ),
+  ),
+};
+const numbers = (what: string): z.ZodMiniType<number[]> => z.array(wholeNumber(0), `must be an array of ${what}`);
+const paths = {
+  paths: z.optional(
+    z.union([z.string(), z.array(numbers("numbers"))], 'must be like "0-1,0-2-1" or [[0, 1], [0, 2, 1]]'),
+  ),
+  shares: z.optional(
+    z.array(z.number("must be a number").check(z.positive("must be above 0")), "must be an array of numbers"),
+  ),
+};
 
 const isDevice = (value: unknown): boolean =>
   value instanceof Device || (Number.isInteger(value) && (value as number) >= 0);
@@ -13,25 +38,46 @@ const initSchema = z.strictObject({
   transport: z.optional(oneOf(TRANSPORTS)),
   device: z.optional(z.custom<Device | number>(isDevice, "must be a GPU's number, or a Device")),
 });
-const groupSchema = z.strictObject({ ...common, transport: z.optional(oneOf(["auto", "nccl", "ipc"])) });
-const membersSchema = z
-  .array(wholeNumber(0), "must be an array of GPU numbers")
-  .check(z.minLength(1, "must name at least one GPU"));
+const groupSchema = z.strictObject({
+  ...common,
+  ...paths,
+  transport: z.optional(oneOf(["auto", "nccl", "ipc"])),
+  helpers: z.optional(
+    z.union([numbers("GPU numbers"), oneOf(["idle", "rest"])], 'must be an array of GPU numbers, "idle" or "rest"'),
+  ),
+  rehearse: z.optional(z.boolean()),
+});
+const subsetSchema = z.strictObject({
+  algorithm,
+  ...paths,
+  helpers: z.optional(z.union([numbers("ranks"), z.literal("rest")], 'must be an array of ranks, or "rest"')),
+});
+const someOf = (what: string): z.ZodMiniType<number[]> =>
+  z.array(wholeNumber(0), `must be an array of ${what}s`).check(z.minLength(1, `must name at least one ${what}`));
 
-export function parseInitOptions(options: unknown = {}): {
-  transport: TransportName;
-  timeout: number;
-  device?: Device | number;
-} {
-  const { transport = "auto", timeout, device } = parse(initSchema, options, "init()");
-  return { transport, timeout: resolveTimeout(timeout), device };
+export function parseInitOptions(
+  options: unknown = {},
+): Required<Pick<InitOptions, "transport" | "algorithm" | "timeout">> & InitOptions {
+  const { transport = "auto", algorithm = "auto", timeout, ...rest } = parse(initSchema, options, "init()");
+  return { ...rest, transport, algorithm, timeout: resolveTimeout(timeout) };
 }
 
+/** `pathOptions` is undefined if there is nothing to plan or to check. */
 export function parseGroupOptions(
   members: unknown,
   options: unknown = {},
-): { ordinals: number[]; transport: "auto" | "nccl" | "ipc"; timeout: number } {
-  const ordinals = parse(membersSchema, members, "DeviceGroup.open()'s list of members");
-  const { transport = "auto", timeout } = parse(groupSchema, options, "DeviceGroup.open()");
-  return { ordinals, transport, timeout: resolveTimeout(timeout) };
+): GroupSettings & { numbers: number[]; pathOptions: GroupPathOptions | undefined } {
+  const numbers = parse(someOf("GPU number"), members, "DeviceGroup.open()'s list of members");
+  const { transport = "auto", timeout, ...rest } = parse(groupSchema, options, "DeviceGroup.open()");
+  const { helpers, topology, paths, shares, rehearse, algorithm } = rest;
+  const plans =
+    helpers?.length || topology !== undefined || paths !== undefined || shares || rehearse || algorithm === "planned";
+  return { numbers, transport, timeout: resolveTimeout(timeout), pathOptions: plans ? rest : undefined };
+}
+
+export function parseSubset(members: unknown, options: unknown = {}): SubsetOptions & { members: number[] } {
+  return {
+    members: parse(someOf("rank"), members, "subset()'s list of members"),
+    ...parse(subsetSchema, options, "subset()"),
+  };
 }

@@ -29,6 +29,7 @@ const TRAITS = {
   allGatherValues: 0,
   split: 0,
   replay: 0,
+  subset: 0,
 };
 
 export type Collective = keyof typeof TRAITS;

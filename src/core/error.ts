@@ -59,3 +59,8 @@ export function showRanks(ranks: readonly number[]): string {
   const rest = ranks.length > 16 ? ` and ${ranks.length - 16} more` : "";
   return `${ranks.length === 1 ? "rank" : "ranks"} ${ranks.slice(0, 16).join(", ")}${rest}`;
 }
+
+/** Tells the user something that is not an error. */
+export function note(text: string): void {
+  console.warn(`bunccl: ${text}`);
+}

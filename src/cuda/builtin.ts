@@ -1,6 +1,8 @@
 // bunccl's own kernels, compiled on first use.
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
+import { GRANULE_BYTES } from "../plan/schedule/pieces";
+import { MAX_INPUTS } from "../plan/schedule/tasks";
 import { cachedCubin } from "./cubin-cache";
 import type { Device } from "./device";
 import { LaunchShape, Module, ParameterBlock } from "./module";
@@ -8,9 +10,9 @@ import type { Compilation } from "./nvrtc";
 import type { Stream } from "./stream";
 
 /** The sizes that the kernels and their callers share. */
-export const LIMITS = { THREADS: 512, MAX_RANKS: 32, MAX_BLOCKS: 256 } as const;
+export const LIMITS = { THREADS: 512, MAX_RANKS: 32, MAX_BLOCKS: 256, MAX_INPUTS, GRANULE_BYTES } as const;
 
-export type KernelFile = "direct.cu" | "local.cu";
+export type KernelFile = "direct.cu" | "local.cu" | "schedule.cu";
 
 /** `kernel` is a template in the file, and `args` are its arguments: names from elements.cuh, or numbers. */
 export function builtinCompilation(
@@ -23,7 +25,7 @@ export function builtinCompilation(
   return {
     source: read(file),
     name: `bunccl::${kernel}<${args.map((arg) => (typeof arg === "string" ? `bunccl::${arg}` : arg)).join(", ")}>`,
-    headers: { "elements.cuh": read("elements.cuh"), "ptx.cuh": read("ptx.cuh") },
+    headers: Object.fromEntries(["elements.cuh", "peers.cuh", "ptx.cuh"].map((name) => [name, read(name)])),
     flags: ["--std=c++17", ...Object.entries(LIMITS).map(([name, value]) => `-DBUNCCL_${name}=${value}`)],
     architecture,
   };

@@ -1,7 +1,7 @@
-import { existsSync, mkdirSync, readFileSync, renameSync, rmSync, writeFileSync } from "node:fs";
-import { homedir } from "node:os";
+import { existsSync, readFileSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { libnvrtc } from "../../ffi/nvrtc";
+import { saveWhole, storePath } from "../core/store";
 import { type Compilation, type Cubin, compileToCubin, nvrtcVersion } from "./nvrtc";
 
 const DIGEST_BYTES = 32;
@@ -12,8 +12,7 @@ export function cachedCubin(request: Compilation): Cubin {
   if (readsOwnFiles(request)) return compileToCubin(compilation);
 
   const key = Bun.SHA256.hash(JSON.stringify([nvrtcVersion(), libnvrtc.path, compilation]), "hex");
-  const home = process.env.BUNCCL_CACHE || join(process.env.XDG_CACHE_HOME || join(homedir(), ".cache"), "bunccl");
-  const path = join(home, "kernels", key);
+  const path = storePath("kernels", key);
   const found = load(path);
   if (found) return found;
   const cubin = compileToCubin(compilation);
@@ -50,16 +49,8 @@ function load(path: string): Cubin | undefined {
 
 function save(path: string, { symbol, image }: Cubin): void {
   const body = Buffer.concat([Buffer.from(`${symbol}\n`), image]);
-  // Ranks compile the same kernel at the same moment, so each writes its own file and renames it.
-  const draft = `${path}.${crypto.randomUUID()}`;
-  try {
-    mkdirSync(dirname(path), { recursive: true, mode: 0o700 });
-    writeFileSync(draft, Buffer.concat([digest(body), body]));
-    renameSync(draft, path);
-  } catch {
-    // A read-only or full disk costs only the time to compile again.
-    if (existsSync(draft)) rmSync(draft);
-  }
+  // A read-only or full disk costs only the time to compile again.
+  saveWhole(path, Buffer.concat([digest(body), body]), true);
 }
 
 function digest(body: Uint8Array): Uint8Array {

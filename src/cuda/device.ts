@@ -45,14 +45,7 @@ export class Device implements Disposable {
   }
 
   constructor(ordinal = 0) {
-    if (!Number.isInteger(ordinal) || ordinal < 0) throw usageError(`${show(ordinal)} is not a GPU's number.`);
-    fixNumbering();
-    const count = readInt(cudart.cudaGetDeviceCount);
-    if (ordinal >= count) {
-      const visible = process.env.CUDA_VISIBLE_DEVICES;
-      const reason = visible === undefined ? "" : ` (CUDA_VISIBLE_DEVICES is ${show(visible)})`;
-      throw usageError(`There is no GPU ${ordinal}: this process sees ${count}, numbered from 0${reason}.`);
-    }
+    checkOrdinal(ordinal);
     this.ordinal = ordinal;
     this.#stream = new Stream(this);
   }
@@ -246,6 +239,16 @@ export class Device implements Disposable {
 }
 
 // These touch no GPU: they make no context.
+
+export function checkOrdinal(ordinal: number, purpose = ""): void {
+  if (!Number.isInteger(ordinal) || ordinal < 0) throw usageError(`${show(ordinal)} is not a GPU's number.`);
+  fixNumbering();
+  const count = readInt(cudart.cudaGetDeviceCount);
+  if (ordinal < count) return;
+  const visible = process.env.CUDA_VISIBLE_DEVICES;
+  const reason = visible === undefined ? "" : ` (CUDA_VISIBLE_DEVICES is ${show(visible)})`;
+  throw usageError(`There is no GPU ${ordinal}${purpose}: this process sees ${count}, numbered from 0${reason}.`);
+}
 
 function driverHandleOf(ordinal: number): number {
   return readInt((out) => driver.cuDeviceGet(out, ordinal));

@@ -1,7 +1,7 @@
 // This machine's topology: GPUs and NVLinks from NVML, and PCIe from sysfs. It makes no CUDA context.
 import { libcuda } from "../../ffi/cuda";
 import { libcudart } from "../../ffi/cudart";
-import { libnvml, NVML, nvmlFieldValue_t, nvmlPciInfo_t } from "../../ffi/nvml";
+import { libnvml, NVML, nvmlFieldValue_t, nvmlPciInfo_t, nvmlProcessInfo_t } from "../../ffi/nvml";
 import { readAddress, readInt, textOf } from "../../ffi/struct";
 import { BuncclError, nativeError } from "../core/error";
 import { assemble, type Bundle, type Gpu, normalBusId, nvlinkRate, pcieLink, type Width } from "../topology/inventory";
@@ -26,6 +26,7 @@ interface Found extends Identity {
   readonly name?: string;
   readonly link?: Width | undefined;
   readonly nvlinks: readonly NvLink[];
+  readonly isIdle?: boolean;
 }
 
 /** An active link. In a virtual machine, its far end may have no type, and no bus id or a made-up one. */
@@ -83,6 +84,13 @@ export function discoverTopology({ sysfs = "/sys", devices = cudaDevices() }: Di
     );
   }
   return assemble({ gpus, nics: findNics(sysfs), notes });
+}
+
+/** CUDA's numbers for the GPUs on which NVML shows no other process. One that it cannot tell about is not idle. */
+export function idleOrdinals(): number[] {
+  const devices = cudaDevices();
+  const ordinals = readNvml([]).flatMap((gpu) => (gpu.isIdle ? ordinalOf(gpu, devices) : []));
+  return ordinals.filter((ordinal) => ordinal >= 0).sort((a, b) => a - b);
 }
 
 /** A MIG instance has a UUID of its own, but its GPU's bus id. */
@@ -188,12 +196,22 @@ function readGpu(number: number, handle: number): Found {
     uuid: textFrom(NVML.NVML_DEVICE_UUID_V2_BUFFER_SIZE, (out) => ask("nvmlDeviceGetUUID", handle, out, out.length)),
     busId: busIdFrom((out) => ask("nvmlDeviceGetPciInfo_v3", handle, out)),
     link: pcieLink(PCIE_SPEEDS[generation] ?? 0, width),
+    isIdle: isIdle(handle),
     nvlinks: active.map((link) => ({
       type: numberFrom((out) => ask("nvmlDeviceGetNvLinkRemoteDeviceType", handle, link, out)),
       busId: busIdFrom((out) => ask("nvmlDeviceGetNvLinkRemotePciInfo_v2", handle, link, out)),
       bandwidth: nvlinkRate(10 * major + minor[0]!),
     })),
   };
+}
+
+/** There is room for one process, which may be this one. With more, NVML does not answer. */
+function isIdle(handle: number): boolean {
+  return (["Compute", "Graphics"] as const).every((kind) => {
+    const [count, found] = [Int32Array.of(1), nvmlProcessInfo_t.pack({})];
+    if (!ask(`nvmlDeviceGet${kind}RunningProcesses_v3`, handle, count, found)) return false;
+    return count[0] === 0 || new DataView(found.buffer).getUint32(nvmlProcessInfo_t.offsets.pid, true) === process.pid;
+  });
 }
 
 /** From Hopper on, the state is a field. Before, it has a call of its own. */

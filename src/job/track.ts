@@ -6,6 +6,8 @@ import type { Stall, Watch } from "./watch";
 
 /** Waking from a sleep takes tens of microseconds, so a waiter stays awake for many times that. */
 const AWAKE_MS = 2;
+/** A helper may wait for hours, and must leave the CPU to those that work. */
+const DORMANT_MS = 100;
 /** How often a stalled operation looks at its peers. */
 const INSPECT_MS = 1;
 /** How long asynchronous work may keep the event loop waiting, if its operations allow. */
@@ -119,8 +121,8 @@ export abstract class Track<T extends Task> {
   #wait(operation: Operation): void {
     this.#lastPosition = Number.NaN;
     do {
-      const tired = this.#inspect() > AWAKE_MS;
-      if (!this.#commons.rest(tired)) rest(tired);
+      const idle = this.#inspect();
+      if (!this.#commons.rest(idle > AWAKE_MS)) rest(idle);
     } while (!this.#advance(operation));
   }
 
@@ -141,7 +143,8 @@ export abstract class Track<T extends Task> {
     } else if (now - this.#inspectedAt > INSPECT_MS) {
       this.#inspectedAt = now;
       for (const chore of chores) chore();
-      this.watch.inspect(this.stall, now - this.#stalledSince);
+      const { stall } = this;
+      (stall.watch ?? this.watch).inspect(stall, now - this.#stalledSince);
     }
     return now - this.#stalledSince;
   }
@@ -194,7 +197,7 @@ export function waitFor(task: Task, spins = false): void {
   for (let round = 1; !task.done; round++) {
     const looks = !spins || round % SPIN_ROUNDS === 0;
     const idle = pumpAll(false, looks);
-    if (looks && !task.done) rest(idle > AWAKE_MS);
+    if (looks && !task.done) rest(idle);
   }
 }
 
@@ -229,7 +232,9 @@ function turn(): void {
   }
 }
 
-function rest(tired: boolean): void {
-  if (tired) nap();
+/** After `idle` milliseconds without progress. */
+function rest(idle: number): void {
+  if (idle > DORMANT_MS && Number.isFinite(idle)) Bun.sleepSync(1);
+  else if (idle > AWAKE_MS) nap();
   else yieldCpu();
 }

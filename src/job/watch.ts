@@ -24,6 +24,8 @@ export interface Stall {
   readonly linger?: number;
   /** A likely cause of a timeout, as a sentence and a space. */
   readonly hint?: string;
+  /** Where its ranks are watched, if they are not those of the communicator that waits. */
+  readonly watch?: Watch;
 }
 
 /** Sees to it that no wait of a communicator outlasts its peers or its deadline, and that all ranks hear why. */
@@ -32,6 +34,8 @@ export class Watch {
   timeout: number;
   /** Run once, when this rank first hears of a failure. They release whatever waits on a GPU. */
   readonly onFailure: ((failure: BuncclError) => void)[] = [];
+  /** If its last members are helpers, the numbers by which errors name them. */
+  helpers: readonly number[] = [];
   readonly #members: Members;
   readonly #commons: Commons;
   readonly #lives: Lives;
@@ -63,7 +67,7 @@ export class Watch {
   fail(error: unknown): unknown {
     if (isSurvivable(error)) return error;
     const isAboutPeers = error instanceof BuncclError && ["mismatch", "timeout"].includes(error.code);
-    const own = isAboutPeers ? error : attributed(error, this.#members.rank);
+    const own = isAboutPeers ? error : attributed(error, this.#nameOf(this.#members.rank));
     if (this.#failure || !this.#commons.publishFailure(own)) return this.#adopt();
     this.#tellOtherMachines(KIND.failed, encodeFailure(own));
     return this.#adopt(own);
@@ -81,13 +85,29 @@ export class Watch {
       const fate = this.#fateOf(rank, awaited);
       if (!fate || now - this.#leftAt.getOrInsert(rank, now) < (stall.linger ?? 0)) continue;
       // It may have done its part, and then left, since the first look.
-      if (this.#fateOf(rank, stall.awaited())) throw this.fail(peerLostError(rank, fate, stall.describe()));
+      if (!this.#fateOf(rank, stall.awaited())) continue;
+      const told = this.#isHelper(rank) ? `was a helper, and ${fate}` : fate;
+      throw this.fail(peerLostError(this.#nameOf(rank), told, stall.describe()));
     }
     if (waited <= this.timeout + stall.slack) return;
     const others = this.#members.jobRanks.keys().filter((rank) => rank !== this.#members.rank);
+    const late = awaited.length > 0 ? awaited : [...others];
+    const hint = late.some((rank) => this.#isHelper(rank)) ? "Every helper must be in serve(). " : stall.hint;
     throw this.fail(
-      timeoutError(awaited.length > 0 ? awaited : [...others], this.timeout, stall.describe(), stall.hint),
+      timeoutError(
+        late.map((rank) => this.#nameOf(rank)),
+        this.timeout,
+        stall.describe(),
+        hint,
+      ),
     );
+  }
+
+  hasClosed(rank: number): boolean {
+    const localRank = this.#members.localRankOf(rank);
+    return localRank >= 0
+      ? this.#commons.hasClosed(localRank)
+      : this.#mailbox!.closedRanks.has(this.#members.jobRanks[rank]!);
   }
 
   /** Tells the peers that this rank is gone. */
@@ -104,9 +124,16 @@ export class Watch {
     const isAwaited = awaited.includes(rank);
     if (rank === this.#members.rank || (localRank >= 0 && !isAwaited && awaited.length > 0)) return undefined;
     const fate = this.#lives.fateOf(jobRank);
-    const hasClosed = localRank >= 0 ? this.#commons.hasClosed(localRank) : this.#mailbox!.closedRanks.has(jobRank);
-    if (hasClosed) return isAwaited ? "closed its communicator or exited" : undefined;
+    if (this.hasClosed(rank)) return isAwaited ? "closed its communicator or exited" : undefined;
     return fate;
+  }
+
+  #isHelper(rank: number): boolean {
+    return rank >= this.#members.size - this.helpers.length;
+  }
+
+  #nameOf(rank: number): number {
+    return this.#isHelper(rank) ? this.helpers.at(rank - this.#members.size)! : rank;
   }
 
   #tellOtherMachines(kind: number, body?: Uint8Array): void {
@@ -122,7 +149,8 @@ export class Watch {
     if (!this.#failure) {
       this.#failure = own ?? this.#commons.firstFailure();
       const lost = this.#failure.code === "peer-lost" ? this.#failure.ranks[0] : undefined;
-      this.#lives.noteFailure(lost === undefined ? undefined : this.#members.jobRanks[lost]);
+      const named = this.#members.jobRanks.filter((_, rank) => this.#nameOf(rank) === lost);
+      this.#lives.noteFailure(named.find((jobRank) => this.#lives.fateOf(jobRank)) ?? named[0]);
       for (const release of this.onFailure) release(this.#failure);
     }
     return this.#failure;

@@ -1,17 +1,16 @@
-// The body of `bunccl bench`: which ranks run, and the report that they print.
+// The body of `bunccl bench`: the report that its ranks print.
 import { hostname } from "node:os";
 import { version } from "../../package.json";
 import { DeviceGroup } from "../comm/device-group";
 import { init } from "../comm/init";
-import { checkRank } from "../core/arguments";
+import type { Algorithm } from "../comm/planned/chooser";
 import { type DType, elementType } from "../core/element";
-import { usageError } from "../core/error";
 import { OPERATORS, type Op } from "../core/operator";
-import { formatBytes, hostByteLengthOf } from "../core/size";
-import { Device } from "../cuda/device";
+import { formatBytes } from "../core/size";
 import { hostKernels } from "../host/kernels";
-import { readPlacement } from "../job/placement";
 import { ncclVersion } from "../nccl/status";
+import { showGpus } from "../topology/topology";
+import type { Ranks } from "./ranks";
 import { groupSubject, hostSubject } from "./subjects";
 import { measure, PATTERNS, type Pattern, type Row, type Subject, sizesBetween, warmUp } from "./sweep";
 import { tableFooter, tableHeader, tableRow, wrongIn } from "./table";
@@ -28,71 +27,72 @@ export interface BenchOptions {
   readonly datatype: readonly DType[];
   readonly op: Op | "all";
   /** -1 stands for every root. */
-  readonly root: number;
+  readonly root?: number;
   readonly on?: "host" | "gpu";
   readonly ranks?: number;
   readonly ngpus?: number;
   readonly devices?: readonly number[];
-  readonly transport: "auto" | "shm" | "ipc" | "nccl";
+  readonly transport: "auto" | "shm" | "mpi" | "ipc" | "nccl";
   readonly arrays?: "ordinary" | "shared";
-}
-
-/** Checks the flags against each other. Returns the number of host processes, or the GPU of each rank. */
-export function chooseRanks(options: BenchOptions): number | readonly number[] {
-  const { minbytes, maxbytes, stepbytes, stepfactor, on, ranks, ngpus, transport } = options;
-  const { launcher } = readPlacement();
-  if (minbytes > maxbytes) {
-    throw usageError(`-b (${formatBytes(minbytes)}) is above -e (${formatBytes(maxbytes)}). Both are 32M by default.`);
-  }
-  if (stepfactor > 1 ? minbytes === 0 : stepbytes === 0) {
-    throw usageError(`${stepfactor > 1 ? "-b 0 with a factor" : "-i 0"} would never reach the last size.`);
-  }
-
-  const devices = options.devices ?? (ngpus === undefined ? undefined : Array.from({ length: ngpus }, (_, i) => i));
-  const forGpu =
-    on === "gpu" ? "--on gpu" : devices ? "a list of GPUs" : /ipc|nccl/.test(transport) && `--transport ${transport}`;
-  const forHost =
-    on === "host" ? "--on host" : transport === "shm" ? "--transport shm" : options.arrays ? "--arrays" : launcher;
-  if (forGpu && forHost) throw usageError(`${forGpu} is for GPUs in one process, and ${forHost} is for host arrays.`);
-  if (devices && ranks !== undefined && ranks !== devices.length) {
-    throw usageError(`--ranks is ${ranks}, but ${devices.length} GPUs are listed.`);
-  }
-
-  const gpus = forHost ? 0 : Device.count();
-  const size = devices?.length ?? ranks ?? Math.max(2, gpus);
-  if (!launcher && options.root >= 0) checkRank("--root", options.root, size);
-  if (!forGpu && gpus === 0) {
-    hostByteLengthOf(elementType("uint8"), maxbytes);
-    return size;
-  }
-  return devices ?? Array.from({ length: size }, (_, rank) => rank % Math.max(1, gpus));
+  readonly topology?: string;
+  readonly members?: readonly number[];
+  readonly helpers?: readonly number[] | "rest" | "idle";
+  readonly paths?: string;
+  readonly shares?: readonly number[];
+  readonly algorithm?: Algorithm;
+  readonly rehearse?: boolean;
 }
 
 /** Runs the sweep, as one rank of a host job or on all the GPUs. Returns whether every result was right. */
-export async function runBench(
-  pattern: Pattern,
-  options: BenchOptions,
-  ranks: number | readonly number[],
-): Promise<boolean> {
-  const where = (rank: number, pid: number): string =>
-    `#  Rank ${String(rank).padStart(2)} Group  0 Pid ${String(pid).padStart(6)} on ${hostname().padStart(10)}`;
+export function runBench(pattern: Pattern, options: BenchOptions, ranks: Ranks): Promise<boolean> {
+  return (ranks.on === "host" ? onHost : onGpus)(pattern, options, ranks);
+}
 
-  if (typeof ranks === "number") {
-    using comm = await init();
-    const places = comm.allGatherValues(where(comm.rank, process.pid));
-    const header = [
-      `# transport: ${comm.transports.host ?? "nccl"} kernels: ${hostKernels().name} arrays: ${options.arrays ?? "ordinary"}`,
-      "#\n# Using devices",
-      ...places.map((place) => `${place} host memory`),
-    ];
-    const subject = hostSubject(comm, options.arrays === "shared");
-    return report(pattern, options, subject, 4000, header, comm.rank === 0 ? console.log : () => {});
+const where = (rank: number, pid: number): string =>
+  `#  Rank ${String(rank).padStart(2)} Group  0 Pid ${String(pid).padStart(6)} on ${hostname().padStart(10)}`;
+
+async function onHost(pattern: Pattern, options: BenchOptions, ranks: Ranks): Promise<boolean> {
+  const { algorithm, transport, shares } = options;
+  const { topology, paths } = ranks;
+  using job = await init({ topology, algorithm, transport });
+  const helpers = ranks.helpers as number[] | "rest" | undefined;
+  const members = ranks.members ?? [...Array(job.size).keys()].filter((rank) => !(helpers as number[])?.includes(rank));
+  using part = ranks.members || helpers ? job.subset(members, { helpers, paths, shares }) : undefined;
+  const comm = part ?? job;
+  if (!comm.isMember) {
+    comm.serve();
+    return true;
   }
+  const places = comm.allGatherValues(where(comm.rank, process.pid));
+  const header = [
+    `# transport: ${comm.transports.host ?? "nccl"} kernels: ${hostKernels().name} arrays: ${options.arrays ?? "ordinary"}`,
+    ...planLines(comm, pattern, options, ranks),
+    "#\n# Using devices",
+    ...places.map((place) => `${place} host memory`),
+  ];
+  const subject = hostSubject(comm, options.arrays === "shared");
+  // Between machines, the time of a call is not the JIT's.
+  const isLocal = comm.transports.host === "shm" && !paths && algorithm !== "planned";
+  return report(pattern, options, ranks, subject, isLocal ? 4000 : 5, header, comm.rank === 0 ? console.log : () => {});
+}
 
-  using gpus = await DeviceGroup.open(ranks, { transport: options.transport as "auto" | "ipc" | "nccl" });
+async function onGpus(pattern: Pattern, options: BenchOptions, ranks: Ranks): Promise<boolean> {
+  const { algorithm, rehearse, shares } = options;
+  const { topology, helpers, paths } = ranks;
+  const transport = options.transport as "auto" | "ipc" | "nccl";
+  using gpus = await DeviceGroup.open(ranks.members!, {
+    transport,
+    algorithm,
+    topology,
+    helpers,
+    paths,
+    shares,
+    rehearse,
+  });
   const header = [
     `# transport: ${gpus.transport}${gpus.transport === "nccl" ? ` nccl-library=${ncclVersion().code}` : ""}`,
-    ...(new Set(ranks).size < ranks.length
+    ...planLines(gpus, pattern, options, ranks),
+    ...(new Set(gpus.devices.map(({ ordinal }) => ordinal)).size < gpus.size
       ? ["# Ranks share a GPU: these figures do not measure an interconnect."]
       : []),
     "#\n# Using devices",
@@ -101,12 +101,28 @@ export async function runBench(
         `${where(rank, process.pid)} device ${String(ordinal).padStart(2)} [${pciBusId.slice(0, 10).toLowerCase()}] ${name}`,
     ),
   ];
-  return report(pattern, options, groupSubject(gpus), 200, header, console.log);
+  const isDirect = gpus.explain(pattern, { bytes: 1 }).algorithm === "direct";
+  return report(pattern, options, ranks, groupSubject(gpus), isDirect ? 200 : 5, header, console.log);
+}
+
+/** What the last size runs on, if the flags give anything to choose from. */
+function planLines(
+  subject: Pick<DeviceGroup, "explain">,
+  pattern: Pattern,
+  options: BenchOptions,
+  { root }: Ranks,
+): string[] {
+  if (!(options.topology || options.helpers || options.paths || options.algorithm)) return [];
+  const bytes = Math.max(1, options.maxbytes);
+  const { algorithm, helpers, reason } = subject.explain(pattern, { bytes, root: Math.max(0, root) });
+  const through = helpers.length > 0 ? `, through ${showGpus(helpers)}` : "";
+  return [`# algorithm at ${formatBytes(bytes)}: ${algorithm}${through}. ${reason}`];
 }
 
 function report(
   pattern: Pattern,
   options: BenchOptions,
+  ranks: Ranks,
   subject: Subject,
   warmUpCalls: number,
   header: readonly string[],
@@ -116,7 +132,7 @@ function report(
   const { reduces, rooted } = PATTERNS[pattern];
   const ops = !reduces ? ["sum" as const] : options.op === "all" ? OPERATORS : [options.op];
   const everyRank = Array.from({ length: subject.size }, (_, rank) => rank);
-  const roots = !rooted ? [0] : options.root < 0 ? everyRank : [options.root];
+  const roots = !rooted ? [0] : ranks.root < 0 ? everyRank : [ranks.root];
   const step = stepfactor > 1 ? `${stepfactor}(factor)` : `${stepbytes}(bytes)`;
 
   print(`# bunccl version ${version} bun ${Bun.version}\n# Collective test starting: ${pattern}_perf`);

@@ -40,9 +40,12 @@ export class MpiHandle {
     return this.split(0, this.rank)!;
   }
 
-  /** Starts sending. The last piece is always short, so that a receiver that expects another length finds out. */
-  send(requests: Requests, address: number, bytes: number, to: number, tag: number): Requests {
-    return this.#inPieces("MPI_Isend", requests, address, bytes, to, tag);
+  /**
+   * Starts sending. The last piece is always short, so that a receiver that expects another length finds out. A send
+   * that `confirms` finishes only once its receive has started.
+   */
+  send(requests: Requests, address: number, bytes: number, to: number, tag: number, confirms = false): Requests {
+    return this.#inPieces(confirms ? "MPI_Issend" : "MPI_Isend", requests, address, bytes, to, tag);
   }
 
   receive(requests: Requests, address: number, bytes: number, from: number, tag: number): Requests {
@@ -56,7 +59,7 @@ export class MpiHandle {
   }
 
   #inPieces(
-    name: "MPI_Isend" | "MPI_Irecv",
+    name: "MPI_Isend" | "MPI_Issend" | "MPI_Irecv",
     requests: Requests,
     address: number,
     bytes: number,

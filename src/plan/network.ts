@@ -1,4 +1,4 @@
-import { gpuId, type Link, type Topology } from "../topology/topology";
+import { gpuId, isFast, type Link, type Topology } from "../topology/topology";
 import { Heap } from "./heap";
 
 /**
@@ -16,6 +16,7 @@ export class Network {
   readonly capacity: Float64Array;
   /** The arcs that leave each node. */
   readonly out: readonly (readonly number[])[];
+  readonly #shortest = new Map<number, Paths>();
 
   constructor(
     topology: Topology,
@@ -69,6 +70,25 @@ export class Network {
       return arcs.reverse();
     };
     return { distance, arcsTo };
+  }
+
+  /** The arcs between two GPUs as a driver would choose: a link, then NVLink or xGMI through switches, then the fewest. */
+  directRoute(from: number, to: number): number[] | undefined {
+    const direct = this.out[from]!.find((arc) => this.head[arc] === to);
+    if (direct !== undefined) return [direct];
+    const price = (arc: number): number => (isFast(this.links[arc >> 1]!) ? 0.25 : 1);
+    const paths = this.#shortest.getOrInsertComputed(from, () => this.pathsFrom(from, price, this.gpus));
+    return Number.isFinite(paths.distance[to]) ? paths.arcsTo(to) : undefined;
+  }
+
+  /** Whether the direct routes between all members are equally fast. */
+  get isEven(): boolean {
+    const speeds = new Set<number>();
+    for (let from = 0; from < this.members && speeds.size < 2; from++) {
+      for (let to = 0; to < from; to++)
+        speeds.add(Math.min(...(this.directRoute(from, to)?.map((arc) => this.capacity[arc]!) ?? [0])));
+    }
+    return speeds.size < 2 && !speeds.has(0);
   }
 
   /** The members that the first one cannot reach. */

@@ -63,6 +63,8 @@ export interface Circumstances {
   machineOf(rank: number): number;
   /** Whether host memory can get between these ranks without NCCL. */
   readonly hasHostPath: boolean;
+  /** For a plan's own hop, which must cross the link that the plan names. */
+  readonly prefersIpc?: boolean;
 }
 
 /** The first group of ranks that are on one GPU, as `hostOf` tells machines apart. */
@@ -72,7 +74,10 @@ export function sharers(all: readonly GpuFacts[], hostOf: (facts: GpuFacts) => u
 }
 
 /** Throws `unavailable` if there is no way. */
-export function chooseRoute(all: readonly GpuFacts[], { wanted, machineOf, hasHostPath }: Circumstances): Route {
+export function chooseRoute(
+  all: readonly GpuFacts[],
+  { wanted, machineOf, hasHostPath, prefersIpc }: Circumstances,
+): Route {
   const throughHost = all.every(({ mpiTakesGpu }) => mpiTakesGpu) && wanted !== "staged" ? "mpi" : "staged";
   const notNccl = objectionToNccl(all, machineOf);
   const notIpc = objectionToIpc(all, machineOf, wanted === "ipc");
@@ -81,7 +86,7 @@ export function chooseRoute(all: readonly GpuFacts[], { wanted, machineOf, hasHo
   if (wanted === "nccl" || wanted === "ipc") return wanted;
   if (wanted !== "auto") return throughHost;
 
-  if (!notIpc && (notNccl || sharers(all, ({ rank }) => machineOf(rank)))) return "ipc";
+  if (!notIpc && (prefersIpc || notNccl || sharers(all, ({ rank }) => machineOf(rank)))) return "ipc";
   if (!notNccl) return "nccl";
   if (hasHostPath) return throughHost;
   throw new BuncclError(

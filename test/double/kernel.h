@@ -39,5 +39,6 @@ template <class... Parameters> Signature<Parameters...> signature_of(void (*)(Pa
 
 #define DOUBLE_KERNEL(...)                                                              \
   using Chosen = decltype(signature_of(&__VA_ARGS__));                                  \
+  extern "C" const char double_name[] = #__VA_ARGS__;                                   \
   extern "C" const unsigned long* double_sizes() { return Chosen::sizes; }              \
   extern "C" void double_run(const Place* at, void** values) { place = at, Chosen::run(&__VA_ARGS__, values); }

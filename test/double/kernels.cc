@@ -1,6 +1,7 @@
 // NVRTC is the host's C++ compiler, a module is a shared object, and a block's threads are fibers.
 #include "double.h"
 #include "place.h"
+#include <condition_variable>
 #include <dlfcn.h>
 #include <filesystem>
 #include <fstream>
@@ -20,6 +21,7 @@ struct Module {
   int gpu;
   const unsigned long* sizes;
   void (*run)(const Place*, void**);
+  bool is_cooperative;
   bool unloaded = false;
 };
 
@@ -31,7 +33,7 @@ struct Fiber {
 
 constexpr size_t STACK_BYTES = 32768;
 
-// Each stream's thread runs one block at a time.
+// A thread runs one block at a time.
 struct Crew {
   std::vector<Fiber> fibers{1024};
   jmp_buf scheduler;
@@ -97,6 +99,36 @@ void run_block() {
   }
 }
 
+// Threads that a stream keeps, with their fibers, for kernels whose blocks wait for one another.
+struct Hands {
+  std::mutex lock;
+  std::condition_variable wake;
+  std::vector<Work> jobs;
+  unsigned hired = 0;
+  std::atomic<unsigned> busy{0};
+
+  void run_all(unsigned count, const std::function<void(unsigned)>& block) {
+    std::unique_lock guard(lock);
+    for (; hired < count; hired++) std::thread(&Hands::serve, this).detach();
+    busy = count;
+    for (unsigned i = 0; i < count; i++) jobs.push_back([&block, i] { block(i); });
+    guard.unlock();
+    wake.notify_all();
+    wait_until([&] { return busy == 0; });
+  }
+
+  void serve() {
+    for (;; busy--) {
+      std::unique_lock guard(lock);
+      wake.wait(guard, [&] { return !jobs.empty(); });
+      const Work job = std::move(jobs.back());
+      jobs.pop_back();
+      guard.unlock();
+      job();
+    }
+  }
+};
+
 std::string contents(const std::string& path) {
   std::ostringstream text;
   text << std::ifstream(path).rdbuf();
@@ -150,7 +182,8 @@ API int cuModuleLoadData(Module** out, const size_t* image) {
   void* code = dlopen(("/proc/self/fd/" + std::to_string(fd)).c_str(), RTLD_NOW);
   INSIST(code);
   const auto sizes = (const unsigned long* (*)())dlsym(code, "double_sizes");
-  return *out = new Module{current_gpu(), sizes(), (void (*)(const Place*, void**))dlsym(code, "double_run")}, OK;
+  return *out = new Module{current_gpu(), sizes(), (void (*)(const Place*, void**))dlsym(code, "double_run"),
+                           strstr((const char*)dlsym(code, "double_name"), "interpret") != nullptr}, OK;
 }
 
 API int cuModuleGetFunction(Module** out, Module* module, const char*) { return *out = module, OK; }
@@ -182,12 +215,18 @@ API int cuLaunchKernel(Module* module, unsigned grid_x, unsigned grid_y, unsigne
     INSIST(!module->unloaded);
     std::vector<void*> table;
     for (auto& value : values) table.push_back(value.data());
-    if (!crew) crew = std::make_unique<Crew>();
-    crew->body = [&] { module->run(&crew->place, table.data()); };
-    for (unsigned i = 0; i < grid_x * grid_y * grid_z; i++) {
+    const auto block = [&](unsigned i) {
+      if (!crew) crew = std::make_unique<Crew>();
+      crew->body = [&] { module->run(&crew->place, table.data()); };
       const Dim position = {i % grid_x, i / grid_x % grid_y, i / grid_x / grid_y};
       crew->place = {{}, position, {x, y, z}, {grid_x, grid_y, grid_z}, meet, pause_fiber};
       run_block();
-    }
+    };
+    static thread_local Hands* hands = new Hands;
+    const unsigned blocks = grid_x * grid_y * grid_z;
+    // They must all be resident, and a GPU here has 8 multiprocessors.
+    INSIST(!module->is_cooperative || blocks <= 8);
+    if (module->is_cooperative) return hands->run_all(blocks, block);
+    for (unsigned i = 0; i < blocks; i++) block(i);
   });
 }

@@ -4,9 +4,11 @@
 
 namespace bunccl {
 
-inline unsigned load_acquire(const unsigned* from) { return place->pause(), __atomic_load_n(from, __ATOMIC_ACQUIRE); }
+template <class T> T load_acquire(const T* from) { return place->pause(), __atomic_load_n(from, __ATOMIC_ACQUIRE); }
 inline unsigned load_relaxed(const unsigned* from) { return __atomic_load_n(from, __ATOMIC_RELAXED); }
 inline void store_release(unsigned* to, unsigned value) { __atomic_store_n(to, value, __ATOMIC_RELEASE); }
+
+inline void store_release(unsigned long long* to, unsigned long long value) { __atomic_store_n(to, value, __ATOMIC_RELEASE); }
 
 inline unsigned long long now_ns() {
   timespec time;

@@ -30,6 +30,9 @@ needs("nvrtc", "compiling", () => {
       ...DTYPES.map((dtype, i) => ["direct.cu", "direct", [dtype, OPS[i % 5], 2 + i, 2 + i, 2 + i]]),
       ["direct.cu", "direct", ["uint32", "sum", 1, 32, 32]],
       ["direct.cu", "direct", ["uint8", "sum", 1, 1, 32]],
+      ...["int8", "bfloat16", "float64"].flatMap((dtype) =>
+        ["interpret", "combine"].map((kernel) => ["schedule.cu", kernel, [dtype, "avg"]]),
+      ),
       ["local.cu", "fetch_flag", ["uint32"]],
       ["local.cu", "fold", ["float16", "max"]],
       ["local.cu", "to_wide", ["bfloat16", "float32"]],

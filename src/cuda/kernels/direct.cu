@@ -1,12 +1,8 @@
 // Collectives over memory that the ranks have mapped from each other. Each rank launches its own
 // kernel: it waits for its peers' kernels to start, does its share, and waits for them to do theirs.
-#include "elements.cuh"
+#include "peers.cuh"
 
 namespace bunccl {
-
-constexpr int THREADS = BUNCCL_THREADS;
-constexpr int MAX_RANKS = BUNCCL_MAX_RANKS;
-constexpr int MAX_BLOCKS = BUNCCL_MAX_BLOCKS;
 
 // One for each rank, in its GPU's memory. A rank spins only on its own, and block b meets only the peers' block b.
 struct Signals {
@@ -16,12 +12,6 @@ struct Signals {
   uint32 epoch[MAX_BLOCKS];
   // Set for good by any rank that gives up.
   uint32 aborted;
-};
-
-// In host memory. The host sets `abort`; a rank whose deadline passes names the peer that it waited for.
-struct Status {
-  uint32 abort;
-  uint32 late[MAX_RANKS];
 };
 
 template <int RANKS> struct Meeting {
@@ -54,20 +44,12 @@ template <int RANKS> __device__ bool meet(const Meeting<RANKS>& meeting, int pee
   Signals* own = meeting.signals[meeting.rank];
   store_release(&meeting.signals[peer]->reached[blockIdx.x][meeting.rank], barrier);
 
-  uint64 start = 0;
-  for (uint32 spins = 1;; spins++) {
+  for (Patience patience{meeting.status, meeting.timeout_ns};;) {
     // A rank that comes after the others gave up finds their barrier complete, and must not touch their buffers.
     if (load_relaxed(&own->aborted)) return false;
     if (int32(load_acquire(&own->reached[blockIdx.x][peer]) - barrier) >= 0) return true;
-    // The host's flag is a bus round trip away, so it is read less often.
-    if (spins % 256 != 0) continue;
-    if (start == 0) start = now_ns();
-    bool overdue = now_ns() - start > meeting.timeout_ns;
-    if (overdue) store_release(&meeting.status->late[peer], 1);
-    if (overdue || load_relaxed(&meeting.status->abort)) {
-      store_release(&meeting.status->abort, 1);
-      for (int r = 0; r < RANKS; r++) store_release(&meeting.signals[r]->aborted, 1);
-    }
+    if (!patience.has_run_out(peer)) continue;
+    for (int r = 0; r < RANKS; r++) store_release(&meeting.signals[r]->aborted, 1);
   }
 }
 
@@ -75,8 +57,6 @@ template <int RANKS> __device__ bool barrier(const Meeting<RANKS>& meeting, uint
   bool met = threadIdx.x >= RANKS || threadIdx.x == meeting.rank || meet(meeting, threadIdx.x, number);
   return __syncthreads_and(met);
 }
-
-template <class T, int N> struct alignas(N * sizeof(T)) Pack { T lanes[N]; };
 
 // Reduces the inputs in rank order, in packs of N elements, and writes each result to every output. One thread
 // reads and writes each position, so an output may be its input. A single input is copied bit for bit.

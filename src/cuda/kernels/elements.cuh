@@ -17,6 +17,9 @@ using float64 = double;
 struct float16 { uint16 bits; };
 struct bfloat16 { uint16 bits; };
 
+// N elements that are loaded or stored at once.
+template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack { T lanes[N]; };
+
 // widen gives the type that an element is accumulated in, and narrow stores it back.
 template <class T> __device__ T widen(T x) { return x; }
 

@@ -3,7 +3,7 @@ import { usageError } from "../../core/error";
 import type { Phase, Schedule } from "./format";
 
 /** Cuts fall on multiples of this many bytes within a block, so that vector loads stay aligned. */
-const GRANULE_BYTES = 128;
+export const GRANULE_BYTES = 128;
 
 export interface CallSize {
   /** Elements in a block: a whole message, or one rank's part of an all-gather or a reduce-scatter. */
@@ -33,7 +33,7 @@ export class Pieces {
 
   /** The element at which a unit starts. */
   elementAt(unit: number): number {
-    const granules = Math.ceil(((unit % this.#units) / this.#units) * Math.ceil(this.#count / this.#granule));
+    const granules = Math.ceil(((unit % this.#units) * Math.ceil(this.#count / this.#granule)) / this.#units);
     return Math.floor(unit / this.#units) * this.#count + Math.min(this.#count, granules * this.#granule);
   }
 

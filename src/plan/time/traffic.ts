@@ -1,7 +1,7 @@
 // A schedule laid on a topology: which links each message crosses, and what a link charges.
 import { show, usageError } from "../../core/error";
-import { gpuId, gpusOf, isFast, type Topology } from "../../topology/topology";
-import { Network, type Paths } from "../network";
+import { gpuId, gpusOf, type Topology } from "../../topology/topology";
+import { Network } from "../network";
 import { type Copy, isMessage, receiverOf, type Schedule, senderOf } from "../schedule/format";
 
 /** Times are in microseconds. */
@@ -29,7 +29,6 @@ export class Traffic {
   readonly perByte: Float64Array;
   readonly latency: Float64Array;
   readonly #nodes: ReadonlyMap<string, number>;
-  readonly #shortest = new Map<number, Paths>();
 
   constructor(schedule: Schedule, topology: Topology, model: Partial<CostModel> = {}) {
     const known = new Set(gpusOf(topology));
@@ -70,17 +69,11 @@ export class Traffic {
     });
   }
 
-  /** As a driver would choose: a direct link, then NVLink or xGMI through switches, then the fewest links. */
   #route(from: number, to: number): number[] {
-    const { network } = this;
-    const direct = network.out[from]!.find((arc) => network.head[arc] === to);
-    if (direct !== undefined) return [direct];
-    const price = (arc: number): number => (isFast(network.links[arc >> 1]!) ? 0.25 : 1);
-    const paths = this.#shortest.getOrInsertComputed(from, () => network.pathsFrom(from, price, network.gpus));
-    if (Number.isFinite(paths.distance[to])) return paths.arcsTo(to);
-    throw usageError(
-      `The schedule sends from ${network.ids[from]} to ${network.ids[to]}, but no link or switch joins them.`,
-    );
+    const { ids } = this.network;
+    const route = this.network.directRoute(from, to);
+    if (route) return route;
+    throw usageError(`The schedule sends from ${ids[from]} to ${ids[to]}, but no link or switch joins them.`);
   }
 }
 

@@ -16,20 +16,22 @@ export const STATUS = { abort: 0, late: 1, words: 1 + MAX_RANKS } as const;
 const [RANK, WAITS, TIMEOUT_NS, STATUS_ADDRESS, SIGNALS] = [0, 1, 2, 3, 4];
 const [WORKER, WORKERS, HEAD, TAIL, COUNT, TABLES] = [0, 1, 2, 3, 4, 5];
 
-/** One rank's `Signals`, which are zero by the time this returns, also during a capture. */
-export function newSignals(device: Device): DeviceArray {
+/** Memory that is zero by the time this returns, also during a capture. */
+export function zeroed(device: Device, bytes: number): DeviceArray {
   const { capturing } = device;
-  const signals = DeviceArray.scratch(device, SIGNAL_BYTES);
+  const memory = DeviceArray.scratch(device, bytes);
   using stream = device.createStream();
   device.capturing = undefined;
   try {
-    signals.fillBytes(0, { stream });
+    memory.fillBytes(0, { stream });
     stream.synchronize();
   } finally {
     device.capturing = capturing;
   }
-  return signals;
+  return memory;
 }
+
+export const newSignals = (device: Device): DeviceArray => zeroed(device, SIGNAL_BYTES);
 
 /** Launches our own kernels, which read and write their peers' buffers in place. */
 export class PeerKernels {

@@ -14,7 +14,7 @@ export class KernelStatus implements Supervisor {
   closed = false;
   readonly #memory: PinnedArray<"uint32">;
   readonly #timeout: number;
-  /** The stream that each rank last ran on. */
+  /** The stream that each rank last ran on. A helper that has not run has none. */
   readonly #streams: Stream[];
   #failure: BuncclError | undefined;
 
@@ -58,7 +58,7 @@ export class KernelStatus implements Supervisor {
   /** Waits for the kernels, and throws a failure that nobody has seen yet. */
   close(): void {
     const wasKnown = this.#failure !== undefined;
-    for (const stream of this.#streams) stream.drain();
+    for (const stream of Object.values(this.#streams)) stream.drain();
     this.closed = true;
     this.#memory.close();
     if (this.#failure && !wasKnown) throw this.#failure;

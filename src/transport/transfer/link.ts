@@ -13,7 +13,7 @@ import type { Layout } from "../shm/layout";
 import { Pipe } from "../shm/pipe";
 
 /** How long MPI may still be delivering a message after the other end has closed. */
-const MPI_LINGER_MS = 5000;
+export const MPI_LINGER_MS = 5000;
 
 /** This rank's end of the way from one rank to another: letters in both directions, and host bytes in one. */
 export class Link implements Stall {

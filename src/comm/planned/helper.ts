@@ -1,0 +1,97 @@
+import { usageError } from "../../core/error";
+import { atExit } from "../../core/exit";
+import { Procedure, type Steps } from "../../core/operation";
+import { isSurvivable } from "../../job/failure";
+import type { Stall } from "../../job/watch";
+import { Meetings } from "../collectives";
+import { Request } from "../request";
+import type { Help } from "./member";
+import type { Menu } from "./menu";
+import { takeOrder } from "./order";
+import { Team } from "./team";
+import { type LinkTraffic, linkTraffic } from "./traffic";
+
+class Service extends Meetings {
+  readonly team: Team;
+
+  constructor(team: Team) {
+    super(team.control);
+    this.team = team;
+  }
+
+  protected override get stall(): Stall {
+    return this.team;
+  }
+}
+
+/** What `subset` gives a rank that is not a member. One that is no helper either has nothing to serve. */
+export class Helper implements Disposable {
+  readonly isMember = false;
+  readonly #menu: Menu;
+  readonly #service: Service | undefined;
+  readonly #cancelExit: () => void;
+  #closed = false;
+
+  /** @internal */
+  constructor({ menu, connection }: Help) {
+    this.#menu = menu;
+    this.#service = connection && new Service(new Team(connection));
+    this.#cancelExit = atExit("communicators", (status) => status === 0 && this.close());
+  }
+
+  /** Blocks, and relays the members' collectives until all of them have closed. Waiting for their next call never times out. */
+  serve(): void {
+    if (this.#closed) throw usageError("This subset is closed.");
+    if (!this.#service) return;
+    const { team } = this.#service;
+    team.watch.check();
+    const request = new Request(team.meeting.size);
+    request.call.set(team.meeting.collective);
+    request.operation = new Procedure(this.#relay(team));
+    this.#service.run(request);
+  }
+
+  /** The bytes that this rank has relayed to each GPU. */
+  traffic(): LinkTraffic[] {
+    const team = this.#service?.team;
+    return team ? linkTraffic(this.#menu, team.control.members.rank, team.sent) : [];
+  }
+
+  /** Leaves without waiting. Members that still need this rank get `peer-lost`. */
+  close(): void {
+    if (this.#closed) return;
+    this.#closed = true;
+    this.#cancelExit();
+    this.#service?.team.close();
+  }
+
+  [Symbol.dispose](): void {
+    this.close();
+  }
+
+  *#relay(team: Team): Steps {
+    for (let order = yield* takeOrder(team, this.#menu); order; order = yield* takeOrder(team, this.#menu)) {
+      team.call = order.call;
+      try {
+        yield* team.runPlanned(order.schedule, order.call, undefined);
+      } catch (error) {
+        // The members have been told the same, and may go on.
+        if (!isSurvivable(error)) throw error;
+      }
+      team.call = undefined;
+    }
+  }
+}
+
+/** Makes these methods say what is wrong, for scripts that no type checker has seen. */
+export function refuseOnHelpers(names: readonly string[]): void {
+  for (const name of names.filter((name) => !(name in Helper.prototype))) {
+    Object.defineProperty(Helper.prototype, name, {
+      value: (): never => {
+        throw usageError(
+          `${name}() is for the members of a subset. Check isMember, and call serve() on the other ranks.`,
+        );
+      },
+    });
+  }
+}

@@ -1,0 +1,183 @@
+import { Call, COLLECTIVE, describeCall, ON_GPU } from "../../core/call";
+import { BuncclError } from "../../core/error";
+import type { Steps } from "../../core/operation";
+import type { DeviceArray } from "../../cuda/array";
+import { sweep } from "../../cuda/ipc/sweep";
+import type { Stream } from "../../cuda/stream";
+import type { Control } from "../../job/control";
+import type { Stall, Watch } from "../../job/watch";
+import type { NcclHandle } from "../../nccl/handle";
+import type { Schedule } from "../../plan/schedule/format";
+import type { GpuFacts, TransportName } from "../../transport/route";
+import { Executor, type Wire } from "../../transport/schedule/executor";
+import { GpuJobs, type Job, performOnHost } from "../../transport/schedule/local";
+import type { Part } from "../../transport/schedule/part";
+import { PlannedParts } from "../../transport/schedule/parts";
+import { enqueueRounds } from "../../transport/schedule/rounds";
+import { GpuWire, MpiWire, ShmWire } from "../../transport/schedule/wires";
+import { Link, MPI_LINGER_MS } from "../../transport/transfer/link";
+import type { RankBuffers } from "../../transport/transport";
+import type { Connection } from "../connection";
+import { takeTurn } from "../launch-order";
+
+/**
+ * The ranks that run schedules together: a communicator's members, and then any helpers. Their connection is their own,
+ * so that a schedule's messages never meet the caller's sends and receives.
+ */
+export class Team implements Stall {
+  readonly connection: Connection;
+  readonly control: Control;
+  readonly watch: Watch;
+  /** By peer, the bytes sent so far. */
+  readonly sent: Float64Array;
+  /** The call that its ranks' steps stand for, all through its life. */
+  readonly meeting: Call;
+  /** The call under way. A helper that waits for one has none, and no deadline. */
+  call: Call | undefined;
+  readonly #links = new Map<number, Link>();
+  readonly #wires = new Map<string, Wire>();
+  readonly #owned = new DisposableStack();
+  readonly #parts: (PlannedParts | undefined)[] = [];
+  #gpu: { readonly facts: readonly GpuFacts[]; readonly jobs: GpuJobs } | undefined;
+  #nccl: NcclHandle | undefined;
+  #executor: Executor | undefined;
+
+  /** A failure here is one in the members' own communicator too, and the other way round. */
+  constructor(connection: Connection, members?: Watch) {
+    const { control } = connection;
+    this.connection = connection;
+    this.control = control;
+    this.watch = control.watch;
+    this.sent = new Float64Array(control.members.size);
+    this.meeting = new Call(control.members.size).set(COLLECTIVE.subset);
+    control.begin(this.meeting);
+    // Spinning on one wire would keep the others waiting.
+    control.board.commons.spins = 0;
+    members?.onFailure.push((failure) => this.#owned.disposed || this.watch.fail(failure));
+    this.watch.onFailure.push((failure) => members?.fail(failure));
+  }
+
+  get slack(): number {
+    return this.call ? this.control.slack : Number.POSITIVE_INFINITY;
+  }
+
+  get linger(): number {
+    return this.#executor && this.connection.mpi ? MPI_LINGER_MS : 0;
+  }
+
+  awaited(): number[] {
+    return this.#executor?.awaited() ?? (this.call ? this.control.awaited() : []);
+  }
+
+  describe(): string {
+    return this.call ? describeCall(this.call.code, this.call.count) : "a subset";
+  }
+
+  /** Runs a planned collective. A helper has no buffers. */
+  *runPlanned(schedule: Schedule, call: Call, buffers: RankBuffers | undefined): Steps {
+    const { rank } = this.control.members;
+    const isOnGpu = (call.marks & ON_GPU) !== 0;
+    if (isOnGpu) yield* this.openGpu();
+    const device = isOnGpu ? this.connection.gpu.device : undefined;
+    this.#parts[Number(isOnGpu)] ??= this.#owned.use(new PlannedParts(rank, device));
+    const part = this.#parts[Number(isOnGpu)]!.bind(schedule, call, buffers);
+    const stream = device && (buffers?.stream ?? device.stream);
+    if (stream && !buffers) takeTurn([stream]);
+    try {
+      if (stream && this.connection.settings.transport === "nccl") yield* this.enqueue(part, stream);
+      else yield* this.run(part, stream);
+    } finally {
+      part.buffers = [];
+    }
+  }
+
+  /** Every rank runs it before its first part on the GPU. */
+  *openGpu(): Steps {
+    if (this.#gpu) return;
+    const facts = yield* this.control.together(() => this.connection.gpuFacts(false));
+    this.#gpu = { facts, jobs: new GpuJobs(this.connection.gpu.device) };
+  }
+
+  /** Puts a part on a stream as NCCL's sends and receives. */
+  *enqueue(part: Part, stream: Stream): Steps {
+    const { facts, jobs } = this.#gpu!;
+    if (!this.#nccl) this.connection.routeAmong(facts, { wanted: "nccl" });
+    this.#nccl ??= yield* this.connection.openNccl();
+    this.#enter(part, stream);
+    enqueueRounds([{ part, stream, jobs, handle: this.#nccl, sent: this.sent }]);
+  }
+
+  /** Drives a part to its end: on the host, or on the GPU after the work that is on `stream`. */
+  *run(part: Part, stream: Stream | undefined): Steps {
+    const { commons } = this.control.board;
+    const jobs = this.#gpu?.jobs;
+    if (stream) {
+      for (const op of part.operators) jobs!.load(part.type, op);
+      this.#enter(part, stream);
+      yield* stream.passed();
+    }
+    this.#executor = new Executor(part, {
+      sent: this.sent,
+      wire: (peer, sends, transport) =>
+        this.wire(peer, sends, transport as TransportName | undefined, stream !== undefined),
+      *perform(job: Job): Steps {
+        if (!stream) return performOnHost(job);
+        jobs!.enqueue(job, stream);
+        yield* stream.passed();
+      },
+    });
+    const steps = this.#executor.run();
+    try {
+      // One long message must not keep the other wires waiting.
+      for (commons.isPaced = true; !steps.next().done; commons.isPaced = true) yield;
+    } finally {
+      commons.isPaced = false;
+      this.#executor = undefined;
+      steps.return();
+      // After a failure, copies may still be running, and freeing the buffers must wait for them.
+      for (const wire of this.#wires.values())
+        if (stream && wire instanceof GpuWire && wire.isBusy) stream.waitFor(wire.stream);
+    }
+  }
+
+  /** One end of the way to or from a peer. Left out, the transport is the communicator's own. */
+  wire(peer: number, sends: boolean, transport: TransportName | undefined, isOnGpu: boolean): Wire {
+    return this.#wires.getOrInsertComputed(`${peer} ${sends} ${transport} ${isOnGpu}`, () => {
+      const { control, shm, layout, mpi, settings, prefersMpi } = this.connection;
+      const { rank } = control.members;
+      const wanted = transport ?? settings.transport;
+      const overMpi = control.members.localRankOf(peer) < 0 || (transport ? /mpi|staged/.test(transport) : prefersMpi);
+      // There is one way through shared memory for each peer and direction, whatever uses it.
+      const link =
+        overMpi && mpi
+          ? new Link(control, shm.context, layout, peer, sends, mpi)
+          : this.#links.getOrInsertComputed(
+              2 * peer + Number(sends),
+              () => new Link(control, shm.context, layout, peer, sends, undefined),
+            );
+      if (!isOnGpu) return overMpi ? new MpiWire(mpi!, peer, sends) : new ShmWire(link);
+      const pair = this.#gpu!.facts.filter((facts) => facts.rank === rank || facts.rank === peer);
+      try {
+        const { route } = this.connection.routeAmong(pair, { wanted, prefersIpc: true });
+        return this.#owned.use(new GpuWire(this.connection.gpu, link, route));
+      } catch (error) {
+        // Only these two ranks have seen it, so the rest must be told.
+        const { code, message, ranks } = error as BuncclError;
+        throw new BuncclError(code, message, { ranks, cause: error });
+      }
+    });
+  }
+
+  close(): void {
+    using stack = new DisposableStack();
+    stack.defer(() => this.connection.close());
+    stack.use(this.#owned);
+    this.connection.leave();
+  }
+
+  #enter({ scratch }: Part, stream: Stream): void {
+    sweep();
+    this.connection.gpu.watch(stream);
+    (scratch.array as DeviceArray | undefined)?.order.startOn(stream);
+  }
+}

@@ -1,0 +1,36 @@
+// What the kernels that wait for other ranks have in common.
+#pragma once
+#include "elements.cuh"
+
+namespace bunccl {
+
+constexpr int THREADS = BUNCCL_THREADS;
+constexpr int MAX_RANKS = BUNCCL_MAX_RANKS;
+constexpr int MAX_BLOCKS = BUNCCL_MAX_BLOCKS;
+
+// In host memory. The host sets `abort`; a rank whose deadline passes names the peer that it waited for.
+struct Status {
+  uint32 abort;
+  uint32 late[MAX_RANKS];
+};
+
+// Decides when one wait is given up.
+struct Patience {
+  Status* status;
+  uint64 timeout_ns;
+  uint64 start = 0;
+  uint32 spins = 0;
+
+  // Called after each poll that fails. The host's flag is a bus round trip away, so it is read less often.
+  __device__ bool has_run_out(int peer) {
+    if (++spins % 256 != 0) return false;
+    if (start == 0) start = now_ns();
+    const bool overdue = now_ns() - start > timeout_ns;
+    if (overdue) store_release(&status->late[peer], 1);
+    if (!overdue && !load_relaxed(&status->abort)) return false;
+    store_release(&status->abort, 1);
+    return true;
+  }
+};
+
+}  // namespace bunccl

@@ -1,0 +1,207 @@
+// A schedule as an executor needs it: every wait spelt out, and every slot given a place in scratch memory.
+import type { ElementType } from "../../core/element";
+import type { Op } from "../../core/operator";
+import { MiB, roundUp } from "../../core/size";
+import {
+  isSlot,
+  type Phase,
+  type Place,
+  receiverOf,
+  type Schedule,
+  senderOf,
+  siteOf,
+  sourcesOf,
+  stepOrder,
+} from "./format";
+import { slotUsers } from "./ordering";
+import { GRANULE_BYTES } from "./pieces";
+
+/** The most that the rings of a planned collective take on any rank. */
+export const RING_BYTES = 16 * MiB;
+
+/** The most places that one reduce may combine. */
+export const MAX_INPUTS = 32;
+
+/** What rounding to granules can add to a chunk. */
+const PADDING = 3 * GRANULE_BYTES;
+
+export interface Operand {
+  /** A position in the schedule's buffers, or -1 for a ring. */
+  readonly buffer: number;
+  /** In units, or else a position in the phase's rings. */
+  readonly at: number;
+  /** It holds partial results of 16-bit floats, as float32. */
+  readonly isWide: boolean;
+}
+
+/** A slot's memory. One that holds narrow values and then wide ones has a ring for each. */
+export interface Ring {
+  readonly rank: number;
+  /** Its units, counted twice if it is wide. */
+  readonly weight: number;
+  readonly depth: number;
+}
+
+/** Chunk c may start once `rank` has finished its part in chunk c − `lag` of another task. */
+export interface Wait {
+  readonly task: number;
+  readonly lag: number;
+  readonly rank: number;
+}
+
+/** A step. With more than one source it is a reduce, and with two ranks a message. */
+export interface Task {
+  readonly sender: number;
+  readonly receiver: number;
+  readonly stage: number;
+  /** Its range, which says how it is cut. */
+  readonly offset: number;
+  readonly length: number;
+  readonly from: readonly Operand[];
+  readonly to: Operand;
+  readonly waits: Wait[];
+  readonly op: Op | undefined;
+  /** What an average is divided by here. */
+  readonly divisor: number;
+  readonly transport: string | undefined;
+}
+
+export interface TaskPhase {
+  /** As the steps are listed. */
+  readonly tasks: readonly Task[];
+  readonly rings: readonly Ring[];
+  readonly stages: number;
+}
+
+export interface TaskOptions {
+  /** Whether the elements are 16-bit floats and the call's operator rounds. */
+  readonly widens: boolean;
+  /** Multiplies stages and ring depths, which keeps a schedule right, and lets senders run further ahead. */
+  readonly stretch?: number;
+  /** Leaves out what this rank has no part in. */
+  readonly rank?: number;
+}
+
+/** Where each ring starts in its rank's scratch, and the bytes from one chunk's position to the next. */
+export interface RingLayout {
+  readonly starts: Float64Array;
+  readonly strides: Float64Array;
+  /** By rank. */
+  readonly bytes: Float64Array;
+}
+
+export function needsWidening({ kind, bytes }: ElementType, op: Op | undefined): boolean {
+  return kind === "float" && bytes === 2 && op !== "min" && op !== "max";
+}
+
+export class TaskGraph {
+  readonly schedule: Schedule;
+  readonly phases: readonly TaskPhase[];
+  /** The most bytes of a block that a chunk may stand for, if every rank's rings are to fit `RING_BYTES`. */
+  readonly roomiestChunk: number;
+  /** The longest range's part of a block. */
+  readonly longestShare: number;
+  /** How many rounds one chunk takes, before any stretch. */
+  readonly #depth: number;
+
+  constructor(schedule: Schedule, options: TaskOptions) {
+    this.schedule = schedule;
+    this.phases = schedule.phases.map((phase) => tasksOf(schedule, phase, options));
+    let [roomiest, longest, stages] = [Number.POSITIVE_INFINITY, 0, 1];
+    for (const [p, { steps }] of schedule.phases.entries()) {
+      const [weights, room] = [new Float64Array(schedule.gpus.length), schedule.gpus.map(() => RING_BYTES)];
+      for (const { rank, weight, depth } of this.phases[p]!.rings) {
+        weights[rank]! += (depth * weight) / schedule.units;
+        room[rank]! -= depth * (2 * PADDING + GRANULE_BYTES);
+      }
+      roomiest = room.reduce((least, bytes, rank) => Math.min(least, bytes / weights[rank]!), roomiest);
+      for (const { length, stage } of steps)
+        [longest, stages] = [Math.max(longest, length), Math.max(stages, stage + 1)];
+    }
+    this.roomiestChunk = Math.max(GRANULE_BYTES, roomiest);
+    this.longestShare = longest / schedule.units;
+    this.#depth = stages;
+  }
+
+  /**
+   * Filling a pipeline takes a chunk's time for each stage, and each chunk costs as much as `messageBytes` of data
+   * would. This many chunks balance the two, unless the rings need more.
+   */
+  chunksFor(blockBytes: number, messageBytes: number): number {
+    const balanced = Math.round(Math.sqrt(((this.#depth - 1) * blockBytes * this.longestShare) / messageBytes));
+    return Math.max(1, balanced, Math.ceil(blockBytes / this.roomiestChunk));
+  }
+
+  /** For chunks that stand for up to `chunkBytes` of a block each. */
+  layOut(phase: TaskPhase, chunkBytes: number, chunks: number): RingLayout {
+    const { rings } = phase;
+    const layout = {
+      starts: new Float64Array(rings.length),
+      strides: new Float64Array(rings.length),
+      bytes: new Float64Array(this.schedule.gpus.length),
+    };
+    for (const [i, { rank, weight, depth }] of rings.entries()) {
+      layout.starts[i] = layout.bytes[rank]!;
+      layout.strides[i] = roundUp((chunkBytes * weight) / this.schedule.units, GRANULE_BYTES) + 2 * PADDING;
+      layout.bytes[rank]! += Math.min(depth, chunks) * layout.strides[i]!;
+    }
+    return layout;
+  }
+}
+
+function tasksOf({ buffers }: Schedule, phase: Phase, { widens, stretch = 1, rank: only }: TaskOptions): TaskPhase {
+  const { steps, slots } = phase;
+  const order = stepOrder(phase);
+  const [senders, receivers] = [senderOf, receiverOf].map((of) => Int32Array.from(steps, (step) => of(phase, step)));
+  const involves = (s: number, rank: number): boolean => senders![s] === rank || receivers![s] === rank;
+  const kept = [...steps.keys()].filter((s) => only === undefined || involves(s, only));
+  const positions = new Map(kept.map((s, i) => [s, i]));
+
+  const rings: Ring[] = [];
+  const ringOf = new Int32Array(2 * slots.length).fill(-1);
+  const holdsWide = new Uint8Array(slots.length);
+  const names = new Map(buffers.map(({ name }, i) => [name, i]));
+  const operandOf = (place: Place): Operand => {
+    if (!isSlot(place)) return { buffer: names.get(place.buffer)!, at: place.offset, isWide: false };
+    const wide = holdsWide[place.slot]!;
+    if (ringOf[2 * place.slot + wide]! < 0) {
+      const { rank, length, depth } = slots[place.slot]!;
+      ringOf[2 * place.slot + wide] = rings.push({ rank, weight: length * (1 + wide), depth: depth * stretch }) - 1;
+    }
+    return { buffer: -1, at: ringOf[2 * place.slot + wide]!, isWide: wide === 1 };
+  };
+
+  const tasks = Array<Task>(kept.length);
+  for (const s of order) {
+    const step = steps[s]!;
+    const from = sourcesOf(step).map(operandOf);
+    const isPartial = step.kind === "reduce" && !step.completes && step.op !== "min" && step.op !== "max";
+    if (isSlot(step.to)) holdsWide[step.to.slot] = Number(step.kind === "copy" ? from[0]!.isWide : widens && isPartial);
+    const to = operandOf(step.to);
+    if (!positions.has(s)) continue;
+    const ends = only === undefined ? [...new Set([senders![s]!, receivers![s]!])] : [only];
+    tasks[positions.get(s)!] = {
+      sender: senders![s]!,
+      receiver: receivers![s]!,
+      stage: step.stage * stretch,
+      offset: siteOf(phase, step.to).offset,
+      length: step.length,
+      from,
+      to,
+      waits: step.after.flatMap((other) => {
+        const rank = ends.find((end) => involves(other, end));
+        return rank === undefined ? [] : { task: positions.get(other)!, lag: 0, rank };
+      }),
+      op: step.kind === "reduce" ? step.op : undefined,
+      divisor: (step.kind === "reduce" && step.completes) || 1,
+      transport: step.kind === "copy" ? step.transport : undefined,
+    };
+  }
+  for (const [slot, users] of slotUsers(phase, order).entries()) {
+    const { rank, depth } = slots[slot]!;
+    if (only !== undefined && rank !== only) continue;
+    for (const user of users)
+      tasks[positions.get(users[0]!)!]!.waits.push({ task: positions.get(user)!, lag: depth * stretch, rank });
+  }
+  return { tasks, rings, stages: tasks.reduce((most, { stage }) => Math.max(most, stage + 1), 0) };
+}

@@ -1,0 +1,51 @@
+import { libnccl, NCCL } from "../../../ffi/nccl";
+import type { Stream } from "../../cuda/stream";
+import { group } from "../../nccl/group";
+import type { NcclHandle } from "../../nccl/handle";
+import type { Task } from "../../plan/schedule/tasks";
+import type { GpuJobs } from "./local";
+import type { Part } from "./part";
+
+/** A rank that this process drives. */
+export interface NcclRank {
+  readonly part: Part;
+  readonly handle: NcclHandle;
+  readonly jobs: GpuJobs;
+  readonly stream: Stream;
+  /** By peer, the bytes sent so far. */
+  readonly sent: Float64Array;
+}
+
+/**
+ * Enqueues a schedule as strict rounds, which NCCL needs: its sends wait for their receives, and only those of one
+ * group move together. A rank waits for its own messages of a round, and for no other rank's.
+ */
+export function enqueueRounds(ranks: readonly NcclRank[]): void {
+  for (const { part, jobs } of ranks) for (const op of part.operators) jobs.load(part.type, op);
+  const { chunks, graph } = ranks[0]!.part;
+  for (const phase of graph.phases.keys()) {
+    const rounds = Math.max(...ranks.map(({ part }) => part.phaseAt(phase).stages)) + chunks - 1;
+    for (let round = 0; round < rounds; round++) {
+      const forEach = (isMessage: boolean, enqueue: (rank: NcclRank, task: Task, chunk: number) => void): void => {
+        for (const rank of ranks) {
+          for (const task of rank.part.phaseAt(phase).tasks) {
+            const chunk = round - task.stage;
+            if ((task.sender !== task.receiver) !== isMessage || chunk < 0 || chunk >= chunks) continue;
+            if (rank.part.bytesOf(task, chunk) > 0) enqueue(rank, task, chunk);
+          }
+        }
+      };
+      group(() => forEach(true, (rank, task, chunk) => enqueueMessage(rank, phase, task, chunk)));
+      forEach(false, ({ part, jobs, stream }, task, chunk) => jobs.enqueue(part.jobOf(phase, task, chunk), stream));
+    }
+  }
+}
+
+function enqueueMessage({ part, handle, stream, sent }: NcclRank, phase: number, task: Task, chunk: number): void {
+  const sends = task.sender === part.rank;
+  const [name, peer] = sends ? (["ncclSend", task.receiver] as const) : (["ncclRecv", task.sender] as const);
+  const address = part.addressOf(phase, task, sends ? task.from[0]! : task.to, chunk);
+  const bytes = part.bytesOf(task, chunk);
+  handle.accept(name, libnccl.raw[name](address, bytes, NCCL.ncclUint8, peer, handle.comm, handle.on(stream)));
+  if (sends) sent[peer]! += bytes;
+}

@@ -1,0 +1,126 @@
+// Writes a schedule into the GPUs' memory, in the layouts of `Script` and its parts in schedule.cu.
+import { DeviceArray } from "../../cuda/array";
+import type { Device } from "../../cuda/device";
+import type { Operand, Task, TaskGraph } from "../../plan/schedule/tasks";
+
+export const MAX_LANES = 16;
+const WORD = 8;
+/** A task has a counter for each lane, and then the bytes that each has written. */
+const TALLY_WORDS = 2 * MAX_LANES;
+
+/** What one rank lends to every schedule. */
+export interface Station {
+  readonly device: Device;
+  readonly doorway: number;
+  /** The address of `RING_BYTES`. It is asked for only if the rank has rings. */
+  rings(): number;
+}
+
+/** One rank's part in a schedule. */
+export interface Script {
+  readonly rank: number;
+  readonly address: number;
+  readonly tasks: readonly Task[];
+  /** The members whose outputs it writes. */
+  readonly targets: readonly number[];
+}
+
+/** A word, or a list that lies elsewhere and is named by its address. */
+type Word = number | readonly Word[];
+
+/** A one-phase schedule of the buffers "input" and "output", ready for the interpreter. It holds no size. */
+export class Scripts implements Disposable {
+  /** For the ranks that have anything to do. */
+  readonly all: readonly Script[];
+  readonly graph: TaskGraph;
+  readonly #owned = new DisposableStack();
+  /** By rank, the tasks that it takes part in, and their tallies. */
+  readonly #tallies = new Map<number, { readonly tasks: readonly Task[]; readonly memory: DeviceArray<"uint8"> }>();
+
+  constructor(graph: TaskGraph, stationOf: (rank: number) => Station) {
+    const phase = graph.phases[0]!;
+    const { units, members } = graph.schedule;
+    const { starts, strides } = graph.layOut(phase, graph.roomiestChunk, Number.POSITIVE_INFINITY);
+    const ranks = [...new Set(phase.tasks.flatMap(({ sender, receiver }) => [sender, receiver]))].sort((a, b) => a - b);
+    this.graph = graph;
+    for (const rank of ranks) {
+      const tasks = phase.tasks.filter(({ sender, receiver }) => sender === rank || receiver === rank);
+      const memory = this.#upload(stationOf(rank).device, () => Array(tasks.length * TALLY_WORDS).fill(0));
+      this.#tallies.set(rank, { tasks, memory });
+    }
+
+    const operandOf = ({ buffer, at }: Operand, rank: number): Word[] => {
+      if (buffer < 0) return [stationOf(rank).rings() + starts[at]!, strides[at]!, phase.rings[at]!.depth];
+      return [graph.schedule.buffers[buffer]!.name === "input" ? 0 : 1 + rank, at, 0];
+    };
+    const waitFor = (task: Task, lag: number, rank: number): Word[] => [this.#tallyOf(task, rank), lag, task.sender];
+    const describe = (task: Task): Word[] => {
+      const { sender, receiver, to, from, waits } = task;
+      const wide = [to, ...from].reduce((bits, { isWide }, place) => bits + Number(isWide) * 2 ** place, 0);
+      return [
+        ...[task.stage, task.offset, task.length, from.length, wide, task.divisor],
+        [...operandOf(to, receiver), ...from.flatMap((operand) => operandOf(operand, sender))],
+        waits.flatMap(({ task: other, lag, rank }) => waitFor(phase.tasks[other]!, lag, rank)),
+        waits.length,
+        ...[this.#tallyOf(task, sender), this.#tallyOf(task, receiver), this.#tallyOf(task, sender) + WORD * MAX_LANES],
+      ];
+    };
+
+    this.all = ranks.map((rank): Script => {
+      const { tasks: shared } = this.#tallies.get(rank)!;
+      const arrivals = shared.filter(({ sender }) => sender !== rank);
+      const isLocal = ({ receiver }: Task): number => Number(receiver === rank);
+      const tasks = shared.filter(({ sender }) => sender === rank).sort((a, b) => isLocal(a) - isLocal(b));
+      const peers = new Set(shared.flatMap(({ sender, receiver }) => [sender, receiver])).difference(new Set([rank]));
+      const script: Word[] = [
+        ...[rank, units, phase.stages, stationOf(rank).doorway],
+        ...[[...peers].flatMap((peer) => [peer, stationOf(peer).doorway]), peers.size],
+        ...[tasks.flatMap(describe), tasks.length],
+        ...[arrivals.flatMap((task) => waitFor(task, 0, rank)), arrivals.length],
+      ];
+      const { address } = this.#upload(stationOf(rank).device, (start) => flatten(script, start));
+      const targets = new Set([rank, ...tasks.map(({ receiver }) => receiver)]);
+      return { rank, address, tasks, targets: [...targets].filter((target) => target < members) };
+    });
+  }
+
+  /** Adds the bytes that each rank's kernels have counted as written to each other. Their streams must be idle. */
+  addTraffic(sent: readonly Float64Array[]): void {
+    for (const [rank, { tasks, memory }] of this.#tallies) {
+      const words = new BigUint64Array(memory.read().buffer);
+      for (const [t, { sender, receiver }] of tasks.entries()) {
+        if (sender !== rank || receiver === rank) continue;
+        const written = words.subarray(t * TALLY_WORDS + MAX_LANES, (t + 1) * TALLY_WORDS);
+        sent[rank]![receiver]! += Number(written.reduce((a, b) => a + b));
+      }
+    }
+  }
+
+  [Symbol.dispose](): void {
+    this.#owned.dispose();
+  }
+
+  #tallyOf(task: Task, rank: number): number {
+    const { tasks, memory } = this.#tallies.get(rank)!;
+    return memory.address + WORD * TALLY_WORDS * tasks.indexOf(task);
+  }
+
+  /** It takes a stream of its own, so that it does not wait for the caller's work. */
+  #upload(device: Device, wordsAt: (address: number) => number[]): DeviceArray<"uint8"> {
+    const memory = this.#owned.use(DeviceArray.scratch(device, WORD * wordsAt(0).length));
+    using stream = device.createStream();
+    memory.order.useOn(stream);
+    return memory.write(new Uint8Array(BigUint64Array.from(wordsAt(memory.address), BigInt).buffer));
+  }
+}
+
+/** Lays the words out from `start` on, with each list after those that name it. */
+function flatten(root: readonly Word[], start: number): number[] {
+  const words: Word[] = [...root];
+  for (const [i, word] of words.entries()) {
+    if (typeof word === "number") continue;
+    words[i] = start + WORD * words.length;
+    for (const inner of word) words.push(inner);
+  }
+  return words as number[];
+}

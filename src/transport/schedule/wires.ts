@@ -1,0 +1,118 @@
+// The executor's wires. They are the links that a communicator's transfers use, with several messages under way.
+import { Call, COLLECTIVE, ON_GPU } from "../../core/call";
+import { elementType } from "../../core/element";
+import { progress, type Steps } from "../../core/operation";
+import { KiB } from "../../core/size";
+import type { Stream } from "../../cuda/stream";
+import { type MpiHandle, TAG } from "../../mpi/handle";
+import { Requests } from "../../mpi/requests";
+import type { GpuRank } from "../gpu-rank";
+import type { Route } from "../route";
+import { GpuTransfers } from "../transfer/gpu";
+import type { Link } from "../transfer/link";
+import { RankBuffers } from "../transport";
+import type { Wire } from "./executor";
+import type { Region } from "./part";
+
+const BYTES = elementType("uint8");
+
+/** Host memory through a ring in shared memory. */
+export class ShmWire implements Wire {
+  readonly peer: number;
+  readonly window = 1;
+  readonly #link: Link;
+
+  constructor(link: Link) {
+    this.peer = link.peer;
+    this.#link = link;
+  }
+
+  get isWaiting(): boolean {
+    return this.#link.awaited().length > 0;
+  }
+
+  *move(address: number, bytes: number): Steps {
+    const link = this.#link;
+    link.begin(new Call(1).set(COLLECTIVE.transfer, BYTES, bytes));
+    const pipe = link.pipe!.start(link.call.code, bytes, address, bytes);
+    for (let { position } = link; !pipe.advance(); yield) {
+      if (link.position !== position) progress.count++;
+      position = link.position;
+    }
+  }
+}
+
+/** MPI keeps short messages that nobody expects yet, without limit. After this much, a send waits for its receive. */
+const UNCONFIRMED_BYTES = Number(process.env.T_SYNC ?? 256) * KiB;
+
+/** Host memory through MPI's non-blocking messages. */
+export class MpiWire implements Wire {
+  readonly peer: number;
+  readonly window = Number(process.env.T_WINDOW ?? 16);
+  readonly isWaiting = true;
+  readonly #handle: MpiHandle;
+  readonly #sends: boolean;
+  #unconfirmed = 0;
+
+  constructor(handle: MpiHandle, peer: number, sends: boolean) {
+    this.peer = peer;
+    this.#handle = handle;
+    this.#sends = sends;
+  }
+
+  move(address: number, bytes: number, { array }: Region): Steps {
+    const requests = new Requests(array);
+    if (!this.#sends) return this.#handle.receive(requests, address, bytes, this.peer, TAG.transfer).wait();
+    this.#unconfirmed += bytes;
+    const confirms = this.#unconfirmed >= UNCONFIRMED_BYTES;
+    if (confirms) this.#unconfirmed = 0;
+    return this.#handle.send(requests, address, bytes, this.peer, TAG.transfer, confirms).wait();
+  }
+}
+
+/** GPU memory by any route, on a stream of its own. One message is enqueued while the one before it is copied. */
+export class GpuWire implements Wire, Disposable {
+  readonly peer: number;
+  readonly window = 2;
+  readonly #link: Link;
+  readonly #route: Route;
+  readonly #transfers: GpuTransfers;
+  /** Messages take turns on the link, by their numbers. */
+  #started = 0;
+  #enqueued = 0;
+  #finished = 0;
+
+  constructor(gpu: GpuRank, link: Link, route: Route) {
+    this.peer = link.peer;
+    this.#link = link;
+    this.#route = route;
+    this.#transfers = new GpuTransfers(gpu, link);
+  }
+
+  get stream(): Stream {
+    return this.#transfers.stream;
+  }
+
+  get isBusy(): boolean {
+    return this.#started > this.#finished;
+  }
+
+  get isWaiting(): boolean {
+    return this.#started > this.#enqueued && this.#link.awaited().length > 0;
+  }
+
+  *move(address: number, bytes: number, { array }: Region): Steps {
+    for (const turn = this.#started++; turn !== this.#enqueued; ) yield;
+    const call = new Call(1).set(COLLECTIVE.transfer, BYTES, bytes);
+    call.marks = ON_GPU;
+    this.#link.begin(call);
+    yield* this.#transfers.move(this.#route, Object.assign(new RankBuffers(), { input: array, inputAddress: address }));
+    this.#enqueued++;
+    yield* this.stream.passed();
+    this.#finished++;
+  }
+
+  [Symbol.dispose](): void {
+    this.#transfers[Symbol.dispose]();
+  }
+}
