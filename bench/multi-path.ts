@@ -100,7 +100,7 @@ const SECTIONS: Record<string, () => unknown> = {
     say("32 MiB", "members", "MB/s", "of bound", "Open MPI", "gain");
     for (const pattern of PATTERNS) {
       const rate = settledRate(ourCall(job, caseOf(pattern, BYTES)));
-      const theirs = process.env.T_NOMPI ? 1 : BYTES / mpiCall(job, caseOf(pattern, BYTES))();
+      const theirs = BYTES / mpiCall(job, caseOf(pattern, BYTES))();
       const bound = boundOf(pattern, [0, 1, 2, 3, 4, 5, 6, 7], []);
       say(pattern, "0-7", rate.toFixed(1), percent(rate / bound), theirs.toFixed(1), `${(rate / theirs).toFixed(1)}×`);
     }

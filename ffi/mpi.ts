@@ -107,6 +107,7 @@ export const libmpi = new Library({
     MPI_Irecv: fn("int", ...RECEIVED, ...PEER_AND_TAG, ...STARTED),
     MPI_Iprobe: fn("int", ...PEER_AND_TAG, "MPI_Comm", "int*", "MPI_Status*"),
     MPI_Test: fn("int", "MPI_Request*", "int*", "MPI_Status*"),
+    MPI_Testsome: fn("int", "int", "MPI_Request*", "int*", "int*", "MPI_Status*"),
     MPI_Cancel: fn("int", "MPI_Request*"),
     MPI_Get_count: fn("int", "const MPI_Status*", "MPI_Datatype", "int*"),
   },

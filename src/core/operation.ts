@@ -8,12 +8,17 @@ export interface Operation {
 
 export const FINISHED: Operation = { advance: () => true };
 
-/** Steps that yield whenever they must wait. They allocate, so they are not for hot paths. */
-export type Steps<T = void> = Generator<void, T>;
+/**
+ * Steps that yield whenever they must wait. They allocate, so they are not for hot paths. Under a `Procedure` they may
+ * yield an operation, and go on once it has finished. Polling it then passes through none of the generators.
+ */
+// biome-ignore lint/suspicious/noConfusingVoidType: a bare yield has this type
+export type Steps<T = void> = Generator<void | Operation, T>;
 
 /** An operation written as a generator. */
 export class Procedure<T> implements Operation {
   readonly #steps: Steps<T>;
+  #inner: Operation | undefined;
   /** Set once `advance` has returned true. */
   result!: T;
 
@@ -22,12 +27,19 @@ export class Procedure<T> implements Operation {
   }
 
   advance(): boolean {
-    const next = this.#steps.next();
-    if (next.done) this.result = next.value;
-    return next.done === true;
+    while (this.#inner === undefined || this.#inner.advance()) {
+      this.#inner = undefined;
+      const next = this.#steps.next();
+      if (next.done) this.result = next.value;
+      if (next.done || !next.value) return next.done === true;
+      this.#inner = next.value;
+    }
+    return false;
   }
 
   abandon(): void {
+    this.#inner?.abandon?.();
+    this.#inner = undefined;
     this.#steps.return(undefined as T);
   }
 }

@@ -122,7 +122,7 @@ export abstract class Track<T extends Task> {
     this.#lastPosition = Number.NaN;
     do {
       const idle = this.#inspect();
-      if (!this.#commons.rest(idle > AWAKE_MS)) rest(idle);
+      if (!this.#commons.rest(idle > AWAKE_MS)) rest(idle, this.stall.isSlow);
     } while (!this.#advance(operation));
   }
 
@@ -233,8 +233,8 @@ function turn(): void {
 }
 
 /** After `idle` milliseconds without progress. */
-function rest(idle: number): void {
+function rest(idle: number, isSlow = false): void {
   if (idle > DORMANT_MS && Number.isFinite(idle)) Bun.sleepSync(1);
-  else if (idle > AWAKE_MS) nap();
+  else if (idle > AWAKE_MS || (isSlow && idle > 0)) nap();
   else yieldCpu();
 }

@@ -24,6 +24,8 @@ export interface Stall {
   readonly linger?: number;
   /** A likely cause of a timeout, as a sentence and a space. */
   readonly hint?: string;
+  /** Whether it moves so slowly that a nap between looks costs nothing. */
+  readonly isSlow?: boolean;
   /** Where its ranks are watched, if they are not those of the communicator that waits. */
   readonly watch?: Watch;
 }

@@ -2,11 +2,14 @@ import { libmpi } from "../../ffi/mpi";
 import type { Buffers } from "../core/bind";
 import { type Call, COLLECTIVE, REDUCES, SPLITS, UNEVEN } from "../core/call";
 import type { Steps } from "../core/operation";
-import { clip, roundDown, roundUp } from "../core/size";
+import { clip, KiB, roundDown, roundUp } from "../core/size";
 import { type MpiHandle, PIECE_BYTES, TAG } from "./handle";
 import { type NativeReduction, nativeReductions } from "./reductions";
 import { Requests } from "./requests";
 import { ALIGNMENT, SCRATCH_BYTES, type Workspace } from "./workspace";
+
+/** From slices of this size on, they beat MPI's non-blocking reductions, which send a whole message up a tree and down. */
+const SLICED_BYTES = 32 * KiB;
 
 /**
  * Every collective over MPI's non-blocking calls, for any length, type and operator. It uses MPI's own collective
@@ -28,7 +31,8 @@ export class MpiCollectives {
     const { inputAddress: input, outputAddress: output } = buffers;
     const requests = new Requests([buffers.input, buffers.output, this.#workspace]);
     const { isHost } = this.#workspace;
-    const native = isHost && !call.has(SPLITS) ? this.#native[call.type.id]![call.op] : undefined;
+    const isShort = call.bytes < call.size * SLICED_BYTES;
+    const native = isHost && isShort && !call.has(SPLITS) ? this.#native[call.type.id]![call.op] : undefined;
     const isPlain = isHost && !(call.marks & UNEVEN) && call.bytes * call.size <= PIECE_BYTES;
 
     yield* this.#workspace.settle();
@@ -83,21 +87,18 @@ export class MpiCollectives {
     requests: Requests,
   ): Steps {
     const { comm, rank, constants } = this.#handle;
-    for (let done = 0; done < call.bytes; done += PIECE_BYTES) {
-      const count = clip(done, PIECE_BYTES, call.bytes) / call.type.bytes;
-      const from = input === output && call.receives(rank) ? constants.MPI_IN_PLACE : input + done;
-      const to = call.receives(rank) ? output + done : 0;
-      if (call.collective === COLLECTIVE.reduce) {
-        requests.start("MPI_Ireduce", (request) =>
-          libmpi.raw.MPI_Ireduce(from, to, count, datatype, op, call.root, comm, request),
-        );
-      } else {
-        requests.start("MPI_Iallreduce", (request) =>
-          libmpi.raw.MPI_Iallreduce(from, to, count, datatype, op, comm, request),
-        );
-      }
-      yield* requests.wait();
+    const from = input === output && call.receives(rank) ? constants.MPI_IN_PLACE : input;
+    const to = call.receives(rank) ? output : 0;
+    if (call.collective === COLLECTIVE.reduce) {
+      requests.start("MPI_Ireduce", (request) =>
+        libmpi.raw.MPI_Ireduce(from, to, call.count, datatype, op, call.root, comm, request),
+      );
+    } else {
+      requests.start("MPI_Iallreduce", (request) =>
+        libmpi.raw.MPI_Iallreduce(from, to, call.count, datatype, op, comm, request),
+      );
     }
+    yield* requests.wait();
   }
 
   /** In each round every rank collects one slice of all inputs, folds them, and sends the result to those that want it. */

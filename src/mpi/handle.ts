@@ -1,7 +1,7 @@
 import { libmpi, type MpiConstants } from "../../ffi/mpi";
 import { readAddress, readInt } from "../../ffi/struct";
 import { MiB } from "../core/size";
-import type { Requests } from "./requests";
+import type { Starter } from "./requests";
 import { mpi, startMpi } from "./runtime";
 
 /** MPI counts in ints, so a long buffer goes in pieces. A deadline starts anew with each. */
@@ -44,11 +44,11 @@ export class MpiHandle {
    * Starts sending. The last piece is always short, so that a receiver that expects another length finds out. A send
    * that `confirms` finishes only once its receive has started.
    */
-  send(requests: Requests, address: number, bytes: number, to: number, tag: number, confirms = false): Requests {
+  send<S extends Starter>(requests: S, address: number, bytes: number, to: number, tag: number, confirms = false): S {
     return this.#inPieces(confirms ? "MPI_Issend" : "MPI_Isend", requests, address, bytes, to, tag);
   }
 
-  receive(requests: Requests, address: number, bytes: number, from: number, tag: number): Requests {
+  receive<S extends Starter>(requests: S, address: number, bytes: number, from: number, tag: number): S {
     return this.#inPieces("MPI_Irecv", requests, address, bytes, from, tag);
   }
 
@@ -58,14 +58,14 @@ export class MpiHandle {
     libmpi.raw.MPI_Comm_free(BigUint64Array.of(BigInt(this.comm)));
   }
 
-  #inPieces(
+  #inPieces<S extends Starter>(
     name: "MPI_Isend" | "MPI_Issend" | "MPI_Irecv",
-    requests: Requests,
+    requests: S,
     address: number,
     bytes: number,
     peer: number,
     tag: number,
-  ): Requests {
+  ): S {
     for (let done = 0; done <= bytes; done += PIECE_BYTES) {
       const count = Math.min(PIECE_BYTES, bytes - done);
       const from = count > 0 ? address + done : 0;

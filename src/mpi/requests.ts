@@ -1,5 +1,5 @@
-import { libmpi, MPI_ROOM } from "../../ffi/mpi";
-import { progress, type Steps } from "../core/operation";
+import { libmpi, MPI_ROOM, mpiAbi } from "../../ffi/mpi";
+import { type Operation, progress, type Steps } from "../core/operation";
 import { finalChecks, mpiError } from "./runtime";
 
 /** Requests that nobody waits for any more. MPI may still use their buffers, so those are never let go. */
@@ -9,8 +9,14 @@ finalChecks.push(() => (abandoned.every((each) => each.test()) ? undefined : "a 
 
 const flag = new Int32Array(1);
 
+/** Where non-blocking calls are started. */
+export interface Starter {
+  /** `call` starts the MPI function `name`, and returns its status. */
+  start(name: string, call: (request: BigUint64Array) => number): this;
+}
+
 /** Non-blocking MPI calls that are waited for together. */
-export class Requests {
+export class Requests implements Starter {
   /** Of the request that finished last. */
   readonly status = new Uint8Array(MPI_ROOM.MPI_Status);
   /** Whatever owns the memory that the calls use. */
@@ -21,7 +27,6 @@ export class Requests {
     this.keepsAlive = keepsAlive;
   }
 
-  /** `call` starts the MPI function `name`, and returns its status. */
   start(name: string, call: (request: BigUint64Array) => number): this {
     const request = new BigUint64Array(1);
     const status = call(request);
@@ -47,9 +52,100 @@ export class Requests {
     try {
       while (!this.test()) yield;
     } finally {
-      // Only a receive can be taken back.
-      for (const { name, request } of this.#pending) if (name === "MPI_Irecv") libmpi.raw.MPI_Cancel(request);
-      if (this.#pending.length > 0) abandoned.push(this);
+      this.abandon();
+    }
+  }
+
+  /** Only a receive can be taken back. */
+  abandon(): void {
+    for (const { name, request } of this.#pending) if (name === "MPI_Irecv") libmpi.raw.MPI_Cancel(request);
+    if (this.#pending.length > 0) abandoned.push(this);
+  }
+}
+
+/** The calls that make up one message of a pool. */
+export class Pooled implements Starter, Operation {
+  /** How many have yet to finish. */
+  pending = 0;
+  readonly keepsAlive: unknown;
+  readonly #pool: RequestPool;
+
+  constructor(pool: RequestPool, keepsAlive: unknown) {
+    this.#pool = pool;
+    this.keepsAlive = keepsAlive;
+  }
+
+  start(name: string, call: (request: BigUint64Array) => number): this {
+    this.#pool.add(this, name, call);
+    return this;
+  }
+
+  advance(): boolean {
+    return this.pending === 0;
+  }
+}
+
+/** Many messages that finish in any order. Each test makes MPI poll its network, so they are all tested with one. */
+export class RequestPool {
+  readonly #owners: { readonly message: Pooled; readonly name: string }[] = [];
+  readonly #started = new BigUint64Array(1);
+  readonly #startedWords = new Int32Array(this.#started.buffer);
+  /** A request is an int in MPICH, and a pointer elsewhere. */
+  readonly #words = mpiAbi() === "mpich" ? 1 : 2;
+  #requests = new Int32Array();
+  #indices = new Int32Array();
+  #statuses = new Uint8Array();
+
+  add(message: Pooled, name: string, call: (request: BigUint64Array) => number): void {
+    const count = this.#owners.length;
+    if (count === this.#indices.length) {
+      const requests = new Int32Array(2 * (count + 32) * this.#words);
+      requests.set(this.#requests);
+      this.#requests = requests;
+      this.#indices = new Int32Array(2 * (count + 32));
+      this.#statuses = new Uint8Array(2 * (count + 32) * MPI_ROOM.MPI_Status);
+    }
+    const status = call(this.#started);
+    if (status !== 0) throw mpiError(name, status);
+    for (let word = 0; word < this.#words; word++)
+      this.#requests[count * this.#words + word] = this.#startedWords[word]!;
+    this.#owners.push({ message, name });
+    message.pending++;
+  }
+
+  poll(): void {
+    const owners = this.#owners;
+    if (owners.length === 0) return;
+    const status = libmpi.raw.MPI_Testsome(owners.length, this.#requests, flag, this.#indices, this.#statuses);
+    if (flag[0]! > 0) this.#remove(flag[0]!);
+    if (status !== 0) throw mpiError("MPI_Testsome", status);
+  }
+
+  /** Gives up on the messages that have not finished. */
+  abandon(): void {
+    for (const [index, { message, name }] of this.#owners.splice(0).entries()) {
+      const handle = this.#requests.subarray(index * this.#words, (index + 1) * this.#words);
+      const adopt = (request: BigUint64Array): number => {
+        new Int32Array(request.buffer).set(handle);
+        return 0;
+      };
+      new Requests(message.keepsAlive).start(name, adopt).abandon();
+    }
+  }
+
+  /** The last request takes the place of each that has finished, from the back. */
+  #remove(finished: number): void {
+    const owners = this.#owners;
+    const words = this.#words;
+    if (finished > 1) this.#indices.subarray(0, finished).sort();
+    for (let i = finished - 1; i >= 0; i--) {
+      const index = this.#indices[i]!;
+      const last = owners.length - 1;
+      owners[index]!.message.pending--;
+      for (let word = 0; word < words; word++)
+        this.#requests[index * words + word] = this.#requests[last * words + word]!;
+      owners[index] = owners[last]!;
+      owners.pop();
     }
   }
 }

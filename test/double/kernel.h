@@ -8,14 +8,14 @@
 #define __grid_constant__
 #define __launch_bounds__(...)
 
-static thread_local const Place* place;
-#define threadIdx (place->thread)
-#define blockIdx (place->block)
-#define blockDim (place->block_size)
-#define gridDim (place->grid_size)
+static thread_local const Place* double_place;
+#define threadIdx (double_place->thread)
+#define blockIdx (double_place->block)
+#define blockDim (double_place->block_size)
+#define gridDim (double_place->grid_size)
 
-inline bool __syncthreads_and(bool holds) { return place->meet(holds); }
-inline void __syncthreads() { place->meet(true); }
+inline bool __syncthreads_and(bool holds) { return double_place->meet(holds); }
+inline void __syncthreads() { double_place->meet(true); }
 
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
@@ -41,4 +41,4 @@ template <class... Parameters> Signature<Parameters...> signature_of(void (*)(Pa
   using Chosen = decltype(signature_of(&__VA_ARGS__));                                  \
   extern "C" const char double_name[] = #__VA_ARGS__;                                   \
   extern "C" const unsigned long* double_sizes() { return Chosen::sizes; }              \
-  extern "C" void double_run(const Place* at, void** values) { place = at, Chosen::run(&__VA_ARGS__, values); }
+  extern "C" void double_run(const Place* at, void** values) { double_place = at, Chosen::run(&__VA_ARGS__, values); }

@@ -4,7 +4,7 @@
 
 namespace bunccl {
 
-template <class T> T load_acquire(const T* from) { return place->pause(), __atomic_load_n(from, __ATOMIC_ACQUIRE); }
+template <class T> T load_acquire(const T* from) { return double_place->pause(), __atomic_load_n(from, __ATOMIC_ACQUIRE); }
 inline unsigned load_relaxed(const unsigned* from) { return __atomic_load_n(from, __ATOMIC_RELAXED); }
 inline void store_release(unsigned* to, unsigned value) { __atomic_store_n(to, value, __ATOMIC_RELEASE); }
 

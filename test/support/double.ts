@@ -30,3 +30,11 @@ export function doubleEnvironment(settings = {}) {
   const overrides = ["CUDART", "CUDA", "NVRTC", "NCCL"].map((name) => [`BUNCCL_LIB${name}`, library]);
   return { ...Object.fromEntries(overrides), CUDA_VISIBLE_DEVICES: undefined, ...settings };
 }
+
+/** The environment in which a process finds one of the machines of test/topology/nvml.c. */
+export function nvmlStub(machine, ...flags) {
+  const output = join(newFolder(), "libnvidia-ml.so.1");
+  const cmd = ["cc", "-shared", "-fPIC", ...flags, join(ROOT, "test/topology/nvml.c"), "-o", output];
+  if (!Bun.spawnSync(cmd).success) throw new Error("The stand-in for NVML does not compile.");
+  return { BUNCCL_LIBNVML: output, STUB_MACHINE: machine };
+}

@@ -20,6 +20,7 @@ import { Device, DeviceGroup, init } from "${ROOT}/src/index.ts";
 import { group, NcclCommunicator } from "${ROOT}/src/nccl/index.ts";
 import { MpiCommunicator, mpiLibrary } from "${ROOT}/src/mpi/index.ts";
 import { adder, slowFill } from "${ROOT}/test/support/gpu.ts";
+import { assertAccumulatesWide, plannedTraffic, sweepSubset, trafficSince } from "${ROOT}/test/support/planned.ts";
 import { arraysOf } from "${ROOT}/test/support/scenarios.ts";
 import { sweepCommunicator, sweepGroup } from "${ROOT}/test/support/sweep.ts";
 import { ${Object.keys(reference)} } from "${ROOT}/test/support/reference.ts";`;

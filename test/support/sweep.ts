@@ -208,7 +208,7 @@ export async function sweepGroup(gpus, settings) {
   const { size } = gpus;
   const ranks = [...Array(size).keys()];
   let cases = 0;
-  for (const testCase of casesOf({ ...settings, exact: gpus.transport === "nccl" })) {
+  for (const testCase of casesOf({ ...settings, exact: settings.exact ?? gpus.transport === "nccl" })) {
     const { name, seed } = testCase;
     const plan = planOf(testCase, size);
     const sides = gpus.devices.map((device, rank) =>

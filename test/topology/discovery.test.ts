@@ -3,19 +3,12 @@ import { mkdirSync, symlinkSync } from "node:fs";
 import { basename, dirname, join } from "node:path";
 import { Device } from "bunccl";
 import { loadTopology } from "bunccl/plan";
+import { nvmlStub } from "../support/double";
 import { needs } from "../support/needs";
 import { CLI, expectSuccess, newFolder, ROOT, run, writeFile } from "../support/processes";
 import { linksOf } from "./fixtures";
 
 setDefaultTimeout(120_000);
-
-function stub(machine, ...flags) {
-  const library = join(newFolder(), "libnvidia-ml.so.1");
-  expect(
-    Bun.spawnSync(["cc", "-shared", "-fPIC", ...flags, join(import.meta.dir, "nvml.c"), "-o", library]).success,
-  ).toBe(true);
-  return { BUNCCL_LIBNVML: library, STUB_MACHINE: machine };
-}
 
 /** It looks twice, which shows that NVML is shut down again. */
 async function discover(env, options) {
@@ -61,7 +54,7 @@ needs("cc", "discovery, with a stand-in for NVML", () => {
       { uuid: "GPU-8c", busId: "" },
       { uuid: "GPU-of-a-MIG-instance", busId: "0000:1a:00.0" },
     ];
-    const topology = await discover(stub("mesh", ...flags), { sysfs: fakeSysfs(), devices });
+    const topology = await discover(nvmlStub("mesh", ...flags), { sysfs: fakeSysfs(), devices });
     expect(linksOf(topology)).toEqual([
       "cpu0 cpu1 smp 1 20",
       "cpu0 pcie0 pcie 8 8",
@@ -87,7 +80,7 @@ needs("cc", "discovery, with a stand-in for NVML", () => {
     [[], false],
     [["-DOLD_DRIVER"], true],
   ])("describes a guest with no sysfs and hidden far ends %j", async (flags, guesses) => {
-    const topology = await discover(stub("guest", ...flags), {
+    const topology = await discover(nvmlStub("guest", ...flags), {
       sysfs: newFolder(),
       devices: [{ uuid: "GPU-1a", busId: "" }],
     });
@@ -105,7 +98,7 @@ needs("cc", "discovery, with a stand-in for NVML", () => {
   });
 
   test("makes do with CUDA when NVML fails", async () => {
-    const { BUNCCL_LIBNVML, ...env } = stub("broken");
+    const { BUNCCL_LIBNVML, ...env } = nvmlStub("broken");
     const options = { sysfs: fakeSysfs(), devices: [{ uuid: "GPU-8c", busId: "0000:8c:00.0" }] };
     const topology = await discover({ ...env, BUNCCL_LIBNVML: "", LD_LIBRARY_PATH: dirname(BUNCCL_LIBNVML) }, options);
     expect(linksOf(topology)).toContain("cpu0 gpu0 pcie 16 16");
@@ -113,11 +106,11 @@ needs("cc", "discovery, with a stand-in for NVML", () => {
   });
 
   test("serves `bunccl topo` and `bunccl plan`", async () => {
-    expect(expectSuccess(await run([...CLI, "topo"], { env: stub("guest") }))).toContain("450 GB/s  switch0 ×18");
+    expect(expectSuccess(await run([...CLI, "topo"], { env: nvmlStub("guest") }))).toContain("450 GB/s  switch0 ×18");
     expect(
-      JSON.parse(expectSuccess(await run([...CLI, "plan", "broadcast", "--json"], { env: stub("mesh") }))).rate,
+      JSON.parse(expectSuccess(await run([...CLI, "plan", "broadcast", "--json"], { env: nvmlStub("mesh") }))).rate,
     ).toBe(25);
-    const { status, stderr } = await run([...CLI, "topo"], { env: stub("broken") });
+    const { status, stderr } = await run([...CLI, "topo"], { env: nvmlStub("broken") });
     expect([status, stderr]).toEqual([
       1,
       expect.stringMatching(/Driver Not Loaded.*name a topology file or a preset/s),

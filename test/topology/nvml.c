@@ -1,24 +1,32 @@
 // A stand-in for NVML. STUB_MACHINE picks what it reports:
 //   mesh    three V100s in a line, with links reported by the older call, and a fourth that may not be opened
+//   double  the first three GPUs of test/double, each linked to the other two
 //   guest   one H100 in a virtual machine, whose 18 links lead somewhere hidden
 //   broken  a driver that is not loaded
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
-enum { SUCCESS, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED = 9 };
+enum { SUCCESS, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NO_PERMISSION, INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9 };
 
 typedef struct { char legacy[16]; unsigned numbers[5]; char busId[32]; } PciInfo;
 typedef struct { unsigned id, scope; long long times[2]; int type, status; unsigned long long value; } Field;
 typedef struct { int bus; int peers[6]; } Gpu;
 
 static Gpu gpus[] = {{0x1A, {0x1B, 0x1B}}, {0x1B, {0x1A, 0, 0x1A, 0x8C}}, {0x8C, {0x1B}}};
+static const Gpu doubles[] = {{0x10, {0x11, 0x12}}, {0x11, {0x10, 0x12}}, {0x12, {0x10, 0x11}}};
 static int users;
 
-static int is(const char* machine) { return strcmp(getenv("STUB_MACHINE"), machine) == 0; }
+static int named(const char* machine) { return strcmp(getenv("STUB_MACHINE"), machine) == 0; }
+static int is(const char* machine) { return named(machine) || (named("double") && strcmp(machine, "mesh") == 0); }
 static int place(PciInfo* pci, int bus) { return sprintf(pci->busId, "00000000:%02X:00.0", bus), SUCCESS; }
 
-int nvmlInit_v2(void) { return is("broken") ? DRIVER_NOT_LOADED : (users++, SUCCESS); }
+int nvmlInit_v2(void) {
+  if (named("double")) memcpy(gpus, doubles, sizeof gpus);
+  return is("broken") ? DRIVER_NOT_LOADED : (users++, SUCCESS);
+}
+
 int nvmlShutdown(void) { return users--, SUCCESS; }
 const char* nvmlErrorString(int status) { return status == NO_PERMISSION ? "Insufficient Permissions" : "Driver Not Loaded"; }
 int nvmlDeviceGetCount_v2(unsigned* count) { return *count = is("mesh") ? 4 : 1, users == 1 ? SUCCESS : UNINITIALIZED; }
@@ -45,6 +53,15 @@ int nvmlDeviceGetNvLinkRemotePciInfo_v2(Gpu* gpu, unsigned link, PciInfo* pci) {
   if (is("mesh")) return place(pci, gpu->peers[link]);
   return link % 2 ? NOT_SUPPORTED : (strcpy(pci->busId, "FFFFFFFF:FFFF:FF"), SUCCESS);
 }
+
+// STUB_BUSY lists the GPUs that another process computes on. GPU 0 always has this one.
+int nvmlDeviceGetComputeRunningProcesses_v3(Gpu* gpu, unsigned* count, unsigned* pid) {
+  const int busy = getenv("STUB_BUSY") && strchr(getenv("STUB_BUSY"), '0' + (gpu - gpus));
+  *count = busy + (gpu == gpus);
+  return *pid = busy ? 1 : getpid(), *count > 1 ? INSUFFICIENT_SIZE : SUCCESS;
+}
+
+int nvmlDeviceGetGraphicsRunningProcesses_v3(Gpu* gpu, unsigned* count, unsigned* pid) { return *count = 0, SUCCESS; }
 
 #ifndef OLD_DRIVER
 int nvmlDeviceGetNvLinkRemoteDeviceType(Gpu* gpu, unsigned link, int* type) { return *type = is("mesh") ? 0 : 2, SUCCESS; }

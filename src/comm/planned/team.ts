@@ -1,15 +1,16 @@
 import { Call, COLLECTIVE, describeCall, ON_GPU } from "../../core/call";
 import { BuncclError } from "../../core/error";
-import type { Steps } from "../../core/operation";
+import { FINISHED, type Operation, Procedure, type Steps } from "../../core/operation";
 import type { DeviceArray } from "../../cuda/array";
 import { sweep } from "../../cuda/ipc/sweep";
 import type { Stream } from "../../cuda/stream";
 import type { Control } from "../../job/control";
 import type { Stall, Watch } from "../../job/watch";
+import { RequestPool } from "../../mpi/requests";
 import type { NcclHandle } from "../../nccl/handle";
 import type { Schedule } from "../../plan/schedule/format";
 import type { GpuFacts, TransportName } from "../../transport/route";
-import { Executor, type Wire } from "../../transport/schedule/executor";
+import { Executor, type Means, type Wire } from "../../transport/schedule/executor";
 import { GpuJobs, type Job, performOnHost } from "../../transport/schedule/local";
 import type { Part } from "../../transport/schedule/part";
 import { PlannedParts } from "../../transport/schedule/parts";
@@ -24,7 +25,7 @@ import { takeTurn } from "../launch-order";
  * The ranks that run schedules together: a communicator's members, and then any helpers. Their connection is their own,
  * so that a schedule's messages never meet the caller's sends and receives.
  */
-export class Team implements Stall {
+export class Team implements Stall, Means {
   readonly connection: Connection;
   readonly control: Control;
   readonly watch: Watch;
@@ -39,8 +40,11 @@ export class Team implements Stall {
   readonly #owned = new DisposableStack();
   readonly #parts: (PlannedParts | undefined)[] = [];
   #gpu: { readonly facts: readonly GpuFacts[]; readonly jobs: GpuJobs } | undefined;
+  readonly #pool: RequestPool | undefined;
   #nccl: NcclHandle | undefined;
   #executor: Executor | undefined;
+  /** Where its local jobs run, if they are on the GPU. */
+  #stream: Stream | undefined;
 
   /** A failure here is one in the members' own communicator too, and the other way round. */
   constructor(connection: Connection, members?: Watch) {
@@ -50,6 +54,7 @@ export class Team implements Stall {
     this.watch = control.watch;
     this.sent = new Float64Array(control.members.size);
     this.meeting = new Call(control.members.size).set(COLLECTIVE.subset);
+    this.#pool = connection.mpi && new RequestPool();
     control.begin(this.meeting);
     // Spinning on one wire would keep the others waiting.
     control.board.commons.spins = 0;
@@ -59,6 +64,10 @@ export class Team implements Stall {
 
   get slack(): number {
     return this.call ? this.control.slack : Number.POSITIVE_INFINITY;
+  }
+
+  get isSlow(): boolean {
+    return this.#executor?.isSlow ?? false;
   }
 
   get linger(): number {
@@ -109,43 +118,45 @@ export class Team implements Stall {
 
   /** Drives a part to its end: on the host, or on the GPU after the work that is on `stream`. */
   *run(part: Part, stream: Stream | undefined): Steps {
-    const { commons } = this.control.board;
     const jobs = this.#gpu?.jobs;
     if (stream) {
       for (const op of part.operators) jobs!.load(part.type, op);
       this.#enter(part, stream);
       yield* stream.passed();
     }
-    this.#executor = new Executor(part, {
-      sent: this.sent,
-      wire: (peer, sends, transport) =>
-        this.wire(peer, sends, transport as TransportName | undefined, stream !== undefined),
-      *perform(job: Job): Steps {
-        if (!stream) return performOnHost(job);
-        jobs!.enqueue(job, stream);
-        yield* stream.passed();
-      },
-    });
-    const steps = this.#executor.run();
+    this.#stream = stream;
+    this.#executor = new Executor(part, this);
     try {
-      // One long message must not keep the other wires waiting.
-      for (commons.isPaced = true; !steps.next().done; commons.isPaced = true) yield;
+      yield this.#executor;
     } finally {
-      commons.isPaced = false;
-      this.#executor = undefined;
-      steps.return();
+      this.#executor = this.#stream = undefined;
+      this.control.board.commons.isPaced = false;
+      this.#pool?.abandon();
       // After a failure, copies may still be running, and freeing the buffers must wait for them.
       for (const wire of this.#wires.values())
         if (stream && wire instanceof GpuWire && wire.isBusy) stream.waitFor(wire.stream);
     }
   }
 
+  poll(): void {
+    // One long message through shared memory must not keep the other wires waiting.
+    this.control.board.commons.isPaced = true;
+    this.#pool?.poll();
+  }
+
+  perform(job: Job): Operation {
+    const stream = this.#stream;
+    if (stream) this.#gpu!.jobs.enqueue(job, stream);
+    else performOnHost(job);
+    return stream ? new Procedure(stream.passed()) : FINISHED;
+  }
+
   /** One end of the way to or from a peer. Left out, the transport is the communicator's own. */
-  wire(peer: number, sends: boolean, transport: TransportName | undefined, isOnGpu: boolean): Wire {
+  wire(peer: number, sends: boolean, transport: string | undefined, isOnGpu = this.#stream !== undefined): Wire {
     return this.#wires.getOrInsertComputed(`${peer} ${sends} ${transport} ${isOnGpu}`, () => {
       const { control, shm, layout, mpi, settings, prefersMpi } = this.connection;
       const { rank } = control.members;
-      const wanted = transport ?? settings.transport;
+      const wanted = (transport as TransportName | undefined) ?? settings.transport;
       const overMpi = control.members.localRankOf(peer) < 0 || (transport ? /mpi|staged/.test(transport) : prefersMpi);
       // There is one way through shared memory for each peer and direction, whatever uses it.
       const link =
@@ -155,7 +166,7 @@ export class Team implements Stall {
               2 * peer + Number(sends),
               () => new Link(control, shm.context, layout, peer, sends, undefined),
             );
-      if (!isOnGpu) return overMpi ? new MpiWire(mpi!, peer, sends) : new ShmWire(link);
+      if (!isOnGpu) return overMpi ? new MpiWire(mpi!, this.#pool!, peer, sends) : new ShmWire(link);
       const pair = this.#gpu!.facts.filter((facts) => facts.rank === rank || facts.rank === peer);
       try {
         const { route } = this.connection.routeAmong(pair, { wanted, prefersIpc: true });

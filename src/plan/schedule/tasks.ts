@@ -76,8 +76,8 @@ export interface TaskPhase {
 export interface TaskOptions {
   /** Whether the elements are 16-bit floats and the call's operator rounds. */
   readonly widens: boolean;
-  /** Multiplies stages and ring depths, which keeps a schedule right, and lets senders run further ahead. */
-  readonly stretch?: number;
+  /** Positions added to every ring, which let senders run further ahead. */
+  readonly spare?: number;
   /** Leaves out what this rank has no part in. */
   readonly rank?: number;
 }
@@ -101,7 +101,7 @@ export class TaskGraph {
   readonly roomiestChunk: number;
   /** The longest range's part of a block. */
   readonly longestShare: number;
-  /** How many rounds one chunk takes, before any stretch. */
+  /** How many rounds one chunk takes. */
   readonly #depth: number;
 
   constructor(schedule: Schedule, options: TaskOptions) {
@@ -149,7 +149,7 @@ export class TaskGraph {
   }
 }
 
-function tasksOf({ buffers }: Schedule, phase: Phase, { widens, stretch = 1, rank: only }: TaskOptions): TaskPhase {
+function tasksOf({ buffers }: Schedule, phase: Phase, { widens, spare = 0, rank: only }: TaskOptions): TaskPhase {
   const { steps, slots } = phase;
   const order = stepOrder(phase);
   const [senders, receivers] = [senderOf, receiverOf].map((of) => Int32Array.from(steps, (step) => of(phase, step)));
@@ -166,7 +166,7 @@ function tasksOf({ buffers }: Schedule, phase: Phase, { widens, stretch = 1, ran
     const wide = holdsWide[place.slot]!;
     if (ringOf[2 * place.slot + wide]! < 0) {
       const { rank, length, depth } = slots[place.slot]!;
-      ringOf[2 * place.slot + wide] = rings.push({ rank, weight: length * (1 + wide), depth: depth * stretch }) - 1;
+      ringOf[2 * place.slot + wide] = rings.push({ rank, weight: length * (1 + wide), depth: depth + spare }) - 1;
     }
     return { buffer: -1, at: ringOf[2 * place.slot + wide]!, isWide: wide === 1 };
   };
@@ -183,7 +183,7 @@ function tasksOf({ buffers }: Schedule, phase: Phase, { widens, stretch = 1, ran
     tasks[positions.get(s)!] = {
       sender: senders![s]!,
       receiver: receivers![s]!,
-      stage: step.stage * stretch,
+      stage: step.stage,
       offset: siteOf(phase, step.to).offset,
       length: step.length,
       from,
@@ -201,7 +201,7 @@ function tasksOf({ buffers }: Schedule, phase: Phase, { widens, stretch = 1, ran
     const { rank, depth } = slots[slot]!;
     if (only !== undefined && rank !== only) continue;
     for (const user of users)
-      tasks[positions.get(users[0]!)!]!.waits.push({ task: positions.get(user)!, lag: depth * stretch, rank });
+      tasks[positions.get(users[0]!)!]!.waits.push({ task: positions.get(user)!, lag: depth + spare, rank });
   }
   return { tasks, rings, stages: tasks.reduce((most, { stage }) => Math.max(most, stage + 1), 0) };
 }

@@ -1,5 +1,5 @@
 // Runs one rank's part in a schedule over any wires. A chunk starts as soon as its own dependencies are met.
-import { progress, type Steps } from "../../core/operation";
+import { FINISHED, type Operation, progress } from "../../core/operation";
 import type { Task } from "../../plan/schedule/tasks";
 import type { Job } from "./local";
 import type { Part, Region } from "./part";
@@ -11,131 +11,156 @@ export interface Wire {
   readonly window: number;
   /** Whether those cannot go on without the peer. */
   readonly isWaiting: boolean;
-  /** Sends or receives the next message. It is under way once its steps have been resumed once. */
-  move(address: number, bytes: number, region: Region): Steps;
+  /** Sends or receives the next message. */
+  move(address: number, bytes: number, region: Region): Operation;
 }
 
 /** What a part runs on. */
 export interface Means {
   wire(peer: number, sends: boolean, transport: string | undefined): Wire;
-  /** Does a job. The job holds only until the steps first yield. */
-  perform(job: Job): Steps;
+  /** Starts a job, which holds only until this returns. */
+  perform(job: Job): Operation;
+  /** Called before each look at the wires. */
+  poll(): void;
   /** By peer, the bytes sent so far, which the executor adds to. */
   readonly sent: Float64Array;
 }
 
-/** The oldest message may only be waiting for its last byte, so the next one moves too. */
-const POLLED = 2;
+/** How many of a local task's chunks may be under way. */
+const LOCAL_WINDOW = 2;
 /** After this many chunks, other work gets a turn. */
 const CHUNKS_IN_A_TURN = 32;
+
+/** More than a nap takes, so naps alone cannot make a run look slow. */
+const SLOW_CHUNK_MS = 0.2;
 
 /** Tasks whose chunks start in a fixed order: the messages of one wire, or one local task. */
 class Lane {
   readonly wire: Wire | undefined;
   readonly tasks: number[] = [];
-  /** Oldest first. An empty chunk has no steps, but keeps its place. */
-  readonly underWay: { readonly task: number; readonly steps: Steps | undefined }[] = [];
+  /** A ring of the chunks under way, each with its task. An empty chunk does nothing, but keeps its place. */
+  readonly operations: Operation[];
+  readonly owners: Int32Array;
+  started = 0;
+  finished = 0;
   /** The next to start is this position in `tasks`, in this round. */
   round = 0;
   position = 0;
 
   constructor(wire: Wire | undefined) {
     this.wire = wire;
+    this.owners = new Int32Array(wire?.window ?? LOCAL_WINDOW);
+    this.operations = Array.from(this.owners, () => FINISHED);
   }
 }
 
-export class Executor {
+export class Executor implements Operation {
   readonly #part: Part;
   readonly #means: Means;
-  #phase = 0;
+  #phase = -1;
   #tasks: readonly Task[] = [];
   #lanes: readonly Lane[] = [];
+  #rounds = 0;
   /** For each task, how many of its chunks have finished here. */
   #finished = new Int32Array();
+  #left = 0;
+  #startedAt = 0;
 
   constructor(part: Part, means: Means) {
     this.#part = part;
     this.#means = means;
   }
 
+  /** Whether chunks finish so seldom that the links, and not the polling, set the pace. */
+  get isSlow(): boolean {
+    const finished = this.#tasks.length * this.#part.chunks - this.#left;
+    return performance.now() - this.#startedAt > SLOW_CHUNK_MS * (finished + CHUNKS_IN_A_TURN);
+  }
+
   /** The peers that it cannot go on without. */
   awaited(): number[] {
-    const waiting = this.#lanes.filter(({ wire, underWay }) => underWay.length > 0 && wire?.isWaiting);
+    const waiting = this.#lanes.filter(({ wire, started, finished }) => started > finished && wire?.isWaiting);
     return [...new Set(waiting.map(({ wire }) => wire!.peer))].sort((a, b) => a - b);
   }
 
-  *run(): Steps {
-    try {
-      for (const phase of this.#part.graph.phases.keys()) {
-        this.#begin(phase);
-        let left = this.#tasks.length * this.#part.chunks;
-        for (let inTurn = 0; left > 0; ) {
-          let finished = 0;
-          for (const lane of this.#lanes) finished += this.#advance(lane);
-          [left, inTurn] = [left - finished, inTurn + finished];
-          if (left === 0 || (finished > 0 && inTurn < CHUNKS_IN_A_TURN)) continue;
-          inTurn = 0;
-          yield;
-        }
-      }
-    } finally {
-      for (const { underWay } of this.#lanes) for (const { steps } of underWay.splice(0)) steps?.return();
+  advance(): boolean {
+    while (this.#left === 0) if (!this.#beginPhase()) return true;
+    this.#means.poll();
+    const lanes = this.#lanes;
+    const before = this.#left;
+    // What has just finished may let an earlier lane go on.
+    for (let left = -1; left !== this.#left && before - this.#left < CHUNKS_IN_A_TURN; ) {
+      left = this.#left;
+      for (let i = 0; i < lanes.length; i++) this.#advance(lanes[i]!);
     }
+    progress.count += before - this.#left;
+    return this.#left === 0 && this.advance();
   }
 
-  #begin(phase: number): void {
-    const { rank } = this.#part;
-    const { tasks } = this.#part.phaseAt(phase);
+  abandon(): void {
+    for (const { operations } of this.#lanes) for (const operation of operations) operation.abandon?.();
+  }
+
+  #beginPhase(): boolean {
+    const { rank, chunks, graph } = this.#part;
+    const phase = graph.phases[++this.#phase];
+    if (!phase) return false;
     const lanes = new Map<Wire | Task, Lane>();
-    for (const [t, task] of tasks.entries()) {
+    for (const [t, task] of phase.tasks.entries()) {
       const { sender, receiver, transport } = task;
       const wire =
         sender === receiver ? undefined : this.#means.wire(sender + receiver - rank, sender === rank, transport);
       lanes.getOrInsertComputed(wire ?? task, () => new Lane(wire)).tasks.push(t);
     }
-    [this.#phase, this.#tasks, this.#lanes] = [phase, tasks, [...lanes.values()]];
-    this.#finished = new Int32Array(tasks.length);
+    this.#startedAt = performance.now();
+    this.#tasks = phase.tasks;
+    this.#lanes = [...lanes.values()];
+    this.#rounds = phase.stages + chunks - 1;
+    this.#finished = new Int32Array(phase.tasks.length);
+    this.#left = phase.tasks.length * chunks;
+    return true;
   }
 
-  /** Returns how many chunks have finished. */
-  #advance(lane: Lane): number {
-    const { underWay } = lane;
-    while (underWay.length < (lane.wire?.window ?? POLLED) && this.#startNext(lane));
-    let finished = 0;
-    for (; underWay.length > 0 && underWay[0]!.steps?.next().done !== false; finished++)
-      this.#finished[underWay.shift()!.task]!++;
-    for (let i = 1; i < Math.min(POLLED, underWay.length); i++) underWay[i]!.steps?.next();
-    progress.count += finished;
-    return finished;
-  }
-
-  #startNext(lane: Lane): boolean {
-    const { chunks } = this.#part;
-    for (const rounds = this.#part.phaseAt(this.#phase).stages + chunks; lane.round < rounds; ) {
+  #advance(lane: Lane): void {
+    const { operations, owners } = lane;
+    const window = owners.length;
+    for (let chunk = this.#nextChunk(lane); chunk >= 0 && lane.started - lane.finished < window; ) {
       const t = lane.tasks[lane.position]!;
-      const task = this.#tasks[t]!;
-      const chunk = lane.round - task.stage;
-      const exists = chunk >= 0 && chunk < chunks;
-      if (exists)
-        for (const { task: other, lag } of task.waits) if (this.#finished[other]! <= chunk - lag) return false;
-      lane.position = (lane.position + 1) % lane.tasks.length;
-      if (lane.position === 0) lane.round++;
-      if (!exists) continue;
-      const steps = this.#stepsOf(lane.wire, task, chunk);
-      lane.underWay.push({ task: t, steps });
-      steps?.next();
-      return true;
+      owners[lane.started % window] = t;
+      operations[lane.started++ % window] = this.#start(lane.wire, this.#tasks[t]!, chunk);
+      step(lane);
+      chunk = this.#nextChunk(lane);
     }
-    return false;
+    for (; lane.finished < lane.started && operations[lane.finished % window]!.advance(); this.#left--)
+      this.#finished[owners[lane.finished++ % window]!]!++;
+    // The oldest may only be waiting for its last byte, so the next one moves too.
+    if (lane.finished + 1 < lane.started) operations[(lane.finished + 1) % window]!.advance();
   }
 
-  #stepsOf(wire: Wire | undefined, task: Task, chunk: number): Steps | undefined {
+  /** Moves a lane on to the next chunk that exists. Returns it if it may start, and otherwise -1. */
+  #nextChunk(lane: Lane): number {
+    for (; lane.round < this.#rounds; step(lane)) {
+      const { stage, waits } = this.#tasks[lane.tasks[lane.position]!]!;
+      const chunk = lane.round - stage;
+      if (chunk < 0 || chunk >= this.#part.chunks) continue;
+      for (let i = 0; i < waits.length; i++) if (this.#finished[waits[i]!.task]! <= chunk - waits[i]!.lag) return -1;
+      return chunk;
+    }
+    return -1;
+  }
+
+  #start(wire: Wire | undefined, task: Task, chunk: number): Operation {
     const part = this.#part;
     const bytes = part.bytesOf(task, chunk);
-    if (bytes === 0) return undefined;
+    if (bytes === 0) return FINISHED;
     if (!wire) return this.#means.perform(part.jobOf(this.#phase, task, chunk));
     const operand = task.sender === part.rank ? task.from[0]! : task.to;
     if (task.sender === part.rank) this.#means.sent[wire.peer]! += bytes;
     return wire.move(part.addressOf(this.#phase, task, operand, chunk), bytes, part.regionOf(operand));
   }
+}
+
+function step(lane: Lane): void {
+  lane.position = (lane.position + 1) % lane.tasks.length;
+  if (lane.position === 0) lane.round++;
 }

@@ -9,21 +9,17 @@ import { needsWidening, RING_BYTES, TaskGraph } from "../../plan/schedule/tasks"
 import { allocateOnHost, NOWHERE, Part, type Region } from "./part";
 
 /** How finely a call is pipelined. */
-export interface Pace {
+interface Pace {
   /** What a link could carry in the time that one message costs. */
   readonly messageBytes: number;
   readonly largestChunk: number;
-  readonly stretch: number;
+  readonly spare: number;
 }
 
-/** Chunks stay in cache, and short enough for MPI to send without a handshake. The host is slow to notice them. */
-export const HOST_PACE: Pace = {
-  messageBytes: Number(process.env.T_MSG ?? KiB),
-  largestChunk: Number(process.env.T_CHUNK ?? 48) * KiB,
-  stretch: Number(process.env.T_STRETCH ?? 2),
-};
+/** Chunks stay in cache, and short enough for MPI to send without a handshake. Deep rings ride out a late answer. */
+const HOST_PACE: Pace = { messageBytes: 4 * KiB, largestChunk: 48 * KiB, spare: 12 };
 /** Each chunk costs a few launches. */
-export const GPU_PACE: Pace = { messageBytes: 512 * KiB, largestChunk: Number.POSITIVE_INFINITY, stretch: 1 };
+const GPU_PACE: Pace = { messageBytes: 512 * KiB, largestChunk: Number.POSITIVE_INFINITY, spare: 0 };
 
 /** One rank's parts in planned collectives, in one kind of memory, and the rings that they take turns in. */
 export class PlannedParts implements Disposable {
@@ -40,11 +36,11 @@ export class PlannedParts implements Disposable {
 
   /** A helper has no buffers. */
   bind(schedule: Schedule, { type, op, count, bytes, traits }: Call, buffers: Buffers | undefined): Part {
-    const { messageBytes, largestChunk, stretch } = this.#device ? GPU_PACE : HOST_PACE;
+    const { messageBytes, largestChunk, spare } = this.#device ? GPU_PACE : HOST_PACE;
     const widens = (traits & REDUCES) !== 0 && needsWidening(type, OPERATORS[op]);
     const part = this.#parts[widens ? 1 : 0].getOrInsertComputed(
       schedule,
-      () => new Part(new TaskGraph(schedule, { widens, stretch, rank: this.#rank }), this.#rank),
+      () => new Part(new TaskGraph(schedule, { widens, spare, rank: this.#rank }), this.#rank),
     );
     const fewest = Math.ceil((bytes * part.graph.longestShare) / largestChunk);
     part.cut(type, op, count, Math.max(fewest, part.graph.chunksFor(bytes, messageBytes)));

@@ -1,11 +1,11 @@
 // The executor's wires. They are the links that a communicator's transfers use, with several messages under way.
 import { Call, COLLECTIVE, ON_GPU } from "../../core/call";
 import { elementType } from "../../core/element";
-import { progress, type Steps } from "../../core/operation";
+import { type Operation, Procedure, progress, type Steps } from "../../core/operation";
 import { KiB } from "../../core/size";
 import type { Stream } from "../../cuda/stream";
 import { type MpiHandle, TAG } from "../../mpi/handle";
-import { Requests } from "../../mpi/requests";
+import { Pooled, type RequestPool } from "../../mpi/requests";
 import type { GpuRank } from "../gpu-rank";
 import type { Route } from "../route";
 import { GpuTransfers } from "../transfer/gpu";
@@ -17,10 +17,11 @@ import type { Region } from "./part";
 const BYTES = elementType("uint8");
 
 /** Host memory through a ring in shared memory. */
-export class ShmWire implements Wire {
+export class ShmWire implements Wire, Operation {
   readonly peer: number;
   readonly window = 1;
   readonly #link: Link;
+  readonly #call = new Call(1);
 
   constructor(link: Link) {
     this.peer = link.peer;
@@ -31,42 +32,48 @@ export class ShmWire implements Wire {
     return this.#link.awaited().length > 0;
   }
 
-  *move(address: number, bytes: number): Steps {
-    const link = this.#link;
-    link.begin(new Call(1).set(COLLECTIVE.transfer, BYTES, bytes));
-    const pipe = link.pipe!.start(link.call.code, bytes, address, bytes);
-    for (let { position } = link; !pipe.advance(); yield) {
-      if (link.position !== position) progress.count++;
-      position = link.position;
-    }
+  move(address: number, bytes: number): this {
+    this.#link.begin(this.#call.set(COLLECTIVE.transfer, BYTES, bytes));
+    this.#link.pipe!.start(this.#call.code, bytes, address, bytes);
+    return this;
+  }
+
+  advance(): boolean {
+    const { position } = this.#link;
+    const isDone = this.#link.pipe!.advance();
+    if (this.#link.position !== position) progress.count++;
+    return isDone;
   }
 }
 
 /** MPI keeps short messages that nobody expects yet, without limit. After this much, a send waits for its receive. */
-const UNCONFIRMED_BYTES = Number(process.env.T_SYNC ?? 256) * KiB;
+const UNCONFIRMED_BYTES = 256 * KiB;
 
 /** Host memory through MPI's non-blocking messages. */
 export class MpiWire implements Wire {
   readonly peer: number;
-  readonly window = Number(process.env.T_WINDOW ?? 16);
+  readonly window = 16;
   readonly isWaiting = true;
   readonly #handle: MpiHandle;
+  readonly #pool: RequestPool;
   readonly #sends: boolean;
   #unconfirmed = 0;
 
-  constructor(handle: MpiHandle, peer: number, sends: boolean) {
+  /** Whoever runs it polls the pool. */
+  constructor(handle: MpiHandle, pool: RequestPool, peer: number, sends: boolean) {
+    this.#pool = pool;
     this.peer = peer;
     this.#handle = handle;
     this.#sends = sends;
   }
 
-  move(address: number, bytes: number, { array }: Region): Steps {
-    const requests = new Requests(array);
-    if (!this.#sends) return this.#handle.receive(requests, address, bytes, this.peer, TAG.transfer).wait();
-    this.#unconfirmed += bytes;
-    const confirms = this.#unconfirmed >= UNCONFIRMED_BYTES;
-    if (confirms) this.#unconfirmed = 0;
-    return this.#handle.send(requests, address, bytes, this.peer, TAG.transfer, confirms).wait();
+  move(address: number, bytes: number, { array }: Region): Operation {
+    const message = new Pooled(this.#pool, array);
+    const confirms = this.#unconfirmed + bytes >= UNCONFIRMED_BYTES;
+    this.#unconfirmed = confirms ? 0 : this.#unconfirmed + bytes;
+    if (this.#sends) this.#handle.send(message, address, bytes, this.peer, TAG.transfer, confirms);
+    else this.#handle.receive(message, address, bytes, this.peer, TAG.transfer);
+    return message;
   }
 }
 
@@ -101,8 +108,12 @@ export class GpuWire implements Wire, Disposable {
     return this.#started > this.#enqueued && this.#link.awaited().length > 0;
   }
 
-  *move(address: number, bytes: number, { array }: Region): Steps {
-    for (const turn = this.#started++; turn !== this.#enqueued; ) yield;
+  move(address: number, bytes: number, { array }: Region): Operation {
+    return new Procedure(this.#move(this.#started++, address, bytes, array));
+  }
+
+  *#move(turn: number, address: number, bytes: number, array: Region["array"]): Steps {
+    while (turn !== this.#enqueued) yield;
     const call = new Call(1).set(COLLECTIVE.transfer, BYTES, bytes);
     call.marks = ON_GPU;
     this.#link.begin(call);

@@ -1,0 +1,351 @@
+// Planned collectives on GPU buffers: rehearsals on one GPU, jobs, and a machine of several GPUs on the double.
+import { expect, setDefaultTimeout, test } from "bun:test";
+import assert from "node:assert/strict";
+import { readdirSync, readFileSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { DeviceGroup, init } from "bunccl";
+import { doubleEnvironment, nvmlStub } from "../support/double";
+import { adder, slowFill } from "../support/gpu";
+import { MPIS } from "../support/mpi";
+import { has, needs, onGpus } from "../support/needs";
+import { assertAccumulatesWide, PLANNED, plannedTraffic, sweepSubset, trafficSince } from "../support/planned";
+import {
+  expectSuccess,
+  newFolder,
+  passAlone,
+  passJob,
+  passMpi,
+  ROOT,
+  run,
+  runJob,
+  scriptOf,
+  sortedLines,
+} from "../support/processes";
+import { assertFails, assertRejects, assertSameBits, inputsOf, OPS, reduced } from "../support/reference";
+import { sweepGroup } from "../support/sweep";
+
+setDefaultTimeout(240_000);
+
+const sweep = (data) => sweepSubset(data);
+/** The double compiles a kernel for each type and operator. */
+const BRIEF = {
+  names: PLANNED,
+  exact: true,
+  dtypes: ["int8", "bfloat16"],
+  ops: ["avg"],
+  lengths: [0, 5],
+  long: [150_001],
+};
+const FULL = { names: PLANNED, exact: true, lengths: [0, 1, 1000], long: [3_000_017] };
+const PAIRS = [...Array(64).keys()].map((i) => [i >> 3, i % 8]).filter(([a, b]) => a < b);
+const LARGER = [
+  [0, 1, 2],
+  [0, 1, 4, 5],
+  [6, 2, 7, 3],
+  [0, 1, 2, 3, 4],
+  [0, 1, 2, 3, 4, 5, 6, 7],
+];
+
+onGpus("a rehearsal", (gpus, isReal) => {
+  const options = (data) => ({ env: gpus(1), data, timeout: 200_000 });
+
+  test("gives the right result for every operator, and puts the plan's bytes on each link", async () => {
+    const script = async ({ sets, ops, count }) => {
+      for (const members of sets) {
+        using group = await DeviceGroup.open(members, {
+          topology: "dgx1-v100",
+          helpers: "rest",
+          rehearse: true,
+          timeout: 60_000,
+        });
+        const inputs = inputsOf("int32", count, group.size, { seed: members[1] });
+        const xs = group.devices.map((device) => device.alloc("int32", count));
+        const root = group.size - 1;
+        for (const op of [...ops, undefined]) {
+          for (const [rank, x] of xs.entries()) x.write(inputs[rank]);
+          const before = group.traffic();
+          if (op) group.allReduce(xs, { op });
+          else group.broadcast(xs, { root });
+          const expected = op ? reduced("int32", op, inputs) : inputs[root];
+          for (const x of xs) assertSameBits(x.read(), expected, `${op} among ${members}`);
+          const { schedule, trees } = group.explain(op ? "allReduce" : "broadcast", { bytes: 4 * count, root });
+          assert(trees.length > 1);
+          assert.deepEqual(trafficSince(before, group.traffic()), plannedTraffic(schedule, count, 4));
+        }
+      }
+    };
+    const sets = isReal ? [...PAIRS, ...LARGER] : [[0, 5], LARGER[2]];
+    await passAlone(script, options({ sets, ops: isReal ? OPS : ["avg"], count: isReal ? 2_100_003 : 1_100_003 }));
+  });
+
+  test.each([
+    [[0, 1], { helpers: [2, 3] }],
+    [[3, 0, 1], { helpers: [2, 4] }],
+    [[1, 0], { paths: "0-1,0-2-1,0-3-2-1", shares: [2, 1, 1] }],
+    [[0, 1, 2], { helpers: [3], transport: "nccl" }],
+  ])("runs the sweep for %j with %j", async (members, more) => {
+    if (isReal && more.transport && !has("nccl-ranks"))
+      return assertRejects(DeviceGroup.open([0, 0], { transport: "nccl" }), "unavailable", /shared GPU/);
+    const script = async ({ members, more, settings }) => {
+      using group = await DeviceGroup.open(members, {
+        topology: "dgx1-v100",
+        rehearse: true,
+        timeout: 60_000,
+        ...more,
+      });
+      assert((await sweepGroup(group, settings)) > 10);
+      assert(group.traffic().some(({ from }) => from === 3 || from === 2));
+    };
+    await passAlone(
+      script,
+      options({
+        members,
+        more,
+        settings: isReal && members[0] === 3 ? FULL : { ...BRIEF, long: [isReal ? 3_000_017 : 300_001] },
+      }),
+    );
+  });
+
+  test("rounds 16-bit floats once, keeps order with the caller's work, and captures the direct path", async () => {
+    await passAlone(async () => {
+      const members = [0, 1, 2, 3, 4];
+      using group = await DeviceGroup.open(members, {
+        topology: "dgx1-v100",
+        rehearse: true,
+        paths: "0-1-2-5-3-4,4-0-3-1-2",
+      });
+      assertAccumulatesWide(5, 40_000, (inputOf) => {
+        const xs = group.devices.map((device, rank) => device.alloc("bfloat16", 40_000).write(inputOf(rank)));
+        group.allReduce(xs);
+        return xs[3].read();
+      });
+      const xs = group.devices.map((device) => device.alloc("int32", 5000));
+      const [stream, add] = [group.devices.map((device) => device.createStream()), adder(group.devices[1])];
+      slowFill(group.devices[4])(xs[4], 7, 100, stream[4]);
+      group.broadcast(xs, { root: 4, stream });
+      add(xs[1], 1);
+      using graph = group.capture(() => group.allReduce(xs));
+      graph.launch();
+      assert.deepEqual(new Set(xs[0].read()), new Set([36]));
+    }, options());
+  });
+
+  test("runs round after round without waiting, at any size", async () => {
+    const script = async ({ rounds, longest }) => {
+      using group = await DeviceGroup.open([0, 1], {
+        topology: "dgx1-v100",
+        helpers: "rest",
+        rehearse: true,
+        timeout: 30_000,
+      });
+      const wholes = group.devices.map((device, rank) =>
+        device.alloc("int32", longest).write(new Int32Array(longest).fill(rank + 1)),
+      );
+      const add = adder(group.devices[1]);
+      for (let round = 0; round < rounds; round++) {
+        const xs = wholes.map((whole) => whole.subarray(0, longest >> (round % 7)));
+        add(xs[1].subarray(0, 1), 1);
+        if (round % 2) group.allReduce(xs, { op: "max" });
+        else group.broadcast(xs, { root: 1 });
+      }
+      for (const x of wholes.map((whole) => whole.read()))
+        assert(x.every((value, i) => value === (i ? 2 : 2 + rounds)));
+    };
+    await passAlone(script, options(isReal ? { rounds: 2000, longest: 1 << 22 } : { rounds: 30, longest: 1 << 19 }));
+  });
+
+  test("names a member that is late, and leaves the GPU usable", async () => {
+    await passAlone(async () => {
+      const group = await DeviceGroup.open([0, 1], {
+        topology: "dgx1-v100",
+        rehearse: true,
+        paths: "0-2-3-1",
+        timeout: 400,
+      });
+      const xs = group.devices.map((device) => device.alloc("int32", 5000));
+      const fill = slowFill(group.devices[0]);
+      group.broadcast(xs);
+      fill(xs[0], 7, 1200);
+      group.broadcast(xs);
+      assert.deepEqual(assertFails(() => xs[1].read(), "timeout", /rank 0/).ranks, [0]);
+      assertFails(() => group.broadcast(xs), "timeout", /rank 0/);
+      group.close();
+      using again = await DeviceGroup.open([0, 0], { algorithm: "planned" });
+      const ys = again.devices.map((device, rank) => device.alloc("int32", 1).write(Int32Array.of(rank + 1)));
+      again.allReduce(ys);
+      assert.deepEqual([ys[0].read()[0], again.traffic().length], [3, 2]);
+    }, options());
+  });
+});
+
+onGpus("a subset with GPU buffers", (gpus, isReal) => {
+  const data = (transport, memory = "gpu") => ({
+    options: { transport },
+    members: [0, 1, 2],
+    subset: { paths: "0-1-2,2-3-0-1" },
+    settings: { ...BRIEF, long: [isReal ? 1_500_007 : 400_001] },
+    memory,
+  });
+
+  test.each([
+    ["ipc", "gpu"],
+    ["ipc", "wrapped"],
+    ["staged", "gpu"],
+    ["nccl", "gpu"],
+  ])("runs the sweep over %s on %s memory", async (transport, memory) => {
+    // Ranks that NCCL takes for separate machines may share a GPU in any version.
+    const body = (data) => {
+      process.env.NCCL_HOSTID = `host${data.rank}`;
+      return sweepSubset(data);
+    };
+    const settings = data(transport, memory);
+    if (isReal && transport === "nccl")
+      settings.settings = { ...BRIEF, dtypes: ["bfloat16"], lengths: [5], long: [400_001] };
+    expect(await passJob(4, body, { env: gpus(4), data: settings, timeout: 200_000 })).toBe("senders 0,1,2,3\n");
+  });
+
+  needs(isReal ? "cuda-mpi" : "mpi", "under mpirun", () => {
+    test("runs the sweep over mpi", async () => {
+      const mpi = MPIS.find(({ abi, takesGpus }) => (isReal ? takesGpus() : abi === "openmpi"));
+      const settings = { ...data("mpi"), members: [0, 1], subset: { paths: "0-1,0-2-1" } };
+      const env = { ...gpus(3), ...(isReal && { OMPI_MCA_opal_cuda_support: "1", OMPI_MCA_btl: "self,sm,smcuda" }) };
+      expect(await passMpi(mpi, 3, sweep, { env, data: settings })).toContain("senders 0,1,2");
+    });
+  });
+
+  test("reports a helper that dies", async () => {
+    const body = async () => {
+      using comm = await init({ timeout: 60_000 });
+      using pair = comm.subset([0, 1], { paths: "0-1,0-2-1" });
+      const pids = comm.allGatherValues(process.pid);
+      if (!pair.isMember) return pair.serve();
+      process.on("SIGTERM", () => {});
+      const x = pair.gpu.alloc("int8", 1 << 20);
+      pair.broadcast(x);
+      if (pair.rank === 1) process.kill(pids[2], "SIGKILL");
+      const work = () => {
+        for (;;) pair.broadcast(x);
+      };
+      console.log(`blames ${assertFails(work, "peer-lost", /was a helper/).ranks}`);
+    };
+    expect(sortedLines((await runJob(3, body, { env: gpus(3) })).stdout)).toEqual(["blames 2", "blames 2"]);
+  });
+});
+
+needs("double", "a machine of several GPUs", () => {
+  const onDouble = (settings, data) => ({ env: doubleEnvironment(settings), data: { root: ROOT, ...data } });
+
+  /** Runs a large all-reduce, and prints what it ran on and which GPUs were touched. */
+  const report = async ({ root, members, options }) => {
+    const { Library, fn } = await import(`${root}/ffi/index.ts`);
+    using group = await DeviceGroup.open(members, options);
+    const inputs = inputsOf("int32", 1 << 18, group.size);
+    const xs = group.devices.map((device, rank) => device.alloc("int32", 1 << 18).write(inputs[rank]));
+    group.allReduce(xs);
+    assertSameBits(xs[1].read(), reduced("int32", "sum", inputs));
+    const functions = { doubleTouchedGpus: fn("int") };
+    const touched = new Library({
+      name: "double",
+      places: { override: "BUNCCL_LIBCUDART" },
+      functions,
+    }).raw.doubleTouchedGpus();
+    const { algorithm, reason, helpers } = group.explain("allReduce", { bytes: 1 << 20 });
+    console.log(JSON.stringify({ algorithm, reason, helpers, touched, links: group.traffic().length }));
+  };
+  const open = async (members, options, settings) => {
+    const { env, data } = onDouble(settings, { members, options });
+    const result = await run([process.execPath, scriptOf(report, data)], { env });
+    return { ...JSON.parse(expectSuccess(result)), notes: result.stderr };
+  };
+
+  test("times the paths when it first opens, and keeps to what it stored", async () => {
+    const cache = newFolder();
+    const again = () => open([0, 1], { topology: "dgx1-v100", helpers: [2] }, { BUNCCL_CACHE: cache });
+    const first = await again();
+    expect(first.reason).toMatch(/Timed on this machine at/);
+    const file = join(cache, "tuning", ...readdirSync(join(cache, "tuning")));
+    const stored = JSON.parse(readFileSync(file, "utf8"));
+    expect(stored).toMatchObject({ version: 1, key: { members: [0, 1], helpers: [2] } });
+    expect(await again()).toMatchObject({ reason: first.reason, notes: "" });
+
+    const choose = (planned) =>
+      JSON.stringify({ ...stored, collectives: { all_reduce: [{ bytes: 1 << 18, direct: 9, planned }] } }, null, 1);
+    writeFileSync(file, `\ufeff${choose({ trees: 2, depth: 2, microseconds: 5 }).replaceAll("\n", "\r\n")}`);
+    expect(await again()).toMatchObject({
+      algorithm: "planned",
+      helpers: [2],
+      touched: 7,
+      reason: expect.stringMatching(/took 5 µs/),
+    });
+    writeFileSync(file, choose(undefined));
+    expect(await again()).toMatchObject({ algorithm: "direct", touched: 3, links: 0 });
+    writeFileSync(file, choose(undefined).slice(0, 50));
+    expect((await again()).notes).toMatch(/is ignored, and the paths are timed again.*cut off/);
+    expect(JSON.parse(readFileSync(file, "utf8")).collectives.broadcast[0].direct).toBeGreaterThan(0);
+  });
+
+  test("a job times the paths at its first large call, and all ranks agree", async () => {
+    const body = async () => {
+      using comm = await init({ topology: "dgx1-v100", timeout: 60_000 });
+      using pair = comm.subset([0, 1], { helpers: [2] });
+      if (!pair.isMember) return pair.serve();
+      assert.match(pair.explain("broadcast", { on: "gpu" }).reason, /first large call/);
+      const inputs = inputsOf("float32", 1 << 17, 2);
+      const x = pair.gpu.alloc("float32", 1 << 17).write(inputs[pair.rank]);
+      pair.allReduce(x);
+      assertSameBits(x.read(), reduced("float32", "sum", inputs));
+      console.log(pair.explain("broadcast", { on: "gpu" }).reason);
+    };
+    const options = onDouble({ BUNCCL_CACHE: newFolder() });
+    const lines = sortedLines((await passJob(3, body, options)) + (await passJob(3, body, options)));
+    expect(lines).toEqual(Array(4).fill(lines[0]));
+    expect(lines[0]).toMatch(/Timed on this machine/);
+  });
+
+  test("leaves helpers untouched where they cannot help", async () => {
+    expect(await open([0, 1], { topology: "dgx-a100", helpers: [2, 3] })).toMatchObject({
+      algorithm: "direct",
+      touched: 3,
+      notes: expect.stringMatching(/^bunccl: The helpers cannot speed up all_reduce[^\n]*\n$/),
+    });
+  });
+
+  test("relays between members that have no peer access", async () => {
+    const options = { paths: "0-1-3,0-2-3", transport: "ipc" };
+    expect(await open([0, 3], options, { DOUBLE_NO_PEERS: "0-3,1-2" })).toMatchObject({ touched: 15, links: 8 });
+  });
+
+  test("finds idle helpers, and this machine's links", async () => {
+    const options = { helpers: "idle", algorithm: "planned" };
+    const nvml = nvmlStub("double");
+    expect(await open([1, 2], options, nvml)).toMatchObject({ helpers: [0], touched: 7 });
+    const renumbered = await open([0, 2], options, { ...nvml, CUDA_VISIBLE_DEVICES: "1,2,0" });
+    expect(renumbered).toMatchObject({ helpers: [2], touched: 7 });
+    for (const [members, busy, touched] of [
+      [[0, 1], "2", 3],
+      [[1, 2], "0", 6],
+    ]) {
+      const notes = expect.stringMatching(/No other GPU is idle/);
+      expect(await open(members, options, { ...nvml, STUB_BUSY: busy })).toMatchObject({ helpers: [], touched, notes });
+    }
+  });
+
+  test("names a helper that is hidden, unknown or out of reach", async () => {
+    const script = async () => {
+      const topology = "dgx1-v100";
+      for (const [members, options, code, message] of [
+        [[0, 1], { topology, helpers: [4] }, "usage", /no GPU 4 to be a helper.*CUDA_VISIBLE_DEVICES is "0,1,2,3"/],
+        [[0, 1], { topology, helpers: [2, 3] }, "unavailable", /helper GPU 3 has no peer access to GPU 1/],
+        [[0, 1], { paths: "0-3-1" }, "unavailable", /GPU 3 has no peer access to GPU 1/],
+        [[0, 1], { topology, helpers: [1] }, "usage", /GPU 1 is both a member and a helper/],
+        [[0, 1], { topology, helpers: [8], rehearse: true }, "usage", /no GPU 8 in this topology/],
+        [[0, 1], { helpers: "all" }, "usage", /"idle" or "rest"/],
+        [[0, 1], { rehearse: true }, "usage", /rehearse needs a topology/],
+        [[0, 1], { topology, rehearse: true, algorithm: "direct" }, "usage", /cannot go with/],
+        [[0, 0], { helpers: [1] }, "usage", /use rehearse/],
+      ])
+        await assertRejects(DeviceGroup.open(members, options), code, message);
+    };
+    await passAlone(script, onDouble({ DOUBLE_GPUS: "8", CUDA_VISIBLE_DEVICES: "0,1,2,3", DOUBLE_NO_PEERS: "1-3" }));
+  });
+});
