@@ -62,12 +62,15 @@ const SECTIONS: Record<string, () => unknown> = {
       ],
       [[0, 1], "rest"],
     ] as [number[], Helpers][]) {
+      // A direct all-reduce may not fill its link, so the gain is over the most that any direct call got from it.
+      let link = 0;
       for (const pattern of PATTERNS) {
         const [rate, direct] = withHelpers(members, helpers, (helped, plain): [number, number] => {
           const [ours, theirs] = [ourCall(helped, caseOf(pattern, BYTES)), ourCall(plain, caseOf(pattern, BYTES))];
           return [settledRate(ours), BYTES / Math.min(theirs(), theirs())];
         });
-        const gain = `${(rate / direct).toFixed(2)}×`;
+        link = Math.max(link, direct);
+        const gain = `${(rate / link).toFixed(2)}×`;
         say(
           pattern,
           `${members}`,

@@ -36,17 +36,23 @@ function timeGraph({ devices: [gpu] }: DeviceGroup, trees: readonly PlanTree[]):
       );
     return edges.map(([from, to]) => ({ from: chunksOn(from), to: chunksOn(to), stream: gpu!.createStream() }));
   });
+  gpu!.synchronize();
+  const start = Bun.nanoseconds();
   using graph = gpu!.capture(() => {
     for (let chunk = 0; chunk < GRAPH_CHUNKS; chunk++)
       for (const { from, to, stream } of hops) to[chunk]!.copyFrom(from[chunk]!, { stream });
   });
-  return time(
-    () => graph.launch(),
-    () => gpu!.stream.synchronize(),
-  );
+  const built = ((Bun.nanoseconds() - start) / 1e3).toFixed(0);
+  return [
+    ...time(
+      () => graph.launch(),
+      () => gpu!.stream.synchronize(),
+    ),
+    built,
+  ];
 }
 
-say("64 MiB", "members", "helpers", "host, µs", "whole, µs");
+say("64 MiB", "members", "helpers", "host, µs", "whole, µs", "to build, µs");
 for (const [members, helpers] of [
   [
     [0, 1],

@@ -36,6 +36,8 @@ export class GroupBinder {
   readonly all: readonly RankBuffers[];
   readonly #devices: readonly Device[];
   readonly #arrays: readonly GpuArrays[];
+  /** The inputs and outputs that were last found to be apart. Programs repeat their calls, and that takes n² steps. */
+  readonly #apart: unknown[] = [];
 
   constructor(devices: readonly Device[]) {
     this.call = new Call(devices.length);
@@ -127,12 +129,22 @@ export class GroupBinder {
   #finish(options: GroupOptions | undefined): void {
     if (options?.stream !== undefined) this.checkList("stream", options.stream);
     const { all } = this;
+    let isKnown = true;
     for (let rank = 0; rank < all.length; rank++) {
       const own = all[rank]!;
       own.stream = streamOn(this.#devices[rank]!, options?.stream?.[rank]);
       if ((own.stream.capture === undefined) !== (all[0]!.stream.capture === undefined)) {
         throw usageError("Only some members are being captured. Use the group's capture(), not a device's.");
       }
+      isKnown &&= own.input === this.#apart[2 * rank] && own.output === this.#apart[2 * rank + 1];
+    }
+    if (!isKnown) this.#checkApart();
+  }
+
+  #checkApart(): void {
+    const { all } = this;
+    for (let rank = 0; rank < all.length; rank++) {
+      const own = all[rank]!;
       this.#checkOwner(rank, own.input as DeviceArray | undefined, this.#arrays[rank]!.inputRole);
       this.#checkOwner(rank, own.output as DeviceArray | undefined, this.#arrays[rank]!.outputRole);
       for (let other = 0; other < rank; other++) {
@@ -141,6 +153,10 @@ export class GroupBinder {
           throw usageError(`Members ${other} and ${rank} were given parts of one allocation. Each needs its own.`);
         }
       }
+    }
+    for (let rank = 0; rank < all.length; rank++) {
+      this.#apart[2 * rank] = all[rank]!.input;
+      this.#apart[2 * rank + 1] = all[rank]!.output;
     }
   }
 

@@ -24,6 +24,8 @@ export interface HandleOptions {
   readonly polled?: boolean;
   /** How many thread blocks NCCL may use. */
   readonly blocks?: number;
+  /** Given an error that NCCL found in the background, returns the one to throw. */
+  readonly diagnose?: (error: BuncclError) => BuncclError;
 }
 
 /** Owns an `ncclComm_t`, and watches over the streams that it has work on. */
@@ -31,6 +33,7 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
   readonly rank: number;
   readonly size: number;
   readonly #timeout: number;
+  readonly #diagnose: (error: BuncclError) => BuncclError;
   readonly #settlesItself: boolean;
   /** NCCL writes here until a grouped start has ended, so it is memory that cannot move. */
   readonly #slot = new BigUint64Array(new ArrayBuffer(8));
@@ -93,7 +96,7 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
 
   constructor(
     device: Device,
-    { id, rank, size, timeout, blocking, polled = false, blocks = NCCL.NCCL_CONFIG_UNDEF_INT }: HandleOptions,
+    { id, rank, size, timeout, blocking, polled = false, blocks = NCCL.NCCL_CONFIG_UNDEF_INT, diagnose }: HandleOptions,
   ) {
     device.activate();
     const objection = objectionToAge(ncclVersion());
@@ -102,6 +105,7 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
     this.rank = rank;
     this.size = size;
     this.#timeout = timeout;
+    this.#diagnose = diagnose ?? ((error) => error);
     this.#settlesItself = !blocking && !polled;
     const config = ncclConfig_t.pack({
       size: ncclConfig_t.size,
@@ -196,7 +200,8 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
   #poll(waited: number): number {
     nccl.ncclCommGetAsyncError(this.comm, this.#state);
     const state = this.#state[0]!;
-    if (state !== 0 && state !== NCCL.ncclInProgress) throw this.abort(ncclError("ncclCommGetAsyncError", state));
+    if (state !== 0 && state !== NCCL.ncclInProgress)
+      throw this.abort(this.#diagnose(ncclError("ncclCommGetAsyncError", state)));
     if (waited <= this.#timeout) return state;
     throw this.abort(
       new BuncclError(

@@ -55,7 +55,8 @@ export class GpuRank implements Supervisor {
 
   /** An NCCL communicator that is aborted with the first failure, and closed with this. */
   openNccl(options: Omit<HandleOptions, "timeout">): NcclHandle {
-    const handle = new NcclHandle(this.device, { ...options, timeout: this.control.watch.timeout + 2 * SLACK_MS });
+    const timeout = this.control.watch.timeout + 2 * SLACK_MS;
+    const handle = new NcclHandle(this.device, { ...options, timeout, diagnose: (error) => this.#diagnose(error) });
     this.#handles.push(handle);
     return handle;
   }
@@ -96,6 +97,18 @@ export class GpuRank implements Supervisor {
     this.closed = true;
     using stack = new DisposableStack();
     for (const owned of [this.flags, ...this.#peers.values(), ...this.#handles]) stack.use(owned);
+  }
+
+  /** NCCL may see a dying peer's socket close before its death shows here, and cannot say which rank that was. */
+  #diagnose(error: BuncclError): BuncclError {
+    const { watch } = this.control;
+    try {
+      for (const start = performance.now(); performance.now() - start < SLACK_MS; Bun.sleepSync(INSPECT_MS))
+        watch.inspect(GPU_WORK, 0);
+    } catch (cause) {
+      return cause as BuncclError;
+    }
+    return watch.fail(error) as BuncclError;
   }
 
   #abort(failure: BuncclError): void {
