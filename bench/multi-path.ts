@@ -118,7 +118,9 @@ const SECTIONS: Record<string, () => unknown> = {
         for (let bytes = KiB; bytes <= 16 * MiB; bytes *= bytes < 64 * KiB || bytes >= MiB ? 4 : 2) {
           const [ours, theirs] = withHelpers([0, 1], helpers, (...both) => {
             const calls = both.map((comm) => ourCall(comm, caseOf(pattern, bytes)));
-            const rounds = bytes <= 16 * KiB ? 101 : bytes <= MiB ? 9 : 2;
+            // The JIT compiles both paths, and the helpers settle down, before anything is timed.
+            for (let i = 0; bytes === KiB && i < 2000; i++) for (const call of calls) call();
+            const rounds = bytes <= 16 * KiB ? 201 : bytes <= MiB ? 9 : 2;
             const times = Array.from({ length: rounds }, (_, round) => {
               const order = round % 2 ? [1, 0] : [0, 1];
               const taken = order.map((which) => {

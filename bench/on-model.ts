@@ -2,8 +2,9 @@
 import { join } from "node:path";
 import { libmpi, mpiConstants } from "../ffi/mpi";
 import type { Communicator } from "../src";
+import { bytesOf } from "../src/core/element";
 import type { Case, Pattern } from "../src/measure";
-import { bytesOf, POISON, TestData } from "../src/measure/data";
+import { POISON, TestData } from "../src/measure/data";
 
 /** Starts this script again as every rank of a scale model, and exits with it. In those ranks it returns. */
 export function enterModel(topology: string, scale: number): void {

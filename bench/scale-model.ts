@@ -41,21 +41,6 @@ function run(cmd: string[], lines: readonly string[] = []): void {
 
 const addressOf = (node: number): string => `10.77.0.${node + 1}`;
 
-/** For each node, the next on the way to a GPU. Where routes tie, GPUs take them in turn, so that all NICs are used. */
-function nextHops(network: Network, target: number): (number | undefined)[] {
-  const { out, head, links, gpus } = network;
-  const price = (arc: number): number => (isFast(links[arc >> 1]!) ? 0.25 : 1);
-  const { distance } = network.pathsFrom(target, price, gpus);
-  return out.map((arcs, node) => {
-    if (node === target || arcs.some((arc) => head[arc] === target)) return node === target ? undefined : target;
-    const onWay = arcs.filter(
-      (arc) =>
-        head[arc]! >= gpus && distance[head[arc]!]! + price(arc) === distance[node] && Number.isFinite(distance[node]),
-    );
-    return head[onWay[target % onWay.length]!];
-  });
-}
-
 function build(network: Network, scale: number): void {
   const { ids, out, head, links, gpus } = network;
   run(["sh", "-c", `mkdir -p ${FOLDER} && mount -t tmpfs none ${FOLDER}`]);
@@ -79,7 +64,6 @@ function build(network: Network, scale: number): void {
       ),
     ],
   );
-  const routes = Array.from({ length: gpus }, (_, target) => nextHops(network, target));
   for (const [node, arcs] of out.entries()) {
     const settings = [
       `ip_forward=${Number(node >= gpus)}`,
@@ -95,8 +79,10 @@ function build(network: Network, scale: number): void {
       [
         `addr add ${addressOf(node)}/24 dev eth0`,
         ...["lo", "eth0", ...arcs.map((arc) => `link${arc >> 1}`)].map((name) => `link set ${name} up`),
-        ...routes.flatMap((next, target) => {
-          const arc = arcs.find((each) => head[each] === next[node]);
+        ...ids.slice(0, gpus).flatMap((_, target) => {
+          // Where routes tie, GPUs take them in turn, so that all NICs are used.
+          const ways = target === node ? [] : network.arcsTowards(node, target);
+          const arc = ways[target % ways.length];
           if (arc === undefined) return target === node ? [] : `route add unreachable ${addressOf(target)}/32`;
           return `route add ${addressOf(target)}/32 via ${addressOf(head[arc]!)} dev link${arc >> 1} onlink src ${addressOf(node)}`;
         }),

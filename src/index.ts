@@ -1,5 +1,8 @@
 export type { AsyncCalls } from "./comm/async";
 export { Communicator } from "./comm/communicator";
+export type { CompileOptions, Composition } from "./comm/composed/composition";
+export type { Measurement, MeasureOptions, Statistics } from "./comm/composed/measure";
+export type { Program, ProgramShape, RankMemory } from "./comm/composed/program";
 export {
   type AsyncGroupCalls,
   DeviceGroup,
@@ -31,3 +34,4 @@ export { BuncclError, type ErrorCode, type NativeFailure } from "./core/error";
 export type { Op } from "./core/operator";
 export { DeviceArray } from "./cuda/array";
 export { Device } from "./cuda/device";
+export type { RankSet } from "./plan/compose/draft";

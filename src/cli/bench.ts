@@ -8,6 +8,7 @@ import { MAX_RANKS } from "../job/roster";
 import type { BenchOptions } from "../measure/bench";
 import { PATTERNS, type Pattern, parseSize } from "../measure/sweep";
 import { NCCL_TESTS_NAMES } from "../measure/table";
+import { addShapeFlags } from "./shape";
 import { gpuList, integer, runCommand } from "./support";
 
 /** nccl-tests' exit statuses. */
@@ -16,7 +17,7 @@ const STATUS = { internal: 1, cuda: 2, nccl: 3, timeout: 4, unavailable: 5, misu
 export function addBench(program: Command): void {
   const size = (flags: string, help: string, bytes: number): Option =>
     new Option(flags, help).argParser(sizeFlag).default(bytes, `${bytes / MiB}M`);
-  program
+  const command = program
     .command("bench")
     .description("time and verify a collective, with nccl-tests' flags and table")
     .addArgument(new Argument("<pattern>", "the collective").choices(Object.keys(PATTERNS)))
@@ -56,7 +57,8 @@ export function addBench(program: Command): void {
     .option("--paths <list>", "paths picked by hand, such as 0-1,0-2-1,0-3-1")
     .option("--shares <list>", "each path's part of the data, such as 2,1,1", sharesFlag)
     .addOption(new Option("--algorithm <name>", "planned skips the timing, and plans every size").choices(ALGORITHMS))
-    .option("--rehearse", "run all the topology's GPUs on GPU 0")
+    .option("--rehearse", "run all the topology's GPUs on GPU 0");
+  addShapeFlags(command)
     .exitOverride(({ exitCode }) => process.exit(exitCode === 0 ? 0 : STATUS.misuse))
     .action((pattern: Pattern, options: BenchOptions) => runCommand("bench", () => bench(pattern, options), statusOf));
 }
@@ -66,7 +68,7 @@ async function bench(pattern: Pattern, options: BenchOptions): Promise<number> {
   const { chooseRanks } = await import("../measure/ranks");
   const { readPlacement } = await import("../job/placement");
   const ranks = await chooseRanks(options);
-  if (ranks.on === "host" && !readPlacement().launcher) {
+  if (ranks.on !== "gpu" && !readPlacement().launcher) {
     const { launch } = await import("../job/launcher");
     return await launch(ranks.processes, Bun.main, process.argv.slice(2));
   }

@@ -1,11 +1,13 @@
 import { Argument, type Command, Option } from "commander";
 import { parseSize } from "../measure/sweep";
 import type { Plan, PlanOptions } from "../plan";
+import { type ShapeFlags, STANDARD_SHAPES, type StandardCollective, shapeIn } from "../plan/compose/standard";
 import { COLLECTIVES, type Collective } from "../plan/schedule/format";
+import { addShapeFlags } from "./shape";
 import { gpuList, integer, runCommand } from "./support";
 import { SOURCE_HELP, topologyFrom } from "./topo";
 
-interface PlanFlags extends Omit<PlanOptions, "bytes"> {
+export interface PlanFlags extends Omit<PlanOptions, "bytes">, ShapeFlags {
   readonly bytes: string;
   readonly topology?: string;
   readonly json?: boolean;
@@ -14,10 +16,10 @@ interface PlanFlags extends Omit<PlanOptions, "bytes"> {
 }
 
 export function addPlan(program: Command): void {
-  program
+  const command = program
     .command("plan")
     .description("plan, verify and simulate a collective on a topology")
-    .addArgument(new Argument("<collective>", "what to plan").choices(COLLECTIVES))
+    .addArgument(new Argument("<collective>", "what to plan").choices(Object.keys(STANDARD_SHAPES)))
     .option("--topology <source>", `${SOURCE_HELP} (default: this machine)`)
     .option("--members <list>", "the GPUs that hold data, such as 0,1 or 0-3 (default: all but the helpers)", gpuList)
     .option("--helpers <list>", "idle GPUs that may relay: a list, rest or none (default: none)", (text) =>
@@ -32,24 +34,27 @@ export function addPlan(program: Command): void {
     )
     .option("--json", "print the plan as JSON")
     .option("--svg <file>", "draw the trees on the machine")
-    .option("--save <file>", "write the schedule")
-    .action((collective: Collective, flags: PlanFlags) =>
-      runCommand(
-        "plan",
-        () => plan(collective, flags),
-        () => 1,
-      ),
-    );
+    .option("--save <file>", "write the schedule");
+  addShapeFlags(command).action((collective: StandardCollective, flags: PlanFlags) =>
+    runCommand(
+      "plan",
+      () => plan(collective, flags),
+      () => 1,
+    ),
+  );
 }
 
-async function plan(
-  collective: Collective,
-  { topology: source, bytes, json, svg, save, ...rest }: PlanFlags,
-): Promise<number> {
+async function plan(name: StandardCollective, flags: PlanFlags): Promise<number> {
+  const { topology: source, bytes, json, svg, save, ...rest } = flags;
   const { checkOutputs, formatJson, printNotes, svgOutput, writeOutput } = await import("./output");
   const { describePlan, drawPlan, formatSchedule, Planner, simulate, verify } = await import("../plan");
   const options = { ...rest, bytes: parseSize(bytes) };
   await checkOutputs([svgOutput(svg), { flag: "--save", path: save, begins: /^\{"version":\d+,"goal":/ }]);
+  const collective = COLLECTIVES.find((known): known is Collective => known === name);
+  if (!collective || shapeIn(flags)) {
+    await (await import("./plan-composed")).planStandard(name, options.bytes, flags);
+    return 0;
+  }
   const topology = await topologyFrom(source);
   printNotes(topology.notes);
 

@@ -22,6 +22,9 @@ import { takeTurn } from "./launch-order";
 import { type DirectPath, type GpuPath, type Help, PlannedCalls } from "./planned/member";
 import { Request } from "./request";
 
+/** A call that goes direct does not need the helpers, but their loss must not go unnoticed for long. */
+const CALLS_BETWEEN_LOOKS = 64;
+
 /** Collective calls that bring their own operation, in the order made. */
 export class Meetings extends Track<Request> {
   protected readonly control: Control;
@@ -49,6 +52,7 @@ export class Meetings extends Track<Request> {
 export class Collectives extends Meetings implements DirectPath {
   readonly planned: PlannedCalls;
   readonly #fewestPlanned: number;
+  readonly #hasHelpers: boolean;
   readonly #connection: Connection;
   /** For host arrays, after the ranks have agreed. There is none between machines without MPI. */
   readonly #hostPath: Transport | undefined;
@@ -78,6 +82,7 @@ export class Collectives extends Meetings implements DirectPath {
     else if (!control.members.spansMachines) this.#hostPath = shm;
     this.#forHost = this.#hostPath === shm ? shm : this.#hostPath && new Agreed(control, this.#hostPath);
     this.planned = new PlannedCalls(connection, this, help);
+    this.#hasHelpers = help?.connection !== undefined;
     this.#fewestPlanned = this.planned.fewestElements;
   }
 
@@ -99,6 +104,7 @@ export class Collectives extends Meetings implements DirectPath {
     const { call } = request;
     this.control.begin(call);
     if (request.operation !== undefined) return request.operation;
+    if (this.#hasHelpers && this.control.calls % CALLS_BETWEEN_LOOKS === 0) this.planned.lookAtHelpers();
     if (call.traits === 0) return this.control.agree();
     return (call.count >= this.#fewestPlanned && this.planned.start(request)) || this.startDirect(request);
   }

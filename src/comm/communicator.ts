@@ -6,6 +6,7 @@ import { hostByteLengthOf } from "../core/size";
 import type { Device } from "../cuda/device";
 import { decodeValue, encodeValue } from "../job/control";
 import { AsyncCalls } from "./async";
+import { Composition } from "./composed/composition";
 import type { Connection } from "./connection";
 import { Engine } from "./engine";
 import { checkExplainOptions, type ExplainOptions, type Explanation } from "./planned/chooser";
@@ -213,6 +214,15 @@ export class Communicator implements Disposable {
     const steps = openSubset(this.#engine.connection, members, options);
     const { own, ...help } = this.#engine.meet(this.#requestFor(COLLECTIVE.subset), steps);
     return own ? new Communicator(own, help) : new Helper(help);
+  }
+
+  /**
+   * Starts a collective of your own, made of multicasts, reductions and fences. Every rank composes the same.
+   *
+   * @example using sum = await comm.compose().reduce(x, y, { from: "all", to: 0 }).compile();
+   */
+  compose(): Composition {
+    return new Composition(this.#engine);
   }
 
   /** Only the ranks of a subset that are not members can serve. */

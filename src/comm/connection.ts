@@ -57,6 +57,8 @@ export class Connection {
   readonly shm: ShmTransport;
   /** All members, if any data goes through MPI. */
   readonly mpi: MpiHandle | undefined;
+  /** All members, if the job has MPI at all. A composed program may name it for any two ranks. */
+  readonly anyMpi: MpiHandle | undefined;
   /** Each machine's first member, if this rank is one and there are several. */
   readonly speakers: MpiHandle | undefined;
   readonly #segment: Segment;
@@ -85,7 +87,7 @@ export class Connection {
     let mpi = parentMpi;
     if (parent === job.control) {
       checkReach(transport, job);
-      if (usesMpi(transport, job, members!)) {
+      if (transport === "mpi" || job.hasMpi) {
         yield* parent.together(() => void MpiHandle.world());
         mpi = MpiHandle.world();
       }
@@ -94,7 +96,7 @@ export class Connection {
     const layout = new Layout(Math.max(1, locals.length));
     const segment = yield* shareSegment(parent, locals, layout.partBytes, "staging");
     // This blocks, but every rank has just taken the same step.
-    mpi = mpi?.split(members && usesMpi(transport, job, members) ? ranks[0] : undefined, members?.rank ?? 0);
+    mpi = mpi?.split(members && ranks[0], members?.rank ?? 0);
     if (!members || !segment) return null;
     const control = job.newControl(members, segment, PAYLOAD_BYTES, all[ranks[0]!]!.context, settings.timeout);
     return new Connection(job, settings, control, segment, layout, mpi);
@@ -114,7 +116,8 @@ export class Connection {
     this.control = control;
     this.layout = layout;
     this.shm = new ShmTransport(control.board, layout);
-    this.mpi = mpi;
+    this.anyMpi = mpi;
+    this.mpi = usesMpi(settings.transport, job, control.members) ? mpi : undefined;
     this.speakers =
       spansMachines && !this.prefersMpi ? mpi?.split(rank === locals[0] ? 0 : undefined, rank) : undefined;
     this.#segment = segment;
@@ -132,7 +135,7 @@ export class Connection {
   }
 
   /** This rank's side of choosing a route: for GPU buffers, or for host arrays that have no other way. */
-  gpuFacts(forHostArrays: boolean): GpuFacts {
+  gpuFacts(forHostArrays: boolean, wanted = this.settings.transport, mpi = this.mpi): GpuFacts {
     const lack =
       forHostArrays && (!libnccl.isInstalled() ? "NCCL is not installed" : Device.count() === 0 && "there is no GPU");
     if (lack) {
@@ -146,7 +149,7 @@ export class Connection {
       const filter = filterForNccl(process.env.NCCL_SOCKET_IFNAME, this.job.provenAddress, ownInterfaces());
       if (filter) setForNccl("NCCL_SOCKET_IFNAME", filter);
     }
-    return factsOf(this.gpu.device, this.control.members.rank, this.settings.transport, this.mpi !== undefined);
+    return factsOf(this.gpu.device, this.control.members.rank, wanted, mpi !== undefined);
   }
 
   /** The route between the ranks that these facts came from. All of them get the same, or the same error. */
@@ -181,7 +184,7 @@ export class Connection {
 
   /** Every member runs it, and those of one colour get a connection. */
   split(wish: Wish, settings = this.settings): Steps<Connection | null> {
-    return Connection.open(this.job, this.control, this.mpi, settings, wish);
+    return Connection.open(this.job, this.control, this.anyMpi, settings, wish);
   }
 
   /** Closing tells the peers that this rank has done all that it started, so its GPU work must have finished first. */
@@ -200,7 +203,7 @@ export class Connection {
     // Part of it may be pinned until a stuck stream has finished.
     stack.defer(() => (this.#gpu ? freeSafely("munmap", unmap) : void unmap()));
     stack.defer(() => this.#gpu?.close());
-    for (const handle of [this.mpi, this.speakers]) stack.defer(() => handle?.free());
+    for (const handle of [this.anyMpi, this.speakers]) stack.defer(() => handle?.free());
   }
 }
 

@@ -20,6 +20,8 @@ export class Engine {
   /** For calls that have finished when they return, and for those that may not have. */
   readonly binder: Binder;
   readonly lastingBinder: Binder;
+  /** Compiled programs, which close with it at the latest. */
+  readonly dependents = new Set<Disposable>();
   readonly #lanes: Lanes;
   readonly #watch: Watch;
   readonly #cancelExit: () => void;
@@ -159,6 +161,7 @@ export class Engine {
     using stack = new DisposableStack();
     stack.defer(() => this.connection.close());
     for (const track of [this.collectives, ...lanes]) stack.defer(() => track.close());
+    for (const dependent of this.dependents) stack.use(dependent);
     stack.defer(() => this.collectives.planned.close());
 
     // A peer may have launched its side of a call that will now never be launched here.
@@ -180,7 +183,7 @@ export class Engine {
     if (this.#closed || this.#group !== undefined) this.#refuse();
     const { input, output, stream } = request.buffers;
     const orders = request.isOnGpu
-      ? [input, output].flatMap((array) => (array as DeviceArray | undefined)?.order ?? [])
+      ? [input, output, ...request.others].flatMap((array) => (array as DeviceArray | undefined)?.order ?? [])
       : [];
     if (request.isOnGpu) {
       stream.device.refuseInCapture("An asynchronous call");

@@ -1,8 +1,10 @@
 import * as z from "zod/mini";
 import { oneOf, parse, resolveTimeout, timeoutSchema, wholeNumber } from "../core/settings";
 import { Device } from "../cuda/device";
+import { MAX_PIPELINE } from "../plan/compose/draft";
 import type { Topology } from "../topology/topology";
 import { TRANSPORTS } from "../transport/route";
+import type { CompileOptions } from "./composed/composition";
 import type { GroupSettings } from "./group-paths";
 import type { InitOptions } from "./init";
 import { ALGORITHMS } from "./planned/chooser";
@@ -80,4 +82,23 @@ export function parseSubset(members: unknown, options: unknown = {}): SubsetOpti
     members: parse(someOf("rank"), members, "subset()'s list of members"),
     ...parse(subsetSchema, options, "subset()"),
   };
+}
+
+const compileSchema = z.strictObject({
+  hierarchy: z.optional(
+    z
+      .array(wholeNumber(1), "must be an array of factors")
+      .check(z.minLength(1, "must have a level"), z.maxLength(16, "may have 16 levels")),
+  ),
+  transports: z.optional(z.array(oneOf(TRANSPORTS), "must be an array with one transport for each level")),
+  stripes: z.optional(wholeNumber(1)),
+  ring: z.optional(wholeNumber(1)),
+  pipeline: z.optional(wholeNumber(1, MAX_PIPELINE)),
+  input: z.optional(z.unknown()),
+  output: z.optional(z.unknown()),
+  dtype: z.optional(z.unknown()),
+});
+
+export function parseCompileOptions(options: unknown = {}): CompileOptions {
+  return parse(compileSchema, options, "compile()") as CompileOptions;
 }

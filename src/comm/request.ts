@@ -1,5 +1,13 @@
 import { checkOptionNames, checkRank } from "../core/arguments";
-import { type AnyOptions, bindAllToAll, bindBlocks, bindWhole, type Memory, optionChecker } from "../core/bind";
+import {
+  type AnyOptions,
+  bindAllToAll,
+  bindBlocks,
+  bindWhole,
+  type Memory,
+  optionChecker,
+  type Sized,
+} from "../core/bind";
 import { CAPTURED, Call, COLLECTIVE, ON_GPU } from "../core/call";
 import { elementTypeOf } from "../core/element";
 import { usageError } from "../core/error";
@@ -19,11 +27,14 @@ export class Request extends Task {
   readonly buffers = new RankBuffers();
   /** For a call that moves no arrays, the work itself. */
   operation: Operation | undefined;
+  /** For a composed program, all of its buffers. */
+  others: readonly Sized[] = [];
   /** For a transfer, the rank at the other end. */
   peer = 0;
   sends = false;
   #inputBytes = 0;
   #outputBytes = 0;
+  #otherBytes: readonly number[] = [];
 
   constructor(size: number) {
     super();
@@ -47,11 +58,14 @@ export class Request extends Task {
   measureBuffers(): void {
     this.#inputBytes = this.buffers.input?.byteLength ?? 0;
     this.#outputBytes = this.buffers.output?.byteLength ?? 0;
+    if (this.others.length > 0) this.#otherBytes = this.others.map(({ byteLength }) => byteLength);
   }
 
   checkBuffers(): void {
     const { input, output } = this.buffers;
-    if ((input?.byteLength ?? 0) >= this.#inputBytes && (output?.byteLength ?? 0) >= this.#outputBytes) return;
+    let isWhole = (input?.byteLength ?? 0) >= this.#inputBytes && (output?.byteLength ?? 0) >= this.#outputBytes;
+    for (let i = 0; i < this.#otherBytes.length; i++) isWhole &&= this.others[i]!.byteLength >= this.#otherBytes[i]!;
+    if (isWhole) return;
     throw usageError("An array's buffer was detached or shrunk while a call was using it. Await the call first.");
   }
 }

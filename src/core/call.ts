@@ -30,6 +30,9 @@ const TRAITS = {
   split: 0,
   replay: 0,
   subset: 0,
+  compile: 0,
+  run: 0,
+  trial: 0,
 };
 
 export type Collective = keyof typeof TRAITS;
@@ -182,6 +185,8 @@ export function describeCall(code: number, signature: number): string {
   if ((code & 31) === COLLECTIVE.replay) {
     return `launch() of the graph that captured ${signature % REPLAY_CALLS} calls from call ${Math.floor(signature / REPLAY_CALLS)} on`;
   }
+  if ((code & 31) === COLLECTIVE.run) return `run() of the program that call ${signature} compiled`;
+  if ((code & 31) === COLLECTIVE.trial) return "a program's validate() or measure()";
   const parts = [
     traits & HAS_DATA && describeData(code, signature),
     traits & REDUCES && `op ${OPERATORS[(code >>> 9) & 7]}`,

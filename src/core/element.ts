@@ -97,3 +97,7 @@ export function fromBfloat16(bits: number): number {
 
 const single = new Float32Array(1);
 const singleBits = new Uint32Array(single.buffer);
+
+export function bytesOf(array: TypedArray): Buffer {
+  return Buffer.from(array.buffer, array.byteOffset, array.byteLength);
+}

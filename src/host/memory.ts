@@ -42,6 +42,11 @@ export function unmap(address: number, bytes: number): void {
   if (bytes > 0) libc.raw.munmap(address, bytes);
 }
 
+/** Gives private pages back at once. The addresses stay valid, so a library that still writes there does no harm. */
+export function discard(address: number, bytes: number): void {
+  libc.raw.madvise(address, bytes, LIBC.MADV_DONTNEED);
+}
+
 /** Copies machine code to pages that can run but not be written. They last as long as the process. */
 export function mapExecutable(code: Uint8Array): number {
   const address = mapPrivate(code.length);

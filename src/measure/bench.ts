@@ -1,6 +1,7 @@
 // The body of `bunccl bench`: the report that its ranks print.
 import { hostname } from "node:os";
 import { version } from "../../package.json";
+import type { CompileOptions } from "../comm/composed/composition";
 import { DeviceGroup } from "../comm/device-group";
 import { init } from "../comm/init";
 import type { Algorithm } from "../comm/planned/chooser";
@@ -9,14 +10,15 @@ import { OPERATORS, type Op } from "../core/operator";
 import { formatBytes } from "../core/size";
 import { hostKernels } from "../host/kernels";
 import { ncclVersion } from "../nccl/status";
+import { type ShapeFlags, shapeIn } from "../plan/compose/standard";
 import { showGpus } from "../topology/topology";
 import type { Ranks } from "./ranks";
-import { groupSubject, hostSubject } from "./subjects";
+import { composedSubject, groupSubject, hostSubject } from "./subjects";
 import { measure, PATTERNS, type Pattern, type Row, type Subject, sizesBetween, warmUp } from "./sweep";
 import { tableFooter, tableHeader, tableRow, wrongIn } from "./table";
 
 /** The command's flags, under their long names. */
-export interface BenchOptions {
+export interface BenchOptions extends ShapeFlags {
   readonly minbytes: number;
   readonly maxbytes: number;
   readonly stepbytes: number;
@@ -45,8 +47,10 @@ export interface BenchOptions {
 
 /** Runs the sweep, as one rank of a host job or on all the GPUs. Returns whether every result was right. */
 export function runBench(pattern: Pattern, options: BenchOptions, ranks: Ranks): Promise<boolean> {
-  return (ranks.on === "host" ? onHost : onGpus)(pattern, options, ranks);
+  return (shapeIn(options) ? composed : ranks.on === "host" ? onHost : onGpus)(pattern, options, ranks);
 }
+
+const SHARED = "# Ranks share a GPU: these figures do not measure an interconnect.";
 
 const where = (rank: number, pid: number): string =>
   `#  Rank ${String(rank).padStart(2)} Group  0 Pid ${String(pid).padStart(6)} on ${hostname().padStart(10)}`;
@@ -76,6 +80,25 @@ async function onHost(pattern: Pattern, options: BenchOptions, ranks: Ranks): Pr
   return report(pattern, options, ranks, subject, isLocal ? 4000 : 5, header, comm.rank === 0 ? console.log : () => {});
 }
 
+async function composed(pattern: Pattern, options: BenchOptions, ranks: Ranks): Promise<boolean> {
+  using comm = await init({ topology: ranks.topology, transport: options.transport });
+  const device = ranks.on === "host" ? undefined : comm.gpu;
+  const places = comm.allGatherValues(
+    `${where(comm.rank, process.pid)} ${device ? `device ${device.ordinal} ${device.name}` : "host memory"}`,
+  );
+  const gpus = comm.allGatherValues(device?.uuid ?? comm.rank);
+  const shape = shapeIn(options) as CompileOptions;
+  const subject = composedSubject(comm, { ...shape, form: options.form, memory: device ? "gpu" : options.arrays });
+  const flags = Object.entries({ ...shape, form: options.form }).map(([name, value]) => `${name}: ${value ?? "auto"}`);
+  const header = [
+    `# composed ${flags.join(" ")}`,
+    ...(new Set(gpus).size < gpus.length ? [SHARED] : []),
+    "#\n# Using devices",
+    ...places,
+  ];
+  return report(pattern, options, ranks, subject, 1, header, comm.rank === 0 ? console.log : () => {});
+}
+
 async function onGpus(pattern: Pattern, options: BenchOptions, ranks: Ranks): Promise<boolean> {
   const { algorithm, rehearse, shares } = options;
   const { topology, helpers, paths } = ranks;
@@ -92,9 +115,7 @@ async function onGpus(pattern: Pattern, options: BenchOptions, ranks: Ranks): Pr
   const header = [
     `# transport: ${gpus.transport}${gpus.transport === "nccl" ? ` nccl-library=${ncclVersion().code}` : ""}`,
     ...planLines(gpus, pattern, options, ranks),
-    ...(new Set(gpus.devices.map(({ ordinal }) => ordinal)).size < gpus.size
-      ? ["# Ranks share a GPU: these figures do not measure an interconnect."]
-      : []),
+    ...(new Set(gpus.devices.map(({ ordinal }) => ordinal)).size < gpus.size ? [SHARED] : []),
     "#\n# Using devices",
     ...gpus.devices.map(
       ({ ordinal, pciBusId, name }, rank) =>

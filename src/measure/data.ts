@@ -1,4 +1,4 @@
-import { type ElementType, elementType, fromBfloat16, type TypedArray, toBfloat16 } from "../core/element";
+import { bytesOf, type ElementType, elementType, fromBfloat16, type TypedArray, toBfloat16 } from "../core/element";
 import type { Op } from "../core/operator";
 import { newArray } from "../core/size";
 import type { Case } from "./sweep";
@@ -95,7 +95,3 @@ export class TestData {
 }
 
 export const POISON = 0xa5;
-
-export function bytesOf(array: TypedArray): Buffer {
-  return Buffer.from(array.buffer, array.byteOffset, array.byteLength);
-}

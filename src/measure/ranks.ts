@@ -7,6 +7,9 @@ import { usageError } from "../core/error";
 import { formatBytes, hostByteLengthOf } from "../core/size";
 import { Device } from "../cuda/device";
 import { readPlacement } from "../job/placement";
+import { MAX_RANKS } from "../job/roster";
+import { checkShapeFits } from "../plan/compose/factor";
+import { shapeIn } from "../plan/compose/standard";
 import { parsePaths } from "../plan/paths";
 import { loadTopology } from "../topology/load";
 import { gpusOf, showGpus, type Topology } from "../topology/topology";
@@ -14,7 +17,8 @@ import type { BenchOptions } from "./bench";
 
 /** On the host, members, helpers and paths are ranks of the job. Otherwise they are GPU numbers. */
 export interface Ranks {
-  readonly on: "host" | "gpu";
+  /** A composed collective has a process for each rank, also on GPUs. */
+  readonly on: "host" | "gpu" | "gpu processes";
   /** How many to start on the host, if no launcher has. */
   readonly processes: number;
   /** On the host, undefined stands for every rank that is not a helper. */
@@ -26,15 +30,17 @@ export interface Ranks {
   readonly root: number;
 }
 
+const ONE_INPUT = "Several processes cannot read one standard input. Give --topology a file.";
+
 /** Checks the flags against each other. */
 export async function chooseRanks(options: BenchOptions): Promise<Ranks> {
   const { ranks, ngpus, helpers } = options;
   checkSizes(options);
+  if (shapeIn(options)) return await forComposed(options);
   const devices = options.devices ?? (ngpus === undefined ? undefined : [...Array(ngpus).keys()]);
   const gpus = gpusToUse(options, devices !== undefined);
   const on = gpus === undefined ? "host" : "gpu";
-  if (on === "host" && options.topology === "-")
-    throw usageError("Several processes cannot read one standard input. Give --topology a file.");
+  if (on === "host" && options.topology === "-") throw usageError(ONE_INPUT);
   const topology = options.topology === undefined ? undefined : await loadTopology(options.topology);
   const described = topology && gpusOf(topology);
   const paths = options.paths === undefined ? undefined : parsePaths(options.paths);
@@ -78,6 +84,31 @@ export async function chooseRanks(options: BenchOptions): Promise<Ranks> {
     topology,
     root,
   };
+}
+
+async function forComposed(options: BenchOptions): Promise<Ranks> {
+  const { hierarchy, transports = [], transport, on: asked, root = 0 } = options;
+  const stray = (["devices", "ngpus", "members", "helpers", "paths", "shares", "algorithm", "rehearse"] as const).find(
+    (flag) => options[flag],
+  );
+  if (stray) throw usageError(`--${stray} cannot go with a composed collective, which runs on all the ranks of a job.`);
+  if (options.topology === "-") throw usageError(ONE_INPUT);
+  const topology = options.topology === undefined ? undefined : await loadTopology(options.topology);
+  const processes =
+    options.ranks ??
+    hierarchy?.reduce((a, b) => a * b) ??
+    (topology ? gpusOf(topology).length : Math.max(2, Device.count()));
+  const { launcher } = readPlacement();
+  if (!launcher && processes > MAX_RANKS)
+    throw usageError(`One machine takes up to ${MAX_RANKS} ranks, not ${processes}.`);
+  if (!launcher) checkShapeFits(options, processes);
+  const named = [transport, ...transports].join();
+  const isOnGpu = asked
+    ? asked === "gpu"
+    : /ipc|nccl|staged/.test(named) || (!launcher && !/shm/.test(named) && !options.arrays && Device.count() > 0);
+  const nobody = { members: undefined, helpers: undefined, paths: undefined };
+  const position = topology && root >= 0 ? rootAmong(gpusOf(topology), options, false) : root;
+  return { on: isOnGpu ? "gpu processes" : "host", processes, topology, root: position, ...nobody };
 }
 
 function checkSizes({ minbytes, maxbytes, stepbytes, stepfactor }: BenchOptions): void {

@@ -20,18 +20,16 @@ export function describePlan(plan: Plan, rings: RingRate, simulation: Simulation
   const { rate, bound, trees, depth, bytes } = plan;
   const { microseconds, chunks, links } = simulation;
   const speed = (value: number): string => `${showFigure(value).padStart(6)} GB/s`;
-  const time = microseconds < 1000 ? `${showFigure(microseconds)} µs` : `${showFigure(microseconds / 1000)} ms`;
   const verdict =
     rate >= bound * (1 - 1e-7) ? "the plan is optimal" : `the plan reaches ${Math.floor((1000 * rate) / bound) / 10}%`;
   const ringsSay = `${rings.exact ? "" : "at most, "}over the members alone${rings.links === plan.links ? "" : `, on ${rings.links} links`}`;
-  const edge = Math.max(...links.slice(0, MAX_LINKS_SHOWN).map(({ from, to }) => from.length + to.length));
   const lines = [
     headline(plan),
     "",
     `  plan       ${speed(rate)}  ${showCount(trees.length, "tree")}, at most ${showCount(depth, "hop")} deep, in ${showCount(chunks, "chunk")}`,
     `  bound      ${speed(bound)}  ${verdict}`,
     `  rings      ${rings.rate > 0 ? `${speed(rings.rate)}  ${ringsSay}` : "  none       no ring joins the members alone"}`,
-    `  simulated  ${speed(bytes / microseconds / 1000)}  ${time}`,
+    `  simulated  ${speed(bytes / microseconds / 1000)}  ${showMicroseconds(microseconds)}`,
     "",
     "Trees, from the root outwards",
     ...abridged(
@@ -40,12 +38,21 @@ export function describePlan(plan: Plan, rings: RingRate, simulation: Simulation
       (tree) => `  ${`${showFigure(100 * tree.share)}%`.padStart(7)}  ${describeTree(tree)}`,
     ),
     "",
-    "Busiest links",
-    ...abridged(links, MAX_LINKS_SHOWN, ({ from, to, bytes, utilization }) => {
-      return `  ${`${from} → ${to}`.padEnd(edge + 3)}  ${formatBytes(bytes).padStart(10)}  busy ${Math.round(100 * utilization)}%`;
-    }),
+    ...describeLoads(links),
   ];
   return lines.map(printable).join("\n");
+}
+
+export function showMicroseconds(microseconds: number): string {
+  return microseconds < 1000 ? `${showFigure(microseconds)} µs` : `${showFigure(microseconds / 1000)} ms`;
+}
+
+export function describeLoads(links: Simulation["links"]): string[] {
+  const edge = Math.max(...links.slice(0, MAX_LINKS_SHOWN).map(({ from, to }) => from.length + to.length));
+  const lines = abridged(links, MAX_LINKS_SHOWN, ({ from, to, bytes, utilization }) => {
+    return `  ${`${from} → ${to}`.padEnd(edge + 3)}  ${formatBytes(bytes).padStart(10)}  busy ${Math.round(100 * utilization)}%`;
+  });
+  return ["Busiest links", ...lines.map(printable)];
 }
 
 function abridged<T>(items: readonly T[], most: number, lineOf: (item: T) => string): string[] {

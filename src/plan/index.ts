@@ -6,6 +6,8 @@ export { loadTopology, parseTopology } from "../topology/load";
 export { drawTopology } from "../topology/picture";
 export { PRESETS } from "../topology/presets";
 export { gpusOf, type Link, type Topology, type TopologyNode } from "../topology/topology";
+export { Draft, Span } from "./compose/draft";
+export { type ComposedPlan, type ComposedPlanOptions, describeComposed, planComposed } from "./compose/plan";
 export { describePlan } from "./describe";
 export { type Group, type PlanTree, scheduleTrees } from "./lower";
 export { drawPlan } from "./picture";

@@ -16,7 +16,7 @@ export class Network {
   readonly capacity: Float64Array;
   /** The arcs that leave each node. */
   readonly out: readonly (readonly number[])[];
-  readonly #shortest = new Map<number, Paths>();
+  readonly #towards = new Map<number, { readonly distance: Float64Array; readonly known: Map<number, number[]> }>();
 
   constructor(
     topology: Topology,
@@ -72,13 +72,34 @@ export class Network {
     return { distance, arcsTo };
   }
 
-  /** The arcs between two GPUs as a driver would choose: a link, then NVLink or xGMI through switches, then the fewest. */
-  directRoute(from: number, to: number): number[] | undefined {
-    const direct = this.out[from]!.find((arc) => this.head[arc] === to);
-    if (direct !== undefined) return [direct];
+  /**
+   * The arcs from a node towards a GPU as a driver would choose: a link to it, then NVLink or xGMI through switches,
+   * then the fewest links. There are several where routes tie, and none where there is no route.
+   */
+  arcsTowards(node: number, gpu: number): readonly number[] {
     const price = (arc: number): number => (isFast(this.links[arc >> 1]!) ? 0.25 : 1);
-    const paths = this.#shortest.getOrInsertComputed(from, () => this.pathsFrom(from, price, this.gpus));
-    return Number.isFinite(paths.distance[to]) ? paths.arcsTo(to) : undefined;
+    const { distance, known } = this.#towards.getOrInsertComputed(gpu, () => ({
+      distance: this.pathsFrom(gpu, price, this.gpus).distance,
+      known: new Map(),
+    }));
+    return known.getOrInsertComputed(node, () => {
+      const isNearer = (arc: number): boolean =>
+        this.head[arc]! >= this.gpus && distance[this.head[arc]!]! + price(arc) === distance[node];
+      const direct = this.out[node]!.filter((arc) => this.head[arc] === gpu);
+      return direct.length > 0 || !Number.isFinite(distance[node]) ? direct : this.out[node]!.filter(isNearer);
+    });
+  }
+
+  /** GPUs take tied routes in turn, so that two behind one switch leave by different NICs, and arrive by different ones. */
+  directRoute(from: number, to: number): number[] | undefined {
+    const route: number[] = [];
+    for (let node = from, chooser = from; node !== to; node = this.head[route.at(-1)!]!) {
+      const arcs = this.arcsTowards(node, to);
+      if (arcs.length === 0) return undefined;
+      route.push(arcs[chooser % arcs.length]!);
+      if (arcs.length > 1 || this.links[route.at(-1)! >> 1]!.kind === "net") chooser = to;
+    }
+    return route;
   }
 
   /** Whether the direct routes between all members are equally fast. */

@@ -37,9 +37,6 @@ export interface Help {
   readonly connection: Connection | undefined;
 }
 
-/** Calls that go direct look at the helpers this seldom. */
-const CALLS_BETWEEN_LOOKS = 64;
-
 const UNTIMED = "Whether GPU buffers are planned is settled by the first large call on them.";
 
 /** The GPU of each of these ranks of the job. */
@@ -62,7 +59,6 @@ export class PlannedCalls {
   readonly #onHost: Chooser;
   #onGpu: Chooser | undefined;
   readonly #warned = new Set<string>();
-  #calls = 0;
 
   constructor(connection: Connection, direct: DirectPath, help: Help | undefined) {
     const { control, settings, mpi } = connection;
@@ -88,14 +84,17 @@ export class PlannedCalls {
     this.#onGpu = basis && new Chooser(typeof basis === "object" ? undefined : menu, basis);
 
     const fewest = typeof basis === "object" ? Number.POSITIVE_INFINITY : LARGE_BYTES / (8 * size);
-    this.fewestElements = basis === "planned" || this.#helped ? 0 : fewest;
+    this.fewestElements = basis === "planned" ? 0 : fewest;
+  }
+
+  /** Throws if a helper has died or failed. */
+  lookAtHelpers(): void {
+    this.#helped?.watch.inspect(this.#helped, 0);
   }
 
   /** Returns nothing if the call is to go direct. */
   start(request: Request): Operation | undefined {
     const { call } = request;
-    if (this.#helped !== undefined && ++this.#calls % CALLS_BETWEEN_LOOKS === 0)
-      this.#helped.watch.inspect(this.#helped, 0);
     const chooser = request.isOnGpu ? this.#onGpu : this.#onHost;
     if (chooser === undefined) return Chooser.mayPlan(call) ? new Procedure(this.#settleAndRun(request)) : undefined;
     const { plan, warning } = chooser.choose(call);

@@ -9,7 +9,7 @@ import type { Stall, Watch } from "../../job/watch";
 import { RequestPool } from "../../mpi/requests";
 import type { NcclHandle } from "../../nccl/handle";
 import type { Schedule } from "../../plan/schedule/format";
-import type { GpuFacts, TransportName } from "../../transport/route";
+import type { GpuFacts, Route, TransportName } from "../../transport/route";
 import { Executor, type Means, type Wire } from "../../transport/schedule/executor";
 import { GpuJobs, type Job, performOnHost } from "../../transport/schedule/local";
 import type { Part } from "../../transport/schedule/part";
@@ -41,6 +41,7 @@ export class Team implements Stall, Means {
   readonly #parts: (PlannedParts | undefined)[] = [];
   #gpu: { readonly facts: readonly GpuFacts[]; readonly jobs: GpuJobs } | undefined;
   readonly #pool: RequestPool | undefined;
+  #usesMpi = false;
   #nccl: NcclHandle | undefined;
   #executor: Executor | undefined;
   /** Where its local jobs run, if they are on the GPU. */
@@ -54,7 +55,7 @@ export class Team implements Stall, Means {
     this.watch = control.watch;
     this.sent = new Float64Array(control.members.size);
     this.meeting = new Call(control.members.size).set(COLLECTIVE.subset);
-    this.#pool = connection.mpi && new RequestPool();
+    this.#pool = connection.anyMpi && new RequestPool();
     control.begin(this.meeting);
     // Spinning on one wire would keep the others waiting.
     control.board.commons.spins = 0;
@@ -71,7 +72,7 @@ export class Team implements Stall, Means {
   }
 
   get linger(): number {
-    return this.#executor && this.connection.mpi ? MPI_LINGER_MS : 0;
+    return this.#executor && this.#usesMpi ? MPI_LINGER_MS : 0;
   }
 
   awaited(): number[] {
@@ -103,14 +104,19 @@ export class Team implements Stall, Means {
   /** Every rank runs it before its first part on the GPU. */
   *openGpu(): Steps {
     if (this.#gpu) return;
-    const facts = yield* this.control.together(() => this.connection.gpuFacts(false));
+    const facts = yield* this.control.together(() => this.connection.gpuFacts(false, "auto", this.connection.anyMpi));
     this.#gpu = { facts, jobs: new GpuJobs(this.connection.gpu.device) };
+  }
+
+  /** Throws on every rank if NCCL cannot join them. */
+  checkNccl(): void {
+    this.connection.routeAmong(this.#gpu!.facts, { wanted: "nccl" });
   }
 
   /** Puts a part on a stream as NCCL's sends and receives. */
   *enqueue(part: Part, stream: Stream): Steps {
-    const { facts, jobs } = this.#gpu!;
-    if (!this.#nccl) this.connection.routeAmong(facts, { wanted: "nccl" });
+    const { jobs } = this.#gpu!;
+    if (!this.#nccl) this.checkNccl();
     this.#nccl ??= yield* this.connection.openNccl();
     this.#enter(part, stream);
     enqueueRounds([{ part, stream, jobs, handle: this.#nccl, sent: this.sent }]);
@@ -154,28 +160,20 @@ export class Team implements Stall, Means {
   /** One end of the way to or from a peer. Left out, the transport is the communicator's own. */
   wire(peer: number, sends: boolean, transport: string | undefined, isOnGpu = this.#stream !== undefined): Wire {
     return this.#wires.getOrInsertComputed(`${peer} ${sends} ${transport} ${isOnGpu}`, () => {
-      const { control, shm, layout, mpi, settings, prefersMpi } = this.connection;
-      const { rank } = control.members;
-      const wanted = (transport as TransportName | undefined) ?? settings.transport;
-      const overMpi = control.members.localRankOf(peer) < 0 || (transport ? /mpi|staged/.test(transport) : prefersMpi);
+      const { control, shm, layout, anyMpi: mpi, prefersMpi } = this.connection;
+      const isLocal = control.members.localRankOf(peer) >= 0;
+      const route = isOnGpu ? this.#routeTo(peer, transport as TransportName | undefined) : undefined;
+      const named = transport === undefined ? prefersMpi : transport === "mpi" || (transport === "staged" && !!mpi);
+      const overMpi = route === "mpi" || (route !== "nccl" && (named || !isLocal));
+      if (transport === "shm" && !isLocal)
+        throw this.#unreachable(peer, "The shm transport works only within one machine");
+      if (overMpi && !mpi) throw this.#unreachable(peer, "This job has no MPI. Start it with mpirun");
+      this.#usesMpi ||= overMpi;
+      const newLink = (): Link => new Link(control, shm.context, layout, peer, sends, overMpi ? mpi : undefined);
       // There is one way through shared memory for each peer and direction, whatever uses it.
-      const link =
-        overMpi && mpi
-          ? new Link(control, shm.context, layout, peer, sends, mpi)
-          : this.#links.getOrInsertComputed(
-              2 * peer + Number(sends),
-              () => new Link(control, shm.context, layout, peer, sends, undefined),
-            );
-      if (!isOnGpu) return overMpi ? new MpiWire(mpi!, this.#pool!, peer, sends) : new ShmWire(link);
-      const pair = this.#gpu!.facts.filter((facts) => facts.rank === rank || facts.rank === peer);
-      try {
-        const { route } = this.connection.routeAmong(pair, { wanted, prefersIpc: true });
-        return this.#owned.use(new GpuWire(this.connection.gpu, link, route));
-      } catch (error) {
-        // Only these two ranks have seen it, so the rest must be told.
-        const { code, message, ranks } = error as BuncclError;
-        throw new BuncclError(code, message, { ranks, cause: error });
-      }
+      const link = overMpi ? newLink() : this.#links.getOrInsertComputed(2 * peer + Number(sends), newLink);
+      if (route) return this.#owned.use(new GpuWire(this.connection.gpu, link, route));
+      return overMpi ? new MpiWire(mpi!, this.#pool!, peer, sends) : new ShmWire(link);
     });
   }
 
@@ -184,6 +182,22 @@ export class Team implements Stall, Means {
     stack.defer(() => this.connection.close());
     stack.use(this.#owned);
     this.connection.leave();
+  }
+
+  #routeTo(peer: number, transport: TransportName = this.connection.settings.transport): Route {
+    const pair = this.#gpu!.facts.filter(({ rank }) => rank === this.control.members.rank || rank === peer);
+    try {
+      return this.connection.routeAmong(pair, { wanted: transport === "shm" ? "staged" : transport, prefersIpc: true })
+        .route;
+    } catch (error) {
+      // Only these two ranks have seen it, so it is not one that the communicator survives by itself.
+      throw this.#unreachable(peer, (error as BuncclError).message.replace(/\.$/, ""));
+    }
+  }
+
+  #unreachable(peer: number, why: string): BuncclError {
+    const ranks = [this.control.members.rank, peer].sort((a, b) => a - b);
+    return new BuncclError("unavailable", `Ranks ${ranks.join(" and ")} cannot send to each other. ${why}.`, { ranks });
   }
 
   #enter({ scratch }: Part, stream: Stream): void {

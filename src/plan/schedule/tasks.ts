@@ -1,7 +1,7 @@
 // A schedule as an executor needs it: every wait spelt out, and every slot given a place in scratch memory.
 import type { ElementType } from "../../core/element";
 import type { Op } from "../../core/operator";
-import { MiB, roundUp } from "../../core/size";
+import { KiB, MiB, roundUp } from "../../core/size";
 import {
   isSlot,
   type Phase,
@@ -90,6 +90,19 @@ export interface RingLayout {
   readonly bytes: Float64Array;
 }
 
+/** How finely a call is pipelined. */
+export interface Pace {
+  /** What a link could carry in the time that one message costs. */
+  readonly messageBytes: number;
+  readonly largestChunk: number;
+  readonly spare: number;
+}
+
+/** Chunks stay in cache, and short enough for MPI to send without a handshake. Deep rings ride out a late answer. */
+export const HOST_PACE: Pace = { messageBytes: 4 * KiB, largestChunk: 48 * KiB, spare: 12 };
+/** Each chunk costs a few launches. */
+export const GPU_PACE: Pace = { messageBytes: 512 * KiB, largestChunk: Number.POSITIVE_INFINITY, spare: 0 };
+
 export function needsWidening({ kind, bytes }: ElementType, op: Op | undefined): boolean {
   return kind === "float" && bytes === 2 && op !== "min" && op !== "max";
 }
@@ -114,11 +127,14 @@ export class TaskGraph {
         weights[rank]! += (depth * weight) / schedule.units;
         room[rank]! -= depth * (2 * PADDING + GRANULE_BYTES);
       }
-      roomiest = room.reduce((least, bytes, rank) => Math.min(least, bytes / weights[rank]!), roomiest);
+      roomiest = room.reduce(
+        (least, bytes, rank) => Math.min(least, Math.max(bytes, RING_BYTES / 16) / weights[rank]!),
+        roomiest,
+      );
       for (const { length, stage } of steps)
         [longest, stages] = [Math.max(longest, length), Math.max(stages, stage + 1)];
     }
-    this.roomiestChunk = Math.max(GRANULE_BYTES, roomiest);
+    this.roomiestChunk = roomiest;
     this.longestShare = longest / schedule.units;
     this.#depth = stages;
   }
@@ -127,9 +143,10 @@ export class TaskGraph {
    * Filling a pipeline takes a chunk's time for each stage, and each chunk costs as much as `messageBytes` of data
    * would. This many chunks balance the two, unless the rings need more.
    */
-  chunksFor(blockBytes: number, messageBytes: number): number {
-    const balanced = Math.round(Math.sqrt(((this.#depth - 1) * blockBytes * this.longestShare) / messageBytes));
-    return Math.max(1, balanced, Math.ceil(blockBytes / this.roomiestChunk));
+  chunksFor(blockBytes: number, { messageBytes, largestChunk }: Pace): number {
+    const longest = blockBytes * this.longestShare;
+    const balanced = Math.round(Math.sqrt(((this.#depth - 1) * longest) / messageBytes));
+    return Math.max(1, balanced, Math.ceil(longest / largestChunk), Math.ceil(blockBytes / this.roomiestChunk));
   }
 
   /** For chunks that stand for up to `chunkBytes` of a block each. */
@@ -147,6 +164,17 @@ export class TaskGraph {
     }
     return layout;
   }
+}
+
+/** Leaves only the tasks of one stage of one phase, which wait for no others. They can be timed, but compute nothing. */
+export function narrowed(phases: readonly TaskPhase[], phase: number, stage: number): TaskPhase[] {
+  return phases.map(({ tasks, rings }, p) => {
+    const kept = [...tasks.keys()].filter((t) => p === phase && tasks[t]!.stage === stage);
+    const positions = new Map(kept.map((t, i) => [t, i]));
+    const waitsOf = ({ waits }: Task): Wait[] =>
+      waits.flatMap((wait) => (positions.has(wait.task) ? { ...wait, task: positions.get(wait.task)! } : []));
+    return { rings, stages: 1, tasks: kept.map((t) => ({ ...tasks[t]!, stage: 0, waits: waitsOf(tasks[t]!) })) };
+  });
 }
 
 function tasksOf({ buffers }: Schedule, phase: Phase, { widens, spare = 0, rank: only }: TaskOptions): TaskPhase {

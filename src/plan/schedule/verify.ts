@@ -55,7 +55,8 @@ function execute({ steps }: Phase, order: readonly number[], memory: Memory, res
   }
 }
 
-function expectedMemory(schedule: Schedule, resolve: Resolve): Memory {
+/** What the goal says that every buffer ends up holding. */
+export function expectedMemory(schedule: Schedule, resolve: Resolve = (place) => place): Memory {
   const memory = new Memory();
   for (const epoch of epochsOf(schedule)) {
     const results = epoch.map(({ from, length, op = CALL_OPERATOR }) => {

@@ -102,8 +102,8 @@ export class Executor implements Operation {
   }
 
   #beginPhase(): boolean {
-    const { rank, chunks, graph } = this.#part;
-    const phase = graph.phases[++this.#phase];
+    const { rank, chunks, phases } = this.#part;
+    const phase = phases[++this.#phase];
     if (!phase) return false;
     const lanes = new Map<Wire | Task, Lane>();
     for (const [t, task] of phase.tasks.entries()) {

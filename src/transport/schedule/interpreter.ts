@@ -7,7 +7,7 @@ import { LIMITS, loadBuiltin } from "../../cuda/builtin";
 import { LaunchShape, type Module, ParameterBlock } from "../../cuda/module";
 import type { Stream } from "../../cuda/stream";
 import type { Schedule } from "../../plan/schedule/format";
-import { needsWidening, RING_BYTES, TaskGraph } from "../../plan/schedule/tasks";
+import { GPU_PACE, needsWidening, RING_BYTES, TaskGraph } from "../../plan/schedule/tasks";
 import { zeroed } from "../ipc/kernels";
 import { KernelStatus } from "../ipc/status";
 import type { RankBuffers } from "../transport";
@@ -19,7 +19,7 @@ const DOORWAY_BYTES = 8 * LIMITS.MAX_RANKS + 8;
 const [SCRIPT, CALL, COUNT, CHUNKS, LANES, TIMEOUT_NS, STATUS, INPUT, OUTPUTS] = [0, 1, 2, 3, 4, 5, 6, 7, 8];
 
 /** An NVLink carries about this much while a block learns that its next chunk is ready. */
-const MESSAGE_BYTES = 128 * KiB;
+const PACE = { ...GPU_PACE, messageBytes: 128 * KiB };
 /** A block moves this much with one round of loads. */
 const LANE_BYTES = 32 * KiB;
 
@@ -73,7 +73,7 @@ export class Interpreter implements GroupRunner {
     const loaded = this.#load(schedule, call);
     const modules = this.#modulesOf(loaded, call);
     const { graph, all: scripts } = loaded.scripts;
-    const chunks = graph.chunksFor(call.bytes, MESSAGE_BYTES);
+    const chunks = graph.chunksFor(call.bytes, PACE);
     const lanes = Math.min(loaded.mostLanes, Math.ceil((call.bytes * graph.longestShare) / chunks / LANE_BYTES));
     this.#calls++;
     try {

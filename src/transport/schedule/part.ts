@@ -1,8 +1,7 @@
-import { stableAddressOf } from "../../../ffi/struct";
 import type { Sized } from "../../core/bind";
 import { ELEMENT_TYPES, type ElementType } from "../../core/element";
 import { operatorId } from "../../core/operator";
-import { newArray } from "../../core/size";
+import { collectedViewOf, mapPrivate } from "../../host/memory";
 import { Pieces } from "../../plan/schedule/pieces";
 import type { Operand, RingLayout, Task, TaskGraph, TaskPhase } from "../../plan/schedule/tasks";
 import { Job } from "./local";
@@ -16,16 +15,18 @@ export interface Region {
 
 export const NOWHERE: Region = { address: 0, array: undefined };
 
-/** The collector frees it, so it outlasts a message that MPI has not let go of. Pages cost nothing until touched. */
+/** The collector unmaps it, so it outlasts a message that MPI has not let go of. Pages cost nothing until touched. */
 export function allocateOnHost(bytes: number): Region {
-  const array = newArray("uint8", bytes);
-  return { address: stableAddressOf(array), array };
+  const address = mapPrivate(bytes);
+  return { address, array: new Uint8Array(collectedViewOf(address, 1, bytes)) };
 }
 
 /** One rank's part in a schedule, cut for one call. It says where each chunk of each task is. */
 export class Part {
   readonly graph: TaskGraph;
   readonly rank: number;
+  /** The graph's own, or some of their tasks. */
+  readonly phases: readonly TaskPhase[];
   type: ElementType = ELEMENT_TYPES[0]!;
   chunks = 0;
   /** The caller fills these in after `cut`. */
@@ -37,7 +38,8 @@ export class Part {
   #pieces!: Pieces;
   #layouts: readonly RingLayout[] = [];
 
-  constructor(graph: TaskGraph, rank: number) {
+  constructor(graph: TaskGraph, rank: number, phases = graph.phases) {
+    this.phases = phases;
     this.graph = graph;
     this.rank = rank;
   }
@@ -53,14 +55,18 @@ export class Part {
     return this;
   }
 
-  /** Phases take turns in the same scratch. */
   get scratchBytes(): number {
-    return this.#layouts.reduce((most, { bytes }) => Math.max(most, bytes[this.rank]!), 0);
+    return this.scratchBytesOf(this.rank);
+  }
+
+  /** Phases take turns in the same scratch. */
+  scratchBytesOf(rank: number): number {
+    return this.#layouts.reduce((most, { bytes }) => Math.max(most, bytes[rank]!), 0);
   }
 
   /** The operators of its reduces, whose kernels must be loaded before any rank starts to wait. */
   get operators(): number[] {
-    const reduces = this.graph.phases.flatMap(({ tasks }) => tasks.filter(({ from }) => from.length > 1));
+    const reduces = this.phases.flatMap(({ tasks }) => tasks.filter(({ from }) => from.length > 1));
     return [...new Set(reduces.map((task) => this.#operatorOf(task)))];
   }
 
@@ -78,7 +84,7 @@ export class Part {
     const { buffer, at } = operand;
     if (buffer >= 0) return address + this.#pieces.start(at, task.length, chunk) * this.type.bytes;
     const { starts, strides } = this.#layouts[phase]!;
-    return address + starts[at]! + (chunk % this.phaseAt(phase).rings[at]!.depth) * strides[at]!;
+    return address + starts[at]! + (chunk % this.phases[phase]!.rings[at]!.depth) * strides[at]!;
   }
 
   /** One chunk of a local task. It holds until the next call. */
@@ -95,10 +101,6 @@ export class Part {
       job.isWide[place] = Number(operand.isWide);
     }
     return job;
-  }
-
-  phaseAt(phase: number): TaskPhase {
-    return this.graph.phases[phase]!;
   }
 
   #operatorOf({ op }: Task): number {

@@ -22,13 +22,13 @@ export interface NcclRank {
  */
 export function enqueueRounds(ranks: readonly NcclRank[]): void {
   for (const { part, jobs } of ranks) for (const op of part.operators) jobs.load(part.type, op);
-  const { chunks, graph } = ranks[0]!.part;
-  for (const phase of graph.phases.keys()) {
-    const rounds = Math.max(...ranks.map(({ part }) => part.phaseAt(phase).stages)) + chunks - 1;
+  const { chunks, phases } = ranks[0]!.part;
+  for (const phase of phases.keys()) {
+    const rounds = Math.max(...ranks.map(({ part }) => part.phases[phase]!.stages)) + chunks - 1;
     for (let round = 0; round < rounds; round++) {
       const forEach = (isMessage: boolean, enqueue: (rank: NcclRank, task: Task, chunk: number) => void): void => {
         for (const rank of ranks) {
-          for (const task of rank.part.phaseAt(phase).tasks) {
+          for (const task of rank.part.phases[phase]!.tasks) {
             const chunk = round - task.stage;
             if ((task.sender !== task.receiver) !== isMessage || chunk < 0 || chunk >= chunks) continue;
             if (rank.part.bytesOf(task, chunk) > 0) enqueue(rank, task, chunk);

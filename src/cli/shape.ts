@@ -1,0 +1,27 @@
+// The flags that `plan` and `bench` share for composed collectives.
+import { type Command, InvalidArgumentError, Option } from "commander";
+import { MAX_PIPELINE } from "../plan/compose/draft";
+import { FORMS } from "../plan/compose/standard";
+import { TRANSPORTS } from "../transport/route";
+import { integer } from "./support";
+
+export function addShapeFlags(command: Command): Command {
+  return command
+    .option("--hierarchy <factors>", "compose the collective over these levels, such as 2x4x2", (text) =>
+      text
+        .trim()
+        .split(/\s*[,x×]\s*/i)
+        .map(integer(1)),
+    )
+    .option("--transports <list>", "one for each level, such as mpi,shm,shm", transportsFlag)
+    .option("--stripes <N>", "slices of the data that leaves a run of N ranks", integer(1))
+    .option("--ring <N>", "pass the data through N blocks of ranks in turn", integer(1))
+    .option("--pipeline <N>", "chunks of each range", integer(1, MAX_PIPELINE))
+    .addOption(new Option("--form <form>", "along one tree, or a block for each rank").choices(FORMS));
+}
+
+function transportsFlag(text: string): string[] {
+  const names = text.trim().split(/\s*,\s*/);
+  if (names.every((name) => (TRANSPORTS as readonly string[]).includes(name))) return names;
+  throw new InvalidArgumentError(`Each must be one of: ${TRANSPORTS.join(", ")}.`);
+}

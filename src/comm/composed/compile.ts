@@ -1,0 +1,152 @@
+// The steps that every rank takes to compile a program. Import this on demand: it loads zod.
+import { Call, COLLECTIVE } from "../../core/call";
+import { showRanks, usageError } from "../../core/error";
+import type { Steps } from "../../core/operation";
+import type { Control } from "../../job/control";
+import { survivable } from "../../job/failure";
+import { chooseShape } from "../../plan/compose/choose";
+import { type Primitive, Span } from "../../plan/compose/draft";
+import { Lowering } from "../../plan/compose/lower";
+import type { Move } from "../../plan/compose/overlaps";
+import { GPU_PACE, HOST_PACE, needsWidening, TaskGraph } from "../../plan/schedule/tasks";
+import { verify } from "../../plan/schedule/verify";
+import { evenTopology } from "../../topology/even";
+import type { Topology } from "../../topology/topology";
+import { Part } from "../../transport/schedule/part";
+import { checkSame } from "../connection";
+import type { Engine } from "../engine";
+import { parseCompileOptions } from "../options";
+import { gpusOfRanks } from "../planned/member";
+import type { AnyBuffer } from "../types";
+import { type Buffers, nameBuffers } from "./buffers";
+import type { CompileOptions } from "./composition";
+import { Program, type ProgramShape } from "./program";
+import { Runner } from "./runner";
+
+export function* compile(engine: Engine, primitives: readonly Primitive<AnyBuffer>[], given: unknown): Steps<Program> {
+  const { connection, collectives } = engine;
+  const { control } = connection;
+  const number = control.calls;
+  let [options, buffers] = [] as unknown as [CompileOptions, Buffers];
+  const summaries = yield* control.together(() => {
+    options = parseCompileOptions(given);
+    buffers = nameBuffers(primitives, options, () => engine.device);
+    return { call: describeCompile(options, buffers), digest: Bun.hash(JSON.stringify(buffers.moves)) };
+  });
+  if (summaries.some(({ digest }) => digest !== summaries[0]!.digest)) yield* refuseDifference(control, buffers.moves);
+  checkSame(
+    control,
+    summaries.map(({ call }) => call),
+  );
+
+  let [part, shape] = [] as unknown as [Part, ProgramShape];
+  yield* control.together(() => {
+    const { rank, jobRanks, machines } = control.members;
+    const { moves, type, device, arrays } = buffers;
+    const place = {
+      rank,
+      machines,
+      gpus: gpusOfRanks(connection, jobRanks),
+      topology: connection.settings.planner?.topology,
+    };
+    const declared = Array.from(arrays, ([name, { length }]) => new Span(name, length));
+    ({ part, shape } = lowerFor(place, { moves, type, declared, isOnGpu: device !== undefined }, options));
+  });
+  const team = yield* collectives.planned.ownTeam();
+  const call = new Call(control.members.size).set(COLLECTIVE.compile);
+  if (buffers.device) yield* collectives.planned.within(team, call, team.openGpu());
+
+  using unlessCompiled = new DisposableStack();
+  let runner!: Runner;
+  yield* control.together(() => {
+    runner = unlessCompiled.use(new Runner(engine, team, part, buffers, shape.transports, number));
+  });
+  unlessCompiled.move();
+  return new Program(runner, shape);
+}
+
+interface RankPlace {
+  readonly rank: number;
+  readonly machines: readonly (readonly number[])[];
+  readonly gpus: readonly number[];
+  readonly topology: Topology | undefined;
+}
+
+interface Source extends Pick<Buffers, "moves" | "type"> {
+  readonly declared: readonly Span[];
+  readonly isOnGpu: boolean;
+}
+
+/** All of one rank's own work in compiling. */
+export function lowerFor(
+  { rank, machines, gpus, topology }: RankPlace,
+  { moves, type, declared, isOnGpu }: Source,
+  options: CompileOptions,
+): { part: Part; shape: ProgramShape } {
+  const forGpus = options.transports?.find((name) => name === "ipc" || name === "nccl" || name === "staged");
+  const pace = isOnGpu ? GPU_PACE : HOST_PACE;
+  const { shape, schedule } = chooseShape(new Lowering(moves, gpus, declared), options, {
+    topology: topology ?? evenTopology(machines.map((ranks) => ranks.map((each) => gpus[each]!))),
+    gpus,
+    machines: gpus.map((_, each) => machines.findIndex((ranks) => ranks.includes(each))),
+    elementBytes: type.bytes,
+    pace,
+  });
+  checkReach(shape, machines);
+  if (forGpus && !isOnGpu)
+    throw usageError(`The ${forGpus} transport is for GPU buffers, and this program has host arrays. Use shm or mpi.`);
+  // Every rank has the same schedule, so one proof is enough.
+  if (rank === 0) verify(schedule);
+  const spare = Math.min(pace.spare, Math.floor((options.pipeline ?? Number.POSITIVE_INFINITY) / 8));
+  const graph = new TaskGraph(schedule, { widens: needsWidening(type, "sum"), spare, rank });
+  const pipeline = options.pipeline ?? graph.chunksFor(type.bytes, pace);
+  return { part: new Part(graph, rank).cut(type, 0, 1, pipeline), shape: { ...shape, pipeline } };
+}
+
+/** A level joins all the ranks of each of its groups, whether or not this program sends between them. */
+function checkReach(
+  { hierarchy, transports }: Omit<ProgramShape, "pipeline">,
+  machines: readonly (readonly number[])[],
+): void {
+  const machineOf = new Map(machines.flatMap((ranks, machine) => ranks.map((rank) => [rank, machine])));
+  for (const [level, transport] of transports.entries()) {
+    const group = hierarchy.slice(level).reduce((a, b) => a * b);
+    const away = [...machineOf.keys()].find((rank) => machineOf.get(rank) !== machineOf.get(rank - (rank % group)));
+    if (away === undefined || hierarchy[level] === 1 || (transport !== "ipc" && transport !== "shm")) continue;
+    throw usageError(
+      `The ${transport} transport works only within one machine, but level ${level} of the hierarchy ${hierarchy.join("×")} ` +
+        `joins ranks ${away - (away % group)} and ${away}, which are on different machines. Use mpi${transport === "ipc" ? " or nccl" : ""} for that level.`,
+    );
+  }
+}
+
+function describeCompile(
+  { input, output, dtype: _, ...shape }: CompileOptions,
+  { type, device, isOne }: Buffers,
+): string {
+  const named = input
+    ? `, with ${isOne ? "an input that is its output," : `an input of ${input.length} and an output`} of ${output!.length}`
+    : "";
+  return `compile(${JSON.stringify(shape)}) on ${type.name} ${device ? "GPU buffers" : "host arrays"}${named}`;
+}
+
+/** Finds the first move on which ranks differ, and throws a mismatch that spells it out. */
+function* refuseDifference(control: Control, moves: readonly Move[]): Steps {
+  const all = yield* control.together(() => Uint32Array.from(moves, (move) => Bun.hash.crc32(JSON.stringify(move))));
+  let first = 0;
+  while (first < all[0]!.length && all.every((digests) => digests[first] === all[0]![first])) first++;
+  const showSpan = ({ buffer, offset, length }: Span): string => `${length} elements at ${offset} of ${buffer}`;
+  const showMove = ({ op, source, target, from, to, epoch, number }: Move): string =>
+    `compile() of a different program, whose call ${number}, after ${epoch} fences, is a ${op ? `reduce (${op})` : "multicast"} of ` +
+    `${showSpan(source)} on ${showRanks(from)} to ${showSpan(target)} on ${showRanks(to)}`;
+  const move = moves[first];
+  const texts = yield* control.together(() =>
+    move ? showMove(move) : "compile() of a different program, which ends sooner",
+  );
+  // Long lists of ranks are cut short, and may differ only after that.
+  checkSame(
+    control,
+    new Set(texts).size > 1 ? texts : texts.map((text, rank) => `${text} (${all[rank]![first]?.toString(16)})`),
+  );
+  throw survivable(usageError("The ranks composed different programs."));
+}

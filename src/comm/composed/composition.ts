@@ -1,0 +1,63 @@
+import { COLLECTIVE } from "../../core/call";
+import type { DType } from "../../core/element";
+import { elementTypeOf } from "../../core/element";
+import { Procedure } from "../../core/operation";
+import { DeviceArray } from "../../cuda/array";
+import type { ShapeOptions } from "../../plan/compose/choose";
+import { Draft } from "../../plan/compose/draft";
+import type { TransportName } from "../../transport/route";
+import type { Engine } from "../engine";
+import type { Request } from "../request";
+import type { AnyBuffer } from "../types";
+import type { Program } from "./program";
+
+/** Whatever is left out is chosen from the topology. */
+export interface CompileOptions extends ShapeOptions {
+  readonly transports?: readonly TransportName[];
+  /** The buffers that `run(input, output)` stands in for. They may be the same. */
+  readonly input?: AnyBuffer;
+  readonly output?: AnyBuffer;
+  /** `"bfloat16"` marks Uint16Arrays as holding that type. */
+  readonly dtype?: DType;
+}
+
+/**
+ * A collective in the making. Get one from `comm.compose()`. Every rank adds the same, each with views of its own
+ * buffers. What lies between two fences reads before it writes, and must not write any element twice.
+ */
+export class Composition extends Draft<AnyBuffer> {
+  readonly #engine: Engine;
+
+  /** @internal */
+  constructor(engine: Engine) {
+    super(engine.connection.control.members.size);
+    this.#engine = engine;
+  }
+
+  /** Every rank calls it. Anything that does not fit is refused on all of them, and the communicator still works. */
+  async compile(options?: CompileOptions): Promise<Program> {
+    const { request, compiling } = this.#request(options);
+    await this.#engine.start(request);
+    return compiling.result;
+  }
+
+  /** @internal The same, blocking. */
+  compileNow(options?: CompileOptions): Program {
+    const { request, compiling } = this.#request(options);
+    this.#engine.run(request);
+    return compiling.result;
+  }
+
+  protected override check(view: AnyBuffer): void {
+    if (!(view instanceof DeviceArray)) elementTypeOf(view);
+  }
+
+  #request(options: unknown): { request: Request; compiling: Procedure<Program> } {
+    const { compile } = require("./compile") as typeof import("./compile");
+    const request = this.#engine.newRequest();
+    const compiling = new Procedure(compile(this.#engine, [...this.primitives], options));
+    request.call.set(COLLECTIVE.compile);
+    request.operation = compiling;
+    return { request, compiling };
+  }
+}

@@ -1,0 +1,68 @@
+import { checkOptionNames } from "../../core/arguments";
+import { show, usageError } from "../../core/error";
+import { narrowed } from "../../plan/schedule/tasks";
+import { Part } from "../../transport/schedule/part";
+import type { Runner } from "./runner";
+import { Trial } from "./trial";
+
+export interface MeasureOptions {
+  /** Runs that are not timed. The default is 2. */
+  readonly warmups?: number;
+  /** The default is 10. */
+  readonly iterations?: number;
+  /** Also times each step of the pipeline alone: the messages and sums that one chunk goes through together. */
+  readonly steps?: boolean;
+}
+
+/** Microseconds on the slowest rank, over the iterations. */
+export interface Statistics {
+  readonly min: number;
+  readonly median: number;
+  readonly max: number;
+  readonly mean: number;
+}
+
+export interface Measurement extends Statistics {
+  readonly steps?: readonly Statistics[];
+}
+
+export function measureProgram(runner: Runner, options: MeasureOptions | undefined): Measurement {
+  const { warmups = 2, iterations = 10, steps = false } = options ?? {};
+  using trial = new Trial(runner, () => {
+    checkOptionNames(options, ["warmups", "iterations", "steps"]);
+    for (const [name, count, least] of [
+      ["warmups", warmups, 0],
+      ["iterations", iterations, 1],
+    ] as const) {
+      if (!(Number.isSafeInteger(count) && count >= least))
+        throw usageError(`${name} must be a whole number, ${least} or more, but got ${show(count)}.`);
+    }
+    return `measure(${JSON.stringify({ warmups, iterations, steps: Boolean(steps) })})`;
+  });
+  const time = (part: Part): Statistics => {
+    for (let i = 0; i < warmups; i++) trial.run(part);
+    const own = Array.from({ length: iterations }, () => {
+      trial.together(() => {});
+      const start = Bun.nanoseconds();
+      trial.run(part);
+      return (Bun.nanoseconds() - start) / 1e3;
+    });
+    const all = trial.together(() => own);
+    return statisticsOf(own.map((_, i) => Math.max(...all.map((times) => times[i]!))));
+  };
+
+  const { graph, rank, type, chunks } = runner.part;
+  const whole = time(runner.part);
+  if (!steps) return whole;
+  const each = graph.schedule.phases.flatMap((phase, p) => {
+    const stages = [...new Set(phase.steps.map(({ stage }) => stage))].sort((a, b) => a - b);
+    return stages.map((stage) => time(new Part(graph, rank, narrowed(graph.phases, p, stage)).cut(type, 0, 1, chunks)));
+  });
+  return { ...whole, steps: each };
+}
+
+function statisticsOf(times: readonly number[]): Statistics {
+  const sorted = times.toSorted((a, b) => a - b);
+  const median = (sorted[(sorted.length - 1) >> 1]! + sorted[sorted.length >> 1]!) / 2;
+  return { min: sorted[0]!, median, max: sorted.at(-1)!, mean: sorted.reduce((a, b) => a + b) / sorted.length };
+}

@@ -1,0 +1,145 @@
+import { libc } from "../../../ffi/libc";
+import { COLLECTIVE, ON_GPU } from "../../core/call";
+import { usageError } from "../../core/error";
+import { complete, Procedure, type Steps } from "../../core/operation";
+import { DeviceArray } from "../../cuda/array";
+import type { Stream } from "../../cuda/stream";
+import { checkMemoryIsFree, discard } from "../../host/memory";
+import { allocateOnHost, NOWHERE, type Part, type Region } from "../../transport/schedule/part";
+import type { Engine } from "../engine";
+import type { Team } from "../planned/team";
+import type { Request } from "../request";
+import type { AnyBuffer } from "../types";
+import type { Buffers } from "./buffers";
+
+/** One run's memory. */
+export interface Binding {
+  /** In the order of the schedule's buffers. */
+  readonly arrays: readonly AnyBuffer[];
+  /** An input that is copied first: into the buffer at this position or, if it is that buffer, to somewhere safe. */
+  readonly copied?: { readonly from: AnyBuffer; readonly position: number } | undefined;
+}
+
+/** Runs one rank's part in a compiled program as a collective of its communicator, and owns its scratch. */
+export class Runner implements Disposable {
+  readonly engine: Engine;
+  readonly part: Part;
+  readonly buffers: Buffers;
+  closed = false;
+  readonly #team: Team;
+  readonly #number: number;
+  readonly #isAllNccl: boolean;
+  #scratch: Region;
+  #pending = 0;
+
+  /** `number` is the call that compiled it. It throws if a transport cannot reach a peer. */
+  constructor(engine: Engine, team: Team, part: Part, buffers: Buffers, transports: readonly string[], number: number) {
+    const own = engine.connection.settings.transport;
+    this.engine = engine;
+    this.part = part;
+    this.buffers = buffers;
+    this.#team = team;
+    this.#number = number;
+    this.#isAllNccl =
+      buffers.device !== undefined && transports.every((name) => (name === "auto" ? own : name) === "nccl");
+    if (this.#isAllNccl) team.checkNccl();
+    for (const { sender, receiver, transport } of this.#isAllNccl ? [] : part.phases.flatMap(({ tasks }) => tasks)) {
+      if (sender !== receiver)
+        team.wire(sender + receiver - part.rank, sender === part.rank, transport, buffers.device !== undefined);
+    }
+    this.#scratch = this.#allocate(part.scratchBytes);
+    engine.dependents.add(this);
+  }
+
+  checkOpen(): void {
+    if (this.closed) throw usageError("This program was used after it, or its communicator, was closed.");
+  }
+
+  run(binding: Binding, stream: Stream | undefined, part = this.part): void {
+    const request = this.#request(binding, stream, part);
+    for (const array of stream ? request.others : []) (array as DeviceArray).order.collective?.wait();
+    this.engine.run(request);
+  }
+
+  async start(binding: Binding, stream: Stream | undefined): Promise<void> {
+    const request = this.#request(binding, stream, this.part);
+    request.measureBuffers();
+    this.#pending++;
+    try {
+      await this.engine.start(request);
+    } finally {
+      this.#pending--;
+      if (this.closed) this[Symbol.dispose]();
+    }
+  }
+
+  /** A run that is pending keeps the scratch until it has finished. */
+  [Symbol.dispose](): void {
+    this.closed = true;
+    this.engine.dependents.delete(this);
+    if (this.#pending > 0) return;
+    this.#release(this.#scratch, this.part.scratchBytes);
+    this.#scratch = this.part.scratch = NOWHERE;
+  }
+
+  #request(binding: Binding, stream: Stream | undefined, part: Part): Request {
+    this.checkOpen();
+    const request = this.engine.newRequest();
+    request.call.set(COLLECTIVE.run, undefined, this.#number);
+    request.others = [...binding.arrays, ...(binding.copied ? [binding.copied.from] : [])];
+    if (stream) {
+      stream.device.refuseInCapture("A composed program");
+      request.call.marks = ON_GPU;
+      request.buffers.stream = stream;
+    }
+    request.operation = new Procedure(this.#steps(request, binding, stream, part));
+    return request;
+  }
+
+  *#steps(
+    { call, buffers, others }: Request,
+    { arrays, copied }: Binding,
+    stream: Stream | undefined,
+    part: Part,
+  ): Steps {
+    const { collectives, connection } = this.engine;
+    yield* complete(connection.control.agree());
+    if (stream) collectives.orderOnGpu(buffers);
+    for (const array of stream ? others : []) (array as DeviceArray).order.startOn(stream!);
+    const regions = arrays.map((array): Region => ({ array, address: this.buffers.memory.addressOf(array) }));
+    let copy = NOWHERE;
+    try {
+      if (copied) {
+        const { from, position } = copied;
+        if (arrays[position] === from) regions[position] = copy = this.#allocate(from.byteLength);
+        const [target, source] = [regions[position]!.address, this.buffers.memory.addressOf(from)];
+        if (stream) (regions[position]!.array as DeviceArray).order.startOn(stream);
+        if (stream) stream.copy(target, source, from.byteLength);
+        else libc.raw.memcpy(target, source, from.byteLength);
+      }
+      [part.buffers, part.scratch] = [regions, this.#scratch];
+      const team = this.#team;
+      yield* collectives.planned.within(
+        team,
+        call,
+        this.#isAllNccl ? team.enqueue(part, stream!) : team.run(part, stream),
+      );
+    } finally {
+      part.buffers = [];
+      this.#release(copy, copied?.from.byteLength ?? 0);
+    }
+  }
+
+  #allocate(bytes: number): Region {
+    if (bytes === 0) return NOWHERE;
+    const { device } = this.buffers;
+    if (!device) checkMemoryIsFree(bytes, "the scratch of this program, which a deeper pipeline would cut down,");
+    const array = device && DeviceArray.scratch(device, bytes);
+    return array ? { array, address: array.address } : allocateOnHost(bytes);
+  }
+
+  #release({ array, address }: Region, bytes: number): void {
+    if (array instanceof DeviceArray) array.close();
+    else if (array) discard(address, bytes);
+  }
+}

@@ -1,0 +1,84 @@
+// A composed program with no job running: lowered, verified and simulated on a topology.
+import { usageError } from "../../core/error";
+import { formatBytes } from "../../core/size";
+import { showCount, showFigure } from "../../topology/describe";
+import { gpusOf, type Topology } from "../../topology/topology";
+import { describeLoads, showMicroseconds } from "../describe";
+import { isMessage, receiverOf, type Schedule, senderOf } from "../schedule/format";
+import { scratchBytes } from "../schedule/pieces";
+import { GPU_PACE, TaskGraph } from "../schedule/tasks";
+import { verify } from "../schedule/verify";
+import { type LinkLoad, simulate } from "../time/simulate";
+import { chooseShape, type ShapeOptions } from "./choose";
+import type { Draft, Span } from "./draft";
+import { Factoring, type Shape } from "./factor";
+import { Lowering } from "./lower";
+
+export interface ComposedPlanOptions extends ShapeOptions {
+  /** Each rank's GPU. The default is the topology's first. */
+  readonly gpus?: readonly number[];
+  /** The default is 4. */
+  readonly elementBytes?: number;
+}
+
+export interface ComposedPlan extends Shape {
+  readonly pipeline: number;
+  /** How many rounds one chunk takes. */
+  readonly stages: number;
+  /** For each level of the hierarchy, its messages for each chunk, and the bytes of all chunks. */
+  readonly levels: readonly { readonly messages: number; readonly bytes: number }[];
+  /** The most that any rank needs, in bytes. */
+  readonly scratch: number;
+  readonly microseconds: number;
+  readonly loads: readonly LinkLoad[];
+  readonly schedule: Schedule;
+}
+
+/** @example planComposed(new Draft(16).add("broadcast", new Span("input", n), new Span("output", n)), topology); */
+export function planComposed(draft: Draft<Span>, topology: Topology, options: ComposedPlanOptions = {}): ComposedPlan {
+  const { gpus = gpusOf(topology).slice(0, draft.size), elementBytes = 4, ...given } = options;
+  if (gpus.length !== draft.size)
+    throw usageError(`The program is for ${draft.size} ranks, but there are ${gpus.length} GPUs.`);
+  const setting = { topology, gpus, elementBytes, pace: GPU_PACE };
+  const { shape, schedule } = chooseShape(new Lowering(draft.primitives, gpus), given, setting);
+  verify(schedule);
+  const pipeline =
+    given.pipeline ?? new TaskGraph(schedule, { widens: false, rank: 0 }).chunksFor(elementBytes, GPU_PACE);
+  const size = { count: 1, elementBytes, chunks: pipeline };
+  const { microseconds, links: loads } = simulate(schedule, topology, size);
+
+  const factoring = new Factoring(shape);
+  const levels = shape.hierarchy.map(() => ({ messages: 0, bytes: 0 }));
+  let stages = 0;
+  for (const phase of schedule.phases) {
+    stages += phase.steps.reduce((most, { stage }) => Math.max(most, stage + 1), 0);
+    for (const step of phase.steps) {
+      if (!isMessage(phase, step)) continue;
+      const level = levels[factoring.levelBetween(senderOf(phase, step), receiverOf(phase, step))]!;
+      level.messages++;
+      level.bytes += step.length * elementBytes;
+    }
+  }
+  return { ...shape, pipeline, stages, levels, scratch: scratchBytes(schedule, size), microseconds, loads, schedule };
+}
+
+/** `bytes` is all the data, which gives the rate. */
+export function describeComposed(title: string, bytes: number, plan: ComposedPlan): string {
+  const { hierarchy, transports, stripes, ring, pipeline, stages, levels, scratch, microseconds, loads } = plan;
+  return [
+    title,
+    "",
+    `  hierarchy  ${hierarchy.join("×")}, ${showCount(stripes, "stripe")}, ${ring > 1 ? `a ring of ${ring}` : "no ring"}`,
+    `  pipeline   ${showCount(pipeline, "chunk")} through ${showCount(stages, "stage")}`,
+    `  scratch    ${formatBytes(scratch)} on a rank, at most`,
+    `  simulated  ${showFigure(bytes / microseconds / 1000)} GB/s  ${showMicroseconds(microseconds)}`,
+    "",
+    "Levels, from the outermost",
+    ...levels.map(
+      ({ messages, bytes }, level) =>
+        `  ${String(hierarchy[level]).padStart(4)} ways  ${transports[level]!.padEnd(6)}  ${formatBytes(bytes).padStart(10)} in ${showCount(messages, "message")} for each chunk`,
+    ),
+    "",
+    ...describeLoads(loads),
+  ].join("\n");
+}
