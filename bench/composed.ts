@@ -21,12 +21,14 @@ const NIC = 25_000 / SCALE;
 const ranksOf = (machines: number, each: number): number[][] =>
   Array.from({ length: machines }, (_, m) => Array.from({ length: each }, (_, i) => m * each + i));
 
-/** Each time is for rank 0, which also verifies, in a new process. */
-function timeCompiling(which: string | undefined): void {
+/** Each rank that has a part of the proof compiles in a new process, one at a time, and the slowest counts. */
+function timeCompiling(which: string | undefined, rank: number): void {
   const shapes: CompileOptions[] = [{}, { hierarchy: [32, 4, 2], pipeline: 4 }, { ring: 32 }, { hierarchy: [256] }];
   if (which === undefined) {
     for (const [i, shape] of shapes.entries()) {
-      const run = (): number => Number(Bun.spawnSync([...process.argv, String(i)], { stderr: "inherit" }).stdout);
+      const time = (each: number): number =>
+        Number(Bun.spawnSync([...process.argv, String(i), String(each)], { stderr: "inherit" }).stdout);
+      const run = (): number => Math.max(...[0, 1, 2, 3, 4, 5].map(time));
       printRow([44, 6], JSON.stringify(shape), `${median([run(), run(), run()]).toFixed(2)} s`);
     }
     return;
@@ -34,7 +36,7 @@ function timeCompiling(which: string | undefined): void {
   const start = performance.now();
   const machines = ranksOf(32, 8);
   const draft = new Draft<Span>(256).add("all_reduce", new Span("input", 2 ** 28), new Span("output", 2 ** 28));
-  const place = { rank: 0, machines, gpus: machines.flat(), topology: undefined };
+  const place = { rank, machines, gpus: machines.flat(), topology: undefined };
   lowerFor(
     place,
     { moves: draft.primitives, type: elementType("float32"), isOnGpu: true, declared: [] },
@@ -84,8 +86,8 @@ async function timeOnModel(machines: number, each: number): Promise<void> {
   }
 }
 
-const [what = "2x4", which] = process.argv.slice(2);
+const [what = "2x4", which, rank] = process.argv.slice(2);
 const [, machines, each] = /^(\d+)x(\d+)$/.exec(what) ?? [];
-if (what === "compile") timeCompiling(which);
+if (what === "compile") timeCompiling(which, Number(rank));
 else if (machines) await timeOnModel(Number(machines), Number(each));
 else throw new Error('Give "compile", or machines and ranks such as 2x4.');

@@ -46,7 +46,7 @@ test("a wrong result is counted", async () => {
     rank: 0,
     size: 1,
     barrier() {},
-    allReduce: comm.allReduce.bind(comm),
+    allGatherValues: (value) => [value],
     broadcast: (x, { out }) => out.set(x.subarray(0, -3)),
   };
   const testCase = { pattern: "broadcast", dtype: "float32", count: 10_000, op: "sum", root: 0 };

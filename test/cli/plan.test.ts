@@ -65,7 +65,7 @@ test.each([
   ["broadcast --members 0,x", "must list GPU numbers"],
   ["broadcast --members 0-99999999999", "must list GPU numbers"],
   ["broadcast --bytes lots", "is not a size"],
-  ["alltoall", "Allowed choices"],
+  ["all_sum", "Allowed choices"],
   ["all_gather --topology 100xdgx-a100", "512 GPUs at most"],
 ])("%s is refused", async (words, message) => {
   expect(await plan(words)).toEqual({ status: 1, stdout: "", stderr: expect.stringContaining(message) });

@@ -8,8 +8,9 @@ import { chooseShape } from "../../plan/compose/choose";
 import { type Primitive, Span } from "../../plan/compose/draft";
 import { Lowering } from "../../plan/compose/lower";
 import type { Move } from "../../plan/compose/overlaps";
+import { checkShape } from "../../plan/schedule/shape";
 import { GPU_PACE, HOST_PACE, needsWidening, TaskGraph } from "../../plan/schedule/tasks";
-import { verify } from "../../plan/schedule/verify";
+import { proofsOf } from "../../plan/schedule/verify";
 import { evenTopology } from "../../topology/even";
 import type { Topology } from "../../topology/topology";
 import { Part } from "../../transport/schedule/part";
@@ -95,8 +96,9 @@ export function lowerFor(
   checkReach(shape, machines);
   if (forGpus && !isOnGpu)
     throw usageError(`The ${forGpus} transport is for GPU buffers, and this program has host arrays. Use shm or mpi.`);
-  // Every rank has the same schedule, so one proof is enough.
-  if (rank === 0) verify(schedule);
+  // Every rank has the same schedule, so they share out its proof.
+  for (const [i, prove] of [() => checkShape(schedule), ...proofsOf(schedule)].entries())
+    if (i % gpus.length === rank) prove();
   const spare = Math.min(pace.spare, Math.floor((options.pipeline ?? Number.POSITIVE_INFINITY) / 8));
   const graph = new TaskGraph(schedule, { widens: needsWidening(type, "sum"), spare, rank });
   const pipeline = options.pipeline ?? graph.chunksFor(type.bytes, pace);

@@ -1,6 +1,6 @@
 // Builds one phase, step by step. What a step waits for follows from the ranges that it reads and writes.
 import type { Op } from "../../core/operator";
-import { type BufferPlace, isSlot, type Phase, type Place, type Slot, type Step } from "../schedule/format";
+import { isSlot, type Phase, type Place, type Slot, type Step } from "../schedule/format";
 import { PerBuffer } from "../schedule/symbolic";
 import { memoryOf } from "./overlaps";
 
@@ -39,8 +39,12 @@ export class PhaseBuilder {
   /** `transport` is for a message, and may be "auto". */
   copy(from: Place, to: Place, length: number, transport?: string): void {
     const { stage, after } = this.#order([from], to, transport !== undefined);
-    const step = { kind: "copy", from, to, length, stage, after } as const;
-    this.#steps.push(transport === undefined || transport === "auto" ? step : { ...step, transport });
+    const isNamed = transport !== undefined && transport !== "auto";
+    this.#steps.push(
+      isNamed
+        ? { kind: "copy", from, to, length, stage, after, transport }
+        : { kind: "copy", from, to, length, stage, after },
+    );
   }
 
   reduce(from: readonly Place[], to: Place, length: number, op: Op, completes: number | undefined): void {
@@ -85,7 +89,7 @@ export class PhaseBuilder {
   #cellOf(place: Place): Cell {
     if (isSlot(place)) return this.#slotCells[place.slot]!;
     const buffer = memoryOf(place.buffer, this.#inPlace);
-    const cells = this.#cells.at(buffer === place.buffer ? place : ({ ...place, buffer } satisfies BufferPlace));
+    const cells = this.#cells.at(buffer === place.buffer ? place : { rank: place.rank, buffer, offset: 0 });
     return cells.get(place.offset) ?? cells.getOrInsert(place.offset, { writer: -1, readers: [] });
   }
 }

@@ -105,21 +105,28 @@ export interface Schedule {
   readonly phases: readonly Phase[];
 }
 
-export const isSlot = (place: Place): place is SlotPlace => "slot" in place;
+export const isSlot = (place: Place): place is SlotPlace => (place as SlotPlace).slot !== undefined;
 export const sourcesOf = (step: Step): readonly Place[] => (step.kind === "copy" ? [step.from] : step.from);
 
 /** The rank and offset of either kind of place. */
 export const siteOf = ({ slots }: Phase, place: Place): BufferPlace | Slot =>
   isSlot(place) ? slots[place.slot]! : place;
 
-export const senderOf = (phase: Phase, step: Step): number => siteOf(phase, sourcesOf(step)[0]!).rank;
+export const senderOf = (phase: Phase, step: Step): number =>
+  siteOf(phase, step.kind === "copy" ? step.from : step.from[0]!).rank;
 export const receiverOf = (phase: Phase, step: Step): number => siteOf(phase, step.to).rank;
 export const isMessage = (phase: Phase, step: Step): boolean => senderOf(phase, step) !== receiverOf(phase, step);
 
 /** The steps of a phase in the order of one chunk: by stage, messages before local steps, and then as listed. */
 export function stepOrder(phase: Phase): number[] {
-  const keys = phase.steps.map((step) => 2 * step.stage + (isMessage(phase, step) ? 0 : 1));
-  return [...keys.keys()].sort((a, b) => keys[a]! - keys[b]! || a - b);
+  const bins: number[][] = [];
+  for (let s = 0; s < phase.steps.length; s++) {
+    const step = phase.steps[s]!;
+    const key = 2 * step.stage + (isMessage(phase, step) ? 0 : 1);
+    bins[key] ??= [];
+    bins[key].push(s);
+  }
+  return bins.flat();
 }
 
 /** How many blocks the input and the output of a collective hold. */

@@ -19,10 +19,14 @@ export type Resolve = (place: BufferPlace) => BufferPlace;
 /** The steps that touch each slot, in order. */
 export function slotUsers({ slots, steps }: Phase, order: readonly number[]): number[][] {
   const users = slots.map((): number[] => []);
+  const use = (place: Place, s: number): void => {
+    if (isSlot(place) && users[place.slot]!.at(-1) !== s) users[place.slot]!.push(s);
+  };
   for (const s of order) {
-    for (const place of [...sourcesOf(steps[s]!), steps[s]!.to]) {
-      if (isSlot(place) && users[place.slot]!.at(-1) !== s) users[place.slot]!.push(s);
-    }
+    const step = steps[s]!;
+    if (step.kind === "copy") use(step.from, s);
+    else for (const place of step.from) use(place, s);
+    use(step.to, s);
   }
   return users;
 }
@@ -58,9 +62,19 @@ export function checkProgress(phase: Phase, p: number, order: readonly number[])
 interface Cell {
   readonly place: Place;
   readonly length: number;
-  writer?: number;
+  writer: number | undefined;
   readers: number[];
+  /** Another range that starts at the same place. */
+  readonly next: Cell | undefined;
 }
+
+const newCell = (place: Place, length: number, next: Cell | undefined): Cell => ({
+  place,
+  length,
+  writer: undefined,
+  readers: [],
+  next,
+});
 
 /**
  * Ranges of a phase are the same or apart, so different chunks never meet, except in a slot's ring, which waits.
@@ -68,13 +82,17 @@ interface Cell {
  */
 export function checkRaces(phase: Phase, p: number, order: readonly number[], resolve: Resolve): void {
   const { steps } = phase;
-  const slots = phase.slots.map(({ length }, slot): Cell => ({ place: { slot }, length, readers: [] }));
-  const buffers = new PerBuffer(() => new Map<number, Cell[]>());
+  const slots = phase.slots.map(({ length }, slot): Cell => newCell({ slot }, length, undefined));
+  const buffers = new PerBuffer(() => new Map<number, Cell>());
   const cellOf = (named: Place, length: number): Cell => {
     if (isSlot(named)) return slots[named.slot]!;
     const place = resolve(named);
-    const cells = buffers.at(place).getOrInsert(place.offset, []);
-    return cells.find((cell) => cell.length === length) ?? cells[cells.push({ place, length, readers: [] }) - 1]!;
+    const cells = buffers.at(place);
+    const first = cells.get(place.offset);
+    for (let cell = first; cell; cell = cell.next) if (cell.length === length) return cell;
+    const cell = newCell(place, length, first);
+    cells.set(place.offset, cell);
+    return cell;
   };
   const require = (earlier: number | undefined, later: number, { place }: Cell): void => {
     if (earlier === undefined || earlier === later || waitsFor(phase, later, earlier, siteOf(phase, place).rank))
@@ -87,6 +105,7 @@ export function checkRaces(phase: Phase, p: number, order: readonly number[], re
   for (const s of order) {
     const step = steps[s]!;
     const target = cellOf(step.to, step.length);
+    let isOntoItself = step.kind === "copy";
     for (const place of sourcesOf(step)) {
       const cell = cellOf(place, step.length);
       if (isSlot(place) && cell.writer === undefined) {
@@ -94,10 +113,13 @@ export function checkRaces(phase: Phase, p: number, order: readonly number[], re
       }
       require(cell.writer, s, cell);
       cell.readers.push(s);
+      isOntoItself &&= cell === target;
     }
-    if (step.kind === "copy" && cellOf(step.from, step.length) === target) continue;
-    for (const earlier of [target.writer, ...target.readers]) require(earlier, s, target);
-    [target.writer, target.readers] = [s, []];
+    if (isOntoItself) continue;
+    require(target.writer, s, target);
+    for (const reader of target.readers) require(reader, s, target);
+    target.writer = s;
+    target.readers.length = 0;
   }
   for (const byOffset of buffers.all) checkApart(p, byOffset);
 }
@@ -117,10 +139,11 @@ function waitsFor(phase: Phase, later: number, earlier: number, rank: number): b
 }
 
 /** Ranges that are only read may overlap as they like. */
-function checkApart(p: number, byOffset: ReadonlyMap<number, readonly Cell[]>): void {
+function checkApart(p: number, byOffset: ReadonlyMap<number, Cell>): void {
   let [usedTo, writtenTo] = [0, 0];
-  for (const offset of Float64Array.from(byOffset.keys()).sort()) {
-    for (const { place, length, writer } of byOffset.get(offset)!) {
+  for (const offset of new Float64Array([...byOffset.keys()]).sort()) {
+    for (let cell = byOffset.get(offset); cell; cell = cell.next) {
+      const { place, length, writer } = cell;
       if (offset < (writer === undefined ? writtenTo : usedTo)) {
         throw fault(
           "race",

@@ -35,7 +35,7 @@ export class PerBuffer<T> {
 
   at(place: BufferPlace): T {
     const ranks = this.#byName.get(place.buffer) ?? this.#byName.getOrInsert(place.buffer, []);
-    if (!(place.rank in ranks)) {
+    if (ranks[place.rank] === undefined) {
       ranks[place.rank] = this.#make(place);
       this.all.push(ranks[place.rank]!);
     }
@@ -52,7 +52,7 @@ export class Memory {
     const stretches = this.#buffers.at(place);
     const end = place.offset + length;
     const runs: Run[] = [];
-    for (let [i, at] = [indexAt(stretches, place.offset), place.offset]; at < end; i++) {
+    for (let i = indexAt(stretches, place.offset), at = place.offset; at < end; i++) {
       const stretch = stretches[i]!;
       const next = Math.min(end, stretch.start + stretch.length);
       runs.push(advance(stretch, at - stretch.start, next - at));
@@ -65,7 +65,9 @@ export class Memory {
     const stretches = this.#buffers.at(place);
     const first = indexAt(stretches, place.offset);
     const head = stretches[first]!;
-    const written = head.start < place.offset ? [{ ...head, length: place.offset - head.start }] : [];
+    const written: Stretch[] = [];
+    if (head.start < place.offset)
+      written.push({ of: head.of, at: head.at, length: place.offset - head.start, start: head.start });
     let end = place.offset;
     for (const { of, at, length } of runs) {
       written.push({ of, at, length, start: end });
@@ -73,13 +75,14 @@ export class Memory {
     }
     const last = indexAt(stretches, end);
     const tail = stretches[last]!;
-    written.push({ ...advance(tail, end - tail.start, tail.start + tail.length - end), start: end });
+    written.push({ of: tail.of, at: tail.at + end - tail.start, length: tail.start + tail.length - end, start: end });
     stretches.splice(first, last - first + 1, ...written);
   }
 }
 
 function indexAt(stretches: readonly Stretch[], offset: number): number {
-  let [low, high] = [0, stretches.length - 1];
+  let low = 0;
+  let high = stretches.length - 1;
   while (low < high) {
     const middle = (low + high + 1) >> 1;
     if (stretches[middle]!.start <= offset) low = middle;
@@ -89,23 +92,26 @@ function indexAt(stretches: readonly Stretch[], offset: number): number {
 }
 
 /** Cuts ranges of one length wherever any of them changes, and gives the runs that lie side by side. */
-export function* alongside(ranges: readonly (readonly Run[])[]): Generator<Run[]> {
+export function alongside(ranges: readonly (readonly Run[])[]): (readonly Run[])[] {
+  if (ranges.every(({ length }) => length === 1)) return [ranges.map((runs) => runs[0]!)];
   const cursors = ranges.map((runs) => ({ runs, index: 0, used: 0 }));
+  const sides: Run[][] = [];
   while (cursors[0]!.index < ranges[0]!.length) {
-    const length = cursors.reduce(
-      (least, { runs, index, used }) => Math.min(least, runs[index]!.length - used),
-      Infinity,
-    );
-    yield cursors.map(({ runs, index, used }) => advance(runs[index]!, used, length));
+    let length = Number.POSITIVE_INFINITY;
+    for (const { runs, index, used } of cursors) length = Math.min(length, runs[index]!.length - used);
+    sides.push(cursors.map(({ runs, index, used }) => advance(runs[index]!, used, length)));
     for (const cursor of cursors) {
       cursor.used += length;
-      if (cursor.used === cursor.runs[cursor.index]!.length) [cursor.index, cursor.used] = [cursor.index + 1, 0];
+      if (cursor.used < cursor.runs[cursor.index]!.length) continue;
+      cursor.index++;
+      cursor.used = 0;
     }
   }
+  return sides;
 }
 
 export function combine(ranges: readonly (readonly Run[])[], op: string, completes: number | undefined): Run[] {
-  return Array.from(alongside(ranges), (operands) => ({
+  return alongside(ranges).map((operands) => ({
     of: { op, operands, completes },
     at: 0,
     length: operands[0]!.length,
@@ -130,25 +136,32 @@ export function termsOf(value: Value, limit: number): Value[] {
 export class Numbering {
   readonly #numbers = new Map<string, number>();
   readonly #known = new Map<Expression, Map<number, number>>();
+  readonly #starts = new Map<string, Map<number, number>>();
+  #startCount = 0;
+  readonly #ranks: number;
   readonly #exact: boolean;
 
   /** If `exact`, equal means the same bits: the order and grouping of operands count. */
-  constructor(exact: boolean) {
+  constructor(ranks: number, exact: boolean) {
+    this.#ranks = ranks;
     this.#exact = exact;
   }
 
   of(value: Value): number {
-    const known = this.#known.getOrInsertComputed(value.of, () => new Map());
-    return known.getOrInsertComputed(value.at, () => this.#numbers.getOrInsert(this.#spell(value), this.#numbers.size));
+    const { of, at } = value;
+    // There are many more first contents than results, and they need no spelling.
+    if (!("op" in of)) {
+      const starts = this.#starts.get(of.buffer) ?? this.#starts.getOrInsert(of.buffer, new Map());
+      return -1 - of.rank - this.#ranks * (starts.get(at) ?? starts.getOrInsert(at, this.#startCount++));
+    }
+    const known = this.#known.get(of) ?? this.#known.getOrInsert(of, new Map());
+    return known.get(at) ?? known.getOrInsert(at, this.#numbers.getOrInsert(this.#spell(of, at), this.#numbers.size));
   }
 
-  #spell({ of, at }: Value): string {
-    if (!("op" in of)) return `${of.rank} ${at} ${of.buffer}`;
+  #spell(of: Extract<Expression, { op: string }>, at: number): string {
     const operands = this.#exact
       ? of.operands.map((operand) => this.of({ of: operand.of, at: operand.at + at }))
-      : termsOf({ of, at }, of.completes ?? 0)
-          .map((term) => this.of(term))
-          .sort((a, b) => a - b);
-    return `${of.op}/${of.completes}(${operands})`;
+      : new Float64Array(termsOf({ of, at }, of.completes ?? 0).map((term) => this.of(term))).sort();
+    return `${of.op}/${of.completes}(${operands.join()})`;
   }
 }

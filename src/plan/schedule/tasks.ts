@@ -131,8 +131,8 @@ export class TaskGraph {
         (least, bytes, rank) => Math.min(least, Math.max(bytes, RING_BYTES / 16) / weights[rank]!),
         roomiest,
       );
-      for (const { length, stage } of steps)
-        [longest, stages] = [Math.max(longest, length), Math.max(stages, stage + 1)];
+      longest = steps.reduce((most, { length }) => Math.max(most, length), longest);
+      stages = steps.reduce((most, { stage }) => Math.max(most, stage + 1), stages);
     }
     this.roomiestChunk = roomiest;
     this.longestShare = longest / schedule.units;
@@ -180,7 +180,7 @@ export function narrowed(phases: readonly TaskPhase[], phase: number, stage: num
 function tasksOf({ buffers }: Schedule, phase: Phase, { widens, spare = 0, rank: only }: TaskOptions): TaskPhase {
   const { steps, slots } = phase;
   const order = stepOrder(phase);
-  const [senders, receivers] = [senderOf, receiverOf].map((of) => Int32Array.from(steps, (step) => of(phase, step)));
+  const [senders, receivers] = [senderOf, receiverOf].map((of) => steps.map((step) => of(phase, step)));
   const involves = (s: number, rank: number): boolean => senders![s] === rank || receivers![s] === rank;
   const kept = [...steps.keys()].filter((s) => only === undefined || involves(s, only));
   const positions = new Map(kept.map((s, i) => [s, i]));

@@ -13,25 +13,42 @@ const CALL_OPERATOR = "op";
  */
 export function verify(schedule: Schedule): void {
   checkShape(schedule);
-  const orders = schedule.phases.map(stepOrder);
-  for (const [p, phase] of schedule.phases.entries()) checkProgress(phase, p, orders[p]!);
-  const prove = (resolve: Resolve): void => {
-    const memory = new Memory();
-    for (const [p, phase] of schedule.phases.entries()) {
-      checkRaces(phase, p, orders[p]!, resolve);
-      // With no races, every order that the ranks may take gives what this one does.
-      execute(phase, orders[p]!, memory, resolve);
+  for (const prove of proofsOf(schedule)) prove();
+}
+
+/** The parts of `verify` after the schedule's shape, for ranks to share out. Each takes those before it for granted. */
+export function proofsOf(schedule: Schedule): (() => void)[] {
+  const { phases } = schedule;
+  const orders: number[][] = [];
+  const eachPhase = (check: (phase: Phase, p: number, order: number[]) => void): void => {
+    for (const [p, phase] of phases.entries()) {
+      orders[p] ??= stepOrder(phase);
+      check(phase, p, orders[p]);
     }
-    compare(schedule, memory, expectedMemory(schedule, resolve));
   };
-  prove((place) => place);
-  try {
-    if (schedule.inPlace) prove(sharingMemory(schedule));
-  } catch (error) {
-    throw error instanceof BuncclError
-      ? new BuncclError(error.code, `${error.message} This happens only in place.`)
-      : error;
-  }
+  const proofs = (resolve: Resolve): (() => void)[] => [
+    () => eachPhase((phase, p, order) => checkRaces(phase, p, order, resolve)),
+    () => {
+      const memory = new Memory();
+      // With no races, every order that the ranks may take gives what this one does.
+      eachPhase((phase, _, order) => execute(phase, order, memory, resolve));
+      compare(schedule, memory, expectedMemory(schedule, resolve));
+    },
+  ];
+  const inPlace = (prove: () => void) => (): void => {
+    try {
+      prove();
+    } catch (error) {
+      throw error instanceof BuncclError
+        ? new BuncclError(error.code, `${error.message} This happens only in place.`)
+        : error;
+    }
+  };
+  return [
+    () => eachPhase(checkProgress),
+    ...proofs((place) => place),
+    ...(schedule.inPlace ? proofs(sharingMemory(schedule)).map(inPlace) : []),
+  ];
 }
 
 /** As in NCCL, the smaller buffer of an all-gather or a reduce-scatter is the rank's own block of the larger. */
@@ -42,14 +59,25 @@ function sharingMemory({ goal: { collective }, units }: Schedule): Resolve {
     place.buffer === inner ? { rank: place.rank, buffer: outer, offset: place.offset + place.rank * stride } : place;
 }
 
-function execute({ steps }: Phase, order: readonly number[], memory: Memory, resolve: Resolve): void {
-  const slots: Run[][] = [];
+function execute(
+  { steps, slots: { length: slotCount } }: Phase,
+  order: readonly number[],
+  memory: Memory,
+  resolve: Resolve,
+): void {
+  const slots = Array<Run[]>(slotCount).fill([]);
+  const read = (place: Place, length: number): Run[] =>
+    isSlot(place) ? slots[place.slot]! : memory.read(resolve(place), length);
   for (const s of order) {
     const step = steps[s]!;
-    const read = (place: Place): Run[] =>
-      isSlot(place) ? slots[place.slot]! : memory.read(resolve(place), step.length);
     const runs =
-      step.kind === "copy" ? read(step.from) : combine(step.from.map(read), step.op ?? CALL_OPERATOR, step.completes);
+      step.kind === "copy"
+        ? read(step.from, step.length)
+        : combine(
+            step.from.map((place) => read(place, step.length)),
+            step.op ?? CALL_OPERATOR,
+            step.completes,
+          );
     if (isSlot(step.to)) slots[step.to.slot] = runs;
     else memory.write(resolve(step.to), runs);
   }
@@ -69,20 +97,24 @@ export function expectedMemory(schedule: Schedule, resolve: Resolve = (place) =>
 }
 
 function compare({ members, buffers }: Schedule, actual: Memory, expected: Memory): void {
-  const [values, bits] = [new Numbering(false), new Numbering(true)];
-  const firstBits = new Map<Expression, Map<number, number>>();
+  const [values, bits] = [new Numbering(members, false), new Numbering(members, true)];
+  const firstSeen = new Map<Expression, Map<number, Value>>();
+  const hasOtherBits = (got: Value, { of, at }: Value): boolean => {
+    const first = (firstSeen.get(of) ?? firstSeen.getOrInsert(of, new Map())).getOrInsert(at, got);
+    return (first.of !== got.of || first.at !== got.at) && bits.of(first) !== bits.of(got);
+  };
   for (const { name, length } of buffers.filter(({ temporary }) => !temporary)) {
     for (let rank = 0; rank < members; rank++) {
       const whole: BufferPlace = { rank, buffer: name, offset: 0 };
       let offset = 0;
       for (const pair of alongside([actual.read(whole, length), expected.read(whole, length)])) {
-        const [got, wanted] = pair as [Run, Run];
+        const got = pair[0]!;
+        const wanted = pair[1]!;
         const problem =
           values.of(got) !== values.of(wanted)
             ? difference(got, wanted, values)
             : "op" in wanted.of &&
-              firstBits.getOrInsertComputed(wanted.of, () => new Map()).getOrInsert(wanted.at, bits.of(got)) !==
-                bits.of(got) &&
+              hasOtherBits(got, wanted) &&
               "is added up in another order than on an earlier rank, so their bits could differ";
         if (problem) throw fault("wrong result", `${showPlace({ ...whole, offset })} ${problem}`);
         offset += got.length;
