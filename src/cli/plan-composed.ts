@@ -11,6 +11,7 @@ import type { PlanFlags } from "./plan";
 import { topologyFrom } from "./topo";
 
 const ELEMENT_BYTES = 4;
+const MANY_MESSAGES = 500_000;
 
 export async function planStandard(collective: StandardCollective, bytes: number, flags: PlanFlags): Promise<void> {
   const { hierarchy, helpers = "none", svg, json, save, form } = flags;
@@ -33,6 +34,11 @@ export async function planStandard(collective: StandardCollective, bytes: number
   const count = Math.ceil(bytes / ELEMENT_BYTES / Math.max(...blocks));
   const [input, output] = [new Span("input", count * blocks[0]!), new Span("output", count * blocks[1]!)];
   const draft = new Draft<Span>(gpus.length).add(collective, input, output, { root, form });
+  const messages = draft.primitives.reduce((sum, { from, to }) => sum + from.length + to.length - 2, 0);
+  if (messages > MANY_MESSAGES) {
+    const advice = Math.max(...blocks) > 1 ? "" : " --form whole has far fewer.";
+    printNotes([`Proving and simulating ${messages} messages may take a minute, and gigabytes of memory.${advice}`]);
+  }
   const plan = planComposed(draft, topology, { ...shapeIn(flags), gpus, elementBytes: ELEMENT_BYTES });
   const { schedule, ...facts } = plan;
   if (save !== undefined) writeOutput(save, formatSchedule(schedule));

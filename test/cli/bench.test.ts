@@ -1,5 +1,4 @@
 import { expect, setDefaultTimeout, test } from "bun:test";
-import { init } from "bunccl";
 import { hostSubject, measure, tableFooter } from "bunccl/measure";
 import { parseSize } from "../../src/measure/sweep";
 import { needs } from "../support/needs";
@@ -40,8 +39,7 @@ test("broadcast runs every root, in steps, on shared arrays", async () => {
   );
 });
 
-test("a wrong result is counted", async () => {
-  using comm = await init();
+test("a wrong result is counted", () => {
   const faulty = {
     rank: 0,
     size: 1,

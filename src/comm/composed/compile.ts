@@ -101,7 +101,7 @@ export function lowerFor(
     if (i % gpus.length === rank) prove();
   const spare = Math.min(pace.spare, Math.floor((options.pipeline ?? Number.POSITIVE_INFINITY) / 8));
   const graph = new TaskGraph(schedule, { widens: needsWidening(type, "sum"), spare, rank });
-  const pipeline = options.pipeline ?? graph.chunksFor(type.bytes, pace);
+  const pipeline = options.pipeline ?? graph.pipelineFor(type.bytes, pace);
   return { part: new Part(graph, rank).cut(type, 0, 1, pipeline), shape: { ...shape, pipeline } };
 }
 

@@ -49,7 +49,7 @@ export function chooseShape(
   const tried = affordable.map((shape) => {
     const schedule = lowering.lower(shape);
     const pipeline =
-      given.pipeline ?? new TaskGraph(schedule, { widens: false, rank: 0 }).chunksFor(elementBytes, pace);
+      given.pipeline ?? new TaskGraph(schedule, { widens: false, rank: 0 }).pipelineFor(elementBytes, pace);
     const timeWith = (chunks: number): number =>
       simulate(schedule, topology, { count: 1, elementBytes, chunks, model: { message: 0 } }).microseconds;
     // Filling the pipeline takes a time that falls as 1 / chunks, so two shallow runs tell what a deep one takes.

@@ -143,10 +143,20 @@ export class TaskGraph {
    * Filling a pipeline takes a chunk's time for each stage, and each chunk costs as much as `messageBytes` of data
    * would. This many chunks balance the two, unless the rings need more.
    */
-  chunksFor(blockBytes: number, { messageBytes, largestChunk }: Pace): number {
+  chunksFor(blockBytes: number, pace: Pace): number {
+    return Math.max(this.#balanced(blockBytes, pace), Math.ceil(blockBytes / this.roomiestChunk));
+  }
+
+  /** The same for a composed program. It has scratch of its own, which may grow so that its messages stay long enough. */
+  pipelineFor(elementBytes: number, pace: Pace): number {
+    const finest = Math.ceil((2 * elementBytes * this.longestShare) / pace.messageBytes);
+    return Math.max(this.#balanced(elementBytes, pace), Math.min(finest, this.chunksFor(elementBytes, pace)));
+  }
+
+  #balanced(blockBytes: number, { messageBytes, largestChunk }: Pace): number {
     const longest = blockBytes * this.longestShare;
-    const balanced = Math.round(Math.sqrt(((this.#depth - 1) * longest) / messageBytes));
-    return Math.max(1, balanced, Math.ceil(longest / largestChunk), Math.ceil(blockBytes / this.roomiestChunk));
+    const chunks = Math.round(Math.sqrt(((this.#depth - 1) * longest) / messageBytes));
+    return Math.max(1, chunks, Math.ceil(longest / largestChunk));
   }
 
   /** For chunks that stand for up to `chunkBytes` of a block each. */

@@ -60,7 +60,7 @@ export function simulate(
         busy[arc]! += size * perByte[arc]! + (hop === 0 && size > 0 ? chunks * traffic.model.message : 0);
       }
     }
-    const played = Math.min(chunks, Math.max(4, Math.floor(MAX_TASKS / phase.steps.length)));
+    const played = Math.min(chunks, Math.max(2, Math.floor(MAX_TASKS / phase.steps.length)));
     const half = played >> 1;
     const sooner = played < chunks ? latest(play(traffic, phase, routes, pieces, half, finished)) : 0;
     const ends = play(traffic, phase, routes, pieces, played, finished);
@@ -139,15 +139,21 @@ function play(
   const { pending, releases, successor } = waitsOf(phase, routes, chunks);
   const senders = steps.map((step) => senderOf(phase, step));
   const receivers = steps.map((step) => receiverOf(phase, step));
-  const offsets = steps.map(({ to }) => siteOf(phase, to).offset);
+  const stages = steps.map(({ stage }) => stage);
   const ends = starts.slice();
   const free = new Float64Array(perByte.length);
   const queues = Array.from(free, () => new Heap());
   const hops = new Uint16Array(pending.length);
   /** When a task may start; once it has, when its last byte has come as far as its first. */
-  const times = Float64Array.from(pending, (_, task) =>
-    Math.max(starts[senders[task % steps.length]!]!, starts[receivers[task % steps.length]!]!),
-  );
+  const times = new Float64Array(pending.length);
+  const bytes = new Float64Array(pending.length);
+  for (const [s, { to, length }] of steps.entries()) {
+    const { offset } = siteOf(phase, to);
+    for (let chunk = 0, task = s; chunk < chunks; chunk++, task += steps.length) {
+      times[task] = Math.max(starts[senders[s]!]!, starts[receivers[s]!]!);
+      bytes[task] = pieces.bytes(offset, length, chunk);
+    }
+  }
   const heap = new Heap();
   const release = (task: number, time: number): void => {
     if (task < 0 || task >= pending.length) return;
@@ -156,25 +162,22 @@ function play(
   };
   for (const [task, count] of pending.entries()) if (count === 0) heap.push(times[task]!, task);
 
-  const bytesOf = (task: number): number => {
-    const s = task % steps.length;
-    return pieces.bytes(offsets[s]!, steps[s]!.length, (task - s) / steps.length);
-  };
   const finish = (task: number): void => {
     const s = task % steps.length;
-    for (const rank of [senders[s]!, receivers[s]!]) ends[rank] = Math.max(ends[rank]!, times[task]!);
+    ends[senders[s]!] = Math.max(ends[senders[s]!]!, times[task]!);
+    ends[receivers[s]!] = Math.max(ends[receivers[s]!]!, times[task]!);
     for (const distance of releases[s]!) release(task + distance, times[task]!);
   };
   const arrive = (task: number, now: number): void => {
     const s = task % steps.length;
     const arc = routes[s]![hops[task]!];
-    if (arc === undefined || bytesOf(task) === 0) {
+    if (arc === undefined || bytes[task] === 0) {
       release(successor[task]!, now);
       finish(task);
       return;
     }
     // Within a round each rank starts with the rank after it, so that they do not all pick one receiver.
-    const round = steps[s]!.stage + (task - s) / steps.length;
+    const round = stages[s]! + (task - s) / steps.length;
     if (queues[arc]!.isEmpty) heap.push(Math.max(now, free[arc]!) + AFTER_ARRIVALS, ~arc);
     queues[arc]!.push(round * ends.length + ((receivers[s]! - senders[s]! + ends.length) % ends.length), task);
   };
@@ -182,7 +185,7 @@ function play(
     const task = queues[arc]!.pop();
     const hop = hops[task]!++;
     const start = now + (hop === 0 ? model.message : 0);
-    free[arc] = start + bytesOf(task) * perByte[arc]!;
+    free[arc] = start + bytes[task]! * perByte[arc]!;
     times[task] = Math.max(times[task]!, free[arc]) + latency[arc]!;
     if (!queues[arc]!.isEmpty) heap.push(free[arc] + AFTER_ARRIVALS, ~arc);
     if (hop === 0) release(successor[task]!, free[arc]);

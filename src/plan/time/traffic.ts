@@ -44,12 +44,12 @@ export class Traffic {
     this.#nodes = new Map(ids.map((id, node) => [id, node]));
 
     const nodes = schedule.gpus.map((gpu) => this.#nodes.get(gpuId(gpu))!);
-    const routes = new Map<string, readonly number[]>();
+    const routes = new Map<string | number, readonly number[]>();
     this.routes = schedule.phases.map((phase) =>
       phase.steps.map((step) => {
         if (!isMessage(phase, step)) return LOCAL;
         const [from, to, { via }] = [nodes[senderOf(phase, step)]!, nodes[receiverOf(phase, step)]!, step as Copy];
-        return routes.getOrInsertComputed(`${from} ${to} ${via}`, () =>
+        return routes.getOrInsertComputed(via ? `${from} ${to} ${via}` : from * ids.length + to, () =>
           via ? this.#follow(from, via, to) : this.#route(from, to),
         );
       }),
