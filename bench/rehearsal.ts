@@ -1,5 +1,5 @@
 // What a planned call costs the host, in a rehearsal of the DGX-1 on one GPU. A CUDA graph of the same broadcast's
-// copies stands beside it, since that is the other way to replay a schedule.
+// copies stands beside it, since that is the other way to replay a schedule, and so does an empty kernel for each rank.
 //
 //   bun bench/rehearsal.ts
 import { type DeviceArray, DeviceGroup } from "../src";
@@ -8,7 +8,7 @@ import type { PlanTree } from "../src/plan";
 import { gpuNumber } from "../src/topology/topology";
 import { median, printRow } from "./on-model";
 
-const [BYTES, CALLS, ROUNDS, GRAPH_CHUNKS] = [64 * MiB, 20, 9, 8];
+const [BYTES, CALLS, ROUNDS, GRAPH_CHUNKS] = [64 * MiB, 20, 41, 8];
 const COUNT = BYTES / 4;
 const say = (...cells: (string | number)[]): void => printRow([16, 8, 8, 9], ...cells);
 
@@ -23,6 +23,15 @@ function time(call: () => void, finish: () => void): string[] {
     return [enqueued - start, Bun.nanoseconds() - start];
   });
   return [0, 1].map((which) => (median(rounds.map((round) => round[which]!)) / 1e3 / CALLS).toFixed(1));
+}
+
+function timeLaunches({ devices: [gpu] }: DeviceGroup, ranks: number): string[] {
+  using kernel = gpu!.compile('extern "C" __global__ void empty() {}', "empty", []);
+  const launches = Array.from({ length: ranks }, () => ({ grid: 1, block: 32, stream: gpu!.createStream() }));
+  const launchAll = (): void => {
+    for (const options of launches) kernel.launch(options);
+  };
+  return time(launchAll, () => gpu!.synchronize());
 }
 
 /** Each hop of each tree has a stream, on which a chunk's copy follows the copy that brought it. */
@@ -75,5 +84,7 @@ for (const [members, helpers] of [
       throw new Error(`${name} gave a wrong result.`);
     for (const x of xs.slice(1)) x.fillBytes(0);
   }
-  say("graph of copies", ...who, ...timeGraph(gpus, gpus.explain("broadcast", { bytes: BYTES }).trees));
+  const { trees, schedule } = gpus.explain("broadcast", { bytes: BYTES });
+  say("empty kernels", ...who, ...timeLaunches(gpus, schedule!.gpus.length));
+  say("graph of copies", ...who, ...timeGraph(gpus, trees));
 }
