@@ -9,7 +9,6 @@ import { type CompileOptions, init } from "../src";
 import { lowerFor } from "../src/comm/composed/compile";
 import { elementType } from "../src/core/element";
 import { MiB } from "../src/core/size";
-import type { Pattern } from "../src/measure";
 import { Draft, Span } from "../src/plan";
 import { evenTopology } from "../src/topology/even";
 import { caseOf, checkedCall, enterModel, median, mpiCall, printRow } from "./on-model";
@@ -65,7 +64,7 @@ async function timeOnModel(machines: number, each: number): Promise<void> {
   ];
 
   say(`${machines}×${each}, 16 MiB`, "", "MB/s", "of bound");
-  for (const pattern of ["broadcast", "all_reduce"] as Pattern[]) {
+  for (const pattern of ["broadcast", "all_reduce"] as const) {
     const bound = each * NIC * (pattern === "broadcast" ? 1 : machines / (2 * (machines - 1)));
     const report = (name: string, microseconds: number): unknown =>
       say(pattern, name, (BYTES / microseconds).toFixed(1), `${Math.round((100 * BYTES) / microseconds / bound)}%`);

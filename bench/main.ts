@@ -7,7 +7,7 @@ import { Command, Option } from "commander";
 import { integer } from "../src/cli/support";
 import { MiB } from "../src/core/size";
 import { hostKernels } from "../src/host/kernels";
-import { parseSize } from "../src/measure/sweep";
+import { parseSize } from "../src/measure/sizes";
 import type { Entry } from "./contender";
 import { hostEntries, mpiCompilers, mpiEntries } from "./entries";
 import { frameworkEntries, gpuEntries, processEntries, thinNcclEntries } from "./gpu-entries";

@@ -4,8 +4,7 @@
 import { parseArgs } from "node:util";
 import { type Communicator, init } from "../src";
 import { formatBytes, KiB, MiB } from "../src/core/size";
-import type { Pattern } from "../src/measure";
-import { Planner } from "../src/plan";
+import { type Collective, Planner } from "../src/plan";
 import { type Point, saveChart } from "./chart";
 import { caseOf, enterModel, median, mpiCall, ourCall, printRow } from "./on-model";
 
@@ -20,7 +19,7 @@ using job = await init({ topology: TOPOLOGY });
 const planner = await Planner.open(TOPOLOGY);
 
 /** In MB/s on the model. */
-const boundOf = (pattern: Pattern, members: number[], helpers: Helpers): number =>
+const boundOf = (pattern: Collective, members: number[], helpers: Helpers): number =>
   (1000 * planner.plan(pattern, { members, helpers }).bound) / SCALE;
 const percent = (part: number): string => `${Math.round(100 * part)}%`;
 

@@ -36,7 +36,8 @@ export function checkedCall(comm: Communicator, testCase: Case, call: (x: Float3
     const microseconds = (Bun.nanoseconds() - start) / 1e3;
     // A rank that checked at once would take a core from those that are still being timed.
     const slowest = Math.max(...comm.allGatherValues(microseconds));
-    if (data.countWrong(x) > 0) throw new Error(`Rank ${comm.rank} has a wrong result.`);
+    if (data.countWrong(x, testCase.pattern === "broadcast" ? 0 : undefined) > 0)
+      throw new Error(`Rank ${comm.rank} has a wrong result.`);
     return slowest;
   };
 }

@@ -95,7 +95,7 @@ function build(network: Network, scale: number): void {
 }
 
 /** Each rank has an MPI daemon of its own. The ranks of one machine of a cluster share a host name, and so their memory. */
-function launch(network: Network, topology: Topology, command: readonly string[]): number {
+function launch(network: Network, topology: Topology, scale: number, command: readonly string[]): number {
   const ranks = [...Array(network.gpus).keys()];
   const machines = ranks.map(
     (rank) => topology.nodes.find(({ id }) => id === network.ids[rank])!.machine ?? `-of-${rank}`,
@@ -119,7 +119,17 @@ function launch(network: Network, topology: Topology, command: readonly string[]
   };
   const cmd = [
     process.env.MPIRUN || Bun.which("mpirun.openmpi") || "mpirun",
-    ...["--allow-run-as-root", "--bind-to", "none", "-x", "PATH", "-n", String(ranks.length)],
+    ...[
+      "--allow-run-as-root",
+      "--bind-to",
+      "none",
+      "-x",
+      "PATH",
+      "-x",
+      `BUNCCL_SCALE_MODEL=${scale}`,
+      "-n",
+      String(ranks.length),
+    ],
     ...["--host", ranks.map((rank) => `node${rank}`).join()],
     ...Object.entries(settings).flatMap(([name, value]) => ["--mca", name, String(value)]),
     `${FOLDER}/.rank`,
@@ -137,7 +147,7 @@ async function main(source: string, command: string[], options: Options): Promis
   if (!(scale > 0 && Number.isFinite(scale))) throw usageError("--scale must be a number above 0.");
   if (process.pid === 1 && options.inside !== undefined && options.inside !== readlinkSync("/proc/self/ns/net")) {
     build(network, scale);
-    return launch(network, topology, command);
+    return launch(network, topology, scale, command);
   }
   const isolated = ["unshare", "--net", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"];
   console.error(`# A scale model: every link is ${Number(scale.toPrecision(4))} times slower than in ${source}.`);

@@ -32,6 +32,24 @@ export const libnccl = new Library({
     ncclReduceScatter: fn("ncclResult_t", ...DATA, "ncclRedOp_t", ...ON),
     ncclSend: fn("ncclResult_t", "const void*", "size_t", "ncclDataType_t", "int", ...ON),
     ncclRecv: fn("ncclResult_t", "void*", "size_t", "ncclDataType_t", "int", ...ON),
+
+    ncclRedOpCreatePreMulSum: fn(
+      "ncclResult_t",
+      "ncclRedOp_t*",
+      "void*",
+      "ncclDataType_t",
+      "ncclScalarResidence_t",
+      "ncclComm_t",
+    ),
+    ncclRedOpDestroy: fn("ncclResult_t", "ncclRedOp_t", "ncclComm_t"),
+    /** From NCCL 2.19. */
+    ncclMemAlloc: fn("ncclResult_t", "void**", "size_t"),
+    ncclMemFree: fn("ncclResult_t", "void*"),
+    ncclCommRegister: fn("ncclResult_t", "ncclComm_t", "void*", "size_t", "void**"),
+    ncclCommDeregister: fn("ncclResult_t", "ncclComm_t", "void*"),
+    /** From NCCL 2.27. */
+    ncclCommWindowRegister: fn("ncclResult_t", "ncclComm_t", "void*", "size_t", "ncclWindow_t*", "int"),
+    ncclCommWindowDeregister: fn("ncclResult_t", "ncclComm_t", "ncclWindow_t"),
   },
 });
 
@@ -57,6 +75,12 @@ export const NCCL = {
   ncclFloat32: 7,
   ncclFloat64: 8,
   ncclBfloat16: 9,
+  ncclFloat8e4m3: 10,
+  ncclFloat8e5m2: 11,
+
+  ncclScalarHostImmediate: 1,
+  NCCL_WIN_COLL_SYMMETRIC: 1,
+  NCCL_WIN_REQUIRED_ALIGNMENT: 4096,
 
   NCCL_API_MAGIC: 0xcafebeef,
   NCCL_CONFIG_UNDEF_INT: -(2 ** 31),

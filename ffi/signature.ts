@@ -49,7 +49,9 @@ export const SCALARS = {
   ncclResult_t: "i32",
   ncclDataType_t: "i32",
   ncclRedOp_t: "i32",
+  ncclScalarResidence_t: "i32",
   ncclComm_t: "ptr",
+  ncclWindow_t: "ptr",
 
   // MPICH's handles are ints. Each takes a whole register or stack slot, so a pointer's place serves for both.
   MPI_Comm: "ptr",

@@ -7,17 +7,19 @@ import { integer } from "./support";
 
 export function addShapeFlags(command: Command): Command {
   return command
-    .option("--hierarchy <factors>", "compose the collective over these levels, such as 2x4x2", (text) =>
-      text
-        .trim()
-        .split(/\s*[,x×]\s*/i)
-        .map(integer(1)),
-    )
+    .option("--hierarchy <factors>", "compose the collective over these levels, such as 2x4x2", factors)
     .option("--transports <list>", "one for each level, such as mpi,shm,shm", transportsFlag)
     .option("--stripes <N>", "slices of the data that leaves a run of N ranks", integer(1))
     .option("--ring <N>", "pass the data through N blocks of ranks in turn", integer(1))
     .option("--pipeline <N>", "chunks of each range", integer(1, MAX_PIPELINE))
     .addOption(new Option("--form <form>", "along one tree, or a block for each rank").choices(FORMS));
+}
+
+export function factors(text: string): number[] {
+  return text
+    .trim()
+    .split(/\s*[,x×]\s*/i)
+    .map(integer(1));
 }
 
 function transportsFlag(text: string): string[] {

@@ -5,6 +5,7 @@ import { show, usageError } from "../core/error";
 import { hostByteLengthOf } from "../core/size";
 import type { Device } from "../cuda/device";
 import { decodeValue, encodeValue } from "../job/control";
+import type { TransportName } from "../transport/route";
 import { AsyncCalls } from "./async";
 import { Composition } from "./composed/composition";
 import type { Connection } from "./connection";
@@ -68,6 +69,11 @@ export class Communicator implements Disposable {
   /** This rank's GPU, opened on first use. It closes with the last communicator split from the same `init()`. */
   get gpu(): Device {
     return this.#engine.device;
+  }
+
+  /** @internal */
+  get connection(): Connection {
+    return this.#engine.connection;
   }
 
   /** The transports that collectives use. The one for GPU buffers is chosen by the first call that has any. */
@@ -199,6 +205,13 @@ export class Communicator implements Disposable {
     const engine = this.#engine;
     const connection = engine.meet(this.#requestFor(COLLECTIVE.split), engine.connection.split({ color, key }));
     return connection && new Communicator(connection);
+  }
+
+  /** @internal The ranks of this machine, with a transport of their own. */
+  splitByMachine(transport: TransportName): Communicator {
+    const { control, settings } = this.connection;
+    const steps = this.connection.split({ color: control.members.locals[0]!, key: 0 }, { ...settings, transport });
+    return new Communicator(this.#engine.meet(this.#requestFor(COLLECTIVE.split), steps)!);
   }
 
   /**

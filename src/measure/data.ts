@@ -1,97 +1,112 @@
-import { bytesOf, type ElementType, elementType, fromBfloat16, type TypedArray, toBfloat16 } from "../core/element";
-import type { Op } from "../core/operator";
+import { bytesOf, elementType, type TypedArray } from "../core/element";
 import { newArray } from "../core/size";
-import type { Case } from "./sweep";
+import { type CaseOp, type CaseType, decode, encode, exactUpTo, mulsumFactor, storageOf } from "./elements";
+import { ALL, type Case, PATTERNS } from "./patterns";
 
 /** Data repeats after a prime number of elements, so that no chunk or slice can stand in for another. */
 export const PERIOD = 4099;
+export const POISON = 0xa5;
 
 let last: { readonly key: string; readonly data: TestData } | undefined;
 
-/** Different inputs for every rank, and the result that they must give in whatever order they are combined. */
+/**
+ * Different inputs for every rank, and the result that they must give in whatever order they are combined, even if
+ * every step rounds to the element type, as NCCL's do.
+ */
 export class TestData {
-  readonly #type: ElementType;
-  readonly #op: Op;
+  readonly #type: CaseType;
+  /** Data that is only moved has none. */
+  readonly #op: CaseOp | undefined;
   readonly #size: number;
-  readonly #expected: TypedArray;
-  readonly #inputs: TypedArray[] = [];
+  /** Left out where the arithmetic is that of integers. */
+  readonly #exactUpTo: number | undefined;
+  /** How many ranks have something other than 0 in each element of a float. */
+  readonly #contributors: number;
+  readonly #largest: number;
+  /** By rank. Each holds two periods, so that one can be read from any start. */
+  readonly #periods = new Map<number, TypedArray>();
 
   /** It does not depend on the count, so a sweep builds it once. */
-  static of(testCase: Case, size: number): TestData {
-    const key = JSON.stringify([{ ...testCase, count: 0 }, size]);
-    if (last?.key !== key) last = { key, data: new TestData(testCase, size) };
+  static of({ pattern, dtype, op = "sum" }: Case, size: number): TestData {
+    const reduction = PATTERNS[pattern].reduces && op;
+    const key = `${dtype} ${reduction} ${size}`;
+    if (last?.key !== key) last = { key, data: new TestData(dtype, reduction, size) };
     return last.data;
   }
 
-  private constructor({ pattern, dtype, op, root }: Case, size: number) {
-    this.#type = elementType(dtype);
+  private constructor(type: CaseType, op: CaseOp | undefined, size: number) {
+    this.#type = type;
     this.#op = op;
     this.#size = size;
-    this.#expected = this.#period((i) => (pattern === "broadcast" ? this.#input(root, i) : this.#result(i)));
+    this.#exactUpTo = exactUpTo(type);
+    const room = (this.#exactUpTo ?? 1) / (op === "mulsum" ? 2 : 1);
+    const adds = op === "sum" || op === "avg" || op === "mulsum";
+    // NCCL rounds each term of an average, so a narrow type gets only two.
+    this.#contributors = Math.min(size, !adds ? size : op === "avg" && room < 2 ** 24 ? 2 : room);
+    this.#largest = Math.min(62, adds ? Math.floor(room / this.#contributors) : room);
   }
 
   fill(array: TypedArray, rank: number): void {
-    this.#inputs[rank] ??= this.#period((i) => this.#input(rank, i));
-    if (array.length > 0) bytesOf(array).fill(bytesOf(this.#inputs[rank]));
+    if (array.length > 0) bytesOf(array).fill(bytesOf(this.#periodsOf(rank)));
   }
 
-  countWrong(array: TypedArray): number {
-    const expected = bytesOf(this.#expected);
+  /** Holds an array against one rank's input, or the reduction of all, from `offset` on. */
+  countWrong(array: TypedArray, from = ALL, offset = 0): number {
+    const expected = this.#periodsOf(from).subarray(offset % PERIOD);
     let wrong = 0;
     for (let start = 0; start < array.length; start += PERIOD) {
       const part = array.subarray(start, start + PERIOD);
-      if (bytesOf(part).equals(expected.subarray(0, part.byteLength))) continue;
-      for (let i = 0; i < part.length; i++) if (!this.#matches(part[i]!, this.#expected[i]!)) wrong++;
+      if (bytesOf(part).equals(bytesOf(expected.subarray(0, part.length)))) continue;
+      for (let i = 0; i < part.length; i++) if (!this.#matches(part[i]!, expected[i]!)) wrong++;
     }
     return wrong;
   }
 
   #matches(actual: number | bigint, expected: number | bigint): boolean {
-    if (this.#type.kind !== "float") return actual === expected;
-    const value = (x: number | bigint): number =>
-      this.#type.name === "bfloat16" ? fromBfloat16(Number(x)) : Number(x);
-    // NCCL averages by scaling each input first, which rounds differently.
-    const slack =
-      this.#op === "avg" && this.#type.bytes > 2 ? 2 ** (this.#type.bytes === 4 ? -14 : -43) * this.#size : 0;
-    return Math.abs(value(actual) - value(expected)) <= slack;
+    if (this.#op !== "avg" || !this.#exactUpTo) return actual === expected;
+    const [got, wanted] = [decode(this.#type, Number(actual)), decode(this.#type, Number(expected))];
+    return Math.abs(got - wanted) <= (wanted * (this.#contributors + 2)) / this.#exactUpTo;
   }
 
-  /** Integers take any bits. Floats are small whole numbers, whose sums and products are exact. */
+  /** Integers take any bits. Floats are whole numbers, small enough for every partial result to be exact. */
   #input(rank: number, i: number): bigint | number {
     const random = Bun.hash.wyhash(Uint32Array.of(rank, i));
-    if (this.#type.kind !== "float") return this.#wrap(this.#op === "prod" ? random | 1n : random);
-    const small = Number(random % 125n) - 62;
-    return this.#op !== "prod" || i % this.#size === rank ? small : Math.sign(small + 0.5);
+    if (!this.#exactUpTo) return this.#wrap(this.#op === "prod" ? random | 1n : random);
+    const turn = (rank + i) % this.#size;
+    const sign = random & 1n && this.#op !== "avg" ? -1 : 1;
+    if (this.#op === "prod" && turn > 0) return sign;
+    return turn < this.#contributors ? sign * (1 + (Number(random >> 32n) % this.#largest)) : 0;
   }
 
   #result(i: number): bigint | number {
     // The operators below are the same for numbers and BigInts.
-    const inputs = Array.from({ length: this.#size }, (_, rank) => this.#input(rank, i) as number);
+    const inputs = Array.from({ length: this.#size }, (_, rank) => {
+      const input = this.#input(rank, i) as number;
+      return this.#op === "mulsum" && mulsumFactor(rank) === 2 ? input + input : input;
+    });
     const total = inputs.reduce((a, b) => {
       if (this.#op === "min" || this.#op === "max") return b < a === (this.#op === "min") ? b : a;
       return this.#op === "prod" ? a * b : a + b;
     });
-    if (this.#type.kind === "float") {
-      const exact = this.#op === "avg" ? total / this.#size : total;
-      return this.#type.bytes < 8 ? Math.fround(exact) : exact;
-    }
+    if (this.#exactUpTo) return this.#op === "avg" ? total / this.#size : total;
     const wrapped = this.#wrap(BigInt(total));
     return this.#op === "avg" ? wrapped / BigInt(this.#size) : wrapped;
   }
 
   #wrap(value: bigint): bigint {
-    return (this.#type.kind === "signed" ? BigInt.asIntN : BigInt.asUintN)(8 * this.#type.bytes, value);
+    const { kind, bytes } = elementType(storageOf(this.#type));
+    return (kind === "signed" ? BigInt.asIntN : BigInt.asUintN)(8 * bytes, value);
   }
 
-  #period(valueAt: (i: number) => bigint | number): TypedArray {
-    const { name, kind, bytes } = this.#type;
-    const array = newArray(name, PERIOD);
-    for (let i = 0; i < PERIOD; i++) {
-      const value = kind !== "float" && bytes === 8 ? valueAt(i) : Number(valueAt(i));
-      array[i] = name === "bfloat16" ? toBfloat16(Number(value)) : value;
-    }
-    return array;
+  #periodsOf(rank: number): TypedArray {
+    return this.#periods.getOrInsertComputed(rank, () => {
+      const array = newArray(storageOf(this.#type), 2 * PERIOD);
+      const isBig = typeof array[0] === "bigint";
+      for (let i = 0; i < PERIOD; i++) {
+        const value = rank === ALL ? this.#result(i) : this.#input(rank, i);
+        array[i] = array[PERIOD + i] = isBig ? value : encode(this.#type, Number(value));
+      }
+      return array;
+    });
   }
 }
-
-export const POISON = 0xa5;

@@ -1,4 +1,18 @@
-// bunccl/measure: what `bunccl bench` does, for scripts.
-export { composedSubject, groupSubject, hostSubject } from "./subjects";
-export { type Case, type Effort, measure, type Pattern, type Row, type Subject, type Timing, warmUp } from "./sweep";
-export { tableFooter, tableHeader, tableRow } from "./table";
+// bunccl/measure: what `bunccl bench`, `doctor` and `report` do, for scripts.
+export type { ComposedOptions, MemoryKind } from "./carriers/own";
+export type { CaseOp, CaseType } from "./elements";
+export { type Effort, measure, objectionTo, type Row, type Timing, warmUp } from "./measure";
+export { type Case, countFor, type Pattern } from "./patterns";
+export type * from "./results/format";
+export { recordOf, statisticsOf } from "./results/records";
+export { saveResults } from "./results/save";
+export {
+  aggregatedSubject,
+  communicatorSubject,
+  groupSubject,
+  mpiSubject,
+  type NcclSubjectOptions,
+  ncclSubject,
+  type Subject,
+} from "./subjects";
+export { Table, type TableOptions } from "./table";

@@ -1,136 +1,119 @@
+// What can be measured. In a job of several processes, every rank makes its subject together.
 import type { Communicator } from "../comm/communicator";
-import type { CompileOptions } from "../comm/composed/composition";
 import type { DeviceGroup } from "../comm/device-group";
-import type { AnyBuffer } from "../comm/types";
-import { bytesOf } from "../core/element";
-import { newArray } from "../core/size";
-import { DeviceArray } from "../cuda/array";
-import type { StandardOptions } from "../plan/compose/standard";
-import { PERIOD, POISON, type TestData } from "./data";
-import type { Case, Subject } from "./sweep";
+import { BuncclError } from "../core/error";
+import type { Device } from "../cuda/device";
+import { NcclHandle } from "../nccl/handle";
+import type { Carrier } from "./carriers/carrier";
+import { mpiCarrier } from "./carriers/mpi";
+import { type NcclOptions, ncclCarrier } from "./carriers/nccl";
+import {
+  type ComposedOptions,
+  communicatorCarrier,
+  composedCarrier,
+  groupCarrier,
+  type MemoryKind,
+} from "./carriers/own";
 
-/** Where a rank's buffers live. `"shared"` is for `comm.alloc`. */
-type MemoryKind = "ordinary" | "shared" | "gpu";
+/** The processes that are timed together. */
+export type Jury = Pick<Communicator, "barrier" | "allGatherValues">;
+export const ALONE: Jury = { barrier: () => {}, allGatherValues: (value) => [value] };
 
-/** Readies one call on these buffers. */
-type Preparation = (testCase: Case, x: AnyBuffer, out: AnyBuffer, owned: DisposableStack) => () => void;
+/** Some ranks and a transport. Disposing of it closes only what it opened itself. */
+export interface Subject extends Disposable {
+  /** @internal */
+  readonly carrier: Carrier;
+  /** @internal */
+  readonly jury: Jury;
+}
 
-/** Host arrays on this rank of a job: ordinary ones, or with `shared`, ones from `comm.alloc`. */
-export function hostSubject(comm: Communicator, shared = false): Subject {
-  return rankSubject(comm, shared ? "shared" : "ordinary", ({ pattern, dtype, op, root }, x, out) => {
-    const [reducing, rooted] = [
-      { op, out, dtype },
-      { root, out, dtype },
-    ] as const;
-    return pattern === "broadcast" ? () => comm.broadcast(x, rooted) : () => comm.allReduce(x, reducing);
+function subjectOf(carrier: Carrier, jury: Jury, owned = new DisposableStack()): Subject {
+  return { carrier, jury, [Symbol.dispose]: () => owned.dispose() };
+}
+
+/** Runs `action` in every process, and gives all their results. If it throws in any, it throws in all. */
+export function together<T>(jury: Jury, action: () => T): T[] {
+  let outcome: { value: T } | Pick<BuncclError, "code" | "message">;
+  try {
+    outcome = { value: action() };
+  } catch (error) {
+    if (!(error instanceof BuncclError && (error.code === "usage" || error.code === "unavailable"))) throw error;
+    outcome = { code: error.code, message: error.message };
+  }
+  return jury.allGatherValues(outcome).map((each) => {
+    if ("value" in each) return each.value;
+    throw new BuncclError(each.code, each.message);
   });
 }
 
-export interface ComposedOptions extends CompileOptions, Pick<StandardOptions, "form"> {
-  readonly memory?: MemoryKind | undefined;
-}
-
-/** The standard compositions on this rank of a job, compiled for each case. */
-export function composedSubject(
+/** A communicator's own calls, or with `composed`, the standard compositions. */
+export function communicatorSubject(
   comm: Communicator,
-  { form, memory = "ordinary", ...shape }: ComposedOptions = {},
+  memory: MemoryKind = "host",
+  composed?: ComposedOptions,
 ): Subject {
-  return rankSubject(comm, memory, ({ pattern, dtype, op, root }, x, out, owned) => {
-    const program = owned.use(
-      comm
-        .compose()
-        .add(pattern, x, out, { op, root, form })
-        .compileNow({ ...shape, dtype }),
+  return subjectOf(composed ? composedCarrier(comm, memory, composed) : communicatorCarrier(comm, memory), comm);
+}
+
+/** A DeviceGroup's own calls. `name` is what its rows call the transport. */
+export function groupSubject(gpus: DeviceGroup, name?: string): Subject {
+  return subjectOf(groupCarrier(gpus, name), ALONE);
+}
+
+/** The leader-aggregated form of `multi_pingpong`: through `comm` between leaders, and `ipc` or `shm` within a machine. */
+export function aggregatedSubject(comm: Communicator, memory: MemoryKind = "host"): Subject {
+  using owned = new DisposableStack();
+  const near = owned.use(comm.splitByMachine(memory === "gpu" ? "ipc" : "shm"));
+  for (const each of memory === "gpu" ? [comm, near] : []) together(comm, () => openGpuPath(each));
+  return subjectOf(communicatorCarrier(comm, memory, near), comm, owned.move());
+}
+
+/** MPI's own blocking calls, among the ranks of a communicator whose transport is `mpi`. They have no deadline. */
+export function mpiSubject(comm: Communicator, memory: MemoryKind = "host"): Subject {
+  const { mpi, prefersMpi } = comm.connection;
+  if (!mpi || !prefersMpi) throw new BuncclError("usage", 'mpiSubject() needs init({ transport: "mpi" }).');
+  if (memory === "gpu") openGpuPath(comm, true);
+  comm.barrier();
+  const owned = new DisposableStack();
+  const handle = owned.adopt(mpi.duplicate(), (each) => each.free());
+  return subjectOf(mpiCarrier(handle, communicatorCarrier(comm, memory)), comm, owned);
+}
+
+export interface NcclSubjectOptions extends NcclOptions {
+  /** Joins the devices of all its ranks, which must each have as many. Without it, this process stands alone. */
+  readonly comm?: Communicator | undefined;
+  /** Milliseconds that a wait may last. */
+  readonly timeout?: number | undefined;
+}
+
+/** NCCL itself, with a rank for each device. */
+export function ncclSubject(
+  devices: readonly Device[],
+  { comm, timeout, ...options }: NcclSubjectOptions = {},
+): Subject {
+  const { resolveTimeout } = require("../core/settings") as typeof import("../core/settings");
+  const ranksOf = (process: number): number[] => devices.map((_, i) => process * devices.length + i);
+  const connection = comm?.connection;
+  let part: Parameters<typeof NcclHandle.openAll>[2];
+  if (comm && connection) {
+    const facts = together(comm, () => connection.gpuFacts(false, "nccl"));
+    connection.routeAmong(facts, { wanted: "nccl" });
+    const [id] = together(comm, () => (comm.rank === 0 ? NcclHandle.uniqueId() : undefined));
+    part = { id: id!, first: comm.rank * devices.length, size: comm.size * devices.length };
+  }
+  const owned = new DisposableStack();
+  const handles = NcclHandle.openAll(devices, resolveTimeout(timeout), part).map((handle) => owned.use(handle));
+  const machines = (connection?.control.members.machines ?? [[0]]).map((processes) => processes.flatMap(ranksOf));
+  return subjectOf(ncclCarrier(handles, machines, options), comm ?? ALONE, owned);
+}
+
+/** A communicator chooses its way for GPU buffers in its first call on any, and throws if it has none. */
+export function openGpuPath(comm: Communicator, needsMpi = false): void {
+  using one = comm.gpu.alloc("uint8", 1);
+  comm.broadcast(one);
+  if (needsMpi && comm.transports.gpu !== "mpi")
+    throw new BuncclError(
+      "unavailable",
+      "This MPI is not CUDA-aware. Use the staged transport, or name another in MPI_HOME.",
     );
-    return () => program.run();
-  });
-}
-
-function rankSubject(comm: Communicator, memory: MemoryKind, preparation: Preparation): Subject {
-  const overRanks = (value: number): number[] => comm.allGatherValues(value);
-  const finish = (): void => (memory === "gpu" ? comm.gpu.synchronize() : undefined);
-  return {
-    size: comm.size,
-    prepare(testCase, inPlace) {
-      const { dtype, count } = testCase;
-      using stack = new DisposableStack();
-      const allocate = (): AnyBuffer =>
-        memory === "gpu"
-          ? stack.use(comm.gpu.alloc(dtype, count))
-          : memory === "shared"
-            ? comm.alloc(dtype, count)
-            : newArray(dtype, count);
-      const x = allocate();
-      const out = inPlace ? x : allocate();
-      const call = preparation(testCase, x, out, stack);
-      const owned = stack.move();
-      return {
-        reset: (data) => reset(data, comm.rank, x, out),
-        time(iterations) {
-          finish();
-          comm.barrier();
-          const start = Bun.nanoseconds();
-          for (let i = 0; i < iterations; i++) call();
-          finish();
-          return Math.max(...overRanks((Bun.nanoseconds() - start) / 1e3 / iterations));
-        },
-        countWrong: (data) => overRanks(countWrong(data, out)).reduce((a, b) => a + b),
-        [Symbol.dispose]: () => owned.dispose(),
-      };
-    },
-  };
-}
-
-/** The host handles this many elements of a GPU array at a time. */
-const PART = 2048 * PERIOD;
-
-function partsOf(array: DeviceArray): DeviceArray[] {
-  return Array.from({ length: Math.ceil(array.length / PART) }, (_, i) => array.subarray(i * PART, (i + 1) * PART));
-}
-
-/** Poisons one rank's output, and gives it its input. */
-function reset(data: TestData, rank: number, x: AnyBuffer, out: AnyBuffer): void {
-  if (out instanceof DeviceArray) out.fillBytes(POISON);
-  else bytesOf(out).fill(POISON);
-  const host = x instanceof DeviceArray ? newArray(x.dtype, Math.min(x.length, PART)) : x;
-  data.fill(host, rank);
-  for (const part of x instanceof DeviceArray ? partsOf(x) : []) part.write(host.subarray(0, part.length) as never);
-}
-
-function countWrong(data: TestData, out: AnyBuffer): number {
-  return out instanceof DeviceArray
-    ? partsOf(out).reduce((sum, part) => sum + data.countWrong(part.read()), 0)
-    : data.countWrong(out);
-}
-
-/** GPU arrays on every member of a group. */
-export function groupSubject(gpus: DeviceGroup): Subject {
-  return {
-    size: gpus.size,
-    prepare({ pattern, dtype, count, op, root }, inPlace) {
-      using arrays = new DisposableStack();
-      const xs = gpus.devices.map((device) => arrays.use(device.alloc(dtype, count)));
-      const out = inPlace ? xs : gpus.devices.map((device) => arrays.use(device.alloc(dtype, count)));
-      const [reducing, rooted] = [
-        { op, out },
-        { root, out },
-      ] as const;
-      const owned = arrays.move();
-      return {
-        reset(data) {
-          for (const [rank, x] of xs.entries()) reset(data, rank, x, out[rank]!);
-        },
-        time(iterations) {
-          gpus.synchronize();
-          const start = Bun.nanoseconds();
-          if (pattern === "broadcast") for (let i = 0; i < iterations; i++) gpus.broadcast(xs, rooted);
-          else for (let i = 0; i < iterations; i++) gpus.allReduce(xs, reducing);
-          gpus.synchronize();
-          return (Bun.nanoseconds() - start) / 1e3 / iterations;
-        },
-        countWrong: (data) => out.reduce((sum, result) => sum + countWrong(data, result), 0),
-        [Symbol.dispose]: () => owned.dispose(),
-      };
-    },
-  };
 }

@@ -49,6 +49,8 @@ const QUIET_MS = 50;
 
 let started: MpiConstants | undefined;
 
+export const hasMpiStarted = (): boolean => started !== undefined;
+
 /** Starts MPI unless it has started, and returns its constants. It waits for the job's other ranks, with no deadline. */
 export function startMpi(): MpiConstants {
   if (!started) {

@@ -55,8 +55,12 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
     return id;
   }
 
-  /** One rank for each device, all in this process. */
-  static openAll(devices: readonly Device[], timeout: number): NcclHandle[] {
+  /** One rank for each device. They are all the ranks, unless `part` says which they are among those of other processes. */
+  static openAll(
+    devices: readonly Device[],
+    timeout: number,
+    part?: Pick<HandleOptions, "id" | "size"> & { readonly first: number },
+  ): NcclHandle[] {
     const sharers = devices.map((device) => devices.filter(({ ordinal }) => ordinal === device.ordinal).length);
     const most = Math.max(...sharers);
     if (most > 1) {
@@ -71,13 +75,13 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
     const room = Math.min(...devices.map((device) => device.multiprocessors)) / most;
     const blocks = most > 1 ? Math.max(1, Math.min(64, 2 ** Math.floor(Math.log2(room)))) : undefined;
 
-    const id = NcclHandle.uniqueId();
+    const { id, first, size } = part ?? { id: NcclHandle.uniqueId(), first: 0, size: devices.length };
     const handles: NcclHandle[] = [];
     try {
       startGroup();
       try {
-        for (const [rank, device] of devices.entries()) {
-          handles.push(new NcclHandle(device, { id, rank, size: devices.length, timeout, blocking: true, blocks }));
+        for (const [i, device] of devices.entries()) {
+          handles.push(new NcclHandle(device, { id, rank: first + i, size, timeout, blocking: true, blocks }));
         }
       } catch (error) {
         abandonGroup();
@@ -134,6 +138,11 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
     return this.#comm;
   }
 
+  /** Whether NCCL still has the communicator. */
+  get isAlive(): boolean {
+    return !this.closed && !this.#failure;
+  }
+
   /** Readies a stream for a call, and returns its handle. */
   on(stream: Stream): number {
     if (stream.capture) this.#runIn(stream.capture);
@@ -162,7 +171,7 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
 
   /** Stops all work on the communicator. Later calls, and waits on its streams, throw `reason`. */
   abort(reason: BuncclError): BuncclError {
-    const live = this.#siblings.filter((handle) => !handle.closed && !handle.#failure);
+    const live = this.#siblings.filter(({ isAlive }) => isAlive);
     const comms = live.map((handle) => handle.comm);
     for (const handle of live) {
       handle.#failure = reason;

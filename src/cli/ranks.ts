@@ -1,0 +1,13 @@
+import { launch } from "../job/launcher";
+import { becomeMpirun, findMpirun } from "../job/mpirun";
+import { readPlacement } from "../job/placement";
+
+/**
+ * Runs this command again as a job on this machine, and gives its status. It is an MPI job if that is wanted and can be
+ * had. In a process that is already a rank, it gives nothing.
+ */
+export async function startRanks(size: number, wantsMpi: boolean, onGpus: boolean): Promise<number | undefined> {
+  if (readPlacement().launcher) return undefined;
+  const mpirun = wantsMpi && findMpirun();
+  return mpirun ? becomeMpirun(mpirun, size, onGpus) : await launch(size, Bun.main, process.argv.slice(2));
+}

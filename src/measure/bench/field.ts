@@ -1,0 +1,149 @@
+// Opens the ranks that `bunccl bench` runs on, over each of its transports.
+import type { Communicator } from "../../comm/communicator";
+import type { CompileOptions } from "../../comm/composed/composition";
+import { DeviceGroup } from "../../comm/device-group";
+import { init } from "../../comm/init";
+import { BuncclError } from "../../core/error";
+import { Device } from "../../cuda/device";
+import { shapeIn } from "../../plan/compose/standard";
+import type { NcclOptions } from "../carriers/nccl";
+import type { RankRecord } from "../results/format";
+import { rankRecord } from "../results/records";
+import {
+  ALONE,
+  aggregatedSubject,
+  communicatorSubject,
+  groupSubject,
+  type Jury,
+  mpiSubject,
+  ncclSubject,
+  openGpuPath,
+  type Subject,
+  together,
+} from "../subjects";
+import type { BenchOptions, BenchTransport } from "./options";
+import type { Setup } from "./setup";
+
+export interface Field {
+  /** All the processes that are timed, in every group of a split job. */
+  readonly jury: Jury;
+  /** Whether this process prints and writes. */
+  readonly speaks: boolean;
+  readonly subjects: readonly Subject[];
+  /** The transports that cannot be opened here, and why. */
+  readonly skipped: ReadonlyMap<string, string>;
+  readonly records: readonly RankRecord[];
+}
+
+const timeoutOf = ({ timeout }: BenchOptions): number | undefined => (timeout > 0 ? 1000 * timeout : undefined);
+const ncclOptions = ({ local_register, stream_null }: BenchOptions): NcclOptions => ({
+  register: ([undefined, "buffers", "windows"] as const)[local_register],
+  defaultStream: stream_null > 0,
+});
+
+async function openEach(
+  { transports, on }: Setup,
+  owned: DisposableStack,
+  open: (transport: BenchTransport) => Promise<Subject | undefined>,
+): Promise<Pick<Field, "subjects" | "skipped">> {
+  const [subjects, skipped] = [[] as Subject[], new Map<string, string>()];
+  for (const transport of transports) {
+    try {
+      if (on === "gpu" ? transport === "shm" : /^(ipc|nccl|staged)$/.test(transport)) {
+        const [kind, other] = on === "gpu" ? ["host arrays", "GPUs"] : ["GPUs", "host arrays"];
+        throw new BuncclError("unavailable", `It is for ${kind}, and this run is on ${other}. See --on.`);
+      }
+      const subject = await open(transport);
+      if (subject) subjects.push(owned.use(subject));
+    } catch (error) {
+      if (!(error instanceof BuncclError && error.code === "unavailable")) throw error;
+      skipped.set(transport, error.message);
+    }
+  }
+  return { subjects, skipped };
+}
+
+/** All the GPUs in this process. */
+export async function openGpus(options: BenchOptions, setup: Setup, owned: DisposableStack): Promise<Field> {
+  const { algorithm, rehearse, shares } = options;
+  const { members, topology, helpers, paths, plans } = setup;
+  const timeout = timeoutOf(options);
+  const { subjects, skipped } = await openEach(setup, owned, async (name) => {
+    if (name === "nccl" && !plans)
+      return ncclSubject(
+        members!.map((ordinal) => owned.use(new Device(ordinal))),
+        { timeout, ...ncclOptions(options) },
+      );
+    const transport = name as "auto" | "ipc" | "nccl";
+    const settings = { transport, timeout, algorithm, topology, helpers, paths, shares, rehearse };
+    return groupSubject(owned.use(await DeviceGroup.open(members!, settings)), name);
+  });
+  const records = subjects[0]?.carrier.devices.map((device, rank) => rankRecord(rank, 0, device)) ?? [];
+  return { jury: ALONE, speaks: true, subjects, skipped, records };
+}
+
+/** This process's part in a job. A rank that is no member gets nothing, once it has served as a helper. */
+export async function openRanks(
+  options: BenchOptions,
+  setup: Setup,
+  job: Communicator,
+  owned: DisposableStack,
+): Promise<Field | undefined> {
+  const { algorithm, shares, form } = options;
+  const { on, topology, paths, plans, gpusEach, colorOf } = setup;
+  const [timeout, color] = [timeoutOf(options), colorOf?.(job.rank) ?? 0];
+  const memory = options.arrays === "shared" ? "shared" : on;
+  const shape = shapeIn(options) as CompileOptions | undefined;
+  const devices: Device[] = [];
+  together(job, () => {
+    for (let i = 0; on === "gpu" && i < gpusEach; i++)
+      devices.push(owned.use(new Device(ordinalOf(job, i, options, setup))));
+  });
+
+  let jury: Communicator | undefined = job;
+  const join = async (transport: Exclude<BenchTransport, "aggregated">): Promise<Communicator | undefined> => {
+    const all = owned.use(await init({ transport, timeout, topology, algorithm, device: devices[0] }));
+    if (colorOf) return owned.use(all.split(color));
+    if (!setup.members && !setup.helpers?.length) return all;
+    const helpers = setup.helpers as readonly number[] | "rest" | undefined;
+    const members =
+      setup.members ?? [...Array(all.size).keys()].filter((rank) => !(helpers as number[]).includes(rank));
+    const part = owned.use(all.subset(members, { helpers, paths, shares }));
+    if (!part.isMember) part.serve();
+    jury = part.isMember ? part : undefined;
+    return jury;
+  };
+  const openAmong = (comm: Communicator, name: BenchTransport): Subject => {
+    if (name === "aggregated") return aggregatedSubject(comm, memory);
+    if (name === "nccl" && !plans) return ncclSubject(devices, { comm, timeout, ...ncclOptions(options) });
+    if (name === "mpi" && !plans) return mpiSubject(comm, memory);
+    if (on === "gpu" && !shape) openGpuPath(comm, name === "mpi");
+    return communicatorSubject(comm, memory, shape && { ...shape, form });
+  };
+  const { subjects, skipped } = await openEach(setup, owned, async (name) => {
+    const comm = await join(name !== "aggregated" ? name : job.connection.anyMpi ? "mpi" : "auto");
+    if (!comm) return undefined;
+    let subject!: Subject;
+    // The groups of a split job are timed together, so a transport counts only if all of them have it.
+    together(jury!, () => {
+      subject = owned.use(openAmong(comm, name));
+    });
+    return { ...subject, jury: jury! };
+  });
+  if (!jury) return undefined;
+  const own = (on === "gpu" ? devices : [undefined]).map((device, i) =>
+    rankRecord(jury!.rank * gpusEach + i, color, device),
+  );
+  return { jury, speaks: jury.rank === 0, subjects, skipped, records: jury.allGatherValues(own).flat() };
+}
+
+/** As in nccl-tests, the processes of a machine take its GPUs in turn. Here they start again when those run out. */
+function ordinalOf(
+  { localRank }: Communicator,
+  i: number,
+  { devices }: BenchOptions,
+  { device, gpusEach }: Setup,
+): number {
+  if (devices) return devices[localRank % devices.length]!;
+  return device === undefined ? (localRank * gpusEach + i) % Math.max(1, Device.count()) : device + i;
+}

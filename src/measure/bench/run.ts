@@ -1,0 +1,200 @@
+// The body of `bunccl bench`: every case over every transport, in turn.
+import { init } from "../../comm/init";
+import { BuncclError, note } from "../../core/error";
+import { formatBytes } from "../../core/size";
+import { setForNccl } from "../../nccl/environment";
+import { CASE_OPS } from "../elements";
+import { AVERAGES, BLOCKINGS, type Effort, measure, objectionTo, warmUp } from "../measure";
+import { type Case, countFor, PATTERNS, type Pattern } from "../patterns";
+import type { ResultsHead, RowRecord } from "../results/format";
+import { recordOf, timestamp } from "../results/records";
+import { Tally } from "../results/tally";
+import { ResultsWriter } from "../results/writer";
+import { sizesBetween } from "../sizes";
+import { type Subject, together } from "../subjects";
+import { Table, tableFooter } from "../table";
+import { type Field, openGpus, openRanks } from "./field";
+import { describeRun, headerLines } from "./header";
+import { type BenchOptions, STATUS } from "./options";
+import type { Setup } from "./setup";
+
+/** A case at any size, with the subjects that can run it. */
+interface Kind {
+  readonly kind: Omit<Case, "count">;
+  readonly able: readonly Subject[];
+}
+
+/** Runs as one process of a job, or on all the GPUs. Returns the exit status. */
+export async function runBench(pattern: Pattern, options: BenchOptions, setup: Setup): Promise<number> {
+  using owned = new DisposableStack();
+  if (options.cta_policy !== undefined) setForNccl("NCCL_CTA_POLICY", String(options.cta_policy));
+  const job = setup.isJob ? owned.use(await init({ timeout: 1000 * options.timeout || undefined })) : undefined;
+  const field = job ? await openRanks(options, setup, job, owned) : await openGpus(options, setup, owned);
+  if (!field) return 0;
+  const status = new Run(pattern, options, setup, field).sweep(owned);
+  // A rank that ends with a failure takes the job with it, so none does until all has been printed.
+  field.jury.barrier();
+  return status;
+}
+
+class Run {
+  readonly #pattern: Pattern;
+  readonly #options: BenchOptions;
+  readonly #setup: Setup;
+  readonly #effort: Effort;
+  readonly #kinds: readonly Kind[];
+  /** With only the subjects that can run some case. */
+  readonly #field: Field;
+  readonly #tally: Tally;
+  readonly #writers: ResultsWriter[] = [];
+  #turn = 0;
+
+  constructor(pattern: Pattern, options: BenchOptions, setup: Setup, field: Field) {
+    this.#pattern = pattern;
+    this.#options = options;
+    this.#setup = setup;
+    this.#tally = new Tally(setup.leastBandwidth);
+    this.#effort = {
+      iterations: options.iters,
+      warmups: options.warmup_iters,
+      checks: options.check,
+      calls: options.agg_iters,
+      blocking: BLOCKINGS[options.blocking],
+      average: AVERAGES[options.average],
+      graphLaunches: options.cudagraph,
+      samples: options.per_iter_timing > 0 && !options.cudagraph,
+      unalign: options.unalign,
+    };
+    const objections = new Map<Subject, string>();
+    const canRun = (subject: Subject, kind: Kind["kind"]): boolean => {
+      const objection = objectionTo(subject, { ...kind, count: 0 }, this.#effort);
+      if (objection) objections.getOrInsert(subject, objection);
+      return !objection;
+    };
+    this.#kinds = this.#kindsFor(field)
+      .map((kind) => ({ kind, able: field.subjects.filter((subject) => canRun(subject, kind)) }))
+      .filter(({ able }) => able.length > 0);
+    const subjects = field.subjects.filter((subject) => this.#kinds.some(({ able }) => able.includes(subject)));
+    const skipped = new Map(field.skipped);
+    for (const [subject, why] of objections)
+      if (!subjects.includes(subject)) skipped.set(subject.carrier.transport, why);
+    this.#field = { ...field, subjects, skipped };
+  }
+
+  sweep(owned: DisposableStack): number {
+    const { subjects, skipped, speaks, jury } = this.#field;
+    const { run_cycles: cycles, report_cputime, report_timestamps } = this.#options;
+    for (const [transport, why] of speaks ? skipped : [])
+      console.error(`bunccl bench: ${this.#pattern} cannot run over ${transport}. ${why}`);
+    if (subjects.length === 0) return STATUS.unavailable;
+
+    const head = describeRun(this.#pattern, this.#options, this.#setup, this.#field);
+    together(jury, () => speaks && this.#openFiles(head, owned));
+    const names = subjects.map(({ carrier }) => carrier.transport);
+    const table = new Table(names, {
+      cpuTime: report_cputime > 0,
+      samples: this.#effort.samples,
+      timestamps: report_timestamps > 0,
+    });
+    try {
+      for (const subject of subjects) warmUp(subject, this.#kinds.find(({ able }) => able.includes(subject))!.kind);
+      this.#print(...headerLines(head, this.#options, this.#describeTransports()), table.header());
+      for (let cycle = 0; cycles === 0 || cycle < cycles; cycle++)
+        for (const kind of this.#kinds) for (const line of this.#linesOf(kind)) this.#print(table.line(line));
+    } catch (error) {
+      this.#tally.errors.push((error as Error).message);
+      for (const writer of this.#writers) writer.finish(this.#tally.foot());
+      throw error;
+    }
+    const foot = this.#tally.foot(timestamp());
+    for (const writer of this.#writers) writer.finish(foot);
+    this.#print(
+      tableFooter(foot),
+      ...this.#describeMemory(),
+      "#",
+      `# Collective test concluded: ${this.#pattern}_perf`,
+      "#",
+    );
+    const [failed] = jury.allGatherValues(
+      [foot.out_of_bounds, foot.average_bus_bandwidth].some(({ okay }) => okay === "false"),
+    );
+    return failed ? STATUS.wrong : 0;
+  }
+
+  #kindsFor({ subjects: [subject], jury }: Field): Kind["kind"][] {
+    if (!subject) return [];
+    const { datatype, op, peers, pairs, grid } = this.#options;
+    const { root, spread } = this.#setup;
+    const { reduces, rooted } = PATTERNS[this.#pattern];
+    const smallest = Math.min(...jury.allGatherValues(subject.carrier.size));
+    const ops = !reduces ? [undefined] : op === "all" ? CASE_OPS : [op];
+    const roots = !rooted ? [undefined] : root < 0 ? [...Array(smallest).keys()] : [root];
+    return datatype.flatMap((dtype) =>
+      ops.flatMap((op) =>
+        roots.map((root) => ({ pattern: this.#pattern, dtype, op, root, peers, pairs, grid, spread })),
+      ),
+    );
+  }
+
+  /** Each line has a row for each transport. Another goes first each time, so that none always meets a cold machine. */
+  *#linesOf({ kind, able }: Kind): Generator<RowRecord[]> {
+    const { minbytes, maxbytes, stepbytes, stepfactor, per_iter_skip } = this.#options;
+    for (const bytes of sizesBetween(minbytes, maxbytes, stepbytes, stepfactor)) {
+      const first = this.#turn++ % able.length;
+      const line: RowRecord[] = [];
+      for (const subject of [...able.slice(first), ...able.slice(0, first)]) {
+        const count = countFor(kind.pattern, kind.dtype, bytes, subject.carrier.size);
+        try {
+          line.push(recordOf(measure(subject, { ...kind, count }, this.#effort), per_iter_skip));
+        } catch (error) {
+          if (!(error instanceof BuncclError && error.code === "unavailable") || bytes === minbytes) throw error;
+          this.#print(`# Stopping below ${formatBytes(bytes)}, whose buffers do not fit. ${error.message}`);
+          return;
+        }
+        this.#tally.add(line.at(-1)!);
+        for (const writer of this.#writers) writer.add(line.at(-1)!, this.#tally.foot());
+      }
+      yield line;
+    }
+  }
+
+  #openFiles(head: ResultsHead, owned: DisposableStack): void {
+    for (const [format, path] of [
+      ["json", this.#options.output_file],
+      ["csv", this.#options.csv],
+    ] as const) {
+      if (path === undefined) continue;
+      const writer = owned.use(new ResultsWriter(path, format, head, this.#tally.foot()));
+      if (writer.path !== path) note(`${path} exists, so the results go to ${writer.path}.`);
+      this.#writers.push(writer);
+    }
+  }
+
+  #describeTransports(): string[] {
+    const { subjects } = this.#field;
+    const { maxbytes, arrays } = this.#options;
+    const lines = subjects.map((subject) => {
+      const { transport, size, algorithm } = subject.carrier;
+      const { kind } = this.#kinds.find(({ able }) => able.includes(subject))!;
+      const largest = algorithm({ ...kind, count: countFor(kind.pattern, kind.dtype, maxbytes, size) });
+      return `transport: ${transport} nRanks ${size}${arrays ? ` arrays: ${arrays}` : ""} at ${formatBytes(maxbytes)}: ${largest}`;
+    });
+    return subjects.length > 1
+      ? [`transports: ${subjects.map(({ carrier }) => carrier.transport).join(" ")}`, ...lines]
+      : lines;
+  }
+
+  /** The buffers have been freed, so this is what the contexts and the transports hold. */
+  #describeMemory(): string[] {
+    if (!this.#options.memory) return [];
+    const used = this.#field.subjects[0]!.carrier.devices.map((device) => device.memory()).map(
+      ({ total, free }) => total - free,
+    );
+    const most = Math.max(0, ...this.#field.jury.allGatherValues(used).flat());
+    return [`# GPU memory usage     : ${formatBytes(most)} on the fullest GPU, without the buffers`];
+  }
+
+  #print(...lines: string[]): void {
+    if (this.#field.speaks) console.log(lines.join("\n"));
+  }
+}
