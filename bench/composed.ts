@@ -34,7 +34,11 @@ function timeCompiling(which: string | undefined, rank: number): void {
   }
   const start = performance.now();
   const machines = ranksOf(32, 8);
-  const draft = new Draft<Span>(256).add("all_reduce", new Span("input", 2 ** 28), new Span("output", 2 ** 28));
+  const block = (buffer: string, r: number): Span => new Span(buffer, 2 ** 20, r * 2 ** 20);
+  const draft = new Draft<Span>(256);
+  for (const r of machines.flat()) draft.reduce(block("input", r), block("output", r), { from: "all", to: r });
+  draft.fence();
+  for (const r of machines.flat()) draft.multicast(block("output", r), block("output", r), { from: r, to: "others" });
   const place = { rank, machines, gpus: machines.flat(), topology: undefined };
   lowerFor(
     place,

@@ -1,8 +1,8 @@
 // The flags that `plan` and `bench` share for composed collectives.
 import { type Command, InvalidArgumentError, Option } from "commander";
+import { TRANSPORTS } from "../core/transport";
 import { MAX_PIPELINE } from "../plan/compose/draft";
 import { FORMS } from "../plan/compose/standard";
-import { TRANSPORTS } from "../transport/route";
 import { integer } from "./support";
 
 export function addShapeFlags(command: Command): Command {

@@ -1,6 +1,7 @@
 import { libnccl } from "../../ffi/nccl";
 import { BuncclError, showRanks } from "../core/error";
 import type { Steps } from "../core/operation";
+import type { TransportName } from "../core/transport";
 import { Device } from "../cuda/device";
 import { freeSafely } from "../cuda/release";
 import type { Segment } from "../host/segment";
@@ -15,15 +16,7 @@ import { setForNccl } from "../nccl/environment";
 import { allowSharedGpus, NcclHandle } from "../nccl/handle";
 import type { Planner } from "../plan/planner";
 import { GpuRank } from "../transport/gpu-rank";
-import {
-  type Circumstances,
-  chooseRoute,
-  factsOf,
-  type GpuFacts,
-  type Route,
-  sharers,
-  type TransportName,
-} from "../transport/route";
+import { type Circumstances, chooseRoute, factsOf, type GpuFacts, type Route, sharers } from "../transport/route";
 import { PAYLOAD_BYTES } from "../transport/shm/common";
 import { Layout } from "../transport/shm/layout";
 import { ShmTransport } from "../transport/shm/transport";
@@ -154,11 +147,12 @@ export class Connection {
 
   /** The route between the ranks that these facts came from. All of them get the same, or the same error. */
   routeAmong(
-    all: readonly GpuFacts[],
+    facts: readonly GpuFacts[],
     wishes?: Pick<Circumstances, "wanted" | "prefersIpc">,
   ): { route: Route; sharesGpus: boolean } {
-    const { machines } = this.control.members;
-    const machineByRank = new Map(machines.flatMap((machine, m) => machine.map((rank) => [rank, m])));
+    const { members, watch } = this.control;
+    const all = facts.map((each) => ({ ...each, rank: watch.nameOf(each.rank) }));
+    const machineByRank = new Map(members.machines.flatMap((ranks, m) => ranks.map((rank) => [watch.nameOf(rank), m])));
     const machineOf = (rank: number): number => machineByRank.get(rank)!;
     const isLocal = all.every(({ rank }) => machineOf(rank) === machineOf(all[0]!.rank));
     try {

@@ -89,7 +89,7 @@ export class DeviceGroup implements Disposable {
     const { GroupPlans } = layout?.menu ? await import("./planned/group") : {};
     using owned = new DisposableStack();
     const devices = (layout?.members ?? numbers).map((ordinal) => owned.use(new Device(ordinal)));
-    const plans = GroupPlans && owned.use(new GroupPlans(devices, layout!, settings));
+    const plans = owned.use(GroupPlans?.open(devices, layout!, settings));
     return new DeviceGroup(devices, settings, owned.use(new GroupPaths(devices, settings, plans)), owned);
   }
 

@@ -55,7 +55,7 @@ export class GroupPaths implements Disposable {
   }
 
   run(call: Call, all: readonly RankBuffers[]): void {
-    this.#launch(call, all, all[0]!.stream.capture ? undefined : this.#plans?.planFor(call));
+    this.#launch(call, all, all[0]!.stream.capture ? undefined : this.#plans?.planFor(call, all));
   }
 
   explain(collective: string, options: ExplainOptions | undefined): Explanation {

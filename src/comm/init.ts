@@ -1,12 +1,12 @@
 import { COLLECTIVE } from "../core/call";
 import { usageError } from "../core/error";
 import { Procedure, type Steps } from "../core/operation";
+import type { TransportName } from "../core/transport";
 import type { Device } from "../cuda/device";
 import { drive } from "../job/track";
 import type { Planner } from "../plan/planner";
 import { evenTopology } from "../topology/even";
 import { gpusOf, type Topology } from "../topology/topology";
-import type { TransportName } from "../transport/route";
 import { Meetings } from "./collectives";
 import { Communicator } from "./communicator";
 import { Connection } from "./connection";

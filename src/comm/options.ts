@@ -1,9 +1,9 @@
 import * as z from "zod/mini";
 import { oneOf, parse, resolveTimeout, timeoutSchema, wholeNumber } from "../core/settings";
+import { TRANSPORTS } from "../core/transport";
 import { Device } from "../cuda/device";
-import { MAX_PIPELINE } from "../plan/compose/draft";
+import { shapeSchema } from "../plan/compose/options";
 import type { Topology } from "../topology/topology";
-import { TRANSPORTS } from "../transport/route";
 import type { CompileOptions } from "./composed/composition";
 import type { GroupSettings } from "./group-paths";
 import type { InitOptions } from "./init";
@@ -28,7 +28,10 @@ const paths = {
     z.union([z.string(), z.array(numbers("numbers"))], 'must be like "0-1,0-2-1" or [[0, 1], [0, 2, 1]]'),
   ),
   shares: z.optional(
-    z.array(z.number("must be a number").check(z.positive("must be above 0")), "must be an array of numbers"),
+    z.array(
+      z.number("must be a number").check(z.positive("must be above 0"), z.lte(1e15, "must be 1e15 at most")),
+      "must be an array of numbers",
+    ),
   ),
 };
 
@@ -84,16 +87,7 @@ export function parseSubset(members: unknown, options: unknown = {}): SubsetOpti
   };
 }
 
-const compileSchema = z.strictObject({
-  hierarchy: z.optional(
-    z
-      .array(wholeNumber(1), "must be an array of factors")
-      .check(z.minLength(1, "must have a level"), z.maxLength(16, "may have 16 levels")),
-  ),
-  transports: z.optional(z.array(oneOf(TRANSPORTS), "must be an array with one transport for each level")),
-  stripes: z.optional(wholeNumber(1)),
-  ring: z.optional(wholeNumber(1)),
-  pipeline: z.optional(wholeNumber(1, MAX_PIPELINE)),
+const compileSchema = z.extend(shapeSchema, {
   input: z.optional(z.unknown()),
   output: z.optional(z.unknown()),
   dtype: z.optional(z.unknown()),

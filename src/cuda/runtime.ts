@@ -45,6 +45,11 @@ export function driverError(name: string, status: number): BuncclError {
 export const cudart = libcudart.checked(cudaError);
 export const driver = libcuda.checked(driverError);
 
+export function isOutOfMemory(error: unknown): error is BuncclError {
+  const native = (error as BuncclError).native;
+  return native?.status === CUDART.cudaErrorMemoryAllocation && native.function.startsWith("cu");
+}
+
 /** Checks a call that releases something. It stays quiet about a failure that the caller has already been thrown. */
 export function checkRelease(name: string, status: number): void {
   if (status !== 0 && status !== lastReported) throw cudaError(name, status);

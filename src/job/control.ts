@@ -124,7 +124,7 @@ export class Control implements Stall {
     try {
       outcome = { value: action() };
     } catch (error) {
-      outcome = { failure: encodeFailure(attributed(error, this.members.rank)) };
+      outcome = { failure: encodeFailure(attributed(error, this.watch.nameOf(this.members.rank))) };
     }
     const outcomes = (yield* this.gather(encodeValue(outcome))).map(decodeValue<typeof outcome>);
     const failure = outcomes.find((each) => each.failure)?.failure;

@@ -36,8 +36,9 @@ export class Watch {
   timeout: number;
   /** Run once, when this rank first hears of a failure. They release whatever waits on a GPU. */
   readonly onFailure: ((failure: BuncclError) => void)[] = [];
-  /** If its last members are helpers, the numbers by which errors name them. */
-  helpers: readonly number[] = [];
+  /** In a subset, the parent's ranks, by which errors name its members and then its helpers. */
+  names: readonly number[] | undefined;
+  helpers = 0;
   readonly #members: Members;
   readonly #commons: Commons;
   readonly #lives: Lives;
@@ -69,7 +70,7 @@ export class Watch {
   fail(error: unknown): unknown {
     if (isSurvivable(error)) return error;
     const isAboutPeers = error instanceof BuncclError && ["mismatch", "timeout"].includes(error.code);
-    const own = isAboutPeers ? error : attributed(error, this.#nameOf(this.#members.rank));
+    const own = isAboutPeers ? error : attributed(error, this.nameOf(this.#members.rank));
     if (this.#failure || !this.#commons.publishFailure(own)) return this.#adopt();
     this.#tellOtherMachines(KIND.failed, encodeFailure(own));
     return this.#adopt(own);
@@ -89,20 +90,26 @@ export class Watch {
       // It may have done its part, and then left, since the first look.
       if (!this.#fateOf(rank, stall.awaited())) continue;
       const told = this.#isHelper(rank) ? `was a helper, and ${fate}` : fate;
-      throw this.fail(peerLostError(this.#nameOf(rank), told, stall.describe()));
+      throw this.fail(peerLostError(this.nameOf(rank), told, stall.describe()));
     }
+    if (waited > this.timeout / 2) this.#commons.publishAwaited(awaited);
     if (waited <= this.timeout + stall.slack) return;
     const others = this.#members.jobRanks.keys().filter((rank) => rank !== this.#members.rank);
-    const late = awaited.length > 0 ? awaited : [...others];
+    const late = awaited.length > 0 ? this.#causesOf(awaited) : [...others];
     const hint = late.some((rank) => this.#isHelper(rank)) ? "Every helper must be in serve(). " : stall.hint;
     throw this.fail(
       timeoutError(
-        late.map((rank) => this.#nameOf(rank)),
+        late.map((rank) => this.nameOf(rank)),
         this.timeout,
         stall.describe(),
         hint,
       ),
     );
+  }
+
+  /** The number by which errors call a rank. */
+  nameOf(rank: number): number {
+    return this.names?.[rank] ?? rank;
   }
 
   hasClosed(rank: number): boolean {
@@ -130,12 +137,20 @@ export class Watch {
     return fate;
   }
 
-  #isHelper(rank: number): boolean {
-    return rank >= this.#members.size - this.helpers.length;
+  /** A rank that is itself waiting is not at fault, so the blame goes on to those that it waits for. */
+  #causesOf(awaited: readonly number[]): readonly number[] {
+    const [reached, causes] = [new Set(awaited), [] as number[]];
+    for (const rank of reached) {
+      const localRank = this.#members.localRankOf(rank);
+      const next = localRank < 0 ? [] : this.#commons.awaitedBy(localRank, this.timeout / 4);
+      if (next.length === 0) causes.push(rank);
+      for (const other of next) reached.add(other);
+    }
+    return causes.length > 0 ? causes.sort((a, b) => a - b) : awaited;
   }
 
-  #nameOf(rank: number): number {
-    return this.#isHelper(rank) ? this.helpers.at(rank - this.#members.size)! : rank;
+  #isHelper(rank: number): boolean {
+    return rank >= this.#members.size - this.helpers;
   }
 
   #tellOtherMachines(kind: number, body?: Uint8Array): void {
@@ -151,7 +166,7 @@ export class Watch {
     if (!this.#failure) {
       this.#failure = own ?? this.#commons.firstFailure();
       const lost = this.#failure.code === "peer-lost" ? this.#failure.ranks[0] : undefined;
-      const named = this.#members.jobRanks.filter((_, rank) => this.#nameOf(rank) === lost);
+      const named = this.#members.jobRanks.filter((_, rank) => this.nameOf(rank) === lost);
       this.#lives.noteFailure(named.find((jobRank) => this.#lives.fateOf(jobRank)) ?? named[0]);
       for (const release of this.onFailure) release(this.#failure);
     }

@@ -16,3 +16,7 @@ export {
   type Subject,
 } from "./subjects";
 export { Table, type TableOptions } from "./table";
+export { type Finding, type Level } from "./doctor/finding";
+export { type Matrix, type MatrixOptions, measureGpuMatrix, measureRankMatrix } from "./doctor/matrix";
+export { examineSystem } from "./doctor/system";
+export * from "./report";

@@ -93,7 +93,7 @@ export function measure(subject: Subject, testCase: Case, effort: Effort = {}): 
 }
 
 /** Makes calls of a few short lengths, so that connections are open and the JIT has compiled them before any is timed. */
-export function warmUp(subject: Subject, testCase: Omit<Case, "count">, milliseconds = 100): void {
+export function warmUp(subject: Subject, testCase: Omit<Case, "count">, milliseconds = 300): void {
   const { pattern, dtype } = testCase;
   for (const bytes of [16, KiB, 64 * KiB]) {
     const sized = {
@@ -107,10 +107,10 @@ export function warmUp(subject: Subject, testCase: Omit<Case, "count">, millisec
     };
     for (const inPlace of hasInPlace(subject, sized) ? [false, true] : [false]) {
       using stopwatch = new Stopwatch(subject, sized, { calls: 1 }, inPlace);
-      // The first call may connect, and tells nothing of the rest.
+      // The first call may connect, and does not count.
       stopwatch.time(1);
-      const each = stopwatch.time(2)[0]! / 2;
-      stopwatch.time(Math.min(4000, Math.floor((1000 * milliseconds) / 6 / each)));
+      for (let calls = 1, spent = 0; calls <= 4096 && spent < (1000 * milliseconds) / 6; calls *= 2)
+        spent += stopwatch.time(calls)[0];
     }
   }
 }

@@ -70,7 +70,7 @@ export class GpuRank implements Supervisor {
       watch.check();
       if (late)
         throw timeoutError(
-          late.map((rank) => members.locals[rank]!),
+          late.map((rank) => watch.nameOf(members.locals[rank]!)),
           watch.timeout,
           GPU_WORK.describe(),
         );

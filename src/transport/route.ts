@@ -1,6 +1,7 @@
 // Which way GPU buffers go between some ranks. Every rank works it out from the same facts, so all choose alike.
 import { libnccl } from "../../ffi/nccl";
 import { BuncclError, showRanks } from "../core/error";
+import type { TransportName } from "../core/transport";
 import { LIMITS } from "../cuda/builtin";
 import { canAccess, Device, uuidOf } from "../cuda/device";
 import { checkArchitecture } from "../cuda/nvrtc";
@@ -8,8 +9,6 @@ import { isCudaAware } from "../mpi/runtime";
 import { objectionToAge, objectionToSharing } from "../nccl/handle";
 import { ncclVersion } from "../nccl/status";
 
-export const TRANSPORTS = ["auto", "shm", "mpi", "nccl", "ipc", "staged"] as const;
-export type TransportName = (typeof TRANSPORTS)[number];
 export type Route = "nccl" | "ipc" | "mpi" | "staged";
 
 /** What one rank knows of its GPU and libraries. It is short enough for a letter. */

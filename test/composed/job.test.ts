@@ -105,6 +105,33 @@ const lifeOfAProgram = async ({ rank, onGpu }) => {
   }
 };
 
+test("a standard collective is one step of its epoch, and writes only its results, in either form", async () => {
+  await passJob(4, async () => {
+    using comm = await init();
+    for (const form of ["whole", "blocks"]) {
+      const [x, y, z] = [0, 1, 2].map(() => new Int32Array(8).fill(comm.rank + 1));
+      const draft = comm.compose().add("all_reduce", x, x, { form }).multicast(x, y, { from: 2, to: "all" });
+      using program = await draft.add("reduce", z, z, { form, root: 1 }).compile({ hierarchy: [2, 2], pipeline: 2 });
+      program.run();
+      assert.deepEqual(
+        [x, y, z].map((each) => [...new Set(each)]),
+        [[10], [3], [comm.rank === 1 ? 10 : comm.rank + 1]],
+      );
+    }
+  });
+});
+
+test("a timeout in a ring names the rank that stopped, and not those that wait for it", async () => {
+  await passJob(4, async () => {
+    using comm = await init({ timeout: 2000 });
+    const x = new Int32Array(1 << 22);
+    using program = await comm.compose().add("broadcast", x, x).compile({ ring: 4, pipeline: 1024 });
+    if (comm.rank !== 1)
+      assert.deepEqual(assertFails(() => [1, 2].map(() => program.run()), "timeout", /rank 1 /).ranks, [1]);
+    else await Promise.allSettled([program.async.run(), Bun.sleep(0).then(() => Bun.sleepSync(3000))]);
+  });
+});
+
 test("a program runs on other buffers, validates, measures and closes", async () => {
   await passJob(3, lifeOfAProgram);
 });
@@ -256,6 +283,19 @@ onGpus("composed programs", (gpus, isReal) => {
     await passJob(3, lifeOfAProgram, { env: gpus(3), data: { onGpu: true } });
   });
 
+  test("may be empty", async () => {
+    const body = async () => {
+      using comm = await init();
+      const x = comm.gpu.alloc("int8", 0);
+      using program = await comm
+        .compose()
+        .add("all_reduce", x, x)
+        .compile({ transports: ["ipc"] });
+      program.run({ stream: comm.gpu.stream });
+    };
+    await passJob(2, body, { env: gpus(2) });
+  });
+
   test.skipIf(!openMpi)("run HiCCL's example with 16 ranks", async () => {
     const output = await runExample([isReal ? "64" : "1"], gpus(8));
     expect(output).toMatch(/on 16 ranks over mpi, ipc, ipc\s+validated: .*median/s);
@@ -265,7 +305,7 @@ onGpus("composed programs", (gpus, isReal) => {
     const flags =
       "all_reduce --on gpu --hierarchy 2x2 --stripes 2 --ring 2 --pipeline 3 -b 1M -e 1M -n 2 -d int32".split(" ");
     expect(expectSuccess(await run([...CLI, "bench", ...flags], { env: gpus(2) }))).toMatch(
-      /composed hierarchy: 2,2 .*device 0.* 0 OK/s,
+      /composed. hierarchy: 2,2 .*device 0.* 0 OK/s,
     );
   });
 });

@@ -46,6 +46,18 @@ test("scratch falls with the depth of the pipeline", () => {
   expect(deep).toBeLessThan(shallow / 15);
 });
 
+test("a shape that cannot be cut is not chosen, and many fences cost no more each than a few", () => {
+  const [x, y] = spans(106_253);
+  const shifted = new Draft(12).multicast(x.subarray(0, 100_003), x.subarray(6250), { from: 0, to: "all" });
+  expect(planComposed(shifted, cluster, { hierarchy: [2, 6] }).stripes).toBe(1);
+  const [few, many] = [8, 3000].map((fences) => {
+    const draft = new Draft(4);
+    for (let i = 0; i < fences; i++) draft.reduce(y, y, { from: "all", to: i % 4 }).fence();
+    return planComposed(draft, cluster, { pipeline: 4 }).scratch;
+  });
+  expect(many).toBe(few);
+});
+
 test("a program that cannot work is refused, with the cause", () => {
   const [a, b] = spans(1000);
   const plan = (add, shape) => () => planComposed(add(new Draft(4)), cluster, shape);
@@ -69,6 +81,10 @@ test("a program that cannot work is refused, with the cause", () => {
     [plan((d) => d.reduce(a, b, { from: "others", to: "all" })), /only if the other side is one rank/],
     [plan((d) => d.reduce(a, b, { from: "all", to: 0, op: "xor" })), /Unknown operator/],
     [plan((d) => d.add("gather", a, b)), /must have length 4000/],
+    [plan(copy, { stripes: -2 }), /stripes must be a whole number/],
+    [plan(copy, { stripe: 2 }), /no option "stripe"/],
+    [plan(copy, { gpus: [0, 1, 8, 9], hierarchy: [2, 2], transports: ["ipc", "ipc"] }), /only within one machine/],
+    [() => new Span("input", -5), /0 or more/],
   ])
     assertFails(action, "usage", message);
 });

@@ -4,6 +4,9 @@ import assert from "node:assert/strict";
 import { readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { DeviceGroup, init } from "bunccl";
+import { Planner } from "bunccl/plan";
+import { Chooser } from "../../src/comm/planned/chooser";
+import { Menu } from "../../src/comm/planned/menu";
 import { doubleEnvironment, nvmlStub } from "../support/double";
 import { adder, slowFill } from "../support/gpu";
 import { MPIS } from "../support/mpi";
@@ -284,6 +287,20 @@ needs("double", "a machine of several GPUs", () => {
     expect(JSON.parse(readFileSync(file, "utf8")).collectives.broadcast[0].direct).toBeGreaterThan(0);
   });
 
+  test("gives another root a plan as fast as the one that was timed", async () => {
+    const menu = new Menu({ members: [0, 1, 4, 5], helpers: [2, 3], planner: await Planner.open("dgx1-v100") });
+    const { trees, depth, rate } = menu.offer("broadcast", 0).candidates.find((each) => each.rate === 75);
+    const planned = { trees: trees.length, depth, microseconds: 70 };
+    const chooser = new Chooser(menu, { broadcast: [{ bytes: 1 << 18, direct: 100, planned }] });
+    for (const root of [1, 2, 3]) {
+      const { schedule, reason } = chooser.explain("broadcast", { root }, 4);
+      expect(
+        menu.offer("broadcast", root).candidates.find((each) => each.schedule === schedule).rate,
+      ).toBeGreaterThanOrEqual(rate);
+      expect(reason).toContain("from the first member");
+    }
+  });
+
   test("a job times the paths at its first large call, and all ranks agree", async () => {
     const body = async () => {
       using comm = await init({ topology: "dgx1-v100", timeout: 60_000 });
@@ -308,6 +325,37 @@ needs("double", "a machine of several GPUs", () => {
       touched: 3,
       notes: expect.stringMatching(/^bunccl: The helpers cannot speed up all_reduce[^\n]*\n$/),
     });
+  });
+
+  test("goes direct, with a note, where the plans that auto would try cannot run", async () => {
+    const topology = "dgx1-v100";
+    const cut = { DOUBLE_GPUS: "6", DOUBLE_NO_PEERS: "0-1,0-2,0-4,0-5,1-3,2-3,3-4,3-5" };
+    expect(await open([0, 5], { topology, helpers: "rest" }, cut)).toMatchObject({ algorithm: "direct" });
+    const noCompiler = await open([0, 1], { topology, helpers: [2] }, { BUNCCL_LIBNVRTC: "/nonexistent" });
+    expect(noCompiler).toMatchObject({ algorithm: "direct", notes: expect.stringMatching(/plans need NVRTC/) });
+    const full = await open(
+      [0, 1],
+      { topology, helpers: [2] },
+      { DOUBLE_MEMORY_MIB: "140", BUNCCL_CACHE: newFolder() },
+    );
+    expect(full).toMatchObject({ algorithm: "direct", notes: expect.stringMatching(/too full/) });
+  });
+
+  test("a subset goes direct if a helper's GPU is full, and names one that has none by the parent's rank", async () => {
+    const body = async ({ rank, isHidden }) => {
+      if (isHidden && rank === 0) process.env.CUDA_VISIBLE_DEVICES = "";
+      using comm = await init({ topology: "dgx1-v100", timeout: 60_000 });
+      using pair = comm.subset([1, 2], { helpers: [0] });
+      if (!pair.isMember && !isHidden) comm.gpu.alloc("uint8", 120 << 20);
+      if (!pair.isMember) return pair.serve();
+      const x = pair.gpu.alloc("int32", 1 << 17).write(new Int32Array(1 << 17).fill(rank));
+      if (isHidden) return assert.deepEqual(assertFails(() => pair.allReduce(x), "unavailable", /^Rank 0:/).ranks, [0]);
+      pair.allReduce(x);
+      assert.deepEqual(new Set(x.read()), new Set([3]));
+      assert.match(pair.explain("broadcast", { on: "gpu" }).reason, /too full/);
+    };
+    for (const isHidden of [false, true])
+      await passJob(3, body, onDouble({ DOUBLE_MEMORY_MIB: "128", BUNCCL_CACHE: newFolder() }, { isHidden }));
   });
 
   test("relays between members that have no peer access", async () => {

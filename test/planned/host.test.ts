@@ -152,6 +152,15 @@ describe("failures", () => {
     expect(sortedLines(stdout)).toEqual([0, 2, 3].map((rank) => `rank ${rank} blames 1`));
   });
 
+  test("a member that leaves is named by its rank in the parent, which no helper has", async () => {
+    await passJob(3, async () => {
+      using comm = await init();
+      using pair = comm.subset([2, 1], { paths: "2-0-1" });
+      if (comm.rank === 1)
+        assert.deepEqual(assertFails(() => pair.allReduce(new Int8Array(9)), "peer-lost", /rank 2/).ranks, [2]);
+    });
+  });
+
   test("helpers outwait the deadline, and one that never serves is named", async () => {
     await passJob(4, async () => {
       using comm = await init({ timeout: 20_000 });
@@ -253,7 +262,7 @@ needs("netns", "across machines", () => {
         "1",
       ];
       const output = expectSuccess(await run([...model, ...CLI, "bench", "all_reduce", ...flags]));
-      expect(output).toMatch(/algorithm at 2 MiB: planned, through GPU.*Out of bounds values : 0 OK/s);
+      expect(output).toMatch(/at 2 MiB: \d+ trees through GPU.*Out of bounds values : 0 OK/s);
     }
   });
 });
@@ -261,7 +270,7 @@ needs("netns", "across machines", () => {
 test("bunccl bench runs Blink+'s experiments, and names bad flags", async () => {
   const bench = (flags) =>
     run([...CLI, "bench", "broadcast", "--on", "host", "-b", "1M", "-e", "1M", "-n", "2", ...flags.split(" ")]);
-  expect(expectSuccess(await bench("--paths 0-3,0-1-3 --shares 2,1"))).toMatch(/through GPU 1\. .* by hand.* 0 OK/s);
+  expect(expectSuccess(await bench("--paths 0-3,0-1-3 --shares 2,1"))).toMatch(/through GPU 1 .* by hand.* 0 OK/s);
   expect(expectSuccess(await bench("--topology dgx1-v100 --members 1,3 --helpers 0,2 -r 3"))).toMatch(
     /none +1 .* 0 OK/s,
   );

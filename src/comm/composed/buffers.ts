@@ -18,6 +18,12 @@ export interface Named {
   readonly dtype?: DType | undefined;
 }
 
+/** What a program was composed with. Empty views make no primitives, but the first still tells the type and the memory. */
+export interface Views {
+  readonly primitives: readonly Primitive<AnyBuffer>[];
+  readonly sample: AnyBuffer | undefined;
+}
+
 /** One rank's memory for a program. */
 export interface Buffers {
   readonly type: ElementType;
@@ -32,10 +38,10 @@ export interface Buffers {
 
 /**
  * Views of one ArrayBuffer or allocation are one buffer, from the first element that is used to the last, and buffers
- * are numbered in the order first used. So ranks agree however their memory lies.
+ * are numbered in the order first used. So ranks agree, if their views lie alike within each buffer.
  */
 export function nameBuffers(
-  primitives: readonly Primitive<AnyBuffer>[],
+  { primitives, sample }: Views,
   { input, output, dtype }: Named,
   openDevice: () => Device,
 ): Buffers {
@@ -44,7 +50,7 @@ export function nameBuffers(
     ...(input ? [output!, input] : []),
     ...primitives.flatMap(({ source, target }) => [source, target]),
   ]);
-  const [first] = views;
+  const [first = sample] = views;
   const device = first instanceof DeviceArray ? openDevice() : undefined;
   const memory = (device ? new GpuArrays(device) : new HostArrays(true)) as Memory<AnyBuffer>;
   const type = first ? memory.typeOf(first, "A buffer", dtype) : elementType("uint8");

@@ -5,7 +5,7 @@ import type { Steps } from "../../core/operation";
 import type { Control } from "../../job/control";
 import { survivable } from "../../job/failure";
 import { chooseShape } from "../../plan/compose/choose";
-import { type Primitive, Span } from "../../plan/compose/draft";
+import { Span } from "../../plan/compose/draft";
 import { Lowering } from "../../plan/compose/lower";
 import type { Move } from "../../plan/compose/overlaps";
 import { checkShape } from "../../plan/schedule/shape";
@@ -18,20 +18,19 @@ import { checkSame } from "../connection";
 import type { Engine } from "../engine";
 import { parseCompileOptions } from "../options";
 import { gpusOfRanks } from "../planned/member";
-import type { AnyBuffer } from "../types";
-import { type Buffers, nameBuffers } from "./buffers";
+import { type Buffers, nameBuffers, type Views } from "./buffers";
 import type { CompileOptions } from "./composition";
 import { Program, type ProgramShape } from "./program";
 import { Runner } from "./runner";
 
-export function* compile(engine: Engine, primitives: readonly Primitive<AnyBuffer>[], given: unknown): Steps<Program> {
+export function* compile(engine: Engine, views: Views, given: unknown): Steps<Program> {
   const { connection, collectives } = engine;
   const { control } = connection;
   const number = control.calls;
   let [options, buffers] = [] as unknown as [CompileOptions, Buffers];
   const summaries = yield* control.together(() => {
     options = parseCompileOptions(given);
-    buffers = nameBuffers(primitives, options, () => engine.device);
+    buffers = nameBuffers(views, options, () => engine.device);
     return { call: describeCompile(options, buffers), digest: Bun.hash(JSON.stringify(buffers.moves)) };
   });
   if (summaries.some(({ digest }) => digest !== summaries[0]!.digest)) yield* refuseDifference(control, buffers.moves);
@@ -93,7 +92,6 @@ export function lowerFor(
     elementBytes: type.bytes,
     pace,
   });
-  checkReach(shape, machines);
   if (forGpus && !isOnGpu)
     throw usageError(`The ${forGpus} transport is for GPU buffers, and this program has host arrays. Use shm or mpi.`);
   // Every rank has the same schedule, so they share out its proof.
@@ -103,23 +101,6 @@ export function lowerFor(
   const graph = new TaskGraph(schedule, { widens: needsWidening(type, "sum"), spare, rank });
   const pipeline = options.pipeline ?? graph.pipelineFor(type.bytes, pace);
   return { part: new Part(graph, rank).cut(type, 0, 1, pipeline), shape: { ...shape, pipeline } };
-}
-
-/** A level joins all the ranks of each of its groups, whether or not this program sends between them. */
-function checkReach(
-  { hierarchy, transports }: Omit<ProgramShape, "pipeline">,
-  machines: readonly (readonly number[])[],
-): void {
-  const machineOf = new Map(machines.flatMap((ranks, machine) => ranks.map((rank) => [rank, machine])));
-  for (const [level, transport] of transports.entries()) {
-    const group = hierarchy.slice(level).reduce((a, b) => a * b);
-    const away = [...machineOf.keys()].find((rank) => machineOf.get(rank) !== machineOf.get(rank - (rank % group)));
-    if (away === undefined || hierarchy[level] === 1 || (transport !== "ipc" && transport !== "shm")) continue;
-    throw usageError(
-      `The ${transport} transport works only within one machine, but level ${level} of the hierarchy ${hierarchy.join("×")} ` +
-        `joins ranks ${away - (away % group)} and ${away}, which are on different machines. Use mpi${transport === "ipc" ? " or nccl" : ""} for that level.`,
-    );
-  }
 }
 
 function describeCompile(

@@ -2,10 +2,10 @@ import { COLLECTIVE } from "../../core/call";
 import type { DType } from "../../core/element";
 import { elementTypeOf } from "../../core/element";
 import { Procedure } from "../../core/operation";
+import type { TransportName } from "../../core/transport";
 import { DeviceArray } from "../../cuda/array";
 import type { ShapeOptions } from "../../plan/compose/choose";
 import { Draft } from "../../plan/compose/draft";
-import type { TransportName } from "../../transport/route";
 import type { Engine } from "../engine";
 import type { Request } from "../request";
 import type { AnyBuffer } from "../types";
@@ -27,6 +27,7 @@ export interface CompileOptions extends ShapeOptions {
  */
 export class Composition extends Draft<AnyBuffer> {
   readonly #engine: Engine;
+  #sample: AnyBuffer | undefined;
 
   /** @internal */
   constructor(engine: Engine) {
@@ -50,12 +51,15 @@ export class Composition extends Draft<AnyBuffer> {
 
   protected override check(view: AnyBuffer): void {
     if (!(view instanceof DeviceArray)) elementTypeOf(view);
+    this.#sample ??= view;
   }
 
   #request(options: unknown): { request: Request; compiling: Procedure<Program> } {
     const { compile } = require("./compile") as typeof import("./compile");
     const request = this.#engine.newRequest();
-    const compiling = new Procedure(compile(this.#engine, [...this.primitives], options));
+    const compiling = new Procedure(
+      compile(this.#engine, { primitives: [...this.primitives], sample: this.#sample }, options),
+    );
     request.call.set(COLLECTIVE.compile);
     request.operation = compiling;
     return { request, compiling };

@@ -149,21 +149,25 @@ export function checkExplainOptions(options: object | undefined, ...more: string
 
 const describeTrees = ({ trees }: Candidate): string => `${trees.length} ${trees.length === 1 ? "tree" : "trees"}`;
 
-/** Plans were timed from the first member. Another root gets its best plan that is no larger than the winner. */
+/**
+ * Plans were timed from the first member. Another root gets its smallest plan that is as fast on paper, or else its
+ * fastest, if that would still have won.
+ */
 function measuredVerdict(menu: Menu, tuning: Tuning, collective: Collective, root: number, bytes: number): Verdict {
   const range = tuning[collective]?.findLast((measured) => measured.bytes <= bytes);
   if (!range) return { reason: "No plan has been measured to beat the direct path on this machine." };
   const { direct, planned } = range;
-  const when = `Timed on this machine at ${formatBytes(range.bytes)}`;
+  const when = `Timed on this machine at ${formatBytes(range.bytes)}${root > 0 ? " from the first member" : ""}`;
+  const winner = menu
+    .offer(collective, 0)
+    .candidates.find(({ trees, depth }) => trees.length === planned?.trees && depth === planned.depth);
+  if (!winner) return { reason: `${when}, the direct path took ${direct} µs, and no plan paid.` };
+  const reason = `${when}, ${describeTrees(winner)} took ${planned!.microseconds} µs, and the direct path ${direct} µs.`;
+  if (root === 0) return { plan: winner, reason };
+  const { candidates } = menu.offer(collective, root);
   const plan =
-    planned &&
-    menu
-      .offer(collective, root)
-      .candidates.filter(({ trees, depth }) => trees.length <= planned.trees && depth <= planned.depth)
-      .toSorted((a, b) => b.rate! - a.rate!)[0];
-  if (!plan) return { reason: `${when}, the direct path took ${direct} µs, and no plan paid.` };
-  return {
-    plan,
-    reason: `${when}, ${describeTrees(plan)} took ${planned.microseconds} µs, and the direct path ${direct} µs.`,
-  };
+    candidates.find(({ rate }) => rate! >= winner.rate!) ?? candidates.reduce((a, b) => (b.rate! > a.rate! ? b : a));
+  return (planned!.microseconds * winner.rate!) / plan.rate! < direct
+    ? { plan, reason: `${reason} This root has ${describeTrees(plan)}.` }
+    : { reason: `${reason} From this root, no plan would have won.` };
 }

@@ -36,7 +36,8 @@ export async function layOutGroup(members: readonly number[], options: GroupPath
   if (ranks > LIMITS.MAX_RANKS)
     throw usageError(`One process runs plans on up to ${LIMITS.MAX_RANKS} members and helpers, not ${ranks}.`);
   const { lack } = layout.menu!.offer("broadcast", 0);
-  if (lack && (layout.insists || layout.helpers.length > 0)) throw lack;
+  if (lack && (layout.insists || (layout.helpers.length > 0 && typeof options.helpers !== "string"))) throw lack;
+  if (lack && layout.helpers.length > 0) note(`The helpers are left idle. ${lack.message}`);
   return layout;
 }
 

@@ -1,11 +1,11 @@
 import type { Call } from "../../core/call";
-import { BuncclError, note } from "../../core/error";
+import { note } from "../../core/error";
 import type { Steps } from "../../core/operation";
 import { DeviceArray } from "../../cuda/array";
 import type { Device } from "../../cuda/device";
 import { checkArchitecture } from "../../cuda/nvrtc";
+import { isOutOfMemory } from "../../cuda/runtime";
 import { ncclVersion } from "../../nccl/status";
-import { COLLECTIVES } from "../../plan/schedule/format";
 import { Crew, type GroupRunner } from "../../transport/schedule/crew";
 import { Interpreter } from "../../transport/schedule/interpreter";
 import { NcclRunner } from "../../transport/schedule/nccl-group";
@@ -15,7 +15,7 @@ import { Chooser } from "./chooser";
 import type { GroupLayout } from "./group-layout";
 import type { Candidate, Menu } from "./menu";
 import { type LinkTraffic, linkTraffic } from "./traffic";
-import { bindTrial, contenders, measure, NO_ROOM, TRIAL_BYTES, type Tuning } from "./tuning";
+import { bindTrial, hasContenders, measure, NO_ROOM, TRIAL_BYTES, type Tuning } from "./tuning";
 import { TuningFile } from "./tuning-file";
 
 /** Runs a call on a group's direct path or, given one, a plan. */
@@ -30,13 +30,26 @@ export class GroupPlans implements Disposable {
   readonly #menu: Menu;
   readonly #crew: Crew;
   readonly #warned = new Set<string>();
+  /** The plans that have run, and so have their memory. */
+  readonly #ready = new Set<Candidate>();
 
-  constructor(
+  /** Plans need our kernels. A group that does not insist on them does without, if those cannot be compiled. */
+  static open(devices: readonly Device[], layout: GroupLayout, settings: GroupSettings): GroupPlans | undefined {
+    try {
+      for (const { architecture } of devices) checkArchitecture(architecture);
+    } catch (error) {
+      if (layout.insists) throw error;
+      if (hasContenders(layout.menu!)) note(`All calls go direct, as plans need NVRTC. ${(error as Error).message}`);
+      return undefined;
+    }
+    return new GroupPlans(devices, layout, settings);
+  }
+
+  private constructor(
     devices: readonly Device[],
     { helpers, menu, insists }: GroupLayout,
     { transport, timeout }: GroupSettings,
   ) {
-    for (const { architecture } of devices) checkArchitecture(architecture);
     this.#menu = menu!;
     this.#crew = new Crew(devices, helpers);
     this.insists = insists;
@@ -55,22 +68,30 @@ export class GroupPlans implements Disposable {
       name === "nccl" ? `nccl ${ncclVersion().text}` : name,
     );
     const file = new TuningFile(this.#menu, { gpus: this.#crew.members.map(({ uuid }) => uuid), transports });
-    let tuning = COLLECTIVES.some((collective) => contenders(this.#menu, collective).length > 0) ? file.load() : {};
-    if (!tuning) {
-      const measured = this.#measure(launch);
-      tuning = measured && file.store(measured);
+    try {
+      const tuning = hasContenders(this.#menu) ? (file.load() ?? file.store(this.#measure(launch))) : {};
+      this.chooser = new Chooser(this.#menu, tuning);
+    } catch (error) {
+      this.#goDirect(error);
     }
-    this.chooser = new Chooser(this.#menu, tuning ?? { direct: NO_ROOM });
   }
 
-  planFor(call: Call): Candidate | undefined {
+  planFor(call: Call, all: readonly RankBuffers[]): Candidate | undefined {
     this.runner.check();
     const { plan, warning } = this.chooser.choose(call);
     if (warning !== undefined && !this.#warned.has(warning)) {
       this.#warned.add(warning);
       note(warning);
     }
-    return plan;
+    if (!plan || this.insists || this.#ready.has(plan)) return plan;
+    try {
+      this.runner.prepare(plan.schedule, call, all);
+      this.#ready.add(plan);
+      return plan;
+    } catch (error) {
+      this.#goDirect(error);
+      return undefined;
+    }
   }
 
   traffic(): LinkTraffic[] {
@@ -83,17 +104,17 @@ export class GroupPlans implements Disposable {
     this.runner.close();
   }
 
-  #measure(launch: Launch): Tuning | undefined {
+  /** Helpers are the GPUs most likely to be full. */
+  #goDirect(error: unknown): void {
+    if (!isOutOfMemory(error)) throw error;
+    note(NO_ROOM);
+    this.chooser = new Chooser(this.#menu, { direct: NO_ROOM });
+  }
+
+  #measure(launch: Launch): Tuning {
     const crew = this.#crew;
     using owned = new DisposableStack();
-    let memories: DeviceArray[];
-    try {
-      memories = crew.members.map((device) => owned.use(DeviceArray.scratch(device, TRIAL_BYTES)));
-    } catch (error) {
-      if (!(error instanceof BuncclError && error.code === "unavailable")) throw error;
-      note(NO_ROOM);
-      return undefined;
-    }
+    const memories = crew.members.map((device) => owned.use(DeviceArray.scratch(device, TRIAL_BYTES)));
     // One thread drives every rank, so this never has to yield.
     function* stopwatch(call: Call, plan: Candidate | undefined, calls: number): Steps<number> {
       const all = memories.map((memory, rank) => bindTrial(new RankBuffers(), call, rank, memory));

@@ -1,8 +1,9 @@
 import type { Call } from "../../core/call";
-import { BuncclError, note } from "../../core/error";
+import { note } from "../../core/error";
 import { complete, type Operation, Procedure, type Steps } from "../../core/operation";
 import { DeviceArray } from "../../cuda/array";
-import { COLLECTIVES } from "../../plan/schedule/format";
+import { isOutOfMemory } from "../../cuda/runtime";
+import { isSurvivable } from "../../job/failure";
 import { gpusOf } from "../../topology/topology";
 import type { GpuFacts, Route } from "../../transport/route";
 import type { RankBuffers } from "../../transport/transport";
@@ -13,7 +14,7 @@ import { type Candidate, Menu } from "./menu";
 import { giveOrder } from "./order";
 import { Team } from "./team";
 import { type LinkTraffic, linkTraffic } from "./traffic";
-import { bindTrial, contenders, measure, NO_ROOM, TRIAL_BYTES, type Tuning } from "./tuning";
+import { bindTrial, hasContenders, measure, NO_ROOM, TRIAL_BYTES, type Tuning } from "./tuning";
 
 /** How GPU buffers go direct, and the facts that this was chosen from. */
 export interface GpuPath {
@@ -56,6 +57,7 @@ export class PlannedCalls {
   readonly #menu: Menu;
   readonly #helped: Team | undefined;
   #alone: Team | undefined;
+  readonly #insists: boolean;
   readonly #onHost: Chooser;
   #onGpu: Chooser | undefined;
   readonly #warned = new Set<string>();
@@ -75,6 +77,7 @@ export class PlannedCalls {
     else if (size === 1) basis = { direct: "One rank has nothing to send." };
     else if (menu.options.picked || algorithm === "planned") basis = "planned";
     else if (!planner) basis = { direct: NO_TOPOLOGY };
+    this.#insists = basis === "planned";
     const crew = help?.connection ?? connection;
     if (typeof basis !== "object" && crew.control.members.spansMachines && !crew.mpi)
       this.#onHost = new Chooser(undefined, { direct: "Between machines, plans for host arrays need MPI." });
@@ -99,7 +102,7 @@ export class PlannedCalls {
     if (chooser === undefined) return Chooser.mayPlan(call) ? new Procedure(this.#settleAndRun(request)) : undefined;
     const { plan, warning } = chooser.choose(call);
     if (warning !== undefined) this.#warn(warning);
-    return plan && new Procedure(this.#run(request, plan));
+    return plan && new Procedure(this.#runIfRoom(request, plan));
   }
 
   /** It leaves the direct path's transport to the caller. */
@@ -153,6 +156,17 @@ export class PlannedCalls {
     yield* this.within(team, call, team.runPlanned(plan.schedule, call, buffers));
   }
 
+  *#runIfRoom(request: Request, plan: Candidate): Steps {
+    try {
+      yield* this.#run(request, plan);
+    } catch (error) {
+      if (this.#insists || !(isSurvivable(error) && isOutOfMemory(error))) throw error;
+      this.#warn(NO_ROOM);
+      this.#onGpu = new Chooser(this.#menu, { direct: NO_ROOM });
+      yield* complete(this.#direct.startDirect(request));
+    }
+  }
+
   *#settleAndRun(request: Request): Steps {
     const basis = yield* this.#basisOnGpu();
     this.#onGpu = new Chooser(this.#menu, basis);
@@ -165,7 +179,7 @@ export class PlannedCalls {
     const { route, sharesGpus, facts } = yield* this.#direct.openGpuPath();
     if (facts.some(({ compiles }) => !compiles)) return { direct: "Plans need an NVRTC that knows every rank's GPU." };
     if (sharesGpus) return "predicted";
-    if (COLLECTIVES.every((collective) => contenders(this.#menu, collective).length === 0)) return {};
+    if (!hasContenders(this.#menu)) return {};
 
     const { TuningFile } = require("./tuning-file") as typeof import("./tuning-file");
     const transports = [
@@ -178,23 +192,23 @@ export class PlannedCalls {
         : undefined;
     const [stored] = yield* control.together(() => file?.load());
     if (stored) return stored;
-    const measured = yield* this.#measure();
-    if (!measured) this.#warn(NO_ROOM);
-    return measured ? (yield* control.together(() => file?.store(measured)))[0]! : { direct: NO_ROOM };
+    try {
+      const measured = yield* this.#measure();
+      return (yield* control.together(() => file?.store(measured)))[0]!;
+    } catch (error) {
+      if (!(isSurvivable(error) && isOutOfMemory(error))) throw error;
+      this.#warn(NO_ROOM);
+      return { direct: NO_ROOM };
+    }
   }
 
-  *#measure(): Steps<Tuning | undefined> {
+  *#measure(): Steps<Tuning> {
     const { control, gpu } = this.#connection;
     using owned = new DisposableStack();
     let memory!: DeviceArray;
-    try {
-      yield* control.together(() => {
-        memory = owned.use(DeviceArray.scratch(gpu.device, TRIAL_BYTES));
-      });
-    } catch (error) {
-      if (error instanceof BuncclError && error.code === "unavailable") return undefined;
-      throw error;
-    }
+    yield* control.together(() => {
+      memory = owned.use(DeviceArray.scratch(gpu.device, TRIAL_BYTES));
+    });
     const trial = new Request(control.members.size);
     const run = (plan: Candidate | undefined): Steps =>
       plan ? this.#run(trial, plan) : complete(this.#direct.startDirect(trial));

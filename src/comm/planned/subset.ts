@@ -65,7 +65,8 @@ export function openSubset(parent: Connection, ranks: unknown, given: unknown): 
     const own = yield* parent.split(wish(members), { ...settings, algorithm });
     unlessOpened.defer(() => own?.close());
     const connection = (helpers.length > 0 && (yield* parent.split(wish([...members, ...helpers])))) || undefined;
-    if (connection) connection.control.watch.helpers = helpers;
+    for (const each of [own, connection]) if (each) each.control.watch.names = [...members, ...helpers];
+    if (connection) connection.control.watch.helpers = helpers.length;
     unlessOpened.move();
     return { own, connection, menu };
   })();

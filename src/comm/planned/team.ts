@@ -1,6 +1,7 @@
 import { Call, COLLECTIVE, describeCall, ON_GPU } from "../../core/call";
 import { BuncclError } from "../../core/error";
 import { FINISHED, type Operation, Procedure, type Steps } from "../../core/operation";
+import type { TransportName } from "../../core/transport";
 import type { DeviceArray } from "../../cuda/array";
 import { sweep } from "../../cuda/ipc/sweep";
 import type { Stream } from "../../cuda/stream";
@@ -9,7 +10,7 @@ import type { Stall, Watch } from "../../job/watch";
 import { RequestPool } from "../../mpi/requests";
 import type { NcclHandle } from "../../nccl/handle";
 import type { Schedule } from "../../plan/schedule/format";
-import type { GpuFacts, Route, TransportName } from "../../transport/route";
+import type { GpuFacts, Route } from "../../transport/route";
 import { Executor, type Means, type Wire } from "../../transport/schedule/executor";
 import { GpuJobs, type Job, performOnHost } from "../../transport/schedule/local";
 import type { Part } from "../../transport/schedule/part";
@@ -42,6 +43,7 @@ export class Team implements Stall, Means {
   #gpu: { readonly facts: readonly GpuFacts[]; readonly jobs: GpuJobs } | undefined;
   readonly #pool: RequestPool | undefined;
   #usesMpi = false;
+  #hasRings = false;
   #nccl: NcclHandle | undefined;
   #executor: Executor | undefined;
   /** Where its local jobs run, if they are on the GPU. */
@@ -57,6 +59,7 @@ export class Team implements Stall, Means {
     this.meeting = new Call(control.members.size).set(COLLECTIVE.subset);
     this.#pool = connection.anyMpi && new RequestPool();
     control.begin(this.meeting);
+    this.watch.names ??= members?.names;
     // Spinning on one wire would keep the others waiting.
     control.board.commons.spins = 0;
     members?.onFailure.push((failure) => this.#owned.disposed || this.watch.fail(failure));
@@ -90,7 +93,11 @@ export class Team implements Stall, Means {
     if (isOnGpu) yield* this.openGpu();
     const device = isOnGpu ? this.connection.gpu.device : undefined;
     this.#parts[Number(isOnGpu)] ??= this.#owned.use(new PlannedParts(rank, device));
-    const part = this.#parts[Number(isOnGpu)]!.bind(schedule, call, buffers);
+    const parts = this.#parts[Number(isOnGpu)]!;
+    // A GPU that is full says so before anything is sent, so that the members can still go direct.
+    if (isOnGpu && !this.#hasRings) yield* this.control.together(() => void parts.rings());
+    this.#hasRings ||= isOnGpu;
+    const part = parts.bind(schedule, call, buffers);
     const stream = device && (buffers?.stream ?? device.stream);
     if (stream && !buffers) takeTurn([stream]);
     try {
@@ -196,7 +203,7 @@ export class Team implements Stall, Means {
   }
 
   #unreachable(peer: number, why: string): BuncclError {
-    const ranks = [this.control.members.rank, peer].sort((a, b) => a - b);
+    const ranks = [this.control.members.rank, peer].map((rank) => this.watch.nameOf(rank)).sort((a, b) => a - b);
     return new BuncclError("unavailable", `Ranks ${ranks.join(" and ")} cannot send to each other. ${why}.`, { ranks });
   }
 

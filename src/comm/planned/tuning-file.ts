@@ -14,10 +14,11 @@ import type { Tuning } from "./tuning";
 const TUNING_VERSION = 1;
 const MAX_FILE_BYTES = MiB;
 
+const time = z.number().check(z.positive("must be above 0"));
 const range = z.strictObject({
   bytes: wholeNumber(1),
-  direct: z.number(),
-  planned: z.optional(z.strictObject({ trees: wholeNumber(1), depth: wholeNumber(1), microseconds: z.number() })),
+  direct: time,
+  planned: z.optional(z.strictObject({ trees: wholeNumber(1), depth: wholeNumber(1), microseconds: time })),
 });
 const schema = z.strictObject({
   version: z.literal(TUNING_VERSION),

@@ -6,6 +6,7 @@ import { formatBytes, MiB } from "../../core/size";
 import type { DeviceArray } from "../../cuda/array";
 import { isPerMember } from "../../plan/lower";
 import { COLLECTIVES, type Collective } from "../../plan/schedule/format";
+import { RING_BYTES } from "../../plan/schedule/tasks";
 import type { RankBuffers } from "../../transport/transport";
 import { LARGE_BYTES, PLANNED_CALLS } from "./chooser";
 import type { Candidate, Menu } from "./menu";
@@ -25,7 +26,7 @@ export type Stopwatch = (call: Call, plan: Candidate | undefined, calls: number)
 
 /** Each member lends this much GPU memory to the trials. */
 export const TRIAL_BYTES = 64 * MiB;
-export const NO_ROOM = `Timing the plans needs ${formatBytes(TRIAL_BYTES)} free on each GPU, so all calls go direct.`;
+export const NO_ROOM = `Plans need ${formatBytes(RING_BYTES)} free on each GPU, and timing them ${formatBytes(TRIAL_BYTES)} more on each member. One is too full, so all calls go direct.`;
 const MAX_TIMED = 5;
 /** More trees must gain this much, so that noise does not keep a path that adds nothing. */
 const MARGIN = 1.03;
@@ -33,11 +34,13 @@ const MARGIN = 1.03;
 const LONG_MICROSECONDS = 10_000;
 
 /** The plans worth timing: a few, from the smallest to the largest. */
-export function contenders(menu: Menu, collective: Collective): Candidate[] {
+function contenders(menu: Menu, collective: Collective): Candidate[] {
   const useful = menu.offer(collective, 0).candidates.filter(({ helpers }) => helpers.length > 0 || !menu.isEven);
   if (useful.length <= MAX_TIMED) return useful;
   return Array.from({ length: MAX_TIMED }, (_, i) => useful[Math.round((i * (useful.length - 1)) / (MAX_TIMED - 1))]!);
 }
+
+export const hasContenders = (menu: Menu): boolean => COLLECTIVES.some((name) => contenders(menu, name).length > 0);
 
 export function* measure(menu: Menu, stopwatch: Stopwatch): Steps<Tuning> {
   const size = menu.options.members.length;

@@ -169,12 +169,14 @@ __device__ inline uint64 lesser(uint64 a, uint64 b) { return a < b ? a : b; }
 __device__ inline bool await(const Run& run, const uint64* word, uint64 value, int rank, uint64 slack_ns) {
   const Script& script = *run.script;
   for (Patience patience{run.status, run.timeout_ns + slack_ns};;) {
-    if (load_relaxed(&script.doorway->aborted)) return false;
+    if (load_relaxed(&script.doorway->aborted)) break;
     if (load_acquire(word) >= value) return true;
-    if (!patience.has_run_out(rank)) continue;
-    store_release(&script.doorway->aborted, 1);
-    for (int n = 0; n < script.neighbour_count; n++) store_release(&script.neighbours[n].doorway->aborted, 1);
+    if (patience.has_run_out(rank)) break;
   }
+  // Every rank that leaves says so, or a neighbour that starts late would still write to its buffers.
+  store_release(&script.doorway->aborted, 1);
+  for (int n = 0; n < script.neighbour_count; n++) store_release(&script.neighbours[n].doorway->aborted, 1);
+  return false;
 }
 
 // The whole block waits until `chunks`, less each wait's lag, have finished.

@@ -174,10 +174,11 @@ class Run {
     const { subjects } = this.#field;
     const { maxbytes, arrays } = this.#options;
     const lines = subjects.map((subject) => {
-      const { transport, size, algorithm } = subject.carrier;
+      const { transport, size, algorithm, reason } = subject.carrier;
       const { kind } = this.#kinds.find(({ able }) => able.includes(subject))!;
-      const largest = algorithm({ ...kind, count: countFor(kind.pattern, kind.dtype, maxbytes, size) });
-      return `transport: ${transport} nRanks ${size}${arrays ? ` arrays: ${arrays}` : ""} at ${formatBytes(maxbytes)}: ${largest}`;
+      const largest = { ...kind, count: countFor(kind.pattern, kind.dtype, maxbytes, size) };
+      const what = `${algorithm(largest)}. ${(this.#setup.plans && reason?.(largest)) || ""}`;
+      return `transport: ${transport} nRanks ${size}${arrays ? ` arrays: ${arrays}` : ""} at ${formatBytes(maxbytes)}: ${what}`;
     });
     return subjects.length > 1
       ? [`transports: ${subjects.map(({ carrier }) => carrier.transport).join(" ")}`, ...lines]

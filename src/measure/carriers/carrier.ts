@@ -35,6 +35,8 @@ export interface Carrier extends World {
   objection(testCase: Case, inGraph: boolean): string | undefined;
   /** What a case runs on, for the record. */
   algorithm(testCase: Case): string;
+  /** Why, or with what options, where there is a choice. */
+  reason?(testCase: Case): string;
   /** Returns one call for all seats. What it needs goes on `owned`. */
   bind(testCase: Case, seats: readonly Seat[], owned: DisposableStack): () => void;
   /** For memory of a special kind. `position` is among `ranks`. */

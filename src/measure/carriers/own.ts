@@ -2,6 +2,7 @@
 import type { Communicator } from "../../comm/communicator";
 import type { CompileOptions } from "../../comm/composed/composition";
 import type { DeviceGroup } from "../../comm/device-group";
+import type { Explanation } from "../../comm/planned/chooser";
 import type { AnyBuffer } from "../../comm/types";
 import type { Op } from "../../core/operator";
 import type { DeviceArray } from "../../cuda/array";
@@ -45,15 +46,17 @@ function commonObjection(testCase: Case, transport: string, inGraph: boolean): s
   return inGraph && !canCapture ? "A graph holds only even collectives over ipc, and anything over nccl." : undefined;
 }
 
-function describeChoice(on: Pick<DeviceGroup, "explain" | "size">, testCase: Case, more: object, name: string): string {
+type Chooser = Pick<DeviceGroup, "explain" | "size">;
+
+function choiceFor(on: Chooser, testCase: Case, more: object): Explanation | undefined {
+  const { pattern, root = 0 } = testCase;
   const bytes = sizeOf(testCase, on.size);
-  if (!(testCase.pattern in STANDARD_SHAPES) || bytes === 0)
-    return `${isCollective(testCase) ? "direct" : "messages"} over ${name}`;
-  const {
-    trees,
-    helpers,
-    transport = name,
-  } = on.explain(testCase.pattern, { bytes, root: testCase.root ?? 0, ...more });
+  return pattern in STANDARD_SHAPES && bytes > 0 ? on.explain(pattern, { bytes, root, ...more }) : undefined;
+}
+
+function describeChoice(on: Chooser, testCase: Case, more: object, name: string): string {
+  if (!isCollective(testCase)) return `messages over ${name}`;
+  const { trees = [], helpers = [], transport = name } = choiceFor(on, testCase, more) ?? {};
   const through = helpers.length > 0 ? ` through ${showGpus(helpers)}` : "";
   return `${trees.length > 0 ? showCount(trees.length, "tree") : "direct"}${through} over ${transport}`;
 }
@@ -88,6 +91,7 @@ export function communicatorCarrier(comm: Communicator, memory: MemoryKind, near
         ? `leaders over ${name}, the rest over ${near.transports[on]}`
         : describeChoice(comm, testCase, { on }, name);
     },
+    reason: (testCase) => choiceFor(comm, testCase, { on })?.reason ?? "",
     bind(testCase, [seat]) {
       const options = { dtype: storageOf(testCase.dtype) };
       if (!isCollective(testCase))
@@ -117,6 +121,7 @@ export function composedCarrier(comm: Communicator, memory: MemoryKind, { form, 
       return `These can be composed: ${Object.keys(STANDARD_SHAPES).join(", ")}.`;
     },
     algorithm: ({ count }) => chosen.get(count) ?? "composed",
+    reason: () => Object.entries({ ...shape, form }).map(([name, value]) => `${name}: ${value ?? "auto"}`).join(" "),
     needsSeparateBuffers: ({ pattern }) => PATTERNS[pattern].inBlocks === true,
     bind({ pattern, dtype, count, op, root }, [seat], owned) {
       const draft = comm
@@ -145,6 +150,7 @@ export function groupCarrier(gpus: DeviceGroup, name: string = gpus.transport): 
     objection: (testCase, inGraph) => commonObjection(testCase, gpus.transport, inGraph),
     algorithm: (testCase) =>
       isCollective(testCase) ? describeChoice(gpus, testCase, {}, gpus.transport) : "peer copies",
+    reason: (testCase) => choiceFor(gpus, testCase, {})?.reason ?? "",
     bind(testCase, seats) {
       const [xs, outs] = (["input", "output"] as const).map((which) => seats.map((seat) => seat[which] as DeviceArray));
       const counts = testCase.pattern === "alltoallv" ? { sendCounts: seats.map((seat) => countsOf(seat, true)) } : {};

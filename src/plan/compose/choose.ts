@@ -1,10 +1,10 @@
 // Fills in what the author of a program left open.
-import { usageError } from "../../core/error";
+import { BuncclError, usageError } from "../../core/error";
 import { gpuId, type Topology } from "../../topology/topology";
 import type { Schedule } from "../schedule/format";
 import { type Pace, TaskGraph } from "../schedule/tasks";
 import { simulate } from "../time/simulate";
-import { checkShapeFits, type Shape } from "./factor";
+import { checkReach, checkShapeFits, type Shape } from "./factor";
 import type { Lowering } from "./lower";
 
 export interface ShapeOptions extends Partial<Shape> {
@@ -15,7 +15,7 @@ export interface ShapeOptions extends Partial<Shape> {
 export interface Setting {
   readonly topology: Topology;
   readonly gpus: readonly number[];
-  /** A number for each rank's machine, where the topology has none. */
+  /** A number for each rank's machine, if a job is running. */
   readonly machines?: readonly number[];
   readonly elementBytes: number;
   readonly pace: Pace;
@@ -38,6 +38,7 @@ export function chooseShape(
   const hierarchy = given.hierarchy ?? hierarchyOf(setting, given.transports?.length);
   checkShapeFits({ ...given, hierarchy }, size);
   const transports = given.transports ?? hierarchy.map(() => "auto");
+  checkReach({ hierarchy, transports }, setting.machines ?? machinesOf(setting));
   const groups = hierarchy.find((factor) => factor > 1) ?? 1;
   const choices = (named: number | undefined, most: number): number[] => (named ? [named] : [...new Set([1, most])]);
   const shapes = choices(given.stripes, size / groups).flatMap((stripes) =>
@@ -46,8 +47,15 @@ export function chooseShape(
   const affordable = shapes.filter(({ stripes }) => lowering.messagesWith(stripes) <= MAX_SIMULATED_MESSAGES);
   if (affordable.length < 2) return { shape: shapes[0]!, schedule: lowering.lower(shapes[0]!) };
 
-  const tried = affordable.map((shape) => {
-    const schedule = lowering.lower(shape);
+  const tried = affordable.flatMap((shape, i) => {
+    let schedule: Schedule;
+    try {
+      schedule = lowering.lower(shape);
+    } catch (error) {
+      // Stripes cut ranges finer, which can leave no way to cut those that overlap alike.
+      if (i === 0 || !(error instanceof BuncclError)) throw error;
+      return [];
+    }
     const pipeline =
       given.pipeline ?? new TaskGraph(schedule, { widens: false, rank: 0 }).pipelineFor(elementBytes, pace);
     const timeWith = (chunks: number): number =>
@@ -62,9 +70,9 @@ export function chooseShape(
 }
 
 /** Machines and then their ranks, if each machine has as many and they are consecutive. Otherwise it is flat. */
-function hierarchyOf({ topology, gpus, machines: known }: Setting, levels: number | undefined): number[] {
-  const described = new Map(topology.nodes.map(({ id, machine }) => [id, machine]));
-  const machines = gpus.map((gpu, rank) => described.get(gpuId(gpu)) ?? known?.[rank]);
+function hierarchyOf(setting: Setting, levels: number | undefined): number[] {
+  const { gpus } = setting;
+  const machines = machinesOf(setting);
   const count = new Set(machines).size;
   const each = gpus.length / count;
   const isRegular =
@@ -72,4 +80,9 @@ function hierarchyOf({ topology, gpus, machines: known }: Setting, levels: numbe
   if (levels === 1 || (levels === undefined && !(isRegular && count > 1 && each > 1))) return [gpus.length];
   if (isRegular && (levels ?? 2) === 2) return [count, each];
   throw usageError(`transports lists ${levels} levels, which the ranks' machines do not give. Name the hierarchy too.`);
+}
+
+function machinesOf({ topology, gpus, machines }: Setting): number[] {
+  const described = new Map(topology.nodes.map(({ id, machine }) => [id, machine]));
+  return gpus.map((gpu, rank) => described.get(gpuId(gpu)) ?? machines?.[rank] ?? 0);
 }

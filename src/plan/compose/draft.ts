@@ -37,6 +37,8 @@ export interface Primitive<V> {
   readonly to: readonly number[];
   /** A multicast has none. */
   readonly op: Op | undefined;
+  /** The rank that collects it and passes it on, if that is not the lone sender or the first receiver. */
+  readonly via?: number | undefined;
 }
 
 /** A range of a named buffer, in elements. It stands in for memory where no job is running. */
@@ -46,6 +48,10 @@ export class Span implements View<Span> {
   readonly length: number;
 
   constructor(buffer: string, length: number, offset = 0) {
+    if (!(typeof buffer === "string" && [length, offset].every((value) => Number.isSafeInteger(value) && value >= 0)))
+      throw usageError(
+        `A Span has a name, a length and an offset of 0 or more, but got ${[buffer, length, offset].map(show).join(", ")}.`,
+      );
     this.buffer = buffer;
     this.offset = offset;
     this.length = length;
@@ -111,12 +117,17 @@ export class Draft<V extends View<V>> {
     return this;
   }
 
+  /** @internal A multicast or a reduction that meets at `via`. */
+  relay(source: V, target: V, { from, to, op }: ReductionOptions, via: number): this {
+    return this.#add(source, target, from, to, op, via);
+  }
+
   /** Throws unless it is a view that the program can use. */
   protected check(view: V): void {
     if (!(view instanceof Span)) throw usageError(`Expected a Span, but got ${show(view)}.`);
   }
 
-  #add(source: V, target: V, senders: RankSet, receivers: RankSet, op: Op | undefined): this {
+  #add(source: V, target: V, senders: RankSet, receivers: RankSet, op: Op | undefined, via?: number): this {
     for (const view of [source, target]) this.check(view);
     if (source.length !== target.length)
       throw usageError(`The source has length ${source.length}, and the target ${target.length}. They must be equal.`);
@@ -127,7 +138,7 @@ export class Draft<V extends View<V>> {
     this.#ends += from.length + to.length;
     const number = ++this.#calls;
     if (source.length > 0 && to.length > 0)
-      this.primitives.push({ number, epoch: this.#epoch, source, target, from, to, op });
+      this.primitives.push({ number, epoch: this.#epoch, source, target, from, to, op, via });
     return this;
   }
 

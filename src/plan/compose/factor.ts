@@ -27,6 +27,22 @@ export function checkShapeFits({ hierarchy, transports, stripes = 1, ring = 1 }:
     if (size % count !== 0) throw usageError(`${name} is ${count}, which does not divide the ${size} ranks.`);
 }
 
+/** A level joins all the ranks of each of its groups, whether or not a program sends between them. */
+export function checkReach(
+  { hierarchy, transports }: Pick<Shape, "hierarchy" | "transports">,
+  machines: readonly number[],
+): void {
+  for (const [level, transport] of transports.entries()) {
+    const group = hierarchy.slice(level).reduce((a, b) => a * b);
+    const away = machines.findIndex((machine, rank) => machine !== machines[rank - (rank % group)]);
+    if (away < 0 || hierarchy[level] === 1 || (transport !== "ipc" && transport !== "shm")) continue;
+    throw usageError(
+      `The ${transport} transport works only within one machine, but level ${level} of the hierarchy ${hierarchy.join("×")} ` +
+        `joins ranks ${away - (away % group)} and ${away}, which are on different machines. Use mpi${transport === "ipc" ? " or nccl" : ""} for that level.`,
+    );
+  }
+}
+
 export type Edge = readonly [parent: number, child: number];
 
 export class Factoring {

@@ -5,10 +5,19 @@ import { MAX_ENDS, type Span } from "./draft";
 import { Factoring, type Shape } from "./factor";
 import { checkWrites, cutAlike, findOverlaps, type Move, type Overlap, worksInPlace } from "./overlaps";
 import { PhaseBuilder } from "./phase";
-import { Piece, placeOf } from "./piece";
+import { hubOf, Piece, placeOf } from "./piece";
 
 /** Slices of a long range start on multiples of this many elements, so that vector loads stay aligned. */
 const SLICE_ALIGNMENT = 128;
+
+/** Epochs that are pipelined together hold their scratch at once, and each is compared with all the others. */
+const EPOCHS_IN_A_PHASE = 8;
+
+/** Some epochs in a row, and where their moves touch the same memory. */
+interface Batch {
+  readonly epochs: readonly (readonly Move[])[];
+  readonly overlaps: readonly Overlap[];
+}
 
 /** A program that has been checked, and can be lowered in any shape. */
 export class Lowering {
@@ -16,7 +25,7 @@ export class Lowering {
   readonly #gpus: readonly number[];
   readonly #lengths = new Map<string, number>();
   readonly #inPlace: boolean;
-  readonly #overlaps: readonly Overlap[];
+  readonly #batches: readonly Batch[];
 
   /** Rank r stands on `gpus[r]`. A buffer is as long as its moves need, or as `declared`. */
   constructor(moves: readonly Move[], gpus: readonly number[], declared: readonly Span[] = []) {
@@ -25,10 +34,20 @@ export class Lowering {
     for (const { buffer, offset, length } of [...declared, ...moves.flatMap(({ source, target }) => [source, target])])
       this.#lengths.set(buffer, Math.max(this.#lengths.get(buffer) ?? 0, offset + length));
     const canShare = this.#lengths.has("input") && this.#lengths.get("input") === this.#lengths.get("output");
-    const shared = canShare ? findOverlaps(moves, gpus.length, true) : undefined;
-    this.#inPlace = shared !== undefined && worksInPlace(moves, shared);
-    this.#overlaps = this.#inPlace ? shared! : findOverlaps(moves, gpus.length, false);
-    checkWrites(this.#overlaps);
+    const epochs = [...Map.groupBy(moves, ({ epoch }) => epoch).values()];
+    const batchesIf = (inPlace: boolean): Batch[] =>
+      Array.from(Map.groupBy(epochs, (_, i) => Math.floor(i / EPOCHS_IN_A_PHASE)).values(), (some) => ({
+        epochs: some,
+        overlaps: findOverlaps(some.flat(), gpus.length, inPlace),
+      }));
+    const readsInputLate = epochs
+      .slice(EPOCHS_IN_A_PHASE)
+      .flat()
+      .some(({ source }) => source.buffer === "input");
+    const shared = canShare && !readsInputLate ? batchesIf(true) : undefined;
+    this.#inPlace = shared !== undefined && worksInPlace(moves, shared[0]?.overlaps ?? []);
+    this.#batches = this.#inPlace ? shared! : batchesIf(false);
+    for (const { overlaps } of this.#batches) checkWrites(overlaps);
   }
 
   /** About how many messages it takes with this many stripes. */
@@ -45,7 +64,8 @@ export class Lowering {
       throw usageError(
         `This takes about ${messages} messages for each chunk, and the limit is ${MAX_ENDS}. Use fewer stripes.`,
       );
-    const epochs = [...Map.groupBy(this.moves, ({ epoch }) => epoch).values()];
+    const epochs = this.#batches.flatMap((batch) => batch.epochs);
+    const factoring = new Factoring(shape);
     const placesOf = (ranks: readonly number[], span: Span): BufferPlace[] =>
       ranks.map((rank) => placeOf(rank, span, 0));
     const transfers = epochs.map((moves) =>
@@ -64,19 +84,21 @@ export class Lowering {
       units: 1,
       buffers: Array.from(this.#lengths, ([name, length]) => ({ name, length })),
       inPlace: this.#inPlace,
-      phases: epochs.length === 0 ? [] : this.#phases(epochs, new Factoring(shape)),
+      phases: this.#batches.flatMap((batch) => this.#phases(batch, factoring)),
     };
   }
 
   /** Epochs are pipelined together in one phase, unless their ranges cannot be cut alike. */
-  #phases(epochs: readonly (readonly Move[])[], factoring: Factoring): Phase[] {
+  #phases({ epochs, overlaps }: Batch, factoring: Factoring): Phase[] {
     const slices = new Map(epochs.flat().map((move) => [move, slicesOf(move, factoring)]));
-    const cuts = cutAlike(slices, this.#overlaps);
+    const cuts = cutAlike(slices, overlaps);
     if (!cuts && epochs.length > 1) {
       const half = epochs.length >> 1;
-      return [epochs.slice(0, half), epochs.slice(half)].flatMap((some) => this.#phases(some, factoring));
+      return [epochs.slice(0, half), epochs.slice(half)].flatMap((some) =>
+        this.#phases({ epochs: some, overlaps }, factoring),
+      );
     }
-    const hazards = this.#overlaps.filter(
+    const hazards = overlaps.filter(
       ({ other, writer }) => other.move.epoch === writer.move.epoch && slices.has(other.move),
     );
     if (!cuts) {
@@ -109,8 +131,9 @@ export class Lowering {
 }
 
 /** Where a move's slices start, and where the last ends. Those of a short move may be empty. */
-function slicesOf({ from, to, source: { length } }: Move, factoring: Factoring): number[] {
-  const stripes = from.length > 1 ? factoring.stripesFor(to[0]!, [...from, ...to]) : factoring.stripesFor(from[0]!, to);
+function slicesOf(move: Move, factoring: Factoring): number[] {
+  const { length } = move.source;
+  const stripes = Math.max(...[move.from, move.to].map((ranks) => factoring.stripesFor(hubOf(move), ranks)));
   const grain = length >= 16 * stripes * SLICE_ALIGNMENT ? SLICE_ALIGNMENT : 1;
   return Array.from({ length: stripes + 1 }, (_, i) =>
     Math.min(length, grain * Math.ceil((i * length) / stripes / grain)),

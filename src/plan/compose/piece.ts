@@ -11,6 +11,9 @@ export const placeOf = (rank: number, { buffer, offset }: Span, start: number): 
   offset: offset + start,
 });
 
+/** Where a move's data comes together, and spreads from. */
+export const hubOf = ({ from, to, via }: Move): number => via ?? (from.length > 1 ? to[0]! : from[0]!);
+
 /** Some of a reduction's inputs, combined. */
 interface Subtotal {
   readonly place: Place;
@@ -49,11 +52,18 @@ export class Piece {
 
   add(): void {
     const { from, to, source, target } = this.#move;
-    const root = from.length > 1 ? to[0]! : from[0]!;
-    if (from.length > 1) this.#climb(root);
-    else if (to.includes(root) && (source.buffer !== target.buffer || source.offset !== target.offset))
-      this.#builder.copy(this.#sourceOn(root), this.#targetOn(root), this.#length);
-    this.#descend(root, from.length > 1 ? this.#targetOn(root) : this.#sourceOn(root));
+    const hub = hubOf(this.#move);
+    const sender = from.length === 1 ? from[0]! : -1;
+    if (to.includes(sender) && (source.buffer !== target.buffer || source.offset !== target.offset))
+      this.#builder.copy(this.#sourceOn(sender), this.#targetOn(sender), this.#length);
+    const result =
+      hub === sender
+        ? this.#sourceOn(hub)
+        : to.includes(hub)
+          ? this.#targetOn(hub)
+          : this.#builder.slot(hub, this.#length);
+    if (hub !== sender) this.#climb(hub, result);
+    this.#descend(hub, result, sender < 0 || sender === hub ? to : to.filter((rank) => rank !== sender));
   }
 
   #sourceOn(rank: number): Place {
@@ -69,10 +79,10 @@ export class Piece {
   }
 
   /** A relay that is a receiver passes on its own target. */
-  #descend(root: number, data: Place): void {
-    const receivers = new Set(this.#move.to);
+  #descend(root: number, data: Place, to: readonly number[]): void {
+    const receivers = new Set(to);
     const held = new Map([[root, data]]);
-    for (const edge of this.#factoring.tree(root, this.#move.to, this.#slice)) {
+    for (const edge of this.#factoring.tree(root, to, this.#slice)) {
       const [parent, child] = edge;
       held.set(child, receivers.has(child) ? this.#targetOn(child) : this.#builder.slot(child, this.#length));
       this.#send(edge, held.get(parent)!, held.get(child)!);
@@ -80,7 +90,7 @@ export class Piece {
   }
 
   /** Partial results go only to slots, so no source is ever an accumulator. */
-  #climb(root: number): void {
+  #climb(root: number, total: Place): void {
     const { from } = this.#move;
     const senders = new Set(from);
     const inbox = new Map<number, Subtotal[]>();
@@ -93,12 +103,12 @@ export class Piece {
       const [parent, child] = edge;
       const { place, count } = gather(child);
       const isResult = parent === root && count === from.length;
-      const to = isResult ? this.#targetOn(root) : this.#builder.slot(parent, this.#length);
+      const to = isResult ? total : this.#builder.slot(parent, this.#length);
       this.#send(edge, place, to);
       if (isResult) return;
       inbox.getOrInsertComputed(parent, () => []).push({ place: to, count });
     }
-    gather(root, this.#targetOn(root));
+    gather(root, total);
   }
 
   /** If there are several, the first is in a slot, which takes their result unless that has a place. */

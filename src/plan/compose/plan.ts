@@ -36,7 +36,8 @@ export interface ComposedPlan extends Shape {
 
 /** @example planComposed(new Draft(16).add("broadcast", new Span("input", n), new Span("output", n)), topology); */
 export function planComposed(draft: Draft<Span>, topology: Topology, options: ComposedPlanOptions = {}): ComposedPlan {
-  const { gpus = gpusOf(topology).slice(0, draft.size), elementBytes = 4, ...given } = options;
+  const { parsePlanOptions } = require("./options") as typeof import("./options");
+  const { gpus = gpusOf(topology).slice(0, draft.size), elementBytes = 4, ...given } = parsePlanOptions(options);
   if (gpus.length !== draft.size)
     throw usageError(`The program is for ${draft.size} ranks, but there are ${gpus.length} GPUs.`);
   const setting = { topology, gpus, elementBytes, pace: GPU_PACE };

@@ -57,19 +57,15 @@ export function addStandard<V extends View<V>>(
   } else if (collective === "alltoall") {
     const [sources, targets] = [input, output].map((view) => ranks.map((r) => block(view, r)));
     each((from) => each((to) => program.multicast(sources![to]!, targets![from]!, { from, to })));
-  } else if (form === "blocks") {
-    each((r) =>
-      program.reduce(block(input, r), block(output, r), { from: collective === "broadcast" ? root : "all", to: r, op }),
-    );
-    program.fence();
-    each((r) =>
-      program.multicast(block(output, r), block(output, r), { from: r, to: collective === "reduce" ? root : "others" }),
-    );
-  } else if (collective === "broadcast") {
-    program.multicast(input, output, { from: root, to: "all" });
   } else {
-    program.reduce(input, output, { from: "all", to: root, op });
-    if (collective === "all_reduce") program.fence().multicast(output, output, { from: root, to: "others" });
+    const from = collective === "broadcast" ? root : "all";
+    const ends = {
+      from,
+      to: collective === "reduce" ? root : "all",
+      op: collective === "broadcast" ? undefined : (op ?? "sum"),
+    } as const;
+    if (form === "whole") program.relay(input, output, ends, root);
+    else each((r) => program.relay(block(input, r), block(output, r), ends, r));
   }
 }
 

@@ -14,6 +14,7 @@ export class KernelStatus implements Supervisor {
   closed = false;
   readonly #memory: PinnedArray<"uint32">;
   readonly #timeout: number;
+  readonly #members: number;
   /** The stream that each rank last ran on. A helper that has not run has none. */
   readonly #streams: Stream[];
   #failure: BuncclError | undefined;
@@ -21,6 +22,7 @@ export class KernelStatus implements Supervisor {
   constructor(devices: readonly Device[], timeout: number) {
     this.#memory = devices[0]!.allocPinned("uint32", STATUS.words);
     this.#timeout = timeout;
+    this.#members = devices.length;
     this.#streams = devices.map((device) => device.stream);
   }
 
@@ -66,6 +68,9 @@ export class KernelStatus implements Supervisor {
 
   #timedOut(isLate: (rank: number) => boolean): void {
     const late = this.#streams.map((_, rank) => rank).filter(isLate);
-    this.abort(timeoutError(late, this.#timeout, "a GPU collective"));
+    const hint = late.some((rank) => rank >= this.#members)
+      ? `The helpers count as ranks from ${this.#members} on. `
+      : "";
+    this.abort(timeoutError(late, this.#timeout, "a GPU collective", hint));
   }
 }

@@ -32,7 +32,7 @@ export class PlannedParts implements Disposable {
     part.cut(type, op, count, part.graph.chunksFor(bytes, pace));
     if (part.scratchBytes > RING_BYTES)
       throw usageError("This plan has too many trees to run. Name fewer members or helpers.");
-    part.scratch = part.scratchBytes > 0 ? this.#allocated() : NOWHERE;
+    part.scratch = part.scratchBytes > 0 ? this.rings() : NOWHERE;
     part.buffers = !buffers
       ? []
       : [
@@ -47,7 +47,8 @@ export class PlannedParts implements Disposable {
     this.#rings = undefined;
   }
 
-  #allocated(): Region {
+  /** They are allocated on first use. */
+  rings(): Region {
     if (this.#device && !this.#rings) {
       const array = DeviceArray.scratch(this.#device, RING_BYTES);
       this.#rings = { address: array.address, array };

@@ -1,0 +1,16 @@
+/** A `note` is about something that is missing but may not be needed. Only a `failure` means that something is broken. */
+export type Level = "ok" | "note" | "warning" | "failure";
+
+export interface Finding {
+  readonly topic: string;
+  readonly level: Level;
+  readonly text: string;
+  /** What to do. Everything but an `ok` has it. */
+  readonly advice?: string;
+}
+
+export const fine = (topic: string, text: string): Finding => ({ topic, level: "ok", text });
+
+export function finding(level: Exclude<Level, "ok">, topic: string, text: string, advice: string): Finding {
+  return { topic, level, text, advice };
+}

@@ -1,0 +1,121 @@
+// Bandwidth and latency between every two GPUs, or every two ranks.
+import type { Communicator } from "../../comm/communicator";
+import { BuncclError, usageError } from "../../core/error";
+import { checkOrdinal, Device } from "../../cuda/device";
+import { discoverTopology } from "../../cuda/discovery";
+import { kindName, showFigure } from "../../topology/describe";
+import { evenTopology } from "../../topology/even";
+import { gpuNumber, gpusOf, type Topology } from "../../topology/topology";
+import type { MemoryKind } from "../carriers/own";
+import type { MatrixRecord } from "../results/format";
+import { modelScale } from "../results/records";
+import { type Finding, finding, fine } from "./finding";
+import { type Layout, type Pair, type Reading, Survey } from "./links";
+import { probeGpuPairs } from "./probes";
+import { probeRankPairs } from "./rank-pairs";
+
+export interface MatrixOptions {
+  /** What the links should be. For GPUs, the default is this machine's. For ranks, rank r is its GPU r. */
+  readonly topology?: Topology | undefined;
+  /** Milliseconds that a pair may take. The default is 10 seconds. */
+  readonly deadline?: number | undefined;
+}
+
+export interface Matrix extends MatrixRecord {
+  readonly findings: readonly Finding[];
+  /** With the bandwidths that were measured, for the planner. */
+  readonly topology: Topology;
+}
+
+const DEADLINE_MS = 10_000;
+/** The pairs take turns, so the time grows with the square of this. */
+const MAX_ENDS = 256;
+/** A pair that looks slow may have met a busy moment. */
+const RETRIES = 2;
+/** Peer copies get more of an NVLink's stated speed than this. */
+const NVLINK_FLOOR = 0.7;
+const LISTED = 12;
+
+type Ends = readonly (readonly [number, number])[];
+
+/** Verified peer copies between these GPUs, or all. One GPU is paired with itself. */
+export async function measureGpuMatrix(ordinals?: readonly number[], { topology, deadline = DEADLINE_MS }: MatrixOptions = {}): Promise<Matrix> {
+  const listed = ordinals ?? [...Array(Math.max(1, Device.count())).keys()];
+  for (const ordinal of listed) checkOrdinal(ordinal);
+  const described = topology ?? discoverTopology();
+  const gpus = listed.map((ordinal) => {
+    const node = topology ? undefined : described.nodes.find(({ device }) => device === ordinal);
+    return node ? gpuNumber(node.id) : ordinal;
+  });
+  const unknown = gpus.find((gpu) => !gpusOf(described).includes(gpu));
+  if (unknown !== undefined) throw usageError(`There is no GPU ${unknown} in this topology.`);
+  const layout = { topology: described, gpus, isDescribed: true, floor: NVLINK_FLOOR };
+  const probe = (ends: Ends): Promise<Reading[]> => probeGpuPairs(ends.map(([a, b]) => [listed[a]!, listed[b]!]), deadline);
+  return await survey(layout, listed.map((ordinal) => `GPU ${ordinal}`), probe, true);
+}
+
+/** Verified messages between the ranks of a communicator, over its transport. Every rank calls it, and gets the same. */
+export async function measureRankMatrix(
+  comm: Communicator,
+  memory: MemoryKind = "host",
+  { topology, deadline = DEADLINE_MS }: MatrixOptions = {},
+): Promise<Matrix> {
+  const described = topology ?? evenTopology(comm.connection.control.members.machines);
+  const gpus = gpusOf(described).slice(0, comm.size);
+  if (gpus.length < comm.size) throw usageError(`There are ${comm.size} ranks, but the topology has only ${gpus.length} GPUs.`);
+  if (comm.size < 2) throw usageError("A matrix over ranks needs two or more.");
+  const layout = { topology: described, gpus, isDescribed: topology !== undefined };
+  const probe = async (ends: Ends): Promise<Reading[]> => probeRankPairs(comm, memory, ends, deadline);
+  return await survey(layout, gpus.map((_, rank) => `rank ${rank}`), probe, memory === "gpu");
+}
+
+async function survey(layout: Layout, labels: readonly string[], probe: (ends: Ends) => Promise<Reading[]>, onGpus: boolean): Promise<Matrix> {
+  if (labels.length > MAX_ENDS)
+    throw new BuncclError("usage", `A matrix is for up to ${MAX_ENDS} ranks, not ${labels.length}. Start one on each machine.`);
+  const ends: Ends = labels.flatMap((_, a) => labels.flatMap((_, b) => (a === b && labels.length > 1 ? [] : [[a, b] as const])));
+  const readings = await probe(ends);
+  let found = new Survey(layout, ends, readings);
+  for (let retry = 0; retry < RETRIES && found.pairs.some(({ slow }) => slow); retry++) {
+    const doubted = [...ends.keys()].filter((i) => found.pairs[i]!.slow);
+    for (const [i, again] of (await probe(doubted.map((each) => ends[each]!))).entries())
+      if ("error" in again || again.bandwidth > found.pairs[doubted[i]!]!.bandwidth!) readings[doubted[i]!] = again;
+    found = new Survey(layout, ends, readings);
+  }
+  return {
+    labels,
+    pairs: found.pairs.map(({ route: _, relative: _relative, usual: _usual, ...record }) => record),
+    findings: findingsOf(found, labels, onGpus),
+    topology: found.measuredTopology(modelScale()),
+  };
+}
+
+function findingsOf({ pairs, suspects }: Survey, labels: readonly string[], onGpus: boolean): Finding[] {
+  const between = ({ from, to }: Pair): string => `${labels[from]} to ${labels[to]}`;
+  const speed = ({ bandwidth, relative }: Pair): string =>
+    `${showFigure(bandwidth!)} GB/s, ${Math.round(100 * relative)}% of what is usual for its kind`;
+  const check = (kind: string): string => {
+    if (/NVLink|xGMI/.test(kind)) return "Check its state and errors with `nvidia-smi nvlink -s` and `-e`, and reseat the GPU or bridge.";
+    if (/network|between machines/.test(kind)) return "Check the port's speed, its error counters and the cable, and look for other traffic.";
+    if (/PCIe/.test(kind)) return "Check its width and generation with `lspci -vv` (LnkSta), and whether ACS is on.";
+    return "Look for other work on those cores or GPUs, and for ranks on different NUMA nodes.";
+  };
+  const cure = onGpus
+    ? "Turn off ACS and the IOMMU, or put it in pass-through mode. Until then, set NCCL_P2P_DISABLE=1, and avoid the ipc transport."
+    : "Check the network between their machines, and its firewall.";
+  const explained = new Set(suspects.flatMap((suspect) => suspect.pairs));
+  const apart = pairs.filter(({ kind }) => kind.endsWith("no peer access"));
+  const findings = [
+    ...pairs.flatMap((pair) => (pair.error ? finding("failure", "Pairs", `${between(pair)} failed. ${pair.error}`, cure) : [])),
+    ...suspects.map(({ links, best }) => {
+      const names = links.map(({ a, b, kind }) => `the ${kindName(kind)} link between ${a} and ${b}`).join(", or ");
+      return finding("warning", "Slow link", `${names}: ${speed(best)}`, `${check(kindName(links[0]!.kind))} --save gives a topology that plans around it.`);
+    }),
+    ...pairs.flatMap((pair) =>
+      pair.slow && !explained.has(pair) ? finding("warning", "Slow pair", `${between(pair)} (${pair.kind}): ${speed(pair)}`, check(pair.kind)) : [],
+    ),
+  ];
+  if (findings.length === 0) findings.push(fine("Pairs", `all ${pairs.length} verified, and none is slow for its kind`));
+  if (apart.length === 0) return findings;
+  const listed = `${apart.slice(0, LISTED).map(between).join(", ")}${apart.length > LISTED ? ` and ${apart.length - LISTED} more` : ""}`;
+  return [...findings, finding("note", "Peer access", `there is none from ${listed}`, "Their copies pass through the host. Use the nccl transport between them.")];
+}

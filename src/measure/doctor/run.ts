@@ -1,0 +1,128 @@
+// The body of `bunccl doctor`.
+import { closeSync, writeFileSync } from "node:fs";
+import { hostname } from "node:os";
+import type { Communicator } from "../../comm/communicator";
+import { init } from "../../comm/init";
+import { BuncclError, note } from "../../core/error";
+import { createNew } from "../../core/new-file";
+import type { TransportName } from "../../core/transport";
+import { Device } from "../../cuda/device";
+import { readPlacement } from "../../job/placement";
+import { showCount } from "../../topology/describe";
+import { loadTopology } from "../../topology/load";
+import type { RankRecord } from "../results/format";
+import { headOf, modelScale, rankRecord, timestamp } from "../results/records";
+import { Tally } from "../results/tally";
+import { ResultsWriter } from "../results/writer";
+import { together } from "../subjects";
+import { describeFindings, describeMatrix } from "./describe";
+import { type Finding, finding } from "./finding";
+import { type Matrix, measureGpuMatrix, measureRankMatrix } from "./matrix";
+import { examineSystem } from "./system";
+
+export interface DoctorOptions {
+  readonly on?: "host" | "gpu";
+  readonly devices?: readonly number[];
+  readonly transport: TransportName;
+  readonly topology?: string;
+  /** In seconds. */
+  readonly timeout: number;
+  readonly matrix: boolean;
+  readonly save?: string;
+  readonly output_file?: string;
+  readonly json?: boolean;
+  readonly strict?: boolean;
+}
+
+/** Runs alone, or as one rank of a job. Returns the exit status. `format` lays out JSON. */
+export async function runDoctor(options: DoctorOptions, format: (data: object) => string): Promise<number> {
+  const topology = options.topology === undefined ? undefined : await loadTopology(options.topology);
+  using comm = readPlacement().launcher ? await init({ transport: options.transport }) : undefined;
+  const speaks = (comm?.rank ?? 0) === 0;
+  const say = (text: string): unknown => speaks && !options.json && console.log(text);
+
+  const system = comm ? await examineJob(comm) : await examineSystem(options.devices);
+  say(describeFindings(system));
+  const hasGpu = system.some(({ topic, level }) => /^GPU \d/.test(topic) && level !== "failure");
+  const on = options.on ?? (hasGpu && options.transport !== "shm" ? "gpu" : "host");
+  const settings = { topology, deadline: 1000 * options.timeout };
+  let matrix: Matrix | undefined;
+  if (options.matrix && comm && comm.size > 1) matrix = await measureRankMatrix(comm, on, settings);
+  else if (options.matrix && on === "gpu") matrix = await measureGpuMatrix(options.devices, settings);
+  const nothing = finding("note", "Pairs", "none was measured", "To measure between processes, use --ranks N or a launcher.");
+  const links = matrix?.findings ?? (options.matrix ? [nothing] : []);
+  const findings = [...system, ...links];
+
+  const records = matrix ? recordsOf(comm, on, options.devices) : [];
+  const gpus = records.flatMap(({ uuid }) => uuid ?? []);
+  if (matrix) say(`\n${describeMatrix(matrix)}`);
+  if (new Set(gpus).size < Math.max(2, gpus.length) && on === "gpu" && matrix) say("Ranks share a GPU: these figures do not measure an interconnect.");
+  if (matrix && modelScale()) say(`A scale model: every link is ${modelScale()} times slower than the topology's.`);
+  say(`\n${describeFindings(links)}\n\n${verdictOn(findings)}`);
+  if (speaks && options.json) console.log(format({ version: 1, findings, labels: matrix?.labels, pairs: matrix?.pairs }));
+
+  const write = (): unknown => speaks && writeFiles(options, matrix, records, on, format);
+  // A rank that ends with a failure takes the job with it, so none does until all has been written.
+  if (comm) together(comm, write);
+  else write();
+  return Number(findings.some(({ level }) => level === "failure" || (options.strict && level === "warning")));
+}
+
+/** Rank 0's findings, with whatever is wrong on another rank, or differs there. */
+async function examineJob(comm: Communicator): Promise<Finding[]> {
+  const ordinals = Device.count() > 0 ? [comm.localRank % Device.count()] : [];
+  const all = comm.allGatherValues({ host: hostname(), findings: await examineSystem(ordinals) });
+  const own = all[0]!.findings;
+  const others = all.flatMap(({ host, findings }, rank) =>
+    findings.flatMap((each) => {
+      const first = own.find(({ topic }) => topic === each.topic);
+      const text = `rank ${rank} on ${host}: ${each.text}`;
+      if (/warning|failure/.test(each.level) && first?.level !== each.level) return { key: `${host} ${each.topic}`, found: { ...each, text } };
+      const differs = /^(bunccl|Driver|CUDA runtime|NCCL|MPI)$/.test(each.topic) && first?.text.split(" at ")[0] !== each.text.split(" at ")[0];
+      const advice = "It differs from rank 0's. Give every machine the same version.";
+      return differs ? { key: `${host} ${each.topic}`, found: finding("warning", each.topic, text, advice) } : [];
+    }),
+  );
+  return [...own, ...Array.from(Map.groupBy(others, ({ key }) => key).values(), ([first]) => first!.found)];
+}
+
+function recordsOf(comm: Communicator | undefined, on: string, ordinals: readonly number[] | undefined): RankRecord[] {
+  if (comm && comm.size > 1) return comm.allGatherValues(rankRecord(comm.rank, 0, on === "gpu" ? comm.gpu : undefined));
+  return Array.from(ordinals ?? Array(Device.count()).keys(), (ordinal, rank) => {
+    try {
+      using device = new Device(ordinal);
+      return rankRecord(rank, 0, device);
+    } catch {
+      // The findings say why.
+      return { ...rankRecord(rank, 0, undefined), device: ordinal, device_info: "cannot be opened" };
+    }
+  });
+}
+
+function verdictOn(findings: readonly Finding[]): string {
+  const [failures, warnings] = ["failure", "warning"].map((level) => findings.filter((each) => each.level === level).length);
+  return failures! + warnings! === 0 ? "Nothing is wrong." : `${showCount(failures!, "failure")} and ${showCount(warnings!, "warning")}.`;
+}
+
+function writeFiles(
+  { save, output_file }: DoctorOptions,
+  matrix: Matrix | undefined,
+  devices: readonly RankRecord[],
+  memory: "host" | "gpu",
+  format: (data: object) => string,
+): void {
+  if (save === undefined && output_file === undefined) return;
+  if (!matrix) throw new BuncclError("unavailable", "There is nothing to save, since no pair was measured.");
+  const { labels, pairs, topology } = matrix;
+  if (save !== undefined) {
+    const { fd, path } = createNew(save);
+    writeFileSync(fd, `${format(topology)}\n`);
+    closeSync(fd);
+    note(`The measured topology is in ${path}.`);
+  }
+  if (output_file === undefined) return;
+  const circumstances = { memory, ranks: labels.length, topology, matrix: { labels, pairs } };
+  const head = headOf({ args: ["bunccl", ...process.argv.slice(2)], config: { devices }, circumstances });
+  using writer = new ResultsWriter(output_file, "json", head, new Tally().foot(timestamp()));
+  note(`The matrix is in ${writer.path}.`);
+}

@@ -1,0 +1,125 @@
+// What this process finds of its libraries, GPUs, CPU and launcher.
+import { availableParallelism, cpus } from "node:os";
+import { libcuda } from "../../../ffi/cuda";
+import { libcudart } from "../../../ffi/cudart";
+import type { Library } from "../../../ffi/library";
+import { libmpi } from "../../../ffi/mpi";
+import { libnccl } from "../../../ffi/nccl";
+import { libnvml } from "../../../ffi/nvml";
+import { libnvrtc } from "../../../ffi/nvrtc";
+import type { Signatures } from "../../../ffi/signature";
+import { version } from "../../../package.json";
+import { BuncclError } from "../../core/error";
+import { formatBytes } from "../../core/size";
+import { checkOrdinal, Device } from "../../cuda/device";
+import { checkArchitecture, nvrtcVersion } from "../../cuda/nvrtc";
+import { cudaVersions } from "../../cuda/runtime";
+import { hostKernels, instructionSets } from "../../host/kernels";
+import { findMpirun } from "../../job/mpirun";
+import { readPlacement } from "../../job/placement";
+import { hasMpiStarted, isCudaAware, mpiLibrary } from "../../mpi/runtime";
+import { objectionToAge } from "../../nccl/handle";
+import { ncclVersion } from "../../nccl/status";
+import { allowedCpus } from "../results/records";
+import { type Finding, finding, fine } from "./finding";
+import { askProbe } from "./probes";
+
+/** Each library, what its version is, and what is lost without it. */
+const LIBRARIES: readonly (readonly [string, Pick<Library<Signatures>, "definition" | "load" | "path">, () => string, string])[] = [
+  ["Driver", libcuda, () => (libcudart.isInstalled() ? `for CUDA ${cudaVersions().driver}` : ""), "GPUs"],
+  ["CUDA runtime", libcudart, () => cudaVersions().cuda, "GPUs"],
+  ["NVRTC", libnvrtc, nvrtcVersion, "the ipc transport, plans on GPUs and your own kernels"],
+  ["NCCL", libnccl, () => ncclVersion().text, "the nccl transport"],
+  ["NVML", libnvml, () => "", "finding NVLinks and idle GPUs"],
+  ["MPI", libmpi, () => `${mpiLibrary().version}, with the ${mpiLibrary().abi} ABI`, "the mpi transport, and host arrays between machines"],
+];
+
+/** A GPU is opened only if it is among `ordinals`, which are all by default. */
+export async function examineSystem(ordinals?: readonly number[]): Promise<Finding[]> {
+  const libraries = new Map(LIBRARIES.map((library) => [library[0], examineLibrary(...library)]));
+  const has = (topic: string): boolean => libraries.get(topic)!.level === "ok";
+  const tooOld = has("NCCL") && objectionToAge(ncclVersion());
+  if (tooOld) libraries.set("NCCL", finding("warning", "NCCL", libraries.get("NCCL")!.text, tooOld.message));
+  return [
+    fine("bunccl", `${version} on Bun ${Bun.version}, Linux ${process.arch}`),
+    ...libraries.values(),
+    ...(has("CUDA runtime") && has("Driver") ? examineGpus(ordinals, has("NVRTC")) : []),
+    ...(has("MPI") ? await examineAwareness() : []),
+    examineCpu(),
+    examineLauncher(has("MPI")),
+  ];
+}
+
+function examineLibrary(...[topic, library, versionOf, use]: (typeof LIBRARIES)[number]): Finding {
+  try {
+    library.load();
+    return fine(topic, [versionOf(), library.path].filter(Boolean).join(" at "));
+  } catch (error) {
+    if (!(error instanceof BuncclError)) throw error;
+    const isNamed = Boolean(process.env[library.definition.places!.override]);
+    return finding(isNamed ? "failure" : "note", topic, `missing. It is needed for ${use}.`, error.message);
+  }
+}
+
+function examineGpus(ordinals: readonly number[] | undefined, hasNvrtc: boolean): Finding[] {
+  const { cuda, driver } = cudaVersions();
+  if (Number.parseInt(driver, 10) < Number.parseInt(cuda, 10)) {
+    const advice = "Update the driver, or name an older runtime in CUDA_HOME or BUNCCL_LIBCUDART.";
+    return [finding("failure", "CUDA fit", `The driver is for CUDA ${driver}, and the runtime is ${cuda}.`, advice)];
+  }
+  const fit = fine("CUDA fit", `a driver for ${driver} runs the runtime ${cuda}`);
+  try {
+    checkOrdinal(0);
+  } catch (error) {
+    const level = process.env.CUDA_VISIBLE_DEVICES === "" ? "note" : "failure";
+    return [fit, finding(level, "GPUs", "There is a driver, but no GPU can be used.", (error as Error).message)];
+  }
+  return [fit, ...[...new Set(ordinals ?? Array(Device.count()).keys())].map((ordinal) => examineGpu(ordinal, hasNvrtc))];
+}
+
+function examineGpu(ordinal: number, hasNvrtc: boolean): Finding {
+  let text = "";
+  try {
+    using gpu = new Device(ordinal);
+    const { free, total } = gpu.memory();
+    text = `${gpu.name}, sm_${gpu.architecture}, ${gpu.pciBusId}, ${formatBytes(free)} of ${formatBytes(total)} free`;
+    if (hasNvrtc) checkArchitecture(gpu.architecture);
+    return fine(`GPU ${ordinal}`, text);
+  } catch (error) {
+    if (!(error instanceof BuncclError)) throw error;
+    return finding(text ? "warning" : "failure", `GPU ${ordinal}`, text || "It cannot be opened.", error.message);
+  }
+}
+
+/** MPI answers only once it has started, which can hang or abort, so that is left to another process. */
+async function examineAwareness(): Promise<Finding[]> {
+  const topic = "MPI on GPUs";
+  if (readPlacement().launcher && !hasMpiStarted()) return [];
+  const answer = hasMpiStarted() ? isCudaAware() : await askProbe<boolean>("mpi");
+  if (answer === true) return [fine(topic, "CUDA-aware")];
+  if (answer === false) {
+    const advice = "GPU buffers reach it through host memory, as the staged transport. For a CUDA-aware one, set MPI_HOME.";
+    return [finding("note", topic, "not CUDA-aware", advice)];
+  }
+  return [finding("warning", topic, `MPI did not start by itself: ${answer.error}`, "Try `mpirun -n 2 bunccl doctor`.")];
+}
+
+function examineCpu(): Finding {
+  const { name } = hostKernels();
+  const text = `${cpus()[0]?.model ?? process.arch}, cores ${allowedCpus()} of ${cpus().length}, ${name} kernels`;
+  if (name === "portable" && process.arch === "x64") {
+    const advice = instructionSets().length > 1 ? "Unset BUNCCL_SIMD." : "Let the virtual machine pass AVX2 through, if it is one.";
+    return finding("note", "CPU", `${text}, which are several times slower than those for AVX2`, advice);
+  }
+  if (availableParallelism() > 1 || !readPlacement().launcher || !libnccl.isInstalled()) return fine("CPU", text);
+  return finding("warning", "CPU", `${text}. One core can slow NCCL.`, "Launch with --bind-to none, or more CPUs for each task.");
+}
+
+function examineLauncher(hasMpi: boolean): Finding {
+  const { launcher } = readPlacement();
+  if (launcher) return fine("Launcher", launcher);
+  const found = [findMpirun(), Bun.which("srun"), Bun.which("torchrun")].filter(Boolean);
+  const text = `none; ${["bunccl run", ...found].join(", ")} can start jobs`;
+  if (!hasMpi || findMpirun() || Bun.which("srun")) return fine("Launcher", text);
+  return finding("note", "Launcher", `${text}, but MPI has no mpirun`, "Put its bin folder on PATH, or set MPI_HOME.");
+}
