@@ -1,0 +1,58 @@
+// Takes out of a log what nccl-tests did not print: colour, launchers' labels and NCCL's debug output.
+
+export interface LogLine {
+  readonly number: number;
+  readonly text: string;
+}
+
+/** Several times nccl-tests' longest. It bounds the work of the patterns that read a line. */
+const MAX_LINE = 1024;
+
+/** What CI services and container engines put first. */
+const TIMESTAMP = /^\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.,]*(?:Z|[+-]\d\d:?\d\d)?\]? /;
+/** Open MPI's `[1,0]<stdout>:` starts every write, even in mid-line. */
+const MPI_TAG = /(\[[^[\]\s]{1,200},\d+\]<std\w+>:)/;
+/** MPICH's `[0] `, torchrun's `[rank0]:`, srun's `0: ` and pdsh's `node0: `. */
+const LABEL = /^(?:\[[\w./-]+\]:?| *[\w.-]+:(?= |$))/;
+/** What follows the host's name in a line of NCCL's: its process, its thread and its device. */
+const DEBUG = /:\d+:\d+ (?:\[-?\d+\]|NCCL )/;
+const HOST = /^ ?([\w.-]+):\d+:\d+ |\bRank +\d+ .*?\bon +(\S+)/;
+const VERSION = /[NR]CCL version \d/;
+
+/** The lines of each process that a launcher labelled, since several may be printing tables at once. */
+export function streamsOf(log: string): LogLine[][] {
+  const streams = new Map<string, LogLine[]>();
+  const hosts = new Set<string>();
+  const add = (label: string, number: number, text: string): void => {
+    const [, writer, listed] = HOST.exec(text) ?? [];
+    const host = writer ?? listed;
+    if (host) hosts.add(host).add(host.split(".")[0]!);
+    const pieces = withoutDebug(text, hosts).filter((piece) => piece.trim() !== "");
+    for (const piece of pieces) streams.getOrInsertComputed(label, () => []).push({ number, text: piece.trim() });
+  };
+  for (const [i, whole] of log.split(/\r*\n|\r/).entries()) {
+    const line = Bun.stripANSI(whole.slice(0, MAX_LINE)).replace(TIMESTAMP, "");
+    const [first = "", ...tagged] = line.split(MPI_TAG);
+    const label = LABEL.exec(first)?.[0] ?? "";
+    const rest = first.slice(label.length);
+    // MPICH too labels every write.
+    for (const piece of /^\[\d+\]$/.test(label) && !DEBUG.test(rest) ? rest.split(`${label} `) : [rest])
+      add(label.trim(), i + 1, piece);
+    for (let at = 0; at < tagged.length; at += 2) add(tagged[at]!, i + 1, tagged[at + 1]!);
+  }
+  return [...streams.values()];
+}
+
+/** NCCL may start a line in the middle of a row, with no space between a cell and the host's name. */
+function withoutDebug(text: string, hosts: ReadonlySet<string>): string[] {
+  const version = VERSION.exec(text);
+  const kept = version ? [text.slice(version.index)] : [];
+  const debug = DEBUG.exec(text);
+  if (!debug) return [text.slice(0, version?.index), ...kept];
+  const before = text.slice(0, debug.index);
+  const word = before.lastIndexOf(" ") + 1;
+  let start = word;
+  while (start < before.length && !hosts.has(before.slice(start))) start++;
+  // With an unknown host the whole word goes. Its row is then a cell short, and is reported.
+  return [before.slice(0, start < before.length ? start : word).replace(/\[\d{4}-[^\]]*\] $/, ""), ...kept];
+}
