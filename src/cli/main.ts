@@ -3,6 +3,7 @@ import { Command } from "commander";
 import { version } from "../../package.json";
 import { addBench } from "./bench";
 import { addPlan } from "./plan";
+import { addReport } from "./report";
 import { addRun } from "./run";
 import { addTopo } from "./topo";
 
@@ -15,4 +16,5 @@ addRun(program);
 addBench(program);
 addTopo(program);
 addPlan(program);
+addReport(program);
 await program.parseAsync();

@@ -1,0 +1,168 @@
+// Holds runs against a baseline.
+import { basename } from "node:path";
+import { show, usageError } from "../../core/error";
+import { formatBytes } from "../../core/size";
+import { printable, showCount } from "../../topology/describe";
+import { hostsOf, type LoadedRow, type LoadedRun } from "../results/loaded";
+import { median, traitsOf } from "./series";
+
+export const DEFAULT_THRESHOLD = 10;
+
+export interface CompareOptions {
+  /** By how many percent a time may grow. The default is 10. */
+  readonly threshold?: number | undefined;
+}
+
+/** One figure beside the baseline's. */
+export interface Change {
+  readonly run: LoadedRun;
+  /** Such as "all_reduce nccl float sum, 64 MiB, in place" or "GPU 0 → GPU 1, latency". */
+  readonly what: string;
+  /** The rows behind it, which are none for a pair. */
+  readonly rows: readonly LoadedRow[];
+  readonly unit: "µs" | "GB/s";
+  readonly before: number;
+  readonly after: number;
+  /** How much longer it takes, in percent. Half the bandwidth is 100. */
+  readonly slowdown: number;
+}
+
+export interface Comparison {
+  readonly threshold: number;
+  readonly baseline: readonly LoadedRun[];
+  readonly changes: readonly Change[];
+  /** The changes beyond the threshold, worst first. */
+  readonly regressions: readonly Change[];
+  /** What fails however fast it was: wrong data, a pair that stopped working, a run that ended early. */
+  readonly failures: readonly { readonly run: LoadedRun; readonly reason: string }[];
+  /** How many figures each side has that the other lacks. */
+  readonly unmatched: { readonly runs: number; readonly baseline: number };
+  readonly passed: boolean;
+}
+
+/** Only figures of one kind and one name are alike. */
+interface Figure {
+  readonly run: LoadedRun;
+  readonly kind: string;
+  readonly what: string;
+  readonly row?: LoadedRow;
+  readonly time?: number | null | undefined;
+  readonly bandwidth?: number | null | undefined;
+  readonly failed?: boolean;
+}
+
+const keyOf = ({ kind, what }: Figure): string => `${kind}\0${what}`;
+const stemOf = ({ name }: LoadedRun): string => basename(name).replace(/(\.(json|log|out|txt|\d+))+(?=$| #)/i, "");
+const setupOf = ({ env, members, helpers }: LoadedRun): string => JSON.stringify([env?.toSorted(), members, helpers]);
+
+/** Matches like figures, and throws if there are none: a baseline that says nothing must not pass. */
+export function compareResults(
+  runs: readonly LoadedRun[],
+  baseline: readonly LoadedRun[],
+  { threshold = DEFAULT_THRESHOLD }: CompareOptions = {},
+): Comparison {
+  if (!Number.isFinite(threshold) || threshold < 0)
+    throw usageError(`The threshold must be a percentage, 0 or more, but got ${show(threshold)}.`);
+  const earlier = Map.groupBy(baseline.flatMap(figuresOf), keyOf);
+  const changes: Change[] = [];
+  const failures: { run: LoadedRun; reason: string }[] = [];
+  const matched = new Set<string>();
+  let alone = 0;
+  for (const run of runs) {
+    const own = Map.groupBy(figuresOf(run), keyOf);
+    const peers = peersOf(run, new Set([...own.keys()].flatMap((key) => earlier.get(key)?.map((f) => f.run) ?? [])));
+    for (const [key, figures] of own) {
+      const before = earlier.get(key)?.filter((figure) => peers.includes(figure.run)) ?? [];
+      const change = changeOf(before, figures);
+      const broke = figures[0]!.failed && before.some(({ failed }) => !failed);
+      if (change) changes.push(change);
+      if (broke) failures.push({ run, reason: `${figures[0]!.what}: the pair failed, and worked in the baseline.` });
+      if (change || broke) matched.add(key);
+      else alone++;
+    }
+    if (run.wrongData) failures.push({ run, reason: "It got wrong data." });
+  }
+  if (matched.size === 0) {
+    const kinds = (side: readonly LoadedRun[]): string => {
+      const examples = [...Map.groupBy(side.flatMap(figuresOf), ({ kind }) => kind)];
+      return (
+        examples
+          .map(([kind, [first]]) => `\n    ${printable(`${first!.what} (${kind})`)}`)
+          .slice(0, 4)
+          .join("") || " nothing"
+      );
+    };
+    throw usageError(
+      `No row is like one of the baseline's, so nothing was compared.\n  The runs have:${kinds(runs)}\n  The baseline has:${kinds(baseline)}`,
+    );
+  }
+  const missing = [...earlier].flatMap(([key, [figure]]) => (matched.has(key) ? [] : figure!.run));
+  // A run that hangs at large sizes must not pass on its small ones.
+  for (const run of runs.filter(({ interrupted }) => interrupted)) {
+    if (missing.some(({ pattern }) => pattern === run.pattern || run.rows.length === 0))
+      failures.push({ run, reason: "It was interrupted, and the baseline has rows that no run reached." });
+  }
+  const regressions = changes.filter(({ slowdown }) => slowdown > threshold).sort((a, b) => b.slowdown - a.slowdown);
+  const passed = regressions.length + failures.length === 0;
+  return {
+    threshold,
+    baseline,
+    changes,
+    regressions,
+    failures,
+    unmatched: { runs: alone, baseline: missing.length },
+    passed,
+  };
+}
+
+/** A sweep runs the same rows under several settings, so a namesake comes first, and then a run with the same. */
+function peersOf(run: LoadedRun, alike: ReadonlySet<LoadedRun>): LoadedRun[] {
+  const narrowed = [stemOf, setupOf].map((trait) => [...alike].filter((other) => trait(other) === trait(run)));
+  return narrowed.find(({ length }) => length > 0) ?? [...alike];
+}
+
+function figuresOf(run: LoadedRun): Figure[] {
+  const { pattern, ranks, memory, sharedGpu, scale, rows, matrix } = run;
+  const kind = [
+    ranks ? showCount(ranks, `${memory === "gpu" ? "GPU" : "host"} rank`) : "ranks not listed",
+    ...(hostsOf(run).length > 1 ? [`${hostsOf(run).length} machines`] : []),
+    ...(sharedGpu ? ["shared GPU"] : []),
+    ...(scale ? [`scale 1:${scale}`] : []),
+  ].join(", ");
+  const ofRows = rows.flatMap((row) => {
+    // nccl-tests prints an operator for sendrecv, which has none.
+    const traits = traitsOf(pattern === "sendrecv" ? { ...row, redop: "none" } : row).filter(Boolean);
+    return Object.entries({ "out of place": row.outOfPlace, "in place": row.inPlace }).flatMap(([place, timing]) => {
+      const what = `${pattern} ${traits.join(" ")}, ${exactSize(row.size)}, ${place}`;
+      return timing && row.size > 0 ? [{ run, kind, what, row, time: timing.time, bandwidth: timing.busbw }] : [];
+    });
+  });
+  const ofPairs = (matrix?.pairs ?? []).flatMap(({ from, to, bandwidth, latency }) => {
+    const pair = `${matrix!.labels[from]} → ${matrix!.labels[to]}`;
+    return [
+      { run, kind, what: pair, bandwidth, failed: !bandwidth },
+      ...(latency === null ? [] : [{ run, kind, what: `${pair}, latency`, time: latency }]),
+    ];
+  });
+  return [...ofRows, ...ofPairs];
+}
+
+/** In the largest unit only where that loses nothing. */
+export function exactSize(bytes: number): string {
+  const unit = 1024 ** Math.min(4, Math.floor(Math.log2(Math.max(1, bytes)) / 10));
+  return bytes % unit === 0 ? formatBytes(bytes) : `${bytes} B`;
+}
+
+/** By time where both have it, since a log rounds a small message's bandwidth to nothing. */
+function changeOf(earlier: readonly Figure[], later: readonly Figure[]): Change | undefined {
+  const { run, what } = later[0]!;
+  const rows = later.flatMap(({ row }) => row ?? []);
+  for (const field of ["time", "bandwidth"] as const) {
+    const [before, after] = [earlier, later].map((figures) => median(figures.map((figure) => figure[field])));
+    // Two decimals of less than 1 GB/s are too coarse to judge by.
+    if (!before || !after || (field === "bandwidth" && rows.length > 0 && Math.max(before, after) < 1)) continue;
+    const slowdown = Number((100 * ((field === "time" ? after / before : before / after) - 1)).toFixed(6));
+    return { run, what, rows, unit: field === "time" ? "µs" : "GB/s", before, after, slowdown };
+  }
+  return undefined;
+}

@@ -1,0 +1,60 @@
+// Runs and comparisons in words, for a terminal and for the page.
+import { formatBytes } from "../../core/size";
+import { printable, showCount, showFigure } from "../../topology/describe";
+import type { MatrixRecord } from "../results/format";
+import { hostsOf, type LoadedRun } from "../results/loaded";
+import type { Comparison } from "./compare";
+import { largest, mainTiming, marksOf } from "./series";
+
+const MAX_LISTED = 20;
+
+export const showSlowdown = (percent: number): string => `${percent > 0 ? "+" : ""}${Number(percent.toFixed(1))}%`;
+
+export function showRanksOf(run: LoadedRun): string {
+  const machines = hostsOf(run).length;
+  const ranks = run.ranks ? `${showCount(run.ranks, "rank")}${run.memory === "host" ? " on the host" : ""}` : "";
+  return machines > 1 ? `${ranks}, ${machines} machines` : ranks;
+}
+
+export function describeMatrix({ pairs }: MatrixRecord): string {
+  const failed = pairs.filter(({ bandwidth }) => bandwidth === null).length;
+  return `${showCount(pairs.length, "pair")}, ${pairs.filter(({ slow }) => slow).length} slow, ${failed} failed`;
+}
+
+export function describeRun(run: LoadedRun): string {
+  const peak = largest(run.rows.map((row) => mainTiming(row)?.busbw));
+  const sizes = run.rows.length > 0 ? ` up to ${formatBytes(largest(run.rows.map(({ size }) => size)))}` : "";
+  const facts = [
+    run.pattern,
+    showRanksOf(run),
+    run.pattern && `${showCount(run.rows.length, "row")}${sizes}`,
+    peak > 0 && `peak busbw ${showFigure(peak)} GB/s`,
+    run.matrix && describeMatrix(run.matrix),
+  ];
+  const marks = marksOf(run).map((mark) => ` [${mark}]`);
+  return printable(`${run.name}: ${facts.filter(Boolean).join(", ")}${marks.join("")}`);
+}
+
+export function verdictOf({ baseline, changes, regressions, failures, threshold, unmatched }: Comparison): string {
+  const slower = regressions.length > 0 ? showCount(regressions.length, "regression") : "No regression";
+  return [
+    `${slower} beyond ${threshold}% in ${showCount(changes.length, "figure")} compared`,
+    failures.length > 0 ? `, and ${showCount(failures.length, "failure")}.` : ".",
+    unmatched.runs > 0 ? ` The baseline lacks ${unmatched.runs} of the runs' figures.` : "",
+    unmatched.baseline > 0 ? ` The runs lack ${unmatched.baseline} of the baseline's figures.` : "",
+    baseline.some(({ wrongData }) => wrongData) ? " The baseline itself got wrong data." : "",
+  ].join("");
+}
+
+/** The verdict, and the worst of what lies behind it. */
+export function describeComparison(comparison: Comparison): string {
+  const lines = [
+    ...comparison.failures.map(({ run, reason }) => `  ${"FAILED".padStart(8)}  ${run.name}: ${reason}`),
+    ...comparison.regressions.map(
+      ({ run, what, before, after, unit, slowdown }) =>
+        `  ${showSlowdown(slowdown).padStart(8)}  ${run.name}: ${what}: ${showFigure(before)} → ${showFigure(after)} ${unit}`,
+    ),
+  ];
+  const rest = lines.length > MAX_LISTED ? [`  and ${lines.length - MAX_LISTED} more`] : [];
+  return [verdictOf(comparison), ...lines.slice(0, MAX_LISTED), ...rest].map(printable).join("\n");
+}
