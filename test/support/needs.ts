@@ -24,6 +24,7 @@ const PROBES = {
   "nccl-ranks": () => has("nccl") && (has("two-gpus") || ncclVersion().code >= 23000),
   nvrtc: () => libnvrtc.isInstalled(),
   cc: () => Boolean(Bun.which("cc") && Bun.which("c++")),
+  chromium: () => Boolean(Bun.which("chromium")),
   git: () => Boolean(Bun.which("git")),
   headers: () => has("cc") && ["cuda.h", "cuda_runtime_api.h", "nvrtc.h", "nccl.h"].every(hasHeader),
   "nvml-header": () => has("cc") && hasHeader("nvml.h"),

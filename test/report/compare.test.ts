@@ -1,0 +1,66 @@
+import { expect, test } from "bun:test";
+import { compareResults, describeComparison } from "../../src/measure/report";
+import { FAILED, logOf, matrixOf, resultsOf, runOf, SIZES, SLOW } from "./fixtures";
+
+const compare = async (now, before, options) => compareResults([await runOf(now)], [await runOf(before)], options);
+
+test("flags what is slower by more than the threshold, worst first", async () => {
+  const [now, before] = [resultsOf({ speeds: { nccl: 80, ipc: 200 } }), resultsOf({ speeds: { nccl: 100, ipc: 100 } })];
+  const comparison = await compare(now, before);
+  expect([comparison.passed, comparison.changes.length]).toEqual([false, 12]);
+  expect(describeComparison(comparison).split("\n")).toEqual([
+    "2 regressions beyond 10% in 12 figures compared.",
+    "    +24.3%  run: all_reduce nccl float sum, 64 MiB, out of place: 691.1 → 858.9 µs",
+    "    +24.2%  run: all_reduce nccl float sum, 64 MiB, in place: 692.1 → 859.9 µs",
+  ]);
+  expect((await compare(now, before, { threshold: 25 })).passed).toBe(true);
+  expect((await compare(now, now, { threshold: 0 })).passed).toBe(true);
+  await expect(compare(now, now, { threshold: Number.NaN })).rejects.toThrow("must be a percentage");
+});
+
+test("matches our results with a log of any age, and by bandwidth under -C", async () => {
+  const old = await compare(resultsOf(), logOf({ named: false, verdict: "error", words: ["redop"] }));
+  expect([old.passed, old.changes.length]).toEqual([true, 6]);
+  const { regressions } = await compare(logOf({ time: "cputime", speed: 50 }), logOf());
+  expect(regressions.map(({ unit }) => unit)).toEqual(Array(4).fill("GB/s"));
+});
+
+test.each([
+  { pattern: "broadcast" },
+  { ranks: 8 },
+  { sizes: [4096] },
+  { speeds: { ipc: 100 } },
+  { bunccl: { sharedGpu: true } },
+  { bunccl: { scale: 1000 } },
+  { bunccl: { memory: "host" } },
+])("a baseline that differs by %j matches nothing, which is an error", async (difference) => {
+  await expect(compare(resultsOf(), resultsOf(difference))).rejects.toThrow("nothing was compared");
+});
+
+test("wrong data fails, and so does a run that stopped short", async () => {
+  expect((await compare(resultsOf({ wrong: 1 }), resultsOf())).failures).toMatchObject([
+    { reason: "It got wrong data." },
+  ]);
+  const sizes = SIZES.slice(0, 2);
+  expect((await compare(resultsOf({ sizes, file: { end_time: null } }), resultsOf())).passed).toBe(false);
+  expect(await compare(resultsOf({ sizes }), resultsOf())).toMatchObject({ passed: true, unmatched: { baseline: 2 } });
+});
+
+test("a sweep's runs meet their namesakes or their settings, and others the median", async () => {
+  const run = (name, nccl, ...env) => runOf(resultsOf({ speeds: { nccl }, file: { env } }), name);
+  const baseline = await Promise.all([
+    run("old/a.json", 10, "A=1"),
+    run("old/b.json", 50, "A=2"),
+    run("old/c.json", 100),
+  ]);
+  const runs = await Promise.all([run("new/a.json.0", 10), run("new/x.json", 100), run("new/y.json", 50, "A=3")]);
+  const { changes } = compareResults(runs, baseline);
+  expect(changes.map(({ slowdown }) => slowdown)).toEqual(Array(18).fill(0));
+});
+
+test("pairs are compared too", async () => {
+  const labels = ["GPU 0", "GPU 1", "GPU 2"];
+  const { regressions, failures } = await compare(matrixOf(labels, { "0,2": SLOW, "1,0": FAILED }), matrixOf(labels));
+  expect(regressions).toMatchObject([{ what: "GPU 0 → GPU 2", before: 24, after: 11 }]);
+  expect(failures.map(({ reason }) => reason)).toEqual(["GPU 1 → GPU 0: the pair failed, and worked in the baseline."]);
+});
