@@ -123,7 +123,7 @@ export async function drawCurves(
       {
         // Many labels would cover each other, and the table has them all.
         data: { values: limits.length <= 3 ? limits : [] },
-        mark: { type: "text", color: GREY, align: "left", x: 6, dy: -7, limit: 460, aria: false },
+        mark: { type: "text", color: GREY, align: "left", x: 6, dy: -7, limit: 640, aria: false },
         encoding: { y, text: { field: "text" } },
       },
     ],
