@@ -17,7 +17,11 @@ async function expectToRunFrom(source) {
   const copies = Object.keys(dependencies).map((name) => {
     cpSync(join(ROOT, "node_modules", name), join(project, "vendor", name), { recursive: true });
     const manifest = JSON.parse(readFileSync(join(project, "vendor", name, "package.json"), "utf8"));
-    writeFile("package.json", JSON.stringify({ ...manifest, devDependencies: {} }), join(project, "vendor", name));
+    writeFile(
+      "package.json",
+      JSON.stringify({ ...manifest, dependencies: {}, peerDependencies: {}, devDependencies: {} }),
+      join(project, "vendor", name),
+    );
     return [name, `file:./vendor/${name}`];
   });
   writeFile("package.json", JSON.stringify({ overrides: Object.fromEntries(copies) }), project);

@@ -12,7 +12,9 @@ export function addDoctor(program: Command): void {
     .description("check this machine's libraries, GPUs and links, or under a launcher, those of a job")
     .addOption(new Option("--devices <list>", "the GPUs to check (default: all)").argParser(gpuList).conflicts("ranks"))
     .option("--ranks <N>", "measure between this many processes, in place of peer copies", integer(2, MAX_RANKS))
-    .addOption(new Option("--on <memory>", "what ranks send; the default is gpu if there is one").choices(["host", "gpu"]))
+    .addOption(
+      new Option("--on <memory>", "what ranks send; the default is gpu if there is one").choices(["host", "gpu"]),
+    )
     .addOption(new Option("--transport <name>", "between ranks").choices(TRANSPORTS).default("auto"))
     .option("--topology <source>", "what the links should be (default: for GPUs, this machine's)")
     .option("--timeout <seconds>", "the deadline for each pair", integer(1, 86_400), 10)
@@ -21,12 +23,19 @@ export function addDoctor(program: Command): void {
     .option("-J, --output_file <file>", "write the matrix, for bunccl report", jsonName)
     .option("--json", "print the findings and the matrix as JSON")
     .option("--strict", "fail on a warning too, such as a slow link")
-    .action((options: DoctorOptions & { ranks?: number }) => runCommand("doctor", () => doctor(options), () => 1));
+    .action((options: DoctorOptions & { ranks?: number }) =>
+      runCommand(
+        "doctor",
+        () => doctor(options),
+        () => 1,
+      ),
+    );
 }
 
 async function doctor({ ranks, ...options }: DoctorOptions & { ranks?: number }): Promise<number> {
   const { startRanks } = await import("./ranks");
-  if (ranks && options.topology === "-") throw usageError("Several processes cannot read one standard input. Give --topology a file.");
+  if (ranks && options.topology === "-")
+    throw usageError("Several processes cannot read one standard input. Give --topology a file.");
   const status = ranks && (await startRanks(ranks, /mpi|staged/.test(options.transport), options.on !== "host"));
   const { formatJson } = await import("./output");
   return status ?? (await (await import("../measure/doctor/run")).runDoctor(options, formatJson));

@@ -2,9 +2,11 @@
 import { Command } from "commander";
 import { version } from "../../package.json";
 import { addBench } from "./bench";
+import { addDoctor } from "./doctor";
 import { addPlan } from "./plan";
 import { addReport } from "./report";
 import { addRun } from "./run";
+import { addSweep } from "./sweep";
 import { addTopo } from "./topo";
 
 const program = new Command("bunccl")
@@ -13,7 +15,9 @@ const program = new Command("bunccl")
   .enablePositionalOptions()
   .showHelpAfterError("(add --help for usage)");
 addRun(program);
+addDoctor(program);
 addBench(program);
+addSweep(program);
 addTopo(program);
 addPlan(program);
 addReport(program);

@@ -22,7 +22,13 @@ export function addSweep(program: Command): void {
     .option("--slurm <folder>", "write a job script for each run, and submit.sh, in place of running them")
     .option("--list", "only check the file, and list its runs")
     .option("--print", "only check the file, and print it")
-    .action((source: string, flags: SweepFlags) => runCommand("sweep", () => sweep(source, flags), () => 1));
+    .action((source: string, flags: SweepFlags) =>
+      runCommand(
+        "sweep",
+        () => sweep(source, flags),
+        () => 1,
+      ),
+    );
 }
 
 async function sweep(source: string, { output, slurm, list, print }: SweepFlags): Promise<number> {
@@ -31,7 +37,13 @@ async function sweep(source: string, { output, slurm, list, print }: SweepFlags)
   const loaded = await loadSweep(source);
   for (const run of new Map(loaded.runs.map((each) => [each.args.slice(3).join(" "), each])).values()) checkFlags(run);
   if (print) console.log(loaded.text.trimEnd());
-  if (list) for (const { title, args, env } of loaded.runs) console.log(printable(`${title}: ${[...Object.entries(env).map((pair) => pair.join("=")), "bunccl bench", ...args].join(" ")}`));
+  if (list)
+    for (const { title, args, env } of loaded.runs)
+      console.log(
+        printable(
+          `${title}: ${[...Object.entries(env).map((pair) => pair.join("=")), "bunccl bench", ...args].join(" ")}`,
+        ),
+      );
   if (list || print) return 0;
 
   const command = [process.execPath, Bun.main];
@@ -39,9 +51,14 @@ async function sweep(source: string, { output, slurm, list, print }: SweepFlags)
   if (slurm === undefined) return await (await import("../measure/sweep/local")).runSweep(loaded.runs, command, output);
   const { SCRIPT_START, slurmScripts } = await import("../measure/sweep/slurm");
   const { checkOutputs, writeOutput } = await import("./output");
-  const scripts = Array.from(slurmScripts(loaded, command, resolve(output)), ([name, text]) => ({ path: join(slurm, name), text }));
+  const scripts = Array.from(slurmScripts(loaded, command, resolve(output)), ([name, text]) => ({
+    path: join(slurm, name),
+    text,
+  }));
   makeFolder(slurm);
-  await checkOutputs(scripts.map(({ path }) => ({ flag: "--slurm", path, begins: new RegExp(`^${RegExp.escape(SCRIPT_START)}`) })));
+  await checkOutputs(
+    scripts.map(({ path }) => ({ flag: "--slurm", path, begins: new RegExp(`^${RegExp.escape(SCRIPT_START)}`) })),
+  );
   for (const { path, text } of scripts) writeOutput(path, text);
   chmodSync(scripts.at(-1)!.path, 0o755);
   console.log(printable(`${scripts.at(-1)!.path} submits ${loaded.runs.length} jobs, whose results go to ${output}.`));
@@ -50,7 +67,10 @@ async function sweep(source: string, { output, slurm, list, print }: SweepFlags)
 
 /** A mistake is found before the first run, and not in the queue. */
 function checkFlags({ title, args }: SweepRun): void {
-  const command = benchFlags(new Command()).exitOverride().helpOption(false).configureOutput({ writeErr: () => {} });
+  const command = benchFlags(new Command())
+    .exitOverride()
+    .helpOption(false)
+    .configureOutput({ writeErr: () => {} });
   try {
     command.parse(args, { from: "user" });
   } catch (error) {

@@ -1,5 +1,5 @@
 // Times and verifies one case.
-import { checkRank } from "../core/arguments";
+import { checkOptionNames, checkRank } from "../core/arguments";
 import { BuncclError, show, usageError } from "../core/error";
 import { KiB } from "../core/size";
 import { CASE_OPS, CASE_TYPES } from "./elements";
@@ -67,6 +67,22 @@ export function objectionTo({ carrier, jury }: Subject, testCase: Case, effort: 
       if (!known.includes(value)) throw usageError(`${show(value)} is not one of: ${known.join(", ")}.`);
     if (!(Number.isSafeInteger(count) && count >= 0))
       throw usageError(`count must be a whole number, not ${show(count)}.`);
+    for (const name of ["iterations", "warmups", "checks", "calls", "graphLaunches", "unalign"] as const) {
+      const [value = 1, least] = [effort[name], Number(name === "iterations" || name === "calls")];
+      if (!(Number.isSafeInteger(value) && value >= least))
+        throw usageError(`${name} must be a whole number, ${least} or more, not ${show(value)}.`);
+    }
+    checkOptionNames(effort, [
+      "iterations",
+      "warmups",
+      "checks",
+      "calls",
+      "graphLaunches",
+      "unalign",
+      "blocking",
+      "average",
+      "samples",
+    ]);
     checkRank("The root", root, carrier.size);
     if (inGraph && carrier.devices.length === 0) return "Graphs are for GPUs.";
     return PATTERNS[pattern].objection?.(testCase, carrier) ?? carrier.objection(testCase, inGraph);

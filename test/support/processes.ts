@@ -22,6 +22,8 @@ import { MpiCommunicator, mpiLibrary } from "${ROOT}/src/mpi/index.ts";
 import { adder, slowFill } from "${ROOT}/test/support/gpu.ts";
 import { assertAccumulatesWide, plannedTraffic, sweepSubset, trafficSince } from "${ROOT}/test/support/planned.ts";
 import { checkPrograms, checkStandard } from "${ROOT}/test/support/composed.ts";
+import * as kit from "${ROOT}/src/measure/index.ts";
+import { sweepPatterns } from "${ROOT}/test/support/patterns.ts";
 import { arraysOf } from "${ROOT}/test/support/scenarios.ts";
 import { sweepCommunicator, sweepGroup } from "${ROOT}/test/support/sweep.ts";
 import { ${Object.keys(reference)} } from "${ROOT}/test/support/reference.ts";`;

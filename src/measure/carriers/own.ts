@@ -121,7 +121,10 @@ export function composedCarrier(comm: Communicator, memory: MemoryKind, { form, 
       return `These can be composed: ${Object.keys(STANDARD_SHAPES).join(", ")}.`;
     },
     algorithm: ({ count }) => chosen.get(count) ?? "composed",
-    reason: () => Object.entries({ ...shape, form }).map(([name, value]) => `${name}: ${value ?? "auto"}`).join(" "),
+    reason: () =>
+      Object.entries({ ...shape, form })
+        .map(([name, value]) => `${name}: ${value ?? "auto"}`)
+        .join(" "),
     needsSeparateBuffers: ({ pattern }) => PATTERNS[pattern].inBlocks === true,
     bind({ pattern, dtype, count, op, root }, [seat], owned) {
       const draft = comm

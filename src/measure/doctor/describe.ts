@@ -15,17 +15,31 @@ export function describeFindings(findings: readonly Finding[]): string {
 }
 
 export function describeMatrix({ labels, pairs }: MatrixRecord): string {
-  if (labels.length > MAX_SHOWN) return `The matrix of ${labels.length} is too wide to print. Use -J, and bunccl report.`;
+  if (labels.length > MAX_SHOWN)
+    return `The matrix of ${labels.length} is too wide to print. Use -J, and bunccl report.`;
   const table = (title: string, key: "bandwidth" | "latency"): string[] => {
     const cells = labels.map(() => labels.map(() => "- "));
     for (const pair of pairs) {
       const value = pair[key];
-      cells[pair.from]![pair.to] = value === null ? "FAIL " : `${Number(value.toPrecision(3))}${pair.slow && key === "bandwidth" ? "*" : " "}`;
+      cells[pair.from]![pair.to] =
+        value === null ? "FAIL " : `${Number(value.toPrecision(3))}${pair.slow && key === "bandwidth" ? "*" : " "}`;
     }
     const rows = [["", ...labels.map((label) => `${label} `)], ...cells.map((row, from) => [labels[from]!, ...row])];
     const width = Math.max(...rows.flat().map(({ length }) => length)) + 1;
-    return [title, ...rows.map((row) => row.map((cell) => cell.padStart(width)).join("").trimEnd())];
+    return [
+      title,
+      ...rows.map((row) =>
+        row
+          .map((cell) => cell.padStart(width))
+          .join("")
+          .trimEnd(),
+      ),
+    ];
   };
   const legend = pairs.some(({ slow }) => slow) ? "; * is slow for its kind" : "";
-  return [...table(`GB/s, from each row to each column${legend}`, "bandwidth"), "", ...table("Latency in µs", "latency")].join("\n");
+  return [
+    ...table(`GB/s, from each row to each column${legend}`, "bandwidth"),
+    "",
+    ...table("Latency in µs", "latency"),
+  ].join("\n");
 }

@@ -59,18 +59,31 @@ export class Survey {
 
     const measured = ends.map(([from, to], i) => {
       const reading = readings[i]!;
-      const route = network.directRoute(...([from, to].map((end) => distinct.indexOf(layout.gpus[end]!)) as [number, number]));
+      const route = network.directRoute(
+        ...([from, to].map((end) => distinct.indexOf(layout.gpus[end]!)) as [number, number]),
+      );
       const stated = route?.length ? Math.min(...route.map((arc) => network.capacity[arc]!)) : 1;
-      const family = this.#familyOf(route) + ("lacksPeerAccess" in reading && reading.lacksPeerAccess ? ", no peer access" : "");
-      return { from, to, reading, route: route ?? [], family, ratio: "error" in reading ? undefined : reading.bandwidth / stated };
+      const family =
+        this.#familyOf(route) + ("lacksPeerAccess" in reading && reading.lacksPeerAccess ? ", no peer access" : "");
+      return {
+        from,
+        to,
+        reading,
+        route: route ?? [],
+        family,
+        ratio: "error" in reading ? undefined : reading.bandwidth / stated,
+      };
     });
     const families = Map.groupBy(measured, ({ family }) => family);
-    const medians = new Map(Array.from(families, ([name, all]) => [name, upperMedian(all.flatMap(({ ratio }) => ratio ?? []))]));
+    const medians = new Map(
+      Array.from(families, ([name, all]) => [name, upperMedian(all.flatMap(({ ratio }) => ratio ?? []))]),
+    );
     this.pairs = measured.map(({ from, to, reading, route, family, ratio = 0 }): Pair => {
       const links = route.map((arc) => network.links[arc >> 1]!);
       const least = links.length > 0 && links.every(isFast) && !family.endsWith("access") ? (layout.floor ?? 0) : 0;
       const usual = Math.max(least, medians.get(family) ?? 0);
-      const kind = layout.isDescribed && links.length === 1 && links[0]!.lanes > 1 ? `${links[0]!.lanes} × ${family}` : family;
+      const kind =
+        layout.isDescribed && links.length === 1 && links[0]!.lanes > 1 ? `${links[0]!.lanes} × ${family}` : family;
       const figures =
         "error" in reading
           ? { bandwidth: null, latency: null, slow: false, error: reading.error }
@@ -93,7 +106,9 @@ export class Survey {
     const { links } = this.#network;
     const working = this.pairs.filter(({ error, route }) => !error && route.length > 0);
     const overall = upperMedian(working.map(({ usual }) => usual)) ?? 1 / scale;
-    const broken = new Set(this.pairs.flatMap(({ error, route }) => (error && route.length === 1 ? links[route[0]! >> 1]! : [])));
+    const broken = new Set(
+      this.pairs.flatMap(({ error, route }) => (error && route.length === 1 ? links[route[0]! >> 1]! : [])),
+    );
     const speeds = new Map(
       links.map((link, l): [Link, number] => {
         const pairs = [...this.#crossing[2 * l]!, ...this.#crossing[2 * l + 1]!];
@@ -103,10 +118,15 @@ export class Survey {
         return [link, (slow.bandwidth! / slow.relative) * (Math.round(20 * slow.relative) / 20 || slow.relative)];
       }),
     );
-    const atSpeed = (link: Link): Link => ({ ...link, bandwidth: rounded(scale * (speeds.get(link) ?? link.bandwidth * overall)) });
+    const atSpeed = (link: Link): Link => ({
+      ...link,
+      bandwidth: rounded(scale * (speeds.get(link) ?? link.bandwidth * overall)),
+    });
     const notes = [
       `The bandwidths were measured by bunccl doctor${scale === 1 ? "" : ` on a scale model, and multiplied by ${scale}`}, one pair at a time.`,
-      ...(this.#layout.isDescribed ? [] : ["No topology was known, so each machine is taken as one switch, with a NIC for each rank."]),
+      ...(this.#layout.isDescribed
+        ? []
+        : ["No topology was known, so each machine is taken as one switch, with a NIC for each rank."]),
       ...Array.from(broken, ({ a, b }) => `The link between ${a} and ${b} failed, and is left out.`),
     ];
     return { ...topology, links: topology.links.filter((link) => !broken.has(link)).map(atSpeed), notes };
@@ -126,14 +146,25 @@ export class Survey {
   /** A link is slow if all pairs that cross it one way are, unless another such link explains them and more. */
   #findSuspects(): Suspect[] {
     const slow = this.#network.links.flatMap((link, l) => {
-      const pairs = [2 * l, 2 * l + 1].flatMap((arc) => (this.#crossing[arc]!.every(({ slow }) => slow) ? this.#crossing[arc]! : []));
+      const pairs = [2 * l, 2 * l + 1].flatMap((arc) =>
+        this.#crossing[arc]!.every(({ slow }) => slow) ? this.#crossing[arc]! : [],
+      );
       return pairs.length > 0 ? { link, pairs: new Set(pairs) } : [];
     });
-    const causes = slow.filter(({ pairs }) => !slow.some((other) => other.pairs.size > pairs.size && pairs.isSubsetOf(other.pairs)));
-    const keyOf = (pairs: ReadonlySet<Pair>): string => Array.from(pairs, ({ from, to }) => `${from}-${to}`).sort().join();
+    const causes = slow.filter(
+      ({ pairs }) => !slow.some((other) => other.pairs.size > pairs.size && pairs.isSubsetOf(other.pairs)),
+    );
+    const keyOf = (pairs: ReadonlySet<Pair>): string =>
+      Array.from(pairs, ({ from, to }) => `${from}-${to}`)
+        .sort()
+        .join();
     return Array.from(Map.groupBy(causes, ({ pairs }) => keyOf(pairs)).values(), (alike) => {
       const pairs = [...alike[0]!.pairs];
-      return { links: alike.map(({ link }) => link), pairs, best: pairs.reduce((a, b) => (b.relative > a.relative ? b : a)) };
+      return {
+        links: alike.map(({ link }) => link),
+        pairs,
+        best: pairs.reduce((a, b) => (b.relative > a.relative ? b : a)),
+      };
     });
   }
 }

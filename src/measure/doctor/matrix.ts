@@ -39,7 +39,10 @@ const LISTED = 12;
 type Ends = readonly (readonly [number, number])[];
 
 /** Verified peer copies between these GPUs, or all. One GPU is paired with itself. */
-export async function measureGpuMatrix(ordinals?: readonly number[], { topology, deadline = DEADLINE_MS }: MatrixOptions = {}): Promise<Matrix> {
+export async function measureGpuMatrix(
+  ordinals?: readonly number[],
+  { topology, deadline = DEADLINE_MS }: MatrixOptions = {},
+): Promise<Matrix> {
   const listed = ordinals ?? [...Array(Math.max(1, Device.count())).keys()];
   for (const ordinal of listed) checkOrdinal(ordinal);
   const described = topology ?? discoverTopology();
@@ -50,8 +53,17 @@ export async function measureGpuMatrix(ordinals?: readonly number[], { topology,
   const unknown = gpus.find((gpu) => !gpusOf(described).includes(gpu));
   if (unknown !== undefined) throw usageError(`There is no GPU ${unknown} in this topology.`);
   const layout = { topology: described, gpus, isDescribed: true, floor: NVLINK_FLOOR };
-  const probe = (ends: Ends): Promise<Reading[]> => probeGpuPairs(ends.map(([a, b]) => [listed[a]!, listed[b]!]), deadline);
-  return await survey(layout, listed.map((ordinal) => `GPU ${ordinal}`), probe, true);
+  const probe = (ends: Ends): Promise<Reading[]> =>
+    probeGpuPairs(
+      ends.map(([a, b]) => [listed[a]!, listed[b]!]),
+      deadline,
+    );
+  return await survey(
+    layout,
+    listed.map((ordinal) => `GPU ${ordinal}`),
+    probe,
+    true,
+  );
 }
 
 /** Verified messages between the ranks of a communicator, over its transport. Every rank calls it, and gets the same. */
@@ -62,17 +74,33 @@ export async function measureRankMatrix(
 ): Promise<Matrix> {
   const described = topology ?? evenTopology(comm.connection.control.members.machines);
   const gpus = gpusOf(described).slice(0, comm.size);
-  if (gpus.length < comm.size) throw usageError(`There are ${comm.size} ranks, but the topology has only ${gpus.length} GPUs.`);
+  if (gpus.length < comm.size)
+    throw usageError(`There are ${comm.size} ranks, but the topology has only ${gpus.length} GPUs.`);
   if (comm.size < 2) throw usageError("A matrix over ranks needs two or more.");
   const layout = { topology: described, gpus, isDescribed: topology !== undefined };
   const probe = async (ends: Ends): Promise<Reading[]> => probeRankPairs(comm, memory, ends, deadline);
-  return await survey(layout, gpus.map((_, rank) => `rank ${rank}`), probe, memory === "gpu");
+  return await survey(
+    layout,
+    gpus.map((_, rank) => `rank ${rank}`),
+    probe,
+    memory === "gpu",
+  );
 }
 
-async function survey(layout: Layout, labels: readonly string[], probe: (ends: Ends) => Promise<Reading[]>, onGpus: boolean): Promise<Matrix> {
+async function survey(
+  layout: Layout,
+  labels: readonly string[],
+  probe: (ends: Ends) => Promise<Reading[]>,
+  onGpus: boolean,
+): Promise<Matrix> {
   if (labels.length > MAX_ENDS)
-    throw new BuncclError("usage", `A matrix is for up to ${MAX_ENDS} ranks, not ${labels.length}. Start one on each machine.`);
-  const ends: Ends = labels.flatMap((_, a) => labels.flatMap((_, b) => (a === b && labels.length > 1 ? [] : [[a, b] as const])));
+    throw new BuncclError(
+      "usage",
+      `A matrix is for up to ${MAX_ENDS} ranks, not ${labels.length}. Start one on each machine.`,
+    );
+  const ends: Ends = labels.flatMap((_, a) =>
+    labels.flatMap((_, b) => (a === b && labels.length > 1 ? [] : [[a, b] as const])),
+  );
   const readings = await probe(ends);
   let found = new Survey(layout, ends, readings);
   for (let retry = 0; retry < RETRIES && found.pairs.some(({ slow }) => slow); retry++) {
@@ -94,8 +122,10 @@ function findingsOf({ pairs, suspects }: Survey, labels: readonly string[], onGp
   const speed = ({ bandwidth, relative }: Pair): string =>
     `${showFigure(bandwidth!)} GB/s, ${Math.round(100 * relative)}% of what is usual for its kind`;
   const check = (kind: string): string => {
-    if (/NVLink|xGMI/.test(kind)) return "Check its state and errors with `nvidia-smi nvlink -s` and `-e`, and reseat the GPU or bridge.";
-    if (/network|between machines/.test(kind)) return "Check the port's speed, its error counters and the cable, and look for other traffic.";
+    if (/NVLink|xGMI/.test(kind))
+      return "Check its state and errors with `nvidia-smi nvlink -s` and `-e`, and reseat the GPU or bridge.";
+    if (/network|between machines/.test(kind))
+      return "Check the port's speed, its error counters and the cable, and look for other traffic.";
     if (/PCIe/.test(kind)) return "Check its width and generation with `lspci -vv` (LnkSta), and whether ACS is on.";
     return "Look for other work on those cores or GPUs, and for ranks on different NUMA nodes.";
   };
@@ -105,17 +135,35 @@ function findingsOf({ pairs, suspects }: Survey, labels: readonly string[], onGp
   const explained = new Set(suspects.flatMap((suspect) => suspect.pairs));
   const apart = pairs.filter(({ kind }) => kind.endsWith("no peer access"));
   const findings = [
-    ...pairs.flatMap((pair) => (pair.error ? finding("failure", "Pairs", `${between(pair)} failed. ${pair.error}`, cure) : [])),
+    ...pairs.flatMap((pair) =>
+      pair.error ? finding("failure", "Pairs", `${between(pair)} failed. ${pair.error}`, cure) : [],
+    ),
     ...suspects.map(({ links, best }) => {
       const names = links.map(({ a, b, kind }) => `the ${kindName(kind)} link between ${a} and ${b}`).join(", or ");
-      return finding("warning", "Slow link", `${names}: ${speed(best)}`, `${check(kindName(links[0]!.kind))} --save gives a topology that plans around it.`);
+      return finding(
+        "warning",
+        "Slow link",
+        `${names}: ${speed(best)}`,
+        `${check(kindName(links[0]!.kind))} --save gives a topology that plans around it.`,
+      );
     }),
     ...pairs.flatMap((pair) =>
-      pair.slow && !explained.has(pair) ? finding("warning", "Slow pair", `${between(pair)} (${pair.kind}): ${speed(pair)}`, check(pair.kind)) : [],
+      pair.slow && !explained.has(pair)
+        ? finding("warning", "Slow pair", `${between(pair)} (${pair.kind}): ${speed(pair)}`, check(pair.kind))
+        : [],
     ),
   ];
-  if (findings.length === 0) findings.push(fine("Pairs", `all ${pairs.length} verified, and none is slow for its kind`));
+  if (findings.length === 0)
+    findings.push(fine("Pairs", `all ${pairs.length} verified, and none is slow for its kind`));
   if (apart.length === 0) return findings;
   const listed = `${apart.slice(0, LISTED).map(between).join(", ")}${apart.length > LISTED ? ` and ${apart.length - LISTED} more` : ""}`;
-  return [...findings, finding("note", "Peer access", `there is none from ${listed}`, "Their copies pass through the host. Use the nccl transport between them.")];
+  return [
+    ...findings,
+    finding(
+      "note",
+      "Peer access",
+      `there is none from ${listed}`,
+      "Their copies pass through the host. Use the nccl transport between them.",
+    ),
+  ];
 }

@@ -12,12 +12,19 @@ const BYTES = 64 * MiB;
 const [LONG_COPIES, SHORT_COPIES] = [4, 100];
 
 /** The message must have left before the next step, which may never return. */
-const tell = (answer: unknown): Promise<unknown> => new Promise((resolve) => process.send!(answer, undefined, undefined, resolve));
+const tell = (answer: unknown): Promise<unknown> =>
+  new Promise((resolve) => process.send!(answer, undefined, undefined, resolve));
 
 function copyBetween(source: DeviceArray<"uint8">, target: DeviceArray<"uint8">, seed: number): Reading {
   const [from, to] = [source.device, target.device];
   const hasPeerAccess = from.canAccessPeer(to) && to.canAccessPeer(from);
-  for (const [a, b] of hasPeerAccess ? [[from, to], [to, from]] : []) a!.enablePeerAccess(b!);
+  for (const [a, b] of hasPeerAccess
+    ? [
+        [from, to],
+        [to, from],
+      ]
+    : [])
+    a!.enablePeerAccess(b!);
   const data = TestData.of({ pattern: "sendrecv", dtype: "uint8", count: BYTES }, 1);
   const host = new Uint8Array(BYTES);
   data.fill(host, seed);
@@ -35,7 +42,11 @@ function copyBetween(source: DeviceArray<"uint8">, target: DeviceArray<"uint8">,
   const wrong = data.countWrong(target.read(host), seed);
   if (wrong > 0) return { error: `${wrong} of ${BYTES} bytes arrived wrong.` };
   const best = (bytes: number, copies: number): number => Math.min(time(bytes, copies), time(bytes, copies));
-  return { bandwidth: BYTES / best(BYTES, LONG_COPIES), latency: best(8, SHORT_COPIES) / 1e3, lacksPeerAccess: !hasPeerAccess };
+  return {
+    bandwidth: BYTES / best(BYTES, LONG_COPIES),
+    latency: best(8, SHORT_COPIES) / 1e3,
+    lacksPeerAccess: !hasPeerAccess,
+  };
 }
 
 libc.raw.prctl(LIBC.PR_SET_PDEATHSIG, LIBC.SIGKILL);

@@ -28,7 +28,10 @@ class Probe implements Disposable {
 
   /** Its next answer, or why there is none. */
   async next<T>(milliseconds: number): Promise<T | Failed> {
-    const timer = setTimeout(() => this.#hear({ error: `It did not finish within ${milliseconds / 1000} s.` }), milliseconds);
+    const timer = setTimeout(
+      () => this.#hear({ error: `It did not finish within ${milliseconds / 1000} s.` }),
+      milliseconds,
+    );
     while (this.#answers.length === 0) await new Promise<void>((resolve) => (this.#wake = resolve));
     clearTimeout(timer);
     return this.#answers.shift() as T | Failed;
@@ -52,7 +55,10 @@ export async function askProbe<T>(question: "mpi"): Promise<T | Failed> {
 }
 
 /** Copies from the first GPU of each pair to the second. After a failure, a fresh process takes the rest. */
-export async function probeGpuPairs(pairs: readonly (readonly [number, number])[], deadline: number): Promise<Reading[]> {
+export async function probeGpuPairs(
+  pairs: readonly (readonly [number, number])[],
+  deadline: number,
+): Promise<Reading[]> {
   const readings: Reading[] = [];
   while (readings.length < pairs.length) {
     using probe = new Probe("pairs", JSON.stringify(pairs.slice(readings.length)));

@@ -39,9 +39,19 @@ export function probeRankPairs(
 function readPair(subject: Subject, root: number): Reading {
   const kind = { dtype: "uint8", root } as const;
   warmUp(subject, { ...kind, pattern: "pingpong" }, 30);
-  const { samples } = timing(subject, { ...kind, pattern: "pingpong", count: 8 }, { iterations: 9, calls: 10, samples: true }, false);
+  const { samples } = timing(
+    subject,
+    { ...kind, pattern: "pingpong", count: 8 },
+    { iterations: 9, calls: 10, samples: true },
+    false,
+  );
   const send = (count: number, iterations: number, checks: number): ReturnType<typeof timing> =>
-    timing(subject, { ...kind, pattern: "one_to_many", count }, { iterations, checks, warmups: 0, samples: checks > 0 }, false);
+    timing(
+      subject,
+      { ...kind, pattern: "one_to_many", count },
+      { iterations, checks, warmups: 0, samples: checks > 0 },
+      false,
+    );
   let count = SHORTEST;
   while (count < LONGEST && 4 * send(count, 1, 0).microseconds < LONG_ENOUGH_MICROSECONDS) count *= 4;
   count = Math.min(LONGEST, 4 * count);

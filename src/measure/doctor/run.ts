@@ -49,17 +49,24 @@ export async function runDoctor(options: DoctorOptions, format: (data: object) =
   let matrix: Matrix | undefined;
   if (options.matrix && comm && comm.size > 1) matrix = await measureRankMatrix(comm, on, settings);
   else if (options.matrix && on === "gpu") matrix = await measureGpuMatrix(options.devices, settings);
-  const nothing = finding("note", "Pairs", "none was measured", "To measure between processes, use --ranks N or a launcher.");
+  const nothing = finding(
+    "note",
+    "Pairs",
+    "none was measured",
+    "To measure between processes, use --ranks N or a launcher.",
+  );
   const links = matrix?.findings ?? (options.matrix ? [nothing] : []);
   const findings = [...system, ...links];
 
   const records = matrix ? recordsOf(comm, on, options.devices) : [];
   const gpus = records.flatMap(({ uuid }) => uuid ?? []);
   if (matrix) say(`\n${describeMatrix(matrix)}`);
-  if (new Set(gpus).size < Math.max(2, gpus.length) && on === "gpu" && matrix) say("Ranks share a GPU: these figures do not measure an interconnect.");
+  if (new Set(gpus).size < Math.max(2, gpus.length) && on === "gpu" && matrix)
+    say("Ranks share a GPU: these figures do not measure an interconnect.");
   if (matrix && modelScale()) say(`A scale model: every link is ${modelScale()} times slower than the topology's.`);
   say(`\n${describeFindings(links)}\n\n${verdictOn(findings)}`);
-  if (speaks && options.json) console.log(format({ version: 1, findings, labels: matrix?.labels, pairs: matrix?.pairs }));
+  if (speaks && options.json)
+    console.log(format({ version: 1, findings, labels: matrix?.labels, pairs: matrix?.pairs }));
 
   const write = (): unknown => speaks && writeFiles(options, matrix, records, on, format);
   // A rank that ends with a failure takes the job with it, so none does until all has been written.
@@ -77,8 +84,11 @@ async function examineJob(comm: Communicator): Promise<Finding[]> {
     findings.flatMap((each) => {
       const first = own.find(({ topic }) => topic === each.topic);
       const text = `rank ${rank} on ${host}: ${each.text}`;
-      if (/warning|failure/.test(each.level) && first?.level !== each.level) return { key: `${host} ${each.topic}`, found: { ...each, text } };
-      const differs = /^(bunccl|Driver|CUDA runtime|NCCL|MPI)$/.test(each.topic) && first?.text.split(" at ")[0] !== each.text.split(" at ")[0];
+      if (/warning|failure/.test(each.level) && first?.level !== each.level)
+        return { key: `${host} ${each.topic}`, found: { ...each, text } };
+      const differs =
+        /^(bunccl|Driver|CUDA runtime|NCCL|MPI)$/.test(each.topic) &&
+        first?.text.split(" at ")[0] !== each.text.split(" at ")[0];
       const advice = "It differs from rank 0's. Give every machine the same version.";
       return differs ? { key: `${host} ${each.topic}`, found: finding("warning", each.topic, text, advice) } : [];
     }),
@@ -100,8 +110,12 @@ function recordsOf(comm: Communicator | undefined, on: string, ordinals: readonl
 }
 
 function verdictOn(findings: readonly Finding[]): string {
-  const [failures, warnings] = ["failure", "warning"].map((level) => findings.filter((each) => each.level === level).length);
-  return failures! + warnings! === 0 ? "Nothing is wrong." : `${showCount(failures!, "failure")} and ${showCount(warnings!, "warning")}.`;
+  const [failures, warnings] = ["failure", "warning"].map(
+    (level) => findings.filter((each) => each.level === level).length,
+  );
+  return failures! + warnings! === 0
+    ? "Nothing is wrong."
+    : `${showCount(failures!, "failure")} and ${showCount(warnings!, "warning")}.`;
 }
 
 function writeFiles(

@@ -25,13 +25,23 @@ import { type Finding, finding, fine } from "./finding";
 import { askProbe } from "./probes";
 
 /** Each library, what its version is, and what is lost without it. */
-const LIBRARIES: readonly (readonly [string, Pick<Library<Signatures>, "definition" | "load" | "path">, () => string, string])[] = [
+const LIBRARIES: readonly (readonly [
+  string,
+  Pick<Library<Signatures>, "definition" | "load" | "path">,
+  () => string,
+  string,
+])[] = [
   ["Driver", libcuda, () => (libcudart.isInstalled() ? `for CUDA ${cudaVersions().driver}` : ""), "GPUs"],
   ["CUDA runtime", libcudart, () => cudaVersions().cuda, "GPUs"],
   ["NVRTC", libnvrtc, nvrtcVersion, "the ipc transport, plans on GPUs and your own kernels"],
   ["NCCL", libnccl, () => ncclVersion().text, "the nccl transport"],
   ["NVML", libnvml, () => "", "finding NVLinks and idle GPUs"],
-  ["MPI", libmpi, () => `${mpiLibrary().version}, with the ${mpiLibrary().abi} ABI`, "the mpi transport, and host arrays between machines"],
+  [
+    "MPI",
+    libmpi,
+    () => `${mpiLibrary().version}, with the ${mpiLibrary().abi} ABI`,
+    "the mpi transport, and host arrays between machines",
+  ],
 ];
 
 /** A GPU is opened only if it is among `ordinals`, which are all by default. */
@@ -74,7 +84,10 @@ function examineGpus(ordinals: readonly number[] | undefined, hasNvrtc: boolean)
     const level = process.env.CUDA_VISIBLE_DEVICES === "" ? "note" : "failure";
     return [fit, finding(level, "GPUs", "There is a driver, but no GPU can be used.", (error as Error).message)];
   }
-  return [fit, ...[...new Set(ordinals ?? Array(Device.count()).keys())].map((ordinal) => examineGpu(ordinal, hasNvrtc))];
+  return [
+    fit,
+    ...[...new Set(ordinals ?? Array(Device.count()).keys())].map((ordinal) => examineGpu(ordinal, hasNvrtc)),
+  ];
 }
 
 function examineGpu(ordinal: number, hasNvrtc: boolean): Finding {
@@ -98,21 +111,30 @@ async function examineAwareness(): Promise<Finding[]> {
   const answer = hasMpiStarted() ? isCudaAware() : await askProbe<boolean>("mpi");
   if (answer === true) return [fine(topic, "CUDA-aware")];
   if (answer === false) {
-    const advice = "GPU buffers reach it through host memory, as the staged transport. For a CUDA-aware one, set MPI_HOME.";
+    const advice =
+      "GPU buffers reach it through host memory, as the staged transport. For a CUDA-aware one, set MPI_HOME.";
     return [finding("note", topic, "not CUDA-aware", advice)];
   }
-  return [finding("warning", topic, `MPI did not start by itself: ${answer.error}`, "Try `mpirun -n 2 bunccl doctor`.")];
+  return [
+    finding("warning", topic, `MPI did not start by itself: ${answer.error}`, "Try `mpirun -n 2 bunccl doctor`."),
+  ];
 }
 
 function examineCpu(): Finding {
   const { name } = hostKernels();
   const text = `${cpus()[0]?.model ?? process.arch}, cores ${allowedCpus()} of ${cpus().length}, ${name} kernels`;
   if (name === "portable" && process.arch === "x64") {
-    const advice = instructionSets().length > 1 ? "Unset BUNCCL_SIMD." : "Let the virtual machine pass AVX2 through, if it is one.";
+    const advice =
+      instructionSets().length > 1 ? "Unset BUNCCL_SIMD." : "Let the virtual machine pass AVX2 through, if it is one.";
     return finding("note", "CPU", `${text}, which are several times slower than those for AVX2`, advice);
   }
   if (availableParallelism() > 1 || !readPlacement().launcher || !libnccl.isInstalled()) return fine("CPU", text);
-  return finding("warning", "CPU", `${text}. One core can slow NCCL.`, "Launch with --bind-to none, or more CPUs for each task.");
+  return finding(
+    "warning",
+    "CPU",
+    `${text}. One core can slow NCCL.`,
+    "Launch with --bind-to none, or more CPUs for each task.",
+  );
 }
 
 function examineLauncher(hasMpi: boolean): Finding {

@@ -14,7 +14,8 @@ const MAX_RUNS = 10_000;
 
 /** A line break would end a job script's directive. */
 const text = z.string("must be text").check(z.regex(/^[^\p{Cc}]*$/u, "must be one line"));
-const some = <T extends z.ZodMiniType>(item: T): z.ZodMiniArray<T> => z.array(item, "must be a list").check(z.minLength(1, "must not be empty"));
+const some = <T extends z.ZodMiniType>(item: T): z.ZodMiniArray<T> =>
+  z.array(item, "must be a list").check(z.minLength(1, "must not be empty"));
 const transports = some(oneOf(BENCH_TRANSPORTS));
 const words = z.pipe(
   z.union([text, z.array(z.union([text, z.number()]))], "must be text, or a list of words"),
@@ -24,7 +25,10 @@ const slurm = z.strictObject({
   setup: z.optional(z.array(text, "must be a list of shell lines")),
   srun: z.optional(words),
   options: z.optional(
-    z.record(z.string().check(z.regex(/^[a-z][a-z-]*$/, "must be a long option of sbatch")), z.union([text, z.number(), z.literal(true)])),
+    z.record(
+      z.string().check(z.regex(/^[a-z][a-z-]*$/, "must be a long option of sbatch")),
+      z.union([text, z.number(), z.literal(true)]),
+    ),
   ),
 });
 const layout = z.strictObject({
@@ -39,7 +43,10 @@ const layout = z.strictObject({
 const profile = z.strictObject({
   transports: z.optional(transports),
   env: z._default(
-    z.record(z.string().check(z.regex(/^[A-Za-z_]\w*$/, "must be a variable's name")), z.union([text, z.number()], "must be text or a number")),
+    z.record(
+      z.string().check(z.regex(/^[A-Za-z_]\w*$/, "must be a variable's name")),
+      z.union([text, z.number()], "must be text or a number"),
+    ),
     {},
   ),
 });
@@ -99,20 +106,38 @@ function parseSweep(toml: string): Sweep {
   const runs = new Map<string, SweepRun>();
   for (const [layoutName, layout] of Object.entries(file.layouts)) {
     const stray = layout.patterns?.find((pattern) => !file.patterns.includes(pattern));
-    if (stray) throw usageError(`The layout ${show(layoutName)} names ${stray}, which is not among the sweep's patterns.`);
+    if (stray)
+      throw usageError(`The layout ${show(layoutName)} names ${stray}, which is not among the sweep's patterns.`);
     for (const profileName of layout.profiles ?? (own.length > 0 ? own : ["default"])) {
       const chosen = profiles.get(profileName);
-      if (!chosen) throw usageError(`The layout ${show(layoutName)} names the profile ${show(profileName)}. There are: ${[...profiles.keys()].join(", ")}.`);
+      if (!chosen)
+        throw usageError(
+          `The layout ${show(layoutName)} names the profile ${show(profileName)}. There are: ${[...profiles.keys()].join(", ")}.`,
+        );
       for (const pattern of layout.patterns ?? file.patterns) {
         for (const transport of file.transports) {
           const applies = chosen.transports?.includes(transport) ?? true;
-          const args = [pattern, "--transport", transport, ...(layout.on ? ["--on", layout.on] : []), ...(file.flags ?? []), ...(layout.flags ?? [])];
-          const env = Object.fromEntries(Object.entries(applies ? chosen.env : {}).map(([name, value]) => [name, String(value)]));
+          const args = [
+            pattern,
+            "--transport",
+            transport,
+            ...(layout.on ? ["--on", layout.on] : []),
+            ...(file.flags ?? []),
+            ...(layout.flags ?? []),
+          ];
+          const env = Object.fromEntries(
+            Object.entries(applies ? chosen.env : {}).map(([name, value]) => [name, String(value)]),
+          );
           const parts = [pattern, transport, layoutName, applies ? profileName : "default"];
-          const hash = Bun.hash.crc32(JSON.stringify([parts, args, env, layout.nodes, layout.ranks, layout.launcher])).toString(16);
-          const name = [...parts.map((part) => part.replace(/[^\w-]+/g, "_").slice(0, 40)), hash.padStart(8, "0")].join(".");
+          const hash = Bun.hash
+            .crc32(JSON.stringify([parts, args, env, layout.nodes, layout.ranks, layout.launcher]))
+            .toString(16);
+          const name = [...parts.map((part) => part.replace(/[^\w-]+/g, "_").slice(0, 40)), hash.padStart(8, "0")].join(
+            ".",
+          );
           runs.set(name, { title: parts.join(" "), name, transport, layout, env, args });
-          if (runs.size > MAX_RUNS) throw usageError(`A sweep may have ${MAX_RUNS} runs. Split this one into several files.`);
+          if (runs.size > MAX_RUNS)
+            throw usageError(`A sweep may have ${MAX_RUNS} runs. Split this one into several files.`);
         }
       }
     }

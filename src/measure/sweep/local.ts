@@ -25,18 +25,28 @@ export async function runSweep(runs: readonly SweepRun[], command: readonly stri
 
   const perform = async ({ name, layout, env, args }: SweepRun): Promise<[Outcome, string]> => {
     if (hasPassed(folder, name)) return ["done earlier", ""];
-    if (layout.nodes > 1 && !layout.launcher) return ["skipped", `It needs ${layout.nodes} machines. Give its layout a launcher, or use --slurm.`];
+    if (layout.nodes > 1 && !layout.launcher)
+      return ["skipped", `It needs ${layout.nodes} machines. Give its layout a launcher, or use --slurm.`];
     const [log, start] = [join(folder, `${name}.log`), performance.now()];
     const earlier = existsSync(log) ? Bun.file(log).size : 0;
     const ranks = layout.launcher ? [] : ["--ranks", String(layout.ranks), "--processes"];
-    const cmd = [...(layout.launcher ?? []), ...command, "bench", ...args, ...ranks, "-J", join(folder, `${name}.json`)];
+    const cmd = [
+      ...(layout.launcher ?? []),
+      ...command,
+      "bench",
+      ...args,
+      ...ranks,
+      "-J",
+      join(folder, `${name}.json`),
+    ];
     if (!Bun.which(cmd[0]!)) return ["failed", `There is no program ${cmd[0]}.`];
     const output = openSync(log, "a");
     child = Bun.spawn({ cmd, env: { ...process.env, ...env }, stdio: ["ignore", output, output] });
     const status = await child.exited;
     closeSync(output);
     if (status === 0) return ["done", `${((performance.now() - start) / 1000).toFixed(1)} s`];
-    const why = /^bunccl bench: (.*)/m.exec(readFileSync(log).subarray(earlier).toString())?.[1] ?? `Its status was ${status}.`;
+    const why =
+      /^bunccl bench: (.*)/m.exec(readFileSync(log).subarray(earlier).toString())?.[1] ?? `Its status was ${status}.`;
     return status === STATUS.unavailable ? ["skipped", why] : ["failed", `${why} See ${log}.`];
   };
 
@@ -51,7 +61,9 @@ export async function runSweep(runs: readonly SweepRun[], command: readonly stri
     counts.set(outcome, (counts.get(outcome) ?? 0) + 1);
   }
   const summary = Array.from(counts, ([outcome, count]) => `${count} ${outcome}`).join(", ");
-  console.log(printable(`${showCount(runs.length, "run")}: ${summary}. The results are in ${folder}; bunccl report draws them.`));
+  console.log(
+    printable(`${showCount(runs.length, "run")}: ${summary}. The results are in ${folder}; bunccl report draws them.`),
+  );
   return Number(counts.has("failed") || counts.get("skipped") === runs.length);
 }
 
@@ -60,7 +72,9 @@ function hasPassed(folder: string, name: string): boolean {
   return readdirSync(folder).some((file) => {
     if (file.replace(/\.\d+$/, "") !== `${name}.json`) return false;
     try {
-      const { end_time, out_of_bounds, average_bus_bandwidth } = JSON.parse(readFileSync(join(folder, file), "utf8")) as ResultsFoot;
+      const { end_time, out_of_bounds, average_bus_bandwidth } = JSON.parse(
+        readFileSync(join(folder, file), "utf8"),
+      ) as ResultsFoot;
       return end_time !== null && out_of_bounds.okay === "true" && average_bus_bandwidth.okay !== "false";
     } catch {
       return false;

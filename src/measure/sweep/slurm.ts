@@ -21,7 +21,8 @@ export function slurmScripts({ runs, slurm }: Sweep, command: readonly string[],
       "job-name": name,
       nodes,
       "ntasks-per-node": ranks,
-      ...(usesGpus && !Object.keys(slurm.options ?? {}).some((option) => /^(gpus|gres)/.test(option)) && { "gpus-per-node": ranks }),
+      ...(usesGpus &&
+        !Object.keys(slurm.options ?? {}).some((option) => /^(gpus|gres)/.test(option)) && { "gpus-per-node": ranks }),
       // In this one, a % starts a pattern.
       output: join(folder, `${name}.log`).replaceAll("%", "%%"),
       "open-mode": "append",
@@ -38,5 +39,8 @@ export function slurmScripts({ runs, slurm }: Sweep, command: readonly string[],
     return `${SCRIPT_START}${lines.join("\n")}\n`;
   };
   const submit = runs.map(({ name }) => `sbatch "$(dirname "$0")"/${name}.sbatch\n`);
-  return new Map([...runs.map((run) => [`${run.name}.sbatch`, scriptOf(run)] as const), ["submit.sh", `${SCRIPT_START}set -e\n${submit.join("")}`]]);
+  return new Map([
+    ...runs.map((run) => [`${run.name}.sbatch`, scriptOf(run)] as const),
+    ["submit.sh", `${SCRIPT_START}set -e\n${submit.join("")}`],
+  ]);
 }

@@ -1,0 +1,139 @@
+import { describe, expect, setDefaultTimeout, test } from "bun:test";
+import { readFileSync } from "node:fs";
+import { join } from "node:path";
+import { loadResults } from "bunccl/measure";
+import { gpusOf, loadTopology, Planner } from "bunccl/plan";
+import { Survey } from "../../src/measure/doctor/links";
+import { Network } from "../../src/plan/network";
+import { doubleEnvironment } from "../support/double";
+import { MPIS } from "../support/mpi";
+import { needs } from "../support/needs";
+import { CLI, expectSuccess, newFolder, ROOT, run, writeFile } from "../support/processes";
+
+setDefaultTimeout(180_000);
+
+const doctor = (flags, env) => run([...CLI, "doctor", ...flags.split(" ").filter(Boolean)], { env });
+const NO_GPU = { CUDA_VISIBLE_DEVICES: "" };
+const joins = (a, b) => (link) => [link.a, link.b].sort().join() === [a, b].sort().join();
+
+describe("a survey", () => {
+  /** Pairs get 90% of their routes, give or take 3%, with one link at a part of its speed. */
+  async function surveyOf(preset, isHurt, part) {
+    const topology = await loadTopology(preset);
+    const gpus = gpusOf(topology);
+    const links = topology.links.map((link) => (isHurt(link) ? { ...link, bandwidth: part * link.bandwidth } : link));
+    const real = new Network({ ...topology, links }, gpus, [], () => true);
+    const ends = gpus.flatMap((a) => gpus.flatMap((b) => (a === b ? [] : [[a, b]])));
+    const readings = ends.map(([a, b], i) => {
+      const bandwidth =
+        Math.min(...real.directRoute(a, b).map((arc) => real.capacity[arc])) * (0.9 + 0.03 * Math.sin(i));
+      return bandwidth > 0 ? { bandwidth, latency: 2 } : { error: "It failed." };
+    });
+    return new Survey({ topology, gpus, isDescribed: true, floor: 0.7 }, ends, readings);
+  }
+
+  test("of a healthy machine finds nothing, and keeps equal links equal", async () => {
+    const survey = await surveyOf("dgx1-v100", () => false);
+    expect([survey.suspects, survey.pairs.filter(({ slow }) => slow)]).toEqual([[], []]);
+    const speeds = survey
+      .measuredTopology()
+      .links.filter(({ kind }) => kind === "nvlink")
+      .map(({ bandwidth, lanes }) => Math.round((100 * bandwidth) / lanes));
+    expect(new Set(speeds).size).toBe(1);
+  });
+
+  test.each([
+    ["dgx1-v100", "gpu0", "gpu3", 2],
+    ["dgx-a100", "gpu5", "switch0", 14],
+  ])("of %s names the halved link between %s and %s, and no other", async (preset, a, b, pairs) => {
+    const survey = await surveyOf(preset, joins(a, b), 0.5);
+    expect(survey.suspects.map((suspect) => [suspect.links.map(joins(a, b)), suspect.pairs.length])).toEqual([
+      [[true], pairs],
+    ]);
+    const [nominal, measured] = [await loadTopology(preset), survey.measuredTopology()].map(
+      ({ links }) => links.find(joins(a, b)).bandwidth,
+    );
+    expect(measured / nominal).toBeCloseTo(0.45, 1);
+  });
+
+  test("of a machine whose NVLinks are all slow holds them against their stated speed", async () => {
+    expect((await surveyOf("a100-mesh", ({ kind }) => kind === "nvlink", 0.3)).suspects).toHaveLength(6);
+  });
+
+  test("leaves a link that failed out of the topology, and so out of plans", async () => {
+    const planner = await Planner.open((await surveyOf("dgx1-v100", joins("gpu0", "gpu2"), 0)).measuredTopology());
+    const edges = planner.plan("broadcast", { members: [0, 1], helpers: [2, 3] }).trees.flatMap((tree) => tree.edges);
+    expect(edges.map(String)).not.toContain("gpu0,gpu2");
+  });
+});
+
+test("every finding that is not ok says what to do, and a bad override is a failure", async () => {
+  const { findings } = JSON.parse(expectSuccess(await doctor("--json", NO_GPU)));
+  expect(findings.map(({ topic }) => topic)).toEqual(
+    expect.arrayContaining(["Driver", "CUDA runtime", "NVRTC", "NCCL", "MPI", "CPU", "Launcher"]),
+  );
+  expect(findings.filter(({ level, advice }) => (level !== "ok") !== Boolean(advice))).toEqual([]);
+  expect(await doctor("--no-matrix", { ...NO_GPU, BUNCCL_LIBNCCL: "/nonexistent" })).toMatchObject({
+    status: 1,
+    stdout: expect.stringMatching(/FAIL +NCCL.*BUNCCL_LIBNCCL is set.*nonexistent: no such file.*1 failure/s),
+  });
+});
+
+test("a matrix over ranks is saved for the planner and the report, beside what was there", async () => {
+  const [topology, results] = [writeFile("t.json", "mine"), join(newFolder(), "m.json")];
+  expect(expectSuccess(await doctor(`--ranks 3 --on host --save ${topology} -J ${results}`))).toMatch(
+    /rank 2( +[\d.]+\*?){2} +-\n/,
+  );
+  expect(readFileSync(topology, "utf8")).toBe("mine");
+  expect((await Planner.open(`${topology}.0`)).plan("all_reduce", { members: [0, 1, 2] }).rate).toBeGreaterThan(0);
+  expect((await loadResults(results))[0].matrix.pairs).toHaveLength(6);
+});
+
+needs("double", "doctor on several GPUs", () => {
+  test("names a pair that hangs, one that corrupts and one without peer access, and checks the rest", async () => {
+    const env = doubleEnvironment({
+      DOUBLE_GPUS: "3",
+      DOUBLE_HUNG_LINK: "0-1",
+      DOUBLE_DEAD_LINK: "2-1",
+      DOUBLE_NO_PEERS: "0-2",
+    });
+    const { status, stdout } = await doctor("--json --timeout 4", env);
+    const { findings, pairs } = JSON.parse(stdout);
+    expect([status, pairs.filter(({ bandwidth }) => bandwidth > 0).length]).toEqual([1, 4]);
+    expect(findings.filter(({ level }) => level === "failure")).toMatchObject([
+      {
+        text: "GPU 0 to GPU 1 failed. It did not finish within 4 s.",
+        advice: expect.stringContaining("NCCL_P2P_DISABLE=1"),
+      },
+      { text: expect.stringMatching(/GPU 2 to GPU 1 failed. \d+ of \d+ bytes arrived wrong/) },
+    ]);
+    expect(findings.at(-1).text).toContain("none from GPU 0 to GPU 2");
+  });
+});
+
+needs("cuda", "doctor, on a real GPU", () => {
+  test.each(["", "--ranks 2"])("%s verifies every pair", async (flags) => {
+    expect(expectSuccess(await doctor(flags))).toMatch(/ok +CUDA fit.*ok +GPU 0 .*GB\/s.*Latency/s);
+  });
+});
+
+needs("netns", "on the scale model", () => {
+  test.skipIf(!MPIS.some(({ name }) => /Open MPI 4/.test(name)))(
+    "the matrix names a link that was halved",
+    async () => {
+      const dgx1 = await loadTopology("dgx1-v100");
+      const links = dgx1.links.map((link) =>
+        joins("gpu2", "gpu3")(link) ? { ...link, bandwidth: link.bandwidth / 2 } : link,
+      );
+      const model = [
+        process.execPath,
+        join(ROOT, "bench/scale-model.ts"),
+        "--ranks",
+        "4",
+        writeFile("hurt.json", JSON.stringify({ ...dgx1, links })),
+      ];
+      const output = expectSuccess(await run([...model, ...CLI, "doctor", "--on", "host", "--topology", "dgx1-v100"]));
+      expect(output).toMatch(/A scale model.*Slow link +the NVLink link between gpu2 and gpu3/s);
+    },
+  );
+});
