@@ -16,6 +16,7 @@ export const libcuda = new Library({
     cuDeviceGet: fn("CUresult", "CUdevice*", "int"),
     cuDeviceGetName: fn("CUresult", "char*", "int", "CUdevice"),
     cuDeviceGetUuid_v2: fn("CUresult", "CUuuid*", "CUdevice"),
+    cuDevicePrimaryCtxGetState: fn("CUresult", "CUdevice", "unsigned int*", "int*"),
     cuPointerGetAttribute: fn("CUresult", "void*", "CUpointer_attribute", "CUdeviceptr"),
     cuStreamBatchMemOp_v2: fn("CUresult", "CUstream", UINT, "CUstreamBatchMemOpParams*", UINT),
 

@@ -2,6 +2,7 @@
 export { bind } from "./bind";
 export { CUDA, libcuda } from "./cuda";
 export { CUDART, libcudart } from "./cudart";
+export { CUPTI, libcupti } from "./cupti";
 export { exportEnvironment, LIBC, libc } from "./libc";
 export { Library, type LibraryDefinition } from "./library";
 export { libmpi, type MpiAbi, type MpiConstants, mpiAbi, mpiConstants } from "./mpi";

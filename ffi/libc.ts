@@ -10,6 +10,7 @@ export const libc = new Library({
     __errno_location: fn("int*"),
     strerror: fn("char*", "int"),
     setenv: fn("int", "const char*", "const char*", "int"),
+    free: fn("void", "void*"),
     memcpy: { ...fn("void*", "void*", "const void*", "size_t"), discards: true },
 
     memfd_create: fn("int", "const char*", "unsigned int"),
@@ -20,6 +21,7 @@ export const libc = new Library({
     madvise: fn("int", "void*", "size_t", "int"),
     getpagesize: fn("int"),
 
+    clock_gettime: fn("int", "int", "struct timespec*"),
     usleep: fn("int", "unsigned int"),
     sched_yield: fn("int"),
     sched_getcpu: fn("int"),
@@ -65,6 +67,7 @@ export const LIBC = {
   MAP_ANONYMOUS: 0x20,
   MADV_DONTNEED: 4,
   MADV_COLLAPSE: 25,
+  CLOCK_MONOTONIC: 1,
   MFD_CLOEXEC: 1,
   PR_SET_PDEATHSIG: 1,
   SIGKILL: 9,

@@ -11,25 +11,30 @@ export interface LibraryPlaces {
   readonly homes?: readonly string[];
   /** Folders under `site-packages/nvidia` that hold it. Such a library may also sit in nvcc's installation. */
   readonly wheels?: readonly string[];
+  /** A folder of its own in a CUDA toolkit. The loader is seldom told of it, so the usual toolkit is tried last. */
+  readonly extras?: string;
   /** Takes the place of the usual search, for a library with rules of its own. The override still comes first. */
   readonly search?: () => Iterable<string>;
 }
 
+const USUAL_TOOLKIT = "/usr/local/cuda";
 const TARGET = process.arch === "arm64" ? "sbsa-linux" : "x86_64-linux";
 
 /** The files to try: a path, or a bare name for the loader to find. Later places are looked at only if reached. */
-export function* candidates({ override, names, homes = [], wheels, search }: LibraryPlaces): Generator<string> {
+export function* candidates(places: LibraryPlaces): Generator<string> {
+  const { override, names, homes = [], wheels, extras, search } = places;
   const chosen = process.env[override];
   if (chosen) return yield chosen;
   if (search) return yield* search();
 
   const inFolders = (folders: string[]): string[] => folders.flatMap((at) => names.map((name) => join(at, name)));
+  const under = (root: string): string[] =>
+    inFolders(["lib64", "lib", `targets/${TARGET}/lib`].concat(extras ?? []).map((folder) => join(root, folder)));
   const roots = [...homes.map((home) => process.env[home]), wheels && rootOf("nvcc", realpathSync)];
-  for (const root of new Set(roots)) {
-    if (root) yield* inFolders(["lib64", "lib", `targets/${TARGET}/lib`].map((folder) => join(root, folder)));
-  }
+  for (const root of new Set(roots)) if (root) yield* under(root);
   yield* names;
   if (wheels) yield* inFolders(nvidiaPackages().flatMap((at) => wheels.map((wheel) => join(at, wheel, "lib"))));
+  if (extras && !roots.includes(USUAL_TOOLKIT)) yield* under(USUAL_TOOLKIT);
 }
 
 /** The folder above the `bin` that holds a program. */

@@ -39,6 +39,13 @@ export const SCALARS = {
   CUmodule: "ptr",
   CUfunction: "ptr",
   CUstream: "ptr",
+  CUcontext: "ptr",
+
+  CUptiResult: "i32",
+  CUpti_ActivityKind: "i32",
+  CUpti_ActivityAttribute: "i32",
+  CUpti_BuffersCallbackRequestFunc: "ptr",
+  CUpti_BuffersCallbackCompleteFunc: "ptr",
 
   nvmlReturn_t: "i32",
   nvmlDevice_t: "ptr",

@@ -1,8 +1,11 @@
 // Turns every declaration into a static assertion, and compiles them against the installed headers.
 import { FFIType } from "bun:ffi";
 import { expect, setDefaultTimeout, test } from "bun:test";
+import { existsSync, readFileSync } from "node:fs";
+import { join } from "node:path";
 import { CUDA, CUDART, LIBC, libc, libcuda, libcudart, libnccl, libnvrtc, NCCL, NVRTC, ncclConfig_t } from "bunccl/ffi";
 import { MEM_OP_BYTES, waitValueParams } from "../../ffi/cuda";
+import { CUPTI, copyRecord, kernelRecord, libcupti, libstdcxx } from "../../ffi/cupti";
 import { addrinfo, LIBC_ROOM, timespec } from "../../ffi/libc";
 import { LOADER_CONSTANTS, LOADER_FUNCTIONS, link_map } from "../../ffi/loader";
 import { libnvml, NVML, nvmlFieldValue_t, nvmlPciInfo_t } from "../../ffi/nvml";
@@ -67,6 +70,11 @@ needs("cc", "libc's headers", () => {
     expect(await complaints(headers, [...lines, ...room])).toBe("");
   });
 
+  test("agree with the C++ runtime's too", async () => {
+    const lines = assertions({ functions: libstdcxx.definition.functions });
+    expect(await complaints(["cxxabi.h"], ["using abi::__cxa_demangle;", ...lines])).toBe("");
+  });
+
   test("reject a wrong signature, constant or layout", async () => {
     const lines = assertions({
       functions: { munmap: { returns: "int", args: ["void*", "int"] } },
@@ -100,5 +108,52 @@ needs("nvml-header", "nvml.h", () => {
     const lines = assertions({ functions: libnvml.definition.functions, constants: NVML, structs });
     const sizes = structs.map(({ name, size }) => check(name, `sizeof(${name}) == ${size}`));
     expect(await complaints(["nvml.h"], [...lines, ...sizes])).toBe("");
+  });
+});
+
+needs("cupti-header", "CUPTI's headers", () => {
+  // Unlike cupti.h, these do not need the runtime's headers of the same release.
+  const headers = ["cupti_activity.h", "cupti_version.h"];
+
+  test("agrees with our declarations, in every version of each record since CUDA 12.0", async () => {
+    const text = ["cupti_activity.h", "cupti_activity_deprecated.h"]
+      .map((name) =>
+        includeFolders()
+          .map((folder) => join(folder, name))
+          .find(existsSync),
+      )
+      .map((path) => (path ? readFileSync(path, "utf8") : ""))
+      .join("");
+    const versions = (record, family, first) => {
+      const declared = [...text.matchAll(new RegExp(`} (CUpti_Activity${family}(\\d+));`, "g"))];
+      const recent = declared.filter(([, , version]) => Number(version) >= first);
+      expect(recent).not.toBeEmpty();
+      return recent.map(([, name]) => ({ ...record, name }));
+    };
+    const { copyKind, ...fillSizes } = copyRecord.sizes;
+    const structs = [
+      ...versions(kernelRecord, "Kernel", 9),
+      ...versions(copyRecord, "Memcpy", 5),
+      ...versions(copyRecord, "MemcpyPtoP", 4),
+      ...versions({ ...copyRecord, sizes: fillSizes }, "Memset", 4),
+    ];
+    const { gridX, blockX } = kernelRecord.offsets;
+    const triples = { gridY: gridX + 4, gridZ: gridX + 8, blockY: blockX + 4, blockZ: blockX + 8 };
+    const sizes = Object.fromEntries(Object.keys(triples).map((field) => [field, 4]));
+    structs.push(...versions({ offsets: triples, sizes }, "Kernel", 9));
+    const lines = assertions({ functions: libcupti.definition.functions, constants: CUPTI, structs });
+    expect(await complaints(headers, lines)).toBe("");
+  });
+
+  test("agrees with our callbacks", async () => {
+    const source = readFileSync(join(import.meta.dir, "../../src/cuda/activity/buffers.c"), "utf8");
+    const declarations = source
+      .match(/^static void on_\w+\(.*\)/gm)
+      .map((line) => `${line.replace("void* context", "CUcontext")};`);
+    const lines = [
+      check("request", "std::is_same_v<decltype(&on_request), CUpti_BuffersCallbackRequestFunc>"),
+      check("complete", "std::is_same_v<decltype(&on_complete), CUpti_BuffersCallbackCompleteFunc>"),
+    ];
+    expect(await complaints(headers, [...declarations, ...lines])).toBe("");
   });
 });

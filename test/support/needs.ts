@@ -12,7 +12,10 @@ import { MPIS } from "./mpi";
 export function includeFolders() {
   const beside = [libcudart, libnvrtc, libnccl].filter((l) => l.isInstalled()).map((l) => dirname(dirname(l.path)));
   const roots = [...beside, process.env.NCCL_HOME, process.env.CUDA_HOME, "/usr/local/cuda", "/usr"];
-  return roots.filter(Boolean).flatMap((root) => [join(root, "include"), join(root, "targets/x86_64-linux/include")]);
+  const folders = ["include", "targets/x86_64-linux/include", "extras/CUPTI/include"];
+  return [process.env.BUNCCL_TEST_CUPTI, ...roots]
+    .filter(Boolean)
+    .flatMap((root) => folders.map((folder) => join(root, folder)));
 }
 
 const hasHeader = (name) => includeFolders().some((folder) => existsSync(join(folder, name)));
@@ -27,6 +30,7 @@ const PROBES = {
   git: () => Boolean(Bun.which("git")),
   headers: () => has("cc") && ["cuda.h", "cuda_runtime_api.h", "nvrtc.h", "nccl.h"].every(hasHeader),
   "nvml-header": () => has("cc") && hasHeader("nvml.h"),
+  "cupti-header": () => has("cc") && ["cupti_activity.h", "cuda.h"].every(hasHeader),
   samples: () => Boolean(process.env.BUNCCL_SAMPLES),
   double: () => has("cc"),
   mpi: () => MPIS.length > 0,
@@ -34,6 +38,7 @@ const PROBES = {
   torchrun: () => Boolean(Bun.which("torchrun")),
   netns: () =>
     Boolean(Bun.which("ip")) && Bun.spawnSync(["unshare", "--net", "--mount", "--pid", "--fork", "true"]).success,
+  timens: () => has("netns") && Bun.spawnSync(["unshare", "--time", "--fork", "true"]).success,
   objdump: () => process.arch === "x64" && Boolean(Bun.which("objdump")),
   avx2: () => instructionSets().includes("avx2"),
   avx512: () => instructionSets().includes("avx512"),
