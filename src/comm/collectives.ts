@@ -27,14 +27,14 @@ const CALLS_BETWEEN_LOOKS = 64;
 
 /** Collective calls that bring their own operation, in the order made. */
 export class Meetings extends Track<Request> {
-  protected readonly control: Control;
+  readonly control: Control;
 
   constructor(control: Control) {
     super(control.watch, control.board.commons);
     this.control = control;
   }
 
-  protected start(request: Request): Operation {
+  start(request: Request): Operation {
     this.control.begin(request.call);
     return request.operation ?? this.control.agree();
   }
@@ -100,7 +100,7 @@ export class Collectives extends Meetings implements DirectPath {
     this.#owned.dispose();
   }
 
-  protected override start(request: Request): Operation {
+  override start(request: Request): Operation {
     const { call } = request;
     this.control.begin(call);
     if (request.operation !== undefined) return request.operation;

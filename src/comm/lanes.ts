@@ -3,6 +3,7 @@ import { type Operation, Procedure, type Steps } from "../core/operation";
 import type { DeviceArray } from "../cuda/array";
 import { sweep } from "../cuda/ipc/sweep";
 import type { Stream } from "../cuda/stream";
+import type { Control } from "../job/control";
 import { attributed, survivable } from "../job/failure";
 import { hasQueuedTasks, Track, waitFor } from "../job/track";
 import type { GpuFacts, Route } from "../transport/route";
@@ -17,6 +18,7 @@ const LETTER_CHARS = 320;
 /** The transfers to one peer, or from one, in the order made. */
 export class Lane extends Track<Request> {
   readonly link: Link;
+  readonly control: Control;
   readonly #connection: Connection;
   #route: Route | undefined;
   #gpu: GpuTransfers | undefined;
@@ -26,7 +28,13 @@ export class Lane extends Track<Request> {
     super(control.watch, control.board.commons);
     const overMpi = peer !== control.members.rank && (connection.prefersMpi || control.members.localRankOf(peer) < 0);
     this.link = new Link(control, shm.context, layout, peer, sends, overMpi ? mpi : undefined);
+    this.control = control;
     this.#connection = connection;
+  }
+
+  /** The way that its GPU transfers go, once one has. */
+  get route(): Route | undefined {
+    return this.#route;
   }
 
   /** Where its GPU transfers have been enqueued. */
@@ -38,7 +46,7 @@ export class Lane extends Track<Request> {
     this.#gpu?.[Symbol.dispose]();
   }
 
-  protected start(request: Request): Operation {
+  start(request: Request): Operation {
     const { call, buffers } = request;
     const { link } = this;
     link.begin(call);

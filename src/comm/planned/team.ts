@@ -162,7 +162,7 @@ export class Team implements Stall, Means {
     return this.#wires.getOrInsertComputed(`${peer} ${sends} ${transport} ${isOnGpu}`, () => {
       const { control, shm, layout, anyMpi: mpi, prefersMpi } = this.connection;
       const isLocal = control.members.localRankOf(peer) >= 0;
-      const route = isOnGpu ? this.#routeTo(peer, transport as TransportName | undefined) : undefined;
+      const route = isOnGpu ? this.routeTo(peer, transport as TransportName | undefined) : undefined;
       const named = transport === undefined ? prefersMpi : transport === "mpi" || (transport === "staged" && !!mpi);
       const overMpi = route === "mpi" || (route !== "nccl" && (named || !isLocal));
       if (transport === "shm" && !isLocal)
@@ -184,7 +184,7 @@ export class Team implements Stall, Means {
     this.connection.leave();
   }
 
-  #routeTo(peer: number, transport: TransportName = this.connection.settings.transport): Route {
+  routeTo(peer: number, transport: TransportName = this.connection.settings.transport): Route {
     const pair = this.#gpu!.facts.filter(({ rank }) => rank === this.control.members.rank || rank === peer);
     try {
       return this.connection.routeAmong(pair, { wanted: transport === "shm" ? "staged" : transport, prefersIpc: true })

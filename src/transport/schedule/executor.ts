@@ -55,8 +55,8 @@ class Lane {
 }
 
 export class Executor implements Operation {
-  readonly #part: Part;
-  readonly #means: Means;
+  readonly part: Part;
+  readonly means: Means;
   #phase = -1;
   #tasks: readonly Task[] = [];
   #lanes: readonly Lane[] = [];
@@ -67,13 +67,13 @@ export class Executor implements Operation {
   #startedAt = 0;
 
   constructor(part: Part, means: Means) {
-    this.#part = part;
-    this.#means = means;
+    this.part = part;
+    this.means = means;
   }
 
   /** Whether chunks finish so seldom that the links, and not the polling, set the pace. */
   get isSlow(): boolean {
-    const finished = this.#tasks.length * this.#part.chunks - this.#left;
+    const finished = this.#tasks.length * this.part.chunks - this.#left;
     return performance.now() - this.#startedAt > SLOW_CHUNK_MS * (finished + CHUNKS_IN_A_TURN);
   }
 
@@ -85,7 +85,7 @@ export class Executor implements Operation {
 
   advance(): boolean {
     while (this.#left === 0) if (!this.#beginPhase()) return true;
-    this.#means.poll();
+    this.means.poll();
     const lanes = this.#lanes;
     const before = this.#left;
     // What has just finished may let an earlier lane go on.
@@ -102,14 +102,14 @@ export class Executor implements Operation {
   }
 
   #beginPhase(): boolean {
-    const { rank, chunks, phases } = this.#part;
+    const { rank, chunks, phases } = this.part;
     const phase = phases[++this.#phase];
     if (!phase) return false;
     const lanes = new Map<Wire | Task, Lane>();
     for (const [t, task] of phase.tasks.entries()) {
       const { sender, receiver, transport } = task;
       const wire =
-        sender === receiver ? undefined : this.#means.wire(sender + receiver - rank, sender === rank, transport);
+        sender === receiver ? undefined : this.means.wire(sender + receiver - rank, sender === rank, transport);
       lanes.getOrInsertComputed(wire ?? task, () => new Lane(wire)).tasks.push(t);
     }
     this.#startedAt = performance.now();
@@ -127,7 +127,7 @@ export class Executor implements Operation {
     for (let chunk = this.#nextChunk(lane); chunk >= 0 && lane.started - lane.finished < window; ) {
       const t = lane.tasks[lane.position]!;
       owners[lane.started % window] = t;
-      operations[lane.started++ % window] = this.#start(lane.wire, this.#tasks[t]!, chunk);
+      operations[lane.started++ % window] = this.start(lane.wire, this.#tasks[t]!, chunk);
       step(lane);
       chunk = this.#nextChunk(lane);
     }
@@ -142,20 +142,21 @@ export class Executor implements Operation {
     for (; lane.round < this.#rounds; step(lane)) {
       const { stage, waits } = this.#tasks[lane.tasks[lane.position]!]!;
       const chunk = lane.round - stage;
-      if (chunk < 0 || chunk >= this.#part.chunks) continue;
+      if (chunk < 0 || chunk >= this.part.chunks) continue;
       for (let i = 0; i < waits.length; i++) if (this.#finished[waits[i]!.task]! <= chunk - waits[i]!.lag) return -1;
       return chunk;
     }
     return -1;
   }
 
-  #start(wire: Wire | undefined, task: Task, chunk: number): Operation {
-    const part = this.#part;
+  /** Starts one chunk. A trace wraps this. */
+  start(wire: Wire | undefined, task: Task, chunk: number): Operation {
+    const part = this.part;
     const bytes = part.bytesOf(task, chunk);
     if (bytes === 0) return FINISHED;
-    if (!wire) return this.#means.perform(part.jobOf(this.#phase, task, chunk));
+    if (!wire) return this.means.perform(part.jobOf(this.#phase, task, chunk));
     const operand = task.sender === part.rank ? task.from[0]! : task.to;
-    if (task.sender === part.rank) this.#means.sent[wire.peer]! += bytes;
+    if (task.sender === part.rank) this.means.sent[wire.peer]! += bytes;
     return wire.move(part.addressOf(this.#phase, task, operand, chunk), bytes, part.regionOf(operand));
   }
 }

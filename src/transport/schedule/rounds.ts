@@ -26,20 +26,28 @@ export function enqueueRounds(ranks: readonly NcclRank[]): void {
   for (const phase of phases.keys()) {
     const rounds = Math.max(...ranks.map(({ part }) => part.phases[phase]!.stages)) + chunks - 1;
     for (let round = 0; round < rounds; round++) {
-      const forEach = (isMessage: boolean, enqueue: (rank: NcclRank, task: Task, chunk: number) => void): void => {
+      const forEach = (isMessage: boolean): void => {
         for (const rank of ranks) {
           for (const task of rank.part.phases[phase]!.tasks) {
             const chunk = round - task.stage;
             if ((task.sender !== task.receiver) !== isMessage || chunk < 0 || chunk >= chunks) continue;
-            if (rank.part.bytesOf(task, chunk) > 0) enqueue(rank, task, chunk);
+            if (rank.part.bytesOf(task, chunk) > 0) roundChunks.enqueue(rank, phase, task, chunk);
           }
         }
       };
-      group(() => forEach(true, (rank, task, chunk) => enqueueMessage(rank, phase, task, chunk)));
-      forEach(false, ({ part, jobs, stream }, task, chunk) => jobs.enqueue(part.jobOf(phase, task, chunk), stream));
+      group(() => forEach(true));
+      forEach(false);
     }
   }
 }
+
+/** An object, so that a trace can wrap it. */
+export const roundChunks = {
+  enqueue(rank: NcclRank, phase: number, task: Task, chunk: number): void {
+    if (task.sender !== task.receiver) enqueueMessage(rank, phase, task, chunk);
+    else rank.jobs.enqueue(rank.part.jobOf(phase, task, chunk), rank.stream);
+  },
+};
 
 function enqueueMessage({ part, handle, stream, sent }: NcclRank, phase: number, task: Task, chunk: number): void {
   const sends = task.sender === part.rank;
