@@ -15,6 +15,12 @@ const SIGNAL_GRACE_MS = 60_000;
 const ENDING_SIGNALS = ["SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"] as const;
 const OTHER_SIGNALS = ["SIGUSR1", "SIGUSR2"] as const;
 
+/** A module that every rank runs before its script, and the variables that it reads. */
+export interface Preload {
+  readonly file: string;
+  readonly environment: Record<string, string>;
+}
+
 /**
  * Runs `size` copies of a script on this machine, as a whole job or, with `nodes`, as part of one. Resolves to the
  * status of the first failure, or 0.
@@ -24,6 +30,7 @@ export async function launch(
   script: string,
   args: readonly string[] = [],
   nodes?: Nodes,
+  preload?: Preload,
 ): Promise<number> {
   using file = SharedFile.create(jobMemoryBytes(size));
   using cleanup = new DisposableStack();
@@ -34,12 +41,14 @@ export async function launch(
     process.on(signal, pass);
     cleanup.defer(() => process.off(signal, pass));
   }
-  const command = [process.execPath, "--preload", join(import.meta.dir, "tether.ts"), script, ...args];
+  const preloads = [join(import.meta.dir, "tether.ts")].concat(preload?.file ?? []);
+  const command = [process.execPath, ...preloads.flatMap((each) => ["--preload", each]), script, ...args];
   return await job.run(command, {
     BUNCCL_JOB: `${process.pid}:${file.fd}`,
     BUNCCL_SIZE: String(size),
     BUNCCL_LOCAL_SIZE: String(size),
     ...nodes?.environment,
+    ...preload?.environment,
   });
 }
 

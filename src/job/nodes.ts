@@ -3,6 +3,7 @@ import * as z from "zod/mini";
 import { MAX_JOB_RANKS } from "../core/call";
 import { usageError } from "../core/error";
 import { resolveTimeout } from "../core/settings";
+import { nap } from "../host/wait";
 import { type Rendezvous, showAddress } from "./rendezvous/address";
 import { type HubThread, startHubThread } from "./rendezvous/hub-thread";
 import { Member } from "./rendezvous/member";
@@ -16,6 +17,9 @@ const PARTING_MS = 10_000;
 /** And how long after its own end, so that they get its last mail. */
 const LAST_WORDS_MS = 1000;
 
+/** Starts a parcel. News is JSON, which never starts so. */
+const PARCEL = 0;
+
 const newsSchema = z.union([
   z.literal("finished"),
   z.strictObject({ rank: z.int(), exit: z.int(), text: z.string(), blames: z.optional(z.int()) }),
@@ -27,8 +31,10 @@ export class Nodes implements Disposable {
   readonly firstRank: number;
   /** What ranks need to find each other. */
   readonly environment: Record<string, string>;
+  /** The other launchers' node numbers. */
+  readonly others: readonly number[];
   readonly #member: Member;
-  readonly #others: readonly number[];
+  readonly #parcels = new Map<number, Uint8Array[]>();
   readonly #hub: HubThread | undefined;
   #failedAt = Number.POSITIVE_INFINITY;
 
@@ -49,7 +55,7 @@ export class Nodes implements Disposable {
 
   private constructor({ host, ports, job }: Rendezvous, node: number, member: Member, hub: HubThread | undefined) {
     this.#member = member;
-    this.#others = [...member.cards.keys()].filter((other) => other !== node);
+    this.others = [...member.cards.keys()].filter((other) => other !== node);
     this.firstRank = this.#firstRankOf(node);
     const size = this.#firstRankOf(member.cards.length);
     if (size > MAX_JOB_RANKS) throw usageError(`The job has ${size} ranks, and the limit is ${MAX_JOB_RANKS}.`);
@@ -72,7 +78,7 @@ export class Nodes implements Disposable {
     onFailure: (failure: Failure) => void,
     isStopped: () => boolean,
   ): Promise<void> {
-    const running = new Set(this.#others);
+    const running = new Set(this.others);
     const fail = (failure: Failure): void => {
       this.#failedAt = Math.min(this.#failedAt, performance.now());
       onFailure(failure);
@@ -86,7 +92,7 @@ export class Nodes implements Disposable {
 
     do {
       await Bun.sleep(POLL_MS);
-      for (let next = this.#member.receive(); next; next = this.#member.receive()) {
+      for (let next = this.#nextNews(); next; next = this.#nextNews()) {
         const news = newsSchema.parse(JSON.parse(new TextDecoder().decode(next.message)));
         if (news === "finished") running.delete(next.from);
         else fail(news);
@@ -104,13 +110,34 @@ export class Nodes implements Disposable {
     } while (!hasEnded || (running.size > 0 && !isStopped() && performance.now() < this.#failedAt + PARTING_MS));
   }
 
+  sendParcel(node: number, parcel: Uint8Array): void {
+    this.#member.send([node], Buffer.concat([Uint8Array.of(PARCEL), parcel]));
+  }
+
+  /** Once the job has ended, blocks for a launcher's next parcel. There is none if it has gone, or is too late. */
+  takeParcel(node: number, timeout: number): Uint8Array | undefined {
+    for (const deadline = performance.now() + timeout; ; nap()) {
+      while (this.#nextNews());
+      const parcel = this.#parcels.get(node)?.shift();
+      if (parcel || this.#member.fateOf(node) || this.#member.outage || performance.now() > deadline) return parcel;
+    }
+  }
+
   [Symbol.dispose](): void {
     this.#member.leave();
     this.#hub?.outlastMembers(LAST_WORDS_MS);
   }
 
+  /** A launcher that has finished may send parcels while this one still follows, so they are put aside. */
+  #nextNews(): ReturnType<Member["receive"]> {
+    let next = this.#member.receive();
+    for (; next?.message[0] === PARCEL; next = this.#member.receive())
+      this.#parcels.getOrInsert(next.from, []).push(next.message.subarray(1));
+    return next;
+  }
+
   #tell(news: z.infer<typeof newsSchema>): void {
-    this.#member.send(this.#others, Buffer.from(JSON.stringify(news)));
+    this.#member.send(this.others, Buffer.from(JSON.stringify(news)));
   }
 
   #firstRankOf(node: number): number {
