@@ -2,11 +2,13 @@ import { statSync } from "node:fs";
 import { resolve } from "node:path";
 import type { Command } from "commander";
 import { MAX_JOB_RANKS } from "../core/call";
-import { show, usageError } from "../core/error";
+import { note, show, usageError } from "../core/error";
 import { launch } from "../job/launcher";
 import type { Nodes } from "../job/nodes";
 import { parseAddress } from "../job/rendezvous/address";
 import { MAX_RANKS } from "../job/roster";
+import { JobTrace } from "../measure/trace/job";
+import { DEFAULT_LIMIT, MAX_BUFFER_SCALE, MAX_LIMIT } from "../measure/trace/options";
 import { integer, runCommand } from "./support";
 
 interface RunOptions {
@@ -15,6 +17,9 @@ interface RunOptions {
   readonly nodeRank?: number;
   readonly rendezvous?: string;
   readonly jobId?: string;
+  readonly trace?: string;
+  readonly traceLimit?: number;
+  readonly traceBufferScale?: number;
 }
 
 export function addRun(program: Command): void {
@@ -26,6 +31,9 @@ export function addRun(program: Command): void {
     .option("--node-rank <I>", "which of them this is, from 0", integer(0))
     .option("--rendezvous <HOST:PORT>", "where node 0 listens")
     .option("--job-id <name>", "keeps out the machines of another job that is given the same rendezvous")
+    .option("--trace <FILE>", "write a timeline of all ranks' calls, for ui.perfetto.dev")
+    .option("--trace-limit <N>", `the most events that a rank keeps (default: ${DEFAULT_LIMIT})`, integer(1, MAX_LIMIT))
+    .option("--trace-buffer-scale <N>", "multiplies CUPTI's buffers on the GPU", integer(1, MAX_BUFFER_SCALE))
     .argument("<script>", "the file that every rank runs")
     .argument("[args...]", "passed to the script as they are")
     .passThroughOptions()
@@ -40,9 +48,20 @@ export function addRun(program: Command): void {
 
 async function run(script: string, args: string[], options: RunOptions): Promise<number> {
   if (!statSync(script, { throwIfNoEntry: false })?.isFile()) throw usageError(`There is no file ${show(script)}.`);
+  using trace = openTrace(options);
   using nodes = await joinNodes(options);
   // As a path, it cannot be taken for one of Bun's own commands or a package script.
-  return await launch(options.ranks, resolve(script), args, nodes);
+  const status = await launch(options.ranks, resolve(script), args, nodes, trace?.preload);
+  const saved = trace?.save(nodes);
+  if (saved) note(`Wrote a trace of ${saved.events} events to ${saved.path}. Open it at ui.perfetto.dev.`);
+  return status;
+}
+
+function openTrace({ trace, traceLimit, traceBufferScale, ranks, nodeRank }: RunOptions): JobTrace | undefined {
+  if (trace !== undefined)
+    return new JobTrace(nodeRank ? undefined : trace, ranks, { limit: traceLimit, bufferScale: traceBufferScale });
+  if (traceLimit ?? traceBufferScale) throw usageError("--trace-limit and --trace-buffer-scale need --trace too.");
+  return undefined;
 }
 
 async function joinNodes({ ranks, nodes, nodeRank, rendezvous, jobId }: RunOptions): Promise<Nodes | undefined> {

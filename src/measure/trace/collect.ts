@@ -1,0 +1,52 @@
+// Brings a communicator's traces to its rank 0. It uses the control plane, which needs neither MPI nor NCCL.
+import type { Communicator } from "../../comm/communicator";
+import { attributed, decodeFailure, encodeFailure } from "../../job/failure";
+import { type Alignment, align, clockName, type Interval, now, ROUNDS, SAME_CLOCK } from "./clock";
+import type { Part } from "./log";
+import { type SavedTrace, Timeline } from "./timeline";
+
+/** Every rank calls it, and all get the same result or error. */
+export function saveTogether(comm: Communicator, file: string, own: Part, startedAt: number): SavedTrace {
+  const ranks = comm.allGatherValues({ clock: clockName(), startedAt });
+  const alignments = alignClocks(
+    comm,
+    ranks.map(({ clock }) => clock),
+  );
+  const origin = ranks.reduce((first, rank, r) => Math.min(first, rank.startedAt + alignments[r]!.shift), startedAt);
+
+  const onFirst = <T>(action: () => T): T => {
+    let outcome: { value?: T; failure?: Uint8Array } | undefined;
+    try {
+      if (comm.rank === 0) outcome = { value: action() };
+    } catch (error) {
+      outcome = { failure: encodeFailure(attributed(error, 0)) };
+    }
+    const { value, failure } = comm.broadcastValue(outcome);
+    if (failure) throw decodeFailure(failure);
+    return value!;
+  };
+
+  using owned = new DisposableStack();
+  let timeline!: Timeline;
+  onFirst(() => {
+    timeline = owned.use(new Timeline(file, origin));
+  });
+  for (let root = 0; root < comm.size; root++) {
+    const part = root === 0 ? own : comm.broadcastValue(own, { root });
+    onFirst(() => timeline.add(part, alignments[root]!));
+  }
+  return onFirst(() => timeline.finish());
+}
+
+/** There is a moment at which all ranks are inside a barrier. Ranks that share a clock get the same shift. */
+function alignClocks(comm: Communicator, clocks: readonly string[]): Alignment[] {
+  if (new Set(clocks).size === 1) return clocks.map(() => SAME_CLOCK);
+  const own = Array.from({ length: ROUNDS }, (): Interval => {
+    const start = now();
+    comm.barrier();
+    return [start, now()];
+  });
+  const all = comm.allGatherValues(own);
+  const byClock = new Map([[clocks[0]!, SAME_CLOCK]]);
+  return clocks.map((clock, rank) => byClock.getOrInsertComputed(clock, () => align(all[0]!, all[rank]!)));
+}

@@ -1,0 +1,87 @@
+// A DeviceGroup's calls. One thread enqueues each for all members, so it is the same event on every member's track.
+import { DeviceGroup } from "../../comm/device-group";
+import { GroupPaths } from "../../comm/group-paths";
+import type { Call } from "../../core/call";
+import type { DeviceArray } from "../../cuda/array";
+import type { Device } from "../../cuda/device";
+import { Graph } from "../../cuda/graph";
+import { bytesOf, callLabel, outcomeOf } from "./calls";
+import { type Label, NONE } from "./log";
+import { CALLS, type Probe } from "./probe";
+
+/** The call that a group is enqueueing. */
+export interface GroupCall {
+  readonly call: Call;
+  /** For each member. */
+  readonly tracks: readonly string[];
+}
+
+/** Returns a function that tells which call is being enqueued. */
+export function traceGroups(probe: Probe): () => GroupCall | undefined {
+  const { log } = probe;
+  /** A device keeps its track in the groups that are split from its first. */
+  const tracks = new WeakMap<Device, string>();
+  const trackOf = (device: Device, rank: number): string =>
+    tracks.getOrInsertComputed(device, () => `member ${rank} (GPU ${device.ordinal})`);
+  const begin = (track: string, name: string, args?: object, bytes?: number): number =>
+    log.begin(log.note({ track, name, category: "call", args } satisfies Label), bytes);
+  let current: GroupCall | undefined;
+  /** The sends and receives of the `group` that is open. */
+  let transfers: number[] | undefined;
+
+  probe.wrap(GroupPaths.prototype, "run", (paths, proceed, call, all) => {
+    current = { call, tracks: all.map(({ stream }, rank) => trackOf(stream.device, rank)) };
+    const events = current.tracks.map((track, rank) => {
+      const label = probe.note(paths, call.code * call.size + rank, () => callLabel(track, call, { on: "gpu" }));
+      const event = log.begin(label, bytesOf(call));
+      if (event !== NONE) probe.streams.add(all[rank]!.stream);
+      return event;
+    });
+    probe.scheduled.delete(call);
+    try {
+      probe.during(events, proceed, () => outcomeOf(probe, call, paths.name));
+    } finally {
+      current = undefined;
+    }
+  });
+
+  probe.wrap(DeviceGroup.prototype, "split", ({ devices }, proceed) => {
+    devices.forEach(trackOf);
+    return proceed();
+  });
+
+  probe.wrap(DeviceGroup.prototype, "barrier", ({ devices }, proceed) =>
+    probe.during(
+      devices.map((device, rank) => begin(trackOf(device, rank), "barrier")),
+      proceed,
+    ),
+  );
+
+  probe.wrap(DeviceGroup.prototype, "group", (_, proceed) => {
+    if (transfers) return proceed();
+    transfers = [];
+    try {
+      probe.during(transfers, proceed);
+    } finally {
+      transfers = undefined;
+    }
+  });
+
+  for (const name of ["send", "recv"] as const) {
+    probe.wrap(DeviceGroup.prototype, name, ({ devices }, proceed, x: DeviceArray, peer: number) => {
+      proceed();
+      const args = { dtype: x.type.name, on: "gpu", peer, transport: "copy" };
+      const event = begin(trackOf(x.device, devices.indexOf(x.device)), name, args, x.byteLength);
+      if (event !== NONE) probe.streams.add(x.device.stream);
+      transfers?.push(event);
+    });
+  }
+
+  probe.wrap(Graph.prototype, "enqueue", ({ device }, proceed, stream) => {
+    const event = begin(tracks.get(device) ?? CALLS, "launch a graph");
+    if (event !== NONE) probe.streams.add(stream);
+    probe.during([event], proceed);
+  });
+
+  return () => current;
+}

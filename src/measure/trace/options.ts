@@ -1,0 +1,31 @@
+import { checkOptionNames } from "../../core/arguments";
+import { show, usageError } from "../../core/error";
+
+export const DEFAULT_LIMIT = 250_000;
+/** A rank's whole log must fit one value of the control plane. */
+export const MAX_LIMIT = 2_000_000;
+export const MAX_BUFFER_SCALE = 100;
+
+export interface TraceOptions {
+  /** The most events that a process keeps of the host, and again of its GPUs. Later ones are dropped and counted. */
+  readonly limit?: number;
+  /** `false` leaves CUPTI alone, so the trace has no kernels or copies. */
+  readonly gpu?: boolean;
+  /** Multiplies the sizes of CUPTI's buffers on the GPU. The trace must start before any GPU is opened. */
+  readonly bufferScale?: number;
+}
+
+export function resolveOptions(options: TraceOptions | undefined): Required<TraceOptions> {
+  checkOptionNames(options, ["limit", "gpu", "bufferScale"]);
+  const { limit = DEFAULT_LIMIT, gpu = true, bufferScale = 1 } = options ?? {};
+  checkCount("limit", limit, MAX_LIMIT);
+  checkCount("bufferScale", bufferScale, MAX_BUFFER_SCALE);
+  if (typeof gpu !== "boolean") throw usageError(`gpu must be true or false, but got ${show(gpu)}.`);
+  if (!gpu && bufferScale > 1) throw usageError("bufferScale is for CUPTI, which gpu: false leaves alone.");
+  return { limit, gpu, bufferScale };
+}
+
+function checkCount(name: string, count: number, most: number): void {
+  if (!(Number.isInteger(count) && count >= 1 && count <= most))
+    throw usageError(`${name} must be a whole number from 1 to ${most}, but got ${show(count)}.`);
+}
