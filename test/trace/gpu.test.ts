@@ -48,7 +48,7 @@ needs("double", "a trace on the double's GPUs", () => {
     const traffic = JSON.parse(result.stdout);
     expect(traffic).toHaveLength(3);
     for (const { from, to, bytes } of traffic)
-      expect(bytesOf(trace.where({ track: `${names[from]}: steps to ${names[to]}` }))).toBe(bytes);
+      expect(bytesOf(trace.where({ track: `${names[from]}: steps (to ${names[to]})` }))).toBe(bytes);
   });
 
   test.each(["ipc", "nccl"])("has a job's calls, steps and graphs over %s", async (transport) => {
@@ -75,7 +75,7 @@ needs("double", "a trace on the double's GPUs", () => {
     ]);
     expect(trace.where({ cat: "call", name: "send", args: { transport } })).toHaveLength(2);
     expect(trace.where({ name: "launch a graph" })).toHaveLength(2);
-    expect(bytesOf(trace.where({ rank: 1, track: "steps from rank 0", args: { transport } }))).toBe(100_000);
+    expect(bytesOf(trace.where({ rank: 1, track: "steps (from rank 0)", args: { transport } }))).toBe(100_000);
   });
 });
 
@@ -140,10 +140,10 @@ needs("cupti-header", "a trace with a stand-in for CUPTI", () => {
     for (const trace of [traceOf(result), readTrace(`${result.file}.0`)]) {
       const [span, ...activities] = trace.events;
       expect(activities.map(({ track, cat, name, args }) => [track, cat, name, args])).toEqual([
-        ["GPU 1, stream 7", "kernel", "bunccl::fold<float>", { grid: "2×3×4", block: "5×6×7" }],
-        ["GPU 1, stream 8", "copy", "copy to the GPU", { bytes: 5 * 2 ** 30 }],
-        ["GPU 1, stream 9", "copy", "copy between GPUs", { bytes: 64 }],
-        ["GPU 1, stream 10", "fill", "fill", { bytes: 32 }],
+        ["GPU 1 (stream 7)", "kernel", "bunccl::fold<float>", { grid: "2×3×4", block: "5×6×7" }],
+        ["GPU 1 (stream 8)", "copy", "copy to the GPU", { bytes: 5 * 2 ** 30 }],
+        ["GPU 1 (stream 9)", "copy", "copy between GPUs", { bytes: 64 }],
+        ["GPU 1 (stream 10)", "fill", "fill", { bytes: 32 }],
       ]);
       for (const activity of activities)
         expect(activity).toSatisfy(({ dur }) => dur > 1990 && isInside(activity, span));

@@ -94,8 +94,8 @@ describe("a job's trace", () => {
     expect(isInside(calls[2], trace.where({ name: "serve" })[0])).toBe(true);
     expect(traffic.length).toBeGreaterThan(3);
     for (const { from, to, bytes } of traffic) {
-      expect(bytesOf(stepsIn(calls[from], { track: `steps to rank ${to}` }))).toBe(bytes);
-      expect(bytesOf(stepsIn(calls[to], { track: `steps from rank ${from}` }))).toBe(bytes);
+      expect(bytesOf(stepsIn(calls[from], { track: `steps (to rank ${to})` }))).toBe(bytes);
+      expect(bytesOf(stepsIn(calls[to], { track: `steps (from rank ${from})` }))).toBe(bytes);
     }
     const [run] = trace.where({ rank: 0, name: "run" });
     expect(run.args).toMatchObject({ algorithm: "composed", transport: "shm", dtype: "float64", bytes: 32768 });

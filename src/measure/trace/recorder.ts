@@ -65,7 +65,7 @@ export class Recorder {
 
 function addActivity(log: Log, { kind, name, gpu, stream, start, end, bytes, grid, block }: Activity): void {
   const args = { grid: grid?.join("×"), block: block?.join("×") };
-  const label: Label = { track: `GPU ${gpu}, stream ${stream}`, name, category: kind, args };
+  const label: Label = { track: `GPU ${gpu} (stream ${stream})`, name, category: kind, args };
   log.end(log.begin(log.note(label), bytes, NONE, start), NONE, end);
 }
 

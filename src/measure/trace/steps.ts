@@ -94,8 +94,8 @@ function stepLabel(runner: Runner, rank: number, { sender, receiver, from, stage
   });
   if (sender === receiver) return label("local steps", from.length > 1 ? "reduce" : "copy");
   return sender === rank
-    ? label(`steps to ${runner.nameOf(receiver)}`, "send", way.transport)
-    : label(`steps from ${runner.nameOf(sender)}`, "recv", way.transport);
+    ? label(`steps (to ${runner.nameOf(receiver)})`, "send", way.transport)
+    : label(`steps (from ${runner.nameOf(sender)})`, "recv", way.transport);
 }
 
 function ofTeam({ call, meeting, control }: Team): Runner {

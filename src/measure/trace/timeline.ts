@@ -60,6 +60,7 @@ export class Timeline implements Disposable {
 
     const tracks = [...Map.groupBy(events, ({ label }) => label.track)].sort(byTrack);
     for (const [track, all] of tracks) {
+      // Perfetto puts a number after each name, which is why no name ends in one.
       for (const [i, row] of rowsOf(all).entries()) {
         const tid = ++this.#lastId;
         describe("thread_name", { name: i === 0 ? track : `${track} (${i + 1})` }, tid);
