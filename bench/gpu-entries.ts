@@ -51,19 +51,24 @@ function rankEntry({ maxBytes }: Setup, name: string, ranks: number, mode: strin
   return { name, role: "bunccl", workers: ranks, commands };
 }
 
+/** For a C compiler, so that its program uses the libraries that bunccl does. */
+export const ncclFlags = (): string[] =>
+  [libnccl.path, libcudart.path].flatMap((path) => [
+    path,
+    `-I${join(dirname(path), "../include")}`,
+    `-Wl,-rpath,${dirname(path)}`,
+  ]);
+
 function ncclEntries({ folder, maxBytes }: Setup, devices: readonly number[], shared: boolean, apart = false): Entry[] {
   if (!libnccl.isInstalled()) return skip("NCCL", "it is not installed");
   const { code, text } = ncclVersion();
   if (shared && code < 23000) return skip(`NCCL ${text}`, "sharing a GPU needs 2.30 or later");
 
-  const libraries = [libnccl.path, libcudart.path];
   const program = join(folder, "nccl");
-  const flags = libraries.flatMap((path) => [
-    path,
-    `-I${join(dirname(path), "../include")}`,
-    `-Wl,-rpath,${dirname(path)}`,
-  ]);
-  if (!existsSync(program) && attempt(["cc", "-O3", join(WORKERS, "nccl.c"), ...flags, "-o", program]) === undefined) {
+  if (
+    !existsSync(program) &&
+    attempt(["cc", "-O3", join(WORKERS, "nccl.c"), ...ncclFlags(), "-o", program]) === undefined
+  ) {
     return skip("NCCL", "its worker needs a C compiler, nccl.h and CUDA's headers");
   }
   const entry = (name: string, environment: Record<string, string>): Entry => ({

@@ -45,6 +45,7 @@ export function benchFlags(command: Command): Command {
     .option("--pairs <N>", "of multi_pingpong (default: all)", integer(1))
     .option("--grid <factors>", "the ranks along each axis of halo, such as 2x2x1", factors)
     .option("--csv <file>", "also write the rows as CSV")
+    .option("--trace <file>", "write a timeline of all ranks, for ui.perfetto.dev; it slows the calls")
     .optionsGroup("Multi-path collectives:")
     .option("--topology <source>", "a preset or a file, whose GPU numbers the flags then use")
     .addOption(

@@ -1,15 +1,15 @@
 import { openSync } from "node:fs";
-import { BuncclError, show } from "./error";
+import { show, usageError } from "./error";
 
-/** Opens a file that did not exist: `path`, or else the first free of `path.0`, `path.1` and so on. */
+/** Creates a file to write. One that exists is never replaced: as in nccl-tests, the next names are PATH.0, PATH.1. */
 export function createNew(path: string): { fd: number; path: string } {
-  for (let tries = 0; ; tries++) {
-    const free = tries === 0 ? path : `${path}.${tries - 1}`;
+  for (let number = -1; ; number++) {
+    const next = number < 0 ? path : `${path}.${number}`;
     try {
-      return { fd: openSync(free, "wx"), path: free };
-    } catch (cause) {
-      if ((cause as NodeJS.ErrnoException).code === "EEXIST") continue;
-      throw new BuncclError("usage", `Cannot write ${show(path)}: ${(cause as Error).message}.`, { cause });
+      return { fd: openSync(next, "wx"), path: next };
+    } catch (error) {
+      const { code, message } = error as NodeJS.ErrnoException;
+      if (code !== "EEXIST") throw usageError(`Cannot write ${show(next)}: ${message}.`);
     }
   }
 }

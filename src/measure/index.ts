@@ -20,3 +20,4 @@ export {
   type Subject,
 } from "./subjects";
 export { Table, type TableOptions } from "./table";
+export * from "./trace";

@@ -94,6 +94,14 @@ test("results go to new files, with nccl-tests' keys and no secrets", async () =
   expect(line("=1+1")).toContain(`,"'=1+1",`);
 });
 
+test("--trace writes every rank's calls, and a helper's steps", async () => {
+  const path = join(newFolder(), "trace.json");
+  await bench(`broadcast --on host --paths 0-1,0-2-1 -b 1M -e 1M -n 2 --trace ${path}`);
+  const { traceEvents } = readJson(path);
+  const ranksWith = (test) => [...new Set(traceEvents.filter(test).map(({ pid }) => pid))].length;
+  expect([ranksWith(({ cat }) => cat === "span"), ranksWith(({ args }) => args?.chunk !== undefined)]).toEqual([2, 3]);
+});
+
 test("a run that is killed keeps the rows that it finished", async () => {
   const path = join(newFolder(), "r.json");
   const child = start(command(`sendrecv --on host -b 8 -e 1M -f 2 -N 0 -J ${path}`), { stdout: "ignore" });

@@ -27,6 +27,8 @@ import type { Setup } from "./setup";
 export interface Field {
   /** All the processes that are timed, in every group of a split job. */
   readonly jury: Jury;
+  /** The same, if this is a job. */
+  readonly comm?: Communicator;
   /** Whether this process prints and writes. */
   readonly speaks: boolean;
   readonly subjects: readonly Subject[];
@@ -134,7 +136,7 @@ export async function openRanks(
   const own = (on === "gpu" ? devices : [undefined]).map((device, i) =>
     rankRecord(jury!.rank * gpusEach + i, color, device),
   );
-  return { jury, speaks: jury.rank === 0, subjects, skipped, records: jury.allGatherValues(own).flat() };
+  return { jury, comm: jury, speaks: jury.rank === 0, subjects, skipped, records: jury.allGatherValues(own).flat() };
 }
 
 /** As in nccl-tests, the processes of a machine take its GPUs in turn. Here they start again when those run out. */

@@ -3,9 +3,10 @@ import { init } from "../../comm/init";
 import { BuncclError, note } from "../../core/error";
 import { formatBytes } from "../../core/size";
 import { setForNccl } from "../../nccl/environment";
+import type { Carrier } from "../carriers/carrier";
 import { CASE_OPS } from "../elements";
 import { AVERAGES, BLOCKINGS, type Effort, measure, objectionTo, warmUp } from "../measure";
-import { type Case, countFor, PATTERNS, type Pattern } from "../patterns";
+import { type Case, countFor, PATTERNS, type Pattern, sizeOf } from "../patterns";
 import type { ResultsHead, RowRecord } from "../results/format";
 import { recordOf, timestamp } from "../results/records";
 import { Tally } from "../results/tally";
@@ -13,6 +14,7 @@ import { ResultsWriter } from "../results/writer";
 import { sizesBetween } from "../sizes";
 import { type Subject, together } from "../subjects";
 import { Table, tableFooter } from "../table";
+import type { Trace } from "../trace";
 import { type Field, openGpus, openRanks } from "./field";
 import { describeRun, headerLines } from "./header";
 import { type BenchOptions, STATUS } from "./options";
@@ -28,13 +30,32 @@ interface Kind {
 export async function runBench(pattern: Pattern, options: BenchOptions, setup: Setup): Promise<number> {
   using owned = new DisposableStack();
   if (options.cta_policy !== undefined) setForNccl("NCCL_CTA_POLICY", String(options.cta_policy));
+  const trace = options.trace === undefined ? undefined : owned.use((await import("../trace")).startTrace());
   const job = setup.isJob ? owned.use(await init({ timeout: 1000 * options.timeout || undefined })) : undefined;
   const field = job ? await openRanks(options, setup, job, owned) : await openGpus(options, setup, owned);
-  if (!field) return 0;
-  const status = new Run(pattern, options, setup, field).sweep(owned);
+  const subjects = field?.subjects.map((subject) => (trace ? traced(subject, trace) : subject));
+  const status = field ? new Run(pattern, options, setup, { ...field, subjects: subjects! }).sweep(owned) : 0;
+  if (trace && status !== STATUS.unavailable) {
+    // Helpers serve until the members have closed.
+    if (field?.comm !== job) field?.comm?.close();
+    const { path, events } = trace.save(options.trace!, job);
+    if (field?.speaks) note(`Wrote a trace of ${events} events to ${path}. Open it at ui.perfetto.dev.`);
+    return status;
+  }
   // A rank that ends with a failure takes the job with it, so none does until all has been printed.
-  field.jury.barrier();
+  field?.jury.barrier();
   return status;
+}
+
+/** Calls that go straight to NCCL or MPI pass nothing that a trace watches, so each call becomes a span. */
+function traced(subject: Subject, trace: Trace): Subject {
+  const { carrier } = subject;
+  const bind: Carrier["bind"] = (testCase, ...rest) => {
+    const call = carrier.bind(testCase, ...rest);
+    const details = { bytes: sizeOf(testCase, carrier.size), dtype: testCase.dtype, transport: carrier.transport };
+    return () => trace.span(testCase.pattern, call, details);
+  };
+  return { ...subject, carrier: { ...carrier, bind } };
 }
 
 class Run {
@@ -97,7 +118,12 @@ class Run {
       timestamps: report_timestamps > 0,
     });
     try {
-      for (const subject of subjects) warmUp(subject, this.#kinds.find(({ able }) => able.includes(subject))!.kind);
+      for (const subject of subjects)
+        warmUp(
+          subject,
+          this.#kinds.find(({ able }) => able.includes(subject))!.kind,
+          this.#options.trace ? 0 : undefined,
+        );
       this.#print(...headerLines(head, this.#options, this.#describeTransports()), table.header());
       for (let cycle = 0; cycles === 0 || cycle < cycles; cycle++)
         for (const kind of this.#kinds) for (const line of this.#linesOf(kind)) this.#print(table.line(line));

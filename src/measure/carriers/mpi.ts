@@ -30,9 +30,13 @@ export function mpiCarrier(handle: MpiHandle, own: Carrier): Carrier {
   const natives = nativeReductions(handle.constants);
   const nativeFor = ({ dtype, op }: Case): NativeReduction | undefined =>
     natives[elementType(storageOf(dtype)).id]![operatorId(op as never)];
-  const isNative = (testCase: Case): boolean =>
-    !(testCase.pattern in STANDARD_SHAPES) ||
-    (sizeOf(testCase, own.size) <= MAX_BYTES && (!PATTERNS[testCase.pattern].reduces || !!nativeFor(testCase)));
+  const isNative = (testCase: Case): boolean => {
+    const { pattern, root } = testCase;
+    if (!(pattern in STANDARD_SHAPES)) return true;
+    // MPICH 4.0 crashes in MPI_Reduce in place, unless the root is rank 0.
+    if (pattern === "reduce" && root && mpiAbi() === "mpich") return false;
+    return sizeOf(testCase, own.size) <= MAX_BYTES && (!PATTERNS[pattern].reduces || !!nativeFor(testCase));
+  };
   return {
     ...own,
     algorithm: (testCase) => (isNative(testCase) ? "MPI's own" : own.algorithm(testCase)),
