@@ -9,7 +9,7 @@ import { formatBytes, KiB, MiB } from "../src/core/size";
 import type { Results } from "../src/measure";
 import { CLI, WORKERS } from "./entries";
 import { ncclFlags } from "./gpu-entries";
-import { median, printRow } from "./on-model";
+import { printRow } from "./on-model";
 
 const [library, turns = "5", gpus = "0"] = process.argv.slice(2);
 if (library !== "mpi" && library !== "nccl") throw new Error('Give "mpi" or "nccl".');
@@ -44,8 +44,11 @@ const SWEEPS: readonly (readonly [string, number, number, number, number])[] =
     ? [["all_reduce", 100, MiB, 256 * MiB, 4]]
     : ["all_reduce", "pingpong"].flatMap((pattern) => [
         [pattern, 20_000, 8, 4 * KiB, 8] as const,
-        [pattern, 100, 64 * KiB, 16 * MiB, 4] as const,
+        [pattern, 50, 64 * KiB, 16 * MiB, 4] as const,
       ]);
+
+/** A virtual machine has spells in which everything takes twice as long, and the two would not meet as many. */
+const lowDecile = (times: readonly number[]): number => times.toSorted((a, b) => a - b)[Math.floor(times.length / 10)]!;
 
 printRow([10, 8, 11], "", "size", "bunccl, µs", "C, µs", "difference");
 for (const [s, [pattern, iterations, first, last, factor]] of SWEEPS.entries()) {
@@ -73,7 +76,7 @@ for (const [s, [pattern, iterations, first, last, factor]] of SWEEPS.entries()) 
   }
   for (let bytes = first; bytes <= last; bytes *= factor) {
     const [a, b] = [ours!, theirs!].map((all) =>
-      median(all.flatMap(([size, time]) => (size === bytes ? time : []))),
+      lowDecile(all.flatMap(([size, time]) => (size === bytes ? time : []))),
     ) as [number, number];
     printRow(
       [10, 8, 11],

@@ -139,6 +139,7 @@ const CONSTANTS = {
   MPI_MAX: ["ompi_mpi_op_max", 0x58000001, 0x23],
 
   MPI_IN_PLACE: [1, -1, 1],
+  MPI_STATUS_IGNORE: [0, 1, 0],
   MPI_ANY_SOURCE: [-1, -2, -1],
   MPI_UNDEFINED: [-32766, -32766, -32766],
   /** The offset of this field in an `MPI_Status`. */

@@ -59,8 +59,10 @@ static void start(int count, char **gpus) {
 }
 
 static void allocate(size_t bytes) {
-  x = memset(realloc(x, bytes), 0x3c + rank, bytes);
-  out = memset(realloc(out, bytes), 0xa5, bytes);
+  free(x), free(out);
+  // Two blocks from malloc lie 16 bytes more than whole pages apart, and some CPUs copy between those at half speed.
+  x = memset(aligned_alloc(4096, bytes), 0x3c + rank, bytes);
+  out = memset(aligned_alloc(4096, bytes), 0xa5, bytes);
 }
 
 static void call(size_t count) {

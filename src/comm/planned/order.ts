@@ -31,5 +31,7 @@ export function* takeOrder(
     const { candidates } = menu.offer(plannedName(call.collective)!, call.root);
     return { call, schedule: candidates.find((candidate) => candidate.index === index)!.schedule };
   }
+  // They may have closed because of a failure.
+  watch.check();
   return undefined;
 }

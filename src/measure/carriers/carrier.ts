@@ -51,7 +51,15 @@ export interface Carrier extends World {
 }
 
 export function inTurn(calls: readonly (() => void)[]): () => void {
-  if (calls.length === 1) return calls[0]!;
+  const [first, second] = calls;
+  if (calls.length === 1) return first!;
+  // In a ping-pong, a loop between the receive and the send would be on the clock.
+  if (calls.length === 2) {
+    return () => {
+      first!();
+      second!();
+    };
+  }
   return () => {
     for (let i = 0; i < calls.length; i++) calls[i]!();
   };

@@ -70,7 +70,7 @@ function collective(
 
   switch (pattern) {
     case "all_reduce":
-      return () => check("MPI_Allreduce", raw.MPI_Allreduce(from, out, count, type, op, comm));
+      return () => check("MPI_Allreduce", libmpi.raw.MPI_Allreduce(from, out, count, type, op, comm));
     case "reduce":
       return () => check("MPI_Reduce", raw.MPI_Reduce(from, rank === root ? out : 0, count, type, op, root, comm));
     case "broadcast":
@@ -100,7 +100,10 @@ function collective(
 }
 
 /** A lone message takes a blocking call. Several are started, receives first, and waited for together. */
-function round({ comm, constants: { MPI_BYTE } }: MpiHandle, messages: readonly Message[]): (() => void)[] {
+function round(
+  { comm, constants: { MPI_BYTE, MPI_STATUS_IGNORE } }: MpiHandle,
+  messages: readonly Message[],
+): (() => void)[] {
   const { raw } = libmpi;
   const pieces = messages
     .toSorted((a, b) => Number(a.sends) - Number(b.sends))
@@ -116,8 +119,8 @@ function round({ comm, constants: { MPI_BYTE } }: MpiHandle, messages: readonly 
   const statuses = new Uint8Array(pieces.length * MPI_ROOM.MPI_Status);
   if (pieces.length === 1) {
     const { peer, sends, address, bytes } = pieces[0]!;
-    if (sends) return [() => check("MPI_Send", raw.MPI_Send(address, bytes, MPI_BYTE, peer, 0, comm))];
-    return [() => check("MPI_Recv", raw.MPI_Recv(address, bytes, MPI_BYTE, peer, 0, comm, statuses))];
+    if (sends) return [() => check("MPI_Send", libmpi.raw.MPI_Send(address, bytes, MPI_BYTE, peer, 0, comm))];
+    return [() => check("MPI_Recv", libmpi.raw.MPI_Recv(address, bytes, MPI_BYTE, peer, 0, comm, MPI_STATUS_IGNORE))];
   }
   // A request is an int in MPICH, and a pointer elsewhere.
   const width = mpiAbi() === "mpich" ? 4 : 8;
