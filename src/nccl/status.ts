@@ -6,7 +6,8 @@ import { OPERATORS } from "../core/operator";
 
 export function ncclError(name: string, status: number): BuncclError {
   const { ncclGetErrorString, ncclGetLastError } = libnccl.raw;
-  const text = [ncclGetErrorString(status), ncclGetLastError(0)?.trim()].filter(Boolean).join(": ");
+  // That warning may be about something else, if this failure gave none.
+  const text = [ncclGetErrorString(status), ncclGetLastError(0)?.trim()].filter(Boolean).join("; its last warning: ");
   const isUsage = status === NCCL.ncclInvalidArgument || status === NCCL.ncclInvalidUsage;
   const code = isUsage ? "usage" : status === NCCL.ncclRemoteError ? "peer-lost" : "native";
   return nativeError(code, { function: name, status, text }, `The library is ${libnccl.path}.`);

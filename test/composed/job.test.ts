@@ -305,7 +305,7 @@ onGpus("composed programs", (gpus, isReal) => {
     const flags =
       "all_reduce --on gpu --hierarchy 2x2 --stripes 2 --ring 2 --pipeline 3 -b 1M -e 1M -n 2 -d int32".split(" ");
     expect(expectSuccess(await run([...CLI, "bench", ...flags], { env: gpus(2) }))).toMatch(
-      /composed. hierarchy: 2,2 .*device 0.* 0 OK/s,
+      /composed. hierarchy: 2,2 .*device +0.* 0 OK/s,
     );
   });
 });

@@ -64,13 +64,15 @@ export function ncclCarrier(
     machines,
     ranks: handles.map(({ rank }) => rank),
     devices,
-    objection({ pattern, dtype }, inGraph) {
+    objection({ pattern, dtype, op }, inGraph) {
       if (inGraph && defaultStream) return "The default stream cannot be captured in a graph.";
       if (inGraph && !areDistinct(devices)) return "NCCL's ranks in one process cannot share a GPU in a graph.";
       if (register && !libnccl.has(register === "windows" ? "ncclCommWindowRegister" : "ncclCommRegister"))
         return `NCCL ${ncclVersion().text} cannot register ${register}. Set NCCL_HOME to a newer one.`;
       if (!PATTERNS[pattern].reduces) return undefined;
       if (dtype === "int16" || dtype === "uint16") return `NCCL cannot reduce ${dtype}.`;
+      if (isFp8(dtype) && handles[0]!.size === 1 && (op === "avg" || op === "mulsum"))
+        return `NCCL has no ${op} of ${dtype} for a single rank.`;
       const hasFp8 = ncclVersion().code >= FP8.version && devices.every((d) => d.architecture >= FP8.architecture);
       return isFp8(dtype) && !hasFp8 ? `Reducing ${dtype} needs NCCL 2.24 and compute capability 9.0.` : undefined;
     },
