@@ -13,7 +13,7 @@ import { Draft, Span } from "../src/plan";
 import { evenTopology } from "../src/topology/even";
 import { caseOf, checkedCall, enterModel, median, mpiCall, printRow } from "./on-model";
 
-const [SCALE, BYTES] = [2500, 16 * MiB];
+const [SCALE, BYTES] = [2500, 32 * MiB];
 /** MB/s on the model. */
 const NIC = 25_000 / SCALE;
 
@@ -67,7 +67,7 @@ async function timeOnModel(machines: number, each: number): Promise<void> {
     ["defaults", {}, undefined],
   ];
 
-  say(`${machines}×${each}, 16 MiB`, "", "MB/s", "of bound");
+  say(`${machines}×${each}, 32 MiB`, "", "MB/s", "of bound");
   for (const pattern of ["broadcast", "all_reduce"] as const) {
     const bound = each * NIC * (pattern === "broadcast" ? 1 : machines / (2 * (machines - 1)));
     const report = (name: string, microseconds: number): unknown =>
@@ -82,7 +82,7 @@ async function timeOnModel(machines: number, each: number): Promise<void> {
       const call = checkedCall(comm, testCase, (array) => program.run(array, array));
       const { stripes, ring, pipeline } = program.shape;
       // The slow ones take seconds, and need no warming up.
-      const times = Array.from({ length: pipeline > 1 ? 6 : 1 }, call).slice(-3);
+      const times = Array.from({ length: pipeline > 1 ? 9 : 1 }, call).slice(-5);
       report(form ? name : `${name} (stripes ${stripes}, ring ${ring}, pipeline ${pipeline})`, median(times));
     }
     report("Open MPI", mpiCall(comm, testCase)());

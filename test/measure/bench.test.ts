@@ -232,7 +232,9 @@ needs("double", "bench on several GPUs", () => {
 
 needs("nccl", "bench over NCCL, on a real GPU", () => {
   test("runs every type and operator that it can", async () => {
-    expect((await bench("all_reduce -g 1 --transport nccl -b 1K -e 1K -d all -o all", ON_LOOPBACK)).rows.length).toBeGreaterThan(59);
+    expect(
+      (await bench("all_reduce -g 1 --transport nccl -b 1K -e 1K -d all -o all", ON_LOOPBACK)).rows.length,
+    ).toBeGreaterThan(59);
   });
 
   test.each(["-R 1", "-R 2", "-y 1", "-G 2", "-x 1", "-d f8e4m3", "-o mulsum"])("takes %s", async (flags) => {
