@@ -63,7 +63,7 @@ async function timeOnModel(machines: number, each: number): Promise<void> {
     ["flat", { hierarchy: [comm.size], stripes: 1, ring: 1, pipeline: 1 }, "whole"],
     ["+ hierarchy", { ...levels, stripes: 1, pipeline: 1 }, "whole"],
     ["+ stripes", { ...levels, stripes: each, pipeline: 1 }, "whole"],
-    ["+ pipeline", { ...levels, stripes: each, pipeline: 128 }, "whole"],
+    ["+ pipeline", { ...levels, stripes: each, pipeline: 256 }, "whole"],
     ["defaults", {}, undefined],
   ];
 
