@@ -17,6 +17,7 @@ interface RunOptions {
   readonly nodeRank?: number;
   readonly rendezvous?: string;
   readonly jobId?: string;
+  readonly keepGoing?: boolean;
   readonly trace?: string;
   readonly traceLimit?: number;
   readonly traceBufferScale?: number;
@@ -31,6 +32,7 @@ export function addRun(program: Command): void {
     .option("--node-rank <I>", "which of them this is, from 0", integer(0))
     .option("--rendezvous <HOST:PORT>", "where node 0 listens")
     .option("--job-id <name>", "keeps out the machines of another job that is given the same rendezvous")
+    .option("-k, --keep-going", "let the survivors of a failed rank go on, as they can with comm.shrink()")
     .option("--trace <FILE>", "write a timeline of all ranks' calls, for ui.perfetto.dev")
     .option("--trace-limit <N>", `the most events that a rank keeps (default: ${DEFAULT_LIMIT})`, integer(1, MAX_LIMIT))
     .option("--trace-buffer-scale <N>", "multiplies CUPTI's buffers on the GPU", integer(1, MAX_BUFFER_SCALE))
@@ -51,7 +53,11 @@ async function run(script: string, args: string[], options: RunOptions): Promise
   using trace = openTrace(options);
   using nodes = await joinNodes(options);
   // As a path, it cannot be taken for one of Bun's own commands or a package script.
-  const status = await launch(options.ranks, resolve(script), args, nodes, trace?.preload);
+  const status = await launch(options.ranks, resolve(script), args, {
+    nodes,
+    preload: trace?.preload,
+    keepGoing: options.keepGoing,
+  });
   const saved = trace?.save(nodes);
   if (saved) note(`Wrote a trace of ${saved.events} events to ${saved.path}. Open it at ui.perfetto.dev.`);
   return status;

@@ -197,7 +197,7 @@ export class Collectives extends Meetings implements DirectPath {
     const connection = this.#connection;
     const { control } = this;
     const { rank } = control.members;
-    const facts = yield* control.together(() => connection.gpuFacts(forHostArrays));
+    const facts = yield* connection.gatherFacts(forHostArrays);
     const { route, sharesGpus } = connection.routeAmong(facts);
     const { gpu } = connection;
     const own = (transport: Transport): Transport => this.#owned.adopt(transport, () => transport.close());

@@ -16,6 +16,7 @@ import type { Help } from "./planned/member";
 import { openSubset, type SubsetOptions } from "./planned/subset";
 import type { LinkTraffic } from "./planned/traffic";
 import type { Binder, Request } from "./request";
+import { shrink } from "./shrink";
 import type {
   AllGatherOptions,
   AllReduceOptions,
@@ -205,6 +206,18 @@ export class Communicator implements Disposable {
     const engine = this.#engine;
     const connection = engine.meet(this.#requestFor(COLLECTIVE.split), engine.connection.split({ color, key }));
     return connection && new Communicator(connection);
+  }
+
+  /**
+   * After a lost peer, a new communicator of the ranks that are left, in the same order. Every rank that lives calls it, or
+   * closes this one. It keeps the options and the `gpu`. What the failed call was writing is undefined.
+   *
+   * @example
+   * try { comm.allReduce(x); } catch (error) { if (error.code === "peer-lost") comm = comm.shrink(); }
+   */
+  shrink(): Communicator {
+    this.#engine.settle();
+    return new Communicator(shrink(this.connection));
   }
 
   /** @internal The ranks of this machine, with a transport of their own. */

@@ -5,6 +5,7 @@ import type { TransportName } from "../core/transport";
 import { Device } from "../cuda/device";
 import { freeSafely } from "../cuda/release";
 import type { Segment } from "../host/segment";
+import type { PartedMemory } from "../job/commons";
 import type { Control } from "../job/control";
 import { mismatchError, survivable } from "../job/failure";
 import type { Job } from "../job/job";
@@ -16,6 +17,7 @@ import { setForNccl } from "../nccl/environment";
 import { allowSharedGpus, NcclHandle } from "../nccl/handle";
 import type { Planner } from "../plan/planner";
 import { GpuRank } from "../transport/gpu-rank";
+import { testPeers } from "../transport/peer-test";
 import { type Circumstances, chooseRoute, factsOf, type GpuFacts, type Route, sharers } from "../transport/route";
 import { PAYLOAD_BYTES } from "../transport/shm/common";
 import { Layout } from "../transport/shm/layout";
@@ -54,6 +56,8 @@ export class Connection {
   readonly anyMpi: MpiHandle | undefined;
   /** Each machine's first member, if this rank is one and there are several. */
   readonly speakers: MpiHandle | undefined;
+  /** How many of its spare boards have been used. */
+  shrinks = 0;
   readonly #segment: Segment;
   #gpu: GpuRank | undefined;
 
@@ -145,6 +149,12 @@ export class Connection {
     return factsOf(this.gpu.device, this.control.members.rank, wanted, mpi !== undefined);
   }
 
+  /** Every member runs it, and gets all their facts, with the peer access that they claim put to the test. */
+  *gatherFacts(...wishes: Parameters<Connection["gpuFacts"]>): Steps<readonly GpuFacts[]> {
+    const facts = yield* this.control.together(() => this.gpuFacts(...wishes));
+    return yield* testPeers(this.control, this.gpu.device, facts);
+  }
+
   /** The route between the ranks that these facts came from. All of them get the same, or the same error. */
   routeAmong(
     facts: readonly GpuFacts[],
@@ -173,12 +183,28 @@ export class Connection {
   *openNccl(): Steps<NcclHandle> {
     const { rank, size } = this.control.members;
     const [id] = yield* this.control.together(() => (rank === 0 ? NcclHandle.uniqueId() : undefined));
-    return this.gpu.openNccl({ id: id!, rank, size, blocking: true });
+    const handle = this.gpu.openNccl({ id: id!, rank, size });
+    while (!handle.isSettled()) yield;
+    return handle;
   }
 
   /** Every member runs it, and those of one colour get a connection. */
   split(wish: Wish, settings = this.settings): Steps<Connection | null> {
     return Connection.open(this.job, this.control, this.anyMpi, settings, wish);
+  }
+
+  /** One of the spare boards, with a part for each of these members, who are on this machine. */
+  spareBoard(index: number, ranks: readonly number[]): PartedMemory {
+    const { address, bytes, parts } = this.#segment;
+    const offset = this.layout.spareBoard(index);
+    return { address, bytes, parts: ranks.map((rank) => parts[this.control.members.localRankOf(rank)]! + offset) };
+  }
+
+  /** After a failure, frees the GPU of this communicator's work. */
+  retireGpu(): void {
+    if (!this.control.board.commons.hasFailed) return;
+    this.control.watch.tell();
+    this.#gpu?.retire();
   }
 
   /** Closing tells the peers that this rank has done all that it started, so its GPU work must have finished first. */

@@ -4,8 +4,9 @@ import { atExit } from "../core/exit";
 import { Procedure, type Steps } from "../core/operation";
 import type { DeviceArray } from "../cuda/array";
 import type { Device } from "../cuda/device";
+import type { Commons } from "../job/commons";
 import { peerLostError } from "../job/failure";
-import { drive } from "../job/track";
+import { drive, pumpAll } from "../job/track";
 import type { Watch } from "../job/watch";
 import { Collectives, lastGpuCollective } from "./collectives";
 import type { Connection } from "./connection";
@@ -24,6 +25,7 @@ export class Engine {
   readonly dependents = new Set<Disposable>();
   readonly #lanes: Lanes;
   readonly #watch: Watch;
+  readonly #commons: Commons;
   readonly #cancelExit: () => void;
   /** The transfers of the group that is open. */
   #group: Request[] | undefined;
@@ -37,6 +39,7 @@ export class Engine {
     this.lastingBinder = new Binder(members.rank, true, () => this.device);
     this.#lanes = new Lanes(connection);
     this.#watch = watch;
+    this.#commons = connection.control.board.commons;
     // To its peers, a rank that ends well without closing has then not died.
     this.#cancelExit = atExit("communicators", (status) => status === 0 && this.close());
   }
@@ -57,7 +60,7 @@ export class Engine {
   /** Blocks until a collective has finished or, on the GPU, is on its stream. */
   run(request: Request): void {
     if (this.#closed || this.#group !== undefined) this.#refuse();
-    this.#watch.check();
+    this.#check();
     if (lastGpuCollective.request !== undefined && this.#launches(request)) request.after = lastGpuCollective.request;
     this.collectives.run(request);
     request.clear();
@@ -74,7 +77,7 @@ export class Engine {
   /** Runs a transfer, or adds it to the open group. */
   transfer(request: Request): void {
     this.#checkOpen();
-    this.#watch.check();
+    this.#check();
     if (this.#group !== undefined) {
       this.#group.push(request);
     } else {
@@ -87,7 +90,7 @@ export class Engine {
   swap(pair: readonly [Request, Request]): void {
     checkApart(pair);
     this.#checkOpen();
-    this.#watch.check();
+    this.#check();
     if (this.#group !== undefined) {
       this.#group.push(...pair);
     } else {
@@ -117,7 +120,7 @@ export class Engine {
     }
     checkApart(requests);
     this.#checkOpen();
-    this.#watch.check();
+    this.#check();
     return requests;
   }
 
@@ -151,6 +154,12 @@ export class Engine {
       });
     drive();
     for (const end of await Promise.allSettled(ends)) if (end.status === "rejected") throw end.reason;
+  }
+
+  /** Blocks until the collectives that are pending have ended, as they all do at once after a failure. */
+  settle(): void {
+    if (this.#closed || this.#group !== undefined) this.#refuse();
+    while (this.collectives.queued > 0) pumpAll();
   }
 
   close(): void {
@@ -205,6 +214,10 @@ export class Engine {
       else resolve();
     };
     return promise;
+  }
+
+  #check(): void {
+    if (this.#commons.hasFailed) throw this.#watch.tell();
   }
 
   #checkOpen(): void {

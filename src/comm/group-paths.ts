@@ -3,7 +3,9 @@ import type { Call } from "../core/call";
 import { BuncclError } from "../core/error";
 import type { DeviceArray } from "../cuda/array";
 import type { Device } from "../cuda/device";
+import { testPeers } from "../cuda/peer-test";
 import type { Stream } from "../cuda/stream";
+import { avoidPeerAccess } from "../nccl/environment";
 import { NcclHandle, objectionToAge } from "../nccl/handle";
 import { ncclVersion } from "../nccl/status";
 import { IpcGroupTransport } from "../transport/ipc/group";
@@ -35,6 +37,7 @@ export class GroupPaths implements Disposable {
   constructor(devices: readonly Device[], settings: GroupSettings, plans?: GroupPlans) {
     this.streams = devices.map((device) => device.stream);
     this.#plans = plans;
+    if (testPeers(devices)) avoidPeerAccess();
     try {
       this.#direct = openDirect(devices, settings);
     } catch (error) {

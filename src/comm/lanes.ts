@@ -5,6 +5,7 @@ import { sweep } from "../cuda/ipc/sweep";
 import type { Stream } from "../cuda/stream";
 import type { Control } from "../job/control";
 import { attributed, survivable } from "../job/failure";
+import { transferNumber } from "../job/flight";
 import { hasQueuedTasks, Track, waitFor } from "../job/track";
 import type { GpuFacts, Route } from "../transport/route";
 import { GpuTransfers } from "../transport/transfer/gpu";
@@ -20,6 +21,7 @@ export class Lane extends Track<Request> {
   readonly link: Link;
   readonly control: Control;
   readonly #connection: Connection;
+  readonly #flightNumber: number;
   #route: Route | undefined;
   #gpu: GpuTransfers | undefined;
 
@@ -29,6 +31,7 @@ export class Lane extends Track<Request> {
     const overMpi = peer !== control.members.rank && (connection.prefersMpi || control.members.localRankOf(peer) < 0);
     this.link = new Link(control, shm.context, layout, peer, sends, overMpi ? mpi : undefined);
     this.control = control;
+    this.#flightNumber = transferNumber(control.members.jobRanks[peer]!, sends);
     this.#connection = connection;
   }
 
@@ -49,6 +52,7 @@ export class Lane extends Track<Request> {
   start(request: Request): Operation {
     const { call, buffers } = request;
     const { link } = this;
+    this.control.flight.record(this.control.context, this.#flightNumber, call.code, call.count);
     link.begin(call);
     if (call.marks === 0 && link.pipe !== undefined)
       return link.pipe.start(call.code, call.count, buffers.inputAddress, call.bytes);
@@ -89,7 +93,7 @@ export class Lane extends Track<Request> {
     try {
       own = connection.gpuFacts(forHostArrays);
     } catch (error) {
-      const { code, message } = attributed(error, rank);
+      const { code, message } = attributed(error, connection.control.watch.nameOf(rank));
       own = { code, message: message.slice(0, LETTER_CHARS) };
     }
     yield* link.tell(own);

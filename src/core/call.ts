@@ -33,6 +33,7 @@ const TRAITS = {
   compile: 0,
   run: 0,
   trial: 0,
+  shrink: 0,
 };
 
 export type Collective = keyof typeof TRAITS;

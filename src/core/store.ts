@@ -16,7 +16,7 @@ export function saveWhole(path: string, contents: Uint8Array | string, replaces:
   const draft = `${path}.${crypto.randomUUID()}`;
   try {
     mkdirSync(dirname(path), { recursive: true, mode: 0o700 });
-    writeFileSync(draft, contents);
+    writeFileSync(draft, contents, { mode: 0o600 });
     (replaces ? renameSync : linkSync)(draft, path);
     return true;
   } catch {

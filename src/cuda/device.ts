@@ -17,6 +17,10 @@ import { Stream } from "./stream";
 /** For each GPU, the peers that it has been given access to. That lasts as long as the process. */
 const enabledPeers = new Map<number, Set<number>>();
 
+/** The pairs whose peer access has been found not to work. They count as having none. */
+export const brokenPeers = new Set<string>();
+export const pairOf = (a: number, b: number): string => `${Math.min(a, b)} ${Math.max(a, b)}`;
+
 /**
  * A GPU, with a stream of its own. It owns the arrays, streams, events and kernels made from it, and closing it
  * releases them. Several may stand for one GPU; they share CUDA's primary context with any other library.
@@ -261,5 +265,9 @@ export function uuidOf(ordinal: number): string {
 }
 
 export function canAccess(ordinal: number, peer: number): boolean {
-  return peer === ordinal || readInt((out) => cudart.cudaDeviceCanAccessPeer(out, ordinal, peer)) !== 0;
+  if (peer === ordinal) return true;
+  return (
+    !brokenPeers.has(pairOf(ordinal, peer)) &&
+    readInt((out) => cudart.cudaDeviceCanAccessPeer(out, ordinal, peer)) !== 0
+  );
 }

@@ -8,7 +8,7 @@ import type { Graph } from "./graph";
 import { dependentStreams, freeSafely, isStuck, waitOrMarkStuck } from "./release";
 import { Resource } from "./resource";
 import { cudart } from "./runtime";
-import { block, isReady, poll, type Supervisor, untilReady } from "./wait";
+import { block, draining, isReady, poll, type Supervisor, untilReady } from "./wait";
 
 /** Up to twice this much work may be outstanding on a stream that waits for peers. CUDA's own queue holds about 1,000. */
 const BATCH = 128;
@@ -110,10 +110,13 @@ export class Stream extends Resource {
   /** @internal Waits before something that the work uses is freed. A failure is for a wait or a call to report. */
   drain(): void {
     if (this.closed || this.device.capturing || isStuck(this.#handle)) return;
+    draining.depth++;
     try {
       this.synchronize();
     } catch {
       waitOrMarkStuck(this.#handle);
+    } finally {
+      draining.depth--;
     }
   }
 

@@ -13,6 +13,9 @@ export interface Supervisor {
   check(waited: number): void;
 }
 
+/** While this is above 0, a wait is one before freeing, whose failure does not reach the caller. */
+export const draining = { depth: 0 };
+
 /** Polls until GPU work is ready. CUDA's own blocking waits cannot be given a deadline. */
 export function* untilReady(isReady: () => boolean, supervisors: Set<Supervisor>): Steps {
   for (const start = performance.now(); ; yield) {

@@ -1,4 +1,4 @@
-import { closeSync, fstatSync, ftruncateSync, openSync, readlinkSync } from "node:fs";
+import { closeSync, fchmodSync, fstatSync, ftruncateSync, openSync, readlinkSync } from "node:fs";
 import { LIBC, libc, libcFailure } from "../../ffi/libc";
 import { BuncclError, nativeError } from "../core/error";
 import { formatBytes } from "../core/size";
@@ -17,6 +17,7 @@ export class SharedFile implements Disposable {
   static create(bytes: number): SharedFile {
     const fd = libc.raw.memfd_create("bunccl", LIBC.MFD_CLOEXEC);
     if (fd < 0) throw nativeError("unavailable", libcFailure("memfd_create"), "Raise the limit with `ulimit -n`.");
+    fchmodSync(fd, 0o600);
     ftruncateSync(fd, bytes);
     return new SharedFile(fd);
   }

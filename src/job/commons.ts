@@ -7,7 +7,7 @@ import { decodeFailure, encodeFailure, FAILURE_BYTES } from "./failure";
 export const APART = 128;
 
 // Each rank's part starts with a line of words, and then its failure record. Two of the words count only in rank 0's.
-const [CLOSED, CPU, FIRST_FAILURE, SLEEPERS, AWAITED_AT, AWAITED_COUNT, AWAITED] = [0, 1, 2, 3, 4, 5, 6];
+const [CLOSED, CPU, FIRST_FAILURE, SLEEPERS, SHRINKS, AWAITED_AT, AWAITED_COUNT, AWAITED] = [0, 1, 2, 3, 4, 5, 6, 7];
 const MAX_AWAITED = APART / 4 - AWAITED;
 export const COMMONS_BYTES = APART + FAILURE_BYTES;
 
@@ -130,6 +130,15 @@ export class Commons {
     const part = this.parts[rank]!;
     if (Math.abs((Date.now() - Atomics.load(this.words, part + AWAITED_AT)) | 0) > within) return [];
     return [...this.words.subarray(part + AWAITED, part + AWAITED + this.words[part + AWAITED_COUNT]!)];
+  }
+
+  /** Says that this rank wants to go on with the survivors. Attempts count from 1. */
+  markShrinking(attempt: number): void {
+    Atomics.store(this.words, this.parts[this.rank]! + SHRINKS, attempt);
+  }
+
+  isShrinking(rank: number, attempt: number): boolean {
+    return Atomics.load(this.words, this.parts[rank]! + SHRINKS) >= attempt;
   }
 
   markClosed(): void {

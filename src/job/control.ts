@@ -6,6 +6,7 @@ import { formatBytes, MiB } from "../core/size";
 import { Barrier } from "./barrier";
 import type { Board } from "./board";
 import { attributed, decodeFailure, encodeFailure, mismatchError, survivable } from "./failure";
+import type { Flight } from "./flight";
 import { gatherOnBoard, pack, unpack } from "./gather";
 import { KIND, type Mailbox } from "./mail";
 import type { Members } from "./members";
@@ -49,6 +50,9 @@ export class Control implements Stall {
   readonly board: Board;
   readonly watch: Watch;
   readonly mailbox: Mailbox | undefined;
+  /** A number that no other communicator of the job has. */
+  readonly context: number;
+  readonly flight: Flight;
   slack = 0;
   readonly #barrier: Barrier;
   #calls = 0;
@@ -57,7 +61,16 @@ export class Control implements Stall {
   /** The machines whose mail this rank is waiting for. */
   #unheard: readonly (readonly number[])[] = [];
 
-  constructor(members: Members, board: Board, lives: Lives, mailbox: Mailbox | undefined, timeout: number) {
+  constructor(
+    members: Members,
+    board: Board,
+    lives: Lives,
+    mailbox: Mailbox | undefined,
+    timeout: number,
+    context: number,
+  ) {
+    this.context = context;
+    this.flight = lives.flight;
     this.members = members;
     this.board = board;
     this.mailbox = mailbox;
@@ -72,13 +85,14 @@ export class Control implements Stall {
 
   /** Starts a collective, which every step from now on stands for. */
   begin(call: Call): void {
-    this.#calls++;
+    const { code, signature } = call;
+    this.flight.record(this.context, ++this.#calls, code, signature);
     // Across machines, calls are compared in `gather`, where every rank sees them all.
     if (this.mailbox === undefined) {
-      this.board.begin(this.#calls, call.code, call.signature);
+      this.board.begin(this.#calls, code, signature);
     } else {
-      this.#code = call.code;
-      this.#signature = call.signature;
+      this.#code = code;
+      this.#signature = signature;
     }
   }
 

@@ -1,15 +1,17 @@
-import { BuncclError } from "../core/error";
+import { BuncclError, note } from "../core/error";
 import { atExit } from "../core/exit";
 import { hostKernels } from "../host/kernels";
 import { SharedFile } from "../host/shared-file";
 import { Board } from "./board";
 import { Commons, type PartedMemory } from "./commons";
 import { Control } from "./control";
+import type { Flight } from "./flight";
 import type { Introductions } from "./introductions";
 import { JOB_PAYLOAD_BYTES, type JobMemory, jobMemoryBytes, mapJobMemory } from "./job-memory";
 import { Mailroom } from "./mail";
 import { Members } from "./members";
 import { type Placement, readPlacement } from "./placement";
+import { reportFlights } from "./report";
 import { MAX_RANKS, type Roster } from "./roster";
 import type { Lives } from "./watch";
 
@@ -29,6 +31,7 @@ export class Job implements Lives {
   readonly provenAddress: string | undefined;
   /** Where ranks meet to open communicators. */
   readonly control: Control;
+  readonly flight: Flight;
   readonly #machineOf: readonly number[];
   readonly #roster: Roster;
   /** The roster that `bunccl run` reads, which on one machine is the same. */
@@ -84,6 +87,8 @@ export class Job implements Lives {
     this.#parentRoster = parentMemory?.roster;
     this.#mailroom = met && new Mailroom(met.courier);
     this.#roster.join(this.localRank);
+    // The launcher reports a death that no rank has noticed, so where there is one, the records are in its memory.
+    this.flight = (this.#parentRoster ?? this.#roster).flightOf(this.#ranksHere.indexOf(rank));
     this.control = this.newControl(this.members, memory, JOB_PAYLOAD_BYTES, 0, Number.POSITIVE_INFINITY);
     atExit("communicators", (status) => status === 0 && this.control.watch.leave());
   }
@@ -107,7 +112,7 @@ export class Job implements Lives {
     const commons = new Commons(memory, members.localRankOf(members.rank));
     commons.spins = this.#roster.isCrowded(this.localRank) ? 0 : SPINS;
     const mailbox = members.spansMachines ? this.#mailroom!.mailbox(context) : undefined;
-    return new Control(members, new Board(commons, payloadBytes), this, mailbox, timeout);
+    return new Control(members, new Board(commons, payloadBytes), this, mailbox, timeout, context);
   }
 
   fateOf(rank: number): string | undefined {
@@ -119,10 +124,35 @@ export class Job implements Lives {
     return this.#roster.fateOf(localRank) ?? courier?.fateOf(rank);
   }
 
+  /** The same, by news that reaches all machines in one order with the mail. */
+  agreedFateOf(rank: number): string | undefined {
+    const { courier } = this.#mailroom!;
+    return courier.fateOf(rank) ?? courier.outage;
+  }
+
+  /** The survivors have gone on without these ranks. */
+  excuse(ranks: readonly number[]): void {
+    const { parent } = this.placement;
+    for (const rank of ranks) this.#parentRoster?.excuse(rank);
+    if (parent) this.#parentRoster!.forgetBlame(this.members.rank - parent.firstRank);
+  }
+
+  report({ code, message }: BuncclError, culprit: number | undefined): void {
+    const roster = this.#parentRoster ?? this.#roster;
+    if (roster.claimReport(code === "peer-lost" ? `rank ${culprit}` : message))
+      note(reportFlights(roster, this.#ranksHere, message));
+  }
+
   noteFailure(culprit: number | undefined): void {
     this.#mailroom?.courier.noteFailure?.();
     const { parent } = this.placement;
     if (parent && culprit !== undefined) this.#parentRoster!.blame(this.members.rank - parent.firstRank, culprit);
+  }
+
+  /** The job's ranks whose flights are recorded together with this one's. */
+  get #ranksHere(): readonly number[] {
+    const { parent } = this.placement;
+    return parent ? Array.from({ length: parent.ranks }, (_, i) => parent.firstRank + i) : this.members.locals;
   }
 }
 

@@ -5,10 +5,13 @@ import { SharedFile } from "../host/shared-file";
 import { jobMemoryBytes, mapJobMemory } from "./job-memory";
 import type { Nodes } from "./nodes";
 import { Relay } from "./relay";
+import { reportFlights } from "./report";
 import { describeExit, type Exit, type Failure, type Roster } from "./roster";
 
 /** After a failure, ranks get this long to report and leave before SIGTERM, and again before SIGKILL. */
-const GRACE_MS = 2000;
+const GRACE_MS = 3000;
+/** How long a survivor's errors are held back, so that those of the rank that it lost come first. */
+const HOLD_MS = 1000;
 /** After a signal from outside, they may have work to save. */
 const SIGNAL_GRACE_MS = 60_000;
 
@@ -21,20 +24,27 @@ export interface Preload {
   readonly environment: Record<string, string>;
 }
 
+export interface LaunchOptions {
+  /** The other machines' launchers, if this one starts only part of the job. */
+  readonly nodes?: Nodes | undefined;
+  readonly preload?: Preload | undefined;
+  /** Whether the survivors of a failure may go on. */
+  readonly keepGoing?: boolean | undefined;
+}
+
 /**
- * Runs `size` copies of a script on this machine, as a whole job or, with `nodes`, as part of one. Resolves to the
- * status of the first failure, or 0.
+ * Runs `size` copies of a script on this machine. Resolves to the status of the first failure, or 0. A rank that the
+ * survivors have gone on without does not count.
  */
 export async function launch(
   size: number,
   script: string,
   args: readonly string[] = [],
-  nodes?: Nodes,
-  preload?: Preload,
+  { nodes, preload, keepGoing = false }: LaunchOptions = {},
 ): Promise<number> {
   using file = SharedFile.create(jobMemoryBytes(size));
   using cleanup = new DisposableStack();
-  const job = new RunningJob(mapJobMemory(file, size).roster, nodes);
+  const job = new RunningJob(mapJobMemory(file, size).roster, nodes, keepGoing);
   cleanup.defer(() => job.end());
   for (const signal of [...ENDING_SIGNALS, ...OTHER_SIGNALS]) {
     const pass = (): void => (signal.startsWith("SIGUSR") ? job.signal(signal) : job.stop(signal));
@@ -60,10 +70,16 @@ class RunningJob {
   /** The job's ranks that failed by themselves, in the order that this launcher heard of them. */
   readonly #failures = new Map<number, Failure>();
   readonly #timers: Timer[] = [];
+  readonly #keepsGoing: boolean;
+  /** For each rank, resolves once it has ended and all about that has been printed. */
+  readonly #announced: readonly PromiseWithResolvers<void>[];
   #stoppedBy: NodeJS.Signals | undefined;
   #isKilling = false;
 
-  constructor(roster: Roster, nodes: Nodes | undefined) {
+  constructor(roster: Roster, nodes: Nodes | undefined, keepGoing: boolean) {
+    this.#keepsGoing = keepGoing;
+    if (nodes) nodes.keepsGoing = keepGoing;
+    this.#announced = Array.from({ length: roster.size }, () => Promise.withResolvers<void>());
     this.#roster = roster;
     this.#nodes = nodes;
   }
@@ -74,11 +90,12 @@ class RunningJob {
     );
     const ownEnd = ranks.then(() => this.#relay.finish());
     const isOver = (): boolean => this.#stoppedBy !== undefined;
-    await Promise.all([ownEnd, this.#nodes?.follow(ownEnd, (failure) => this.#fail(failure), isOver)]);
+    await Promise.all([ownEnd, this.#nodes?.follow(ownEnd, (failure) => void this.#fail(failure), isOver)]);
 
     const first = this.#firstFailure();
     if (!first) return this.#stoppedBy && this.#isKilling ? statusOf(exitBy(this.#stoppedBy)) : 0;
-    if (!this.#stoppedBy) await this.#relay.write(process.stderr, `bunccl run: ${first.text}\n`);
+    // It was said when it happened, but may since have scrolled away.
+    if (!this.#stoppedBy && this.#failures.size > 1) await this.#say(`the first failure was that ${first.text}`);
     return statusOf(first.exit);
   }
 
@@ -112,27 +129,51 @@ class RunningJob {
     });
     this.#alive.add(child);
     this.#relay.add(child.stdout, process.stdout);
-    this.#relay.add(child.stderr, process.stderr);
+    let hold: Promise<unknown> | undefined;
+    const errors = this.#relay.add(child.stderr, process.stderr, () => (hold ??= this.#holdFor(localRank)));
     await child.exited;
     this.#alive.delete(child);
 
     const exit = child.exitCode ?? exitBy(child.signalCode!);
     this.#roster.recordExit(localRank, exit);
     this.#nodes?.reportEnd(rank, describeExit(exit));
-    if (exit === 0 || this.#isKilling) return;
-    const failure = {
-      rank,
-      exit,
-      text: `rank ${rank} ${describeExit(exit)}`,
-      blames: this.#roster.blamedBy(localRank),
-    };
-    this.#nodes?.reportFailure(failure);
-    this.#fail(failure);
+    if (exit !== 0 && !this.#isKilling) {
+      const blames = this.#roster.blamedBy(localRank);
+      const failure = { rank, exit, text: `rank ${rank} ${describeExit(exit)}`, blames };
+      this.#nodes?.reportFailure(failure);
+      await this.#fail(failure, errors);
+    }
+    this.#announced[localRank]!.resolve();
   }
 
-  #fail(failure: Failure): void {
-    this.#failures.getOrInsert(failure.rank, failure);
-    this.#windDown();
+  /** Announces it once the rank's own `errors` are out, unless it only followed from another. */
+  async #fail(failure: Failure, errors?: Promise<void>): Promise<void> {
+    if (this.#failures.has(failure.rank)) return;
+    const { rank, exit, blames, text } = failure;
+    this.#failures.set(rank, failure);
+    if (!this.#keepsGoing) this.#windDown();
+    await this.#orAfterAWhile(errors);
+    if (this.#stoppedBy || (blames !== undefined && this.#failures.has(blames))) return;
+    const ranks = Array.from({ length: this.#roster.size }, (_, i) => (this.#nodes?.firstRank ?? 0) + i);
+    const reports = errors && exit < 0 && this.#roster.claimReport(`rank ${rank}`);
+    await this.#say(reports ? `${text}. ${reportFlights(this.#roster, ranks, text)}` : text);
+  }
+
+  #holdFor(localRank: number): Promise<unknown> | undefined {
+    const culprit = this.#roster.blamedBy(localRank);
+    const announced = culprit === undefined ? undefined : this.#announced[culprit - (this.#nodes?.firstRank ?? 0)];
+    return announced && this.#orAfterAWhile(announced.promise);
+  }
+
+  async #orAfterAWhile(event: Promise<void> | undefined): Promise<void> {
+    const { promise, resolve } = Promise.withResolvers<void>();
+    const timer = setTimeout(resolve, HOLD_MS);
+    await Promise.race([event, promise]);
+    clearTimeout(timer);
+  }
+
+  #say(text: string): Promise<void> {
+    return this.#relay.write(process.stderr, `bunccl run: ${text}\n`);
   }
 
   #windDown(): void {
@@ -150,7 +191,9 @@ class RunningJob {
 
   /** A survivor can exit before the rank that it lost has been torn down, so the order of exits is not enough. */
   #firstFailure(): Failure | undefined {
-    const failures = [...this.#failures.values()];
+    const failures = [...this.#failures.values()].filter(
+      ({ rank }) => !(this.#keepsGoing && this.#roster.isExcused(rank)),
+    );
     return failures.find(({ blames }) => !this.#failures.has(blames ?? -1)) ?? failures[0];
   }
 }

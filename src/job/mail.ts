@@ -15,8 +15,8 @@ export interface Courier {
   noteFailure?(): void;
 }
 
-/** A step of a collective; the two directions of a transfer's handshake; and a communicator's last words. */
-export const KIND = { step: 0, forward: 1, back: 2, failed: 3, closed: 4 } as const;
+/** A step of a collective; the two directions of a transfer's handshake; a communicator's last words; and a wish to shrink it. */
+export const KIND = { step: 0, forward: 1, back: 2, failed: 3, closed: 4, shrinks: 5 } as const;
 const KINDS = Object.keys(KIND).length;
 
 /** A message starts with its kind and its communicator's number. */

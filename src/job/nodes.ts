@@ -36,6 +36,8 @@ export class Nodes implements Disposable {
   readonly #member: Member;
   readonly #parcels = new Map<number, Uint8Array[]>();
   readonly #hub: HubThread | undefined;
+  /** If the survivors of a failure go on, so must the rendezvous. */
+  keepsGoing = false;
   #failedAt = Number.POSITIVE_INFINITY;
 
   /** Waits for every machine's launcher. Each may start a different number of ranks. */
@@ -107,7 +109,10 @@ export class Nodes implements Disposable {
           text: `the launcher of node ${node} (${this.#member.cards[node]!.host}) ${fate}`,
         });
       }
-    } while (!hasEnded || (running.size > 0 && !isStopped() && performance.now() < this.#failedAt + PARTING_MS));
+    } while (
+      !hasEnded ||
+      (running.size > 0 && !isStopped() && (this.keepsGoing || performance.now() < this.#failedAt + PARTING_MS))
+    );
   }
 
   sendParcel(node: number, parcel: Uint8Array): void {

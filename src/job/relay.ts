@@ -23,8 +23,14 @@ export class Relay {
     for (const to of [process.stdout, process.stderr]) to.on("error", () => {});
   }
 
-  add(from: ReadableStream<Uint8Array>, to: NodeJS.WriteStream): void {
-    this.#copies.push(this.#copy(from, to));
+  /** Resolves when all of `from` is out. Each piece first waits for `gate`. */
+  add(
+    from: ReadableStream<Uint8Array>,
+    to: NodeJS.WriteStream,
+    gate?: () => Promise<unknown> | undefined,
+  ): Promise<void> {
+    this.#copies.push(this.#copy(from, to, gate));
+    return this.#copies.at(-1)!;
   }
 
   write(to: NodeJS.WriteStream, data: Uint8Array | string): Promise<void> {
@@ -43,7 +49,11 @@ export class Relay {
     clearInterval(sweep);
   }
 
-  async #copy(from: ReadableStream<Uint8Array>, to: NodeJS.WriteStream): Promise<void> {
+  async #copy(
+    from: ReadableStream<Uint8Array>,
+    to: NodeJS.WriteStream,
+    gate?: () => Promise<unknown> | undefined,
+  ): Promise<void> {
     const reader = from.getReader();
     let held: Uint8Array[] = [];
     let heldBytes = 0;
@@ -52,6 +62,7 @@ export class Relay {
       const { value } = await reader.read();
       this.#idle.delete(reader);
       if (!value) break;
+      await gate?.();
 
       const lineEnd = Math.max(value.lastIndexOf(NEWLINE), value.lastIndexOf(RETURN)) + 1;
       const end = lineEnd === 0 && heldBytes > LONGEST_LINE ? value.length : lineEnd;

@@ -1,17 +1,22 @@
 import { constants } from "node:os";
 import { LIBC, LIBC_ROOM, libc } from "../../ffi/libc";
+import { MAX_JOB_RANKS } from "../core/call";
 import { usageError } from "../core/error";
 import { viewOf } from "../host/memory";
 import { cpuMask, cpusIn } from "../host/wait";
+import { FLIGHT_BYTES, Flight } from "./flight";
 
 /** The most ranks on one machine. */
 export const MAX_RANKS = 512;
 
-// One entry for each rank: words, then its mutex and its CPU mask.
-const [PID, HOLDS_MUTEX, DIED, EXITED, EXIT, BLAMES] = [0, 1, 2, 3, 4, 5];
+// One entry for each rank: words, of which the last counts only in rank 0's, then its mutex, CPU mask and last calls.
+const [PID, HOLDS_MUTEX, DIED, EXITED, EXIT, BLAMES, REPORTED] = [0, 1, 2, 3, 4, 5, 6];
 const MUTEX_OFFSET = 64;
 const MASK_OFFSET = 128;
-const ENTRY_BYTES = MASK_OFFSET + LIBC_ROOM.cpu_set_t;
+const FLIGHT_OFFSET = MASK_OFFSET + LIBC_ROOM.cpu_set_t;
+const ENTRY_BYTES = FLIGHT_OFFSET + FLIGHT_BYTES;
+/** After the entries, a bit for each rank of the whole job. */
+const EXCUSED_BYTES = MAX_JOB_RANKS / 8;
 
 /** How a process ended: its status, or the negated number of the signal that killed it. */
 export type Exit = number;
@@ -42,7 +47,7 @@ export class Roster {
   readonly #words: Int32Array;
 
   static bytes(size: number): number {
-    return size * ENTRY_BYTES;
+    return size * ENTRY_BYTES + EXCUSED_BYTES;
   }
 
   /** The memory must stay mapped for as long as this process lives. */
@@ -99,9 +104,33 @@ export class Roster {
     Atomics.compareExchange(this.#words, index(rank, BLAMES), 0, culprit + 1);
   }
 
+  /** It has recovered, so a later failure is its own. */
+  forgetBlame(rank: number): void {
+    Atomics.store(this.#words, index(rank, BLAMES), 0);
+  }
+
   blamedBy(rank: number): number | undefined {
     const blamed = Atomics.load(this.#words, index(rank, BLAMES));
     return blamed === 0 ? undefined : blamed - 1;
+  }
+
+  /** Notes that the survivors have gone on without this rank of the whole job. The launcher reads it. */
+  excuse(rank: number): void {
+    Atomics.or(this.#words, index(this.size, rank >> 5), 1 << (rank & 31));
+  }
+
+  isExcused(rank: number): boolean {
+    return (Atomics.load(this.#words, index(this.size, rank >> 5)) & (1 << (rank & 31))) !== 0;
+  }
+
+  flightOf(rank: number): Flight {
+    return new Flight(new Float64Array(this.#words.buffer, rank * ENTRY_BYTES + FLIGHT_OFFSET, FLIGHT_BYTES / 8));
+  }
+
+  /** Whether the caller is the first on this machine to report a failure with this key. */
+  claimReport(key: string): boolean {
+    const hash = Bun.hash.crc32(key) | 1;
+    return Atomics.exchange(this.#words, index(0, REPORTED), hash) !== hash;
   }
 
   /** True if more ranks compete for this rank's CPUs than it has, so that a spinning waiter would delay a peer. */

@@ -151,6 +151,7 @@ export abstract class Track<T extends Task> {
 
   #giveUp(operation: Operation | undefined, error: unknown): unknown {
     const failure = this.watch.fail(error);
+    this.watch.isTold ||= failure === this.watch.failure;
     operation?.abandon?.();
     return failure;
   }

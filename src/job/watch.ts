@@ -1,6 +1,7 @@
-import { BuncclError } from "../core/error";
+import { BuncclError, note, showRanks } from "../core/error";
 import type { Commons } from "./commons";
 import { attributed, decodeFailure, encodeFailure, isSurvivable, peerLostError, timeoutError } from "./failure";
+import type { Flight } from "./flight";
 import { KIND, type Mailbox } from "./mail";
 import type { Members } from "./members";
 
@@ -10,6 +11,10 @@ export interface Lives {
   fateOf(rank: number): string | undefined;
   /** Told of each failure that this rank is about to throw. `culprit` is a rank that was lost. */
   noteFailure(culprit: number | undefined): void;
+  /** Says where this machine's ranks were, unless that has been said for this failure. */
+  report(failure: BuncclError, culprit: number | undefined): void;
+  /** Where this rank's calls are recorded. */
+  readonly flight: Flight;
 }
 
 /** What an operation is stalled on. */
@@ -30,6 +35,10 @@ export interface Stall {
   readonly watch?: Watch;
 }
 
+/** A wait says who it is for after this long, or half its deadline, and again each time that it has doubled. */
+const LONG_WAIT_MS = 30_000;
+let notedAt = Number.NEGATIVE_INFINITY;
+
 /** Sees to it that no wait of a communicator outlasts its peers or its deadline, and that all ranks hear why. */
 export class Watch {
   /** Milliseconds that any one wait may last. */
@@ -39,6 +48,8 @@ export class Watch {
   /** In a subset, the parent's ranks, by which errors name its members and then its helpers. */
   names: readonly number[] | undefined;
   helpers = 0;
+  /** Whether the caller has been thrown the failure, and so knows that unfinished results are undefined. */
+  isTold = false;
   readonly #members: Members;
   readonly #commons: Commons;
   readonly #lives: Lives;
@@ -64,6 +75,12 @@ export class Watch {
   /** Throws the first failure that has been published on this machine. */
   check(): void {
     if (this.#commons.hasFailed) throw this.#adopt();
+  }
+
+  /** The failure that has been published, for throwing to the caller. */
+  tell(): BuncclError {
+    this.isTold = true;
+    return this.#adopt();
   }
 
   /** Publishes an error unless another came first, and returns the one to throw. */
@@ -92,7 +109,12 @@ export class Watch {
       const told = this.#isHelper(rank) ? `was a helper, and ${fate}` : fate;
       throw this.fail(peerLostError(this.nameOf(rank), told, stall.describe()));
     }
-    if (waited > this.timeout / 2) this.#commons.publishAwaited(awaited);
+    const long = Math.min(LONG_WAIT_MS, this.timeout / 2);
+    if (waited > long / 2 && Number.isFinite(stall.slack)) this.#commons.publishAwaited(awaited);
+    if (waited > long && waited < this.timeout && now - notedAt > waited / 2 && Number.isFinite(stall.slack)) {
+      notedAt = now;
+      this.#noteWait(stall, awaited, waited);
+    }
     if (waited <= this.timeout + stall.slack) return;
     const others = this.#members.jobRanks.keys().filter((rank) => rank !== this.#members.rank);
     const late = awaited.length > 0 ? this.#causesOf(awaited) : [...others];
@@ -137,12 +159,28 @@ export class Watch {
     return fate;
   }
 
+  /** Of a machine's ranks that wait, the first speaks. */
+  #noteWait(stall: Stall, awaited: readonly number[], waited: number): void {
+    for (let local = 0; local < this.#commons.rank; local++) if (this.#awaitedBy(local).length > 0) return;
+    const whom =
+      awaited.length > 0 ? ` for ${showRanks(this.#causesOf(awaited).map((rank) => this.nameOf(rank)))}` : "";
+    const seconds = (milliseconds: number): number => Number((milliseconds / 1000).toPrecision(2));
+    note(
+      `Rank ${this.nameOf(this.#members.rank)} has been waiting ${seconds(waited)} s${whom} in ${stall.describe()}. ` +
+        `It gives up at ${seconds(this.timeout)} s.`,
+    );
+  }
+
+  #awaitedBy(localRank: number): number[] {
+    return this.#commons.awaitedBy(localRank, Math.min(LONG_WAIT_MS, this.timeout) / 4);
+  }
+
   /** A rank that is itself waiting is not at fault, so the blame goes on to those that it waits for. */
   #causesOf(awaited: readonly number[]): readonly number[] {
     const [reached, causes] = [new Set(awaited), [] as number[]];
     for (const rank of reached) {
       const localRank = this.#members.localRankOf(rank);
-      const next = localRank < 0 ? [] : this.#commons.awaitedBy(localRank, this.timeout / 4);
+      const next = localRank < 0 ? [] : this.#awaitedBy(localRank);
       if (next.length === 0) causes.push(rank);
       for (const other of next) reached.add(other);
     }
@@ -167,8 +205,13 @@ export class Watch {
       this.#failure = own ?? this.#commons.firstFailure();
       const lost = this.#failure.code === "peer-lost" ? this.#failure.ranks[0] : undefined;
       const named = this.#members.jobRanks.filter((_, rank) => this.nameOf(rank) === lost);
-      this.#lives.noteFailure(named.find((jobRank) => this.#lives.fateOf(jobRank)) ?? named[0]);
+      const culprit = named.find((jobRank) => this.#lives.fateOf(jobRank)) ?? named[0];
+      this.#lives.noteFailure(culprit);
       for (const release of this.onFailure) release(this.#failure);
+      // A rank that has closed has said why itself.
+      const hasClosed = culprit !== undefined && this.hasClosed(this.#members.jobRanks.indexOf(culprit));
+      if (/^(mismatch|timeout|peer-lost)$/.test(this.#failure.code) && !hasClosed)
+        this.#lives.report(this.#failure, culprit);
     }
     return this.#failure;
   }

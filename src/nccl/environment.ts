@@ -18,3 +18,8 @@ export function setForNccl(name: string, value: string): void {
   process.env[name] = value;
   seen?.set(name, value);
 }
+
+/** NCCL believes what the driver advertises, and would hang on a broken link. It reads this when it first starts. */
+export function avoidPeerAccess(): void {
+  setForNccl("NCCL_P2P_DISABLE", "1");
+}

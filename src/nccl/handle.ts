@@ -24,8 +24,16 @@ export interface HandleOptions {
   readonly polled?: boolean;
   /** How many thread blocks NCCL may use. */
   readonly blocks?: number;
+  /** With one, the constructor does not wait for NCCL to start. */
+  readonly overseer?: Overseer;
+}
+
+/** Knows the ranks, which NCCL's own errors do not name. */
+interface Overseer {
+  /** Called while the host waits for NCCL. It throws, and aborts the communicator, if a peer is lost. */
+  check(waited: number): void;
   /** Given an error that NCCL found in the background, returns the one to throw. */
-  readonly diagnose?: (error: BuncclError) => BuncclError;
+  diagnose(error: BuncclError): BuncclError;
 }
 
 /** Owns an `ncclComm_t`, and watches over the streams that it has work on. */
@@ -33,7 +41,7 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
   readonly rank: number;
   readonly size: number;
   readonly #timeout: number;
-  readonly #diagnose: (error: BuncclError) => BuncclError;
+  readonly #overseer: Overseer | undefined;
   readonly #settlesItself: boolean;
   /** NCCL writes here until a grouped start has ended, so it is memory that cannot move. */
   readonly #slot = new BigUint64Array(new ArrayBuffer(8));
@@ -100,7 +108,7 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
 
   constructor(
     device: Device,
-    { id, rank, size, timeout, blocking, polled = false, blocks = NCCL.NCCL_CONFIG_UNDEF_INT, diagnose }: HandleOptions,
+    { id, rank, size, timeout, blocking, polled = false, blocks = NCCL.NCCL_CONFIG_UNDEF_INT, overseer }: HandleOptions,
   ) {
     device.activate();
     const objection = objectionToAge(ncclVersion());
@@ -109,7 +117,7 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
     this.rank = rank;
     this.size = size;
     this.#timeout = timeout;
-    this.#diagnose = diagnose ?? ((error) => error);
+    this.#overseer = overseer;
     this.#settlesItself = !blocking && !polled;
     const config = ncclConfig_t.pack({
       size: ncclConfig_t.size,
@@ -122,7 +130,8 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
     });
     exportNcclSettings();
     try {
-      this.accept("ncclCommInitRankConfig", libnccl.raw.ncclCommInitRankConfig(this.#slot, size, id, rank, config));
+      const status = libnccl.raw.ncclCommInitRankConfig(this.#slot, size, id, rank, config);
+      if (!overseer || (status !== 0 && status !== NCCL.ncclInProgress)) this.accept("ncclCommInitRankConfig", status);
     } catch (error) {
       this.#slot[0] = 0n;
       this.close();
@@ -162,7 +171,10 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
 
   settle(): void {
     const start = performance.now();
-    while (this.#poll(performance.now() - start) === NCCL.ncclInProgress) yieldCpu();
+    for (let waited = 0; this.#poll(waited) === NCCL.ncclInProgress; waited = performance.now() - start) {
+      this.#overseer?.check(waited);
+      yieldCpu();
+    }
   }
 
   check(waited: number): void {
@@ -209,8 +221,10 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
   #poll(waited: number): number {
     nccl.ncclCommGetAsyncError(this.comm, this.#state);
     const state = this.#state[0]!;
-    if (state !== 0 && state !== NCCL.ncclInProgress)
-      throw this.abort(this.#diagnose(ncclError("ncclCommGetAsyncError", state)));
+    if (state !== 0 && state !== NCCL.ncclInProgress) {
+      const error = ncclError("ncclCommGetAsyncError", state);
+      throw this.abort(this.#overseer?.diagnose(error) ?? error);
+    }
     if (waited <= this.#timeout) return state;
     throw this.abort(
       new BuncclError(

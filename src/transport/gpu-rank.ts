@@ -4,7 +4,7 @@ import { PeerMemory } from "../cuda/ipc/import";
 import { sweep } from "../cuda/ipc/sweep";
 import type { TablePlace } from "../cuda/ipc/table";
 import type { Stream } from "../cuda/stream";
-import type { Supervisor } from "../cuda/wait";
+import { draining, type Supervisor } from "../cuda/wait";
 import type { Control } from "../job/control";
 import { timeoutError } from "../job/failure";
 import { chores, pumpAll } from "../job/track";
@@ -53,16 +53,27 @@ export class GpuRank implements Supervisor {
     return this.#peers.get(rank)!;
   }
 
-  /** An NCCL communicator that is aborted with the first failure, and closed with this. */
-  openNccl(options: Omit<HandleOptions, "timeout">): NcclHandle {
-    const timeout = this.control.watch.timeout + 2 * SLACK_MS;
-    const handle = new NcclHandle(this.device, { ...options, timeout, diagnose: (error) => this.#diagnose(error) });
+  /**
+   * An NCCL communicator that is aborted with the first failure, and closed with this. One with peers does not block,
+   * or a peer's death while it connects could not be seen. Wait for `isSettled` before its first call.
+   */
+  openNccl(options: Pick<HandleOptions, "id" | "rank" | "size" | "blocks" | "polled">): NcclHandle {
+    const handle = new NcclHandle(this.device, {
+      ...options,
+      timeout: this.control.watch.timeout + 2 * SLACK_MS,
+      blocking: options.size === 1,
+      overseer: { check: (waited) => this.check(waited), diagnose: (error) => this.#diagnose(error) },
+    });
     this.#handles.push(handle);
     return handle;
   }
 
   check(waited: number): void {
     const { watch, members } = this.control;
+    if (watch.isTold && draining.depth === 0) {
+      this.retire();
+      return;
+    }
     // A peer's work may wait for a call that this rank has yet to start.
     if (waited > 0) pumpAll();
     try {
@@ -79,13 +90,25 @@ export class GpuRank implements Supervisor {
       watch.inspect(GPU_WORK, waited);
       for (const handle of this.#handles) if (!handle.closed) handle.check(0);
     } catch (error) {
-      throw watch.fail(error);
+      const failure = watch.fail(error);
+      watch.isTold ||= draining.depth === 0;
+      throw failure;
     }
+  }
+
+  /** Once a failure is known, lets the work that it cut short run out, and leaves the streams to the caller. */
+  retire(): void {
+    if (this.closed) return;
+    this.drain();
+    this.close();
   }
 
   /** For a graph's launch. */
   checkOpen(): void {
-    if (this.closed) throw usageError("The communicator that this graph was captured from has been closed.");
+    if (this.closed)
+      throw (
+        this.control.watch.failure ?? usageError("The communicator that this graph was captured from has been closed.")
+      );
   }
 
   /** Waits for the work that has been enqueued, within the deadline. */
@@ -94,6 +117,7 @@ export class GpuRank implements Supervisor {
   }
 
   close(): void {
+    if (this.closed) return;
     this.closed = true;
     using stack = new DisposableStack();
     for (const owned of [this.flags, ...this.#peers.values(), ...this.#handles]) stack.use(owned);

@@ -1,5 +1,5 @@
 import type { Call } from "../../core/call";
-import { note } from "../../core/error";
+import { BuncclError, note } from "../../core/error";
 import type { Steps } from "../../core/operation";
 import { DeviceArray } from "../../cuda/array";
 import type { Device } from "../../cuda/device";
@@ -104,11 +104,12 @@ export class GroupPlans implements Disposable {
     this.runner.close();
   }
 
-  /** Helpers are the GPUs most likely to be full. */
+  /** A helper may turn out to be full, or to have peer access that does not work. */
   #goDirect(error: unknown): void {
-    if (!isOutOfMemory(error)) throw error;
-    note(NO_ROOM);
-    this.chooser = new Chooser(this.#menu, { direct: NO_ROOM });
+    if (!(error instanceof BuncclError && error.code === "unavailable")) throw error;
+    const direct = isOutOfMemory(error) ? NO_ROOM : `All calls go direct. ${(error as Error).message}`;
+    note(direct);
+    this.chooser = new Chooser(this.#menu, { direct });
   }
 
   #measure(launch: Launch): Tuning {

@@ -111,7 +111,7 @@ export class Team implements Stall, Means {
   /** Every rank runs it before its first part on the GPU. */
   *openGpu(): Steps {
     if (this.#gpu) return;
-    const facts = yield* this.control.together(() => this.connection.gpuFacts(false, "auto", this.connection.anyMpi));
+    const facts = yield* this.connection.gatherFacts(false, "auto", this.connection.anyMpi);
     this.#gpu = { facts, jobs: new GpuJobs(this.connection.gpu.device) };
   }
 

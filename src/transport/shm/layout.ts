@@ -8,6 +8,11 @@ import { Slices } from "./slices";
 /** The largest page that Linux uses for ordinary memory. */
 const PAGE_BYTES = 64 * KiB;
 
+/** Boards on which the survivors of a failure meet. Each attempt needs a clean one. */
+export const SPARE_BOARDS = 3;
+export const SPARE_PAYLOAD_BYTES = 256;
+const SPARE_BYTES = Board.partBytes(SPARE_PAYLOAD_BYTES);
+
 /** What lies where in each rank's part of a communicator's shared memory. Its size does not depend on the messages. */
 export class Layout {
   /** They follow the commons and the board. */
@@ -17,13 +22,19 @@ export class Layout {
   readonly flags: number;
   readonly partBytes: number;
   readonly #channels: number;
+  readonly #spares: number;
 
   /** `size` counts the ranks on the machine. */
   constructor(size: number) {
     this.forwardShape = forwardShape(size);
     this.#channels = roundUp(this.slices + Slices.partBytes(size), KiB);
-    this.flags = roundUp(this.forwardFrom(size), PAGE_BYTES);
+    this.#spares = roundUp(this.forwardFrom(size), KiB);
+    this.flags = roundUp(this.spareBoard(SPARE_BOARDS), PAGE_BYTES);
     this.partBytes = this.flags + roundUp(flagBytes(size), PAGE_BYTES);
+  }
+
+  spareBoard(index: number): number {
+    return this.#spares + index * SPARE_BYTES;
   }
 
   /** The channel from a sender to the part's owner. */

@@ -64,7 +64,6 @@ export class NcclMover {
         id: Uint8Array.fromBase64(id!),
         rank: own,
         size: 2,
-        blocking: false,
         polled: true,
         blocks: BLOCKS,
       });

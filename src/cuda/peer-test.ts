@@ -1,0 +1,72 @@
+// Peer access can be advertised and yet hang or lose data, as it does behind an IOMMU or ACS.
+import { BuncclError, note } from "../core/error";
+import { KiB } from "../core/size";
+import type { DeviceArray } from "./array";
+import { brokenPeers, type Device, pairOf } from "./device";
+
+export const SAMPLE_BYTES = 64 * KiB;
+const DEADLINE_MS = 2000;
+
+/** The pairs that this process has tried, each in one direction. */
+const tried = new Set<string>();
+
+/** No byte is 0, which is what a new array holds. */
+export function sampleFor(seed: number): Uint8Array {
+  return Uint8Array.from({ length: SAMPLE_BYTES }, (_, i) => 1 + ((i + seed) % 251));
+}
+
+export const isSample = (array: DeviceArray, seed: number): boolean =>
+  Buffer.from(sampleFor(seed)).equals(array.read() as Uint8Array);
+
+/** Copies a sample from a GPU to an address on another, and says whether that finished in time. */
+export function sendSample(device: Device, address: number, seed: number): boolean {
+  using source = device.alloc("uint8", SAMPLE_BYTES).write(sampleFor(seed));
+  using stream = device.createStream();
+  let isLate = false;
+  stream.supervise({
+    closed: false,
+    check(waited) {
+      isLate ||= waited > DEADLINE_MS;
+      if (isLate) throw new BuncclError("timeout", "A peer copy did not finish.");
+    },
+  });
+  stream.copy(address, source.address, SAMPLE_BYTES);
+  stream.drain();
+  return !isLate;
+}
+
+export function noteBroken(pairs: readonly string[]): void {
+  note(
+    `Peer access is advertised, but a copy failed from ${pairs.join(", and from ")}. It is avoided, and NCCL_P2P_DISABLE is ` +
+      "set, which is slower. Run `bunccl doctor`, and check ACS and the IOMMU.",
+  );
+}
+
+/** Tries each pair of these GPUs that claims peer access, once in a process. Returns whether any is newly found broken. */
+export function testPeers(devices: readonly Device[]): boolean {
+  const failed: string[] = [];
+  for (const from of devices) {
+    for (const to of devices) {
+      const key = `${from.ordinal} ${to.ordinal}`;
+      if (from.ordinal === to.ordinal || tried.has(key) || !from.canAccessPeer(to)) continue;
+      tried.add(key);
+      if (copies(from, to)) continue;
+      brokenPeers.add(pairOf(from.ordinal, to.ordinal));
+      failed.push(`${from} to ${to}`);
+    }
+  }
+  if (failed.length > 0) noteBroken(failed);
+  return failed.length > 0;
+}
+
+function copies(from: Device, to: Device): boolean {
+  try {
+    from.enablePeerAccess(to);
+  } catch {
+    // A GPU takes only so many peers. That says nothing of the link.
+    return true;
+  }
+  using target = to.alloc("uint8", SAMPLE_BYTES);
+  to.stream.synchronize();
+  return sendSample(from, target.address, from.ordinal) && isSample(target, from.ordinal);
+}
