@@ -65,7 +65,12 @@ test("the status is the first failure's, and a rank that lingers is ended", asyn
     await Bun.sleep([60_000, 0, 500][rank]);
     process.exit(10 + rank);
   });
-  expect([status, stderr]).toEqual([11, "bunccl run: rank 1 exited with status 11\n"]);
+  expect(status).toBe(11);
+  expect(stderr.trimEnd().split("\n")).toEqual([
+    "bunccl run: rank 1 exited with status 11",
+    "bunccl run: rank 2 exited with status 12",
+    "bunccl run: the first failure was that rank 1 exited with status 11",
+  ]);
 });
 
 test("a survivor that exits before the rank that it lost is not the first failure", async () => {

@@ -10,6 +10,7 @@ import { SharedFile } from "../../src/host/shared-file";
 import { Board } from "../../src/job/board";
 import { Commons } from "../../src/job/commons";
 import { Control } from "../../src/job/control";
+import { FLIGHT_BYTES, Flight } from "../../src/job/flight";
 import { Members } from "../../src/job/members";
 import { MAX_RANKS } from "../../src/job/roster";
 import { PAYLOAD_BYTES } from "../../src/transport/shm/common";
@@ -87,7 +88,8 @@ test("any program gives the reference's bits under any interleaving, also as ste
       const running = segments.map((segment, rank) => {
         const members = new Members([...segments.keys()], rank, Array(size).fill(0));
         const board = new Board(new Commons(segment, rank), PAYLOAD_BYTES, lastStep);
-        return play(new Control(members, board), new ShmTransport(board, layout), program);
+        const flight = new Flight(new Float64Array(FLIGHT_BYTES / 8));
+        return play(new Control(members, board, { flight }), new ShmTransport(board, layout), program);
       });
       const random = randomSource(seed);
       for (let turns = 0; running.length > 0; turns++) {

@@ -118,7 +118,7 @@ describe("a rank that is lost", () => {
       for (;;) comm.allReduce(x);
     });
     expect(stderr.match(/BuncclError: Lost rank \d/g)).toEqual(Array(3).fill("BuncclError: Lost rank 2"));
-    expect(stderr).toEndWith("bunccl run: rank 2 was killed by SIGKILL\n");
+    expect(stderr).toEndWith("bunccl run: the first failure was that rank 2 was killed by SIGKILL\n");
     expect(status).toBe(137);
   });
 

@@ -43,12 +43,18 @@ export class PolledSocket implements Disposable {
 
   /** Starts to connect. */
   constructor({ family, sockaddr }: Endpoint) {
-    const on = Int32Array.of(1);
     this.#fd = libc.raw.socket(family, LIBC.SOCK_STREAM | LIBC.SOCK_NONBLOCK | LIBC.SOCK_CLOEXEC, 0);
     if (this.#fd < 0) this.#failWith(errno());
     else if (libc.raw.connect(this.#fd, sockaddr, sockaddr.length) !== 0) this.#failWith(errno());
-    libc.raw.setsockopt(this.#fd, LIBC.IPPROTO_TCP, LIBC.TCP_NODELAY, on, on.byteLength);
-    libc.raw.setsockopt(this.#fd, LIBC.SOL_SOCKET, LIBC.SO_KEEPALIVE, on, on.byteLength);
+    for (const [level, option, value] of [
+      [LIBC.IPPROTO_TCP, LIBC.TCP_NODELAY, 1],
+      // A machine that loses power says nothing. The kernel then gives it up after 20 s, as it does at the hub.
+      [LIBC.SOL_SOCKET, LIBC.SO_KEEPALIVE, 1],
+      [LIBC.IPPROTO_TCP, LIBC.TCP_KEEPIDLE, 10],
+      [LIBC.IPPROTO_TCP, LIBC.TCP_KEEPINTVL, 1],
+      [LIBC.IPPROTO_TCP, LIBC.TCP_KEEPCNT, 10],
+    ] as const)
+      libc.raw.setsockopt(this.#fd, level, option, Int32Array.of(value), Int32Array.BYTES_PER_ELEMENT);
   }
 
   /** The address that the system chose for this end. */
