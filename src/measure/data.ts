@@ -46,8 +46,10 @@ export class TestData {
     this.#largest = Math.min(62, adds ? Math.floor(room / this.#contributors) : room);
   }
 
-  fill(array: TypedArray, rank: number): void {
-    if (array.length > 0) bytesOf(array).fill(bytesOf(this.#periodsOf(rank)));
+  /** With one rank's input, from `offset` on. */
+  fill(array: TypedArray, rank: number, offset = 0): void {
+    const start = offset % PERIOD;
+    if (array.length > 0) bytesOf(array).fill(bytesOf(this.#periodsOf(rank).subarray(start, start + PERIOD)));
   }
 
   /** Holds an array against one rank's input, or the reduction of all, from `offset` on. */

@@ -10,6 +10,8 @@ import { type Case, PATTERNS, type Role } from "./patterns";
 
 /** The host handles this many elements of a GPU array at a time. */
 const PART = 2048 * PERIOD;
+/** Each input starts this much further into the data than the last. It is no likely length of a block or chunk. */
+const STRIDE = 1013;
 
 /** A case's buffers on the ranks of this process. */
 export class Trial implements Disposable {
@@ -17,6 +19,7 @@ export class Trial implements Disposable {
   /** What the carrier needs for them goes here too. */
   readonly owned: DisposableStack;
   readonly #data: TestData;
+  #start = 0;
 
   /** Buffers start `unalign` elements into their memory. */
   constructor(carrier: Carrier, testCase: Case, inPlace: boolean, unalign: number) {
@@ -52,13 +55,14 @@ export class Trial implements Disposable {
     return this.seats.every(({ role }) => role.rounds?.flat().length === 0);
   }
 
-  /** Poisons the results, and gives each rank its input. */
+  /** Poisons the results, and gives each rank a new input, so that what a transport kept of earlier calls is wrong. */
   reset(): void {
+    this.#start += STRIDE;
     for (const { rank, input, output } of this.seats) {
       if (output instanceof DeviceArray) output.fillBytes(POISON);
       else bytesOf(output).fill(POISON);
       const host = input instanceof DeviceArray ? newArray(input.dtype, Math.min(input.length, PART)) : input;
-      this.#data.fill(host, rank);
+      this.#data.fill(host, rank, this.#start);
       if (input instanceof DeviceArray)
         for (const part of partsOf(input)) part.write(host.subarray(0, part.length) as never);
     }
@@ -70,7 +74,7 @@ export class Trial implements Disposable {
       for (const { at, length, from, offset } of role.results) {
         const result = output.subarray(at, at + length);
         for (const part of result instanceof DeviceArray ? partsOf(result) : [result])
-          wrong += this.#data.countWrong(part instanceof DeviceArray ? part.read() : part, from, offset);
+          wrong += this.#data.countWrong(part instanceof DeviceArray ? part.read() : part, from, this.#start + offset);
       }
     }
     return wrong;
