@@ -46,6 +46,17 @@ test("wrong data fails, and so does a run that stopped short", async () => {
   expect(await compare(resultsOf({ sizes }), resultsOf())).toMatchObject({ passed: true, unmatched: { baseline: 2 } });
 });
 
+test("a run that ran out of memory fails like an interrupted one, and so does a transport that is gone", async () => {
+  const stopped = resultsOf({ sizes: SIZES.slice(0, 2), file: { stopped: ["Stopping below 64 MiB."] } });
+  expect((await compare(stopped, resultsOf())).failures).toMatchObject([
+    { reason: expect.stringMatching(/stopped early/) },
+  ]);
+  expect(await compare(resultsOf(), resultsOf({ speeds: { nccl: 100, ipc: 100 } }))).toMatchObject({
+    passed: false,
+    failures: [{ reason: "The baseline has all_reduce over ipc (4 GPU ranks), and no run does." }],
+  });
+});
+
 test("a sweep's runs meet their namesakes or their settings, and others the median", async () => {
   const run = (name, nccl, ...env) => runOf(resultsOf({ speeds: { nccl }, file: { env } }), name);
   const baseline = await Promise.all([

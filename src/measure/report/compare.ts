@@ -33,7 +33,7 @@ export interface Comparison {
   readonly changes: readonly Change[];
   /** The changes beyond the threshold, worst first. */
   readonly regressions: readonly Change[];
-  /** What fails however fast it was: wrong data, a pair that stopped working, a run that ended early. */
+  /** What fails however fast it was: wrong data, a pair that stopped working, a run that ended early or is gone. */
   readonly failures: readonly { readonly run: LoadedRun; readonly reason: string }[];
   /** How many figures each side has that the other lacks. */
   readonly unmatched: { readonly runs: number; readonly baseline: number };
@@ -52,6 +52,8 @@ interface Figure {
 }
 
 const keyOf = ({ kind, what }: Figure): string => `${kind}\0${what}`;
+const seriesOf = ({ run, row, kind }: Figure): string =>
+  `${row ? `${run.pattern} over ${row.transport}` : "pairs"} (${kind})`;
 const stemOf = ({ name }: LoadedRun): string => basename(name).replace(/(\.(json|log|out|txt|\d+))+(?=$| #)/i, "");
 const setupOf = ({ env, members, helpers }: LoadedRun): string => JSON.stringify([env?.toSorted(), members, helpers]);
 
@@ -98,10 +100,16 @@ export function compareResults(
   }
   const missing = [...earlier].flatMap(([key, [figure]]) => (matched.has(key) ? [] : figure!.run));
   // A run that hangs at large sizes must not pass on its small ones.
-  for (const run of runs.filter(({ interrupted }) => interrupted)) {
+  for (const run of runs.filter(({ interrupted, stoppedEarly }) => interrupted || stoppedEarly)) {
+    const how = run.interrupted ? "was interrupted" : "stopped early";
     if (missing.some(({ pattern }) => pattern === run.pattern || run.rows.length === 0))
-      failures.push({ run, reason: "It was interrupted, and the baseline has rows that no run reached." });
+      failures.push({ run, reason: `It ${how}, and the baseline has rows that no run reached.` });
   }
+  // One that fails before its first row may leave no file at all.
+  const present = new Set(runs.flatMap(figuresOf).map(seriesOf));
+  for (const [series, [figure]] of Map.groupBy(baseline.flatMap(figuresOf), seriesOf))
+    if (!present.has(series))
+      failures.push({ run: figure!.run, reason: `The baseline has ${series}, and no run does.` });
   const regressions = changes.filter(({ slowdown }) => slowdown > threshold).sort((a, b) => b.slowdown - a.slowdown);
   const passed = regressions.length + failures.length === 0;
   return {

@@ -10,13 +10,14 @@ import { marksOf, shortNames } from "./series";
 export const badge = (mark: string): Markup =>
   html`<span class="mark${/wrong|failed/.test(mark) && " bad"}">${mark}</span>`;
 
-/** Gives a run's name as a link to its record. */
+/** Gives a run's name as a link to its record. A baseline's run has none. */
 export type Linker = (run: LoadedRun, text?: string) => Markup;
 
 export function linker(runs: readonly LoadedRun[]): Linker {
   const names = shortNames(runs);
   const numbers = new Map(runs.map((run, i) => [run, i + 1]));
-  return (run, text = names.get(run) ?? run.name) => html`<a href="#run${numbers.get(run)}">${text}</a>`;
+  return (run, text = names.get(run) ?? run.name) =>
+    numbers.has(run) ? html`<a href="#run${numbers.get(run)}">${text}</a>` : html`${text}`;
 }
 
 export const slowdownCell = (percent: number | undefined, threshold = 0): Content =>

@@ -15,6 +15,7 @@ import { type Chart, marksOf, type Point, type Series, traitsOf } from "./series
 const MEANINGS = new Map([
   ["wrong data", "Results did not verify, so the times are not to be trusted."],
   ["interrupted", "It did not finish, or its file is cut off. These are the rows that it had."],
+  ["stopped early", "Its largest sizes did not fit in memory, and were not run."],
   ["shared GPU", "Ranks shared a GPU, so the figures do not measure an interconnect."],
   ["scale model", "The links were slowed in software, so the figures are not those of real hardware."],
 ]);

@@ -42,8 +42,14 @@ export function shortNames(runs: readonly LoadedRun[]): Map<LoadedRun, string> {
   return new Map(runs.map((run, i) => [run, printable(paths[i]!.slice(shared).join("/"))]));
 }
 
-export function marksOf({ wrongData, interrupted, sharedGpu, scale }: LoadedRun): string[] {
-  const marks = { "wrong data": wrongData, interrupted, "shared GPU": sharedGpu, "scale model": scale !== undefined };
+export function marksOf({ wrongData, interrupted, stoppedEarly, sharedGpu, scale }: LoadedRun): string[] {
+  const marks = {
+    "wrong data": wrongData,
+    interrupted,
+    "stopped early": stoppedEarly,
+    "shared GPU": sharedGpu,
+    "scale model": scale !== undefined,
+  };
   return Object.entries(marks).flatMap(([mark, applies]) => (applies ? [mark] : []));
 }
 

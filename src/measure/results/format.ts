@@ -4,6 +4,9 @@ import type { Topology } from "../../topology/topology";
 
 export const RESULTS_VERSION = 1;
 
+/** Results and reports get passed around, so neither holds a variable with such a name. */
+export const SECRET_NAME = /SECRET|TOKEN|PASS|KEY|CREDENTIAL|AUTH/i;
+
 /** One rank. A host rank's `device` is -1, and its `device_info` names the CPU. */
 export interface RankRecord {
   readonly rank: number;
@@ -117,6 +120,8 @@ export interface ResultsFoot {
   readonly out_of_bounds: { readonly count: number; readonly okay: "true" | "false" };
   readonly average_bus_bandwidth: { readonly bandwidth: number; readonly okay: "true" | "false" | "unchecked" };
   readonly errors: readonly string[];
+  /** Where the sizes ended early for lack of memory, in words. */
+  readonly stopped: readonly string[];
   /** Null if the run was interrupted, or is still going. */
   readonly end_time: string | null;
 }

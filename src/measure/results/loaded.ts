@@ -53,6 +53,8 @@ export interface LoadedRun {
   readonly rows: readonly LoadedRow[];
   readonly sharedGpu: boolean;
   readonly interrupted: boolean;
+  /** Its largest sizes did not fit in memory. */
+  readonly stoppedEarly: boolean;
   readonly wrongData: boolean;
   /** What the run reported, and what the reader had to infer or leave out. */
   readonly notes: readonly string[];

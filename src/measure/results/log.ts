@@ -129,6 +129,7 @@ function runOf({ lines, table, command, ended }: Section, given: string | undefi
     sharedGpu: Boolean(find(/^(Ranks share a GPU)/)) || sharesGpu(devices),
     // The oldest tests had no footer.
     interrupted: !ended && (table?.columns[0] !== "bytes" || Boolean(find(/^(nThread) /))),
+    stoppedEarly: Boolean(find(/^(Stopping below) /)),
     wrongData: Number(find(FOOTER)) > 0 || rows.some(hasWrongData),
     scale: scale > 0 ? scale : undefined,
     notes: [...notes, ...notesOnRows(rows, damaged, average), ...(failure ? [`It reported: ${failure}`] : [])],

@@ -18,6 +18,7 @@ import {
   type ResultsHead,
   type RowRecord,
   type SamplesRecord,
+  SECRET_NAME,
   type TimingRecord,
 } from "./format";
 
@@ -87,7 +88,6 @@ export const allowedCpus = (): string | undefined =>
   /^Cpus_allowed_list:\s*(\S+)/m.exec(readFileSync("/proc/self/status", "utf8"))?.[1];
 
 const SETTINGS = /^(NCCL_|BUNCCL_(TIMEOUT|SIMD|LIB[A-Z]+)$)/;
-const SECRETS = /SECRET|TOKEN|PASSW|CREDENTIAL|AUTH|(API|ACCESS|PRIVATE|_)KEY/i;
 
 export interface HeadParts extends Pick<ResultsHead, "args" | "config"> {
   readonly circumstances: Omit<Circumstances, "versions" | "sharedGpu" | "scale">;
@@ -101,7 +101,7 @@ export function headOf({ args, config, circumstances }: HeadParts): ResultsHead 
     start_time: timestamp(),
     args,
     env: Object.keys(process.env)
-      .filter((name) => SETTINGS.test(name) && !SECRETS.test(name))
+      .filter((name) => SETTINGS.test(name) && !SECRET_NAME.test(name))
       .sort()
       .map((name) => `${name}=${process.env[name]}`),
     nccl_version: nccl?.code ?? null,

@@ -4,7 +4,7 @@ import { usageError } from "../../core/error";
 import { oneOf, parse, wholeNumber } from "../../core/settings";
 import { checkTopology } from "../../topology/schema";
 import { checkVersion } from "../../topology/stored";
-import { type MatrixRecord, RESULTS_VERSION } from "./format";
+import { type MatrixRecord, RESULTS_VERSION, SECRET_NAME } from "./format";
 import {
   firstGroupSize,
   hasWrongData,
@@ -70,6 +70,7 @@ const fileSchema = z.object({
   results: z.array(rowSchema),
   out_of_bounds: z.optional(z.object({ count: amount })),
   errors: z._default(texts, []),
+  stopped: z._default(texts, []),
   end_time: z.nullish(text),
 });
 
@@ -140,8 +141,8 @@ function ncclTestsRun(data: object, given: string | undefined): UnnamedRun {
     memory: "gpu",
     ranks,
     sharedGpu: sharesGpu(run.devices),
-    // It records the whole environment, secrets included, and reports get passed around.
-    env: file.env.filter((entry) => /^NCCL_(?!\w*(KEY|TOKEN|SECRET|PASS))\w+=/.test(entry)),
+    // It records the whole environment.
+    env: run.env?.filter((entry) => /^NCCL_\w+=/.test(entry)),
     // It closes the file with an end time even when it fails.
     interrupted: run.interrupted || !file.out_of_bounds,
     notes: [...notes, ...run.notes],
@@ -178,10 +179,11 @@ function commonParts(file: z.infer<typeof fileSchema>, transport: string): Commo
     versions: file.nccl_version ? { nccl: ncclRelease(file.nccl_version) } : {},
     started: file.start_time,
     args: file.args,
-    env: file.env,
+    env: file.env.filter((entry) => !SECRET_NAME.test(entry.split("=")[0]!)),
     interrupted: !file.end_time,
+    stoppedEarly: file.stopped.length > 0,
     wrongData: Boolean(file.out_of_bounds?.count) || rows.some(hasWrongData),
-    notes: file.errors.filter((error) => error.trim()).map((error) => `It reported: ${error}`),
+    notes: [...file.stopped, ...file.errors].filter((error) => error.trim()).map((error) => `It reported: ${error}`),
   };
 }
 

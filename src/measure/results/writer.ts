@@ -1,4 +1,4 @@
-import { closeSync, writeSync } from "node:fs";
+import { closeSync, ftruncateSync, writeSync } from "node:fs";
 import { BuncclError, show } from "../../core/error";
 import { createNew } from "../../core/new-file";
 import { CSV_HEADER, csvLine } from "./csv";
@@ -13,9 +13,9 @@ export class ResultsWriter implements Disposable {
   readonly #fd: number;
   readonly #head: ResultsHead;
   readonly #isCsv: boolean;
-  /** Where the next row goes, and where the file ends. */
+  /** Where the next row goes, and what the file holds from there on. */
   #position = 0;
-  #end = 0;
+  #ending: Uint8Array = new Uint8Array();
   #rows = 0;
 
   constructor(path: string, format: "json" | "csv", head: ResultsHead, foot: ResultsFoot) {
@@ -45,15 +45,30 @@ export class ResultsWriter implements Disposable {
   #write(text: string, foot: ResultsFoot): void {
     const length = Buffer.byteLength(text);
     const fresh = Buffer.from(this.#isCsv ? text : `${text}\n  ],\n${fields(foot)}\n}\n`);
-    const bytes = Buffer.concat([fresh, Buffer.alloc(Math.max(0, this.#end - this.#position - fresh.length), " ")]);
+    const bytes = Buffer.concat([fresh, Buffer.alloc(Math.max(0, this.#ending.length - fresh.length), " ")]);
     try {
-      for (let done = 0; done < bytes.length; )
-        done += writeSync(this.#fd, bytes, done, bytes.length - done, this.#position + done);
+      this.#put(bytes);
     } catch (cause) {
+      this.#restore();
       throw new BuncclError("unavailable", `Cannot write ${show(this.path)}: ${(cause as Error).message}.`, { cause });
     }
-    this.#end = this.#position + bytes.length;
+    this.#ending = bytes.subarray(length);
     this.#position += length;
+  }
+
+  /** A full disk takes a part of a write, and still has room for what was there before. */
+  #restore(): void {
+    try {
+      ftruncateSync(this.#fd, this.#position + this.#ending.length);
+      this.#put(this.#ending);
+    } catch {
+      // The first failure is the one to report.
+    }
+  }
+
+  #put(bytes: Uint8Array): void {
+    for (let done = 0; done < bytes.length; )
+      done += writeSync(this.#fd, bytes, done, bytes.length - done, this.#position + done);
   }
 }
 
