@@ -13,11 +13,16 @@ export function addBench(program: Command): void {
   benchFlags(program.command("bench"))
     .exitOverride(({ exitCode }) => process.exit(exitCode === 1 ? STATUS.misuse : exitCode))
     .action((pattern: Pattern, options: BenchOptions, command: Command) => {
-      const { minbytes, maxbytes } = options;
-      const sizes = `-b (${formatBytes(minbytes)}) is above -e (${formatBytes(maxbytes)}). Both are 32M by default.`;
-      if (minbytes > maxbytes) command.error(`error: ${sizes}`, { exitCode: STATUS.badFlag });
+      checkSizes(command);
       return runCommand("bench", () => bench(pattern, options), statusOf);
     });
+}
+
+/** For a command with `benchFlags`, once it has been parsed. */
+export function checkSizes(command: Command): void {
+  const { minbytes, maxbytes } = command.opts<BenchOptions>();
+  const sizes = `-b (${formatBytes(minbytes)}) is above -e (${formatBytes(maxbytes)}). Both are 32M by default.`;
+  if (minbytes > maxbytes) command.error(`error: ${sizes}`, { exitCode: STATUS.badFlag });
 }
 
 /** `bunccl sweep` checks its files with these too. */

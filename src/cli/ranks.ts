@@ -8,6 +8,8 @@ import { readPlacement } from "../job/placement";
  */
 export async function startRanks(size: number, wantsMpi: boolean, onGpus: boolean): Promise<number | undefined> {
   if (readPlacement().launcher) return undefined;
+  // Flags such as -g mean something else under a launcher, and these ranks must read them as this process has.
+  process.env.BUNCCL_OWN_RANKS = "1";
   const mpirun = wantsMpi && findMpirun();
   return mpirun ? becomeMpirun(mpirun, size, onGpus) : await launch(size, Bun.main, process.argv.slice(2));
 }

@@ -1,3 +1,4 @@
+import { BuncclError } from "../core/error";
 import type { Effort } from "./measure";
 import type { Case } from "./patterns";
 import { type Subject, together } from "./subjects";
@@ -5,6 +6,9 @@ import { Trial } from "./trial";
 
 /** Microseconds until the work had finished, and until the last call had returned. */
 type Lap = readonly [finished: number, returned: number];
+
+/** A case's buffers do not fit. Every process gets it. */
+export class NoRoomError extends BuncclError {}
 
 /** A case that is ready to run in every process of a subject. Each method is collective, and gives all the same. */
 export class Stopwatch implements Disposable {
@@ -19,9 +23,14 @@ export class Stopwatch implements Disposable {
     const { calls = 1, blocking, graphLaunches, unalign = 0 } = effort;
     using unlessReady = new DisposableStack();
     let trial!: Trial;
-    together(jury, () => {
-      trial = unlessReady.use(new Trial(carrier, testCase, inPlace, unalign));
-    });
+    try {
+      together(jury, () => {
+        trial = unlessReady.use(new Trial(carrier, testCase, inPlace, unalign));
+      });
+    } catch (error) {
+      if (!(error instanceof BuncclError && error.code === "unavailable")) throw error;
+      throw new NoRoomError(error.code, error.message);
+    }
     this.#subject = subject;
     this.#effort = effort;
     this.#trial = trial;

@@ -31,6 +31,10 @@ function subjectOf(carrier: Carrier, jury: Jury, owned = new DisposableStack()):
   return { carrier, jury, [Symbol.dispose]: () => owned.dispose() };
 }
 
+function resolveTimeout(timeout: number | undefined): number {
+  return (require("../core/settings") as typeof import("../core/settings")).resolveTimeout(timeout);
+}
+
 /** Runs `action` in every process, and gives all their results. If it throws in any, it throws in all. */
 export function together<T>(jury: Jury, action: () => T): T[] {
   let outcome: { value: T } | Pick<BuncclError, "code" | "message">;
@@ -55,9 +59,9 @@ export function communicatorSubject(
   return subjectOf(composed ? composedCarrier(comm, memory, composed) : communicatorCarrier(comm, memory), comm);
 }
 
-/** A DeviceGroup's own calls. `name` is what its rows call the transport. */
-export function groupSubject(gpus: DeviceGroup, name?: string): Subject {
-  return subjectOf(groupCarrier(gpus, name), ALONE);
+/** A DeviceGroup's own calls. `name` is what its rows call the transport, and `timeout` the milliseconds for peer copies. */
+export function groupSubject(gpus: DeviceGroup, name: string = gpus.transport, timeout?: number): Subject {
+  return subjectOf(groupCarrier(gpus, name, resolveTimeout(timeout)), ALONE);
 }
 
 /** The leader-aggregated form of `multi_pingpong`: through `comm` between leaders, and `ipc` or `shm` within a machine. */
@@ -91,7 +95,6 @@ export function ncclSubject(
   devices: readonly Device[],
   { comm, timeout, ...options }: NcclSubjectOptions = {},
 ): Subject {
-  const { resolveTimeout } = require("../core/settings") as typeof import("../core/settings");
   const ranksOf = (process: number): number[] => devices.map((_, i) => process * devices.length + i);
   const connection = comm?.connection;
   let part: Parameters<typeof NcclHandle.openAll>[2];
@@ -107,13 +110,11 @@ export function ncclSubject(
   return subjectOf(ncclCarrier(handles, machines, options), comm ?? ALONE, owned);
 }
 
+export const NOT_CUDA_AWARE = "This MPI is not CUDA-aware. Use the staged transport, or name another in MPI_HOME.";
+
 /** A communicator chooses its way for GPU buffers in its first call on any, and throws if it has none. */
 export function openGpuPath(comm: Communicator, needsMpi = false): void {
   using one = comm.gpu.alloc("uint8", 1);
   comm.broadcast(one);
-  if (needsMpi && comm.transports.gpu !== "mpi")
-    throw new BuncclError(
-      "unavailable",
-      "This MPI is not CUDA-aware. Use the staged transport, or name another in MPI_HOME.",
-    );
+  if (needsMpi && comm.transports.gpu !== "mpi") throw new BuncclError("unavailable", NOT_CUDA_AWARE);
 }

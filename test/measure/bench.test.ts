@@ -3,12 +3,13 @@ import { expect, setDefaultTimeout, test } from "bun:test";
 import { existsSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { loadResults } from "bunccl/measure";
+import { marksOf } from "../../src/measure/report/series";
 import { csvLine } from "../../src/measure/results/csv";
 import { parseSize } from "../../src/measure/sizes";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
 import { needs, ON_LOOPBACK, onGpus } from "../support/needs";
-import { CLI, expectSuccess, newFolder, run, start, writeFile } from "../support/processes";
+import { CLI, expectSuccess, finish, newFolder, run, start, writeFile } from "../support/processes";
 import { assertFails } from "../support/reference";
 
 setDefaultTimeout(120_000);
@@ -102,6 +103,31 @@ test("--trace writes every rank's calls, and a helper's steps", async () => {
   expect([ranksWith(({ cat }) => cat === "span"), ranksWith(({ args }) => args?.chunk !== undefined)]).toEqual([2, 3]);
 });
 
+test("--trace with a pattern that cannot run says only that, also with a helper", async () => {
+  const path = join(newFolder(), "trace.json");
+  const { status, stderr } = await run(
+    command(`hypercube --on host --ranks 4 --members 0,1,2 --helpers 3 --trace ${path}`),
+  );
+  expect([status, /power of two/.test(stderr), /Lost/.test(stderr), existsSync(path)]).toEqual([5, true, false, false]);
+});
+
+test("--trace is written when the run is interrupted", async () => {
+  const path = join(newFolder(), "trace.json");
+  const child = start(command(`sendrecv --on host -b 8 -e 8 -N 0 --trace ${path}`));
+  const reader = child.stdout.getReader();
+  await reader.read();
+  child.kill("SIGTERM");
+  while (!(await reader.read()).done);
+  expect([await child.exited, readJson(path).otherData.ranks.length]).toEqual([143, 2]);
+});
+
+test("--ranks must agree with a launcher", async () => {
+  expect(await run([...CLI, "run", "-n", "2", ...command("--on host --ranks 4").slice(1)])).toMatchObject({
+    status: 6,
+    stderr: expect.stringContaining("--ranks is 4, but the launcher's job has 2"),
+  });
+});
+
 test("a run that is killed keeps the rows that it finished", async () => {
   const path = join(newFolder(), "r.json");
   const child = start(command(`sendrecv --on host -b 8 -e 1M -f 2 -N 0 -J ${path}`), { stdout: "ignore" });
@@ -146,6 +172,11 @@ needs("mpi", "several transports", () => {
     expect(output).toMatch(/Left out: ipc. It is for GPUs.* shm +mpi +aggregated\n.* fastest\n/s);
     expect(rows.map((row) => [row.length, row[8], row[12], row[16]])).toEqual(Array(2).fill([18, "0", "0", "0"]));
   });
+
+  test("say that -T does not cover MPI's own calls", async () => {
+    const { stderr } = await run(command("pingpong --transport mpi -b 8 -e 8 -T 60"), { env: MPIS[0].env });
+    expect(stderr).toContain("-T does not cover the mpi transport");
+  });
 });
 
 test("sizes are read as people write them", () => {
@@ -178,6 +209,7 @@ test.each([
   ["all_reduce -V 8", 255, /--device_cta_count.*device API/],
   ["all_reduce -J out.txt", 6, /must end in .json/],
   ["all_reduce --on host -b 8 -e 8 -J /nonexistent/r.json", 6, /Cannot write/],
+  ["all_reduce --on host -b 8 -e 8 --trace /nonexistent/t.json", 6, /Cannot write/],
   ["all_reduce -R 1 --transport shm", 6, /-R is for NCCL/],
   ["all_reduce --grid 2x1x1", 6, /--grid is for halo/],
   ["all_reduce --on host -e 8G", 6, /ends at 4 GiB/],
@@ -221,11 +253,57 @@ needs("double", "bench on several GPUs", () => {
 
   test("ends the sweep early if they are too small, and at once if they are too few", async () => {
     const env = doubleEnvironment({ DOUBLE_GPUS: "2", DOUBLE_MEMORY_MIB: "24" });
-    const { output, rows } = await bench("broadcast --transport nccl -b 1M -e 1G -f 4 -n 1", env);
-    expect([rows.length, /Stopping below 16 MiB/.test(output)]).toEqual([2, true]);
+    const path = join(newFolder(), "r.json");
+    const { output, rows } = await bench(`broadcast --transport nccl -b 1M -e 1G -f 4 -n 1 -J ${path}`, env);
+    expect([rows.length, readJson(path).stopped]).toEqual([2, [expect.stringMatching(/^Stopping below 16 MiB/)]]);
+    const loaded = await loadResults([path, writeFile("r.log", output)]);
+    expect(loaded.map(marksOf)).toEqual(Array(2).fill(["stopped early"]));
     expect(await run(command("all_reduce -g 3"), { env })).toMatchObject({
       status: 5,
       stderr: expect.stringMatching(/needs 3 GPUs/),
+    });
+  });
+
+  test.each(["sendrecv", "pingpong --transport ipc"])(
+    "%s times out on a link that hangs, and keeps its trace",
+    async (flags) => {
+      const [path, env] = [join(newFolder(), "trace.json"), doubleEnvironment({ DOUBLE_HUNG_LINK: "0-1" })];
+      expect(
+        await run(command(`${flags} -g 2 -b 1K -e 1K -T 1 --trace ${path}`), { env, timeout: 30_000 }),
+      ).toMatchObject({
+        status: 4,
+        stderr: expect.stringContaining("did not finish within 1 s"),
+      });
+      expect(readJson(path).traceEvents.some(({ name }) => name === "send")).toBe(true);
+    },
+  );
+
+  test("ends when nothing reads its table", async () => {
+    const pipe = ["bash", "-c", 'set -o pipefail; timeout 30 "$@" | head -1', "-"];
+    const child = start([...pipe, ...command("-g 2 -b 8 -e 8 -N 0 --transport nccl")], { env: doubleEnvironment() });
+    expect(await finish(child)).toMatchObject({ status: 141, stderr: "" });
+  });
+
+  test.each([
+    [{ CUDA_VISIBLE_DEVICES: "7" }, /no GPU can be used.*--on host/],
+    [{ NCCL_TESTS_DEVICE: "9" }, /NCCL_TESTS_DEVICE=9 needs 10 GPUs/],
+  ])("with %j measures nothing else instead", async (settings, message) => {
+    expect(await run(command("-b 8 -e 8"), { env: doubleEnvironment(settings) })).toMatchObject({
+      status: 5,
+      stderr: expect.stringMatching(message),
+    });
+  });
+
+  test("gives each process that it starts itself one of the GPUs of -g", async () => {
+    const { output } = await bench("-g 2 --processes -b 8 -e 8 -n 1", doubleEnvironment({ DOUBLE_GPUS: "2" }));
+    expect(output).toContain("transport: auto nRanks 2");
+  });
+
+  test("does not put the ranks of -g on GPUs that another process has", async () => {
+    const job = [...CLI, "run", "-n", "2", ...command("-g 4 -b 8 -e 8").slice(1)];
+    expect(await run(job, { env: doubleEnvironment() })).toMatchObject({
+      status: 5,
+      stderr: expect.stringContaining("needs 8 GPUs, and they have 4"),
     });
   });
 });

@@ -2,13 +2,14 @@
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
-import { init } from "bunccl";
+import { BuncclError, init } from "bunccl";
 import { communicatorSubject, countFor, loadResults, measure, saveResults, statisticsOf } from "bunccl/measure";
 import { newArray } from "../../src/core/size";
 import { PERIOD, TestData } from "../../src/measure/data";
 import { CASE_OPS, decode, encode, storageOf } from "../../src/measure/elements";
 import { PATTERNS, sizeOf } from "../../src/measure/patterns";
 import { gridOf, sidesOf } from "../../src/measure/routes";
+import { NoRoomError } from "../../src/measure/stopwatch";
 import { MPIS } from "../support/mpi";
 import { needs, ON_LOOPBACK, onGpus } from "../support/needs";
 import { mpirun, runOnMachines } from "../support/network";
@@ -137,6 +138,36 @@ test("a wrong element is counted, in each half", async () => {
     { pattern: "broadcast", dtype: "float32", count: 10_000 },
   );
   expect([row.outOfPlace.wrong, row.inPlace.wrong]).toEqual([3, 3]);
+});
+
+test("what a transport kept of the call before does not pass a check", async () => {
+  using comm = await init();
+  const { carrier, jury } = communicatorSubject(comm);
+  const bind = (_, [{ input, output }]) => {
+    let staged = input.slice();
+    return () => {
+      output.set(staged);
+      staged = input.slice();
+    };
+  };
+  const testCase = { pattern: "sendrecv", dtype: "int32", count: 100 };
+  expect(measure({ carrier: { ...carrier, bind }, jury }, testCase, { checks: 2 }).outOfPlace.wrong).toBe(200);
+});
+
+test("only a failure to allocate counts as buffers that do not fit", async () => {
+  using comm = await init();
+  const { carrier, jury } = communicatorSubject(comm);
+  const lacksRoom = (method) => {
+    const fail = () => {
+      throw new BuncclError("unavailable", "It is missing.");
+    };
+    try {
+      measure({ carrier: { ...carrier, [method]: fail }, jury }, { pattern: "broadcast", dtype: "int8", count: 1 });
+    } catch (error) {
+      return error instanceof NoRoomError;
+    }
+  };
+  expect(["allocate", "bind"].map(lacksRoom)).toEqual([true, false]);
 });
 
 test("a script measures, with samples, and saves what the report reads", async () => {

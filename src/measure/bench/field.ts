@@ -3,7 +3,7 @@ import type { Communicator } from "../../comm/communicator";
 import type { CompileOptions } from "../../comm/composed/composition";
 import { DeviceGroup } from "../../comm/device-group";
 import { init } from "../../comm/init";
-import { BuncclError } from "../../core/error";
+import { BuncclError, usageError } from "../../core/error";
 import { Device } from "../../cuda/device";
 import { shapeIn } from "../../plan/compose/standard";
 import type { NcclOptions } from "../carriers/nccl";
@@ -16,6 +16,7 @@ import {
   groupSubject,
   type Jury,
   mpiSubject,
+  NOT_CUDA_AWARE,
   ncclSubject,
   openGpuPath,
   type Subject,
@@ -32,8 +33,10 @@ export interface Field {
   /** Whether this process prints and writes. */
   readonly speaks: boolean;
   readonly subjects: readonly Subject[];
-  /** The transports that cannot be opened here, and why. */
+  /** The transports that are left out, and why. */
   readonly skipped: ReadonlyMap<string, string>;
+  /** Those of them that suit the run, and failed to open. */
+  readonly broken: ReadonlySet<string>;
   readonly records: readonly RankRecord[];
 }
 
@@ -45,24 +48,29 @@ const ncclOptions = ({ local_register, stream_null }: BenchOptions): NcclOptions
 
 async function openEach(
   { transports, on }: Setup,
+  spansMachines: boolean,
   owned: DisposableStack,
   open: (transport: BenchTransport) => Promise<Subject | undefined>,
-): Promise<Pick<Field, "subjects" | "skipped">> {
-  const [subjects, skipped] = [[] as Subject[], new Map<string, string>()];
+): Promise<Pick<Field, "subjects" | "skipped" | "broken">> {
+  const [subjects, skipped, broken] = [[] as Subject[], new Map<string, string>(), new Set<string>()];
   for (const transport of transports) {
+    if (on === "gpu" ? transport === "shm" : /^(ipc|nccl|staged)$/.test(transport)) {
+      const [kind, other] = on === "gpu" ? ["host arrays", "GPUs"] : ["GPUs", "host arrays"];
+      skipped.set(transport, `It is for ${kind}, and this run is on ${other}. See --on.`);
+    } else if (spansMachines && /^(ipc|shm)$/.test(transport)) {
+      skipped.set(transport, "It works only within one machine.");
+    }
+    if (skipped.has(transport)) continue;
     try {
-      if (on === "gpu" ? transport === "shm" : /^(ipc|nccl|staged)$/.test(transport)) {
-        const [kind, other] = on === "gpu" ? ["host arrays", "GPUs"] : ["GPUs", "host arrays"];
-        throw new BuncclError("unavailable", `It is for ${kind}, and this run is on ${other}. See --on.`);
-      }
       const subject = await open(transport);
       if (subject) subjects.push(owned.use(subject));
     } catch (error) {
       if (!(error instanceof BuncclError && error.code === "unavailable")) throw error;
       skipped.set(transport, error.message);
+      if (error.message !== NOT_CUDA_AWARE) broken.add(transport);
     }
   }
-  return { subjects, skipped };
+  return { subjects, skipped, broken };
 }
 
 /** All the GPUs in this process. */
@@ -70,7 +78,7 @@ export async function openGpus(options: BenchOptions, setup: Setup, owned: Dispo
   const { algorithm, rehearse, shares } = options;
   const { members, topology, helpers, paths, plans } = setup;
   const timeout = timeoutOf(options);
-  const { subjects, skipped } = await openEach(setup, owned, async (name) => {
+  const opened = await openEach(setup, false, owned, async (name) => {
     if (name === "nccl" && !plans)
       return ncclSubject(
         members!.map((ordinal) => owned.use(new Device(ordinal))),
@@ -78,10 +86,10 @@ export async function openGpus(options: BenchOptions, setup: Setup, owned: Dispo
       );
     const transport = name as "auto" | "ipc" | "nccl";
     const settings = { transport, timeout, algorithm, topology, helpers, paths, shares, rehearse };
-    return groupSubject(owned.use(await DeviceGroup.open(members!, settings)), name);
+    return groupSubject(owned.use(await DeviceGroup.open(members!, settings)), name, timeout);
   });
-  const records = subjects[0]?.carrier.devices.map((device, rank) => rankRecord(rank, 0, device)) ?? [];
-  return { jury: ALONE, speaks: true, subjects, skipped, records };
+  const records = opened.subjects[0]?.carrier.devices.map((device, rank) => rankRecord(rank, 0, device)) ?? [];
+  return { jury: ALONE, speaks: true, ...opened, records };
 }
 
 /** This process's part in a job. A rank that is no member gets nothing, once it has served as a helper. */
@@ -96,11 +104,14 @@ export async function openRanks(
   const [timeout, color] = [timeoutOf(options), colorOf?.(job.rank) ?? 0];
   const memory = options.arrays === "shared" ? "shared" : on;
   const shape = shapeIn(options) as CompileOptions | undefined;
+  if (options.ranks !== undefined && options.ranks !== job.size * gpusEach)
+    throw usageError(`--ranks is ${options.ranks}, but the launcher's job has ${job.size * gpusEach}. Leave it out.`);
   const devices: Device[] = [];
   together(job, () => {
     for (let i = 0; on === "gpu" && i < gpusEach; i++)
       devices.push(owned.use(new Device(ordinalOf(job, i, options, setup))));
   });
+  if (gpusEach > 1 && setup.device === undefined) checkDistinct(job, devices);
 
   let jury: Communicator | undefined = job;
   const join = async (transport: Exclude<BenchTransport, "aggregated">): Promise<Communicator | undefined> => {
@@ -122,7 +133,7 @@ export async function openRanks(
     if (on === "gpu" && !shape) openGpuPath(comm, name === "mpi");
     return communicatorSubject(comm, memory, shape && { ...shape, form });
   };
-  const { subjects, skipped } = await openEach(setup, owned, async (name) => {
+  const opened = await openEach(setup, job.connection.control.members.spansMachines, owned, async (name) => {
     const comm = await join(name !== "aggregated" ? name : job.connection.anyMpi ? "mpi" : "auto");
     if (!comm) return undefined;
     let subject!: Subject;
@@ -136,7 +147,18 @@ export async function openRanks(
   const own = (on === "gpu" ? devices : [undefined]).map((device, i) =>
     rankRecord(jury!.rank * gpusEach + i, color, device),
   );
-  return { jury, comm: jury, speaks: jury.rank === 0, subjects, skipped, records: jury.allGatherValues(own).flat() };
+  return { jury, comm: jury, speaks: jury.rank === 0, ...opened, records: jury.allGatherValues(own).flat() };
+}
+
+/** A launcher may show each process other GPUs under the same numbers, so only their identities tell. */
+function checkDistinct(job: Communicator, devices: readonly Device[]): void {
+  const all = job.allGatherValues(devices.map(({ uuid }) => uuid)).flat();
+  const { size } = new Set(all);
+  if (size < all.length)
+    throw new BuncclError(
+      "unavailable",
+      `-g ${devices.length} in ${job.size} processes needs ${all.length} GPUs, and they have ${size}. Lower -g, or start fewer.`,
+    );
 }
 
 /** As in nccl-tests, the processes of a machine take its GPUs in turn. Here they start again when those run out. */

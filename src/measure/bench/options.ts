@@ -17,6 +17,9 @@ export const STATUS = {
   badFlag: 255,
 } as const;
 
+/** These words stand between a pattern and a transport that does not suit it. A sweep skips only such runs. */
+export const UNSUITED = "cannot run over";
+
 /** The flags of `bunccl bench`, under their long names. */
 export interface BenchOptions extends ShapeFlags {
   readonly ngpus?: number;

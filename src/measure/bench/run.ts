@@ -1,7 +1,9 @@
 // The body of `bunccl bench`: every case over every transport, in turn.
 import { init } from "../../comm/init";
 import { BuncclError, note } from "../../core/error";
+import { checkCreatable } from "../../core/new-file";
 import { formatBytes } from "../../core/size";
+import { isOutOfMemory } from "../../cuda/runtime";
 import { setForNccl } from "../../nccl/environment";
 import type { Carrier } from "../carriers/carrier";
 import { CASE_OPS } from "../elements";
@@ -12,12 +14,14 @@ import { recordOf, timestamp } from "../results/records";
 import { Tally } from "../results/tally";
 import { ResultsWriter } from "../results/writer";
 import { sizesBetween } from "../sizes";
-import { type Subject, together } from "../subjects";
+import { NoRoomError } from "../stopwatch";
+import { ALONE, type Subject, together } from "../subjects";
 import { Table, tableFooter } from "../table";
-import type { Trace } from "../trace";
+import type { SavedTrace, Trace } from "../trace";
 import { type Field, openGpus, openRanks } from "./field";
 import { describeRun, headerLines } from "./header";
-import { type BenchOptions, STATUS } from "./options";
+import { Interruption } from "./interruption";
+import { type BenchOptions, STATUS, UNSUITED } from "./options";
 import type { Setup } from "./setup";
 
 /** A case at any size, with the subjects that can run it. */
@@ -31,20 +35,47 @@ export async function runBench(pattern: Pattern, options: BenchOptions, setup: S
   using owned = new DisposableStack();
   if (options.cta_policy !== undefined) setForNccl("NCCL_CTA_POLICY", String(options.cta_policy));
   const trace = options.trace === undefined ? undefined : owned.use((await import("../trace")).startTrace());
+  // Only a trace has something to lose by a signal.
+  const interruption = owned.use(new Interruption(trace ? ["SIGINT", "SIGTERM"] : []));
   const job = setup.isJob ? owned.use(await init({ timeout: 1000 * options.timeout || undefined })) : undefined;
-  const field = job ? await openRanks(options, setup, job, owned) : await openGpus(options, setup, owned);
-  const subjects = field?.subjects.map((subject) => (trace ? traced(subject, trace) : subject));
-  const status = field ? new Run(pattern, options, setup, { ...field, subjects: subjects! }).sweep(owned) : 0;
-  if (trace && status !== STATUS.unavailable) {
-    // Helpers serve until the members have closed.
-    if (field?.comm !== job) field?.comm?.close();
-    const { path, events } = trace.save(options.trace!, job);
-    if (field?.speaks) note(`Wrote a trace of ${events} events to ${path}. Open it at ui.perfetto.dev.`);
+  const rank = job?.rank ?? 0;
+  const run = async (): Promise<[Field | undefined, number]> => {
+    const field = job ? await openRanks(options, setup, job, owned) : await openGpus(options, setup, owned);
+    if (!field) return [undefined, 0];
+    const subjects = field.subjects.map((subject) => (trace ? traced(subject, trace) : subject));
+    return [field, await new Run(pattern, options, setup, { ...field, subjects }).sweep(owned, interruption)];
+  };
+  if (!trace) {
+    const [field, status] = await run();
+    // A rank that ends with a failure takes the job with it, so none does until all has been printed.
+    field?.jury.barrier();
     return status;
   }
-  // A rank that ends with a failure takes the job with it, so none does until all has been printed.
-  field?.jury.barrier();
-  return status;
+
+  const file = options.trace!;
+  together(job ?? ALONE, () => rank === 0 && checkCreatable(file));
+  try {
+    const [field, status] = await run();
+    // Helpers serve until the members have closed.
+    if (field?.comm !== job) field?.comm?.close();
+    if ((job ?? ALONE).allGatherValues(status).includes(STATUS.unavailable)) return status;
+    const saved = trace.save(file, job);
+    if (rank === 0) noteTrace(saved);
+    return status;
+  } catch (error) {
+    // A peer may be gone or stuck, so each process writes its own.
+    try {
+      if (!(error instanceof BuncclError && error.code === "usage"))
+        noteTrace(trace.saveAlone(rank === 0 ? file : `${file}.rank${rank}`, rank));
+    } catch (second) {
+      note((second as Error).message);
+    }
+    throw error;
+  }
+}
+
+function noteTrace({ path, events }: SavedTrace): void {
+  note(`Wrote a trace of ${events} events to ${path}. Open it at ui.perfetto.dev.`);
 }
 
 /** Calls that go straight to NCCL or MPI pass nothing that a trace watches, so each call becomes a span. */
@@ -102,16 +133,20 @@ class Run {
     this.#field = { ...field, subjects, skipped };
   }
 
-  sweep(owned: DisposableStack): number {
-    const { subjects, skipped, speaks, jury } = this.#field;
+  async sweep(owned: DisposableStack, interruption: Interruption): Promise<number> {
+    const { subjects, skipped, broken, speaks, jury } = this.#field;
     const { run_cycles: cycles, report_cputime, report_timestamps } = this.#options;
-    for (const [transport, why] of speaks ? skipped : [])
-      console.error(`bunccl bench: ${this.#pattern} cannot run over ${transport}. ${why}`);
+    for (const [transport, why] of speaks ? skipped : []) {
+      const what = broken.has(transport) ? `${transport} failed to open` : `${this.#pattern} ${UNSUITED} ${transport}`;
+      console.error(`bunccl bench: ${what}. ${why}`);
+    }
     if (subjects.length === 0) return STATUS.unavailable;
 
     const head = describeRun(this.#pattern, this.#options, this.#setup, this.#field);
     together(jury, () => speaks && this.#openFiles(head, owned));
     const names = subjects.map(({ carrier }) => carrier.transport);
+    if (speaks && this.#options.timeout > 0 && names.includes("mpi") && !this.#setup.plans)
+      note("-T does not cover the mpi transport: MPI's own blocking calls have no deadline.");
     const table = new Table(names, {
       cpuTime: report_cputime > 0,
       samples: this.#effort.samples,
@@ -125,8 +160,13 @@ class Run {
           this.#options.trace ? 0 : undefined,
         );
       this.#print(...headerLines(head, this.#options, this.#describeTransports()), table.header());
-      for (let cycle = 0; cycles === 0 || cycle < cycles; cycle++)
-        for (const kind of this.#kinds) for (const line of this.#linesOf(kind)) this.#print(table.line(line));
+      for (let cycle = 0; cycles === 0 || cycle < cycles; cycle++) {
+        for (const line of this.#kinds.values().flatMap((kind) => this.#linesOf(kind))) {
+          this.#print(table.line(line));
+          const status = await interruption.status(jury);
+          if (status) return status;
+        }
+      }
     } catch (error) {
       this.#tally.errors.push((error as Error).message);
       for (const writer of this.#writers) writer.finish(this.#tally.foot());
@@ -141,6 +181,8 @@ class Run {
       `# Collective test concluded: ${this.#pattern}_perf`,
       "#",
     );
+    for (const [transport, bandwidth] of speaks && names.length > 1 ? this.#tally.shortfalls() : [])
+      note(`${transport} averages ${bandwidth} GB/s, which is under NCCL_TESTS_MIN_BW.`);
     const [failed] = jury.allGatherValues(
       [foot.out_of_bounds, foot.average_bus_bandwidth].some(({ okay }) => okay === "false"),
     );
@@ -173,8 +215,10 @@ class Run {
         try {
           line.push(recordOf(measure(subject, { ...kind, count }, this.#effort), per_iter_skip));
         } catch (error) {
-          if (!(error instanceof BuncclError && error.code === "unavailable") || bytes === minbytes) throw error;
-          this.#print(`# Stopping below ${formatBytes(bytes)}, whose buffers do not fit. ${error.message}`);
+          if (!(error instanceof NoRoomError || isOutOfMemory(error)) || bytes === minbytes) throw error;
+          const stop = `Stopping below ${formatBytes(bytes)}, whose buffers do not fit. ${error.message}`;
+          this.#tally.stopped.push(stop);
+          this.#print(`# ${stop}`);
           return;
         }
         this.#tally.add(line.at(-1)!);
@@ -222,6 +266,7 @@ class Run {
   }
 
   #print(...lines: string[]): void {
-    if (this.#field.speaks) console.log(lines.join("\n"));
+    // console.log would hide that the reader has gone.
+    if (this.#field.speaks) process.stdout.write(`${lines.join("\n")}\n`);
   }
 }

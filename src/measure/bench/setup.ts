@@ -1,4 +1,5 @@
 // Checks the flags of `bunccl bench` against each other, and works out which ranks and transports they mean.
+import { libcuda } from "../../../ffi/cuda";
 import { assignRoles } from "../../comm/planned/roles";
 import { checkRank } from "../../core/arguments";
 import { elementType } from "../../core/element";
@@ -41,13 +42,12 @@ export interface Setup extends TestsEnvironment {
 export async function setUp(pattern: Pattern, options: BenchOptions): Promise<Setup> {
   checkFlags(pattern, options);
   const environment = readTestsEnvironment();
-  const { launcher } = readPlacement();
+  const launcher = process.env.BUNCCL_OWN_RANKS ? undefined : readPlacement().launcher;
   const { ranks, ngpus, hierarchy, helpers, rehearse } = options;
   const isComposed = shapeIn(options) !== undefined;
-  const plans =
-    isComposed || Boolean(helpers?.length || options.paths || options.algorithm || rehearse || options.topology);
+  const plans = asksForPlans(options);
   const gpusEach = launcher ? (ngpus ?? 1) : 1;
-  const transports = transportsFor(pattern, options, plans, gpusEach);
+  const transports = transportsFor(pattern, options, gpusEach);
   const on = memoryFor(options, transports);
   const isJob = Boolean(
     on === "host" ||
@@ -66,7 +66,9 @@ export async function setUp(pattern: Pattern, options: BenchOptions): Promise<Se
   const devices =
     options.devices ??
     (launcher || ngpus === undefined ? undefined : Array.from({ length: ngpus }, (_, i) => first + i));
-  if (ngpus !== undefined && !rehearse) checkGpuCount(first + ngpus);
+  if (on === "gpu" && first > 0 && !options.devices)
+    checkGpuCount(first + 1, `NCCL_TESTS_DEVICE=${first}`, "They are numbered from 0.");
+  if (ngpus !== undefined && !rehearse) checkGpuCount(first + ngpus, "-g", "To share one, use --devices 0,0.");
   if (devices && ranks !== undefined && ranks !== devices.length)
     throw usageError(`--ranks is ${ranks}, but ${devices.length} GPUs are listed.`);
   for (const ordinal of isJob ? (devices ?? []) : []) checkOrdinal(ordinal);
@@ -119,7 +121,13 @@ export async function setUp(pattern: Pattern, options: BenchOptions): Promise<Se
 /** These go through MPI, or through the host around it. */
 export const needsProcesses = (transport: BenchTransport): boolean => /^(mpi|staged|aggregated)$/.test(transport);
 
-function checkFlags(pattern: Pattern, options: BenchOptions): void {
+function asksForPlans(options: BenchOptions): boolean {
+  const { helpers, paths, algorithm, rehearse, topology } = options;
+  return Boolean(shapeIn(options) || helpers?.length || paths || algorithm || rehearse || topology);
+}
+
+/** Refuses flags that no machine could run. */
+export function checkFlags(pattern: Pattern, options: BenchOptions): void {
   const { minbytes, stepbytes, stepfactor, iters, per_iter_skip, per_iter_timing } = options;
   if (stepfactor > 1 ? minbytes === 0 : stepbytes === 0)
     throw usageError(`${stepfactor > 1 ? "-b 0 with a factor" : "-i 0"} would never reach the last size.`);
@@ -140,15 +148,12 @@ function checkFlags(pattern: Pattern, options: BenchOptions): void {
   );
   if (stray && shapeIn(options))
     throw usageError(`--${stray} cannot go with a composed collective, which runs on all the ranks of a job.`);
+  transportsFor(pattern, options, 1);
+  memoryInFlags(options);
 }
 
 /** Some flags mean something only to NCCL itself, and so turn `auto` into that. */
-function transportsFor(
-  pattern: Pattern,
-  options: BenchOptions,
-  plans: boolean,
-  gpusEach: number,
-): readonly BenchTransport[] {
+function transportsFor(pattern: Pattern, options: BenchOptions, gpusEach: number): readonly BenchTransport[] {
   const { transport: transports, datatype, op } = options;
   const flag = [
     options.local_register > 0 && "-R",
@@ -157,16 +162,14 @@ function transportsFor(
     gpusEach > 1 && "-g above 1 under a launcher",
   ].find(Boolean);
   const isAuto = transports.join() === "auto";
-  if (flag && (plans || !(isAuto || transports.join() === "nccl")))
+  if (flag && (asksForPlans(options) || !(isAuto || transports.join() === "nccl")))
     throw usageError(`${flag} is for NCCL by itself. Use --transport nccl alone, with no plan or composition.`);
   const isNcclsOwn = PATTERNS[pattern].reduces && (op === "mulsum" || datatype.every(isFp8)) && options.on !== "host";
   return isAuto && (flag || isNcclsOwn) ? ["nccl"] : transports;
 }
 
-/** `mpi` carries both kinds of memory, and by itself means the host. */
-function memoryFor(options: BenchOptions, transports: readonly string[]): "host" | "gpu" {
+function memoryInFlags(options: BenchOptions): "host" | "gpu" | undefined {
   const { on, arrays, rehearse, helpers } = options;
-  const names = [...transports, ...(options.transports ?? [])];
   const forGpu = [
     on === "gpu" && "--on gpu",
     (options.devices || options.ngpus) && "A list of GPUs",
@@ -175,9 +178,27 @@ function memoryFor(options: BenchOptions, transports: readonly string[]): "host"
   ].find(Boolean);
   const forHost = [on === "host" && "--on host", arrays && "--arrays"].find(Boolean);
   if (forGpu && forHost) throw usageError(`${forGpu} is for GPUs, and ${forHost} is for host arrays.`);
-  if (forGpu || forHost) return forGpu ? "gpu" : "host";
+  return forGpu ? "gpu" : forHost ? "host" : undefined;
+}
+
+/** `mpi` carries both kinds of memory, and by itself means the host. */
+function memoryFor(options: BenchOptions, transports: readonly string[]): "host" | "gpu" {
+  const named = memoryInFlags(options);
+  if (named) return named;
+  const names = [...transports, ...(options.transports ?? [])];
   const [namesGpu, namesHost] = [/ipc|nccl|staged/, /shm|mpi/].map((kind) => names.some((name) => kind.test(name)));
-  return (namesGpu && !namesHost) || (Device.count() > 0 && (namesGpu || !namesHost)) ? "gpu" : "host";
+  if (namesGpu !== namesHost) return namesGpu ? "gpu" : "host";
+  if (process.env.CUDA_VISIBLE_DEVICES === "" || !libcuda.isInstalled()) return "host";
+  try {
+    checkOrdinal(0);
+    return "gpu";
+  } catch (cause) {
+    throw new BuncclError(
+      "unavailable",
+      `There is a driver, but no GPU can be used. To measure host memory, add --on host. ${(cause as Error).message}`,
+      { cause },
+    );
+  }
 }
 
 function checkForJob(options: BenchOptions, transports: readonly string[], { colorOf }: TestsEnvironment): void {
@@ -193,13 +214,13 @@ function checkForJob(options: BenchOptions, transports: readonly string[], { col
     throw usageError("Helpers serve one transport at a time. With --members, --helpers or --paths, name one.");
 }
 
-function checkGpuCount(needed: number): void {
+function checkGpuCount(needed: number, what: string, advice: string): void {
   // Without CUDA, this says what is missing.
   checkOrdinal(0);
   if (needed > Device.count())
     throw new BuncclError(
       "unavailable",
-      `-g needs ${needed} GPUs, and this process sees ${Device.count()}. To share one, use --devices 0,0.`,
+      `${what} needs ${needed} GPUs, and this process sees ${Device.count()}. ${advice}`,
     );
 }
 

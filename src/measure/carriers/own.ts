@@ -4,8 +4,10 @@ import type { CompileOptions } from "../../comm/composed/composition";
 import type { DeviceGroup } from "../../comm/device-group";
 import type { Explanation } from "../../comm/planned/chooser";
 import type { AnyBuffer } from "../../comm/types";
+import { BuncclError } from "../../core/error";
 import type { Op } from "../../core/operator";
 import type { DeviceArray } from "../../cuda/array";
+import type { Supervisor } from "../../cuda/wait";
 import { STANDARD_SHAPES, type StandardCollective, type StandardOptions } from "../../plan/compose/standard";
 import { showCount } from "../../topology/describe";
 import { showGpus } from "../../topology/topology";
@@ -141,9 +143,26 @@ export function composedCarrier(comm: Communicator, memory: MemoryKind, { form, 
   };
 }
 
-/** `name` is what the caller asked for. */
-export function groupCarrier(gpus: DeviceGroup, name: string = gpus.transport): Carrier {
+/** Once it has passed, no wait on those streams is tried again, so closing does not hang either. */
+function deadlineForCopies(timeout: number): Supervisor {
+  let hasPassed = false;
+  return {
+    closed: false,
+    check(waited) {
+      hasPassed ||= waited > timeout;
+      if (hasPassed && waited > 0)
+        throw new BuncclError(
+          "timeout",
+          `Copies between GPUs did not finish within ${timeout / 1000} s. Run bunccl doctor to find the link.`,
+        );
+    },
+  };
+}
+
+/** `name` is what the caller asked for. `timeout` is for peer copies, which a group does not watch itself. */
+export function groupCarrier(gpus: DeviceGroup, name: string, timeout: number): Carrier {
   const ranks = [...gpus.devices.keys()];
+  const deadline = deadlineForCopies(timeout);
   return {
     transport: name,
     size: gpus.size,
@@ -164,7 +183,10 @@ export function groupCarrier(gpus: DeviceGroup, name: string = gpus.transport): 
           const all = (): void => {
             for (const { peer, sends, buffer } of messages) gpus[sends ? "send" : "recv"](buffer as DeviceArray, peer);
           };
-          return () => gpus.group(all);
+          return () => {
+            for (const { stream } of gpus.devices) stream.supervise(deadline);
+            gpus.group(all);
+          };
         }),
       );
     },

@@ -76,10 +76,15 @@ export class Trace implements Disposable {
     if (comm !== undefined && !(comm instanceof Communicator))
       throw usageError(`save takes a Communicator, or none for this process alone, but got ${show(comm)}.`);
     this.#recorder.stop(true);
-    const part = this.#recorder.probe.log.read(comm?.rank ?? 0);
-    if (comm) return saveTogether(comm, file, part, this.#startedAt);
+    if (!comm) return this.saveAlone(file, 0);
+    return saveTogether(comm, file, this.#recorder.probe.log.read(comm.rank), this.#startedAt);
+  }
+
+  /** @internal Writes this process as that rank, and waits for neither its GPUs nor its peers. */
+  saveAlone(file: string, rank: number): SavedTrace {
+    this.close();
     using timeline = new Timeline(file, this.#startedAt);
-    timeline.add(part, SAME_CLOCK);
+    timeline.add(this.#recorder.probe.log.read(rank), SAME_CLOCK);
     return timeline.finish();
   }
 
