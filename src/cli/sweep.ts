@@ -3,7 +3,7 @@ import { join, resolve } from "node:path";
 import { Command } from "commander";
 import { BuncclError, show, usageError } from "../core/error";
 import type { SweepRun } from "../measure/sweep/file";
-import { benchFlags } from "./bench";
+import { benchFlags, checkSizes } from "./bench";
 import { runCommand } from "./support";
 
 interface SweepFlags {
@@ -35,7 +35,7 @@ async function sweep(source: string, { output, slurm, list, print }: SweepFlags)
   const { loadSweep } = await import("../measure/sweep/file");
   const { printable } = await import("../topology/describe");
   const loaded = await loadSweep(source);
-  for (const run of new Map(loaded.runs.map((each) => [each.args.slice(3).join(" "), each])).values()) checkFlags(run);
+  for (const run of new Map(loaded.runs.map((each) => [each.args.join(" "), each])).values()) await checkRun(run);
   if (print) console.log(loaded.text.trimEnd());
   if (list)
     for (const { title, args, env } of loaded.runs)
@@ -66,13 +66,17 @@ async function sweep(source: string, { output, slurm, list, print }: SweepFlags)
 }
 
 /** A mistake is found before the first run, and not in the queue. */
-function checkFlags({ title, args }: SweepRun): void {
+async function checkRun({ title, args }: SweepRun): Promise<void> {
+  const { checkFlags } = await import("../measure/bench/setup");
   const command = benchFlags(new Command())
     .exitOverride()
     .helpOption(false)
     .configureOutput({ writeErr: () => {} });
   try {
     command.parse(args, { from: "user" });
+    checkSizes(command);
+    checkFlags(command.processedArgs[0], command.opts());
+    if (command.getOptionValue("run_cycles") === 0) throw usageError("-N 0 never ends, so the sweep would not go on.");
   } catch (error) {
     throw usageError(`The flags of ${show(title)} are wrong: ${(error as Error).message.replace(/^error: /, "")}`);
   }

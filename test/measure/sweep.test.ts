@@ -2,6 +2,8 @@ import { expect, setDefaultTimeout, test } from "bun:test";
 import { chmodSync, existsSync, readdirSync, readFileSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { loadResults } from "bunccl/measure";
+import { doubleEnvironment } from "../support/double";
+import { needs } from "../support/needs";
 import { CLI, expectSuccess, finish, newFolder, run, start, writeFile } from "../support/processes";
 
 setDefaultTimeout(120_000);
@@ -53,6 +55,21 @@ test("runs with progress, explains what does not suit, and resumes after an inte
 
   const changed = writeFile("s.toml", SMALL.replace("-n 2", "-n 3").replace(', "hypercube", "halo"', ""));
   expect(expectSuccess(await run(sweep(changed, "-o", folder)))).toMatch(/^1 run: 1 done\./);
+});
+
+needs("double", "on GPUs", () => {
+  test("a lack of memory or a missing library is a failure, and only what does not suit is skipped", async () => {
+    const toml = `patterns = ["broadcast"]
+      transports = ["nccl", "shm"]
+      flags = "-b 32M -e 32M"
+      layouts.two = { ranks = 2, on = "gpu" }
+      profiles.small = { transports = ["nccl"], env = { DOUBLE_MEMORY_MIB = 24 } }
+      profiles.lost = { transports = ["nccl"], env = { BUNCCL_LIBNCCL = "/nonexistent" } }`;
+    expect(await run(sweep(writeFile("s.toml", toml), "-o", newFolder()), { env: doubleEnvironment() })).toMatchObject({
+      status: 1,
+      stdout: expect.stringMatching(/^3 runs: 2 failed, 1 skipped/),
+    });
+  });
 });
 
 test("Blink-GPU's sweep has its profiles, for NCCL alone", async () => {
@@ -122,6 +139,11 @@ test.each([
   ['"halo"]', '"hallo"]', /patterns\[2\] must be one of/],
   ["ranks = 3", "rank = 3", /layouts.three.* (rank|must be a whole number)/],
   ["-n 2", "-n 0", /flags of "\w+ shm three quiet" are wrong.*whole number/],
+  ["-e 4K", "-e 4K -b 1G", /-b \(1 GiB\) is above -e/],
+  ["-f 2", "-i 0", /-i 0 would never reach/],
+  ["-n 2", "--grid 3x1x1", /--grid is for halo, not pingpong/],
+  ["-n 2", "--devices 0,1", /is for GPUs, and --on host/],
+  ["-n 2", "-N 0", /-N 0 never ends/],
   ["-n 2", "-J x.json", /--output_file, which the sweep sets itself/],
   ["ranks = 3", 'ranks = 3\nprofiles = ["loud"]', /names the profile "loud"/],
   ["NCCL_DEBUG", '"A;B"', /A;B/],

@@ -2,7 +2,7 @@
 import { closeSync, existsSync, openSync, readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { printable, showCount } from "../../topology/describe";
-import { STATUS } from "../bench/options";
+import { STATUS, UNSUITED } from "../bench/options";
 import type { ResultsFoot } from "../results/format";
 import type { SweepRun } from "./file";
 
@@ -44,10 +44,14 @@ export async function runSweep(runs: readonly SweepRun[], command: readonly stri
     child = Bun.spawn({ cmd, env: { ...process.env, ...env }, stdio: ["ignore", output, output] });
     const status = await child.exited;
     closeSync(output);
-    if (status === 0) return ["done", `${((performance.now() - start) / 1000).toFixed(1)} s`];
-    const why =
-      /^bunccl bench: (.*)/m.exec(readFileSync(log).subarray(earlier).toString())?.[1] ?? `Its status was ${status}.`;
-    return status === STATUS.unavailable ? ["skipped", why] : ["failed", `${why} See ${log}.`];
+    const said = readFileSync(log).subarray(earlier).toString();
+    const stop = /# (Stopping below .*)/.exec(said)?.[1];
+    if (status === 0) return ["done", `${((performance.now() - start) / 1000).toFixed(1)} s${stop ? `. ${stop}` : ""}`];
+    const why = /bunccl bench: (.*)/.exec(said)?.[1] ?? `Its status was ${status}.`;
+    // The same status also means a missing library, or a lack of memory or disk.
+    return status === STATUS.unavailable && why.includes(UNSUITED)
+      ? ["skipped", why]
+      : ["failed", `${why} See ${log}.`];
   };
 
   for (const [i, run] of runs.entries()) {
