@@ -1,5 +1,4 @@
 import { type Command, Option } from "commander";
-import { usageError } from "../core/error";
 import { TRANSPORTS } from "../core/transport";
 import { MAX_RANKS } from "../job/roster";
 import type { DoctorOptions } from "../measure/doctor/run";
@@ -23,7 +22,7 @@ export function addDoctor(program: Command): void {
     .option("-J, --output_file <file>", "write the matrix, for bunccl report", jsonName)
     .option("--json", "print the findings and the matrix as JSON")
     .option("--strict", "fail on a warning too, such as a slow link")
-    .action((options: DoctorOptions & { ranks?: number }) =>
+    .action((options: DoctorOptions) =>
       runCommand(
         "doctor",
         () => doctor(options),
@@ -32,11 +31,12 @@ export function addDoctor(program: Command): void {
     );
 }
 
-async function doctor({ ranks, ...options }: DoctorOptions & { ranks?: number }): Promise<number> {
+async function doctor(options: DoctorOptions): Promise<number> {
+  const { checkFlags, runDoctor } = await import("../measure/doctor/run");
   const { startRanks } = await import("./ranks");
-  if (ranks && options.topology === "-")
-    throw usageError("Several processes cannot read one standard input. Give --topology a file.");
+  const { ranks } = options;
+  checkFlags(options);
   const status = ranks && (await startRanks(ranks, /mpi|staged/.test(options.transport), options.on !== "host"));
   const { formatJson } = await import("./output");
-  return status ?? (await (await import("../measure/doctor/run")).runDoctor(options, formatJson));
+  return status ?? (await runDoctor(options, formatJson));
 }

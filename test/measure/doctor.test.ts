@@ -4,11 +4,12 @@ import { join } from "node:path";
 import { loadResults } from "bunccl/measure";
 import { gpusOf, loadTopology, Planner } from "bunccl/plan";
 import { Survey } from "../../src/measure/doctor/links";
+import { cureFor } from "../../src/measure/doctor/matrix";
 import { Network } from "../../src/plan/network";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
 import { needs } from "../support/needs";
-import { CLI, expectSuccess, newFolder, ROOT, run, writeFile } from "../support/processes";
+import { CLI, expectSuccess, newFolder, passAlone, ROOT, run, writeFile } from "../support/processes";
 
 setDefaultTimeout(180_000);
 
@@ -89,7 +90,61 @@ test("a matrix over ranks is saved for the planner and the report, beside what w
   expect((await loadResults(results))[0].matrix.pairs).toHaveLength(6);
 });
 
+test("GPUs that were asked for and not checked are a failure", async () => {
+  expect(await doctor("--devices 0,1 --no-matrix", NO_GPU)).toMatchObject({
+    status: 1,
+    stdout: expect.stringMatching(/FAIL +GPUs +none of those asked for/),
+  });
+});
+
+test.each(
+  [
+    ["--transport nccl", /Add --ranks N/],
+    ["--devices 0 --on host", /--devices is for GPUs/],
+    ["--ranks 2 --on host --transport nccl", /nccl is for GPUs/],
+    ["--ranks 2 --on host -J /nonexistent/m.json", /Cannot write/],
+    ["--devices 2,3", /CUDA_VISIBLE_DEVICES in place of --devices/, "launched"],
+    ["--ranks 3", /launcher's job has 2/, "launched"],
+  ].map(([flags, message, launched]) => ({ flags, message, launched })),
+)("doctor $flags is refused at once", async ({ flags, message, launched }) => {
+  const program = launched ? [...CLI, "run", "-n", "2", CLI[1]] : CLI;
+  expect(await run([...program, "doctor", ...flags.split(" ")])).toEqual({
+    status: 1,
+    stdout: "",
+    stderr: expect.stringMatching(message),
+  });
+});
+
+test("only a pair between machines is told to check the network", () => {
+  const cure = (kind, onGpus) => cureFor({ error: "It timed out." }, kind, onGpus);
+  expect(cure("within a machine", false)).not.toMatch(/network|ACS/);
+  expect(cure("between machines", true)).toMatch(/network/);
+});
+
 needs("double", "doctor on several GPUs", () => {
+  test("does not blame a link for a lack of memory", async () => {
+    const { stdout } = await doctor("--json", doubleEnvironment({ DOUBLE_GPUS: "2", DOUBLE_MEMORY_MIB: "24" }));
+    expect(JSON.parse(stdout).findings.filter(({ topic }) => topic === "Pairs")).toMatchObject(
+      Array(2).fill({ advice: expect.stringMatching(/^Free some memory/) }),
+    );
+  });
+
+  test("warns of a driver without a runtime", async () => {
+    const body = async ({ root }) => {
+      const [{ libcudart }, { BuncclError }] = [
+        await import(`${root}/ffi/cudart.ts`),
+        await import(`${root}/src/index.ts`),
+      ];
+      // A runtime in the system's own folders cannot be hidden from outside.
+      libcudart.load = () => {
+        throw new BuncclError("unavailable", "Install it.");
+      };
+      console.log((await kit.examineSystem()).find(({ topic }) => topic === "CUDA runtime").level);
+    };
+    const env = doubleEnvironment({ BUNCCL_LIBCUDART: undefined });
+    expect(await passAlone(body, { data: { root: ROOT }, env })).toBe("warning\n");
+  });
+
   test("names a pair that hangs, one that corrupts and one without peer access, and checks the rest", async () => {
     const env = doubleEnvironment({
       DOUBLE_GPUS: "3",

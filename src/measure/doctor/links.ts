@@ -8,7 +8,8 @@ import { rounded } from "../results/records";
 /** In GB/s and microseconds. */
 export type Reading =
   | { readonly bandwidth: number; readonly latency: number; readonly lacksPeerAccess?: boolean }
-  | { readonly error: string };
+  /** `isUntried` if it failed for want of something, and so says nothing of the link. */
+  | { readonly error: string; readonly isUntried?: boolean };
 
 /** The ends of the pairs, and what is known of the links between them. */
 export interface Layout {

@@ -35,6 +35,7 @@ const RETRIES = 2;
 /** Peer copies get more of an NVLink's stated speed than this. */
 const NVLINK_FLOOR = 0.7;
 const LISTED = 12;
+const BETWEEN_MACHINES = /network|between machines/;
 
 type Ends = readonly (readonly [number, number])[];
 
@@ -112,32 +113,55 @@ async function survey(
   return {
     labels,
     pairs: found.pairs.map(({ route: _, relative: _relative, usual: _usual, ...record }) => record),
-    findings: findingsOf(found, labels, onGpus),
+    findings: findingsOf(found, readings, labels, onGpus),
     topology: found.measuredTopology(modelScale()),
   };
 }
 
-function findingsOf({ pairs, suspects }: Survey, labels: readonly string[], onGpus: boolean): Finding[] {
+/** What to do about a pair of this kind that failed. */
+export function cureFor(
+  { error, isUntried }: Extract<Reading, { error: string }>,
+  kind: string,
+  onGpus: boolean,
+): string {
+  if (/out of (host )?memory/i.test(error)) return "Free some memory, and run it again. The link was not tried.";
+  if (isUntried) return "Correct that, and run it again. The link was not tried.";
+  if (BETWEEN_MACHINES.test(kind)) return "Check the network between their machines, and its firewall.";
+  if (!onGpus) return "Look for a rank that was stopped or starved of CPU, and for memory errors in `dmesg`.";
+  if (kind === "within one GPU") return "Look for other work on that GPU, and for Xid errors in `dmesg`.";
+  return "Turn off ACS and the IOMMU, or put it in pass-through mode. Until then, set NCCL_P2P_DISABLE=1, and avoid the ipc transport.";
+}
+
+function findingsOf(
+  { pairs, suspects }: Survey,
+  readings: readonly Reading[],
+  labels: readonly string[],
+  onGpus: boolean,
+): Finding[] {
   const between = ({ from, to }: Pair): string => `${labels[from]} to ${labels[to]}`;
   const speed = ({ bandwidth, relative }: Pair): string =>
     `${showFigure(bandwidth!)} GB/s, ${Math.round(100 * relative)}% of what is usual for its kind`;
   const check = (kind: string): string => {
     if (/NVLink|xGMI/.test(kind))
       return "Check its state and errors with `nvidia-smi nvlink -s` and `-e`, and reseat the GPU or bridge.";
-    if (/network|between machines/.test(kind))
+    if (BETWEEN_MACHINES.test(kind))
       return "Check the port's speed, its error counters and the cable, and look for other traffic.";
     if (/PCIe/.test(kind)) return "Check its width and generation with `lspci -vv` (LnkSta), and whether ACS is on.";
     return "Look for other work on those cores or GPUs, and for ranks on different NUMA nodes.";
   };
-  const cure = onGpus
-    ? "Turn off ACS and the IOMMU, or put it in pass-through mode. Until then, set NCCL_P2P_DISABLE=1, and avoid the ipc transport."
-    : "Check the network between their machines, and its firewall.";
   const explained = new Set(suspects.flatMap((suspect) => suspect.pairs));
   const apart = pairs.filter(({ kind }) => kind.endsWith("no peer access"));
   const findings = [
-    ...pairs.flatMap((pair) =>
-      pair.error ? finding("failure", "Pairs", `${between(pair)} failed. ${pair.error}`, cure) : [],
-    ),
+    ...pairs.flatMap((pair, i) => {
+      const reading = readings[i]!;
+      if (!("error" in reading)) return [];
+      return finding(
+        "failure",
+        "Pairs",
+        `${between(pair)} failed. ${reading.error}`,
+        cureFor(reading, pair.kind, onGpus),
+      );
+    }),
     ...suspects.map(({ links, best }) => {
       const names = links.map(({ a, b, kind }) => `the ${kindName(kind)} link between ${a} and ${b}`).join(", or ");
       return finding(

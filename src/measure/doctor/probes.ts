@@ -64,7 +64,7 @@ export async function probeGpuPairs(
     using probe = new Probe("pairs", JSON.stringify(pairs.slice(readings.length)));
     do {
       const opened = await probe.next<true>(START_MS);
-      readings.push(opened === true ? await probe.next<Reading>(deadline) : opened);
+      readings.push(opened === true ? await probe.next<Reading>(deadline) : { ...opened, isUntried: true });
     } while (readings.length < pairs.length && !("error" in readings.at(-1)!));
   }
   return readings;

@@ -3,8 +3,8 @@ import { closeSync, writeFileSync } from "node:fs";
 import { hostname } from "node:os";
 import type { Communicator } from "../../comm/communicator";
 import { init } from "../../comm/init";
-import { BuncclError, note } from "../../core/error";
-import { createNew } from "../../core/new-file";
+import { BuncclError, note, usageError } from "../../core/error";
+import { checkCreatable, createNew } from "../../core/new-file";
 import type { TransportName } from "../../core/transport";
 import { Device } from "../../cuda/device";
 import { readPlacement } from "../../job/placement";
@@ -14,7 +14,7 @@ import type { RankRecord } from "../results/format";
 import { headOf, modelScale, rankRecord, timestamp } from "../results/records";
 import { Tally } from "../results/tally";
 import { ResultsWriter } from "../results/writer";
-import { together } from "../subjects";
+import { ALONE, together } from "../subjects";
 import { describeFindings, describeMatrix } from "./describe";
 import { type Finding, finding } from "./finding";
 import { type Matrix, measureGpuMatrix, measureRankMatrix } from "./matrix";
@@ -23,6 +23,7 @@ import { examineSystem } from "./system";
 export interface DoctorOptions {
   readonly on?: "host" | "gpu";
   readonly devices?: readonly number[];
+  readonly ranks?: number;
   readonly transport: TransportName;
   readonly topology?: string;
   /** In seconds. */
@@ -34,28 +35,62 @@ export interface DoctorOptions {
   readonly strict?: boolean;
 }
 
+/** Refuses flags that would have no effect. */
+export function checkFlags(options: DoctorOptions): void {
+  const { ranks, devices, transport, topology } = options;
+  const { launcher, size } = readPlacement();
+  memoryInFlags(options);
+  if (ranks && topology === "-")
+    throw usageError("Several processes cannot read one standard input. Give --topology a file.");
+  if (devices && size > 1)
+    throw usageError(
+      `Under ${launcher}, ranks take their GPUs in turn. Use CUDA_VISIBLE_DEVICES in place of --devices.`,
+    );
+  if (transport !== "auto" && !ranks && size < 2)
+    throw usageError("--transport is for messages between ranks. Add --ranks N, or use a launcher.");
+}
+
+function memoryInFlags({ on, devices, transport }: DoctorOptions): "host" | "gpu" | undefined {
+  const named = `--transport ${transport}`;
+  const forGpu = [on === "gpu" && "--on gpu", devices && "--devices", /ipc|nccl|staged/.test(transport) && named].find(
+    Boolean,
+  );
+  const forHost = [on === "host" && "--on host", transport === "shm" && named].find(Boolean);
+  if (forGpu && forHost) throw usageError(`${forGpu} is for GPUs, and ${forHost} is for host arrays.`);
+  return forGpu ? "gpu" : forHost ? "host" : undefined;
+}
+
 /** Runs alone, or as one rank of a job. Returns the exit status. `format` lays out JSON. */
 export async function runDoctor(options: DoctorOptions, format: (data: object) => string): Promise<number> {
   const topology = options.topology === undefined ? undefined : await loadTopology(options.topology);
   using comm = readPlacement().launcher ? await init({ transport: options.transport }) : undefined;
   const speaks = (comm?.rank ?? 0) === 0;
   const say = (text: string): unknown => speaks && !options.json && console.log(text);
+  if (comm && options.ranks !== undefined && options.ranks !== comm.size)
+    throw usageError(`--ranks is ${options.ranks}, but the launcher's job has ${comm.size}. Leave it out.`);
+  together(comm ?? ALONE, () => {
+    for (const path of [options.save, options.output_file]) if (speaks && path !== undefined) checkCreatable(path);
+  });
 
-  const system = comm ? await examineJob(comm) : await examineSystem(options.devices);
-  say(describeFindings(system));
+  const system = comm && comm.size > 1 ? await examineJob(comm) : await examineSystem(options.devices);
   const hasGpu = system.some(({ topic, level }) => /^GPU \d/.test(topic) && level !== "failure");
-  const on = options.on ?? (hasGpu && options.transport !== "shm" ? "gpu" : "host");
+  const on = memoryInFlags(options) ?? (hasGpu ? "gpu" : "host");
+  const lacksGpus = on === "gpu" && !hasGpu;
+  if (lacksGpus)
+    system.push(finding("failure", "GPUs", "none of those asked for could be checked", "See what is missing above."));
+  say(describeFindings(system));
+  const measures = options.matrix && !lacksGpus;
   const settings = { topology, deadline: 1000 * options.timeout };
   let matrix: Matrix | undefined;
-  if (options.matrix && comm && comm.size > 1) matrix = await measureRankMatrix(comm, on, settings);
-  else if (options.matrix && on === "gpu") matrix = await measureGpuMatrix(options.devices, settings);
+  if (measures && comm && comm.size > 1) matrix = await measureRankMatrix(comm, on, settings);
+  else if (measures && on === "gpu") matrix = await measureGpuMatrix(options.devices, settings);
   const nothing = finding(
     "note",
     "Pairs",
     "none was measured",
     "To measure between processes, use --ranks N or a launcher.",
   );
-  const links = matrix?.findings ?? (options.matrix ? [nothing] : []);
+  const links = matrix?.findings ?? (measures ? [nothing] : []);
   const findings = [...system, ...links];
 
   const records = matrix ? recordsOf(comm, on, options.devices) : [];

@@ -16,13 +16,15 @@ import { checkArchitecture, nvrtcVersion } from "../../cuda/nvrtc";
 import { cudaVersions } from "../../cuda/runtime";
 import { hostKernels, instructionSets } from "../../host/kernels";
 import { findMpirun } from "../../job/mpirun";
-import { readPlacement } from "../../job/placement";
+import type { Placement } from "../../job/placement";
 import { hasMpiStarted, isCudaAware, mpiLibrary } from "../../mpi/runtime";
 import { objectionToAge } from "../../nccl/handle";
 import { ncclVersion } from "../../nccl/status";
 import { allowedCpus } from "../results/records";
 import { type Finding, finding, fine } from "./finding";
 import { askProbe } from "./probes";
+
+type Launcher = Placement["launcher"];
 
 /** Each library, what its version is, and what is lost without it. */
 const LIBRARIES: readonly (readonly [
@@ -46,17 +48,25 @@ const LIBRARIES: readonly (readonly [
 
 /** A GPU is opened only if it is among `ordinals`, which are all by default. */
 export async function examineSystem(ordinals?: readonly number[]): Promise<Finding[]> {
+  const { launcher } = (await import("../../job/placement")).readPlacement();
   const libraries = new Map(LIBRARIES.map((library) => [library[0], examineLibrary(...library)]));
   const has = (topic: string): boolean => libraries.get(topic)!.level === "ok";
   const tooOld = has("NCCL") && objectionToAge(ncclVersion());
   if (tooOld) libraries.set("NCCL", finding("warning", "NCCL", libraries.get("NCCL")!.text, tooOld.message));
+  const runtime = libraries.get("CUDA runtime")!;
+  if (has("Driver") && runtime.level === "note")
+    libraries.set("CUDA runtime", {
+      ...runtime,
+      level: "warning",
+      text: "missing, so the driver's GPUs were not checked.",
+    });
   return [
     fine("bunccl", `${version} on Bun ${Bun.version}, Linux ${process.arch}`),
     ...libraries.values(),
     ...(has("CUDA runtime") && has("Driver") ? examineGpus(ordinals, has("NVRTC")) : []),
-    ...(has("MPI") ? await examineAwareness() : []),
-    examineCpu(),
-    examineLauncher(has("MPI")),
+    ...(has("MPI") ? await examineAwareness(launcher) : []),
+    examineCpu(launcher),
+    examineLauncher(launcher, has("MPI")),
   ];
 }
 
@@ -105,9 +115,9 @@ function examineGpu(ordinal: number, hasNvrtc: boolean): Finding {
 }
 
 /** MPI answers only once it has started, which can hang or abort, so that is left to another process. */
-async function examineAwareness(): Promise<Finding[]> {
+async function examineAwareness(launcher: Launcher): Promise<Finding[]> {
   const topic = "MPI on GPUs";
-  if (readPlacement().launcher && !hasMpiStarted()) return [];
+  if (launcher && !hasMpiStarted()) return [];
   const answer = hasMpiStarted() ? isCudaAware() : await askProbe<boolean>("mpi");
   if (answer === true) return [fine(topic, "CUDA-aware")];
   if (answer === false) {
@@ -120,7 +130,7 @@ async function examineAwareness(): Promise<Finding[]> {
   ];
 }
 
-function examineCpu(): Finding {
+function examineCpu(launcher: Launcher): Finding {
   const { name } = hostKernels();
   const text = `${cpus()[0]?.model ?? process.arch}, cores ${allowedCpus()} of ${cpus().length}, ${name} kernels`;
   if (name === "portable" && process.arch === "x64") {
@@ -128,7 +138,7 @@ function examineCpu(): Finding {
       instructionSets().length > 1 ? "Unset BUNCCL_SIMD." : "Let the virtual machine pass AVX2 through, if it is one.";
     return finding("note", "CPU", `${text}, which are several times slower than those for AVX2`, advice);
   }
-  if (availableParallelism() > 1 || !readPlacement().launcher || !libnccl.isInstalled()) return fine("CPU", text);
+  if (availableParallelism() > 1 || !launcher || !libnccl.isInstalled()) return fine("CPU", text);
   return finding(
     "warning",
     "CPU",
@@ -137,8 +147,7 @@ function examineCpu(): Finding {
   );
 }
 
-function examineLauncher(hasMpi: boolean): Finding {
-  const { launcher } = readPlacement();
+function examineLauncher(launcher: Launcher, hasMpi: boolean): Finding {
   if (launcher) return fine("Launcher", launcher);
   const found = [findMpirun(), Bun.which("srun"), Bun.which("torchrun")].filter(Boolean);
   const text = `none; ${["bunccl run", ...found].join(", ")} can start jobs`;
