@@ -6,8 +6,9 @@ export const FAULTS = ["kill", "exit", "throw", "stop", "mismatch"];
 
 const COLLECTIVES = Object.keys(SHAPES).filter((name) => name !== "sendRecv");
 
-export function addFault(job, dice) {
-  const kind = dice.pick([...FAULTS, "kill", "mismatch"]);
+export function addFault(job, dice, wanted) {
+  const drawn = dice.pick([...FAULTS, "kill", "mismatch"]);
+  const kind = wanted ?? drawn;
   job.fault = kind === "mismatch" ? mismatchIn(job, dice) : lossIn(job, dice, kind);
 }
 

@@ -19,7 +19,7 @@ export const TRANSPORTS = { host: ["auto", "shm"], gpu: ["ipc", "nccl", "staged"
  * `groups` are the job's communicators, with their `members` and `helpers` as ranks of the job, and the `names` that
  * errors give those. Each step has the `group` that it calls, and the `ranks` that take it.
  */
-export function jobOf(seed, { onGpu = false, transport: wanted } = {}) {
+export function jobOf(seed, { onGpu = false, transport: wanted, fault } = {}) {
   const dice = diceOf(seed);
   const drawn = dice.pick(TRANSPORTS[onGpu ? "gpu" : "host"]);
   const transport = wanted ?? drawn;
@@ -42,7 +42,7 @@ export function jobOf(seed, { onGpu = false, transport: wanted } = {}) {
   // Through this every rank needs every other, so no earlier fault may go unnoticed.
   writer.add(0, { kind: "barrier" });
   writer.add(0, { kind: "finish" });
-  if (dice.chance(0.5)) addFault(job, dice);
+  if (dice.chance(0.5) || fault) addFault(job, dice, fault);
   return job;
 }
 

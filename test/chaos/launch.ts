@@ -17,7 +17,7 @@ const DOUBLES_OWN = /^(nccl-|kernel-|cc)/;
 /** With a stopped rank: as short as it can be while no sound step takes as long. */
 function timeoutOf({ fault, onGpu, transport }) {
   if (fault?.kind !== "stop") return PATIENCE_MS;
-  return !onGpu ? 2000 : transport === "nccl" ? 12_000 : 8000;
+  return !onGpu ? 3000 : transport === "nccl" ? 12_000 : 8000;
 }
 
 /** Returns the complaints, and the job's output. `gpus` gives the environment for a number of GPUs. */

@@ -11,7 +11,7 @@ const OUTPUT_LINES = 25;
  * Runs a job for each seed, and starts none after `seconds`. With `gpus`, as `onGpus` gives it, they are GPU jobs.
  * `onFailure` hears of each failure as it happens.
  */
-export async function runChaos({ seeds, parallel, transport, gpus, isReal, seconds = Infinity, onFailure }) {
+export async function runChaos({ seeds, parallel, transport, fault, gpus, isReal, seconds = Infinity, onFailure }) {
   const start = performance.now();
   const elapsed = () => (performance.now() - start) / 1000;
   const on = !gpus ? "host" : isReal ? "gpu" : "double";
@@ -24,7 +24,7 @@ export async function runChaos({ seeds, parallel, transport, gpus, isReal, secon
 
   const work = async () => {
     while (waiting.length > 0 && elapsed() < seconds) {
-      const job = jobOf(waiting.shift(), { onGpu: Boolean(gpus), transport });
+      const job = jobOf(waiting.shift(), { onGpu: Boolean(gpus), transport, fault });
       const { complaints, output } = await runJob(job, { gpus, isReal });
       faults.push(job.fault?.kind ?? "none");
       if (complaints.length > 0) fail(describeFailure(job, on, complaints, output));
@@ -48,6 +48,6 @@ function describeFailure({ seed, size, transport, fault, steps }, on, complaints
       .filter(Boolean)
       .slice(0, OUTPUT_LINES)
       .map((line) => `| ${line}`),
-    `Repeat it with: bun test/chaos/main.ts --jobs 1 --seed ${seed} --on ${on} --transport ${transport}`,
+    `Repeat it with: bun test/chaos/main.ts --jobs 1 --seed ${seed} --on ${on} --transport ${transport}${fault ? ` --fault ${fault.kind}` : ""}`,
   ].join("\n  ");
 }

@@ -22,7 +22,9 @@ export const STEPS = {
 
   async collectives({ calls, memory }, comm, { call, isAsync, odd }) {
     const { rank, size } = comm;
-    const allocate = allocatorOf(comm, memory, (calls[0].length + 1) * size);
+    const [{ dtype, length }] = calls;
+    // There is room for any mismatch, since all ranks must allocate alike.
+    const allocate = allocatorOf(comm, memory, (length + 1) * size * ARRAYS[dtype].BYTES_PER_ELEMENT);
     const sides = (odd ? [odd] : calls).map((each) => {
       const { name, dtype } = each;
       const plan = planOf(each, size);
@@ -90,11 +92,11 @@ function fill(view, data) {
   return view;
 }
 
-/** Gives a function that makes a poisoned buffer between guards. With `alloc`, there are two of up to `most` elements. */
-function allocatorOf(comm, memory, most) {
+/** Gives a function that makes a poisoned buffer between guards. With `alloc`, there are two of up to `bytes`. */
+function allocatorOf(comm, memory, bytes) {
   if (memory === "gpu") return (dtype, length, skew) => guardedArray(comm.gpu, dtype, length, skew);
   const margin = 2 * GUARD + comm.size + 3;
-  const pools = memory === "alloc" && upTo(2).map(() => comm.alloc("float64", most + margin).buffer);
+  const pools = memory === "alloc" && upTo(2).map(() => comm.alloc("float64", Math.ceil(bytes / 8) + margin).buffer);
   return (dtype, length, skew, which) => {
     const whole = length + 2 * GUARD + skew;
     return guardedOnHost(pools ? new ARRAYS[dtype](pools[which], 0, whole) : new ARRAYS[dtype](whole), length, skew);
