@@ -166,7 +166,7 @@ export class Engine {
 
     // A peer may have launched its side of a call that will now never be launched here.
     const strands = this.collectives.queued > 0 || lanes.some((lane) => lane.queued > 0 && lane.link.isEngaged);
-    const { rank } = this.connection.control.members;
+    const rank = this.#watch.nameOf(this.connection.control.members.rank);
     if (strands)
       this.#watch.fail(peerLostError(rank, "closed its communicator", "an asynchronous call that it had started"));
     const cancelled = usageError("The communicator was closed before this call had finished. Await it first.");
