@@ -122,7 +122,9 @@ export class Job implements Lives {
   noteFailure(culprit: number | undefined): void {
     this.#mailroom?.courier.noteFailure?.();
     const { parent } = this.placement;
-    if (parent && culprit !== undefined) this.#parentRoster!.blame(this.members.rank - parent.firstRank, culprit);
+    // A rank that closes on a pending call names itself, and the launcher must still take it for the first failure.
+    if (parent && culprit !== undefined && culprit !== this.members.rank)
+      this.#parentRoster!.blame(this.members.rank - parent.firstRank, culprit);
   }
 }
 
