@@ -7,8 +7,7 @@ import { decodeFailure, encodeFailure, FAILURE_BYTES } from "./failure";
 export const APART = 128;
 
 // Each rank's part starts with a line of words, and then its failure record. Two of the words count only in rank 0's.
-const [CLOSED, CPU, FIRST_FAILURE, SLEEPERS, AWAITED_AT, AWAITED_COUNT, AWAITED] = [0, 1, 2, 3, 4, 5, 6];
-const MAX_AWAITED = APART / 4 - AWAITED;
+const [CLOSED, CPU, FIRST_FAILURE, SLEEPERS] = [0, 1, 2, 3];
 export const COMMONS_BYTES = APART + FAILURE_BYTES;
 
 /** How many steps an asynchronous operation may take before the event loop gets a turn. */
@@ -115,21 +114,6 @@ export class Commons {
     if (this.hasFailed) return false;
     this.#failureRecord(this.rank).set(encodeFailure(error));
     return Atomics.compareExchange(this.words, this.#shared + FIRST_FAILURE, 0, this.rank + 1) === 0;
-  }
-
-  /** Says which members this rank has long been waiting for. */
-  publishAwaited(members: readonly number[]): void {
-    const [own, listed] = [this.parts[this.rank]!, members.slice(0, MAX_AWAITED)];
-    this.words.set(listed, own + AWAITED);
-    this.words[own + AWAITED_COUNT] = listed.length;
-    Atomics.store(this.words, own + AWAITED_AT, Date.now());
-  }
-
-  /** What a rank has said of that within some milliseconds. */
-  awaitedBy(rank: number, within: number): number[] {
-    const part = this.parts[rank]!;
-    if (Math.abs((Date.now() - Atomics.load(this.words, part + AWAITED_AT)) | 0) > within) return [];
-    return [...this.words.subarray(part + AWAITED, part + AWAITED + this.words[part + AWAITED_COUNT]!)];
   }
 
   markClosed(): void {

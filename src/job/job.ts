@@ -119,6 +119,15 @@ export class Job implements Lives {
     return this.#roster.fateOf(localRank) ?? courier?.fateOf(rank);
   }
 
+  publishAwaited(ranks: readonly number[]): void {
+    this.#roster.publishAwaited(this.localRank, ranks);
+  }
+
+  awaitedBy(rank: number, within: number): number[] {
+    const localRank = this.members.localRankOf(rank);
+    return localRank < 0 ? [] : this.#roster.awaitedBy(localRank, within);
+  }
+
   noteFailure(culprit: number | undefined): void {
     this.#mailroom?.courier.noteFailure?.();
     const { parent } = this.placement;

@@ -7,11 +7,13 @@ import { cpuMask, cpusIn } from "../host/wait";
 /** The most ranks on one machine. */
 export const MAX_RANKS = 512;
 
-// One entry for each rank: words, then its mutex and its CPU mask.
-const [PID, HOLDS_MUTEX, DIED, EXITED, EXIT, BLAMES] = [0, 1, 2, 3, 4, 5];
+// One entry for each rank: words, then its mutex, its CPU mask, and the ranks that it waits for.
+const [PID, HOLDS_MUTEX, DIED, EXITED, EXIT, BLAMES, AWAITED_AT, AWAITED_COUNT] = [0, 1, 2, 3, 4, 5, 6, 7];
 const MUTEX_OFFSET = 64;
 const MASK_OFFSET = 128;
-const ENTRY_BYTES = MASK_OFFSET + LIBC_ROOM.cpu_set_t;
+const AWAITED = (MASK_OFFSET + LIBC_ROOM.cpu_set_t) / 4;
+const MAX_AWAITED = 32;
+const ENTRY_BYTES = 4 * (AWAITED + MAX_AWAITED);
 
 /** How a process ended: its status, or the negated number of the signal that killed it. */
 export type Exit = number;
@@ -102,6 +104,21 @@ export class Roster {
   blamedBy(rank: number): number | undefined {
     const blamed = Atomics.load(this.#words, index(rank, BLAMES));
     return blamed === 0 ? undefined : blamed - 1;
+  }
+
+  /** Says which ranks of the whole job `rank` has long been waiting for, in whichever communicator. */
+  publishAwaited(rank: number, awaited: readonly number[]): void {
+    const listed = awaited.slice(0, MAX_AWAITED);
+    this.#words.set(listed, index(rank, AWAITED));
+    this.#words[index(rank, AWAITED_COUNT)] = listed.length;
+    Atomics.store(this.#words, index(rank, AWAITED_AT), Date.now());
+  }
+
+  /** What a rank has said of that within some milliseconds. */
+  awaitedBy(rank: number, within: number): number[] {
+    if (Math.abs((Date.now() - Atomics.load(this.#words, index(rank, AWAITED_AT))) | 0) > within) return [];
+    const start = index(rank, AWAITED);
+    return [...this.#words.subarray(start, start + this.#words[index(rank, AWAITED_COUNT)]!)];
   }
 
   /** True if more ranks compete for this rank's CPUs than it has, so that a spinning waiter would delay a peer. */

@@ -8,6 +8,10 @@ import type { Members } from "./members";
 export interface Lives {
   /** How a rank ended, or undefined while it lives. */
   fateOf(rank: number): string | undefined;
+  /** Says which ranks this one has long been waiting for. */
+  publishAwaited(ranks: readonly number[]): void;
+  /** What a rank on this machine has said of that within some milliseconds. */
+  awaitedBy(rank: number, within: number): number[];
   /** Told of each failure that this rank is about to throw. `culprit` is a rank that was lost. */
   noteFailure(culprit: number | undefined): void;
 }
@@ -92,10 +96,11 @@ export class Watch {
       const told = this.#isHelper(rank) ? `was a helper, and ${fate}` : fate;
       throw this.fail(peerLostError(this.nameOf(rank), told, stall.describe()));
     }
-    if (waited > this.timeout / 2) this.#commons.publishAwaited(awaited);
+    if (waited <= this.timeout / 8) return;
+    const suspects = awaited.length > 0 ? awaited : this.#openPeers();
+    this.#lives.publishAwaited(suspects.map((rank) => this.#members.jobRanks[rank]!));
     if (waited <= this.timeout + stall.slack) return;
-    const others = this.#members.jobRanks.keys().filter((rank) => rank !== this.#members.rank);
-    const late = awaited.length > 0 ? this.#causesOf(awaited) : [...others];
+    const late = this.#causesOf(suspects);
     const hint = late.some((rank) => this.#isHelper(rank)) ? "Every helper must be in serve(). " : stall.hint;
     throw this.fail(
       timeoutError(
@@ -137,13 +142,20 @@ export class Watch {
     return fate;
   }
 
-  /** A rank that is itself waiting is not at fault, so the blame goes on to those that it waits for. */
+  #openPeers(): number[] {
+    return [...this.#members.jobRanks.keys()].filter((rank) => rank !== this.#members.rank && !this.hasClosed(rank));
+  }
+
+  /**
+   * A rank that is itself waiting, in any communicator, is not at fault, so the blame goes on to those that it waits
+   * for. If none of those is a member, the awaited ranks are all that can be named.
+   */
   #causesOf(awaited: readonly number[]): readonly number[] {
-    const [reached, causes] = [new Set(awaited), [] as number[]];
-    for (const rank of reached) {
-      const localRank = this.#members.localRankOf(rank);
-      const next = localRank < 0 ? [] : this.#commons.awaitedBy(localRank, this.timeout / 4);
-      if (next.length === 0) causes.push(rank);
+    const { jobRanks } = this.#members;
+    const [reached, causes] = [new Set(awaited.map((rank) => jobRanks[rank]!)), [] as number[]];
+    for (const jobRank of reached) {
+      const next = this.#lives.awaitedBy(jobRank, this.timeout / 4);
+      if (next.length === 0 && jobRanks.includes(jobRank)) causes.push(jobRanks.indexOf(jobRank));
       for (const other of next) reached.add(other);
     }
     return causes.length > 0 ? causes.sort((a, b) => a - b) : awaited;
