@@ -152,7 +152,7 @@ export class Connection {
   /** Every member runs it, and gets all their facts, with the peer access that they claim put to the test. */
   *gatherFacts(...wishes: Parameters<Connection["gpuFacts"]>): Steps<readonly GpuFacts[]> {
     const facts = yield* this.control.together(() => this.gpuFacts(...wishes));
-    return yield* testPeers(this.control, this.gpu.device, facts);
+    return yield* testPeers(this.gpu, facts, (action) => this.control.together(action));
   }
 
   /** The route between the ranks that these facts came from. All of them get the same, or the same error. */

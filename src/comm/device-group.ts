@@ -101,7 +101,7 @@ export class DeviceGroup implements Disposable {
     this.#paths = paths;
     this.#owned = owned.move();
     this.#binder = new GroupBinder(devices);
-    this.#transfers = new GroupTransfers(devices);
+    this.#transfers = new GroupTransfers(devices, settings.timeout);
     this.async = Object.fromEntries(
       ASYNC_CALLS.map((name) => [name, (...args: unknown[]) => this.#await(name, args)]),
     ) as unknown as AsyncGroupCalls;

@@ -4,6 +4,7 @@ import { atExit } from "../core/exit";
 import { Procedure, type Steps } from "../core/operation";
 import type { DeviceArray } from "../cuda/array";
 import type { Device } from "../cuda/device";
+import type { Stream } from "../cuda/stream";
 import type { Commons } from "../job/commons";
 import { peerLostError } from "../job/failure";
 import { drive, pumpAll } from "../job/track";
@@ -138,7 +139,7 @@ export class Engine {
     this.collectives.add(request);
     drive();
     await started;
-    if (request.isOnGpu && !request.buffers.stream.closed) await request.buffers.stream.finished();
+    if (request.isOnGpu) await this.#finished(request.buffers.stream);
   }
 
   /** The same for transfers, which progress together. All have ended before the first error is thrown. */
@@ -149,8 +150,7 @@ export class Engine {
       .map(async (started, i) => {
         this.#lanes.add(requests[i]!);
         await started;
-        const { stream } = this.#lanes.of(requests[i]!);
-        if (requests[i]!.isOnGpu && stream?.closed === false) await stream.finished();
+        if (requests[i]!.isOnGpu) await this.#finished(this.#lanes.of(requests[i]!).stream);
       });
     drive();
     for (const end of await Promise.allSettled(ends)) if (end.status === "rejected") throw end.reason;
@@ -175,12 +175,18 @@ export class Engine {
 
     // A peer may have launched its side of a call that will now never be launched here.
     const strands = this.collectives.queued > 0 || lanes.some((lane) => lane.queued > 0 && lane.link.isEngaged);
-    const { rank } = this.connection.control.members;
+    const rank = this.#watch.nameOf(this.connection.control.members.rank);
     if (strands)
       this.#watch.fail(peerLostError(rank, "closed its communicator", "an asynchronous call that it had started"));
     const cancelled = usageError("The communicator was closed before this call had finished. Await it first.");
     for (const track of [this.collectives, ...lanes]) track.cancel(cancelled);
     this.connection.leave();
+  }
+
+  /** A failure releases the GPU's waits, so work that has ended since may not have been done. */
+  async #finished(stream: Stream | undefined): Promise<void> {
+    if (stream?.closed === false) await stream.finished();
+    if (this.#watch.failure) throw this.#watch.failure;
   }
 
   #launches(request: Request): boolean {

@@ -1,7 +1,8 @@
 import { checkRank, checkShape, overlaps, runSynchronously } from "../core/arguments";
-import { show, usageError } from "../core/error";
+import { BuncclError, show, usageError } from "../core/error";
 import { DeviceArray } from "../cuda/array";
 import type { Device } from "../cuda/device";
+import type { Supervisor } from "../cuda/wait";
 
 interface Halves {
   readonly sent: DeviceArray[];
@@ -11,10 +12,12 @@ interface Halves {
 /** Pairs the sends and receives of a DeviceGroup. One thread makes both halves, so each pair becomes one copy. */
 export class GroupTransfers {
   readonly #devices: readonly Device[];
+  readonly #deadline: Supervisor;
   /** While a group is open, the halves so far between each sender and receiver. */
   #open: Map<string, Halves> | undefined;
 
-  constructor(devices: readonly Device[]) {
+  constructor(devices: readonly Device[], timeout: number) {
+    this.#deadline = deadlineForCopies(timeout);
     this.#devices = devices;
   }
 
@@ -63,6 +66,25 @@ export class GroupTransfers {
         );
       }
     }
-    for (const { source, target } of pairs) target.copyFrom(source);
+    for (const { source, target } of pairs) {
+      if (source.device.ordinal !== target.device.ordinal) target.device.stream.supervise(this.#deadline);
+      target.copyFrom(source);
+    }
   }
+}
+
+/** Once it has passed, no wait on those streams is tried again, so closing does not hang either. */
+function deadlineForCopies(timeout: number): Supervisor {
+  let hasPassed = false;
+  return {
+    closed: false,
+    check(waited) {
+      hasPassed ||= waited > timeout;
+      if (hasPassed && waited > 0)
+        throw new BuncclError(
+          "timeout",
+          `Copies between GPUs did not finish within ${timeout / 1000} s. Run bunccl doctor to find the link.`,
+        );
+    },
+  };
 }

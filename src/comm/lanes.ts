@@ -7,7 +7,8 @@ import type { Control } from "../job/control";
 import { attributed, survivable } from "../job/failure";
 import { transferNumber } from "../job/flight";
 import { hasQueuedTasks, Track, waitFor } from "../job/track";
-import type { GpuFacts, Route } from "../transport/route";
+import { testPeers } from "../transport/peer-test";
+import type { Route } from "../transport/route";
 import { GpuTransfers } from "../transport/transfer/gpu";
 import { Link } from "../transport/transfer/link";
 import type { Connection } from "./connection";
@@ -52,7 +53,7 @@ export class Lane extends Track<Request> {
   start(request: Request): Operation {
     const { call, buffers } = request;
     const { link } = this;
-    this.control.flight.record(this.control.context, this.#flightNumber, call.code, call.count);
+    this.control.flight.record(this.control.label, this.#flightNumber, call.code, call.count);
     link.begin(call);
     if (call.marks === 0 && link.pipe !== undefined)
       return link.pipe.start(call.code, call.count, buffers.inputAddress, call.bytes);
@@ -83,27 +84,32 @@ export class Lane extends Track<Request> {
     yield* this.#gpu.move(this.#route, buffers);
   }
 
-  /** The two ends swap what they know of their GPUs, or why they cannot use one. */
   *#negotiate(forHostArrays: boolean): Steps<Route> {
     const connection = this.#connection;
+    const facts = yield* this.#exchange(() => connection.gpuFacts(forHostArrays));
+    // A rank needs no library to copy within its own GPU.
+    if (this.link.peer === this.control.members.rank) return "ipc";
+    return connection.routeAmong(yield* testPeers(connection.gpu, facts, (action) => this.#exchange(action))).route;
+  }
+
+  /** Both ends try `action`, and get the sender's result and then the receiver's, or the same error. */
+  *#exchange<T>(action: () => T): Steps<T[]> {
     const { link } = this;
-    const { rank } = connection.control.members;
-    type Side = GpuFacts | { code: ErrorCode; message: string };
+    const { rank } = this.control.members;
+    type Side = { value: T } | { code: ErrorCode; message: string };
     let own: Side;
     try {
-      own = connection.gpuFacts(forHostArrays);
+      own = { value: action() };
     } catch (error) {
-      const { code, message } = attributed(error, connection.control.watch.nameOf(rank));
+      const { code, message } = attributed(error, this.watch.nameOf(rank));
       own = { code, message: message.slice(0, LETTER_CHARS) };
     }
     yield* link.tell(own);
     const theirs = yield* link.hear<Side>();
-    const both = link.sends ? [own, theirs] : [theirs, own];
-    const failure = both.find((side) => "message" in side);
-    if (failure)
-      throw survivable(new BuncclError(failure.code, failure.message, { ranks: [failure === own ? rank : link.peer] }));
-    // A rank needs no library to copy within its own GPU.
-    return link.peer === rank ? "ipc" : connection.routeAmong(both as GpuFacts[]).route;
+    return (link.sends ? [own, theirs] : [theirs, own]).map((side) => {
+      if ("value" in side) return side.value;
+      throw survivable(new BuncclError(side.code, side.message, { ranks: [side === own ? rank : link.peer] }));
+    });
   }
 }
 
@@ -149,7 +155,8 @@ export class Lanes {
     const spins = this.#connection.control.board.commons.spins > 0;
     for (let i = 0; i < requests.length; i++) waitFor(requests[i]!, spins);
     for (let i = 0; i < requests.length; i++) if (requests[i]!.isOnGpu) this.#join(requests[i]!);
-    for (let i = 0; i < requests.length; i++) if (requests[i]!.error) throw requests[i]!.error;
+    const { watch } = this.#connection.control;
+    for (let i = 0; i < requests.length; i++) if (requests[i]!.error) throw watch.tell(requests[i]!.error);
   }
 
   /** A transfer of an array comes after a collective that has yet to start on it. */

@@ -1,7 +1,8 @@
 import { COLLECTIVE } from "../core/call";
 import { BuncclError } from "../core/error";
 import { Procedure } from "../core/operation";
-import { findSurvivors } from "../job/survivors";
+import type { Control } from "../job/control";
+import { findSurvivors, isUnanimous } from "../job/survivors";
 import { SPARE_BOARDS, SPARE_PAYLOAD_BYTES } from "../transport/shm/layout";
 import { Meetings } from "./collectives";
 import { Connection } from "./connection";
@@ -15,6 +16,7 @@ export function shrink(old: Connection): Connection {
       "unavailable",
       "MPI cannot go on without a rank, and its launcher ends the job. To shrink, use `bunccl run --keep-going`.",
     );
+  control.watch.noticeDeaths("shrink()");
   old.retireGpu();
   for (let lost: unknown; ; ) {
     if (old.shrinks === SPARE_BOARDS)
@@ -25,8 +27,7 @@ export function shrink(old: Connection): Connection {
       );
     const attempt = ++old.shrinks;
     const survivors = findSurvivors(job, control, attempt);
-    const outage = control.mailbox?.courier.outage;
-    if (outage) throw new BuncclError("unavailable", `The survivors cannot find each other: this rank ${outage}.`);
+    checkReach(control);
     const members = job.membersOf(survivors.map((rank) => control.members.jobRanks[rank]!));
     const memory = old.spareBoard(
       attempt - 1,
@@ -42,13 +43,27 @@ export function shrink(old: Connection): Connection {
     request.operation = opening;
     try {
       new Meetings(meeting).run(request);
-      job.excuse(control.members.jobRanks.filter((rank) => !members.jobRanks.includes(rank)));
-      return opening.result!;
     } catch (error) {
       if (!(error instanceof BuncclError && error.code === "peer-lost")) throw error;
       lost = error;
+      continue;
     } finally {
       meeting.mailbox?.close();
     }
+
+    using undo = new DisposableStack();
+    const connection = opening.result!;
+    undo.defer(() => connection.close());
+    undo.defer(() => connection.leave());
+    if (!isUnanimous(job, control, survivors, attempt)) continue;
+    checkReach(control);
+    undo.move();
+    job.excuse(control.members.jobRanks.filter((rank) => !members.jobRanks.includes(rank)));
+    return connection;
   }
+}
+
+function checkReach({ mailbox }: Control): void {
+  const outage = mailbox?.courier.outage;
+  if (outage) throw new BuncclError("unavailable", `The survivors cannot find each other: this rank ${outage}.`);
 }

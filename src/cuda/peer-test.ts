@@ -3,6 +3,7 @@ import { BuncclError, note } from "../core/error";
 import { KiB } from "../core/size";
 import type { DeviceArray } from "./array";
 import { brokenPeers, type Device, pairOf } from "./device";
+import type { Stream } from "./stream";
 
 export const SAMPLE_BYTES = 64 * KiB;
 const DEADLINE_MS = 2000;
@@ -18,10 +19,8 @@ export function sampleFor(seed: number): Uint8Array {
 export const isSample = (array: DeviceArray, seed: number): boolean =>
   Buffer.from(sampleFor(seed)).equals(array.read() as Uint8Array);
 
-/** Copies a sample from a GPU to an address on another, and says whether that finished in time. */
-export function sendSample(device: Device, address: number, seed: number): boolean {
-  using source = device.alloc("uint8", SAMPLE_BYTES).write(sampleFor(seed));
-  using stream = device.createStream();
+/** Copies a sample to an address on another GPU, and says whether that finished in time. */
+export function sendSample(sample: DeviceArray, stream: Stream, address: number): boolean {
   let isLate = false;
   stream.supervise({
     closed: false,
@@ -30,8 +29,10 @@ export function sendSample(device: Device, address: number, seed: number): boole
       if (isLate) throw new BuncclError("timeout", "A peer copy did not finish.");
     },
   });
-  stream.copy(address, source.address, SAMPLE_BYTES);
+  stream.copy(address, sample.address, SAMPLE_BYTES);
   stream.drain();
+  if (isLate)
+    note("A copy between GPUs is stuck, and CUDA can free no memory in this process while it is. See `bunccl doctor`.");
   return !isLate;
 }
 
@@ -68,5 +69,7 @@ function copies(from: Device, to: Device): boolean {
   }
   using target = to.alloc("uint8", SAMPLE_BYTES);
   to.stream.synchronize();
-  return sendSample(from, target.address, from.ordinal) && isSample(target, from.ordinal);
+  using sample = from.alloc("uint8", SAMPLE_BYTES).write(sampleFor(from.ordinal));
+  using stream = from.createStream();
+  return sendSample(sample, stream, target.address) && isSample(target, from.ordinal);
 }

@@ -1,4 +1,5 @@
 import { CUDART } from "../../ffi/cudart";
+import type { BuncclError } from "../core/error";
 import type { Steps } from "../core/operation";
 import { yieldCpu } from "../host/wait";
 import { cudaError } from "./runtime";
@@ -11,10 +12,14 @@ export interface Supervisor {
   readonly closed: boolean;
   /** Throws if the work has failed, or is overdue after the host has waited this many milliseconds. */
   check(waited: number): void;
+  /** What has cut the work short, if it may let later waits pass. */
+  readonly failure?: BuncclError | undefined;
+  /** Whether it does so, because the caller knows. */
+  readonly isTold?: boolean;
 }
 
-/** While this is above 0, a wait is one before freeing, whose failure does not reach the caller. */
-export const draining = { depth: 0 };
+/** The waits under way whose failure does not reach the caller there and then: before freeing, and behind a promise. */
+export const unheard = { drains: 0, polls: 0 };
 
 /** Polls until GPU work is ready. CUDA's own blocking waits cannot be given a deadline. */
 export function* untilReady(isReady: () => boolean, supervisors: Set<Supervisor>): Steps {
@@ -37,10 +42,20 @@ export function block(wait: Steps): void {
   }
 }
 
-/** The same, with the event loop running. */
-export async function poll(wait: Steps): Promise<void> {
+/** The same, with the event loop running. It throws a failure that came meanwhile, even if another wait has too. */
+export async function poll(wait: Steps, supervisors: Set<Supervisor>): Promise<void> {
+  const concerned = [...supervisors].filter(({ closed, isTold }) => !closed && !isTold);
+  const isDone = (): boolean | undefined => {
+    unheard.polls++;
+    try {
+      return wait.next().done;
+    } finally {
+      unheard.polls--;
+    }
+  };
   const start = performance.now();
-  while (!wait.next().done) await (performance.now() - start < AWAKE_MS ? new Promise(setImmediate) : Bun.sleep(1));
+  while (!isDone()) await (performance.now() - start < AWAKE_MS ? new Promise(setImmediate) : Bun.sleep(1));
+  for (const { failure } of concerned) if (failure) throw failure;
 }
 
 export function isReady(name: string, status: number): boolean {

@@ -53,6 +53,7 @@ export class Control implements Stall {
   /** A number that no other communicator of the job has. */
   readonly context: number;
   readonly flight: Flight;
+  readonly label: number;
   slack = 0;
   readonly #barrier: Barrier;
   #calls = 0;
@@ -71,6 +72,7 @@ export class Control implements Stall {
   ) {
     this.context = context;
     this.flight = lives.flight;
+    this.label = lives.labelOf(context);
     this.members = members;
     this.board = board;
     this.mailbox = mailbox;
@@ -86,7 +88,7 @@ export class Control implements Stall {
   /** Starts a collective, which every step from now on stands for. */
   begin(call: Call): void {
     const { code, signature } = call;
-    this.flight.record(this.context, ++this.#calls, code, signature);
+    this.flight.record(this.label, ++this.#calls, code, signature);
     // Across machines, calls are compared in `gather`, where every rank sees them all.
     if (this.mailbox === undefined) {
       this.board.begin(this.#calls, code, signature);

@@ -2,7 +2,7 @@
 import { describeCall, describeData } from "../core/call";
 
 const KEPT = 16;
-const [CONTEXT, NUMBER, CODE, SIGNATURE, FIELDS] = [0, 1, 2, 3, 4];
+const [LABEL, NUMBER, CODE, SIGNATURE, FIELDS] = [0, 1, 2, 3, 4];
 /** The records follow a line that says which is the oldest. */
 const HEAD = 16;
 export const FLIGHT_BYTES = 8 * (HEAD + KEPT * FIELDS);
@@ -17,10 +17,10 @@ export class Flight {
   }
 
   /** `number` counts a communicator's collectives from 1, or comes from `transferNumber`. */
-  record(context: number, number: number, code: number, signature: number): void {
+  record(label: number, number: number, code: number, signature: number): void {
     const numbers = this.#numbers;
     const at = HEAD + this.#next * FIELDS;
-    numbers[at + CONTEXT] = context;
+    numbers[at + LABEL] = label;
     numbers[at + NUMBER] = number;
     numbers[at + CODE] = code;
     numbers[at + SIGNATURE] = signature;
@@ -31,8 +31,8 @@ export class Flight {
   /** The calls that it has started, with the latest last. */
   read(): string[] {
     return Array.from({ length: KEPT }, (_, i) => HEAD + ((this.#numbers[0]! + i) % KEPT) * FIELDS).flatMap((at) => {
-      const [context, number, code, signature] = this.#numbers.subarray(at, at + FIELDS) as unknown as number[];
-      const where = context! > 0 ? ` of communicator ${context}` : "";
+      const [label, number, code, signature] = this.#numbers.subarray(at, at + FIELDS) as unknown as number[];
+      const where = label! > 0 ? ` of communicator ${label}` : "";
       if (number! > 0) return `call ${number}${where}, ${describeCall(code!, signature!)}`;
       if (number === 0) return [];
       const [data, peer] = [describeData(code!, signature!), (-number! - 1) >> 1];

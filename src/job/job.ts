@@ -103,6 +103,10 @@ export class Job implements Lives {
     return ++this.#contexts * this.members.size + this.members.rank;
   }
 
+  labelOf(context: number): number {
+    return Math.floor(context / this.members.size);
+  }
+
   membersOf(jobRanks: readonly number[]): Members {
     return new Members(jobRanks, this.members.rank, this.#machineOf);
   }
@@ -143,10 +147,21 @@ export class Job implements Lives {
       note(reportFlights(roster, this.#ranksHere, message));
   }
 
+  publishAwaited(ranks: readonly number[]): void {
+    this.#roster.publishAwaited(this.localRank, ranks);
+  }
+
+  awaitedBy(rank: number, within: number): number[] {
+    const localRank = this.members.localRankOf(rank);
+    return localRank < 0 ? [] : this.#roster.awaitedBy(localRank, within);
+  }
+
   noteFailure(culprit: number | undefined): void {
     this.#mailroom?.courier.noteFailure?.();
     const { parent } = this.placement;
-    if (parent && culprit !== undefined) this.#parentRoster!.blame(this.members.rank - parent.firstRank, culprit);
+    // A rank that closes on a pending call names itself, and the launcher must still take it for the first failure.
+    if (parent && culprit !== undefined && culprit !== this.members.rank)
+      this.#parentRoster!.blame(this.members.rank - parent.firstRank, culprit);
   }
 
   /** The job's ranks whose flights are recorded together with this one's. */

@@ -138,7 +138,8 @@ class RunningJob {
     this.#roster.recordExit(localRank, exit);
     this.#nodes?.reportEnd(rank, describeExit(exit));
     if (exit !== 0 && !this.#isKilling) {
-      const blames = this.#roster.blamedBy(localRank);
+      // A signal is no reply to another rank's failure.
+      const blames = exit < 0 ? undefined : this.#roster.blamedBy(localRank);
       const failure = { rank, exit, text: `rank ${rank} ${describeExit(exit)}`, blames };
       this.#nodes?.reportFailure(failure);
       await this.#fail(failure, errors);

@@ -15,8 +15,8 @@ export interface Courier {
   noteFailure?(): void;
 }
 
-/** A step of a collective; the two directions of a transfer's handshake; a communicator's last words; and a wish to shrink it. */
-export const KIND = { step: 0, forward: 1, back: 2, failed: 3, closed: 4, shrinks: 5 } as const;
+/** A step of a collective; the two directions of a transfer's handshake; a communicator's last words; and a vote on shrinking it. */
+export const KIND = { step: 0, forward: 1, back: 2, failed: 3, closed: 4, vote: 5 } as const;
 const KINDS = Object.keys(KIND).length;
 
 /** A message starts with its kind and its communicator's number. */
@@ -28,6 +28,8 @@ export class Mailbox {
   /** The first failure that another machine reported. */
   failure: Uint8Array | undefined;
   readonly closedRanks = new Set<number>();
+  /** Each rank's votes, a bit for each. */
+  readonly votes = new Map<number, number>();
   readonly #room: Mailroom;
   readonly #context: number;
   readonly #queues = new Map<number, Uint8Array[]>();
@@ -60,6 +62,7 @@ export class Mailbox {
   file(kind: number, from: number, body: Uint8Array): void {
     if (kind === KIND.failed) this.failure ??= body;
     else if (kind === KIND.closed) this.closedRanks.add(from);
+    else if (kind === KIND.vote) this.votes.set(from, (this.votes.get(from) ?? 0) | (1 << body[0]!));
     else this.#queues.getOrInsertComputed(from * KINDS + kind, () => []).push(body);
   }
 

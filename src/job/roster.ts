@@ -9,11 +9,14 @@ import { FLIGHT_BYTES, Flight } from "./flight";
 /** The most ranks on one machine. */
 export const MAX_RANKS = 512;
 
-// One entry for each rank: words, of which the last counts only in rank 0's, then its mutex, CPU mask and last calls.
-const [PID, HOLDS_MUTEX, DIED, EXITED, EXIT, BLAMES, REPORTED] = [0, 1, 2, 3, 4, 5, 6];
+// One entry for each rank: words, of which the last counts only in rank 0's, then its mutex, its CPU mask, the ranks
+// that it waits for, and its last calls.
+const [PID, HOLDS_MUTEX, DIED, EXITED, EXIT, BLAMES, AWAITED_AT, AWAITED_COUNT, REPORTED] = [0, 1, 2, 3, 4, 5, 6, 7, 8];
 const MUTEX_OFFSET = 64;
 const MASK_OFFSET = 128;
-const FLIGHT_OFFSET = MASK_OFFSET + LIBC_ROOM.cpu_set_t;
+const AWAITED = (MASK_OFFSET + LIBC_ROOM.cpu_set_t) / 4;
+const MAX_AWAITED = 32;
+const FLIGHT_OFFSET = 4 * (AWAITED + MAX_AWAITED);
 const ENTRY_BYTES = FLIGHT_OFFSET + FLIGHT_BYTES;
 /** After the entries, a bit for each rank of the whole job. */
 const EXCUSED_BYTES = MAX_JOB_RANKS / 8;
@@ -131,6 +134,21 @@ export class Roster {
   claimReport(key: string): boolean {
     const hash = Bun.hash.crc32(key) | 1;
     return Atomics.exchange(this.#words, index(0, REPORTED), hash) !== hash;
+  }
+
+  /** Says which ranks of the whole job `rank` has long been waiting for, in whichever communicator. */
+  publishAwaited(rank: number, awaited: readonly number[]): void {
+    const listed = awaited.slice(0, MAX_AWAITED);
+    this.#words.set(listed, index(rank, AWAITED));
+    this.#words[index(rank, AWAITED_COUNT)] = listed.length;
+    Atomics.store(this.#words, index(rank, AWAITED_AT), Date.now());
+  }
+
+  /** What a rank has said of that within some milliseconds. */
+  awaitedBy(rank: number, within: number): number[] {
+    if (Math.abs((Date.now() - Atomics.load(this.#words, index(rank, AWAITED_AT))) | 0) > within) return [];
+    const start = index(rank, AWAITED);
+    return [...this.#words.subarray(start, start + this.#words[index(rank, AWAITED_COUNT)]!)];
   }
 
   /** True if more ranks compete for this rank's CPUs than it has, so that a spinning waiter would delay a peer. */

@@ -67,7 +67,8 @@ export abstract class Track<T extends Task> {
   run(task: T): void {
     if (active.length > 0) {
       this.add(task);
-      finish(task);
+      waitFor(task);
+      if (task.error) throw this.watch.tell(task.error);
       return;
     }
     task.after = undefined;
@@ -76,7 +77,7 @@ export abstract class Track<T extends Task> {
       operation = this.start(task);
       if (!operation.advance()) this.#wait(operation);
     } catch (error) {
-      throw this.#giveUp(operation, error);
+      throw this.watch.tell(this.#giveUp(operation, error));
     }
   }
 
@@ -151,7 +152,6 @@ export abstract class Track<T extends Task> {
 
   #giveUp(operation: Operation | undefined, error: unknown): unknown {
     const failure = this.watch.fail(error);
-    this.watch.isTold ||= failure === this.watch.failure;
     operation?.abandon?.();
     return failure;
   }
@@ -169,6 +169,11 @@ export abstract class Track<T extends Task> {
     task.after = undefined;
     task.onDone?.();
   }
+}
+
+/** Whether the code that runs is a queued task's, whose errors may wait long in a promise. */
+export function isInQueuedTask(): boolean {
+  return isPumping;
 }
 
 export function hasQueuedTasks(): boolean {

@@ -9,12 +9,18 @@ import type { Members } from "./members";
 export interface Lives {
   /** How a rank ended, or undefined while it lives. */
   fateOf(rank: number): string | undefined;
+  /** Says which ranks this one has long been waiting for. */
+  publishAwaited(ranks: readonly number[]): void;
+  /** What a rank on this machine has said of that within some milliseconds. */
+  awaitedBy(rank: number, within: number): number[];
   /** Told of each failure that this rank is about to throw. `culprit` is a rank that was lost. */
   noteFailure(culprit: number | undefined): void;
   /** Says where this machine's ranks were, unless that has been said for this failure. */
   report(failure: BuncclError, culprit: number | undefined): void;
   /** Where this rank's calls are recorded. */
   readonly flight: Flight;
+  /** A small number by which reports call the communicator that has this context. */
+  labelOf(context: number): number;
 }
 
 /** What an operation is stalled on. */
@@ -48,7 +54,7 @@ export class Watch {
   /** In a subset, the parent's ranks, by which errors name its members and then its helpers. */
   names: readonly number[] | undefined;
   helpers = 0;
-  /** Whether the caller has been thrown the failure, and so knows that unfinished results are undefined. */
+  /** Whether a blocking call has thrown the failure at the caller, who so knows that unfinished results are undefined. */
   isTold = false;
   readonly #members: Members;
   readonly #commons: Commons;
@@ -77,10 +83,10 @@ export class Watch {
     if (this.#commons.hasFailed) throw this.#adopt();
   }
 
-  /** The failure that has been published, for throwing to the caller. */
-  tell(): BuncclError {
-    this.isTold = true;
-    return this.#adopt();
+  /** Returns an error, which is about to be thrown at the caller. It is by default the failure that has been published. */
+  tell(error: unknown = this.#adopt()): unknown {
+    this.isTold ||= error === this.#failure;
+    return error;
   }
 
   /** Publishes an error unless another came first, and returns the one to throw. */
@@ -103,21 +109,19 @@ export class Watch {
     const now = performance.now();
     for (let rank = 0; rank < this.#members.size; rank++) {
       const fate = this.#fateOf(rank, awaited);
-      if (!fate || now - this.#leftAt.getOrInsert(rank, now) < (stall.linger ?? 0)) continue;
-      // It may have done its part, and then left, since the first look.
-      if (!this.#fateOf(rank, stall.awaited())) continue;
+      if (!fate) continue;
+      const goneFor = now - this.#leftAt.getOrInsert(rank, now);
+      // It may have done its part, and then left, since the operation last looked.
+      const hasDoneIt = awaited.length > 0 ? !stall.awaited().includes(rank) && awaited.includes(rank) : goneFor === 0;
+      if (hasDoneIt || goneFor < (stall.linger ?? 0)) continue;
       const told = this.#isHelper(rank) ? `was a helper, and ${fate}` : fate;
       throw this.fail(peerLostError(this.nameOf(rank), told, stall.describe()));
     }
-    const long = Math.min(LONG_WAIT_MS, this.timeout / 2);
-    if (waited > long / 2 && Number.isFinite(stall.slack)) this.#commons.publishAwaited(awaited);
-    if (waited > long && waited < this.timeout && now - notedAt > waited / 2 && Number.isFinite(stall.slack)) {
-      notedAt = now;
-      this.#noteWait(stall, awaited, waited);
-    }
+    if (waited <= this.#long / 4 || !Number.isFinite(stall.slack)) return;
+    const suspects = awaited.length > 0 ? awaited : this.#openPeers();
+    this.mention(suspects, stall, waited);
     if (waited <= this.timeout + stall.slack) return;
-    const others = this.#members.jobRanks.keys().filter((rank) => rank !== this.#members.rank);
-    const late = awaited.length > 0 ? this.#causesOf(awaited) : [...others];
+    const late = this.#causesOf(suspects);
     const hint = late.some((rank) => this.#isHelper(rank)) ? "Every helper must be in serve(). " : stall.hint;
     throw this.fail(
       timeoutError(
@@ -127,6 +131,31 @@ export class Watch {
         hint,
       ),
     );
+  }
+
+  /** Tells the other ranks, and in time the user, whom a long wait is for. Of a machine's ranks, the first speaks. */
+  mention(suspects: readonly number[], stall: Pick<Stall, "describe">, waited: number): void {
+    const { locals, jobRanks, rank } = this.#members;
+    if (waited <= this.#long / 4) return;
+    this.#lives.publishAwaited(suspects.map((other) => jobRanks[other]!));
+    if (waited <= this.#long || waited >= this.timeout || performance.now() - notedAt <= waited / 2) return;
+    notedAt = performance.now();
+    if (locals.some((other) => other < rank && this.#awaitedBy(jobRanks[other]!).length > 0)) return;
+    const causes = this.#causesOf(suspects).map((cause) => this.nameOf(cause));
+    const whom = causes.length > 0 ? ` for ${showRanks(causes)}` : "";
+    const seconds = (milliseconds: number): number => Number((milliseconds / 1000).toPrecision(2));
+    note(
+      `Rank ${this.nameOf(rank)} has been waiting ${seconds(waited)} s${whom} in ${stall.describe()}. ` +
+        `It gives up at ${seconds(this.timeout)} s.`,
+    );
+  }
+
+  /** Fails the communicator if a member has died, so that ranks which wait in it for this one stop. */
+  noticeDeaths(call: string): void {
+    for (const [rank, jobRank] of this.#members.jobRanks.entries()) {
+      const fate = rank !== this.#members.rank && !this.hasClosed(rank) && this.#lives.fateOf(jobRank);
+      if (fate) this.fail(peerLostError(this.nameOf(rank), fate, call));
+    }
   }
 
   /** The number by which errors call a rank. */
@@ -159,29 +188,28 @@ export class Watch {
     return fate;
   }
 
-  /** Of a machine's ranks that wait, the first speaks. */
-  #noteWait(stall: Stall, awaited: readonly number[], waited: number): void {
-    for (let local = 0; local < this.#commons.rank; local++) if (this.#awaitedBy(local).length > 0) return;
-    const whom =
-      awaited.length > 0 ? ` for ${showRanks(this.#causesOf(awaited).map((rank) => this.nameOf(rank)))}` : "";
-    const seconds = (milliseconds: number): number => Number((milliseconds / 1000).toPrecision(2));
-    note(
-      `Rank ${this.nameOf(this.#members.rank)} has been waiting ${seconds(waited)} s${whom} in ${stall.describe()}. ` +
-        `It gives up at ${seconds(this.timeout)} s.`,
-    );
+  get #long(): number {
+    return Math.min(LONG_WAIT_MS, this.timeout / 2);
   }
 
-  #awaitedBy(localRank: number): number[] {
-    return this.#commons.awaitedBy(localRank, Math.min(LONG_WAIT_MS, this.timeout) / 4);
+  #awaitedBy(jobRank: number): number[] {
+    return this.#lives.awaitedBy(jobRank, this.#long / 2);
   }
 
-  /** A rank that is itself waiting is not at fault, so the blame goes on to those that it waits for. */
+  #openPeers(): number[] {
+    return [...this.#members.jobRanks.keys()].filter((rank) => rank !== this.#members.rank && !this.hasClosed(rank));
+  }
+
+  /**
+   * A rank that is itself waiting, in any communicator, is not at fault, so the blame goes on to those that it waits
+   * for. If none of those is a member, the awaited ranks are all that can be named.
+   */
   #causesOf(awaited: readonly number[]): readonly number[] {
-    const [reached, causes] = [new Set(awaited), [] as number[]];
-    for (const rank of reached) {
-      const localRank = this.#members.localRankOf(rank);
-      const next = localRank < 0 ? [] : this.#awaitedBy(localRank);
-      if (next.length === 0) causes.push(rank);
+    const { jobRanks } = this.#members;
+    const [reached, causes] = [new Set(awaited.map((rank) => jobRanks[rank]!)), [] as number[]];
+    for (const jobRank of reached) {
+      const next = this.#awaitedBy(jobRank);
+      if (next.length === 0 && jobRanks.includes(jobRank)) causes.push(jobRanks.indexOf(jobRank));
       for (const other of next) reached.add(other);
     }
     return causes.length > 0 ? causes.sort((a, b) => a - b) : awaited;

@@ -59,9 +59,9 @@ export function communicatorSubject(
   return subjectOf(composed ? composedCarrier(comm, memory, composed) : communicatorCarrier(comm, memory), comm);
 }
 
-/** A DeviceGroup's own calls. `name` is what its rows call the transport, and `timeout` the milliseconds for peer copies. */
-export function groupSubject(gpus: DeviceGroup, name: string = gpus.transport, timeout?: number): Subject {
-  return subjectOf(groupCarrier(gpus, name, resolveTimeout(timeout)), ALONE);
+/** A DeviceGroup's own calls. `name` is what its rows call the transport. */
+export function groupSubject(gpus: DeviceGroup, name: string = gpus.transport): Subject {
+  return subjectOf(groupCarrier(gpus, name), ALONE);
 }
 
 /** The leader-aggregated form of `multi_pingpong`: through `comm` between leaders, and `ipc` or `shm` within a machine. */

@@ -21,5 +21,11 @@ export function setForNccl(name: string, value: string): void {
 
 /** NCCL believes what the driver advertises, and would hang on a broken link. It reads this when it first starts. */
 export function avoidPeerAccess(): void {
+  cameTooLate ||= seen !== undefined && seen.get("NCCL_P2P_DISABLE") !== "1";
   setForNccl("NCCL_P2P_DISABLE", "1");
 }
+
+let cameTooLate = false;
+
+/** Whether a link was found broken after NCCL had started in this process. */
+export const ncclUsesBrokenLinks = (): boolean => cameTooLate;

@@ -4,21 +4,20 @@ import { PeerMemory } from "../cuda/ipc/import";
 import { sweep } from "../cuda/ipc/sweep";
 import type { TablePlace } from "../cuda/ipc/table";
 import type { Stream } from "../cuda/stream";
-import { draining, type Supervisor } from "../cuda/wait";
+import { type Supervisor, unheard } from "../cuda/wait";
 import type { Control } from "../job/control";
 import { timeoutError } from "../job/failure";
-import { chores, pumpAll } from "../job/track";
+import { chores, isInQueuedTask, pumpAll } from "../job/track";
 import type { Stall } from "../job/watch";
 import { type HandleOptions, NcclHandle } from "../nccl/handle";
 import { Flags } from "./ipc/flags";
+import { Prober } from "./peer-test";
 
 /** How often a wait for the GPU looks at the peers. */
 const INSPECT_MS = 1;
 
 /** A kernel's own deadline names the late rank, so the host's comes a little after it, and NCCL's after that. */
 const SLACK_MS = 500;
-
-const GPU_WORK: Stall = { awaited: () => [], describe: () => "work on the GPU", slack: SLACK_MS };
 
 /** One rank's GPU within a communicator: what its collectives and transfers share, and what watches over their work. */
 export class GpuRank implements Supervisor {
@@ -29,6 +28,8 @@ export class GpuRank implements Supervisor {
   readonly #streams = new Set<Stream>();
   readonly #peers = new Map<number, PeerMemory>();
   readonly #handles: NcclHandle[] = [];
+  #prober: Prober | undefined;
+  readonly #work: Stall = { awaited: () => [], describe: () => this.#describeWork(), slack: SLACK_MS };
   #inspectedAt = 0;
 
   /** `flagsOffset` is where the flags are in each part of the shared memory. */
@@ -39,6 +40,19 @@ export class GpuRank implements Supervisor {
     control.watch.onFailure.push((failure) => this.#abort(failure));
     // A peer that has run out of memory may be waiting for this process to unmap some.
     chores.add(sweep);
+  }
+
+  get prober(): Prober {
+    this.#prober ??= new Prober(this.device.ordinal, this.control.members);
+    return this.#prober;
+  }
+
+  get failure(): BuncclError | undefined {
+    return this.control.watch.failure;
+  }
+
+  get isTold(): boolean {
+    return this.control.watch.isTold;
   }
 
   /** Call before enqueuing work that waits for peers. */
@@ -70,7 +84,7 @@ export class GpuRank implements Supervisor {
 
   check(waited: number): void {
     const { watch, members } = this.control;
-    if (watch.isTold && draining.depth === 0) {
+    if (watch.isTold && unheard.drains === 0) {
       this.retire();
       return;
     }
@@ -83,16 +97,15 @@ export class GpuRank implements Supervisor {
         throw timeoutError(
           late.map((rank) => watch.nameOf(members.locals[rank]!)),
           watch.timeout,
-          GPU_WORK.describe(),
+          this.#describeWork(),
         );
       if (waited < INSPECT_MS || performance.now() - this.#inspectedAt < INSPECT_MS) return;
       this.#inspectedAt = performance.now();
-      watch.inspect(GPU_WORK, waited);
+      watch.inspect(this.#work, waited);
       for (const handle of this.#handles) if (!handle.closed) handle.check(0);
     } catch (error) {
       const failure = watch.fail(error);
-      watch.isTold ||= draining.depth === 0;
-      throw failure;
+      throw unheard.drains + unheard.polls > 0 || isInQueuedTask() ? failure : watch.tell(failure);
     }
   }
 
@@ -120,7 +133,13 @@ export class GpuRank implements Supervisor {
     if (this.closed) return;
     this.closed = true;
     using stack = new DisposableStack();
-    for (const owned of [this.flags, ...this.#peers.values(), ...this.#handles]) stack.use(owned);
+    for (const owned of [this.#prober, this.flags, ...this.#peers.values(), ...this.#handles]) stack.use(owned);
+  }
+
+  /** The host runs ahead, and knows only the latest call that the GPU may have reached. */
+  #describeWork(): string {
+    const latest = this.control.flight.read().findLast((call) => call.includes(" on the GPU"));
+    return `work on the GPU${latest ? `, up to ${latest}` : ""}`;
   }
 
   /** NCCL may see a dying peer's socket close before its death shows here, and cannot say which rank that was. */
@@ -128,7 +147,7 @@ export class GpuRank implements Supervisor {
     const { watch } = this.control;
     try {
       for (const start = performance.now(); performance.now() - start < SLACK_MS; Bun.sleepSync(INSPECT_MS))
-        watch.inspect(GPU_WORK, 0);
+        watch.inspect(this.#work, 0);
     } catch (cause) {
       return cause as BuncclError;
     }

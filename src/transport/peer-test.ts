@@ -2,52 +2,102 @@
 import { BuncclError } from "../core/error";
 import type { Steps } from "../core/operation";
 import type { DeviceArray } from "../cuda/array";
-import { brokenPeers, type Device, pairOf } from "../cuda/device";
-import { isSample, noteBroken, SAMPLE_BYTES, sendSample } from "../cuda/peer-test";
-import type { Control } from "../job/control";
-import { avoidPeerAccess } from "../nccl/environment";
+import { brokenPeers, Device, pairOf } from "../cuda/device";
+import { isSample, noteBroken, SAMPLE_BYTES, sampleFor, sendSample } from "../cuda/peer-test";
+import type { Members } from "../job/members";
+import { avoidPeerAccess, ncclUsesBrokenLinks } from "../nccl/environment";
+import type { GpuRank } from "./gpu-rank";
 import type { GpuFacts } from "./route";
 
-/** Every rank runs it with the same facts, and gets them back with the pairs that failed as unreachable. */
-export function* testPeers(control: Control, device: Device, all: readonly GpuFacts[]): Steps<readonly GpuFacts[]> {
-  const { rank, locals, machines } = control.members;
-  const claims = (from: number, to: number): boolean => {
-    const { gpu, visible, unreachable } = all[from]!;
-    return gpu !== all[to]!.gpu && visible.includes(all[to]!.gpu) && !unreachable.includes(all[to]!.gpu);
+/** One step among the ranks under test, which gives each of them all their results. They must be plain and short. */
+export type Exchange = <T>(action: () => T) => Steps<T[]>;
+
+/**
+ * One rank's end of the test. It has a Device of its own, because the caller's may be capturing a graph. It frees nothing
+ * until it closes, because a free waits for transfers whose other half a peer may not have launched yet.
+ */
+export class Prober implements Disposable {
+  /** What a peer needs to write to this rank, unless CUDA will not share memory between processes. */
+  readonly token: string | undefined;
+  readonly #members: Members;
+  readonly #device: Device;
+  readonly #sample: DeviceArray;
+  readonly #inbox: DeviceArray;
+  readonly #sent = new Map<number, boolean | null>();
+
+  constructor(ordinal: number, members: Members) {
+    using undo = new DisposableStack();
+    this.#members = members;
+    this.#device = undo.use(new Device(ordinal));
+    this.#sample = this.#device.alloc("uint8", SAMPLE_BYTES).write(sampleFor(members.rank));
+    this.#inbox = this.#device.alloc("uint8", members.locals.length * SAMPLE_BYTES);
+    this.token = unlessRefused(() => this.#inbox.export().toBase64());
+    undo.move();
+  }
+
+  /** Whether the copy to a rank finished, or null if it could not be tried. */
+  send(to: number, token: string): boolean | null {
+    return this.#sent.getOrInsertComputed(to, () => {
+      const box = unlessRefused(() => this.#device.importArray(Uint8Array.fromBase64(token)));
+      return box
+        ? sendSample(this.#sample, this.#device.createStream(), this.#slot(box, this.#members.rank).address)
+        : null;
+    });
+  }
+
+  hasSampleOf(from: number): boolean {
+    return isSample(this.#slot(this.#inbox, from), from);
+  }
+
+  [Symbol.dispose](): void {
+    this.#device.close();
+  }
+
+  #slot(box: DeviceArray, sender: number): DeviceArray {
+    const start = this.#members.localRankOf(sender) * SAMPLE_BYTES;
+    return box.subarray(start, start + SAMPLE_BYTES);
+  }
+}
+
+/** The ranks that the facts are of all run it, and get them back with the pairs that failed as unreachable. */
+export function* testPeers(gpu: GpuRank, all: readonly GpuFacts[], exchange: Exchange): Steps<readonly GpuFacts[]> {
+  const { members, watch } = gpu.control;
+  const machineOf = new Map(members.machines.flatMap((ranks, m) => ranks.map((rank) => [rank, m])));
+  const machines = Map.groupBy(all.keys(), (i) => machineOf.get(all[i]!.rank));
+  const targetsOf = (from: number): number[] => {
+    const { rank, gpu, visible, unreachable } = all[from]!;
+    const isClaimed = (other: number): boolean =>
+      other !== gpu && visible.includes(other) && !unreachable.includes(other);
+    return machines.get(machineOf.get(rank))!.filter((to) => isClaimed(all[to]!.gpu));
   };
-  if (!machines.some((ranks) => ranks.some((from) => ranks.some((to) => claims(from, to))))) return all;
+  if (all.every((_, from) => targetsOf(from).length === 0)) return all;
 
-  using owned = new DisposableStack();
-  let inbox!: DeviceArray;
-  const slotOf = (box: DeviceArray, sender: number): DeviceArray =>
-    box.subarray(locals.indexOf(sender) * SAMPLE_BYTES, (locals.indexOf(sender) + 1) * SAMPLE_BYTES);
-  const exports = yield* control.together(() => {
-    inbox = owned.use(device.alloc("uint8", locals.length * SAMPLE_BYTES));
-    return unlessRefused(() => inbox.export());
-  });
-  /** For each sender, whether its copy to each receiver that it tried has finished. */
-  const sent = yield* control.together(() => {
-    const finished = new Map<number, boolean>();
-    for (const to of locals.filter((peer) => claims(rank, peer) && exports[peer])) {
-      using box = unlessRefused(() => device.importArray(exports[to]!));
-      if (box) finished.set(to, sendSample(device, slotOf(box, rank).address, rank));
-    }
-    return finished;
-  });
-  const bad = yield* control.together(() =>
-    locals.filter((from) => sent[from]!.has(rank) && !(sent[from]!.get(rank) && isSample(slotOf(inbox, from), from))),
+  const own = all.findIndex(({ rank }) => rank === members.rank);
+  const tokens = yield* exchange(() => gpu.prober.token ?? "");
+  const sent = yield* exchange(() =>
+    targetsOf(own).map((to) => [to, tokens[to] ? gpu.prober.send(all[to]!.rank, tokens[to]) : null] as const),
   );
-
+  const bad = yield* exchange(() =>
+    sent.flatMap((outcomes, from) => {
+      const hasFinished = new Map(outcomes).get(own) ?? null;
+      return hasFinished === null || (hasFinished && gpu.prober.hasSampleOf(all[from]!.rank)) ? [] : from;
+    }),
+  );
   const pairs = bad.flatMap((senders, to) => senders.map((from) => [from, to] as const));
   if (pairs.length === 0) return all;
+
+  const cutFrom = (one: number): number[] =>
+    pairs.flatMap(([a, b]) => (a === one ? all[b]!.gpu : b === one ? all[a]!.gpu : []));
+  const nameOf = (i: number): number => watch.nameOf(all[i]!.rank);
+  if (own === 0) noteBroken(pairs.map(([from, to]) => `rank ${nameOf(from)}'s GPU to rank ${nameOf(to)}'s`));
+  for (const peer of cutFrom(own)) brokenPeers.add(pairOf(gpu.device.ordinal, all[own]!.visible.indexOf(peer)));
   avoidPeerAccess();
-  const { watch } = control;
-  if (rank === 0)
-    noteBroken(pairs.map(([from, to]) => `rank ${watch.nameOf(from)}'s GPU to rank ${watch.nameOf(to)}'s`));
-  const cutFrom = (own: number): number[] =>
-    pairs.flatMap(([a, b]) => (a === own ? all[b]!.gpu : b === own ? all[a]!.gpu : []));
-  for (const gpu of cutFrom(rank)) brokenPeers.add(pairOf(device.ordinal, all[rank]!.visible.indexOf(gpu)));
-  return all.map((facts, each) => ({ ...facts, unreachable: [...facts.unreachable, ...cutFrom(each)] }));
+  const areLate = yield* exchange(ncclUsesBrokenLinks);
+  return all.map((facts, i) => ({
+    ...facts,
+    ncclIsUnsafe: areLate[i]!,
+    unreachable: [...facts.unreachable, ...cutFrom(i)],
+  }));
 }
 
 /** Where CUDA will not share memory between processes, nothing is learnt of the link. */

@@ -6,6 +6,7 @@ import { LIMITS } from "../cuda/builtin";
 import { canAccess, Device, uuidOf } from "../cuda/device";
 import { checkArchitecture } from "../cuda/nvrtc";
 import { isCudaAware } from "../mpi/runtime";
+import { ncclUsesBrokenLinks } from "../nccl/environment";
 import { objectionToAge, objectionToSharing } from "../nccl/handle";
 import { ncclVersion } from "../nccl/status";
 
@@ -22,6 +23,8 @@ export interface GpuFacts {
   /** NCCL takes ranks with different `NCCL_HOSTID`s to be on different machines. */
   readonly ncclHost: number;
   readonly nccl: { readonly code: number; readonly text: string } | null;
+  /** Whether its NCCL would use a link that has failed its test. */
+  readonly ncclIsUnsafe: boolean;
   readonly compiles: boolean;
   readonly mpiTakesGpu: boolean;
 }
@@ -42,6 +45,7 @@ export function factsOf(device: Device, rank: number, wanted: TransportName, has
     visible: ordinals.map(idOf),
     ncclHost: Bun.hash.crc32(process.env.NCCL_HOSTID ?? ""),
     nccl: wanted !== "ipc" && libnccl.isInstalled() ? ncclVersion() : null,
+    ncclIsUnsafe: ncclUsesBrokenLinks(),
     compiles: compilesFor(device),
     mpiTakesGpu: hasMpi && isCudaAware(),
   };
@@ -102,6 +106,14 @@ function objectionToNccl(all: readonly GpuFacts[], machineOf: (rank: number) => 
       "unavailable",
       `NCCL is not installed for ${showRanks(lacking)}: install it, or set NCCL_HOME.`,
       { ranks: lacking },
+    );
+  }
+  const unsafe = all.filter(({ ncclIsUnsafe }) => ncclIsUnsafe).map(({ rank }) => rank);
+  if (unsafe.length > 0) {
+    return new BuncclError(
+      "unavailable",
+      `NCCL had started for ${showRanks(unsafe)} before peer access was found broken. Start the job with NCCL_P2P_DISABLE=1.`,
+      { ranks: unsafe },
     );
   }
   const first = all[0]!;

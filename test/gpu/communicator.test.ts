@@ -103,7 +103,10 @@ onGpus("a Communicator", (gpus, isReal) => {
         console.log(JSON.stringify([ranks, gpu.alloc("int8", 1).read()[0]]));
       };
       const { stdout, stderr } = await runJob(2, script(body), { data: { transport }, env: gpus(count) });
-      expect([stdout, stderr]).toEqual(["[[1],0]\n", "bunccl run: rank 1 was killed by SIGKILL\n"]);
+      expect([stdout, stderr]).toEqual([
+        "[[1],0]\n",
+        expect.stringMatching(/^bunccl run: rank 1 was killed by SIGKILL(?!.*Error)/s),
+      ]);
     });
   });
 

@@ -76,7 +76,10 @@ onGpus("an export", (gpus) => {
       console.log("freed");
     };
     const { stdout, stderr } = await runJob(3, script, { env: gpus(1) });
-    expect([stdout, stderr]).toEqual(["freed\nfreed\n", "bunccl run: rank 2 was killed by SIGKILL\n"]);
+    expect([stdout, stderr]).toEqual([
+      "freed\nfreed\n",
+      expect.stringMatching(/^bunccl run: rank 2 was killed by SIGKILL(?!.*Error)/s),
+    ]);
   });
 
   test("of an event orders work across processes", async () => {

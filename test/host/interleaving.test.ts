@@ -89,7 +89,11 @@ test("any program gives the reference's bits under any interleaving, also as ste
         const members = new Members([...segments.keys()], rank, Array(size).fill(0));
         const board = new Board(new Commons(segment, rank), PAYLOAD_BYTES, lastStep);
         const flight = new Flight(new Float64Array(FLIGHT_BYTES / 8));
-        return play(new Control(members, board, { flight }), new ShmTransport(board, layout), program);
+        return play(
+          new Control(members, board, { flight, labelOf: () => 1 }),
+          new ShmTransport(board, layout),
+          program,
+        );
       });
       const random = randomSource(seed);
       for (let turns = 0; running.length > 0; turns++) {

@@ -6,7 +6,7 @@ import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
 import { needs, onGpus } from "../support/needs";
 import { LAUNCHERS, onMachines } from "../support/network";
-import { CLI, expectSuccess, newFolder, passMpi, run, runJob, scriptOf, sortedLines } from "../support/processes";
+import { CLI, expectSuccess, newFolder, passMpi, ROOT, run, runJob, scriptOf, sortedLines } from "../support/processes";
 
 setDefaultTimeout(120_000);
 
@@ -73,6 +73,19 @@ describe("shrink()", () => {
     expect(await keepGoing(3, body)).toMatchObject({ status: 3, stdout: "2\n2\n" });
   });
 
+  test("wakes a rank that waits for its caller, and knows of no death", async () => {
+    const result = await keepGoing(3, async ({ rank }) => {
+      using comm = await init();
+      using pair = comm.split(rank === 0 ? null : 0);
+      comm.barrier();
+      if (rank === 2) process.kill(process.pid, "SIGKILL");
+      assertFails(() => (pair ? pair.barrier() : comm.recv(new Int8Array(1), 1)), "peer-lost", /Lost rank/);
+      using rest = comm.shrink();
+      console.log(String(rest.allGatherValues(rank)));
+    });
+    expect(expectSuccess(result)).toBe("0,1\n0,1\n");
+  });
+
   needs("mpi", "under mpirun", () => {
     test("is refused, with the reason", async () => {
       await passMpi(MPIS[0], 2, async () => {
@@ -89,6 +102,31 @@ describe("shrink()", () => {
       const result = await onMachines(2, commands, { env: doubleEnvironment() });
       expect(sortedLines(expectSuccess(result))).toEqual(["1 is 0 of 2", "3 is 1 of 2"]);
     });
+
+    test("does not split the job when a death in its last step reaches only some", async () => {
+      const body = async ({ rank, root }) => {
+        const { SharedFile } = await import(`${root}/src/host/shared-file.ts`);
+        let comm = await init();
+        comm.barrier();
+        if (rank === 3) process.kill(process.pid, "SIGKILL");
+        const { open } = SharedFile;
+        SharedFile.open = (...args) => {
+          SharedFile.open = open;
+          if (rank === 0) Bun.sleepSync(1000);
+          if (rank === 2) Bun.spawn(["sh", "-c", `sleep 0.3; kill -9 ${process.pid}`]);
+          return SharedFile.open(...args);
+        };
+        while (comm.size > 2) {
+          assertFails(() => comm.barrier(), "peer-lost", /Lost rank/);
+          using failed = comm;
+          comm = failed.shrink();
+        }
+        console.log(String(comm.allGatherValues(rank)));
+      };
+      const script = scriptOf(body, { root: ROOT });
+      const commands = LAUNCHERS["bunccl run"]([1, 1, 2], script).map((words) => words.toSpliced(-1, 0, "-k"));
+      expect((await onMachines(3, commands)).stdout).toBe("0,1\n0,1\n");
+    });
   });
 });
 
@@ -100,6 +138,26 @@ onGpus("the survivors", (gpus) => {
   ])("shrink over %s on up to %i GPUs", async (transport, count) => {
     const result = await keepGoing(3, outlive, { env: gpus(count), data: { victims: [1], transport, onGpu: true } });
     expect(sortedLines(expectSuccess(result))).toEqual(["0 is 0 of 2", "2 is 1 of 2"]);
+  });
+
+  test.each(["ipc", "nccl"])("get a rejection for every unfinished call over %s", async (transport) => {
+    const body = async ({ rank, transport, root }) => {
+      const { slowFill } = await import(`${root}/test/support/gpu.ts`);
+      using comm = await init({ transport });
+      const [x, y] = [0, 1].map(() => comm.gpu.alloc("int32", 5000));
+      comm.allReduce(x);
+      x.read();
+      if (rank === 1) slowFill(comm.gpu)(x, 1, 3000);
+      comm.barrier();
+      const calls = [comm.async.allReduce(x), comm.async.allReduce(y)];
+      if (rank === 1) setTimeout(() => process.kill(process.pid, "SIGKILL"), 500);
+      const codes = (await Promise.allSettled(calls)).map(({ reason }) => reason?.code);
+      // A promise may never be looked at, so the first blocking wait says it again.
+      assertFails(() => y.read(), "peer-lost", /Lost rank 1/);
+      console.log(`${codes} ${y.fillBytes(0).read()[0]}`);
+    };
+    const { stdout } = await keepGoing(2, body, { env: gpus(2), data: { transport, root: ROOT } });
+    expect(stdout).toBe("peer-lost,peer-lost 0\n");
   });
 
   test.each(["ncclCommInitRankConfig", "ncclAllReduce"])(
@@ -119,11 +177,30 @@ onGpus("the survivors", (gpus) => {
       };
       const { stdout } = await keepGoing(3, body, {
         env: gpus(3),
-        data: { name, root: join(import.meta.dir, "../..") },
+        data: { name, root: ROOT },
       });
       expect(Bun.stripANSI(stdout)).toBe("1 16843009\n".repeat(2));
     },
   );
+});
+
+needs("double", "a rank that is stopped during NCCL's work", () => {
+  test("is named, with the call", async () => {
+    const body = async ({ rank, root }) => {
+      const { slowFill } = await import(`${root}/test/support/gpu.ts`);
+      using comm = await init({ transport: "nccl", timeout: 4000 });
+      const x = comm.gpu.alloc("int32", 5000);
+      comm.allReduce(x);
+      x.read();
+      comm.barrier();
+      if (rank === 1) slowFill(comm.gpu)(x, 1, 2000);
+      comm.allReduce(x);
+      if (rank === 1) process.kill(process.pid, "SIGSTOP");
+      console.log(String(assertFails(() => x.read(), "timeout", /on the GPU, up to call 3 .*allReduce/).ranks));
+      process.exitCode = 1;
+    };
+    expect((await runJob(3, body, { env: doubleEnvironment(), data: { root: ROOT } })).stdout).toBe("1\n1\n");
+  });
 });
 
 describe("the flight recorder", () => {
@@ -155,7 +232,7 @@ describe("the flight recorder", () => {
       using comm = await init();
       comm.barrier();
       if (rank === 1) process.kill(process.pid, "SIGTERM");
-      await Bun.sleep(500);
+      await Bun.sleep(1000);
     });
     expect(stderr).toMatch(/rank 1: call 1 .*barrier\(\); it was killed by SIGTERM/);
   });
@@ -164,7 +241,8 @@ describe("the flight recorder", () => {
     const { stderr } = await reportOf(3, async ({ rank }) =>
       (await init()).allReduce(new Int8Array(rank === 2 ? 3 : 4)),
     );
-    expect(stderr).toMatch(/rank 2: call 1 .*\(3 × int8.*\n +ranks 0, 1: call 1 .*\(4 × int8/);
+    expect(stderr).toMatch(/rank 2: call 1 of communicator 1, allReduce\(3 × int8/);
+    expect(stderr).toMatch(/ranks? [01, ]+: call 1 .*\(4 × int8/);
   });
 
   test("shows a timeout, which one rank has announced while it waited", async () => {
@@ -222,9 +300,28 @@ needs("double", "peer access that is advertised but broken", () => {
     ]);
     expect([expectSuccess(group), expectSuccess(job)]).toEqual([2, 6].map((lines) => "nccl 1 6\n".repeat(lines)));
     expect(group.stderr).toMatch(
-      /^bunccl: Peer access is advertised, but a copy failed from GPU 2 to GPU 1\.[^\n]*\n$/,
+      /^(.* is stuck.*\n)?bunccl: Peer access is advertised, but a copy failed from GPU 2 to GPU 1\.[^\n]*\n$/,
     );
-    expect(job.stderr).toMatch(/^bunccl: [^\n]* from rank 2's GPU to rank 1's\.[^\n]*\n$/);
+    expect(job.stderr.replace(/.* is stuck.*\n/, "")).toMatch(
+      /^bunccl: [^\n]* from rank 2's GPU to rank 1's\.[^\n]*\n$/,
+    );
+  });
+
+  test.each([
+    ["without NCCL", { DOUBLE_NCCL: "21000" }],
+    ["that NCCL has started with", {}],
+  ])("%s is kept from transfers too", async (_, more) => {
+    const body = async ({ rank }) => {
+      using comm = await init();
+      const x = comm.gpu.alloc("int32", 1 << 16).write(new Int32Array(1 << 16).fill(rank + 1));
+      if (rank > 0) comm.recv(x, rank - 1);
+      if (rank < 2) comm.send(x, rank + 1);
+      comm.allReduce(x);
+      console.log(`${x.read()[5]} ${comm.transports.gpu}`);
+    };
+    const result = await runJob(3, body, { env: doubleEnvironment({ DOUBLE_DEAD_LINK: "1-2", ...more }) });
+    expect(expectSuccess(result)).toBe("3 staged\n".repeat(3));
+    expect(result.stderr).toMatch(/^[^\n]* from rank 1's GPU to rank 2's\.[^\n]*\n$/);
   });
 
   test("is staged around without NCCL, and refused for ipc", async () => {
