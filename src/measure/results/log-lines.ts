@@ -30,7 +30,7 @@ export function streamsOf(log: string): LogLine[][] {
     const pieces = withoutDebug(text, hosts).filter((piece) => piece.trim() !== "");
     for (const piece of pieces) streams.getOrInsertComputed(label, () => []).push({ number, text: piece.trim() });
   };
-  for (const [i, whole] of log.split(/\r*\n|\r/).entries()) {
+  for (const [i, whole] of log.split(/(?<!\r)\r*\n|\r/).entries()) {
     const line = Bun.stripANSI(whole.slice(0, MAX_LINE)).replace(TIMESTAMP, "");
     const [first = "", ...tagged] = line.split(MPI_TAG);
     const label = LABEL.exec(first)?.[0] ?? "";
