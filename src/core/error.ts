@@ -55,6 +55,12 @@ export function show(value: unknown): string {
   return String(value);
 }
 
+/** A parser's complaint may quote a token of any length. */
+export function reasonOf(error: unknown): string {
+  const { message } = error as Error;
+  return message.length > 200 ? `${message.slice(0, 200)}…` : message;
+}
+
 export function showRanks(ranks: readonly number[]): string {
   const rest = ranks.length > 16 ? ` and ${ranks.length - 16} more` : "";
   return `${ranks.length === 1 ? "rank" : "ranks"} ${ranks.slice(0, 16).join(", ")}${rest}`;

@@ -1,5 +1,5 @@
 // The XML that NCCL and RCCL read from NCCL_TOPO_FILE and write to NCCL_TOPO_DUMP_FILE.
-import { show, usageError } from "../core/error";
+import { reasonOf, show, usageError } from "../core/error";
 import {
   assemble,
   type Bundle,
@@ -80,7 +80,7 @@ function parseSystem(text: string): Element {
     const blankLines = bare.slice(0, start).replace(/[^\n]/g, "");
     return Bun.XML.parse(`${blankLines}${bare.slice(start, end)}</system>`, { compact: false });
   } catch (error) {
-    throw usageError(`This XML is malformed (${(error as Error).message}). Copy the file again, unchanged.`);
+    throw usageError(`This XML is malformed (${reasonOf(error)}). Copy the file again, unchanged.`);
   }
 }
 

@@ -1,5 +1,5 @@
 // What the files that users keep have in common: a size limit, JSON, and a version.
-import { BuncclError, show, usageError } from "../core/error";
+import { BuncclError, reasonOf, show, usageError } from "../core/error";
 import { formatBytes } from "../core/size";
 
 /** Reads a file, or standard input for "-", and names it in whatever goes wrong. A pipe has no size to ask for. */
@@ -30,7 +30,7 @@ export function parseJson(text: string): unknown {
   try {
     return Bun.JSONC.parse(text.trim().replace(/^```.*$/gm, ""));
   } catch (error) {
-    throw usageError(`This JSON is malformed or cut off (${(error as Error).message}).`);
+    throw usageError(`This JSON is malformed or cut off (${reasonOf(error)}).`);
   }
 }
 

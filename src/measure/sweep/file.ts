@@ -2,7 +2,7 @@
 import { existsSync } from "node:fs";
 import { join } from "node:path";
 import * as z from "zod/mini";
-import { show, usageError } from "../../core/error";
+import { reasonOf, show, usageError } from "../../core/error";
 import { oneOf, parse, wholeNumber } from "../../core/settings";
 import { MiB } from "../../core/size";
 import { checkVersion, readStored } from "../../topology/stored";
@@ -97,7 +97,7 @@ function parseSweep(toml: string): Sweep {
   try {
     data = Bun.TOML.parse(toml);
   } catch (error) {
-    throw usageError(`This is not valid TOML (${(error as Error).message}).`);
+    throw usageError(`This is not valid TOML (${reasonOf(error)}).`);
   }
   if (data.version !== undefined) checkVersion(data, "sweep", SWEEP_VERSION);
   const file = parse(schema, data, "The sweep");
