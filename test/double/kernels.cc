@@ -22,6 +22,8 @@ struct Module {
   const unsigned long* sizes;
   void (*run)(const Place*, void**);
   bool is_cooperative;
+  void* code;
+  int fd;
   bool unloaded = false;
 };
 
@@ -183,7 +185,7 @@ API int cuModuleLoadData(Module** out, const size_t* image) {
   INSIST(code);
   const auto sizes = (const unsigned long* (*)())dlsym(code, "double_sizes");
   return *out = new Module{current_gpu(), sizes(), (void (*)(const Place*, void**))dlsym(code, "double_run"),
-                           strstr((const char*)dlsym(code, "double_name"), "interpret") != nullptr}, OK;
+                           strstr((const char*)dlsym(code, "double_name"), "interpret") != nullptr, code, fd}, OK;
 }
 
 API int cuModuleGetFunction(Module** out, Module* module, const char*) { return *out = module, OK; }
@@ -191,7 +193,11 @@ API int cuFuncSetAttribute(Module* module, int, int) { return module->gpu == cur
 
 API int cuModuleUnload(Module* module) {
   REQUIRE(module->gpu == current_gpu() && !module->unloaded, INVALID_CONTEXT);
-  return finish_all_streams(), module->unloaded = true, OK;
+  finish_all_streams();
+  dlclose(module->code);
+  // While the code stays loaded, a later module under the same path would be taken for it.
+  if (!dlopen(("/proc/self/fd/" + std::to_string(module->fd)).c_str(), RTLD_NOW | RTLD_NOLOAD)) close(module->fd);
+  return module->unloaded = true, OK;
 }
 
 API int cuFuncGetParamInfo(Module* module, size_t index, size_t*, size_t* bytes) {

@@ -212,7 +212,7 @@ API int ncclCommDestroy(Comm* comm) {
   ncclCommAbort(comm);
   const bool is_alone = comm->shared->ranks[(comm->rank + 1) % comm->size].pid == getpid();
   wait_until([&] { return is_alone || comm->shared->left == comm->size; });
-  return OK;
+  return munmap(comm->shared, sizeof(Shared));
 }
 
 API int ncclAllReduce(const char* from, char* to, size_t count, int type, int op, Comm* comm, Stream* stream) {
