@@ -39,6 +39,9 @@ const PROBES = {
   torchrun: () => Boolean(Bun.which("torchrun")),
   netns: () =>
     Boolean(Bun.which("ip")) && Bun.spawnSync(["unshare", "--net", "--mount", "--pid", "--fork", "true"]).success,
+  "other-user": () =>
+    process.getuid() === 0 && Bun.spawnSync([process.execPath, "-e", "process.setuid(65534)"]).success,
+  taskset: () => Boolean(Bun.which("taskset")),
   timens: () => has("netns") && Bun.spawnSync(["unshare", "--time", "--fork", "true"]).success,
   objdump: () => process.arch === "x64" && Boolean(Bun.which("objdump")),
   avx2: () => instructionSets().includes("avx2"),
@@ -81,3 +84,7 @@ export function onGpus(title, body) {
 }
 
 export const ON_LOOPBACK = { NCCL_SOCKET_IFNAME: "lo", NCCL_IB_DISABLE: "1" };
+
+/** Wraps a rank's script. Any NCCL lets two "machines" use one GPU, and joins them through sockets. */
+export const apart = (script) =>
+  `(settings) => { process.env.NCCL_HOSTID = "host" + settings.rank; return (${script})(settings); }`;
