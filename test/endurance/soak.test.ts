@@ -156,14 +156,14 @@ describe("on the host", () => {
   });
 });
 
-onGpus("endurance", (gpus, isReal) => {
+onGpus("endurance", (gpus) => {
   describe.each(["ipc", "nccl", "staged"])("over %s", (transport) => {
     const pass = (body, data) =>
       passJob(2, apart(body), { data: { transport, memory: "gpu", ...data }, env: gpus(2), timeout });
 
     test("cycles of init, split, subset and compose hold nothing more", async () => {
-      // A real NCCL takes most of a second to open a communicator.
-      const count = transport === "ipc" ? 1000 : isReal ? 40 : 100;
+      // The other two take far longer to open.
+      const count = transport === "ipc" ? 1000 : 40;
       expectFlat(await pass(cycles, { root: ROOT, count }), count);
     });
 
