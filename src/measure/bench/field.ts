@@ -86,7 +86,7 @@ export async function openGpus(options: BenchOptions, setup: Setup, owned: Dispo
       );
     const transport = name as "auto" | "ipc" | "nccl";
     const settings = { transport, timeout, algorithm, topology, helpers, paths, shares, rehearse };
-    return groupSubject(owned.use(await DeviceGroup.open(members!, settings)), name, timeout);
+    return groupSubject(owned.use(await DeviceGroup.open(members!, settings)), name);
   });
   const records = opened.subjects[0]?.carrier.devices.map((device, rank) => rankRecord(rank, 0, device)) ?? [];
   return { jury: ALONE, speaks: true, ...opened, records };
