@@ -27,6 +27,7 @@ export class Import {
     table = ExportTable.open(reference),
   ): Import {
     const key = [reference.nonce, reference.slot, reference.generation, device.ordinal].join();
+    if (!table.isLive(reference.slot, reference.generation)) throw table.closedError();
     const opened = imports.getOrInsertComputed(key, () => new Import(device, kind, reference, table, key));
     opened.#users++;
     return opened;

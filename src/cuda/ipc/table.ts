@@ -114,7 +114,11 @@ export class ExportTable {
     const signOut = (): void => void Atomics.store(importers, entry, 0);
     if (this.isLive(slot, generation)) return signOut;
     signOut();
-    throw usageError(`Process ${this.place.pid} has closed what it exported.`);
+    throw this.closedError();
+  }
+
+  closedError(): BuncclError {
+    return usageError(`Process ${this.place.pid} has closed what it exported.`);
   }
 
   /** It also strikes out those that have died. */
