@@ -24,6 +24,7 @@ export const libcudart = new Library({
     cudaDeviceGetAttribute: fn("cudaError_t", "int*", "cudaDeviceAttr", "int"),
     cudaDeviceGetPCIBusId: fn("cudaError_t", "char*", "int", "int"),
     cudaDeviceCanAccessPeer: fn("cudaError_t", "int*", "int", "int"),
+    cudaDeviceDisablePeerAccess: fn("cudaError_t", "int"),
     cudaDeviceEnablePeerAccess: fn("cudaError_t", "int", "unsigned int"),
 
     cudaMalloc: fn("cudaError_t", "void**", "size_t"),

@@ -192,6 +192,13 @@ export class Device implements Disposable {
     enabledPeers.set(this.ordinal, (enabledPeers.get(this.ordinal) ?? new Set<number>()).add(peer.ordinal));
   }
 
+  /** @internal CUDA then takes copies to that GPU through the host. */
+  disablePeerAccess(peer: Device): void {
+    if (!enabledPeers.get(this.ordinal)?.delete(peer.ordinal)) return;
+    this.activate();
+    cudart.cudaDeviceDisablePeerAccess(peer.ordinal);
+  }
+
   /** @internal */
   reaches(peer: Device): boolean {
     return peer.ordinal === this.ordinal || enabledPeers.get(this.ordinal)?.has(peer.ordinal) === true;

@@ -71,5 +71,9 @@ function copies(from: Device, to: Device): boolean {
   to.stream.synchronize();
   using sample = from.alloc("uint8", SAMPLE_BYTES).write(sampleFor(from.ordinal));
   using stream = from.createStream();
-  return sendSample(sample, stream, target.address) && isSample(target, from.ordinal);
+  if (!sendSample(sample, stream, target.address)) return false;
+  if (isSample(target, from.ordinal)) return true;
+  from.disablePeerAccess(to);
+  to.disablePeerAccess(from);
+  return false;
 }

@@ -83,7 +83,8 @@ test("20 jobs whose ranks are all killed, some in init, leave nothing, and do no
     expect(await job.exited).toBe(137);
     await expectGone(pids);
   }
-  expect(readdirSync(folder)).toEqual([]);
+  // Reports of where the ranks were are kept on purpose, up to a fixed number.
+  expect(readdirSync(folder)).toEqual(["reports"]);
   await stop(neighbour);
 });
 

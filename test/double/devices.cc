@@ -23,7 +23,7 @@ static bool exists(int ordinal) { return ordinal >= 0 && ordinal < int(visible()
 
 // A thread has no current GPU until it sets one, so that forgetting to is never right by luck.
 static thread_local int current = -1;
-static std::atomic<bool> enabled[10][10], touched[10];
+static std::atomic<bool> enabled[10][10], disabled[10][10], touched[10];
 
 int current_gpu() { return current; }
 
@@ -87,6 +87,13 @@ API int cudaDeviceGetAttribute(int* value, int attribute, int ordinal) {
 API int cudaDeviceCanAccessPeer(int* can, int ordinal, int peer) {
   REQUIRE(exists(ordinal) && exists(peer), INVALID_DEVICE);
   return *can = ordinal != peer && linked(visible()[ordinal], visible()[peer]), OK;
+}
+
+bool goes_through_host(int gpu, int peer) { return gpu >= 0 && peer >= 0 && disabled[gpu][peer] && !enabled[gpu][peer]; }
+
+API int cudaDeviceDisablePeerAccess(int peer) {
+  REQUIRE(current >= 0 && exists(peer) && enabled[current][visible()[peer]].exchange(false), INVALID_DEVICE);
+  return disabled[current][visible()[peer]] = true, OK;
 }
 
 API int cudaDeviceEnablePeerAccess(int peer, unsigned flags) {

@@ -54,6 +54,7 @@ inline int setting(const char* name, int otherwise) { return getenv(name) ? atoi
 // GPUs go by their numbers on the whole machine here, whichever of them a process sees.
 int current_gpu();
 bool may_reach(int gpu, int peer);
+bool goes_through_host(int gpu, int peer);
 // Gives the current GPU access to a peer, if they are linked.
 bool enable_lazily(int peer);
 int ordinal_of(int gpu);

@@ -136,7 +136,8 @@ API int cudaMemcpyAsync(void* to, const void* from, size_t bytes, int, Stream* s
   // A copy of ordinary memory blocks until the stream has got to it, so a careful caller has waited already.
   auto done = std::make_shared<std::atomic<bool>>();
   const std::string way = std::to_string(gpu_holding(from)) + "-" + std::to_string(gpu_holding(to));
-  const auto lists = [&](const char* name) { return getenv(name) && way == getenv(name); };
+  const bool is_direct = !goes_through_host(gpu_holding(from), gpu_holding(to));
+  const auto lists = [&](const char* name) { return is_direct && getenv(name) && way == getenv(name); };
   const bool hangs = lists("DOUBLE_HUNG_LINK"), drops = lists("DOUBLE_DEAD_LINK");
   const int status = enqueue(stream, [=] {
     while (hangs) usleep(100000);

@@ -324,6 +324,19 @@ needs("double", "peer access that is advertised but broken", () => {
     expect(result.stderr).toMatch(/^[^\n]* from rank 1's GPU to rank 2's\.[^\n]*\n$/);
   });
 
+  test("is kept from a group's copies", async () => {
+    const body = async () => {
+      using group = await DeviceGroup.open([0, 1]);
+      const [xs, outs] = [1, 7].map((n) =>
+        group.devices.map((gpu, i) => gpu.alloc("int8", 1).write(Int8Array.of(n + i))),
+      );
+      group.sendRecv(xs, [1, 0], outs, [1, 0]);
+      console.log(String(outs.map((out) => out.read())));
+    };
+    const env = doubleEnvironment({ DOUBLE_DEAD_LINK: "0-1" });
+    expect(expectSuccess(await run([process.execPath, scriptOf(body)], { env }))).toBe("2,1\n");
+  });
+
   test("is staged around without NCCL, and refused for ipc", async () => {
     const env = doubleEnvironment({ DOUBLE_DEAD_LINK: "0-2", DOUBLE_NCCL: "21000" });
     expect(expectSuccess(await runJob(3, inJob, { env }))).toBe("staged 1 6\n".repeat(6));

@@ -264,7 +264,7 @@ needs("double", "bench on several GPUs", () => {
     });
   });
 
-  test.each(["sendrecv", "pingpong --transport ipc"])(
+  test.each(["sendrecv", "pingpong --transport auto"])(
     "%s times out on a link that hangs, and keeps its trace",
     async (flags) => {
       const [path, env] = [join(newFolder(), "trace.json"), doubleEnvironment({ DOUBLE_HUNG_LINK: "0-1" })];

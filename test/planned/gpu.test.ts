@@ -273,7 +273,7 @@ needs("double", "a machine of several GPUs", () => {
 
     const choose = (planned) =>
       JSON.stringify({ ...stored, collectives: { all_reduce: [{ bytes: 1 << 18, direct: 9, planned }] } }, null, 1);
-    writeFileSync(file, `\ufeff${choose({ trees: 2, depth: 2, microseconds: 5 }).replaceAll("\n", "\r\n")}`);
+    writeFileSync(file, `\ufeff${choose({ trees: 2, depth: 1, microseconds: 5 }).replaceAll("\n", "\r\n")}`);
     expect(await again()).toMatchObject({
       algorithm: "planned",
       helpers: [2],
