@@ -10,6 +10,7 @@ import type { Scene } from "./workers/victim";
 
 const [on = "host", jobs = "10"] = process.argv.slice(2);
 const RANKS = 4;
+// The jobs share one cache of kernels, and leave their reports there.
 const cache = mkdtempSync(join(tmpdir(), "bunccl-bench-"));
 process.on("exit", () => rmSync(cache, { recursive: true }));
 
