@@ -156,6 +156,10 @@ export class Job implements Lives {
     return localRank < 0 ? [] : this.#roster.awaitedBy(localRank, within);
   }
 
+  claimNote(within: number): boolean {
+    return this.#roster.claimNote(within);
+  }
+
   noteFailure(culprit: number | undefined): void {
     this.#mailroom?.courier.noteFailure?.();
     const { parent } = this.placement;

@@ -9,9 +9,11 @@ import { FLIGHT_BYTES, Flight } from "./flight";
 /** The most ranks on one machine. */
 export const MAX_RANKS = 512;
 
-// One entry for each rank: words, of which the last counts only in rank 0's, then its mutex, its CPU mask, the ranks
+// One entry for each rank: words, then its mutex, its CPU mask, the ranks
 // that it waits for, and its last calls.
-const [PID, HOLDS_MUTEX, DIED, EXITED, EXIT, BLAMES, AWAITED_AT, AWAITED_COUNT, REPORTED] = [0, 1, 2, 3, 4, 5, 6, 7, 8];
+const [PID, HOLDS_MUTEX, DIED, EXITED, EXIT, BLAMES, AWAITED_AT, AWAITED_COUNT] = [0, 1, 2, 3, 4, 5, 6, 7];
+/** These words count only in rank 0's entry. */
+const [REPORTED, NOTED_AT] = [8, 9];
 const MUTEX_OFFSET = 64;
 const MASK_OFFSET = 128;
 const AWAITED = (MASK_OFFSET + LIBC_ROOM.cpu_set_t) / 4;
@@ -134,6 +136,14 @@ export class Roster {
   claimReport(key: string): boolean {
     const hash = Bun.hash.crc32(key) | 1;
     return Atomics.exchange(this.#words, index(0, REPORTED), hash) !== hash;
+  }
+
+  /** Whether the caller is the first on this machine to claim a note within some milliseconds. */
+  claimNote(within: number): boolean {
+    const [word, now] = [index(0, NOTED_AT), Date.now()];
+    const last = Atomics.load(this.#words, word);
+    const isRecent = last !== 0 && Math.abs((now - last) | 0) < within;
+    return !isRecent && Atomics.compareExchange(this.#words, word, last, now) === last;
   }
 
   /** Says which ranks of the whole job `rank` has long been waiting for, in whichever communicator. */

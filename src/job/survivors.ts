@@ -49,7 +49,7 @@ function poll(job: Job, control: Control, voters: readonly number[], choices: re
     }
     if (open.size === 0) return votes;
     const waited = performance.now() - start;
-    watch.mention([...open], { describe: () => "shrink()" }, waited);
+    watch.mention([...open], { describe: () => "shrink()", slack: 0 }, waited);
     if (waited > watch.timeout) {
       const late = Array.from(open, (other) => watch.nameOf(other));
       const hint = "Every rank that lives must call it, or close the communicator. ";

@@ -13,6 +13,8 @@ export interface Lives {
   publishAwaited(ranks: readonly number[]): void;
   /** What a rank on this machine has said of that within some milliseconds. */
   awaitedBy(rank: number, within: number): number[];
+  /** Whether this rank may print a note on a wait, as none on this machine has within some milliseconds. */
+  claimNote(within: number): boolean;
   /** Told of each failure that this rank is about to throw. `culprit` is a rank that was lost. */
   noteFailure(culprit: number | undefined): void;
   /** Says where this machine's ranks were, unless that has been said for this failure. */
@@ -43,7 +45,6 @@ export interface Stall {
 
 /** A wait says who it is for after this long, or half its deadline, and again each time that it has doubled. */
 const LONG_WAIT_MS = 30_000;
-let notedAt = Number.NEGATIVE_INFINITY;
 
 /** Sees to it that no wait of a communicator outlasts its peers or its deadline, and that all ranks hear why. */
 export class Watch {
@@ -117,7 +118,7 @@ export class Watch {
       const told = this.#isHelper(rank) ? `was a helper, and ${fate}` : fate;
       throw this.fail(peerLostError(this.nameOf(rank), told, stall.describe()));
     }
-    if (waited <= this.#long / 4 || !Number.isFinite(stall.slack)) return;
+    if (waited <= this.#long / 4) return;
     const suspects = awaited.length > 0 ? awaited : this.#openPeers();
     this.mention(suspects, stall, waited);
     if (waited <= this.timeout + stall.slack) return;
@@ -133,14 +134,13 @@ export class Watch {
     );
   }
 
-  /** Tells the other ranks, and in time the user, whom a long wait is for. Of a machine's ranks, the first speaks. */
-  mention(suspects: readonly number[], stall: Pick<Stall, "describe">, waited: number): void {
-    const { locals, jobRanks, rank } = this.#members;
+  /** Tells the other ranks whom a long wait is for. If it has a deadline, one rank of the machine tells the user too. */
+  mention(suspects: readonly number[], stall: Pick<Stall, "describe" | "slack">, waited: number): void {
+    const { jobRanks, rank } = this.#members;
     if (waited <= this.#long / 4) return;
     this.#lives.publishAwaited(suspects.map((other) => jobRanks[other]!));
-    if (waited <= this.#long || waited >= this.timeout || performance.now() - notedAt <= waited / 2) return;
-    notedAt = performance.now();
-    if (locals.some((other) => other < rank && this.#awaitedBy(jobRanks[other]!).length > 0)) return;
+    const isDue = waited > this.#long && waited < this.timeout && Number.isFinite(stall.slack);
+    if (!isDue || !this.#lives.claimNote(Math.max(this.#long, waited / 2))) return;
     const causes = this.#causesOf(suspects).map((cause) => this.nameOf(cause));
     const whom = causes.length > 0 ? ` for ${showRanks(causes)}` : "";
     const seconds = (milliseconds: number): number => Number((milliseconds / 1000).toPrecision(2));

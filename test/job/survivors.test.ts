@@ -255,7 +255,7 @@ describe("the flight recorder", () => {
     };
     const { stderr } = await reportOf(3, body, { BUNCCL_TIMEOUT: "2500" });
     expect(stderr.match(/Rank \d has been waiting .*/g)).toEqual([
-      expect.stringMatching(/^Rank 1 .* s for rank 0 in call 2, broadcast.*2.5 s/),
+      expect.stringMatching(/^Rank [12] .* s for rank 0 in call 2, broadcast.*2.5 s/),
     ]);
     expect(stderr).toMatch(/rank 0: call 1 .*barrier/);
   });
