@@ -67,8 +67,9 @@ export async function transfers({ transport, memory, long = 16e6 }) {
   if (rank === 0) expectFrom(inboxes[1], 1, 98);
 
   // A recv that expects something else names both ranks, and every rank hears of it.
-  comm.barrier();
   const disagree = () => {
+    // A slow rank may hear of it while it is still in this barrier.
+    comm.barrier();
     if (rank === 0) comm.send(poisoned(8), 1);
     if (rank === 1) comm.recv(poisoned(9), 0);
     comm.barrier();
