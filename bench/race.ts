@@ -1,6 +1,7 @@
 // Runs contenders in turn, size by size, and prints their times and ratios as Markdown.
 import { formatBytes } from "../src/core/size";
 import { Contender, type Entry } from "./contender";
+import { median } from "./on-model";
 
 /** How long one contender runs before the next takes over, unless a single call is longer. */
 const TURN_US = 3000;
@@ -12,10 +13,6 @@ export interface Course {
   /** How many turns each contender gets at each size. */
   readonly rounds: number;
   readonly minIterations: number;
-}
-
-function median(values: readonly number[]): number {
-  return values.toSorted((a, b) => a - b)[Math.floor(values.length / 2)]!;
 }
 
 export async function race(entries: readonly Entry[], folder: string, course: Course): Promise<void> {

@@ -81,7 +81,7 @@ export abstract class Track<T extends Task> {
     }
   }
 
-  /** Queues the task. It moves during `finish`, or once `drive` has been called. */
+  /** Queues the task. It moves during `waitFor`, or once `drive` has been called. */
   add(task: T): void {
     task.done = false;
     task.error = undefined;
@@ -205,12 +205,6 @@ export function waitFor(task: Task, spins = false): void {
     const idle = pumpAll(false, looks);
     if (looks && !task.done) rest(idle);
   }
-}
-
-/** The same, and throws the task's error. */
-export function finish(task: Task, spins = false): void {
-  waitFor(task, spins);
-  if (task.error) throw task.error;
 }
 
 /** Starts the queued tasks, and keeps them moving between turns of the event loop until none is left. */
