@@ -27,8 +27,12 @@ export interface InitOptions {
   readonly device?: number | Device;
 }
 
-/** The job's calls of `init`, which happen in the order made. */
 let meetings: Meetings | undefined;
+/**
+ * The latest call of `init`, which the next waits for. Calls take different times to get ready, so they would
+ * otherwise overtake each other on some ranks, and join the wrong communicators.
+ */
+let latest: Promise<void> = Promise.resolve();
 
 /**
  * Waits for every rank of the job to call it, and connects them. It works under `bunccl run`, mpirun, srun and
@@ -37,6 +41,13 @@ let meetings: Meetings | undefined;
  * @example using comm = await init();
  */
 export async function init(options?: InitOptions): Promise<Communicator> {
+  const [earlier, { promise, resolve }] = [latest, Promise.withResolvers<void>()];
+  latest = promise;
+  await earlier;
+  return await connect(options).finally(resolve);
+}
+
+async function connect(options: InitOptions | undefined): Promise<Communicator> {
   const [{ parseInitOptions }, { Job }] = await Promise.all([import("./options"), import("../job/job")]);
   const { transport, algorithm, topology, timeout, device } = parseInitOptions(options);
   const open = async (source: string | Topology): Promise<Planner> =>

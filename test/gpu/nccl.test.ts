@@ -2,6 +2,7 @@ import { expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { Device, init } from "bunccl";
 import { group, NcclCommunicator } from "bunccl/nccl";
+import { doubleEnvironment } from "../support/double";
 import { needs, ON_LOOPBACK } from "../support/needs";
 import { passAlone, passJob } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, inputsOf, reduced } from "../support/reference";
@@ -102,5 +103,18 @@ needs("nccl", "an NcclCommunicator", () => {
     expect([...out.read()]).toEqual([1, 2, 3, 4]);
     comm.close();
     assertFails(() => comm.allReduce(x), "usage", /closed/);
+  });
+});
+
+needs("double", "NcclCommunicators that are opened at once", () => {
+  test("open in the order asked for", async () => {
+    const body = async () => {
+      using gpu = new Device(0);
+      const order = [];
+      const open = () => NcclCommunicator.open(gpu, { id: NcclCommunicator.uniqueId(), rank: 0, size: 1 });
+      await Promise.all(Array.from({ length: 8 }, (_, i) => open().then(() => order.push(i))));
+      console.log(order.join(""));
+    };
+    expect(await passAlone(body, { env: doubleEnvironment() })).toBe("01234567\n");
   });
 });

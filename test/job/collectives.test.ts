@@ -191,6 +191,19 @@ describe("memory", () => {
     });
   });
 
+  test("calls of init are matched in the order made, even where a later one is ready first", async () => {
+    await passJob(2, async ({ rank }) => {
+      // The first has a planner to load, and the third is refused.
+      const calls = [{ algorithm: "planned" }, {}, { timeout: -1 }, {}].map((options) => () => init(options));
+      const ends = rank === 0 ? await Promise.allSettled(calls.map((call) => call())) : [];
+      if (rank === 1) for (const call of calls) ends.push(...(await Promise.allSettled([call()])));
+      assert.deepEqual(
+        ends.map(({ value, reason }) => value?.allGatherValues(rank) ?? reason.code),
+        [[0, 1], [0, 1], "usage", [0, 1]],
+      );
+    });
+  });
+
   test("running out of memory is an error on every rank, and the communicator goes on", async () => {
     const size = Math.floor((await import("node:os")).totalmem() / 2 ** 32) + 1;
     await passJob(Math.min(size, 512), async () => {
