@@ -2,10 +2,10 @@ import { libnccl } from "../../ffi/nccl";
 import type { Call } from "../core/call";
 import { BuncclError } from "../core/error";
 import type { DeviceArray } from "../cuda/array";
-import type { Device } from "../cuda/device";
+import { brokenPeers, type Device, pairOf } from "../cuda/device";
 import { testPeers } from "../cuda/peer-test";
 import type { Stream } from "../cuda/stream";
-import { avoidPeerAccess } from "../nccl/environment";
+import { avoidPeerAccess, ncclUsesBrokenLinks, objectionToLateness } from "../nccl/environment";
 import { NcclHandle, objectionToAge } from "../nccl/handle";
 import { ncclVersion } from "../nccl/status";
 import { IpcGroupTransport } from "../transport/ipc/group";
@@ -101,7 +101,10 @@ function openDirect(
     transport === "auto"
       ? areDistinct(devices) && libnccl.isInstalled() && !objectionToAge(ncclVersion())
       : transport === "nccl";
-  return overNccl ? new NcclTransport(NcclHandle.openAll(devices, timeout)) : new IpcGroupTransport(devices, timeout);
+  if (!overNccl) return new IpcGroupTransport(devices, timeout);
+  const cut = devices.filter((one) => devices.some((other) => brokenPeers.has(pairOf(one.ordinal, other.ordinal))));
+  if (cut.length > 0 && ncclUsesBrokenLinks()) throw objectionToLateness(cut.map((device) => devices.indexOf(device)));
+  return new NcclTransport(NcclHandle.openAll(devices, timeout));
 }
 
 export function areDistinct(devices: readonly Device[]): boolean {

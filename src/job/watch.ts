@@ -45,6 +45,8 @@ export interface Stall {
 
 /** A wait says who it is for after this long, or half its deadline, and again each time that it has doubled. */
 const LONG_WAIT_MS = 30_000;
+/** Past this share of the deadline, the error is near enough to say it. */
+const LAST_NOTE = 0.9;
 
 /** Sees to it that no wait of a communicator outlasts its peers or its deadline, and that all ranks hear why. */
 export class Watch {
@@ -139,7 +141,7 @@ export class Watch {
     const { jobRanks, rank } = this.#members;
     if (waited <= this.#long / 4) return;
     this.#lives.publishAwaited(suspects.map((other) => jobRanks[other]!));
-    const isDue = waited > this.#long && waited < this.timeout && Number.isFinite(stall.slack);
+    const isDue = waited > this.#long && waited < LAST_NOTE * this.timeout && Number.isFinite(stall.slack);
     if (!isDue || !this.#lives.claimNote(Math.max(this.#long, waited / 2))) return;
     const causes = this.#causesOf(suspects).map((cause) => this.nameOf(cause));
     const whom = causes.length > 0 ? ` for ${showRanks(causes)}` : "";

@@ -1,4 +1,5 @@
 import { exportEnvironment } from "../../ffi/libc";
+import { BuncclError, showRanks } from "../core/error";
 
 /** What NCCL saw when it started. */
 let seen: Map<string, string | undefined> | undefined;
@@ -29,3 +30,11 @@ let cameTooLate = false;
 
 /** Whether a link was found broken after NCCL had started in this process. */
 export const ncclUsesBrokenLinks = (): boolean => cameTooLate;
+
+export function objectionToLateness(ranks: readonly number[]): BuncclError {
+  return new BuncclError(
+    "unavailable",
+    `NCCL had started for ${showRanks(ranks)} before peer access was found broken. Start the job with NCCL_P2P_DISABLE=1.`,
+    { ranks },
+  );
+}

@@ -6,7 +6,7 @@ import { LIMITS } from "../cuda/builtin";
 import { canAccess, Device, uuidOf } from "../cuda/device";
 import { checkArchitecture } from "../cuda/nvrtc";
 import { isCudaAware } from "../mpi/runtime";
-import { ncclUsesBrokenLinks } from "../nccl/environment";
+import { ncclUsesBrokenLinks, objectionToLateness } from "../nccl/environment";
 import { objectionToAge, objectionToSharing } from "../nccl/handle";
 import { ncclVersion } from "../nccl/status";
 
@@ -109,13 +109,7 @@ function objectionToNccl(all: readonly GpuFacts[], machineOf: (rank: number) => 
     );
   }
   const unsafe = all.filter(({ ncclIsUnsafe }) => ncclIsUnsafe).map(({ rank }) => rank);
-  if (unsafe.length > 0) {
-    return new BuncclError(
-      "unavailable",
-      `NCCL had started for ${showRanks(unsafe)} before peer access was found broken. Start the job with NCCL_P2P_DISABLE=1.`,
-      { ranks: unsafe },
-    );
-  }
+  if (unsafe.length > 0) return objectionToLateness(unsafe);
   const first = all[0]!;
   const odd = all.find(({ nccl }) => nccl!.code !== first.nccl!.code);
   if (odd) {

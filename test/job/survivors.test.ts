@@ -6,7 +6,19 @@ import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
 import { needs, onGpus } from "../support/needs";
 import { LAUNCHERS, onMachines } from "../support/network";
-import { CLI, expectSuccess, newFolder, passMpi, ROOT, run, runJob, scriptOf, sortedLines } from "../support/processes";
+import {
+  CLI,
+  expectSuccess,
+  newFolder,
+  passAlone,
+  passJob,
+  passMpi,
+  ROOT,
+  run,
+  runJob,
+  scriptOf,
+  sortedLines,
+} from "../support/processes";
 
 setDefaultTimeout(120_000);
 
@@ -184,6 +196,27 @@ onGpus("the survivors", (gpus) => {
   );
 });
 
+describe("a rank that wakes in the last step of an opening, after its peers gave up", () => {
+  test.each(["init", "split"])("gets their timeout from %s", async (how) => {
+    const body = async ({ rank, root, how }) => {
+      const { SharedFile } = await import(`${root}/src/host/shared-file.ts`);
+      using patient = await init();
+      using parent = await init({ timeout: 1000 });
+      const { commit } = SharedFile.prototype;
+      // Memory is committed between the last two steps.
+      SharedFile.prototype.commit = function (...args) {
+        if (rank === 1) Bun.sleepSync(2500);
+        return commit.apply(this, args);
+      };
+      const opening = how === "init" ? init({ timeout: 1000 }) : Promise.try(() => parent.split(0, -rank));
+      const { code, ranks } = await opening.catch((error) => error);
+      assert.deepEqual([code, ranks], ["timeout", [1]]);
+      patient.barrier();
+    };
+    await passJob(3, body, { data: { root: ROOT, how } });
+  });
+});
+
 needs("double", "a rank that is stopped during NCCL's work", () => {
   test("is named, with the call", async () => {
     const body = async ({ rank, root }) => {
@@ -335,6 +368,23 @@ needs("double", "peer access that is advertised but broken", () => {
     };
     const env = doubleEnvironment({ DOUBLE_DEAD_LINK: "0-1" });
     expect(expectSuccess(await run([process.execPath, scriptOf(body)], { env }))).toBe("2,1\n");
+  });
+
+  test("is refused to a group whose NCCL has already started, unless that was told to avoid it", async () => {
+    const body = async () => {
+      for (const members of ["01", "023", "10"]) {
+        try {
+          using group = await DeviceGroup.open([...members].map(Number));
+          console.log(group.transport);
+        } catch ({ code, ranks, message }) {
+          console.log(`${code} ${ranks} ${/NCCL_P2P_DISABLE=1/.test(message)}`);
+        }
+      }
+    };
+    const outputWith = async (more) =>
+      passAlone(body, { env: doubleEnvironment({ DOUBLE_DEAD_LINK: "2-3", ...more }) });
+    expect(await outputWith({})).toBe("nccl\nunavailable 1,2 true\nnccl\n");
+    expect(await outputWith({ NCCL_P2P_DISABLE: "1" })).toBe("nccl\n".repeat(3));
   });
 
   test("is staged around without NCCL, and refused for ipc", async () => {
