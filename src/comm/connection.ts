@@ -11,7 +11,7 @@ import { mismatchError, survivable } from "../job/failure";
 import type { Job } from "../job/job";
 import type { Members } from "../job/members";
 import { filterForNccl, ownInterfaces } from "../job/rendezvous/interfaces";
-import { shareCommons } from "../job/share";
+import { shareSegment } from "../job/share";
 import { MpiHandle } from "../mpi/handle";
 import { setForNccl } from "../nccl/environment";
 import { allowSharedGpus, NcclHandle } from "../nccl/handle";
@@ -91,7 +91,7 @@ export class Connection {
     }
     const locals = members?.locals.map((rank) => ranks[rank]!) ?? [];
     const layout = new Layout(Math.max(1, locals.length));
-    const segment = yield* shareCommons(parent, locals, layout.partBytes, members?.rank ?? 0);
+    const segment = yield* shareSegment(parent, locals, layout.partBytes, "staging");
     // This blocks, but every rank has just taken the same step.
     mpi = mpi?.split(members && ranks[0], members?.rank ?? 0);
     if (!members || !segment) return null;

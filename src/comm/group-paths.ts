@@ -2,14 +2,14 @@ import { libnccl } from "../../ffi/nccl";
 import type { Call } from "../core/call";
 import { BuncclError } from "../core/error";
 import type { DeviceArray } from "../cuda/array";
-import { brokenPeers, type Device, pairOf } from "../cuda/device";
+import type { Device } from "../cuda/device";
 import { testPeers } from "../cuda/peer-test";
 import type { Stream } from "../cuda/stream";
-import { avoidPeerAccess, ncclUsesBrokenLinks, objectionToLateness } from "../nccl/environment";
-import { NcclHandle, objectionToAge } from "../nccl/handle";
+import { avoidPeerAccess } from "../nccl/environment";
+import { objectionToAge } from "../nccl/handle";
 import { ncclVersion } from "../nccl/status";
 import { IpcGroupTransport } from "../transport/ipc/group";
-import { NcclTransport } from "../transport/nccl";
+import { NcclTransport, openTested } from "../transport/nccl";
 import type { RankBuffers, Transport } from "../transport/transport";
 import { takeTurn } from "./launch-order";
 import { Chooser, type ExplainOptions, type Explanation } from "./planned/chooser";
@@ -101,10 +101,7 @@ function openDirect(
     transport === "auto"
       ? areDistinct(devices) && libnccl.isInstalled() && !objectionToAge(ncclVersion())
       : transport === "nccl";
-  if (!overNccl) return new IpcGroupTransport(devices, timeout);
-  const cut = devices.filter((one) => devices.some((other) => brokenPeers.has(pairOf(one.ordinal, other.ordinal))));
-  if (cut.length > 0 && ncclUsesBrokenLinks()) throw objectionToLateness(cut.map((device) => devices.indexOf(device)));
-  return new NcclTransport(NcclHandle.openAll(devices, timeout));
+  return overNccl ? new NcclTransport(openTested(devices, timeout)) : new IpcGroupTransport(devices, timeout);
 }
 
 export function areDistinct(devices: readonly Device[]): boolean {

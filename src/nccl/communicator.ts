@@ -36,14 +36,6 @@ const TAKES = {
   other: ["stream"],
 };
 
-let loading: Promise<typeof import("./options")> | undefined;
-
-/** Calls that wait on one promise go on in the order made, which all ranks must keep. Separate imports do not. */
-function loadOptions(): NonNullable<typeof loading> {
-  loading ??= import("./options");
-  return loading;
-}
-
 /**
  * One rank of NCCL, as it is. Buffers are checked, and waits on its streams have a deadline, but ranks are not
  * compared with each other. Each call is enqueued on the device's stream, or on `stream`.
@@ -61,7 +53,7 @@ export class NcclCommunicator implements Disposable {
 
   /** Joins a communicator, and waits for its other ranks to join. */
   static async open(device: Device, options: NcclOpenOptions): Promise<NcclCommunicator> {
-    const { parseOpen } = await loadOptions();
+    const { parseOpen } = await import("./options");
     return new NcclCommunicator(new NcclHandle(device, parseOpen(device, options)));
   }
 
@@ -70,7 +62,7 @@ export class NcclCommunicator implements Disposable {
     devices: readonly Device[],
     options?: Pick<NcclOpenOptions, "timeout">,
   ): Promise<NcclCommunicator[]> {
-    const { parseOpenAll } = await loadOptions();
+    const { parseOpenAll } = await import("./options");
     return NcclHandle.openAll(devices, parseOpenAll(devices, options)).map((handle) => new NcclCommunicator(handle));
   }
 

@@ -1,8 +1,8 @@
 import type { Call } from "../../core/call";
 import type { DeviceArray } from "../../cuda/array";
 import type { Stream } from "../../cuda/stream";
-import { NcclHandle } from "../../nccl/handle";
 import type { Schedule } from "../../plan/schedule/format";
+import { openTested } from "../nccl";
 import type { RankBuffers } from "../transport";
 import type { Crew, GroupRunner } from "./crew";
 import { GpuJobs } from "./local";
@@ -57,7 +57,7 @@ export class NcclRunner implements GroupRunner {
 
   #open(size: number): Rank[] {
     const devices = Array.from({ length: size }, (_, rank) => this.#crew.deviceOf(rank));
-    return NcclHandle.openAll(devices, this.#timeout).map((handle, rank) => {
+    return openTested(devices, this.#timeout).map((handle, rank) => {
       this.#parts[rank] ??= this.#owned.use(new PlannedParts(rank, handle.device));
       return {
         handle: this.#owned.use(handle),
