@@ -51,9 +51,9 @@ export class NcclCommunicator implements Disposable {
     return NcclHandle.uniqueId();
   }
 
-  /** Joins a communicator, and waits for its other ranks to join. */
+  /** Joins a communicator, and blocks until its other ranks have joined, so it keeps its place among the rank's calls. */
   static async open(device: Device, options: NcclOpenOptions): Promise<NcclCommunicator> {
-    const { parseOpen } = await import("./options");
+    const { parseOpen } = require("./options") as typeof import("./options");
     return new NcclCommunicator(new NcclHandle(device, parseOpen(device, options)));
   }
 
@@ -62,7 +62,7 @@ export class NcclCommunicator implements Disposable {
     devices: readonly Device[],
     options?: Pick<NcclOpenOptions, "timeout">,
   ): Promise<NcclCommunicator[]> {
-    const { parseOpenAll } = await import("./options");
+    const { parseOpenAll } = require("./options") as typeof import("./options");
     return NcclHandle.openAll(devices, parseOpenAll(devices, options)).map((handle) => new NcclCommunicator(handle));
   }
 
