@@ -226,3 +226,6 @@ function needsCounts({ marks, collective }: Call): boolean {
  * every rank launches in the order of its calls.
  */
 export const lastGpuCollective: { request: Request | undefined } = { request: undefined };
+
+/** The calls of `init` that have not ended. */
+export const pendingInits = { count: 0 };

@@ -2,11 +2,13 @@ import { checkOptionNames, checkRank } from "../core/arguments";
 import { COLLECTIVE } from "../core/call";
 import { type ArrayOf, type DType, elementType } from "../core/element";
 import { show, usageError } from "../core/error";
+import type { Steps } from "../core/operation";
 import { hostByteLengthOf } from "../core/size";
 import type { TransportName } from "../core/transport";
 import type { Device } from "../cuda/device";
 import { decodeValue, encodeValue } from "../job/control";
 import { AsyncCalls } from "./async";
+import { pendingInits } from "./collectives";
 import { Composition } from "./composed/composition";
 import type { Connection } from "./connection";
 import { Engine } from "./engine";
@@ -203,8 +205,7 @@ export class Communicator implements Disposable {
     if (color !== null && !Number.isInteger(color))
       throw usageError(`A colour is an integer or null, but got ${show(color)}.`);
     if (!Number.isInteger(key)) throw usageError(`A key is an integer, but got ${show(key)}.`);
-    const engine = this.#engine;
-    const connection = engine.meet(this.#requestFor(COLLECTIVE.split), engine.connection.split({ color, key }));
+    const connection = this.#open(COLLECTIVE.split, this.connection.split({ color, key }));
     return connection && new Communicator(connection);
   }
 
@@ -224,7 +225,7 @@ export class Communicator implements Disposable {
   splitByMachine(transport: TransportName): Communicator {
     const { control, settings } = this.connection;
     const steps = this.connection.split({ color: control.members.locals[0]!, key: 0 }, { ...settings, transport });
-    return new Communicator(this.#engine.meet(this.#requestFor(COLLECTIVE.split), steps)!);
+    return new Communicator(this.#open(COLLECTIVE.split, steps)!);
   }
 
   /**
@@ -238,7 +239,7 @@ export class Communicator implements Disposable {
    */
   subset(members: readonly number[], options?: SubsetOptions): Communicator | Helper {
     const steps = openSubset(this.#engine.connection, members, options);
-    const { own, ...help } = this.#engine.meet(this.#requestFor(COLLECTIVE.subset), steps);
+    const { own, ...help } = this.#open(COLLECTIVE.subset, steps);
     return own ? new Communicator(own, help) : new Helper(help);
   }
 
@@ -291,6 +292,13 @@ export class Communicator implements Disposable {
     const request = this.#engine.newRequest();
     request.call.set(collective, undefined, 0, 0, root);
     return request;
+  }
+
+  /** Both this and `init` block in MPI, so ranks that took them in different orders would wait for each other. */
+  #open<T>(collective: number, steps: Steps<T>): T {
+    if (pendingInits.count > 0 && this.connection.anyMpi)
+      throw usageError("MPI opens one communicator at a time. Await init() before calling split() or subset().");
+    return this.#engine.meet(this.#requestFor(collective), steps);
   }
 
   #gather(request: Request, own: Uint8Array): Uint8Array[] {

@@ -8,6 +8,7 @@ import type { Segment } from "../host/segment";
 import type { PartedMemory } from "../job/commons";
 import type { Control } from "../job/control";
 import { mismatchError, survivable } from "../job/failure";
+import { lightFuse } from "../job/fuse";
 import type { Job } from "../job/job";
 import type { Members } from "../job/members";
 import { filterForNccl, ownInterfaces } from "../job/rendezvous/interfaces";
@@ -24,6 +25,9 @@ import { Layout } from "../transport/shm/layout";
 import { ShmTransport } from "../transport/shm/transport";
 import type { Algorithm } from "./planned/chooser";
 import type { SharedDevice } from "./shared-device";
+
+/** A deadline in MPI ends the job, so a short timeout does not count the time that a split takes on a busy machine. */
+const SPLIT_SLACK_MS = 3000;
 
 /** What a communicator passes on to those split from it. */
 export interface Settings {
@@ -92,7 +96,8 @@ export class Connection {
     const locals = members?.locals.map((rank) => ranks[rank]!) ?? [];
     const layout = new Layout(Math.max(1, locals.length));
     const segment = yield* shareSegment(parent, locals, layout.partBytes, "staging");
-    // This blocks, but every rank has just taken the same step.
+    // MPI's splits block. Every rank has just taken the same step, but one may have been stopped since.
+    using _fuse = mpi && fuseForSplit(parent);
     mpi = mpi?.split(members && ranks[0], members?.rank ?? 0);
     if (!members || !segment) return null;
     const control = job.newControl(members, segment, PAYLOAD_BYTES, all[ranks[0]!]!.context, settings.timeout);
@@ -230,6 +235,15 @@ export class Connection {
 /** `calls` has each rank's call, as text. All get the same error if they differ, and the communicator still works. */
 export function checkSame(control: Control, calls: readonly string[]): void {
   if (new Set(calls).size > 1) throw survivable(mismatchError(control.calls, new Map(calls.entries())));
+}
+
+function fuseForSplit(parent: Control): Disposable {
+  const timeout = parent.watch.timeout + SPLIT_SLACK_MS;
+  return lightFuse(
+    timeout,
+    `bunccl: ending the job, because MPI has waited ${timeout} ms for a rank in ${parent.describe()}. Look for one that ` +
+      "is stopped. If that much delay is normal, raise the timeout option or BUNCCL_TIMEOUT.",
+  );
 }
 
 function usesMpi(transport: TransportName, job: Job, members: Members): boolean {

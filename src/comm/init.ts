@@ -7,7 +7,7 @@ import { drive } from "../job/track";
 import type { Planner } from "../plan/planner";
 import { evenTopology } from "../topology/even";
 import { gpusOf, type Topology } from "../topology/topology";
-import { Meetings } from "./collectives";
+import { Meetings, pendingInits } from "./collectives";
 import { Communicator } from "./communicator";
 import { Connection } from "./connection";
 import type { Algorithm } from "./planned/chooser";
@@ -43,8 +43,14 @@ let latest: Promise<void> = Promise.resolve();
 export async function init(options?: InitOptions): Promise<Communicator> {
   const [earlier, { promise, resolve }] = [latest, Promise.withResolvers<void>()];
   latest = promise;
-  await earlier;
-  return await connect(options).finally(resolve);
+  pendingInits.count++;
+  try {
+    await earlier;
+    return await connect(options);
+  } finally {
+    pendingInits.count--;
+    resolve();
+  }
 }
 
 async function connect(options: InitOptions | undefined): Promise<Communicator> {

@@ -142,6 +142,8 @@ export class Control implements Stall {
     } catch (error) {
       outcome = { failure: encodeFailure(attributed(error, this.watch.nameOf(this.members.rank))) };
     }
+    // Peers that gave up on this rank have left their part of the step behind, so it would finish alone.
+    this.watch.checkAll();
     const outcomes = (yield* this.gather(encodeValue(outcome))).map(decodeValue<typeof outcome>);
     const failure = outcomes.find((each) => each.failure)?.failure;
     if (failure) throw survivable(decodeFailure(failure));

@@ -1,20 +1,40 @@
 import { Worker } from "node:worker_threads";
 
+/** The count of turns is odd while the fuse burns. */
 const BURN = `
-  const { workerData: { isOut, milliseconds, message } } = require("node:worker_threads");
-  if (Atomics.wait(isOut, 0, 0, milliseconds) === "timed-out") {
-    require("node:fs").writeSync(2, message + "\\n");
+  const { workerData: { turns, milliseconds, text } } = require("node:worker_threads");
+  for (;;) {
+    const turn = Atomics.load(turns, 0);
+    if (Atomics.wait(turns, 0, turn, turn & 1 ? milliseconds[0] : Infinity) !== "timed-out") continue;
+    require("node:fs").writeSync(2, text.slice(0, text.indexOf(0)));
     process.kill(process.pid, "SIGKILL");
   }`;
 
-/** A deadline for a native call that nothing can interrupt. Unless it is disposed in time, it ends the process. */
+const TEXT_BYTES = 1024;
+
+/** A thread takes many times as long to start as the calls that it guards, so one serves them all. */
+let fuse: { turns: Int32Array; milliseconds: Float64Array; text: Uint8Array } | undefined;
+
+/**
+ * A deadline for a blocking native call that nothing can interrupt. Unless it is disposed in time, it ends the
+ * process. Only one burns at a time.
+ */
 export function lightFuse(milliseconds: number, message: string): Disposable {
-  const isOut = new Int32Array(new SharedArrayBuffer(4));
-  new Worker(BURN, { eval: true, workerData: { isOut, milliseconds, message } }).unref();
-  return {
-    [Symbol.dispose]() {
-      Atomics.store(isOut, 0, 1);
-      Atomics.notify(isOut, 0);
-    },
+  if (!fuse) {
+    fuse = {
+      turns: new Int32Array(new SharedArrayBuffer(4)),
+      milliseconds: new Float64Array(new SharedArrayBuffer(8)),
+      text: new Uint8Array(new SharedArrayBuffer(TEXT_BYTES)),
+    };
+    new Worker(BURN, { eval: true, workerData: fuse }).unref();
+  }
+  const { turns } = fuse;
+  const turn = (): void => {
+    Atomics.add(turns, 0, 1);
+    Atomics.notify(turns, 0);
   };
+  fuse.milliseconds[0] = milliseconds;
+  fuse.text.set(Buffer.from(`${message}\n\0`));
+  turn();
+  return { [Symbol.dispose]: turn };
 }

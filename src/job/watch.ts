@@ -86,6 +86,13 @@ export class Watch {
     if (this.#commons.hasFailed) throw this.#adopt();
   }
 
+  /** The same, after reading the mail from other machines. */
+  checkAll(): void {
+    this.#mailbox?.collect();
+    if (this.#mailbox?.failure) this.#commons.publishFailure(decodeFailure(this.#mailbox.failure));
+    this.check();
+  }
+
   /** Returns an error, which is about to be thrown at the caller. It is by default the failure that has been published. */
   tell(error: unknown = this.#adopt()): unknown {
     this.isTold ||= error === this.#failure;
@@ -104,10 +111,7 @@ export class Watch {
 
   /** Throws if an operation that has not moved for `waited` milliseconds never will. */
   inspect(stall: Stall, waited: number): void {
-    this.#mailbox?.collect();
-    if (this.#mailbox?.failure) this.#commons.publishFailure(decodeFailure(this.#mailbox.failure));
-    this.check();
-
+    this.checkAll();
     const awaited = stall.awaited();
     const now = performance.now();
     for (let rank = 0; rank < this.#members.size; rank++) {

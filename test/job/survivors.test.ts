@@ -197,23 +197,37 @@ onGpus("the survivors", (gpus) => {
 });
 
 describe("a rank that wakes in the last step of an opening, after its peers gave up", () => {
-  test.each(["init", "split"])("gets their timeout from %s", async (how) => {
-    const body = async ({ rank, root, how }) => {
-      const { SharedFile } = await import(`${root}/src/host/shared-file.ts`);
-      using patient = await init();
-      using parent = await init({ timeout: 1000 });
-      const { commit } = SharedFile.prototype;
-      // Memory is committed between the last two steps.
-      SharedFile.prototype.commit = function (...args) {
-        if (rank === 1) Bun.sleepSync(2500);
-        return commit.apply(this, args);
-      };
-      const opening = how === "init" ? init({ timeout: 1000 }) : Promise.try(() => parent.split(0, -rank));
-      const { code, ranks } = await opening.catch((error) => error);
-      assert.deepEqual([code, ranks], ["timeout", [1]]);
-      patient.barrier();
+  const wakesLate = async ({ rank, root, how }) => {
+    const { SharedFile } = await import(`${root}/src/host/shared-file.ts`);
+    using patient = await init();
+    using parent = await init({ timeout: 2000 });
+    const { commit } = SharedFile.prototype;
+    // Memory is committed between the last two steps.
+    SharedFile.prototype.commit = function (...args) {
+      if (rank === 1) Bun.sleepSync(5000);
+      return commit.apply(this, args);
     };
-    await passJob(3, body, { data: { root: ROOT, how } });
+    const opening = how === "init" ? init({ timeout: 2000 }) : Promise.try(() => parent.split(rank));
+    const { code, ranks } = await opening.catch((error) => error);
+    assert.deepEqual([code, ranks], ["timeout", [1]]);
+    patient.barrier();
+  };
+
+  test.each(["init", "split"])("gets their timeout from %s", async (how) => {
+    await passJob(3, wakesLate, { data: { root: ROOT, how } });
+  });
+
+  needs("netns", "on another machine", () => {
+    test("gets it too", async () => {
+      const script = scriptOf(wakesLate, { root: ROOT, how: "split" });
+      expectSuccess(await onMachines(2, LAUNCHERS["bunccl run"]([1, 1], script)));
+    });
+  });
+
+  needs("mpi", "under mpirun", () => {
+    test("stays out of MPI's split", async () => {
+      await passMpi(MPIS[0], 2, wakesLate, { data: { root: ROOT, how: "split" } });
+    });
   });
 });
 
@@ -385,6 +399,15 @@ needs("double", "peer access that is advertised but broken", () => {
       passAlone(body, { env: doubleEnvironment({ DOUBLE_DEAD_LINK: "2-3", ...more }) });
     expect(await outputWith({})).toBe("nccl\nunavailable 1,2 true\nnccl\n");
     expect(await outputWith({ NCCL_P2P_DISABLE: "1" })).toBe("nccl\n".repeat(3));
+  });
+
+  test("is refused to a plan over NCCL whose helper has it", async () => {
+    const body = async () => {
+      using group = await DeviceGroup.open([1, 3], { transport: "nccl", helpers: [2], paths: "1-2-3" });
+      const xs = group.devices.map((gpu) => gpu.alloc("int32", 1 << 18));
+      assertFails(() => group.broadcast(xs), "unavailable", /NCCL_P2P_DISABLE=1/);
+    };
+    await passAlone(body, { env: doubleEnvironment({ DOUBLE_DEAD_LINK: "2-3" }) });
   });
 
   test("is staged around without NCCL, and refused for ipc", async () => {

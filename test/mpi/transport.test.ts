@@ -112,6 +112,36 @@ needs("mpi", "a Communicator", () => {
       });
     });
 
+    test("refuses a split while an init is pending, and goes on", async () => {
+      await passMpi(mpi, 2, async ({ rank }) => {
+        using comm = await init();
+        const pending = init();
+        assertFails(() => comm.split(0), "usage", /Await init/);
+        assertFails(() => comm.subset([0]), "usage", /Await init/);
+        using other = await pending;
+        using child = comm.split(0, -rank);
+        assert.deepEqual([...other.allGatherValues(rank), ...child.allGatherValues(rank)], [0, 1, 1, 0]);
+      });
+    });
+
+    test("ends the job if a rank never gets to MPI's split", async () => {
+      const body = async ({ rank }) => {
+        const comm = await init({ timeout: 2000 });
+        const { control } = comm.connection;
+        const { together } = control;
+        let steps = 0;
+        control.together = function* (action) {
+          const results = yield* together.call(control, action);
+          if (++steps === 3 && rank === 1) Bun.sleepSync(60_000);
+          return results;
+        };
+        comm.split(0);
+      };
+      const { status, stdout, stderr } = await runMpi(mpi, 2, body);
+      expect(stdout + stderr).toMatch(/ending the job, because MPI has waited 5000 ms for a rank in call 1, split/);
+      expect(status).not.toBe(0);
+    });
+
     test.each([
       ["throws", "throw new Error('on purpose')"],
       ["leaves a promise rejected", "Promise.reject(new Error('on purpose'))"],
