@@ -1,6 +1,6 @@
 import { COLLECTIVE } from "../core/call";
 import { usageError } from "../core/error";
-import { Procedure, type Steps } from "../core/operation";
+import { Procedure } from "../core/operation";
 import type { TransportName } from "../core/transport";
 import type { Device } from "../cuda/device";
 import { drive } from "../job/track";
@@ -27,7 +27,6 @@ export interface InitOptions {
   readonly device?: number | Device;
 }
 
-let meetings: Meetings | undefined;
 /**
  * The latest call of `init`, which the next waits for. Calls take different times to get ready, so they would
  * otherwise overtake each other on some ranks, and join the wrong communicators.
@@ -79,19 +78,14 @@ async function connect(options: InitOptions | undefined): Promise<Communicator> 
     device: new SharedDevice(device, job.localRank),
   };
 
-  const opening = new Procedure(
-    (function* (): Steps<Connection | null> {
-      job.control.watch.timeout = timeout;
-      return yield* Connection.open(job, job.control, undefined, settings, { color: 0, key: 0 });
-    })(),
-  );
+  job.control.watch.timeout = timeout;
+  const opening = new Procedure(Connection.open(job, job.control, undefined, settings, { color: 0, key: 0 }));
   const request = new Request(job.members.size);
   request.call.set(COLLECTIVE.init);
   request.operation = opening;
   await new Promise<void>((resolve) => {
     request.onDone = resolve;
-    meetings ??= new Meetings(job.control);
-    meetings.add(request);
+    new Meetings(job.control).add(request);
     drive();
   });
   if (request.error) throw request.error;
