@@ -3,13 +3,12 @@ import type { Call } from "../core/call";
 import { BuncclError } from "../core/error";
 import type { DeviceArray } from "../cuda/array";
 import type { Device } from "../cuda/device";
-import { testPeers } from "../cuda/peer-test";
 import type { Stream } from "../cuda/stream";
-import { avoidPeerAccess } from "../nccl/environment";
 import { objectionToAge } from "../nccl/handle";
 import { ncclVersion } from "../nccl/status";
+import { openTested, testLinks } from "../transport/group-links";
 import { IpcGroupTransport } from "../transport/ipc/group";
-import { NcclTransport, openTested } from "../transport/nccl";
+import { NcclTransport } from "../transport/nccl";
 import type { RankBuffers, Transport } from "../transport/transport";
 import { takeTurn } from "./launch-order";
 import { Chooser, type ExplainOptions, type Explanation } from "./planned/chooser";
@@ -37,7 +36,7 @@ export class GroupPaths implements Disposable {
   constructor(devices: readonly Device[], settings: GroupSettings, plans?: GroupPlans) {
     this.streams = devices.map((device) => device.stream);
     this.#plans = plans;
-    if (testPeers(devices)) avoidPeerAccess();
+    testLinks(devices);
     try {
       this.#direct = openDirect(devices, settings);
     } catch (error) {

@@ -28,9 +28,14 @@ export function group(calls: () => void): void {
   openScopes.add(scope);
   scope.defer(freePostponed);
   scope.defer(() => void openScopes.delete(scope));
+  grouped(() => runSynchronously("group", calls));
+}
+
+/** The same for our own calls, which are synchronous. It does not put off frees. */
+export function grouped(calls: () => void): void {
   startGroup();
   try {
-    runSynchronously("group", calls);
+    calls();
   } catch (error) {
     abandonGroup();
     throw error;

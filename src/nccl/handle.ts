@@ -8,7 +8,7 @@ import type { Supervisor } from "../cuda/wait";
 import { yieldCpu } from "../host/wait";
 import { destroyInBackground } from "./destroy";
 import { exportNcclSettings, setForNccl } from "./environment";
-import { abandonGroup, endGroup, settleAfterGroup, startGroup, type Unsettled } from "./group";
+import { grouped, settleAfterGroup, type Unsettled } from "./group";
 import { nccl, ncclError, ncclVersion } from "./status";
 
 const CONFIG_VERSION = 21700;
@@ -86,16 +86,11 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
     const { id, first, size } = part ?? { id: NcclHandle.uniqueId(), first: 0, size: devices.length };
     const handles: NcclHandle[] = [];
     try {
-      startGroup();
-      try {
+      grouped(() => {
         for (const [i, device] of devices.entries()) {
           handles.push(new NcclHandle(device, { id, rank: first + i, size, timeout, blocking: true, blocks }));
         }
-      } catch (error) {
-        abandonGroup();
-        throw error;
-      }
-      endGroup();
+      });
     } catch (error) {
       // NCCL has freed the communicators of a failed group.
       for (const handle of handles) handle.#slot[0] = 0n;

@@ -6,11 +6,8 @@ import { OPERATORS, operatorId } from "../core/operator";
 import { clip, MiB } from "../core/size";
 import { DeviceArray } from "../cuda/array";
 import { launchLocal, loadBuiltin } from "../cuda/builtin";
-import { brokenPeers, type Device, pairOf } from "../cuda/device";
-import { testPeers } from "../cuda/peer-test";
-import { avoidPeerAccess, ncclUsesBrokenLinks, objectionToLateness } from "../nccl/environment";
 import { abandonGroup, endGroup, group, startGroup } from "../nccl/group";
-import { NcclHandle } from "../nccl/handle";
+import type { NcclHandle } from "../nccl/handle";
 import { ncclOp, ncclType } from "../nccl/status";
 import type { RankBuffers, Transport } from "./transport";
 
@@ -182,14 +179,4 @@ export function forOneRank(transport: Transport<readonly RankBuffers[]>): Transp
     },
     close: () => transport.close(),
   };
-}
-
-/** A rank for each of one process's GPUs. It is refused if NCCL would take a link between them that is broken. */
-export function openTested(devices: readonly Device[], timeout: number): NcclHandle[] {
-  if (testPeers(devices)) avoidPeerAccess();
-  const cut = devices.flatMap((one, rank) =>
-    devices.some((other) => brokenPeers.has(pairOf(one.ordinal, other.ordinal))) ? rank : [],
-  );
-  if (cut.length > 0 && ncclUsesBrokenLinks()) throw objectionToLateness(cut);
-  return NcclHandle.openAll(devices, timeout);
 }

@@ -10,7 +10,7 @@ import { newArray, roundUp } from "../../core/size";
 import type { DeviceArray } from "../../cuda/array";
 import { Graph } from "../../cuda/graph";
 import { block, isReady, untilReady } from "../../cuda/wait";
-import { abandonGroup, endGroup, startGroup } from "../../nccl/group";
+import { grouped } from "../../nccl/group";
 import type { NcclHandle } from "../../nccl/handle";
 import { nccl, ncclOp, ncclType, ncclVersion } from "../../nccl/status";
 import { bytesPer, type CaseType, encode, isFp8, mulsumFactor, storageOf } from "../elements";
@@ -29,17 +29,6 @@ const BYTES = NCCL.ncclUint8;
 
 const typeOf = (dtype: CaseType): number =>
   isFp8(dtype) ? (dtype === "f8e4m3" ? NCCL.ncclFloat8e4m3 : NCCL.ncclFloat8e5m2) : ncclType(elementType(dtype));
-
-function grouped(calls: () => void): void {
-  startGroup();
-  try {
-    calls();
-  } catch (error) {
-    abandonGroup();
-    throw error;
-  }
-  endGroup();
-}
 
 /** `handles` are this process's ranks. */
 export function ncclCarrier(

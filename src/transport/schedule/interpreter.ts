@@ -5,11 +5,10 @@ import { KiB } from "../../core/size";
 import { DeviceArray } from "../../cuda/array";
 import { LIMITS, loadBuiltin } from "../../cuda/builtin";
 import { LaunchShape, type Module, ParameterBlock } from "../../cuda/module";
-import { testPeers } from "../../cuda/peer-test";
 import type { Stream } from "../../cuda/stream";
-import { avoidPeerAccess } from "../../nccl/environment";
 import type { Schedule } from "../../plan/schedule/format";
 import { GPU_PACE, needsWidening, RING_BYTES, TaskGraph } from "../../plan/schedule/tasks";
+import { testLinks } from "../group-links";
 import { zeroed } from "../ipc/kernels";
 import { KernelStatus } from "../ipc/status";
 import type { RankBuffers } from "../transport";
@@ -120,7 +119,7 @@ export class Interpreter implements GroupRunner {
   #write(graph: TaskGraph): Loaded {
     const crew = this.#crew;
     for (const { sender, receiver } of graph.phases[0]!.tasks) {
-      if (testPeers([crew.deviceOf(sender), crew.deviceOf(receiver)])) avoidPeerAccess();
+      testLinks([crew.deviceOf(sender), crew.deviceOf(receiver)]);
       crew.deviceOf(sender).enablePeerAccess(crew.deviceOf(receiver));
       crew.deviceOf(receiver).enablePeerAccess(crew.deviceOf(sender));
     }

@@ -2,7 +2,7 @@ import type { Call } from "../../core/call";
 import type { DeviceArray } from "../../cuda/array";
 import type { Stream } from "../../cuda/stream";
 import type { Schedule } from "../../plan/schedule/format";
-import { openTested } from "../nccl";
+import { openTested } from "../group-links";
 import type { RankBuffers } from "../transport";
 import type { Crew, GroupRunner } from "./crew";
 import { GpuJobs } from "./local";
