@@ -65,13 +65,14 @@ export function compareResults(
 ): Comparison {
   if (!Number.isFinite(threshold) || threshold < 0)
     throw usageError(`The threshold must be a percentage, 0 or more, but got ${show(threshold)}.`);
-  const earlier = Map.groupBy(baseline.flatMap(figuresOf), keyOf);
+  const [ofRuns, ofBaseline] = [runs.map(figuresOf), baseline.flatMap(figuresOf)];
+  const earlier = Map.groupBy(ofBaseline, keyOf);
   const changes: Change[] = [];
   const failures: { run: LoadedRun; reason: string }[] = [];
   const matched = new Set<string>();
   let alone = 0;
-  for (const run of runs) {
-    const own = Map.groupBy(figuresOf(run), keyOf);
+  for (const [i, run] of runs.entries()) {
+    const own = Map.groupBy(ofRuns[i]!, keyOf);
     const peers = peersOf(run, new Set([...own.keys()].flatMap((key) => earlier.get(key)?.map((f) => f.run) ?? [])));
     for (const [key, figures] of own) {
       const before = earlier.get(key)?.filter((figure) => peers.includes(figure.run)) ?? [];
@@ -85,8 +86,8 @@ export function compareResults(
     if (run.wrongData) failures.push({ run, reason: "It got wrong data." });
   }
   if (matched.size === 0) {
-    const kinds = (side: readonly LoadedRun[]): string => {
-      const examples = [...Map.groupBy(side.flatMap(figuresOf), ({ kind }) => kind)];
+    const kinds = (side: readonly Figure[]): string => {
+      const examples = [...Map.groupBy(side, ({ kind }) => kind)];
       return (
         examples
           .map(([kind, [first]]) => `\n    ${printable(`${first!.what} (${kind})`)}`)
@@ -95,7 +96,7 @@ export function compareResults(
       );
     };
     throw usageError(
-      `No row is like one of the baseline's, so nothing was compared.\n  The runs have:${kinds(runs)}\n  The baseline has:${kinds(baseline)}`,
+      `No row is like one of the baseline's, so nothing was compared.\n  The runs have:${kinds(ofRuns.flat())}\n  The baseline has:${kinds(ofBaseline)}`,
     );
   }
   const missing = [...earlier].flatMap(([key, [figure]]) => (matched.has(key) ? [] : figure!.run));
@@ -106,8 +107,8 @@ export function compareResults(
       failures.push({ run, reason: `It ${how}, and the baseline has rows that no run reached.` });
   }
   // One that fails before its first row may leave no file at all.
-  const present = new Set(runs.flatMap(figuresOf).map(seriesOf));
-  for (const [series, [figure]] of Map.groupBy(baseline.flatMap(figuresOf), seriesOf))
+  const present = new Set(ofRuns.flat().map(seriesOf));
+  for (const [series, [figure]] of Map.groupBy(ofBaseline, seriesOf))
     if (!present.has(series))
       failures.push({ run: figure!.run, reason: `The baseline has ${series}, and no run does.` });
   const regressions = changes.filter(({ slowdown }) => slowdown > threshold).sort((a, b) => b.slowdown - a.slowdown);

@@ -50,7 +50,7 @@ export async function renderReport(runs: readonly LoadedRun[], { comparison }: R
 <main>
 ${cautions(runs, link)}${comparison && baselineSection(comparison, link)}
 ${parts.map(({ title, body }, i) => html`<section id="part${i + 1}"><h2>${title}</h2>\n${body}</section>\n`)}
-${runsSection(runs, comparison)}
+${runsSection(runs, context.slowdowns, comparison?.threshold)}
 </main>
 </body>
 </html>

@@ -31,16 +31,19 @@ export function slowdownsOf(comparison: Comparison | undefined): Map<LoadedRow, 
   return worst;
 }
 
-export function runsSection(runs: readonly LoadedRun[], comparison: Comparison | undefined): Markup {
+export function runsSection(
+  runs: readonly LoadedRun[],
+  slowdowns: ReadonlyMap<LoadedRow, number>,
+  threshold: number | undefined,
+): Markup {
   const names = shortNames(runs);
-  const slowdowns = slowdownsOf(comparison);
   const records = runs.map((run, i) => {
     const brief = [run.pattern, showRanksOf(run), run.matrix && describeMatrix(run.matrix)].filter(Boolean).join(", ");
     // A link to what is inside a closed record opens it.
     return html`<details${runs.length === 1 && html` open`}>
 <summary><strong>${names.get(run)}</strong> <span class="aside">${brief}</span>${marksOf(run).map(badge)}</summary>
 <dl id="run${i + 1}">${factsOf(run)}</dl>
-${run.rows.length > 0 && html`<h3>Rows</h3>${rowTable(run, slowdowns, comparison?.threshold)}`}
+${run.rows.length > 0 && html`<h3>Rows</h3>${rowTable(run, slowdowns, threshold)}`}
 ${run.devices.length > 0 && html`<h3>Devices</h3>${deviceTable(run)}`}
 </details>\n`;
   });
