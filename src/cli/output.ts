@@ -1,5 +1,5 @@
-// What `topo` and `plan` share: notes, JSON, and the files that they write.
-import { statSync, writeFileSync } from "node:fs";
+// What the commands share: notes, JSON, and the files that they write.
+import { mkdirSync, statSync, writeFileSync } from "node:fs";
 import { resolve } from "node:path";
 import { BuncclError, show, usageError } from "../core/error";
 import { printable } from "../topology/describe";
@@ -59,5 +59,15 @@ export function writeOutput(path: string, text: string): void {
     writeFileSync(path, text);
   } catch (cause) {
     throw new BuncclError("usage", `Cannot write ${show(path)}: ${(cause as Error).message}.`, { cause });
+  }
+}
+
+/** `flag` is named in the error. */
+export function makeFolder(path: string, flag?: string): void {
+  try {
+    mkdirSync(path, { recursive: true });
+  } catch (cause) {
+    const cannot = flag ? `${flag} cannot` : "Cannot";
+    throw new BuncclError("usage", `${cannot} make the folder ${show(path)}: ${(cause as Error).message}.`, { cause });
   }
 }

@@ -1,4 +1,3 @@
-import { mkdirSync } from "node:fs";
 import { join } from "node:path";
 import { type Command, InvalidArgumentError } from "commander";
 import { BuncclError, show, usageError } from "../core/error";
@@ -53,7 +52,7 @@ function asPlainText(error: unknown): never {
 
 async function report(inputs: readonly string[], flags: ReportFlags): Promise<number> {
   const { svg, baseline, threshold, pattern, output = svg === undefined ? "report.html" : undefined } = flags;
-  const { checkOutputs, printNotes, svgOutput, writeOutput } = await import("./output");
+  const { checkOutputs, makeFolder, printNotes, svgOutput, writeOutput } = await import("./output");
   const { compareResults, describeComparison, drawCharts, loadResults } = await import("../measure/report");
   const { describeRun } = await import("../measure/report/describe");
   const { PAGE_BEGINS, renderReport } = await import("../measure/report/page");
@@ -76,7 +75,7 @@ async function report(inputs: readonly string[], flags: ReportFlags): Promise<nu
     const pictures = await drawCharts(runs, { comparison });
     if (pictures.length === 0) throw usageError("There is nothing to draw: no run has a row, a pair or a topology.");
     await checkOutputs(pictures.map(({ name }) => svgOutput(join(svg, name))));
-    makeFolder(svg);
+    makeFolder(svg, "--svg");
     for (const picture of pictures) writeOutput(join(svg, picture.name), picture.svg);
     written.push(`${showCount(pictures.length, "SVG file")} in ${svg}`);
   }
@@ -88,14 +87,4 @@ async function report(inputs: readonly string[], flags: ReportFlags): Promise<nu
   if (comparison) console.log(`\n${describeComparison(comparison)}`);
   printNotes([`Wrote ${written.join(" and ")}.`]);
   return comparison && !comparison.passed ? REGRESSED : 0;
-}
-
-function makeFolder(path: string): void {
-  try {
-    mkdirSync(path, { recursive: true });
-  } catch (cause) {
-    throw new BuncclError("usage", `--svg cannot make the folder ${show(path)}: ${(cause as Error).message}.`, {
-      cause,
-    });
-  }
 }

@@ -2,13 +2,14 @@ import { statSync } from "node:fs";
 import { resolve } from "node:path";
 import type { Command } from "commander";
 import { MAX_JOB_RANKS } from "../core/call";
-import { note, show, usageError } from "../core/error";
+import { show, usageError } from "../core/error";
 import { launch } from "../job/launcher";
 import type { Nodes } from "../job/nodes";
 import { parseAddress } from "../job/rendezvous/address";
 import { MAX_RANKS } from "../job/roster";
 import { JobTrace } from "../measure/trace/job";
 import { DEFAULT_LIMIT, MAX_BUFFER_SCALE, MAX_LIMIT } from "../measure/trace/options";
+import { noteTrace } from "../measure/trace/timeline";
 import { integer, runCommand } from "./support";
 
 interface RunOptions {
@@ -59,7 +60,7 @@ async function run(script: string, args: string[], options: RunOptions): Promise
     keepGoing: options.keepGoing,
   });
   const saved = trace?.save(nodes);
-  if (saved) note(`Wrote a trace of ${saved.events} events to ${saved.path}. Open it at ui.perfetto.dev.`);
+  if (saved) noteTrace(saved);
   return status;
 }
 

@@ -1,7 +1,7 @@
-import { chmodSync, mkdirSync } from "node:fs";
+import { chmodSync } from "node:fs";
 import { join, resolve } from "node:path";
 import { Command } from "commander";
-import { BuncclError, show, usageError } from "../core/error";
+import { show, usageError } from "../core/error";
 import type { SweepRun } from "../measure/sweep/file";
 import { benchFlags, checkSizes } from "./bench";
 import { runCommand } from "./support";
@@ -46,11 +46,11 @@ async function sweep(source: string, { output, slurm, list, print }: SweepFlags)
       );
   if (list || print) return 0;
 
+  const { checkOutputs, makeFolder, writeOutput } = await import("./output");
   const command = [process.execPath, Bun.main];
   makeFolder(output);
   if (slurm === undefined) return await (await import("../measure/sweep/local")).runSweep(loaded.runs, command, output);
   const { SCRIPT_START, slurmScripts } = await import("../measure/sweep/slurm");
-  const { checkOutputs, writeOutput } = await import("./output");
   const scripts = Array.from(slurmScripts(loaded, command, resolve(output)), ([name, text]) => ({
     path: join(slurm, name),
     text,
@@ -83,12 +83,4 @@ async function checkRun({ title, args }: SweepRun): Promise<void> {
   const own = ["output_file", "ranks", "ngpus"].find((name) => command.getOptionValue(name) !== undefined);
   if (own || args.slice(2).some((word) => /^--transport(=|$)/.test(word)))
     throw usageError(`The flags of ${show(title)} have --${own ?? "transport"}, which the sweep sets itself.`);
-}
-
-function makeFolder(path: string): void {
-  try {
-    mkdirSync(path, { recursive: true });
-  } catch (cause) {
-    throw new BuncclError("usage", `Cannot make the folder ${show(path)}: ${(cause as Error).message}.`, { cause });
-  }
 }

@@ -3,10 +3,11 @@ import type { Communicator } from "../../comm/communicator";
 import type { CompileOptions } from "../../comm/composed/composition";
 import { DeviceGroup } from "../../comm/device-group";
 import { init } from "../../comm/init";
-import { BuncclError, usageError } from "../../core/error";
+import { BuncclError } from "../../core/error";
 import { Device } from "../../cuda/device";
 import { shapeIn } from "../../plan/compose/standard";
 import type { NcclOptions } from "../carriers/nccl";
+import { checkRanksFlag } from "../flags";
 import type { RankRecord } from "../results/format";
 import { rankRecord } from "../results/records";
 import {
@@ -40,7 +41,7 @@ export interface Field {
   readonly records: readonly RankRecord[];
 }
 
-const timeoutOf = ({ timeout }: BenchOptions): number | undefined => (timeout > 0 ? 1000 * timeout : undefined);
+export const timeoutOf = ({ timeout }: BenchOptions): number | undefined => (timeout > 0 ? 1000 * timeout : undefined);
 const ncclOptions = ({ local_register, stream_null }: BenchOptions): NcclOptions => ({
   register: ([undefined, "buffers", "windows"] as const)[local_register],
   defaultStream: stream_null > 0,
@@ -104,8 +105,7 @@ export async function openRanks(
   const [timeout, color] = [timeoutOf(options), colorOf?.(job.rank) ?? 0];
   const memory = options.arrays === "shared" ? "shared" : on;
   const shape = shapeIn(options) as CompileOptions | undefined;
-  if (options.ranks !== undefined && options.ranks !== job.size * gpusEach)
-    throw usageError(`--ranks is ${options.ranks}, but the launcher's job has ${job.size * gpusEach}. Leave it out.`);
+  checkRanksFlag(options.ranks, job.size * gpusEach);
   const devices: Device[] = [];
   together(job, () => {
     for (let i = 0; on === "gpu" && i < gpusEach; i++)

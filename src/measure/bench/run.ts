@@ -17,8 +17,9 @@ import { sizesBetween } from "../sizes";
 import { NoRoomError } from "../stopwatch";
 import { ALONE, type Subject, together } from "../subjects";
 import { Table, tableFooter } from "../table";
-import type { SavedTrace, Trace } from "../trace";
-import { type Field, openGpus, openRanks } from "./field";
+import type { Trace } from "../trace";
+import { noteTrace } from "../trace/timeline";
+import { type Field, openGpus, openRanks, timeoutOf } from "./field";
 import { describeRun, headerLines } from "./header";
 import { Interruption } from "./interruption";
 import { type BenchOptions, STATUS, UNSUITED } from "./options";
@@ -37,7 +38,7 @@ export async function runBench(pattern: Pattern, options: BenchOptions, setup: S
   const trace = options.trace === undefined ? undefined : owned.use((await import("../trace")).startTrace());
   // Only a trace has something to lose by a signal.
   const interruption = owned.use(new Interruption(trace ? ["SIGINT", "SIGTERM"] : []));
-  const job = setup.isJob ? owned.use(await init({ timeout: 1000 * options.timeout || undefined })) : undefined;
+  const job = setup.isJob ? owned.use(await init({ timeout: timeoutOf(options) })) : undefined;
   const rank = job?.rank ?? 0;
   const run = async (): Promise<[Field | undefined, number]> => {
     const field = job ? await openRanks(options, setup, job, owned) : await openGpus(options, setup, owned);
@@ -72,10 +73,6 @@ export async function runBench(pattern: Pattern, options: BenchOptions, setup: S
     }
     throw error;
   }
-}
-
-function noteTrace({ path, events }: SavedTrace): void {
-  note(`Wrote a trace of ${events} events to ${path}. Open it at ui.perfetto.dev.`);
 }
 
 /** Calls that go straight to NCCL or MPI pass nothing that a trace watches, so each call becomes a span. */

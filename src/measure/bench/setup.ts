@@ -14,6 +14,7 @@ import { parsePaths } from "../../plan/paths";
 import { loadTopology } from "../../topology/load";
 import { gpusOf, showGpus, type Topology } from "../../topology/topology";
 import { isFp8 } from "../elements";
+import { checkTopologyForJob, impliedMemory } from "../flags";
 import { PATTERNS, type Pattern } from "../patterns";
 import { readTestsEnvironment, type TestsEnvironment } from "./environment";
 import type { BenchOptions, BenchTransport } from "./options";
@@ -175,10 +176,8 @@ function memoryInFlags(options: BenchOptions): "host" | "gpu" | undefined {
     (options.devices || options.ngpus) && "A list of GPUs",
     rehearse && "--rehearse",
     helpers === "idle" && "--helpers idle",
-  ].find(Boolean);
-  const forHost = [on === "host" && "--on host", arrays && "--arrays"].find(Boolean);
-  if (forGpu && forHost) throw usageError(`${forGpu} is for GPUs, and ${forHost} is for host arrays.`);
-  return forGpu ? "gpu" : forHost ? "host" : undefined;
+  ];
+  return impliedMemory(forGpu, [on === "host" && "--on host", arrays && "--arrays"]);
 }
 
 /** `mpi` carries both kinds of memory, and by itself means the host. */
@@ -202,8 +201,7 @@ function memoryFor(options: BenchOptions, transports: readonly string[]): "host"
 }
 
 function checkForJob(options: BenchOptions, transports: readonly string[], { colorOf }: TestsEnvironment): void {
-  if (options.topology === "-")
-    throw usageError("Several processes cannot read one standard input. Give --topology a file.");
+  checkTopologyForJob(options.topology);
   if (options.rehearse || options.helpers === "idle")
     throw usageError(
       `${options.rehearse ? "--rehearse" : "--helpers idle"} is for GPUs in one process, and this is a job of several.`,

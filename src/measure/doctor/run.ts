@@ -10,6 +10,7 @@ import { Device } from "../../cuda/device";
 import { readPlacement } from "../../job/placement";
 import { showCount } from "../../topology/describe";
 import { loadTopology } from "../../topology/load";
+import { checkRanksFlag, checkTopologyForJob, impliedMemory } from "../flags";
 import type { RankRecord } from "../results/format";
 import { headOf, modelScale, rankRecord, timestamp } from "../results/records";
 import { Tally } from "../results/tally";
@@ -40,8 +41,7 @@ export function checkFlags(options: DoctorOptions): void {
   const { ranks, devices, transport, topology } = options;
   const { launcher, size } = readPlacement();
   memoryInFlags(options);
-  if (ranks && topology === "-")
-    throw usageError("Several processes cannot read one standard input. Give --topology a file.");
+  if (ranks) checkTopologyForJob(topology);
   if (devices && size > 1)
     throw usageError(
       `Under ${launcher}, ranks take their GPUs in turn. Use CUDA_VISIBLE_DEVICES in place of --devices.`,
@@ -52,12 +52,10 @@ export function checkFlags(options: DoctorOptions): void {
 
 function memoryInFlags({ on, devices, transport }: DoctorOptions): "host" | "gpu" | undefined {
   const named = `--transport ${transport}`;
-  const forGpu = [on === "gpu" && "--on gpu", devices && "--devices", /ipc|nccl|staged/.test(transport) && named].find(
-    Boolean,
+  return impliedMemory(
+    [on === "gpu" && "--on gpu", devices && "--devices", /ipc|nccl|staged/.test(transport) && named],
+    [on === "host" && "--on host", transport === "shm" && named],
   );
-  const forHost = [on === "host" && "--on host", transport === "shm" && named].find(Boolean);
-  if (forGpu && forHost) throw usageError(`${forGpu} is for GPUs, and ${forHost} is for host arrays.`);
-  return forGpu ? "gpu" : forHost ? "host" : undefined;
 }
 
 /** Runs alone, or as one rank of a job. Returns the exit status. `format` lays out JSON. */
@@ -66,8 +64,7 @@ export async function runDoctor(options: DoctorOptions, format: (data: object) =
   using comm = readPlacement().launcher ? await init({ transport: options.transport }) : undefined;
   const speaks = (comm?.rank ?? 0) === 0;
   const say = (text: string): unknown => speaks && !options.json && console.log(text);
-  if (comm && options.ranks !== undefined && options.ranks !== comm.size)
-    throw usageError(`--ranks is ${options.ranks}, but the launcher's job has ${comm.size}. Leave it out.`);
+  if (comm) checkRanksFlag(options.ranks, comm.size);
   together(comm ?? ALONE, () => {
     for (const path of [options.save, options.output_file]) if (speaks && path !== undefined) checkCreatable(path);
   });
@@ -103,10 +100,8 @@ export async function runDoctor(options: DoctorOptions, format: (data: object) =
   if (speaks && options.json)
     console.log(format({ version: 1, findings, labels: matrix?.labels, pairs: matrix?.pairs }));
 
-  const write = (): unknown => speaks && writeFiles(options, matrix, records, on, format);
   // A rank that ends with a failure takes the job with it, so none does until all has been written.
-  if (comm) together(comm, write);
-  else write();
+  together(comm ?? ALONE, () => speaks && writeFiles(options, matrix, records, on, format));
   return Number(findings.some(({ level }) => level === "failure" || (options.strict && level === "warning")));
 }
 

@@ -15,6 +15,10 @@ export interface SavedTrace {
   readonly dropped: number;
 }
 
+export function noteTrace({ path, events }: SavedTrace): void {
+  note(`Wrote a trace of ${events} events to ${path}. Open it at ui.perfetto.dev.`);
+}
+
 /** What the file says of each rank. */
 interface Summary {
   readonly rank: number;
