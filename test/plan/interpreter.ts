@@ -1,4 +1,4 @@
-// Runs a schedule on numbers, by the letter of docs/schedules.md and in a random order. It shares nothing with the
+// Runs a schedule on numbers, by the letter of docs/formats.md and in a random order. It shares nothing with the
 // verifier. Sends block until their receive, channels have no tags, and slots are real rings.
 import { Pieces } from "bunccl/plan";
 

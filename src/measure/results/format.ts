@@ -1,4 +1,4 @@
-// The results file. It has the keys of nccl-tests' JSON, and what that lacks is under `bunccl`. docs/measuring.md is its
+// The results file. It has the keys of nccl-tests' JSON, and what that lacks is under `bunccl`. docs/formats.md is its
 // specification. Users store it, so a change of meaning needs a new version.
 import type { Topology } from "../../topology/topology";
 

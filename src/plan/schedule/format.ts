@@ -1,4 +1,4 @@
-// The schedule format, which every planner writes and the verifier, simulator and executor read. docs/schedules.md
+// The schedule format, which every planner writes and the verifier, simulator and executor read. docs/formats.md
 // is its specification. Users store it, so a change of meaning needs a new version.
 import type { Op } from "../../core/operator";
 
