@@ -43,6 +43,7 @@ export const libcuda = new Library({
   },
 });
 
+/** The enumerators of cuda.h that bunccl uses, which are only some. */
 export const CUDA = {
   CU_MEMORYTYPE_DEVICE: 2,
   CU_POINTER_ATTRIBUTE_MEMORY_TYPE: 2,

@@ -63,6 +63,7 @@ export const libcudart = new Library({
   },
 });
 
+/** The enumerators and flags of the runtime's headers that bunccl uses, which are only some. */
 export const CUDART = {
   cudaErrorMemoryAllocation: 2,
   cudaErrorStubLibrary: 34,

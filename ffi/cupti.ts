@@ -35,6 +35,7 @@ export const libcupti = new Library({
   },
 });
 
+/** The enumerators of CUPTI's headers that bunccl uses, which are only some. */
 export const CUPTI = {
   CUPTI_ERROR_MAX_LIMIT_REACHED: 12,
   CUPTI_ERROR_NOT_INITIALIZED: 15,

@@ -4,6 +4,7 @@ import { Library } from "./library";
 import { fn } from "./signature";
 import { readString, struct } from "./struct";
 
+/** The glibc that Bun is linked with, so nothing is searched for. Calls report failure as in C, through `errno`. */
 export const libc = new Library({
   name: "libc",
   functions: {
@@ -56,6 +57,7 @@ export const libc = new Library({
   },
 });
 
+/** Linux's values for the macros that bunccl uses, on x86-64 and arm64. */
 export const LIBC = {
   PROT_NONE: 0,
   PROT_READ: 1,

@@ -5,6 +5,7 @@ import { closeLibrary, findSymbol, openLibrary, pathOf } from "./loader";
 import { candidates, type LibraryPlaces } from "./search";
 import type { Functions, Signatures } from "./signature";
 
+/** What a `Library` declares, and how its file is found. */
 export interface LibraryDefinition<S extends Signatures> {
   readonly name: string;
   /** The first function tells this library from any other, so every version must have it. */
@@ -21,11 +22,13 @@ export interface LibraryDefinition<S extends Signatures> {
 
 /** A C library. Nothing is loaded until it is used, and each function is bound on its first use. */
 export class Library<S extends Signatures> {
+  /** What it was made from, which can be read without loading it. */
   readonly definition: LibraryDefinition<S>;
   /** The functions, as C declares them. One that this version lacks throws `unavailable` when it is used. */
   readonly raw: Functions<S>;
   #handle: number | undefined;
 
+  /** It opens no file, so a missing library shows only on first use. */
   constructor(definition: LibraryDefinition<S>) {
     this.definition = definition;
     this.raw = this.#lazily((name) => bind(this.#require(name), definition.functions[name]!));
@@ -53,6 +56,7 @@ export class Library<S extends Signatures> {
     }
   }
 
+  /** Whether the installed version has a symbol, declared here or not. It throws if the library cannot be loaded. */
   has(name: string): boolean {
     return findSymbol(this.load(), name) !== null;
   }

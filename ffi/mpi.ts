@@ -62,6 +62,7 @@ const REDUCED = ["const void*", ...RECEIVED, "MPI_Op"] as const;
 const PEER_AND_TAG = ["int", "int"] as const;
 const STARTED = ["MPI_Comm", "MPI_Request*"] as const;
 
+/** Open MPI, MPICH or the standard ABI, to match the launcher if there is one. `mpiConstants()` has its handles. */
 export const libmpi = new Library({
   name: "MPI",
   places: { override: "BUNCCL_LIBMPI", names: [], search },
@@ -146,6 +147,7 @@ const CONSTANTS = {
   MPI_SOURCE: [0, 8, 0],
 } as const;
 
+/** Handles and sentinels as the loaded library spells them. They differ between ABIs, and may between processes. */
 export type MpiConstants = Readonly<Record<keyof typeof CONSTANTS, number>>;
 
 /** Enough room for each, in every ABI. */

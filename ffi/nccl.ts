@@ -8,6 +8,7 @@ const DATA = ["const void*", "void*", "size_t", "ncclDataType_t"] as const;
 /** Where the call runs. */
 const ON = ["ncclComm_t", "cudaStream_t"] as const;
 
+/** NCCL 2.17 or later. As it loads, the `NCCL_` variables of `process.env` are passed on to it. */
 export const libnccl = new Library({
   name: "NCCL",
   places: { override: "BUNCCL_LIBNCCL", names: ["libnccl.so.2"], homes: ["NCCL_HOME", "CUDA_HOME"], wheels: ["nccl"] },
@@ -53,6 +54,7 @@ export const libnccl = new Library({
   },
 });
 
+/** The enumerators and macros of nccl.h that bunccl uses, which are only some. */
 export const NCCL = {
   ncclInvalidArgument: 4,
   ncclInvalidUsage: 5,

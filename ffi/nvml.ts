@@ -32,6 +32,7 @@ export const libnvml = new Library({
   },
 });
 
+/** The enumerators and macros of nvml.h that bunccl uses, which are only some. */
 export const NVML = {
   NVML_FEATURE_ENABLED: 1,
   NVML_FI_DEV_NVLINK_GET_STATE: 165,
@@ -43,6 +44,7 @@ export const NVML = {
   NVML_DEVICE_UUID_V2_BUFFER_SIZE: 96,
 } as const;
 
+/** One query of `nvmlDeviceGetFieldValues`. Set `fieldId` and `scopeId`; `value` counts only if `nvmlReturn` is 0. */
 export const nvmlFieldValue_t = struct("nvmlFieldValue_t", {
   fieldId: 4,
   scopeId: 4,

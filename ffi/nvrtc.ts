@@ -37,4 +37,5 @@ export const libnvrtc = new Library({
   },
 });
 
+/** The two statuses that mean the source or the flags are at fault. */
 export const NVRTC = { NVRTC_ERROR_INVALID_OPTION: 5, NVRTC_ERROR_COMPILATION: 6 } as const;

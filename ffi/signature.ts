@@ -74,8 +74,10 @@ export const BY_VALUE = {
   cudaIpcEventHandle_t: 64,
 } as const;
 
+/** A type as the header spells it. Any pointer will do, and takes an address, a typed array or `null`. */
 export type CType = keyof typeof SCALARS | keyof typeof BY_VALUE | `${string}*`;
 
+/** A C function's types, as `fn` gives them. */
 export interface Signature {
   readonly returns: CType;
   readonly args: readonly CType[];

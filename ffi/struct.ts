@@ -1,6 +1,7 @@
 // C's memory as seen from JavaScript: struct layouts, out-parameters, strings and addresses.
 import { CString, type Pointer, ptr } from "bun:ffi";
 
+/** A C struct's layout, in bytes. `size` covers only the fields that were declared, rounded up to 8. */
 export interface Struct<Field extends string = string> {
   readonly name: string;
   readonly size: number;

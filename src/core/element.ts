@@ -16,7 +16,9 @@ export interface ArrayOf {
   float64: Float64Array;
 }
 
+/** The name of an element type. `ArrayOf` says which typed array holds each. */
 export type DType = keyof ArrayOf;
+/** A host buffer. A Uint8ClampedArray or a Buffer counts as uint8, so its sums wrap. */
 export type TypedArray = ArrayOf[DType] | Uint8ClampedArray;
 
 export interface ElementType<D extends DType = DType> {

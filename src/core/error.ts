@@ -23,12 +23,16 @@ export interface ErrorDetails {
 
 /** The only error that bunccl throws. */
 export class BuncclError extends Error {
+  /** The same for every code. */
   override readonly name = "BuncclError";
+  /** What kind of failure it is. Test this and not the message, which is for people. */
   readonly code: ErrorCode;
   /** The ranks at fault, where they are known. */
   readonly ranks: readonly number[];
+  /** The C function that failed, with its status and text, if one did. */
   readonly native: NativeFailure | undefined;
 
+  /** `message` should say what went wrong, and what to do next. */
   constructor(code: ErrorCode, message: string, { ranks = [], native, ...rest }: ErrorDetails = {}) {
     super(message, rest);
     this.code = code;

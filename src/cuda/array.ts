@@ -11,6 +11,7 @@ import { PinnedArray } from "./pinned";
 import { cudart } from "./runtime";
 import { type Stream, streamOn } from "./stream";
 
+/** The options of a call that enqueues work on a GPU. */
 export interface StreamOption {
   /** The stream to run on, in place of the device's own. */
   readonly stream?: Stream;
@@ -24,8 +25,11 @@ const STREAM_OPTION = ["stream"];
  * Uses of one allocation happen in the order that they were made, whichever streams they are on.
  */
 export class DeviceArray<D extends DType = DType> implements Disposable {
+  /** Its owner. Closing that frees the array. */
   readonly device: Device;
+  /** Unlike a Uint16Array, it knows whether it holds bfloat16. */
   readonly dtype: D;
+  /** In elements. It may be 0. */
   readonly length: number;
   /** @internal */
   readonly type: ElementType<D>;
@@ -68,6 +72,7 @@ export class DeviceArray<D extends DType = DType> implements Disposable {
     this.#isView = isView;
   }
 
+  /** Of this view, not of its whole allocation. */
   get byteLength(): number {
     return this.length * this.type.bytes;
   }
@@ -152,6 +157,7 @@ export class DeviceArray<D extends DType = DType> implements Disposable {
     if (!this.#isView) this.allocation.close();
   }
 
+  /** Closes it at the end of a `using` scope. */
   [Symbol.dispose](): void {
     this.close();
   }

@@ -48,6 +48,7 @@ export class Device implements Disposable {
     return readInt((out) => libcudart.raw.cudaGetDeviceCount(out) === 0 || out.fill(0));
   }
 
+  /** Opens a GPU by CUDA's number. It throws `unavailable` without CUDA or any GPU, and `usage` past the last. */
   constructor(ordinal = 0) {
     checkOrdinal(ordinal);
     this.ordinal = ordinal;
@@ -60,10 +61,12 @@ export class Device implements Disposable {
     return this.#stream;
   }
 
+  /** Once it is, using it or anything made from it throws `usage`. */
   get closed(): boolean {
     return this.#closed;
   }
 
+  /** The model, such as "NVIDIA H100 80GB HBM3". */
   get name(): string {
     const text = new Uint8Array(256);
     driver.cuDeviceGetName(text, text.length, driverHandleOf(this.ordinal));
@@ -75,6 +78,7 @@ export class Device implements Disposable {
     return uuidOf(this.ordinal);
   }
 
+  /** The domain, bus, device and function in hexadecimal, such as "0000:3B:00.0". */
   get pciBusId(): string {
     const text = new Uint8Array(32);
     cudart.cudaDeviceGetPCIBusId(text, text.length, this.ordinal);
@@ -87,6 +91,7 @@ export class Device implements Disposable {
     return 10 * this.#attribute(major) + this.#attribute(minor);
   }
 
+  /** How many streaming multiprocessors it has, for sizing a grid. */
   get multiprocessors(): number {
     return this.#attribute(CUDART.cudaDevAttrMultiProcessorCount);
   }
@@ -132,6 +137,7 @@ export class Device implements Disposable {
     return new PinnedArray(this, dtype, length);
   }
 
+  /** Another stream, which may run beside the device's own. Neither waits for CUDA's default stream. */
   createStream(): Stream {
     return new Stream(this);
   }
@@ -232,10 +238,12 @@ export class Device implements Disposable {
     for (const stream of streams as Stream[]) stream.drain();
   }
 
+  /** Closes it at the end of a `using` scope. */
   [Symbol.dispose](): void {
     this.close();
   }
 
+  /** As errors call it, such as "GPU 0". */
   toString(): string {
     return `GPU ${this.ordinal}`;
   }

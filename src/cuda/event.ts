@@ -12,6 +12,7 @@ import { checkRelease, cudart } from "./runtime";
 import { type Stream, streamOn } from "./stream";
 import { block, isReady, type Supervisor, untilReady } from "./wait";
 
+/** For `device.createEvent()`. Asking for both throws `usage`. */
 export interface EventOptions {
   /** An event that does not keep time is cheaper to record. */
   readonly timing?: boolean;

@@ -14,8 +14,10 @@ import { streamOn } from "./stream";
 /** A kernel's parameter: a scalar such as `"float32"`, a pointer such as `"float32*"`, or `"void*"` for any array. */
 export type Parameter = DType | `${DType}*` | "void*";
 
+/** A DeviceArray or `null` for a pointer, and a number for a scalar. An integer must fit, and may be a BigInt. */
 export type KernelArgument = DeviceArray | number | bigint | null;
 
+/** For `device.compile()`. A kernel that may include headers from your own folders is not cached on disk. */
 export interface CompileOptions {
   /** The text of headers that the source includes, by name. */
   readonly headers?: Readonly<Record<string, string>>;
@@ -23,6 +25,7 @@ export interface CompileOptions {
   readonly flags?: readonly string[];
 }
 
+/** What `<<<...>>>` holds in CUDA C++. A block has 1 to 1,024 threads, and an empty grid does nothing. */
 export interface LaunchOptions extends StreamOption {
   /** The number of blocks, in up to three dimensions. */
   readonly grid: number | readonly number[];
@@ -46,7 +49,9 @@ const DEFAULT_SHARED_BYTES = 48 * KiB;
 
 /** A user's CUDA kernel. Get one from `device.compile()`. */
 export class Kernel implements Disposable {
+  /** Its owner, on whose streams it runs. Its arrays may also be on a peer that has been enabled. */
   readonly device: Device;
+  /** As it was given to `compile`, not mangled. */
   readonly name: string;
   readonly #module: Module;
   readonly #slots: readonly Slot[];
@@ -116,6 +121,7 @@ export class Kernel implements Disposable {
     this.#module.close();
   }
 
+  /** Closes it at the end of a `using` scope. */
   [Symbol.dispose](): void {
     this.close();
   }

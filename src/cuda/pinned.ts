@@ -14,6 +14,7 @@ import { cudart } from "./runtime";
  * `device.allocPinned()`. Closing it only unlocks the pages, so `array` stays safe to use.
  */
 export class PinnedArray<D extends DType = DType> extends Resource {
+  /** A DeviceArray that it is copied to or from must have the same. */
   readonly dtype: D;
   /** The elements. While a copy is under way, leave them alone until `synchronize()` has returned. */
   readonly array: ArrayOf[D];
@@ -36,6 +37,7 @@ export class PinnedArray<D extends DType = DType> extends Resource {
     this.#address = address;
   }
 
+  /** In elements. The whole array takes 4 GiB at most. */
   get length(): number {
     return this.array.length;
   }

@@ -3,6 +3,7 @@ import type { Device } from "./device";
 
 /** Something that a `Device` owns. It is released when it is closed or its device is, and never by the collector. */
 export abstract class Resource implements Disposable {
+  /** Its owner. Closing that closes this too. */
   readonly device: Device;
   readonly #kind: string;
   #closed = false;
@@ -13,6 +14,7 @@ export abstract class Resource implements Disposable {
     device.resources.add(this);
   }
 
+  /** Whether it or its device has been closed. Giving it more work then throws `usage`. */
   get closed(): boolean {
     return this.#closed;
   }
@@ -28,6 +30,7 @@ export abstract class Resource implements Disposable {
     }
   }
 
+  /** Closes it at the end of a `using` scope. */
   [Symbol.dispose](): void {
     this.close();
   }

@@ -5,11 +5,12 @@ import { OPERATORS } from "../core/operator";
 /** For each, the bits of its exponent. */
 const FP8 = { f8e4m3: 4, f8e5m2: 5 } as const;
 
+/** An element type, or one of NCCL's two 8-bit floats. Any transport moves those, but only NCCL reduces them. */
 export type CaseType = DType | keyof typeof FP8;
 export const CASE_TYPES: readonly CaseType[] = [...ELEMENT_TYPES.map(({ name }) => name), "f8e4m3", "f8e5m2"];
 
-/** `mulsum` multiplies each rank's input by a factor of its own before adding. */
 export const CASE_OPS = [...OPERATORS, "mulsum"] as const;
+/** An operator, or NCCL's `mulsum`, which multiplies each rank's input by a factor of its own before adding. */
 export type CaseOp = (typeof CASE_OPS)[number];
 export const mulsumFactor = (rank: number): number => 1 + (rank % 2);
 

@@ -12,6 +12,7 @@ export const AVERAGES = ["first", "mean", "min", "max"] as const;
 /** What follows each call, in the order of its `-z`. With `"apart"`, the barrier follows each iteration, untimed. */
 export const BLOCKINGS = ["nothing", "barrier", "wait", "apart"] as const;
 
+/** How a case is timed and verified. Every process of a subject passes the same. */
 export interface Effort {
   /** The default is 20. */
   readonly iterations?: number;
@@ -45,6 +46,7 @@ export interface Timing {
   readonly samples?: readonly number[] | undefined;
 }
 
+/** A case with its results, as one line of nccl-tests' table. `bytes` is that table's size. */
 export interface Row extends Case {
   readonly bytes: number;
   readonly transport: string;

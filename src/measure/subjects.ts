@@ -83,6 +83,7 @@ export function mpiSubject(comm: Communicator, memory: MemoryKind = "host"): Sub
   return subjectOf(mpiCarrier(handle, communicatorCarrier(comm, memory)), comm, owned);
 }
 
+/** For `ncclSubject`. The default `timeout` is `BUNCCL_TIMEOUT`, or 10 minutes. */
 export interface NcclSubjectOptions extends NcclOptions {
   /** Joins the devices of all its ranks, which must each have as many. Without it, this process stands alone. */
   readonly comm?: Communicator | undefined;

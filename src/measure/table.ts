@@ -66,6 +66,7 @@ function halfColumns(half: "out_of_place" | "in_place", { cpuTime, samples }: Ta
 /** A line has one row for each transport that could run its case. */
 type Line = readonly RowRecord[];
 
+/** Lays rows out as nccl-tests does, or with several transports side by side. It gives text, and prints nothing. */
 export class Table {
   /** Each has a title, which stands above its columns. */
   readonly #groups: readonly (readonly [string, readonly Column<Line>[]])[];
@@ -92,6 +93,7 @@ export class Table {
     ];
   }
 
+  /** Three lines that start with `#`: the titles, the columns' names and their units. */
   header(): string {
     const titles = this.#groups.map(([title, columns]) => {
       const width = columns.reduce((sum, each) => sum + each.width + 2, 0);
@@ -101,6 +103,7 @@ export class Table {
     return lines.map((text) => `#${text.slice(1)}`).join("\n");
   }
 
+  /** One case, given its row for each transport that ran it. It has no newline. */
   line(rows: Line): string {
     return this.#line(({ cell }) => cell(rows));
   }

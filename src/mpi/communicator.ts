@@ -28,7 +28,9 @@ const checkOptions = optionChecker("dtype");
  * world.allReduce(x, { op: "max" });
  */
 export class MpiCommunicator implements Disposable {
+  /** From 0 to `size` − 1, as `MPI_Comm_rank` gives it. */
   readonly rank: number;
+  /** The number of ranks. Without a launcher, the world has 1. */
   readonly size: number;
   readonly #handle: MpiHandle;
   readonly #collectives: MpiCollectives;
@@ -62,6 +64,7 @@ export class MpiCommunicator implements Disposable {
     return isCudaAware();
   }
 
+  /** Gives every rank the reduction of all ranks' `x`, a sum by default, in place unless `out` is given. */
   allReduce(x: TypedArray, options?: Options<"op" | "out">): void {
     if (options !== undefined) checkOptions(COLLECTIVE.allReduce, options);
     const type = elementTypeOf(x, options?.dtype);
@@ -82,36 +85,44 @@ export class MpiCommunicator implements Disposable {
     if (status !== 0) throw mpiError("MPI_Allreduce", status);
   }
 
+  /** Like `allReduce`, but only the root, which is 0 by default, gets the result. */
   reduce(x: TypedArray, options?: Options<"root" | "op" | "out">): void {
     this.#whole(COLLECTIVE.reduce, x, options);
   }
 
+  /** Copies the root's `x` to every rank, in place unless `out` is given. The default root is 0. */
   broadcast(x: TypedArray, options?: Options<"root" | "out">): void {
     this.#whole(COLLECTIVE.broadcast, x, options);
   }
 
+  /** Fills `out` with every rank's `x`, in rank order. `x` may be this rank's block of it. */
   allGather(x: TypedArray, out: TypedArray, options?: Options<"counts">): void {
     this.#blocks(COLLECTIVE.allGather, x, out, options);
   }
 
+  /** Like `allGather`, but only the root gets the result. Other ranks may leave `out` out. */
   gather(x: TypedArray, out?: TypedArray | null, options?: Options<"root" | "counts">): void {
     this.#blocks(COLLECTIVE.gather, x, out, options);
   }
 
+  /** Reduces `x`, which has a block for each rank, and gives each its own block in `out`. */
   reduceScatter(x: TypedArray, out: TypedArray, options?: Options<"op" | "counts">): void {
     this.#blocks(COLLECTIVE.reduceScatter, x, out, options);
   }
 
+  /** Gives each rank its block of the root's `x`. Other ranks may pass `null` for `x`. */
   scatter(x: TypedArray | null | undefined, out: TypedArray, options?: Options<"root" | "counts">): void {
     this.#blocks(COLLECTIVE.scatter, x, out, options);
   }
 
+  /** Block r of `x` goes to rank r, and block r of `out` comes from it. The two must not overlap. */
   allToAll(x: TypedArray, out: TypedArray, options?: Options<"sendCounts" | "recvCounts">): void {
     checkOptions(COLLECTIVE.allToAll, options);
     bindAllToAll(this.#arrays, this.#call, this.#buffers, this.rank, x, out, options);
     this.#run();
   }
 
+  /** Returns once `x` may be changed, which can take until the receive has started. To swap, use `sendRecv`. */
   send(x: TypedArray, to: number): void {
     spin(this.#startSend(x, to).wait());
   }
@@ -121,6 +132,7 @@ export class MpiCommunicator implements Disposable {
     this.#finishReceive(this.#startReceive(x, from), x, from);
   }
 
+  /** Sends and receives at once, so two ranks can swap without deadlock. `out` must not overlap `x`. */
   sendRecv(x: TypedArray, to: number, out: TypedArray, from: number): void {
     checkRank("to", to, this.size);
     if (overlaps(this.#addressOf(x), x.byteLength, this.#addressOf(out), out.byteLength)) {
@@ -134,6 +146,7 @@ export class MpiCommunicator implements Disposable {
     }
   }
 
+  /** Blocks until every rank has called it. */
   barrier(): void {
     mpi.MPI_Barrier(this.#open.comm);
   }
@@ -160,6 +173,7 @@ export class MpiCommunicator implements Disposable {
     this.#closed = true;
   }
 
+  /** Closes it at the end of a `using` scope. */
   [Symbol.dispose](): void {
     this.close();
   }

@@ -13,6 +13,7 @@ export function mpiError(name: string, status: number): BuncclError {
 
 export const mpi = libmpi.checked(mpiError);
 
+/** The MPI that this process has loaded: its real file, and how it spells handles. */
 export interface MpiLibrary {
   readonly path: string;
   readonly abi: MpiAbi;

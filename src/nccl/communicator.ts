@@ -8,6 +8,7 @@ import { streamOn } from "../cuda/stream";
 import { NcclHandle } from "./handle";
 import { ncclOp, ncclType } from "./status";
 
+/** Every rank passes the same `id` and `size`, and a `rank` of its own. */
 export interface NcclOpenOptions {
   /** From `NcclCommunicator.uniqueId()` on one rank, and passed to the others by any means. */
   readonly id: Uint8Array;
@@ -41,8 +42,11 @@ const TAKES = {
  * compared with each other. Each call is enqueued on the device's stream, or on `stream`.
  */
 export class NcclCommunicator implements Disposable {
+  /** Where its buffers must be. Closing that closes this too. */
   readonly device: Device;
+  /** As given to `open`, or the device's position in `openAll`. */
   readonly rank: number;
+  /** The number of ranks, in all processes. */
   readonly size: number;
   readonly #handle: NcclHandle;
 
@@ -167,6 +171,7 @@ export class NcclCommunicator implements Disposable {
     this.#handle.close();
   }
 
+  /** Closes it at the end of a `using` scope. */
   [Symbol.dispose](): void {
     this.close();
   }

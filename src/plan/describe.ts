@@ -16,6 +16,7 @@ export function headline({ collective, bytes, members, helpers, root }: Plan): s
   return `${collective} of ${formatBytes(bytes)}${from} among ${showGpus(members)}${helped}`;
 }
 
+/** The text of `bunccl plan`. `rings` comes from `planner.rings()`, and `simulation` from `simulate()`. */
 export function describePlan(plan: Plan, rings: RingRate, simulation: Simulation): string {
   const { rate, bound, trees, depth, bytes } = plan;
   const { microseconds, chunks, links } = simulation;

@@ -12,6 +12,7 @@ import {
   type Step,
 } from "./schedule/format";
 
+/** One tree of a plan. Its nodes go by their ids in the topology, such as "gpu0". */
 export interface PlanTree {
   /** Its part of all the data. */
   readonly share: number;

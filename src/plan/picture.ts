@@ -30,6 +30,7 @@ const FLOW = {
   all_reduce: "against and then along",
 };
 
+/** The text of an SVG file: the machine with its links' loads, and again for each of the largest trees. */
 export async function drawPlan(plan: Plan, topology: Topology): Promise<string> {
   const layout = await layOutFast(topology);
   const [members, helpers] = [new Set(plan.members.map(gpuId)), new Set(plan.helpers.map(gpuId))];

@@ -45,6 +45,7 @@ export interface Plan extends Request {
   readonly schedule: Schedule;
 }
 
+/** The yardstick for a plan: what rings over the members alone reach, in GB/s. It is 0 if no ring joins them. */
 export interface RingRate {
   readonly rate: number;
   /** If false, rings can reach this rate at most. */
@@ -83,6 +84,7 @@ interface Search extends Pick<Plan, "bound" | "links"> {
  * const { rate, schedule, chunks } = planner.plan("broadcast", { members: [0, 1], helpers: [2, 3] });
  */
 export class Planner {
+  /** As loaded and checked. `simulate` and `drawPlan` take it. */
   readonly topology: Topology;
   readonly #model: Partial<CostModel>;
   readonly #solver: Solver;

@@ -40,6 +40,7 @@ export function linksByNode(links: readonly Link[]): Map<string, Link[]> {
   );
 }
 
+/** The text of `bunccl topo`: a summary, each GPU's fast links, and the PCIe tree. It leaves out the notes. */
 export function describeTopology(topology: Topology): string {
   const sections = [[summarize(topology)], describeFastLinks(topology), describeOtherLinks(topology)];
   return sections

@@ -56,6 +56,7 @@ const DESIGNS = {
 } satisfies Record<string, Design>;
 
 export type Preset = keyof typeof DESIGNS;
+/** The names of the machines that `loadTopology` knows without a file. Their link speeds are nominal. */
 export const PRESETS = Object.keys(DESIGNS) as readonly Preset[];
 
 export function preset(name: Preset): Topology {

@@ -10,6 +10,7 @@ export const LINK_KINDS: ReadonlyMap<string, string> = new Map(
 export const MAX_NODES = 16_384;
 export const MAX_LINKS = 65_536;
 
+/** A GPU, or a switch, NUMA node or NIC that passes data on. */
 export interface TopologyNode {
   /** A GPU's is "gpu" and its number in the source. */
   readonly id: string;
@@ -37,6 +38,7 @@ export interface Link {
   readonly latency?: number;
 }
 
+/** A machine or a cluster as a graph. It is plain data, in the form that `bunccl topo --json` prints. */
 export interface Topology {
   readonly version: typeof TOPOLOGY_VERSION;
   readonly nodes: readonly TopologyNode[];

@@ -5,6 +5,7 @@ import { Part } from "../../transport/schedule/part";
 import type { Runner } from "./runner";
 import { Trial } from "./trial";
 
+/** For `program.measure()`. Every rank passes the same, or all get a `mismatch`. */
 export interface MeasureOptions {
   /** Runs that are not timed. The default is 2. */
   readonly warmups?: number;
@@ -22,6 +23,7 @@ export interface Statistics {
   readonly mean: number;
 }
 
+/** The time of one run of a program, and with `steps`, of each step by itself, in order. */
 export interface Measurement extends Statistics {
   readonly steps?: readonly Statistics[];
 }

@@ -9,6 +9,7 @@ import { type Measurement, type MeasureOptions, measureProgram } from "./measure
 import type { Binding, Runner } from "./runner";
 import { validateProgram } from "./validate";
 
+/** How a program is laid over the ranks, and into how many chunks each range is cut. */
 export interface ProgramShape extends Shape {
   readonly pipeline: number;
 }
@@ -28,6 +29,7 @@ type RunArguments = [options?: StreamOption] | [input: AnyBuffer, output: AnyBuf
 export class Program implements Disposable {
   /** What it was compiled with, including all that was chosen for it. */
   readonly shape: ProgramShape;
+  /** What all the ranks do, as verified data. `formatSchedule` saves it, and `simulate` predicts its time. */
   readonly schedule: Schedule;
   /** `run` as a promise. The event loop runs while it waits. */
   readonly async: { run(...args: RunArguments): Promise<void> };
@@ -78,6 +80,7 @@ export class Program implements Disposable {
     this.#runner[Symbol.dispose]();
   }
 
+  /** Closes it at the end of a `using` scope. */
   [Symbol.dispose](): void {
     this.close();
   }

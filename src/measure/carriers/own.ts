@@ -107,6 +107,7 @@ export function communicatorCarrier(comm: Communicator, memory: MemoryKind, near
   };
 }
 
+/** How `communicatorSubject` composes and compiles each case. With `{}`, everything is chosen for it. */
 export interface ComposedOptions extends CompileOptions, Pick<StandardOptions, "form"> {}
 
 /** The standard compositions, compiled for each case. */

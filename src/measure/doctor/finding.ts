@@ -1,6 +1,7 @@
 /** A `note` is about something that is missing but may not be needed. Only a `failure` means that something is broken. */
 export type Level = "ok" | "note" | "warning" | "failure";
 
+/** One line of `bunccl doctor`, about a `topic` such as "NCCL" or "GPU 0". */
 export interface Finding {
   readonly topic: string;
   readonly level: Level;

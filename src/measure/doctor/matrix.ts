@@ -14,6 +14,7 @@ import { type Layout, type Pair, type Reading, Survey } from "./links";
 import { probeGpuPairs } from "./probes";
 import { probeRankPairs } from "./rank-pairs";
 
+/** For `measureGpuMatrix` and `measureRankMatrix`. */
 export interface MatrixOptions {
   /** What the links should be. For GPUs, the default is this machine's. For ranks, rank r is its GPU r. */
   readonly topology?: Topology | undefined;
@@ -21,6 +22,7 @@ export interface MatrixOptions {
   readonly deadline?: number | undefined;
 }
 
+/** Each direction of every pair, and the findings drawn from them. A pair that fails is a finding, not an error. */
 export interface Matrix extends MatrixRecord {
   readonly findings: readonly Finding[];
   /** With the bandwidths that were measured, for the planner. */

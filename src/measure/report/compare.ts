@@ -8,6 +8,7 @@ import { median, traitsOf } from "./series";
 
 export const DEFAULT_THRESHOLD = 10;
 
+/** For `compareResults`. */
 export interface CompareOptions {
   /** By how many percent a time may grow. The default is 10. */
   readonly threshold?: number | undefined;
@@ -27,6 +28,7 @@ export interface Change {
   readonly slowdown: number;
 }
 
+/** Runs beside a baseline. It has `passed` if there are no regressions and no failures. */
 export interface Comparison {
   readonly threshold: number;
   readonly baseline: readonly LoadedRun[];

@@ -7,12 +7,14 @@ import { drawMachines } from "./machines";
 import type { ReportOptions } from "./page";
 import { chartsOf, marksOf, shortNames } from "./series";
 
+/** One chart as the text of an SVG file, with its own title and legend. */
 export interface Picture {
   /** A name for its file, such as "all_reduce-bandwidth.svg". It has no folder, and no other picture has it. */
   readonly name: string;
   readonly svg: string;
 }
 
+/** The charts, heat maps and topologies of a report, each to stand alone. It writes no file. */
 export async function drawCharts(runs: readonly LoadedRun[], { comparison }: ReportOptions = {}): Promise<Picture[]> {
   const pictures = new Map<string, string>();
   const add = (title: string, svg: string | undefined): void => {

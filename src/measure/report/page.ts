@@ -11,6 +11,7 @@ import { baselineSection, cautions, chartBody, machineBody, matrixBody } from ".
 import { chartsOf, largest } from "./series";
 import { styleSheet } from "./style";
 
+/** For `renderReport` and `drawCharts`, which mark the regressions of a comparison. */
 export interface ReportOptions {
   /** From `compareResults`, for the same runs. */
   readonly comparison?: Comparison | undefined;
@@ -19,6 +20,7 @@ export interface ReportOptions {
 /** How a report is told from other files, which must not be replaced. */
 export const PAGE_BEGINS = /^<!doctype html>\s*<html lang="en">\s*<head>\s*<meta name="generator" content="bunccl /;
 
+/** The text of one HTML page with every chart and table. The page has no script, and fetches nothing. */
 export async function renderReport(runs: readonly LoadedRun[], { comparison }: ReportOptions = {}): Promise<string> {
   const link = linker(runs);
   const charts = chartsOf(runs);

@@ -2,6 +2,7 @@
 // specification. Users store it, so a change of meaning needs a new version.
 import type { Topology } from "../../topology/topology";
 
+/** The version that is written, and the only one that is read. */
 export const RESULTS_VERSION = 1;
 
 /** Results and reports get passed around, so neither holds a variable with such a name. */
@@ -33,6 +34,7 @@ export interface TimingRecord {
   readonly nwrong: number | null;
 }
 
+/** Iterations timed one by one, in microseconds. `times_us` has them all, even those that the statistics skip. */
 export interface SamplesRecord {
   readonly min_us: number;
   readonly max_us: number;
@@ -74,6 +76,7 @@ export interface PairRecord {
   readonly error?: string | undefined;
 }
 
+/** What `bunccl doctor` measured between GPUs or ranks. Each direction is a pair of its own. */
 export interface MatrixRecord {
   /** Such as "GPU 0" or "rank 3". */
   readonly labels: readonly string[];
@@ -126,6 +129,7 @@ export interface ResultsFoot {
   readonly end_time: string | null;
 }
 
+/** A whole results file in JSON, as `bunccl bench -J` and `saveResults` write it. */
 export interface Results extends ResultsHead, ResultsFoot {
   readonly results: readonly RowRecord[];
 }

@@ -15,6 +15,7 @@ const JSON_NAME = /\.json(\.\d+)?$/i;
 const LOG_NAME = /(\.json(\.\d+)?)?\.(log|out|txt)(\.\d+)?$/i;
 const NOTHING = "holds neither results in JSON nor a table of nccl-tests with its header";
 
+/** For `loadResults`. */
 export interface LoadOptions {
   /** The collective of logs that do not name theirs, and whose figures fit several. */
   readonly pattern?: string | undefined;

@@ -15,6 +15,7 @@ export interface LoadedTiming {
   readonly p99?: number | undefined;
 }
 
+/** One size over one transport. `size` is in bytes and `count` in elements, both as nccl-tests prints them. */
 export interface LoadedRow {
   readonly size: number;
   readonly count: number;
@@ -29,6 +30,7 @@ export interface LoadedRow {
   readonly inPlace: LoadedTiming | undefined;
 }
 
+/** One rank of a run. Text that the source does not give is empty. */
 export interface LoadedRank {
   readonly rank: number;
   readonly group: number;
@@ -40,6 +42,7 @@ export interface LoadedRank {
   readonly cpus?: string | undefined;
 }
 
+/** One run of one program, in the same form whether it was read from JSON or from a log. */
 export interface LoadedRun {
   /** Its file, with "#2" and so on where that holds several runs. */
   readonly name: string;

@@ -6,6 +6,7 @@ export const DEFAULT_LIMIT = 250_000;
 export const MAX_LIMIT = 2_000_000;
 export const MAX_BUFFER_SCALE = 100;
 
+/** By default a process keeps 250,000 events, and records its GPUs if CUPTI is installed. */
 export interface TraceOptions {
   /** The most events that a process keeps of the host, and again of its GPUs. Later ones are dropped and counted. */
   readonly limit?: number;

@@ -7,6 +7,7 @@ import type { Alignment } from "./clock";
 import { eventsOf, type LoggedEvent, NONE, type Part } from "./log";
 import { CALLS } from "./probe";
 
+/** Where a timeline was written, and how many events it has and lacks, over all its ranks. */
 export interface SavedTrace {
   /** The name asked for or, if that was taken, the first free one of NAME.0, NAME.1 and so on. */
   readonly path: string;

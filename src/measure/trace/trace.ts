@@ -93,6 +93,7 @@ export class Trace implements Disposable {
     this.#recorder.stop(false);
   }
 
+  /** Closes it at the end of a `using` scope. */
   [Symbol.dispose](): void {
     this.close();
   }

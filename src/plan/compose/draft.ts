@@ -43,10 +43,14 @@ export interface Primitive<V> {
 
 /** A range of a named buffer, in elements. It stands in for memory where no job is running. */
 export class Span implements View<Span> {
+  /** Spans with the same name are parts of one buffer. Those called "input" and "output" may share memory. */
   readonly buffer: string;
+  /** Elements from the start of the buffer. */
   readonly offset: number;
+  /** In elements. A move of an empty span does nothing. */
   readonly length: number;
 
+  /** It throws `usage` unless `length` and `offset` are whole numbers, 0 or more. */
   constructor(buffer: string, length: number, offset = 0) {
     if (!(typeof buffer === "string" && [length, offset].every((value) => Number.isSafeInteger(value) && value >= 0)))
       throw usageError(
@@ -57,6 +61,7 @@ export class Span implements View<Span> {
     this.length = length;
   }
 
+  /** A part of it. `end` is clamped, but unlike in a typed array, positions do not count from the end. */
   subarray(begin: number, end: number = this.length): Span {
     return new Span(this.buffer, Math.min(end, this.length) - begin, this.offset + begin);
   }
@@ -72,7 +77,9 @@ export function checkProgramSize(ranks: number): void {
     throw usageError(`A program is for 1 to 4096 ranks, not ${show(ranks)}.`);
 }
 
+/** A collective written as multicasts, reductions and fences. Over `Span`s it needs no job: see `planComposed`. */
 export class Draft<V extends View<V>> {
+  /** The number of ranks, which `"all"` stands for. */
   readonly size: number;
   /** @internal */
   readonly primitives: Primitive<V>[] = [];
@@ -81,6 +88,7 @@ export class Draft<V extends View<V>> {
   #calls = 0;
   #ends = 0;
 
+  /** An empty program for 1 to 4,096 ranks. */
   constructor(size: number) {
     checkProgramSize(size);
     this.size = size;

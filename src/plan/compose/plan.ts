@@ -14,6 +14,7 @@ import type { Draft, Span } from "./draft";
 import { Factoring, type Shape } from "./factor";
 import { Lowering } from "./lower";
 
+/** For `planComposed`. Whatever is left out of the shape is chosen from the topology. */
 export interface ComposedPlanOptions extends ShapeOptions {
   /** Each rank's GPU. The default is the topology's first. */
   readonly gpus?: readonly number[];
@@ -21,6 +22,7 @@ export interface ComposedPlanOptions extends ShapeOptions {
   readonly elementBytes?: number;
 }
 
+/** A program's shape, its verified schedule, and the time and link loads that the simulator predicts. */
 export interface ComposedPlan extends Shape {
   readonly pipeline: number;
   /** How many rounds one chunk takes. */

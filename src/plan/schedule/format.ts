@@ -5,6 +5,7 @@ import type { Op } from "../../core/operator";
 export const SCHEDULE_VERSION = 1;
 export const COLLECTIVES = ["broadcast", "reduce", "all_gather", "reduce_scatter", "all_reduce"] as const;
 
+/** Those that trees are planned for, under nccl-tests' names. Others can be composed with a `Draft`. */
 export type Collective = (typeof COLLECTIVES)[number];
 
 /** The start of a range in one rank's buffer, in units. */
@@ -19,6 +20,7 @@ export interface SlotPlace {
   readonly slot: number;
 }
 
+/** Where a step reads or writes: a range of a member's buffer, or a slot of scratch memory. */
 export type Place = BufferPlace | SlotPlace;
 
 /** Scratch memory: a ring of `depth` chunks, through which one range passes. Chunk c uses position c mod depth. */
@@ -60,6 +62,7 @@ export interface Reduce extends StepBase {
   readonly completes?: number;
 }
 
+/** What a schedule is made of. Its range is cut into chunks, and it runs once for each. */
 export type Step = Copy | Reduce;
 
 /** Steps that are pipelined together. A rank starts a phase when it has finished its own part of the one before. */
@@ -90,6 +93,7 @@ export type Goal =
   | { readonly collective: Collective; readonly root?: number }
   | { readonly collective: "composed"; readonly epochs: readonly (readonly Transfer[])[] };
 
+/** Plain data that says which ranges are copied or reduced where, and after what. One serves every size of call. */
 export interface Schedule {
   readonly version: typeof SCHEDULE_VERSION;
   readonly goal: Goal;

@@ -5,6 +5,7 @@ import type { Phase, Schedule } from "./format";
 /** Cuts fall on multiples of this many bytes within a block, so that vector loads stay aligned. */
 export const GRANULE_BYTES = 128;
 
+/** What turns a schedule's units into bytes. Each range is cut into `chunks` pieces. */
 export interface CallSize {
   /** Elements in a block: a whole message, or one rank's part of an all-gather or a reduce-scatter. */
   readonly count: number;
@@ -20,6 +21,7 @@ export class Pieces {
   readonly #granule: number;
   readonly #elementBytes: number;
 
+  /** It throws `usage` unless the sizes are whole numbers, of which only `count` may be 0. */
   constructor({ units }: Schedule, { count, elementBytes, chunks }: CallSize) {
     if (![count + 1, elementBytes, chunks].every((value) => Number.isSafeInteger(value) && value > 0)) {
       throw usageError("count must be a whole number from 0, and elementBytes and chunks whole numbers from 1.");

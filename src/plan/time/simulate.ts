@@ -10,10 +10,12 @@ import { type CallSize, Pieces } from "../schedule/pieces";
 import { Pacer } from "./pace";
 import { type CostModel, DEFAULT_MODEL, Traffic } from "./traffic";
 
+/** The size of the call, and the costs that are to differ from `DEFAULT_MODEL`. */
 export interface SimulateOptions extends Pick<CallSize, "count">, Partial<Omit<CallSize, "count">> {
   readonly model?: Partial<CostModel>;
 }
 
+/** The bytes that cross one link in one direction. Its ends are ids in the topology. */
 export interface LinkLoad {
   readonly from: string;
   readonly to: string;
@@ -22,6 +24,7 @@ export interface LinkLoad {
   readonly utilization: number;
 }
 
+/** The predicted time of one call, until its last rank has finished, with ranges cut into `chunks`. */
 export interface Simulation {
   readonly microseconds: number;
   readonly chunks: number;
