@@ -12,7 +12,7 @@ export interface Setup {
   readonly maxBytes: number;
 }
 
-export interface HostOptions {
+interface HostOptions {
   /** Installations of MPI to use, in place of those on PATH. */
   readonly mpi: readonly string[];
   readonly patterns: readonly string[];

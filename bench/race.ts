@@ -6,7 +6,7 @@ import { median } from "./on-model";
 /** How long one contender runs before the next takes over, unless a single call is longer. */
 const TURN_US = 3000;
 
-export interface Course {
+interface Course {
   readonly title: string;
   readonly patterns: readonly string[];
   readonly sizes: readonly number[];

@@ -31,7 +31,7 @@ export class Library<S extends Signatures> {
   /** It opens no file, so a missing library shows only on first use. */
   constructor(definition: LibraryDefinition<S>) {
     this.definition = definition;
-    this.raw = this.#lazily((name) => bind(this.#require(name), definition.functions[name]!));
+    this.raw = this.#lazily((name) => bind(this.addressOf(name), definition.functions[name]!));
   }
 
   /** The real file that was loaded. */
@@ -61,9 +61,13 @@ export class Library<S extends Signatures> {
     return findSymbol(this.load(), name) !== null;
   }
 
-  /** The address of a function, or of data. */
+  /** The address of a function, or of data. It throws `unavailable` if this version lacks it. */
   addressOf(name: string): number {
-    return this.#require(name);
+    const address = findSymbol(this.load(), name);
+    if (address !== null) return address;
+    const override = this.definition.places?.override;
+    const advice = override ? `, or name one in ${override}` : "";
+    throw new BuncclError("unavailable", `${this.path} has no ${name}. Install a newer version${advice}.`);
   }
 
   /** The same functions, each of which throws `errorFor(...)` unless it returns 0. */
@@ -87,14 +91,6 @@ export class Library<S extends Signatures> {
       Object.defineProperty(getters, name, { get });
     }
     return functions;
-  }
-
-  #require(name: string): number {
-    const address = findSymbol(this.load(), name);
-    if (address !== null) return address;
-    const override = this.definition.places?.override;
-    const advice = override ? `, or name one in ${override}` : "";
-    throw new BuncclError("unavailable", `${this.path} has no ${name}. Install a newer version${advice}.`);
   }
 
   #search(places: LibraryPlaces): number {

@@ -3,7 +3,7 @@ import { connect } from "node:net";
 import { createInterface } from "node:readline";
 
 /** Times `iterations` calls on `count` float32 elements. Returns the microseconds per call and the wrong elements. */
-export type Work = (pattern: string, count: number, iterations: number) => [number, number];
+type Work = (pattern: string, count: number, iterations: number) => [number, number];
 
 export async function serve(path: string, work: Work): Promise<void> {
   const socket = connect(path);

@@ -21,7 +21,7 @@ export function formatJson(data: object): string {
 }
 
 /** A file that an option writes, and how the text of such a file begins. */
-export interface Output {
+interface Output {
   readonly flag: string;
   readonly path: string | undefined;
   readonly begins: RegExp;

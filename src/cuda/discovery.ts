@@ -9,7 +9,7 @@ import { findNics, locate } from "../topology/sysfs";
 import { showGpus, type Topology } from "../topology/topology";
 
 /** A GPU as CUDA knows it. Either part is empty if it is not told. */
-export interface Identity {
+interface Identity {
   readonly uuid: string;
   readonly busId: string;
 }

@@ -10,7 +10,7 @@ import { checkRelease, cudart } from "./runtime";
 import { type Stream, streamOn } from "./stream";
 
 /** Something that a graph's work needs. */
-export interface Dependency {
+interface Dependency {
   checkOpen(): void;
 }
 

@@ -24,7 +24,7 @@ export interface Preload {
   readonly environment: Record<string, string>;
 }
 
-export interface LaunchOptions {
+interface LaunchOptions {
   /** The other machines' launchers, if this one starts only part of the job. */
   readonly nodes?: Nodes | undefined;
   readonly preload?: Preload | undefined;

@@ -48,7 +48,7 @@ export interface World {
 export const ALL = -1;
 
 /** A part of an output, and where in whose input it comes from. */
-export interface Stretch {
+interface Stretch {
   readonly at: number;
   readonly length: number;
   readonly from: number;

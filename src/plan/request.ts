@@ -8,7 +8,7 @@ import { isRooted } from "./lower";
 import { COLLECTIVES, type Collective } from "./schedule/format";
 import type { CostModel } from "./time/traffic";
 
-export const MAX_PLANNED_GPUS = 512;
+const MAX_PLANNED_GPUS = 512;
 
 const gpuList = z.array(wholeNumber(0), "must be an array of GPU numbers");
 const microseconds = z.number().check(z.gte(0, "must be 0 or more"));

@@ -45,7 +45,7 @@ export interface Nic extends Plugged {
   readonly details?: Pick<TopologyNode, "name" | "bandwidth">;
 }
 
-export interface Inventory {
+interface Inventory {
   readonly gpus: readonly Gpu[];
   readonly nics: readonly Nic[];
   readonly notes: readonly string[];

@@ -20,7 +20,7 @@ export const round = (value: number): number => Math.round(value * 10) / 10;
 
 const asText = (words: string): string => Bun.escapeHTML(printable(words));
 
-export function text({ x, y }: Point, words: string, attributes = ""): string {
+function text({ x, y }: Point, words: string, attributes = ""): string {
   return `<text x="${round(x)}" y="${round(y)}" ${attributes}>${asText(words)}</text>`;
 }
 

@@ -8,7 +8,7 @@ export const LINK_KINDS: ReadonlyMap<string, string> = new Map(
   Object.entries({ nvlink: "NVLink", xgmi: "xGMI", pcie: "PCIe", c2c: "C2C", smp: "SMP", net: "network" }),
 );
 export const MAX_NODES = 16_384;
-export const MAX_LINKS = 65_536;
+const MAX_LINKS = 65_536;
 
 /** A GPU, or a switch, NUMA node or NIC that passes data on. */
 export interface TopologyNode {

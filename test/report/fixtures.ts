@@ -5,7 +5,7 @@ export const SIZES = [1024, 2 ** 20, 2 ** 26];
 export const HOSTILE = "<b>=1+1";
 
 /** A link with a fixed delay in microseconds, and a speed in GB/s. */
-export const timeOf = (size, speed = 100, delay = 20) => Number((delay + size / speed / 1000).toFixed(2));
+const timeOf = (size, speed = 100, delay = 20) => Number((delay + size / speed / 1000).toFixed(2));
 
 const SHAPES = {
   all_reduce: { redop: "sum", root: -1, factor: (n) => (2 * (n - 1)) / n },

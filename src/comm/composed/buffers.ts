@@ -12,7 +12,7 @@ import { type Primitive, Span } from "../../plan/compose/draft";
 import type { Move } from "../../plan/compose/overlaps";
 import type { AnyBuffer } from "../types";
 
-export interface Named {
+interface Named {
   readonly input?: AnyBuffer | undefined;
   readonly output?: AnyBuffer | undefined;
   readonly dtype?: DType | undefined;

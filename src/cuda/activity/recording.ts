@@ -20,7 +20,7 @@ const cupti = libcupti.checked((name, status) => {
   return nativeError("unavailable", { function: name, status, text }, ADVICE[status]);
 });
 
-export interface RecordingOptions {
+interface RecordingOptions {
   /** There is room for at least this many records. */
   readonly limit: number;
   readonly bufferScale: number;

@@ -7,7 +7,7 @@ const MAGIC = { array: 0x62756e_01, event: 0x62756e_02 } as const;
 const FIELDS = 10;
 
 /** Which elements of an export an array is. */
-export interface View {
+interface View {
   readonly type: ElementType;
   readonly offset: number;
   readonly length: number;

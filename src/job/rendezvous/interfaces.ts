@@ -3,7 +3,7 @@ import { networkInterfaces } from "node:os";
 import { BuncclError, show } from "../../core/error";
 
 /** Each interface's addresses, by its name. */
-export type Interfaces = Readonly<Record<string, readonly string[]>>;
+type Interfaces = Readonly<Record<string, readonly string[]>>;
 
 export function ownInterfaces(): Interfaces {
   const entries = Object.entries(networkInterfaces()).map(([name, all = []]) => [

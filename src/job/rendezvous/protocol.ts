@@ -7,7 +7,7 @@ import { KiB, MiB } from "../../core/size";
 export const PROTOCOL = 1;
 
 /** The largest frame before the other side has proved itself, and after. */
-export const STRANGER_FRAME_BYTES = 4 * KiB;
+const STRANGER_FRAME_BYTES = 4 * KiB;
 export const MEMBER_FRAME_BYTES = 16 * MiB;
 /** Longer mail goes in several frames. */
 export const BODY_BYTES = MiB;
@@ -20,7 +20,7 @@ const text = z.string().check(z.maxLength(1024));
 const digest = z.string().check(z.regex(/^[0-9a-f]{64}$/));
 
 /** What a member tells the rest about itself. A rank names its machine and its memory, and a launcher its ranks. */
-export const cardSchema = z.strictObject({
+const cardSchema = z.strictObject({
   host: z.string().check(z.maxLength(64)),
   pid: z.int().check(z.gte(0)),
   fd: z.int().check(z.gte(0)),

@@ -21,7 +21,7 @@ export interface Message {
   readonly isNear: boolean;
 }
 
-export interface Replay extends Disposable {
+interface Replay extends Disposable {
   launch(): void;
 }
 

@@ -34,7 +34,7 @@ export interface Pair extends PairRecord {
 }
 
 /** Links that the same pairs cross, and no others, cannot be told apart. */
-export interface Suspect {
+interface Suspect {
   readonly links: readonly Link[];
   /** The quickest of the pairs that cross it the slow way. */
   readonly best: Pair;

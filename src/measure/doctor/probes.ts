@@ -5,7 +5,7 @@ import type { Reading } from "./links";
 /** For starting MPI, or opening a GPU. */
 const START_MS = 60_000;
 
-export interface Failed {
+interface Failed {
   readonly error: string;
 }
 

@@ -6,7 +6,7 @@ import { SIGNATURES } from "../results/log-pattern";
 import type { Chart, Series } from "./series";
 
 /** Up to here a plan takes a second at most. */
-export const MAX_BOUNDED_GPUS = 32;
+const MAX_BOUNDED_GPUS = 32;
 
 export interface Bounds {
   /** In GB/s. */

@@ -6,7 +6,7 @@ import { printable, showCount } from "../../topology/describe";
 import { hostsOf, type LoadedRow, type LoadedRun } from "../results/loaded";
 import { median, traitsOf } from "./series";
 
-export const DEFAULT_THRESHOLD = 10;
+const DEFAULT_THRESHOLD = 10;
 
 /** For `compareResults`. */
 export interface CompareOptions {

@@ -31,7 +31,7 @@ export function strokeOf(line: number): { color: string; dash: number[] } {
 /** How a line is known to the page's style sheet, and to screen readers. */
 export const lineName = (line: number): string => `Line ${line + 1}`;
 
-export interface CurveOptions {
+interface CurveOptions {
   readonly bounds: Bounds;
   readonly comparison?: Comparison | undefined;
   /** A file has no page around it, so it gets the pattern's name, a legend and the runs' marks. */

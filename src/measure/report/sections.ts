@@ -59,7 +59,7 @@ export function baselineSection(comparison: Comparison, link: Linker): Markup {
 <ul>${failed}</ul>${listed}</section>\n`;
 }
 
-export interface ChartContext {
+interface ChartContext {
   readonly bounds: Bounds;
   readonly comparison: Comparison | undefined;
   readonly slowdowns: ReadonlyMap<LoadedRow, number>;

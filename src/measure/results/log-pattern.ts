@@ -38,7 +38,7 @@ const TYPE_BYTES = new Map(
   ),
 );
 
-export interface Evidence {
+interface Evidence {
   readonly rows: readonly LoadedRow[];
   readonly ranks: number | undefined;
   /** The program's own name for itself. */

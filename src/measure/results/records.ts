@@ -89,7 +89,7 @@ export const allowedCpus = (): string | undefined =>
 
 const SETTINGS = /^(NCCL_|BUNCCL_(TIMEOUT|SIMD|LIB[A-Z]+)$)/;
 
-export interface HeadParts extends Pick<ResultsHead, "args" | "config"> {
+interface HeadParts extends Pick<ResultsHead, "args" | "config"> {
   readonly circumstances: Omit<Circumstances, "versions" | "sharedGpu" | "scale">;
 }
 

@@ -7,7 +7,7 @@ import { type Label, type Log, NONE } from "./log";
 export const CALLS = "calls";
 
 /** What the steps of a planned or composed call have shown of it. */
-export interface Scheduled {
+interface Scheduled {
   readonly dtype: string;
   readonly transports: Set<string>;
 }

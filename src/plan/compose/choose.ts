@@ -12,7 +12,7 @@ export interface ShapeOptions extends Partial<Shape> {
   readonly pipeline?: number;
 }
 
-export interface Setting {
+interface Setting {
   readonly topology: Topology;
   readonly gpus: readonly number[];
   /** A number for each rank's machine, if a job is running. */

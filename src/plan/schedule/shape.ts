@@ -14,7 +14,7 @@ import {
   sourcesOf,
 } from "./format";
 
-export type Fault = "malformed" | "deadlock" | "race" | "wrong result";
+type Fault = "malformed" | "deadlock" | "race" | "wrong result";
 
 export const fault = (kind: Fault, why: string): BuncclError =>
   usageError(`The schedule is rejected (${kind}): ${why}.`);

@@ -35,7 +35,7 @@ export interface Operand {
 }
 
 /** A slot's memory. One that holds narrow values and then wide ones has a ring for each. */
-export interface Ring {
+interface Ring {
   readonly rank: number;
   /** Its units, counted twice if it is wide. */
   readonly weight: number;
@@ -43,7 +43,7 @@ export interface Ring {
 }
 
 /** Chunk c may start once `rank` has finished its part in chunk c − `lag` of another task. */
-export interface Wait {
+interface Wait {
   readonly task: number;
   readonly lag: number;
   readonly rank: number;
@@ -73,7 +73,7 @@ export interface TaskPhase {
   readonly stages: number;
 }
 
-export interface TaskOptions {
+interface TaskOptions {
   /** Whether the elements are 16-bit floats and the call's operator rounds. */
   readonly widens: boolean;
   /** Positions added to every ring, which let senders run further ahead. */

@@ -4,9 +4,9 @@ import { scratchBytes } from "../schedule/pieces";
 import type { Traffic } from "./traffic";
 
 /** No rank, helper or member, holds more scratch than this. */
-export const MAX_SCRATCH_BYTES = 32 * MiB;
+const MAX_SCRATCH_BYTES = 32 * MiB;
 
-export interface Pace {
+interface Pace {
   readonly chunks: number;
   /** Microseconds, if the schedule runs in strict rounds. It is quick to work out, and errs on the slow side. */
   readonly time: number;

@@ -5,7 +5,7 @@ import { hopsAlong, type Problem, type Tree, treeWithin } from "./tree";
 /** Sets of helpers to try as the points where an all-reduce tree branches. */
 const MAX_BRANCH_SETS = 1024;
 
-export interface Cheapest {
+interface Cheapest {
   /** One for each root. */
   readonly trees: readonly Tree[];
   /** False if there were too many helpers to be sure. */

@@ -2,7 +2,7 @@ import { Heap } from "../heap";
 import type { Network } from "../network";
 import { type Hop, hopsAlong, type Tree } from "./tree";
 
-export interface Growth {
+interface Growth {
   readonly price: (arc: number) => number;
   /** Called for each arc as it joins the tree. It may raise that arc's price. */
   readonly take?: (arc: number) => void;

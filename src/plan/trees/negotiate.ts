@@ -4,7 +4,7 @@ import { roomFor } from "./cuts";
 import { grow } from "./grow";
 import { addLoad, depthOf, headroom, type Packing, type Problem, packingOf, resourceOf, type Tree } from "./tree";
 
-export interface Target {
+interface Target {
   /** Trees for each root. */
   readonly count: number;
   readonly rate: number;

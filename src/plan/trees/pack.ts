@@ -8,7 +8,7 @@ import { direct, negotiate } from "./negotiate";
 import { type Price, type Solver, TreeProgram } from "./program";
 import { costOf, depthOf, EPSILON, type Packing, type Problem, packingOf, type Tree } from "./tree";
 
-export interface Ladder {
+interface Ladder {
   readonly packings: readonly Packing[];
   /** GB/s for each root. */
   readonly bound: number;
