@@ -11,7 +11,7 @@ import { Graph } from "./graph";
 import { type CompileOptions, Kernel, type Parameter } from "./kernel";
 import { PinnedArray } from "./pinned";
 import type { Resource } from "./resource";
-import { cudaError, cudart, driver, fixNumbering } from "./runtime";
+import { cudaError, cudart, driver, fixNumbering, formatUuid } from "./runtime";
 import { Stream } from "./stream";
 
 /** For each GPU, the peers that it has been given access to. That lasts as long as the process. */
@@ -276,7 +276,7 @@ function driverHandleOf(ordinal: number): number {
 export function uuidOf(ordinal: number): string {
   const bytes = new Uint8Array(16);
   driver.cuDeviceGetUuid_v2(bytes, driverHandleOf(ordinal));
-  return `GPU-${bytes.toHex().replace(/(.{8})(.{4})(.{4})(.{4})/, "$1-$2-$3-$4-")}`;
+  return formatUuid(bytes);
 }
 
 export function canAccess(ordinal: number, peer: number): boolean {

@@ -62,6 +62,11 @@ export function cudaVersions(): { cuda: string; driver: string } {
   return { cuda: text(readInt(cudaRuntimeGetVersion)), driver: text(readInt(cudaDriverGetVersion)) };
 }
 
+/** A GPU's 16 bytes, as nvidia-smi and NVML spell them. */
+export function formatUuid(bytes: Uint8Array): string {
+  return `GPU-${bytes.toHex().replace(/(.{8})(.{4})(.{4})(.{4})/, "$1-$2-$3-$4-")}`;
+}
+
 /** The variables that decide what each GPU's number means. */
 const NUMBERING = ["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"];
 let numberingInForce: (string | undefined)[] | undefined;
