@@ -1,7 +1,9 @@
 // A plan as text for a terminal.
+
 import { formatBytes } from "../core/size";
 import { printable, showCount, showFigure } from "../topology/describe";
 import { gpuNumber, showGpus, showNumbers } from "../topology/topology";
+import type { ComposedPlan } from "./compose/plan";
 import { hopsOf, type PlanTree } from "./lower";
 import type { Plan, RingRate } from "./planner";
 import type { Simulation } from "./time/simulate";
@@ -44,11 +46,32 @@ export function describePlan(plan: Plan, rings: RingRate, simulation: Simulation
   return lines.map(printable).join("\n");
 }
 
-export function showMicroseconds(microseconds: number): string {
+/** The text of `bunccl plan` for a composed collective. `bytes` is all the data, which gives the rate. */
+export function describeComposed(title: string, bytes: number, plan: ComposedPlan): string {
+  const { hierarchy, transports, stripes, ring, pipeline, stages, levels, scratch, microseconds, loads } = plan;
+  return [
+    title,
+    "",
+    `  hierarchy  ${hierarchy.join("×")}, ${showCount(stripes, "stripe")}, ${ring > 1 ? `a ring of ${ring}` : "no ring"}`,
+    `  pipeline   ${showCount(pipeline, "chunk")} through ${showCount(stages, "stage")}`,
+    `  scratch    ${formatBytes(scratch)} on a rank, at most`,
+    `  simulated  ${showFigure(bytes / microseconds / 1000)} GB/s  ${showMicroseconds(microseconds)}`,
+    "",
+    "Levels, from the outermost",
+    ...levels.map(
+      ({ messages, bytes }, level) =>
+        `  ${String(hierarchy[level]).padStart(4)} ways  ${transports[level]!.padEnd(6)}  ${formatBytes(bytes).padStart(10)} in ${showCount(messages, "message")} for each chunk`,
+    ),
+    "",
+    ...describeLoads(loads),
+  ].join("\n");
+}
+
+function showMicroseconds(microseconds: number): string {
   return microseconds < 1000 ? `${showFigure(microseconds)} µs` : `${showFigure(microseconds / 1000)} ms`;
 }
 
-export function describeLoads(links: Simulation["links"]): string[] {
+function describeLoads(links: Simulation["links"]): string[] {
   const edge = Math.max(...links.slice(0, MAX_LINKS_SHOWN).map(({ from, to }) => from.length + to.length));
   const lines = abridged(links, MAX_LINKS_SHOWN, ({ from, to, bytes, utilization }) => {
     return `  ${`${from} → ${to}`.padEnd(edge + 3)}  ${formatBytes(bytes).padStart(10)}  busy ${Math.round(100 * utilization)}%`;

@@ -1,9 +1,6 @@
 // A composed program with no job running: lowered, verified and simulated on a topology.
 import { usageError } from "../../core/error";
-import { formatBytes } from "../../core/size";
-import { showCount, showFigure } from "../../topology/describe";
 import { gpusOf, type Topology } from "../../topology/topology";
-import { describeLoads, showMicroseconds } from "../describe";
 import { isMessage, receiverOf, type Schedule, senderOf } from "../schedule/format";
 import { scratchBytes } from "../schedule/pieces";
 import { GPU_PACE, TaskGraph } from "../schedule/tasks";
@@ -36,7 +33,11 @@ export interface ComposedPlan extends Shape {
   readonly schedule: Schedule;
 }
 
-/** @example planComposed(new Draft(16).add("broadcast", new Span("input", n), new Span("output", n)), topology); */
+/**
+ * Lowers, verifies and simulates a program, with no job running. It throws `usage` if the shape does not fit the ranks.
+ *
+ * @example planComposed(new Draft(16).add("broadcast", new Span("input", n), new Span("output", n)), topology);
+ */
 export function planComposed(draft: Draft<Span>, topology: Topology, options: ComposedPlanOptions = {}): ComposedPlan {
   const { parsePlanOptions } = require("./options") as typeof import("./options");
   const { gpus = gpusOf(topology).slice(0, draft.size), elementBytes = 4, ...given } = parsePlanOptions(options);
@@ -63,25 +64,4 @@ export function planComposed(draft: Draft<Span>, topology: Topology, options: Co
     }
   }
   return { ...shape, pipeline, stages, levels, scratch: scratchBytes(schedule, size), microseconds, loads, schedule };
-}
-
-/** `bytes` is all the data, which gives the rate. */
-export function describeComposed(title: string, bytes: number, plan: ComposedPlan): string {
-  const { hierarchy, transports, stripes, ring, pipeline, stages, levels, scratch, microseconds, loads } = plan;
-  return [
-    title,
-    "",
-    `  hierarchy  ${hierarchy.join("×")}, ${showCount(stripes, "stripe")}, ${ring > 1 ? `a ring of ${ring}` : "no ring"}`,
-    `  pipeline   ${showCount(pipeline, "chunk")} through ${showCount(stages, "stage")}`,
-    `  scratch    ${formatBytes(scratch)} on a rank, at most`,
-    `  simulated  ${showFigure(bytes / microseconds / 1000)} GB/s  ${showMicroseconds(microseconds)}`,
-    "",
-    "Levels, from the outermost",
-    ...levels.map(
-      ({ messages, bytes }, level) =>
-        `  ${String(hierarchy[level]).padStart(4)} ways  ${transports[level]!.padEnd(6)}  ${formatBytes(bytes).padStart(10)} in ${showCount(messages, "message")} for each chunk`,
-    ),
-    "",
-    ...describeLoads(loads),
-  ].join("\n");
 }
