@@ -178,11 +178,7 @@ if (import.meta.main) {
     .addOption(new Option("--inside <namespace>", "the network that this process has left").hideHelp())
     .passThroughOptions()
     .action((source: string, command: string[], options: Options) =>
-      runCommand(
-        "scale model",
-        () => main(source, command, options),
-        () => 1,
-      ),
+      runCommand("scale model", () => main(source, command, options)),
     )
     .parseAsync();
 }

@@ -22,13 +22,7 @@ export function addDoctor(program: Command): void {
     .option("-J, --output_file <file>", "write the matrix, for bunccl report", jsonName)
     .option("--json", "print the findings and the matrix as JSON")
     .option("--strict", "fail on a warning too, such as a slow link")
-    .action((options: DoctorOptions) =>
-      runCommand(
-        "doctor",
-        () => doctor(options),
-        () => 1,
-      ),
-    );
+    .action((options: DoctorOptions) => runCommand("doctor", () => doctor(options)));
 }
 
 async function doctor(options: DoctorOptions): Promise<number> {

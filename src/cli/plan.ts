@@ -36,11 +36,7 @@ export function addPlan(program: Command): void {
     .option("--svg <file>", "draw the trees on the machine")
     .option("--save <file>", "write the schedule");
   addShapeFlags(command).action((collective: StandardCollective, flags: PlanFlags) =>
-    runCommand(
-      "plan",
-      () => plan(collective, flags),
-      () => 1,
-    ),
+    runCommand("plan", () => plan(collective, flags)),
   );
 }
 

@@ -31,11 +31,7 @@ export function addReport(program: Command): void {
     .option("--threshold <percent>", "how much longer than the baseline a row may take (default: 10)", percentage)
     .option("--pattern <name>", "the collective of old logs whose figures fit several, such as all_reduce")
     .action((inputs: string[], flags: ReportFlags) =>
-      runCommand(
-        "report",
-        () => report(inputs, flags).catch(asPlainText),
-        () => 1,
-      ),
+      runCommand("report", () => report(inputs, flags).catch(asPlainText)),
     );
 }
 

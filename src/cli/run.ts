@@ -41,11 +41,7 @@ export function addRun(program: Command): void {
     .argument("[args...]", "passed to the script as they are")
     .passThroughOptions()
     .action((script: string, args: string[], options: RunOptions) =>
-      runCommand(
-        "run",
-        () => run(script, args, options),
-        () => 1,
-      ),
+      runCommand("run", () => run(script, args, options)),
     );
 }
 

@@ -11,11 +11,11 @@ export function integer(min: number, max: number = Number.MAX_SAFE_INTEGER): (te
   };
 }
 
-/** Runs a command to its exit status. An error of ours is printed without a stack trace. */
+/** Runs a command to its exit status. An error of ours is printed without a stack trace, and by default gives 1. */
 export async function runCommand(
   name: string,
   command: () => Promise<number>,
-  statusOf: (error: BuncclError) => number,
+  statusOf: (error: BuncclError) => number = () => 1,
 ): Promise<void> {
   try {
     process.exitCode = await command();

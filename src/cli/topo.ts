@@ -18,13 +18,7 @@ export function addTopo(program: Command): void {
     .argument("[source]", SOURCE_HELP)
     .option("--json", "print the topology as JSON, which can be edited and read back")
     .option("--svg <file>", "draw it")
-    .action((source: string | undefined, flags: TopoFlags) =>
-      runCommand(
-        "topo",
-        () => topo(source, flags),
-        () => 1,
-      ),
-    );
+    .action((source: string | undefined, flags: TopoFlags) => runCommand("topo", () => topo(source, flags)));
 }
 
 /** The topology that a command names, or else this machine's. */

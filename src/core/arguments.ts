@@ -21,6 +21,12 @@ export function checkRank(role: string, rank: number, size: number): number {
   throw usageError(`${role} ${show(rank)} is out of range: it must be a whole number from 0 to ${size - 1}.`);
 }
 
+export function checkWhole(name: string, value: number, least: number, most?: number): void {
+  if (Number.isSafeInteger(value) && value >= least && value <= (most ?? value)) return;
+  const range = most === undefined ? `, ${least} or more` : ` from ${least} to ${most}`;
+  throw usageError(`${name} must be a whole number${range}, but got ${show(value)}.`);
+}
+
 export function checkShape(
   role: string,
   type: ElementType,

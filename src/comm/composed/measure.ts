@@ -1,5 +1,4 @@
-import { checkOptionNames } from "../../core/arguments";
-import { show, usageError } from "../../core/error";
+import { checkOptionNames, checkWhole } from "../../core/arguments";
 import { narrowed } from "../../plan/schedule/tasks";
 import { Part } from "../../transport/schedule/part";
 import type { Runner } from "./runner";
@@ -32,13 +31,8 @@ export function measureProgram(runner: Runner, options: MeasureOptions | undefin
   const { warmups = 2, iterations = 10, steps = false } = options ?? {};
   using trial = new Trial(runner, () => {
     checkOptionNames(options, ["warmups", "iterations", "steps"]);
-    for (const [name, count, least] of [
-      ["warmups", warmups, 0],
-      ["iterations", iterations, 1],
-    ] as const) {
-      if (!(Number.isSafeInteger(count) && count >= least))
-        throw usageError(`${name} must be a whole number, ${least} or more, but got ${show(count)}.`);
-    }
+    checkWhole("warmups", warmups, 0);
+    checkWhole("iterations", iterations, 1);
     return `measure(${JSON.stringify({ warmups, iterations, steps: Boolean(steps) })})`;
   });
   const time = (part: Part): Statistics => {

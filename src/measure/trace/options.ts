@@ -1,4 +1,4 @@
-import { checkOptionNames } from "../../core/arguments";
+import { checkOptionNames, checkWhole } from "../../core/arguments";
 import { show, usageError } from "../../core/error";
 
 export const DEFAULT_LIMIT = 250_000;
@@ -19,14 +19,9 @@ export interface TraceOptions {
 export function resolveOptions(options: TraceOptions | undefined): Required<TraceOptions> {
   checkOptionNames(options, ["limit", "gpu", "bufferScale"]);
   const { limit = DEFAULT_LIMIT, gpu = true, bufferScale = 1 } = options ?? {};
-  checkCount("limit", limit, MAX_LIMIT);
-  checkCount("bufferScale", bufferScale, MAX_BUFFER_SCALE);
+  checkWhole("limit", limit, 1, MAX_LIMIT);
+  checkWhole("bufferScale", bufferScale, 1, MAX_BUFFER_SCALE);
   if (typeof gpu !== "boolean") throw usageError(`gpu must be true or false, but got ${show(gpu)}.`);
   if (!gpu && bufferScale > 1) throw usageError("bufferScale is for CUPTI, which gpu: false leaves alone.");
   return { limit, gpu, bufferScale };
-}
-
-function checkCount(name: string, count: number, most: number): void {
-  if (!(Number.isInteger(count) && count >= 1 && count <= most))
-    throw usageError(`${name} must be a whole number from 1 to ${most}, but got ${show(count)}.`);
 }

@@ -1,5 +1,5 @@
 import { Communicator } from "../../comm/communicator";
-import { checkOptionNames } from "../../core/arguments";
+import { checkOptionNames, checkWhole } from "../../core/arguments";
 import { show, usageError } from "../../core/error";
 import { now, SAME_CLOCK } from "./clock";
 import { saveTogether } from "./collect";
@@ -44,8 +44,7 @@ export class Trace implements Disposable {
       throw usageError(`span takes a name and a function, but got ${show(name)} and ${show(work)}.`);
     checkOptionNames(details, ["bytes", "dtype", "transport"]);
     const { bytes, dtype, transport } = details ?? {};
-    if (bytes !== undefined && !(Number.isSafeInteger(bytes) && bytes >= 0))
-      throw usageError(`bytes must be a whole number, 0 or more, but got ${show(bytes)}.`);
+    if (bytes !== undefined) checkWhole("bytes", bytes, 0);
     if (this.#recorder.isStopped) return work();
 
     const { probe } = this.#recorder;
