@@ -2,19 +2,17 @@
 //
 //   bun bench/agreement.ts mpi [TURNS]
 //   bun bench/agreement.ts nccl [TURNS] [GPU,GPU...]
-import { mkdtempSync, readFileSync, rmSync } from "node:fs";
-import { tmpdir } from "node:os";
+import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { formatBytes, KiB, MiB } from "../src/core/size";
 import type { Results } from "../src/measure";
 import { CLI, WORKERS } from "./entries";
 import { ncclFlags } from "./gpu-entries";
-import { printRow } from "./on-model";
+import { printRow, scratchFolder } from "./support";
 
 const [library, turns = "5", gpus = "0"] = process.argv.slice(2);
 if (library !== "mpi" && library !== "nccl") throw new Error('Give "mpi" or "nccl".');
-const folder = mkdtempSync(join(tmpdir(), "bunccl-bench-"));
-process.on("exit", () => rmSync(folder, { recursive: true }));
+const folder = scratchFolder();
 
 // Ranks that share a GPU get these settings from bunccl.
 const devices = gpus.split(",");

@@ -2,8 +2,7 @@
 //
 //   bun bench/composed.ts 2x4      machines × ranks on each
 //   bun bench/composed.ts compile  how long 256 ranks take to compile an all-reduce; it needs no model
-import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
-import { tmpdir } from "node:os";
+import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { type CompileOptions, init } from "../src";
 import { lowerFor } from "../src/comm/composed/compile";
@@ -11,7 +10,8 @@ import { elementType } from "../src/core/element";
 import { MiB } from "../src/core/size";
 import { Draft, Span } from "../src/plan";
 import { evenTopology } from "../src/topology/even";
-import { caseOf, checkedCall, enterModel, median, mpiCall, printRow } from "./on-model";
+import { caseOf, checkedCall, enterModel, mpiCall } from "./on-model";
+import { median, printRow, scratchFolder } from "./support";
 
 const [SCALE, BYTES] = [2500, 32 * MiB];
 /** MB/s on the model. */
@@ -51,8 +51,7 @@ function timeCompiling(which: string | undefined, rank: number): void {
 async function timeOnModel(machines: number, each: number): Promise<void> {
   const topology = evenTopology(ranksOf(machines, each));
   if (!process.env.OMPI_COMM_WORLD_SIZE) {
-    const folder = mkdtempSync(join(tmpdir(), "bunccl-bench-"));
-    process.on("exit", () => rmSync(folder, { recursive: true }));
+    const folder = scratchFolder();
     writeFileSync(join(folder, "topology.json"), JSON.stringify(topology));
     enterModel(join(folder, "topology.json"), SCALE);
   }

@@ -1,18 +1,12 @@
-// How long after a rank is killed the last survivor has its error.
-//
-//   bun bench/failure.ts [host|gpu] [jobs for each row]
-import { mkdtempSync, rmSync } from "node:fs";
-import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { CLI } from "./entries";
-import { median, printRow } from "./on-model";
+import { median, printRow, scratchFolder } from "./support";
 import type { Scene } from "./workers/victim";
 
 const [on = "host", jobs = "10"] = process.argv.slice(2);
 const RANKS = 4;
 // The jobs share one cache of kernels, and leave their reports there.
-const cache = mkdtempSync(join(tmpdir(), "bunccl-bench-"));
-process.on("exit", () => rmSync(cache, { recursive: true }));
+const cache = scratchFolder();
 
 /** Each machine has a launcher of its own, and they meet on loopback. */
 async function delayOf(scene: Scene, machines: number): Promise<number> {

@@ -6,7 +6,8 @@ import { type Communicator, init } from "../src";
 import { formatBytes, KiB, MiB } from "../src/core/size";
 import { type Collective, Planner } from "../src/plan";
 import { type Point, saveChart } from "./chart";
-import { caseOf, enterModel, median, mpiCall, ourCall, printRow } from "./on-model";
+import { caseOf, enterModel, mpiCall, ourCall } from "./on-model";
+import { median, printRow } from "./support";
 
 const [TOPOLOGY, SCALE, BYTES] = ["dgx1-v100", 2500, 32 * MiB];
 const PATTERNS = ["broadcast", "all_reduce"] as const;

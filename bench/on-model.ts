@@ -13,8 +13,6 @@ export function enterModel(topology: string, scale: number): void {
   process.exit(Bun.spawnSync({ cmd: [...model, ...process.argv], stdio: ["ignore", "inherit", "inherit"] }).exitCode);
 }
 
-export const median = (values: readonly number[]): number => values.toSorted((a, b) => a - b)[values.length >> 1]!;
-
 export const caseOf = (pattern: Pattern, bytes: number): Case => ({
   pattern,
   dtype: "float32",
@@ -53,9 +51,4 @@ export function mpiCall(comm: Communicator, testCase: Case): () => number {
     if (testCase.pattern === "broadcast") libmpi.raw.MPI_Bcast(x, x.length, MPI_FLOAT, 0, world);
     else libmpi.raw.MPI_Allreduce(MPI_IN_PLACE, x, x.length, MPI_FLOAT, MPI_SUM, world);
   });
-}
-
-/** Prints one line of a table. */
-export function printRow(widths: readonly number[], ...cells: readonly (string | number)[]): void {
-  console.log(cells.map((cell, i) => String(cell).padStart(widths[i] ?? widths.at(-1)!)).join("  "));
 }

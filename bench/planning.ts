@@ -1,10 +1,10 @@
 // Times the whole of `bunccl plan`, in a new process each time: start-up, loading the solver, planning, verifying,
 // the rings and the simulation.
-import { cpus } from "node:os";
-import { join } from "node:path";
-import { type Collective, type Plan, Planner } from "../src/plan";
 
-const CLI = join(import.meta.dir, "../src/cli/main.ts");
+import { cpus } from "node:os";
+import { type Collective, type Plan, Planner } from "../src/plan";
+import { CLI } from "./entries";
+
 const RUNS = 3;
 
 /** Plans for every set of members, with and without helpers. Returns the arguments of the slowest. */

@@ -1,7 +1,7 @@
 // Runs contenders in turn, size by size, and prints their times and ratios as Markdown.
 import { formatBytes } from "../src/core/size";
 import { Contender, type Entry } from "./contender";
-import { median } from "./on-model";
+import { median } from "./support";
 
 /** How long one contender runs before the next takes over, unless a single call is longer. */
 const TURN_US = 3000;

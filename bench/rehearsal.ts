@@ -6,7 +6,7 @@ import { type DeviceArray, DeviceGroup } from "../src";
 import { MiB } from "../src/core/size";
 import type { PlanTree } from "../src/plan";
 import { gpuNumber } from "../src/topology/topology";
-import { median, printRow } from "./on-model";
+import { median, printRow } from "./support";
 
 const [BYTES, CALLS, ROUNDS, GRAPH_CHUNKS] = [64 * MiB, 20, 41, 8];
 const COUNT = BYTES / 4;

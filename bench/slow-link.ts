@@ -2,17 +2,15 @@
 // the topology that it measures.
 //
 //   bun bench/slow-link.ts
-import { mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
-import { tmpdir } from "node:os";
+import { readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import type { Results } from "../src/measure";
 import { loadTopology } from "../src/plan";
 import { CLI } from "./entries";
-import { printRow } from "./on-model";
+import { printRow, scratchFolder } from "./support";
 
 const NOMINAL = "dgx1-v100";
-const folder = mkdtempSync(join(tmpdir(), "bunccl-bench-"));
-process.on("exit", () => rmSync(folder, { recursive: true }));
+const folder = scratchFolder();
 const [real, measured] = [join(folder, "real.json"), join(folder, "measured.json")];
 
 const topology = await loadTopology(NOMINAL);
