@@ -25,6 +25,12 @@ async function readTopology(text) {
   describeTopology(topology);
 }
 
+async function readResults(text) {
+  const rows = (await parseResults(text)).flatMap((run) => run.rows);
+  const figures = rows.flatMap(({ size, inPlace }) => [size, inPlace?.time ?? 0, inPlace?.busbw ?? 0]);
+  expect(figures.filter((figure) => !Number.isFinite(figure))).toEqual([]);
+}
+
 const sweepPath = writeFile("sweep.toml", "");
 function readSweep(text) {
   writeFileSync(sweepPath, text);
@@ -43,8 +49,8 @@ describe.each([
   ["a topology in JSON", readTopology, [JSON.stringify(await parseTopology(XML), null, 1)]],
   ["a schedule", parseSchedule, [...["broadcast", "all_reduce"].map(scheduleOf), textAt("test/plan/composed-v1.json")]],
   ["a sweep", readSweep, [textAt("src/measure/sweep/blink-gpu.toml")]],
-  ["a log", parseResults, [logOf(), logOf({ named: false, verdict: "error", words: [] })]],
-  ["results in JSON", parseResults, [resultsOf(), matrixOf(["a", "b"])].map((data) => JSON.stringify(data, null, 1))],
+  ["a log", readResults, [logOf(), logOf({ named: false, verdict: "error", words: [] })]],
+  ["results in JSON", readResults, [resultsOf(), matrixOf(["a", "b"])].map((data) => JSON.stringify(data, null, 1))],
 ])("%s", (_, read, sources) => {
   test.each(kindsOf(sources))("that is %s gives a result or a short error of ours", async (_, inputs, numRuns) => {
     for (const source of sources) await read(source);

@@ -1,8 +1,6 @@
 import { describe, expect, test } from "bun:test";
 import { readdirSync, readFileSync, symlinkSync, truncateSync } from "node:fs";
 import { basename, join } from "node:path";
-import * as fc from "fast-check";
-import { BuncclError } from "../../src/core/error";
 import { loadResults, MAX_RESULTS_BYTES, parseResults } from "../../src/measure/results/load";
 import { needs } from "../support/needs";
 import { newFolder, writeFile } from "../support/processes";
@@ -225,43 +223,6 @@ describe("files", () => {
     await expect(loadResults(huge)).rejects.toThrow("over the limit of 256 MiB");
   }, 30_000);
 });
-
-test("mangled input gives runs or an error of ours", async () => {
-  const sources = [
-    LOG,
-    logOf({ ...OLD, words: [] }),
-    JSON.stringify(resultsOf()),
-    JSON.stringify(matrixOf(["a", "b"])),
-  ];
-  const words = fc.constantFrom(
-    "",
-    "\n",
-    " ",
-    "-",
-    "1e999",
-    "null",
-    "N/A",
-    "time",
-    "0: ",
-    "[1,0]<stdout>:",
-    "9".repeat(400),
-  );
-  const edits = fc.array(fc.tuple(fc.nat(), fc.nat(40), fc.oneof(words, fc.string())), { minLength: 1, maxLength: 4 });
-  const survives = async (source, changes) => {
-    const edit = (text, [at, length, word]) =>
-      text.slice(0, at % text.length) + word + text.slice((at % text.length) + length);
-    const result = await parseResults(changes.reduce(edit, source)).catch((error) => error);
-    if (!Array.isArray(result)) return expect(result).toBeInstanceOf(BuncclError);
-    for (const { size, inPlace } of result.flatMap(({ rows }) => rows))
-      expect([size, inPlace?.time ?? 0, inPlace?.busbw ?? 0].every(Number.isFinite)).toBe(true);
-  };
-  const property = fc.asyncProperty(
-    fc.constantFrom(...sources),
-    edits,
-    async (...args) => void (await survives(...args)),
-  );
-  await fc.assert(property, { seed: 7, numRuns: 1000 });
-}, 30_000);
 
 needs("samples", "the logs in BUNCCL_SAMPLES", () => {
   test("give every row that they print", async () => {

@@ -4,6 +4,7 @@ import * as fc from "fast-check";
 const NUMBERS = [0, -1, 1, 2, 7, 0.5, 513, 4096, 65_536, 2 ** 31, 2 ** 32, 2 ** 53 - 1, 1e308, 5e-324];
 const NAMES = ["", "__proto__", "constructor", "toString", "\0", "\ud800", "x".repeat(5000)];
 const MARKS = [..." \t\n\r\"'<>/{}[],:=#-.\\", "```", "//", "/*", "<!--", "&#0;", "\x1b[4m", "\ufeff", "NaN", "1e999"];
+const LOG_WORDS = ["null", "N/A", "time", "0: ", "[1,0]<stdout>:", "9".repeat(400)];
 
 const splice = (text, at, length, insert) => {
   const start = at % (text.length + 1);
@@ -20,7 +21,7 @@ function atMatch(text, pattern, which, change) {
 }
 
 const where = fc.noBias(fc.nat());
-const word = fc.oneof(fc.constantFrom(...MARKS, ...NAMES), fc.string({ unit: "binary" }));
+const word = fc.oneof(fc.constantFrom(...MARKS, ...NAMES, ...LOG_WORDS), fc.string({ unit: "binary" }));
 
 const TEXT_EDITS = {
   overwrite: (text, { at, other, word }) => splice(text, at, other % 30, word),
