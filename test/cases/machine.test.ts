@@ -4,19 +4,11 @@ import { readdirSync, readFileSync } from "node:fs";
 import { init } from "bunccl";
 import { doubleEnvironment } from "../support/double";
 import { needs } from "../support/needs";
-import { CLI, expectSuccess, newFolder, ROOT, run, scriptOf, start, startJob } from "../support/processes";
+import { CLI, expectSuccess, isRunning, newFolder, ROOT, run, scriptOf, start, startJob } from "../support/processes";
 import { assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
 import { readLines, stop, sumsUntilStopped } from "../support/running";
 
 setDefaultTimeout(120_000);
-
-function isRunning(pid) {
-  try {
-    return !/\) Z/.test(readFileSync(`/proc/${pid}/stat`, "utf8"));
-  } catch {
-    return false;
-  }
-}
 
 async function expectGone(pids) {
   for (let i = 0; i < 3000 && pids.some(isRunning); i++) await Bun.sleep(10);

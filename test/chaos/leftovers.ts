@@ -6,8 +6,8 @@ import { expectSuccess, ROOT, run } from "../support/processes";
 const GPU_SLACK_BYTES = 8 * 2 ** 20;
 
 /** Looks until the list is empty, since the kernel and the driver clean up a little after a process has gone. */
-export async function lasting(look, milliseconds = 5000) {
-  for (const end = performance.now() + milliseconds; ; await Bun.sleep(50)) {
+export async function lasting(look) {
+  for (const end = performance.now() + 5000; ; await Bun.sleep(50)) {
     const found = await look();
     if (found.length === 0 || performance.now() > end) return found;
   }

@@ -1,10 +1,10 @@
 import { expect, setDefaultTimeout, test } from "bun:test";
-import { existsSync, readFileSync } from "node:fs";
 import { init } from "bunccl";
 import {
   CLI,
   expectSuccess,
   finish,
+  isRunning,
   passJob,
   ROOT,
   run,
@@ -14,19 +14,12 @@ import {
   startJob,
   writeFile,
 } from "../support/processes";
+import { readLines } from "../support/running";
 
 setDefaultTimeout(120_000);
 
 /** Reads the pid that each rank prints once it is ready. */
-async function readyPids(child, size) {
-  const reader = child.stdout.getReader();
-  let text = "";
-  while (text.split("\n").length <= size) text += Buffer.from((await reader.read()).value);
-  reader.releaseLock();
-  return text.trim().split("\n").map(Number);
-}
-
-const isRunning = (pid) => existsSync(`/proc/${pid}`) && !/\) Z/.test(readFileSync(`/proc/${pid}/stat`, "utf8"));
+const readyPids = async (child, size) => (await readLines(child, size)).map(Number);
 
 test("lines stay whole and in each rank's order, however they are written", async () => {
   const script = scriptOf(async ({ rank }) => {

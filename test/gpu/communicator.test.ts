@@ -5,17 +5,13 @@ import { Device, DeviceGroup, init } from "bunccl";
 import { mpiLibrary } from "bunccl/mpi";
 import { slowFill } from "../support/gpu";
 import { MPIS } from "../support/mpi";
-import { has, needs, onGpus } from "../support/needs";
-import { expectSuccess, freePort, passJob, passMpi, run, runJob, scriptOf, writeFile } from "../support/processes";
+import { apart, has, needs, onGpus } from "../support/needs";
+import { expectSuccess, passJob, passMpi, run, runJob, runTorchrun, scriptOf, writeFile } from "../support/processes";
 import { assertFails, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
 import { asynchrony, transfers } from "../support/scenarios";
 import { BRIEF, FULL, sweepScript } from "../support/sweep";
 
 setDefaultTimeout(120_000);
-
-/** Any NCCL lets two "machines" use one GPU, and joins them through sockets. */
-const apart = (script) =>
-  `(settings) => { process.env.NCCL_HOSTID = "host" + settings.rank; return (${script})(settings); }`;
 
 /** A library that is this MPI, except that it says it takes GPU pointers. */
 async function claimingCudaSupport(mpi) {
@@ -227,20 +223,11 @@ onGpus("a Communicator", (gpus, isReal) => {
 
   needs("torchrun", "under torchrun", () => {
     test("runs over ipc, nccl and staged", async () => {
-      const flags = [
-        "--nproc-per-node",
-        "2",
-        "--master-addr",
-        "127.0.0.1",
-        "--master-port",
-        `${freePort()}`,
-        "--no-python",
-      ];
       const each = `async (settings) => {
         for (const transport of ["ipc", "nccl", "staged"]) await (${apart(sweepScript)})({ ...settings, transport });
       }`;
       const script = scriptOf(each, { memories: ["gpu"], settings: { ...BRIEF, exact: true } });
-      const output = expectSuccess(await run(["torchrun", ...flags, process.execPath, script], { env: gpus(2) }));
+      const output = expectSuccess(await runTorchrun(2, script, { env: gpus(2) }));
       expect(output.match(/GPU \w+/g)).toEqual(["GPU ipc", "GPU nccl", "GPU staged"]);
     });
   });

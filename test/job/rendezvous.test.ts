@@ -19,6 +19,7 @@ import {
   passAlone,
   ROOT,
   run,
+  runTorchrun,
   scriptOf,
   sortedLines,
 } from "../support/processes";
@@ -237,16 +238,7 @@ describe("ranks that torchrun or srun started on one machine", () => {
 
 needs("torchrun", "torchrun itself", () => {
   test("starts a job", async () => {
-    const flags = [
-      "--nproc-per-node",
-      "3",
-      "--master-addr",
-      "127.0.0.1",
-      "--master-port",
-      `${freePort()}`,
-      "--no-python",
-    ];
-    const output = expectSuccess(await run(["torchrun", ...flags, process.execPath, scriptOf(sum)]));
+    const output = expectSuccess(await runTorchrun(3, scriptOf(sum)));
     expect(sortedLines(output)).toEqual(["0 0 6", "1 1 6", "2 2 6"]);
   });
 });

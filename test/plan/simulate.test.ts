@@ -12,6 +12,13 @@ const broadcast = (members, helpers, ...edges) =>
   scheduleTrees("broadcast", { members, helpers }, [
     { share: 1, root: "gpu0", edges: edges.map((edge) => edge.split(" ")) },
   ]);
+const relayed = () => [
+  broadcast([0, 1], [2], "gpu0 gpu2", "gpu2 gpu1"),
+  topologyOf(3, [
+    [0, 2, 1],
+    [2, 1, 1],
+  ]),
+];
 const timeOf = (schedule, topology, chunks, model) =>
   simulate(schedule, topology, { count, chunks, model: { ...FREE, ...model } }).microseconds;
 
@@ -26,13 +33,7 @@ test("one link charges its latency once, and its overhead for each chunk", () =>
 });
 
 test("a relay costs one chunk more, and its ring cannot hide a long latency", () => {
-  const [schedule, topology] = [
-    broadcast([0, 1], [2], "gpu0 gpu2", "gpu2 gpu1"),
-    topologyOf(3, [
-      [0, 2, 1],
-      [2, 1, 1],
-    ]),
-  ];
+  const [schedule, topology] = relayed();
   expect(timeOf(schedule, topology, 1)).toBeCloseTo(2048, 3);
   expect(timeOf(schedule, topology, 8)).toBeCloseTo(1024 + 128, 3);
   // Three chunks make the trip at a time, so the eighth is the second of the third trip.
@@ -77,13 +78,7 @@ test.each(["dgx1-v100", "dgx-a100", "2xa100-mesh"])(
 );
 
 test("more chunks than can be played follow at the settled pace", () => {
-  const [schedule, topology] = [
-    broadcast([0, 1], [2], "gpu0 gpu2", "gpu2 gpu1"),
-    topologyOf(3, [
-      [0, 2, 1],
-      [2, 1, 1],
-    ]),
-  ];
+  const [schedule, topology] = relayed();
   const { microseconds } = simulate(schedule, topology, { count: 2 ** 40, chunks: 2 ** 22, model: FREE });
   expect(microseconds / (2 ** 40 / 1000)).toBeCloseTo(1, 5);
 });

@@ -1,5 +1,5 @@
 import { expect } from "bun:test";
-import { mkdtempSync, writeFileSync } from "node:fs";
+import { mkdtempSync, readFileSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import * as reference from "./reference";
@@ -74,6 +74,21 @@ export function runMpi(mpi, size, body, { data, env, ...options } = {}) {
 }
 
 export const passMpi = async (...args) => expectSuccess(await runMpi(...args));
+
+/** Runs a script as a job of this machine under PyTorch's launcher. */
+export function runTorchrun(size, script, options) {
+  const master = ["--master-addr", "127.0.0.1", "--master-port", `${freePort()}`];
+  return run(["torchrun", "--nproc-per-node", `${size}`, ...master, "--no-python", process.execPath, script], options);
+}
+
+/** A process that has ended but has not been reaped does not count. */
+export function isRunning(pid) {
+  try {
+    return !/\) Z/.test(readFileSync(`/proc/${pid}/stat`, "utf8"));
+  } catch {
+    return false;
+  }
+}
 
 export const sortedLines = (text) => text.trim().split(/\r?\n/).sort();
 

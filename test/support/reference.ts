@@ -122,11 +122,11 @@ export function guardedView(whole, length, skew) {
   return whole.subarray(GUARD + skew, GUARD + skew + length);
 }
 
-export function assertGuardsIntact(whole, length, skew, what = "the buffer") {
+export function assertGuardsIntact(whole, length, skew) {
   const outside = [whole.subarray(0, GUARD + skew), whole.subarray(GUARD + skew + length)];
   assert(
     outside.every((part) => bytesOf(part).every((byte) => byte === POISON)),
-    `${what}: a guard byte changed`,
+    "a guard byte changed",
   );
 }
 
