@@ -74,7 +74,7 @@ export const BY_VALUE = {
   cudaIpcEventHandle_t: 64,
 } as const;
 
-/** A type as the header spells it. Any pointer will do, and takes an address, a typed array or `null`. */
+/** A type as the header spells it. `const char*` is a string, and other pointers are addresses or typed arrays. */
 export type CType = keyof typeof SCALARS | keyof typeof BY_VALUE | `${string}*`;
 
 /** A C function's types, as `fn` gives them. */

@@ -61,7 +61,7 @@ export class Device implements Disposable {
     return this.#stream;
   }
 
-  /** Once it is, using it or anything made from it throws `usage`. */
+  /** Once it is, giving work to it or to anything made from it throws `usage`. */
   get closed(): boolean {
     return this.#closed;
   }

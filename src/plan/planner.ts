@@ -27,7 +27,7 @@ export interface PlanOptions {
   readonly links?: "fast" | "all";
 }
 
-/** Rates are GB/s of all the data, with unlimited pipelining. */
+/** A collective's trees and their schedule. Rates are GB/s of all the data, with unlimited pipelining. */
 export interface Plan extends Request {
   /** The links that it may use, which are all of them if the fast ones do not connect the members. */
   readonly links: "fast" | "all";

@@ -22,7 +22,7 @@ import {
   type TimingRecord,
 } from "./format";
 
-/** `skip` leaves the first samples out of the statistics. They are stored all the same. */
+/** A row as files and `Table` take it. The first `skip` samples are stored, but left out of the statistics. */
 export function recordOf(row: Row, skip = 0): RowRecord {
   const { reduces, rooted } = PATTERNS[row.pattern];
   const half = (timing: Timing): TimingRecord => ({
@@ -49,7 +49,7 @@ export function recordOf(row: Row, skip = 0): RowRecord {
 
 export const rounded = (value: number): number => Number(value.toPrecision(6));
 
-/** A percentile is the smallest sample that at least that part of them do not exceed. */
+/** Of the samples after the first `skip`. A percentile is the smallest that at least that part do not exceed. */
 export function statisticsOf(samples: readonly number[], skip = 0): SamplesRecord {
   const sorted = samples.slice(skip).sort((a, b) => a - b);
   const percentile = (part: number): number =>

@@ -28,7 +28,7 @@ export function startTrace(options?: TraceOptions): Trace {
   return new Trace(resolveOptions(options));
 }
 
-/** Get one from `startTrace()`. */
+/** A recording of this process, which has one at a time. Get one from `startTrace()`. */
 export class Trace implements Disposable {
   readonly #startedAt = now();
   readonly #recorder: Recorder;

@@ -37,7 +37,10 @@ const MAX_TASKS = 1_000_000;
 /** A link chooses this long after it is free, so that it sees every message that arrives at that instant. */
 const AFTER_ARRIVALS = 1e-6;
 
-/** `elementBytes` is 1 unless given, and `chunks` is what a plan would choose. The schedule must pass `verify`. */
+/**
+ * Predicts a schedule's time on a topology, and the load on each link. The schedule must pass `verify`. Unless given,
+ * `elementBytes` is 1, and `chunks` is what a plan would choose.
+ */
 export function simulate(
   schedule: Schedule,
   topology: Topology,
