@@ -11,7 +11,7 @@ export function integer(min: number, max: number = Number.MAX_SAFE_INTEGER): (te
   };
 }
 
-/** Runs a command to its exit status. An error of ours is printed without a stack trace, and by default gives 1. */
+/** Runs a command to its exit status. An error of ours is printed without a stack trace. */
 export async function runCommand(
   name: string,
   command: () => Promise<number>,
