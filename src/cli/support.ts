@@ -15,7 +15,7 @@ export function integer(min: number, max: number = Number.MAX_SAFE_INTEGER): (te
 export async function runCommand(
   name: string,
   command: () => Promise<number>,
-  statusOf: (error: BuncclError) => number,
+  statusOf: (error: BuncclError) => number = () => 1,
 ): Promise<void> {
   try {
     process.exitCode = await command();

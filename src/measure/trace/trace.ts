@@ -1,5 +1,5 @@
 import { Communicator } from "../../comm/communicator";
-import { checkOptionNames } from "../../core/arguments";
+import { checkOptionNames, checkWhole } from "../../core/arguments";
 import { show, usageError } from "../../core/error";
 import { now, SAME_CLOCK } from "./clock";
 import { saveTogether } from "./collect";
@@ -28,7 +28,7 @@ export function startTrace(options?: TraceOptions): Trace {
   return new Trace(resolveOptions(options));
 }
 
-/** Get one from `startTrace()`. */
+/** A recording of this process, which has one at a time. Get one from `startTrace()`. */
 export class Trace implements Disposable {
   readonly #startedAt = now();
   readonly #recorder: Recorder;
@@ -44,8 +44,7 @@ export class Trace implements Disposable {
       throw usageError(`span takes a name and a function, but got ${show(name)} and ${show(work)}.`);
     checkOptionNames(details, ["bytes", "dtype", "transport"]);
     const { bytes, dtype, transport } = details ?? {};
-    if (bytes !== undefined && !(Number.isSafeInteger(bytes) && bytes >= 0))
-      throw usageError(`bytes must be a whole number, 0 or more, but got ${show(bytes)}.`);
+    if (bytes !== undefined) checkWhole("bytes", bytes, 0);
     if (this.#recorder.isStopped) return work();
 
     const { probe } = this.#recorder;
@@ -93,6 +92,7 @@ export class Trace implements Disposable {
     this.#recorder.stop(false);
   }
 
+  /** Closes it at the end of a `using` scope. */
   [Symbol.dispose](): void {
     this.close();
   }
