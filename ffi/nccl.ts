@@ -12,7 +12,7 @@ const ON = ["ncclComm_t", "cudaStream_t"] as const;
 export const libnccl = new Library({
   name: "NCCL",
   places: { override: "BUNCCL_LIBNCCL", names: ["libnccl.so.2"], homes: ["NCCL_HOME", "CUDA_HOME"], wheels: ["nccl"] },
-  advice: "Install NCCL 2.17 or later, set NCCL_HOME",
+  advice: "Install NCCL 2.18 or later, set NCCL_HOME",
   beforeLoad: () => exportEnvironment("NCCL_"),
   functions: {
     ncclGetVersion: fn("ncclResult_t", "int*"),
@@ -20,6 +20,7 @@ export const libnccl = new Library({
     ncclGetLastError: fn("const char*", "ncclComm_t"),
     ncclGetUniqueId: fn("ncclResult_t", "ncclUniqueId*"),
     ncclCommInitRankConfig: fn("ncclResult_t", "ncclComm_t*", "int", "ncclUniqueId", "int", "ncclConfig_t*"),
+    ncclCommSplit: fn("ncclResult_t", "ncclComm_t", "int", "int", "ncclComm_t*", "ncclConfig_t*"),
     ncclCommGetAsyncError: fn("ncclResult_t", "ncclComm_t", "ncclResult_t*"),
     ncclCommDestroy: fn("ncclResult_t", "ncclComm_t"),
     ncclCommAbort: fn("ncclResult_t", "ncclComm_t"),

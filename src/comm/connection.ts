@@ -188,8 +188,10 @@ export class Connection {
   *openNccl(): Steps<NcclHandle> {
     const { rank, size } = this.control.members;
     const [id] = yield* this.control.together(() => (rank === 0 ? NcclHandle.uniqueId() : undefined));
-    const handle = this.gpu.openNccl({ id: id!, rank, size });
-    while (!handle.isSettled()) yield;
+    if (size === 1) return this.gpu.openNccl({ id: id!, rank, size });
+    // It carries no data before it is replaced, so it is as small as can be.
+    const handle = this.gpu.openNccl({ id: id!, rank, size, blocks: 1 });
+    yield* handle.delegate();
     return handle;
   }
 

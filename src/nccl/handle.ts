@@ -1,18 +1,23 @@
 import { libnccl, NCCL, ncclConfig_t } from "../../ffi/nccl";
 import { BuncclError, showRanks } from "../core/error";
+import type { Steps } from "../core/operation";
 import type { Device } from "../cuda/device";
 import type { Graph } from "../cuda/graph";
 import { Resource } from "../cuda/resource";
 import type { Stream } from "../cuda/stream";
 import type { Supervisor } from "../cuda/wait";
 import { yieldCpu } from "../host/wait";
+import { type DataCall, Deputy } from "./deputy";
 import { destroyInBackground } from "./destroy";
 import { exportNcclSettings, setForNccl } from "./environment";
 import { grouped, settleAfterGroup, type Unsettled } from "./group";
 import { nccl, ncclError, ncclVersion } from "./status";
 
 const CONFIG_VERSION = 21700;
+const SPLITS_VERSION = 21800;
 const SHARES_GPUS_VERSION = 23000;
+/** A deputy that is still inside NCCL after this long is waiting for a peer, and only an abort brings it back. */
+const RETURN_MS = 100;
 
 export interface HandleOptions {
   readonly id: Uint8Array;
@@ -52,6 +57,10 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
   #lastStream: Stream | undefined;
   /** The ranks in this process, which must be aborted together. */
   #siblings: readonly NcclHandle[] = [this];
+  /** Where NCCL puts the blocking communicator that will replace this one. */
+  readonly #heir = new BigUint64Array(new ArrayBuffer(8));
+  #delegates = false;
+  #deputy: Deputy | undefined;
   #comm = 0;
   #failure: BuncclError | undefined;
 
@@ -101,10 +110,7 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
     return handles;
   }
 
-  constructor(
-    device: Device,
-    { id, rank, size, timeout, blocking, polled = false, blocks = NCCL.NCCL_CONFIG_UNDEF_INT, overseer }: HandleOptions,
-  ) {
+  constructor(device: Device, { id, rank, size, timeout, blocking, polled = false, blocks, overseer }: HandleOptions) {
     device.activate();
     const objection = objectionToAge(ncclVersion());
     if (objection) throw objection;
@@ -114,18 +120,9 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
     this.#timeout = timeout;
     this.#overseer = overseer;
     this.#settlesItself = !blocking && !polled;
-    const config = ncclConfig_t.pack({
-      size: ncclConfig_t.size,
-      magic: NCCL.NCCL_API_MAGIC,
-      version: CONFIG_VERSION,
-      blocking: Number(blocking),
-      cgaClusterSize: NCCL.NCCL_CONFIG_UNDEF_INT,
-      minCTAs: blocks,
-      maxCTAs: blocks,
-    });
     exportNcclSettings();
     try {
-      const status = libnccl.raw.ncclCommInitRankConfig(this.#slot, size, id, rank, config);
+      const status = libnccl.raw.ncclCommInitRankConfig(this.#slot, size, id, rank, configOf(blocking, blocks));
       if (!overseer || (status !== 0 && status !== NCCL.ncclInProgress)) this.accept("ncclCommInitRankConfig", status);
     } catch (error) {
       this.#slot[0] = 0n;
@@ -154,6 +151,31 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
     return stream.admit();
   }
 
+  /**
+   * Replaces a non-blocking communicator, whose start could be watched, with a blocking one whose calls a deputy makes.
+   * Every rank runs it, before its first call.
+   */
+  *delegate(): Steps {
+    while (!this.isSettled()) yield;
+    this.device.activate();
+    const status = libnccl.raw.ncclCommSplit(this.comm, 0, this.rank, this.#heir, configOf(true));
+    if (status !== 0 && status !== NCCL.ncclInProgress) throw ncclError("ncclCommSplit", status);
+    while (!this.isSettled() || this.#heir[0] === 0n) yield;
+    destroyInBackground(this.comm);
+    [this.#comm, this.#heir[0], this.#delegates] = [Number(this.#heir[0]), 0n, true];
+  }
+
+  /** Makes a call, whose arguments are as in nccl.h. */
+  call(name: DataCall, a: number, b: number, c: number, d: number, e: number, f: number, g = 0, h = 0): void {
+    if (this.#delegates) {
+      this.#deputy ??= Deputy.hire(this.device.ordinal);
+      this.#deputy.add(name, a, b, c, d, e, f, g, h);
+      settleAfterGroup(this);
+    } else {
+      this.accept(name, libnccl.raw[name as "ncclReduce"](a, b, c, d, e, f, g, h));
+    }
+  }
+
   /** Checks the status of a call on this communicator. */
   accept(name: string, status: number): void {
     if (status !== 0 && status !== NCCL.ncclInProgress) throw ncclError(name, status);
@@ -165,10 +187,20 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
   }
 
   settle(): void {
+    const deputy = this.#deputy;
     const start = performance.now();
-    for (let waited = 0; this.#poll(waited) === NCCL.ncclInProgress; waited = performance.now() - start) {
-      this.#overseer?.check(waited);
-      yieldCpu();
+    try {
+      if (this.isAlive) deputy?.start();
+      for (let waited = 0; this.#poll(waited) === NCCL.ncclInProgress || deputy?.isBusy; ) {
+        this.#overseer?.check(waited);
+        yieldCpu();
+        waited = performance.now() - start;
+      }
+      const error = deputy?.error;
+      if (error) throw this.abort(this.#overseer?.diagnose(error) ?? error);
+    } finally {
+      this.#deputy = undefined;
+      deputy?.dismiss();
     }
   }
 
@@ -184,10 +216,14 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
       handle.#failure = reason;
       for (const graph of handle.#graphs) graph.close();
     }
+    this.#awaitDeputy();
     // An abort waits for the rank's kernels, and they may be waiting for a sibling's.
     libnccl.raw.ncclGroupStart();
     for (const comm of comms) libnccl.raw.ncclCommAbort(comm);
     libnccl.raw.ncclGroupEnd();
+    if (this.#heir[0] !== 0n) libnccl.raw.ncclCommAbort(Number(this.#heir[0]));
+    this.#heir[0] = 0n;
+    this.#awaitDeputy();
     return this.#failure ?? reason;
   }
 
@@ -199,6 +235,10 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
     if (this.#siblings.length < this.size) return void destroyInBackground(this.comm);
     const status = libnccl.raw.ncclCommDestroy(this.comm);
     if (status !== 0 && status !== NCCL.ncclInProgress) throw ncclError("ncclCommDestroy", status);
+  }
+
+  #awaitDeputy(): void {
+    for (const end = performance.now() + RETURN_MS; this.#deputy?.isBusy && performance.now() < end; ) yieldCpu();
   }
 
   #watch(stream: Stream): void {
@@ -231,9 +271,21 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
   }
 }
 
+function configOf(blocking: boolean, blocks: number = NCCL.NCCL_CONFIG_UNDEF_INT): Uint8Array {
+  return ncclConfig_t.pack({
+    size: ncclConfig_t.size,
+    magic: NCCL.NCCL_API_MAGIC,
+    version: CONFIG_VERSION,
+    blocking: Number(blocking),
+    cgaClusterSize: NCCL.NCCL_CONFIG_UNDEF_INT,
+    minCTAs: blocks,
+    maxCTAs: blocks,
+  });
+}
+
 export function objectionToAge({ code, text }: { code: number; text: string }): BuncclError | undefined {
-  return code < CONFIG_VERSION
-    ? new BuncclError("unavailable", `NCCL ${text} is too old. Install 2.17 or later, or set NCCL_HOME.`)
+  return code < SPLITS_VERSION
+    ? new BuncclError("unavailable", `NCCL ${text} is too old. Install 2.18 or later, or set NCCL_HOME.`)
     : undefined;
 }
 

@@ -1,4 +1,4 @@
-import { libnccl, NCCL } from "../../ffi/nccl";
+import { NCCL } from "../../ffi/nccl";
 import { type Call, COLLECTIVE, REDUCES, SPLITS, UNEVEN } from "../core/call";
 import { type ElementType, elementType } from "../core/element";
 import { FINISHED, type Operation } from "../core/operation";
@@ -121,19 +121,15 @@ function enqueue(handle: NcclHandle, call: Call, buffers: RankBuffers): void {
   const { inputAddress: from, outputAddress: to } = buffers;
   const { collective, type, count, op, root } = call;
   const { rank, comm } = handle;
-  const { raw } = libnccl;
   const stream = handle.on(buffers.stream);
   if (collective === COLLECTIVE.allReduce || collective === COLLECTIVE.reduce) {
     reduce(handle, stream, from, to, count, type, op, collective === COLLECTIVE.reduce ? root : EVERYONE);
   } else if (collective === COLLECTIVE.broadcast) {
-    handle.accept("ncclBroadcast", raw.ncclBroadcast(from, to, call.bytes, BYTES, root, comm, stream));
+    handle.call("ncclBroadcast", from, to, call.bytes, BYTES, root, comm, stream);
   } else if (isOneCall(call) && collective === COLLECTIVE.allGather) {
-    handle.accept("ncclAllGather", raw.ncclAllGather(from, to, call.bytes, BYTES, comm, stream));
+    handle.call("ncclAllGather", from, to, call.bytes, BYTES, comm, stream);
   } else if (isOneCall(call)) {
-    handle.accept(
-      "ncclReduceScatter",
-      raw.ncclReduceScatter(from, to, count, ncclType(type), ncclOp(op), comm, stream),
-    );
+    handle.call("ncclReduceScatter", from, to, count, ncclType(type), ncclOp(op), comm, stream);
   } else {
     for (let peer = 0; peer < call.size; peer++) {
       const [source, sent] = [from + call.inputOffset(rank, peer), call.bytesBetween(rank, peer)];
@@ -141,8 +137,8 @@ function enqueue(handle: NcclHandle, call: Call, buffers: RankBuffers): void {
       if (call.has(REDUCES)) {
         if (sent > 0) reduce(handle, stream, source, peer === rank ? to : source, sent / type.bytes, type, op, peer);
       } else if (peer !== rank || source !== target) {
-        if (sent > 0) handle.accept("ncclSend", raw.ncclSend(source, sent, BYTES, peer, comm, stream));
-        if (received > 0) handle.accept("ncclRecv", raw.ncclRecv(target, received, BYTES, peer, comm, stream));
+        if (sent > 0) handle.call("ncclSend", source, sent, BYTES, peer, comm, stream);
+        if (received > 0) handle.call("ncclRecv", target, received, BYTES, peer, comm, stream);
       }
     }
   }
@@ -158,14 +154,9 @@ function reduce(
   op: number,
   owner: number,
 ): void {
-  const { raw } = libnccl;
   if (owner === EVERYONE)
-    handle.accept("ncclAllReduce", raw.ncclAllReduce(from, to, count, ncclType(type), ncclOp(op), handle.comm, stream));
-  else
-    handle.accept(
-      "ncclReduce",
-      raw.ncclReduce(from, to, count, ncclType(type), ncclOp(op), owner, handle.comm, stream),
-    );
+    handle.call("ncclAllReduce", from, to, count, ncclType(type), ncclOp(op), handle.comm, stream);
+  else handle.call("ncclReduce", from, to, count, ncclType(type), ncclOp(op), owner, handle.comm, stream);
 }
 
 /** For a process that drives one rank. */

@@ -8,7 +8,7 @@
 
 namespace {
 
-enum { INVALID_ARGUMENT = 4, INVALID_USAGE = 5, IN_PROGRESS = 7, MAX_RANKS = 8, CHUNK = 65536 };
+enum { INTERNAL_ERROR = 3, INVALID_ARGUMENT = 4, INVALID_USAGE = 5, IN_PROGRESS = 7, MAX_RANKS = 8, CHUNK = 65536 };
 enum { SUM, PROD, MAX, MIN, AVG };
 constexpr int SIZES[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
 
@@ -23,7 +23,8 @@ struct Config {
 };
 
 struct Shared {
-  std::atomic<int> joined, left;
+  std::atomic<int> joined, left, connected;
+  char heir[128];
   struct {
     int pid;
     size_t place;
@@ -38,6 +39,11 @@ struct Comm {
   Shared* shared;
   int rank, size, gpu;
   bool blocks;
+  bool has_connected = false, is_split = false;
+  // For a communicator that is being split: the new one, and where the caller looks for it.
+  Comm* heir = nullptr;
+  Comm** heir_slot = nullptr;
+  Config heir_config;
   std::atomic<bool> aborted{false}, is_busy{false};
   // Each piece of enqueued or captured work holds it.
   std::shared_ptr<int> in_use = std::make_shared<int>();
@@ -124,6 +130,13 @@ int add(Call call, std::initializer_list<std::pair<const void*, size_t>> buffers
   Comm* comm = call.comm;
   REQUIRE(!comm->aborted && !comm->is_busy && gpu_of(call.stream) == comm->gpu, INVALID_USAGE);
   for (auto [address, bytes] : buffers) REQUIRE(bytes == 0 || is_reachable(comm->gpu, address, bytes), INVALID_ARGUMENT);
+  // The ranks of a split connect in their first collective, and a blocking call waits for that.
+  if (call.is_collective && !std::exchange(comm->has_connected, true)) {
+    comm->shared->connected++;
+    const bool waits = comm->blocks && comm->is_split;
+    wait_until([&] { return !waits || comm->shared->connected == comm->size || comm->aborted; });
+    REQUIRE(!comm->aborted, INTERNAL_ERROR);
+  }
   return grouped.push_back(call), flush();
 }
 
@@ -195,8 +208,30 @@ API int ncclCommInitRankConfig(Comm** out, int size, Id id, int rank, Config* co
   return joining.push_back(*out), flush();
 }
 
+// Only into one part, with the same ranks, and only without blocking.
+API int ncclCommSplit(Comm* comm, int color, int key, Comm** out, Config* config) {
+  INSIST(!comm->blocks && !comm->is_busy && color == 0 && key == comm->rank);
+  Id id;
+  if (key == 0) ncclGetUniqueId(&id), strcpy(comm->shared->heir + 1, id.path + 1), __atomic_store_n(comm->shared->heir, '/', __ATOMIC_RELEASE);
+  *out = nullptr, comm->heir_slot = out, comm->heir_config = *config;
+  return IN_PROGRESS;
+}
+
+static bool has_split(Comm* comm) {
+  if (!comm->heir && __atomic_load_n(comm->shared->heir, __ATOMIC_ACQUIRE)) {
+    Id id;
+    Config unblocked = comm->heir_config;
+    strcpy(id.path, comm->shared->heir), unblocked.blocking = 0;
+    ncclCommInitRankConfig(&comm->heir, comm->size, id, comm->rank, &unblocked);
+    comm->heir->blocks = comm->heir_config.blocking, comm->heir->is_busy = false, comm->heir->is_split = true;
+  }
+  if (!comm->heir || comm->heir->shared->joined < comm->size) return false;
+  return *std::exchange(comm->heir_slot, nullptr) = comm->heir, true;
+}
+
 API int ncclCommGetAsyncError(Comm* comm, int* state) {
   INSIST(!comm->aborted);
+  if (comm->heir_slot && !has_split(comm)) return *state = IN_PROGRESS, OK;
   if (comm->shared->joined < comm->size) return *state = IN_PROGRESS, OK;
   return *state = comm->is_busy.exchange(false) ? IN_PROGRESS : finish_joining(comm), OK;
 }

@@ -73,7 +73,8 @@ async function cycles({ root, rank, transport, memory, count }) {
       outer.barrier();
       sweep(true);
     }
-    await Bun.sleep(0);
+    // NCCL's communicators are destroyed in the background.
+    await Bun.sleep(transport === "nccl" ? 2000 : 0);
     Bun.gc(true);
     // The double leaves a mapping without access where GPU memory has been, to catch later uses.
     const maps = readFileSync("/proc/self/maps", "utf8").match(/^\S+ r.*/gm);

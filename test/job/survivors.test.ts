@@ -158,13 +158,16 @@ onGpus("the survivors", (gpus) => {
     expect(stdout).toBe("peer-lost,peer-lost 0\n");
   });
 
-  test.each(["ncclCommInitRankConfig", "ncclAllReduce"])(
+  test.each(["ncclCommInitRankConfig", "ncclCommSplit", "ncclAllReduce"])(
     "hear of a rank that dies before its first %s",
     async (name) => {
       const body = async ({ rank, name, root }) => {
         const { libnccl } = await import(`${root}/ffi/index.ts`);
-        if (rank === 1)
-          libnccl.raw = Object.create(libnccl.raw, { [name]: { value: () => process.kill(process.pid, "SIGKILL") } });
+        const { Deputy } = await import(`${root}/src/nccl/deputy.ts`);
+        const die = () => process.kill(process.pid, "SIGKILL");
+        // The deputy calls by address. Its peers are then inside NCCL, and waiting to connect.
+        if (rank === 1 && name === "ncclAllReduce") Deputy.prototype.start = () => Bun.sleepSync(300) ?? die();
+        else if (rank === 1) libnccl.raw = Object.create(libnccl.raw, { [name]: { value: die } });
         using comm = await init({ transport: "nccl", timeout: 60_000 });
         const x = comm.gpu.alloc("int32", 1 << 20);
         const work = () => {

@@ -1,4 +1,4 @@
-import { libnccl, NCCL } from "../../../ffi/nccl";
+import { NCCL } from "../../../ffi/nccl";
 import type { Stream } from "../../cuda/stream";
 import { group } from "../../nccl/group";
 import type { NcclHandle } from "../../nccl/handle";
@@ -54,6 +54,6 @@ function enqueueMessage({ part, handle, stream, sent }: NcclRank, phase: number,
   const [name, peer] = sends ? (["ncclSend", task.receiver] as const) : (["ncclRecv", task.sender] as const);
   const address = part.addressOf(phase, task, sends ? task.from[0]! : task.to, chunk);
   const bytes = part.bytesOf(task, chunk);
-  handle.accept(name, libnccl.raw[name](address, bytes, NCCL.ncclUint8, peer, handle.comm, handle.on(stream)));
+  handle.call(name, address, bytes, NCCL.ncclUint8, peer, handle.comm, handle.on(stream));
   if (sends) sent[peer]! += bytes;
 }

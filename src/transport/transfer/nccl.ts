@@ -1,4 +1,4 @@
-import { libnccl, NCCL } from "../../../ffi/nccl";
+import { NCCL } from "../../../ffi/nccl";
 import type { Steps } from "../../core/operation";
 import type { Stream } from "../../cuda/stream";
 import { NcclHandle } from "../../nccl/handle";
@@ -71,7 +71,7 @@ export class NcclMover {
       while (!handle.isSettled()) yield;
       const name = link.sends ? "ncclSend" : "ncclRecv";
       stream.device.activate();
-      handle.accept(name, libnccl.raw[name](address, bytes, NCCL.ncclUint8, 1 - own, handle.comm, handle.on(stream)));
+      handle.call(name, address, bytes, NCCL.ncclUint8, 1 - own, handle.comm, handle.on(stream));
       while (!handle.isSettled()) yield;
     } finally {
       tickets.delete(ticket);
