@@ -17,6 +17,7 @@ export type { Algorithm, ExplainOptions, Explanation } from "./comm/planned/choo
 export type { Helper } from "./comm/planned/helper";
 export type { SubsetOptions } from "./comm/planned/subset";
 export type { LinkTraffic } from "./comm/planned/traffic";
+export type { SparseAllReduce, SparseCallOptions, SparseOptions } from "./comm/sparse/sparse";
 export type {
   AllGatherOptions,
   AllReduceOptions,

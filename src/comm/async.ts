@@ -28,8 +28,8 @@ export class AsyncCalls {
     this.#engine = engine;
   }
 
-  allReduce(x: AnyBuffer, options?: AllReduceOptions): Promise<void> {
-    return this.#whole(COLLECTIVE.allReduce, x, options);
+  allReduce(x: AnyBuffer | readonly AnyBuffer[], options?: AllReduceOptions): Promise<void> {
+    return Array.isArray(x) ? this.#fused(x, options) : this.#whole(COLLECTIVE.allReduce, x as AnyBuffer, options);
   }
 
   reduce(x: AnyBuffer, options?: ReduceOptions): Promise<void> {
@@ -90,6 +90,10 @@ export class AsyncCalls {
   async #whole(collective: number, x: AnyBuffer, options: Options | undefined): Promise<void> {
     const engine = this.#engine;
     await engine.start(engine.lastingBinder.whole(engine.newRequest(), collective, x, options));
+  }
+
+  async #fused(arrays: readonly AnyBuffer[], options: Options | undefined): Promise<void> {
+    await this.#engine.start(this.#engine.fuse(this.#engine.lastingBinder, arrays, options));
   }
 
   async #blocks(

@@ -10,14 +10,9 @@ import type { Control } from "../job/control";
 import { survivable } from "../job/failure";
 import { Track } from "../job/track";
 import type { Stall } from "../job/watch";
-import { Agreed } from "../transport/agreed";
-import { IpcJobTransport } from "../transport/ipc/job";
-import { MachinesTransport } from "../transport/machines";
-import { MpiTransport } from "../transport/mpi";
-import { forOneRank, NcclTransport } from "../transport/nccl";
-import { StagedTransport } from "../transport/staged";
 import type { RankBuffers, Transport } from "../transport/transport";
 import type { Connection } from "./connection";
+import { DirectPaths } from "./direct-paths";
 import { takeTurn } from "./launch-order";
 import { type DirectPath, type GpuPath, type Help, PlannedCalls } from "./planned/member";
 import { Request } from "./request";
@@ -51,59 +46,39 @@ export class Meetings extends Track<Request> {
 /** All of a communicator's collectives, each over the transport that suits its buffers. */
 export class Collectives extends Meetings implements DirectPath {
   readonly planned: PlannedCalls;
+  readonly direct: DirectPaths;
   readonly #fewestPlanned: number;
   readonly #hasHelpers: boolean;
   readonly #connection: Connection;
-  /** For host arrays, after the ranks have agreed. There is none between machines without MPI. */
-  readonly #hostPath: Transport | undefined;
-  #forHost: Transport | undefined;
-  #forGpu: Transport | undefined;
-  /** What GPU buffers take, once it is known. */
-  #gpuPath: GpuPath | undefined;
-  #nccl: Transport | undefined;
-  /** Where host arrays go through NCCL. */
-  #hostStream!: Stream;
-  readonly #owned = new DisposableStack();
   readonly #streams: Stream[] = [];
   readonly #replays = new WeakMap<Graph, Request>();
 
   constructor(connection: Connection, help?: Help) {
-    const { control, shm, mpi, speakers } = connection;
-    super(control);
+    super(connection.control);
     this.#connection = connection;
-    if (mpi && connection.prefersMpi) this.#hostPath = new MpiTransport(mpi);
-    else if (mpi)
-      this.#hostPath = new MachinesTransport(
-        control.members,
-        shm,
-        new MpiTransport(mpi),
-        speakers && new MpiTransport(speakers),
-      );
-    else if (!control.members.spansMachines) this.#hostPath = shm;
-    this.#forHost = this.#hostPath === shm ? shm : this.#hostPath && new Agreed(control, this.#hostPath);
+    this.direct = new DirectPaths(connection);
     this.planned = new PlannedCalls(connection, this, help);
     this.#hasHelpers = help?.connection !== undefined;
     this.#fewestPlanned = this.planned.fewestElements;
   }
 
-  /** The transports in use for host arrays and for GPU buffers. One that no call has needed yet may be unknown. */
-  get transports(): { host: string | undefined; gpu: string | undefined } {
-    return { host: this.#hostPath?.name ?? (this.#forHost && "nccl"), gpu: this.#gpuPath?.route };
-  }
-
   /** Whether a call on host arrays launches kernels. */
   get stagesHostArrays(): boolean {
-    return this.#hostPath === undefined;
+    return this.direct.hostPath === undefined;
   }
 
   close(): void {
-    this.#owned.dispose();
+    this.direct[Symbol.dispose]();
   }
 
   override start(request: Request): Operation {
+    this.control.begin(request.call);
+    return request.operation ?? this.startPart(request);
+  }
+
+  /** Moves data as a part of the call that has begun. */
+  startPart(request: Request): Operation {
     const { call } = request;
-    this.control.begin(call);
-    if (request.operation !== undefined) return request.operation;
     if (this.#hasHelpers && this.control.calls % CALLS_BETWEEN_LOOKS === 0) this.planned.lookAtHelpers();
     if (call.traits === 0) return this.control.agree();
     return (call.count >= this.#fewestPlanned && this.planned.start(request)) || this.startDirect(request);
@@ -115,19 +90,19 @@ export class Collectives extends Meetings implements DirectPath {
 
   startDirect(request: Request): Operation {
     const { call } = request;
-    return call.marks === 0 && this.#hostPath !== undefined
-      ? this.#forHost!.start(call, request.buffers)
+    return call.marks === 0 && this.direct.hostPath !== undefined
+      ? this.direct.forHost!.start(call, request.buffers)
       : this.#startOther(request);
   }
 
   *openGpuPath(): Steps<GpuPath> {
-    if (!this.#forGpu) yield* this.#openGpuPath(false);
-    return this.#gpuPath!;
+    if (!this.direct.forGpu) yield* this.direct.open(false);
+    return this.direct.gpuPath!;
   }
 
   #startOther(request: Request): Operation {
     const { call } = request;
-    const transport = request.isOnGpu ? this.#forGpu : this.#forHost;
+    const transport = request.isOnGpu ? this.direct.forGpu : this.direct.forHost;
     const isReady = transport !== undefined && !(call.marks & CAPTURED) && !needsCounts(call);
     return isReady ? this.#startOn(transport, request) : new Procedure(this.#prepareAndRun(request));
   }
@@ -135,22 +110,22 @@ export class Collectives extends Meetings implements DirectPath {
   *#prepareAndRun(request: Request): Steps {
     const { call, isOnGpu } = request;
     if (needsCounts(call)) yield* this.#shareCounts(call);
-    if (!(isOnGpu ? this.#forGpu : this.#forHost)) yield* this.#openGpuPath(!isOnGpu);
-    const route = this.#gpuPath?.route;
+    if (!(isOnGpu ? this.direct.forGpu : this.direct.forHost)) yield* this.direct.open(!isOnGpu);
+    const route = this.direct.gpuPath?.route;
     if (call.marks & CAPTURED && (route === "mpi" || route === "staged")) {
       yield* complete(this.control.agree());
       throw survivable(
         usageError(`The ${route} transport works on the host, so it cannot be part of a graph. Use nccl or ipc.`),
       );
     }
-    yield* complete(this.#startOn((isOnGpu ? this.#forGpu : this.#forHost)!, request));
+    yield* complete(this.#startOn((isOnGpu ? this.direct.forGpu : this.direct.forHost)!, request));
   }
 
   #startOn(transport: Transport, { call, buffers, isOnGpu }: Request): Operation {
     if (isOnGpu) {
       this.orderOnGpu(buffers);
     } else if (this.stagesHostArrays) {
-      buffers.stream = this.#hostStream;
+      buffers.stream = this.direct.hostStream;
       this.#enter(buffers.stream);
     }
     return transport.start(call, buffers);
@@ -191,29 +166,6 @@ export class Collectives extends Meetings implements DirectPath {
       all.map((bytes) => new Float64Array(Uint8Array.from(bytes).buffer)),
     );
     if (disagreement) throw new BuncclError("mismatch", disagreement.text, { ranks: disagreement.ranks });
-  }
-
-  *#openGpuPath(forHostArrays: boolean): Steps {
-    const connection = this.#connection;
-    const { control } = this;
-    const { rank } = control.members;
-    const facts = yield* connection.gatherFacts(forHostArrays);
-    const { route, sharesGpus } = connection.routeAmong(facts);
-    const { gpu } = connection;
-    const own = (transport: Transport): Transport => this.#owned.adopt(transport, () => transport.close());
-    const agreed = (transport: Transport): Transport => new Agreed(control, own(transport));
-
-    if (route === "nccl") this.#nccl ??= own(forOneRank(new NcclTransport([yield* connection.openNccl()])));
-    if (forHostArrays) {
-      this.#hostStream = this.#owned.use(gpu.device.createStream());
-      this.#forHost = agreed(new StagedTransport(gpu.device, rank, "gpu", this.#nccl!));
-      return;
-    }
-    if (route === "nccl") this.#forGpu = new Agreed(control, this.#nccl!);
-    else if (route === "ipc") this.#forGpu = own(yield* IpcJobTransport.open(gpu, sharesGpus));
-    else if (route === "mpi") this.#forGpu = agreed(new MpiTransport(connection.mpi!, gpu.device));
-    else this.#forGpu = agreed(new StagedTransport(gpu.device, rank, "pinned", this.#hostPath!));
-    this.#gpuPath = { route, sharesGpus, facts };
   }
 }
 

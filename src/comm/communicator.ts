@@ -12,13 +12,20 @@ import { pendingInits } from "./collectives";
 import { Composition } from "./composed/composition";
 import type { Connection } from "./connection";
 import { Engine } from "./engine";
-import { checkExplainOptions, type ExplainOptions, type Explanation } from "./planned/chooser";
+import {
+  callToExplain,
+  checkExplainOptions,
+  type ExplainOptions,
+  type Explanation,
+  withTransport,
+} from "./planned/chooser";
 import { Helper, refuseOnHelpers } from "./planned/helper";
 import type { Help } from "./planned/member";
 import { openSubset, type SubsetOptions } from "./planned/subset";
 import type { LinkTraffic } from "./planned/traffic";
 import type { Binder, Request } from "./request";
 import { shrink } from "./shrink";
+import type { SparseAllReduce, SparseOptions } from "./sparse/sparse";
 import type {
   AllGatherOptions,
   AllReduceOptions,
@@ -79,18 +86,37 @@ export class Communicator implements Disposable {
     return this.#engine.connection;
   }
 
-  /** The transports that collectives use. The one for GPU buffers is chosen by the first call that has any. */
+  /**
+   * The transports that collectives use, except where `bunccl tune` has chosen another: see `explain()`. The one for GPU
+   * buffers is settled by the first call that has any.
+   */
   get transports(): { readonly host: string | undefined; readonly gpu: string | undefined } {
-    return this.#engine.collectives.transports;
+    return this.#engine.collectives.direct.usual;
   }
 
   /**
-   * Combines `x` over all ranks, element by element. Every rank gets the same bits.
+   * Combines `x` over all ranks, element by element. Every rank gets the same bits. A list of arrays of one type is
+   * combined in place, with the small ones fused into buckets.
    *
    * @example comm.allReduce(gradients, { op: "avg" });
    */
-  allReduce(x: AnyBuffer, options?: AllReduceOptions): void {
-    this.#engine.run(this.#binder.whole(this.#request, COLLECTIVE.allReduce, x, options));
+  allReduce(x: AnyBuffer | readonly AnyBuffer[], options?: AllReduceOptions): void {
+    this.#engine.run(
+      Array.isArray(x)
+        ? this.#engine.fuse(this.#binder, x, options)
+        : this.#binder.whole(this.#request, COLLECTIVE.allReduce, x as AnyBuffer, options),
+    );
+  }
+
+  /**
+   * An all-reduce for one float32 gradient that sends only its largest elements, and keeps the rest for later. It is
+   * not collective, but its calls are.
+   *
+   * @example using sparse = comm.sparse({ density: 0.01, momentum: 0.9 });
+   */
+  sparse(options?: SparseOptions): SparseAllReduce {
+    const { SparseAllReduce } = require("./sparse/sparse") as typeof import("./sparse/sparse");
+    return new SparseAllReduce(this.#engine, options);
   }
 
   /** The same, but only the root gets the result. The other ranks' buffers stay as they were. */
@@ -221,10 +247,9 @@ export class Communicator implements Disposable {
     return new Communicator(shrink(this.connection));
   }
 
-  /** @internal The ranks of this machine, with a transport of their own. */
-  splitByMachine(transport: TransportName): Communicator {
-    const { control, settings } = this.connection;
-    const steps = this.connection.split({ color: control.members.locals[0]!, key: 0 }, { ...settings, transport });
+  /** @internal The same as `split`, with a transport of its own. */
+  splitOver(transport: TransportName, color = 0): Communicator {
+    const steps = this.connection.split({ color, key: 0 }, { ...this.connection.settings, transport });
     return new Communicator(this.#open(COLLECTIVE.split, steps)!);
   }
 
@@ -258,7 +283,7 @@ export class Communicator implements Disposable {
   }
 
   /**
-   * Says whether a call would go direct or over planned trees, and why. `on` is `"host"` by default. It is not collective.
+   * Says what a call would run on (the transport, and any planned trees), and why. `on` is `"host"` by default. It is not collective.
    *
    * @example console.log(pair.explain("broadcast", { bytes: 2 ** 26, on: "gpu" }).reason);
    */
@@ -266,8 +291,12 @@ export class Communicator implements Disposable {
     checkExplainOptions(options, "on");
     const on = options?.on ?? "host";
     if (on !== "host" && on !== "gpu") throw usageError(`on must be "host" or "gpu", but got ${show(on)}.`);
-    const found = this.#engine.collectives.planned.explain(collective, options, on === "gpu");
-    return { ...found, transport: found.transport ?? this.transports[on] };
+    const { planned, direct } = this.#engine.collectives;
+    const call = callToExplain(collective, options);
+    return withTransport(
+      planned.explain(collective, options, on === "gpu"),
+      direct.explain(call.collective, call.bytes, on),
+    );
   }
 
   /** The bytes that this rank has sent to each GPU in planned calls. */

@@ -25,12 +25,15 @@ import { Layout } from "../transport/shm/layout";
 import { ShmTransport } from "../transport/shm/transport";
 import type { Algorithm } from "./planned/chooser";
 import type { SharedDevice } from "./shared-device";
+import type { Timings } from "./tuning/choice";
+import { onHost } from "./tuning/circumstances";
+import { loadTimings } from "./tuning/load";
 
 /** A deadline in MPI ends the job, so a short timeout does not count the time that a split takes on a busy machine. */
 const SPLIT_SLACK_MS = 3000;
 
 /** What a communicator passes on to those split from it. */
-export interface Settings {
+interface Settings {
   readonly transport: TransportName;
   readonly algorithm: Algorithm;
   /** Rank r of the job is its topology's GPU r. There is none unless `init` was given a topology, or told to plan. */
@@ -60,6 +63,8 @@ export class Connection {
   readonly anyMpi: MpiHandle | undefined;
   /** Each machine's first member, if this rank is one and there are several. */
   readonly speakers: MpiHandle | undefined;
+  /** What `bunccl tune` found for host arrays. */
+  readonly hostTimings: Timings | undefined;
   /** How many of its spare boards have been used. */
   shrinks = 0;
   readonly #segment: Segment;
@@ -93,6 +98,13 @@ export class Connection {
         mpi = MpiHandle.world();
       }
     }
+    // Only MPI gives host arrays a second way. Each new communicator's first rank reads the choice for all.
+    const isTunable = mpi && ["auto", "nccl", "ipc"].includes(transport);
+    const timings = isTunable
+      ? yield* parent.together(() =>
+          members?.rank === 0 && members.size > 1 ? loadTimings(onHost(members)) : undefined,
+        )
+      : [];
     const locals = members?.locals.map((rank) => ranks[rank]!) ?? [];
     const layout = new Layout(Math.max(1, locals.length));
     const segment = yield* shareSegment(parent, locals, layout.partBytes, "staging");
@@ -101,7 +113,7 @@ export class Connection {
     mpi = mpi?.split(members && ranks[0], members?.rank ?? 0);
     if (!members || !segment) return null;
     const control = job.newControl(members, segment, PAYLOAD_BYTES, all[ranks[0]!]!.context, settings.timeout);
-    return new Connection(job, settings, control, segment, layout, mpi);
+    return new Connection(job, settings, control, segment, layout, mpi, timings[ranks[0]!]);
   }
 
   private constructor(
@@ -111,6 +123,7 @@ export class Connection {
     segment: Segment,
     layout: Layout,
     mpi: MpiHandle | undefined,
+    hostTimings: Timings | undefined,
   ) {
     const { rank, locals, spansMachines } = control.members;
     this.job = job;
@@ -119,6 +132,7 @@ export class Connection {
     this.layout = layout;
     this.shm = new ShmTransport(control.board, layout);
     this.anyMpi = mpi;
+    this.hostTimings = hostTimings;
     this.mpi = usesMpi(settings.transport, job, control.members) ? mpi : undefined;
     this.speakers =
       spansMachines && !this.prefersMpi ? mpi?.split(rank === locals[0] ? 0 : undefined, rank) : undefined;

@@ -5,6 +5,7 @@ import type { DeviceArray } from "../cuda/array";
 import { Device } from "../cuda/device";
 import { Graph } from "../cuda/graph";
 import { meet, type Stream } from "../cuda/stream";
+import { FusedGroupCalls } from "./fused/group";
 import { type Arrays, GroupBinder, type RootArrays } from "./group-binder";
 import { GroupGraph } from "./group-graph";
 import { areDistinct, GroupPaths, type GroupSettings } from "./group-paths";
@@ -76,6 +77,7 @@ export class DeviceGroup implements Disposable {
   readonly #owned: DisposableStack;
   readonly #binder: GroupBinder;
   readonly #transfers: GroupTransfers;
+  #fused: FusedGroupCalls | undefined;
 
   /**
    * Opens the GPUs with these numbers. No other GPU is touched, except for `helpers` that a plan uses.
@@ -107,13 +109,13 @@ export class DeviceGroup implements Disposable {
     ) as unknown as AsyncGroupCalls;
   }
 
-  /** The transport of the direct path: `"nccl"` or `"ipc"`. */
+  /** The transport of the direct path: `"nccl"` or `"ipc"`. Where `bunccl tune` has chosen the other, see `explain()`. */
   get transport(): string {
     return this.#paths.name;
   }
 
   /**
-   * Says whether a call would go direct or over planned trees, and why.
+   * Says what a call would run on (the transport, and any planned trees), and why.
    *
    * @example console.log(gpus.explain("broadcast", { bytes: 2 ** 26 }).reason);
    */
@@ -129,9 +131,16 @@ export class DeviceGroup implements Disposable {
     return this.#paths.traffic();
   }
 
-  allReduce(xs: Arrays, options?: GroupBufferOptions & OpOption): void {
-    this.#open.whole(COLLECTIVE.allReduce, xs, options);
-    this.#run();
+  /** Combines the members' arrays, and gives all the result. With a list of arrays for each member, it fuses them. */
+  allReduce(xs: Arrays | readonly Arrays[], options?: GroupBufferOptions & OpOption): void {
+    if (Array.isArray(xs?.[0])) {
+      const lists = this.#open.lists(xs as readonly Arrays[], options);
+      this.#fused ??= this.#owned.use(new FusedGroupCalls(this.devices));
+      this.#fused.run(lists, this.#binder, this.#paths);
+    } else {
+      this.#open.whole(COLLECTIVE.allReduce, xs as Arrays, options);
+      this.#run();
+    }
   }
 
   reduce(xs: Arrays, options?: GroupBufferOptions & OpOption & RootOption): void {

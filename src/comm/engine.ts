@@ -11,9 +11,11 @@ import { drive, pumpAll } from "../job/track";
 import type { Watch } from "../job/watch";
 import { Collectives, lastGpuCollective } from "./collectives";
 import type { Connection } from "./connection";
+import { FusedCalls } from "./fused/rank";
 import { Lanes } from "./lanes";
 import type { Help } from "./planned/member";
-import { Binder, Request } from "./request";
+import { Binder, type Options, Request } from "./request";
+import type { AnyBuffer } from "./types";
 
 /** Runs one communicator's requests, blocking or not, and ends them when it closes. */
 export class Engine {
@@ -22,7 +24,7 @@ export class Engine {
   /** For calls that have finished when they return, and for those that may not have. */
   readonly binder: Binder;
   readonly lastingBinder: Binder;
-  /** Compiled programs, which close with it at the latest. */
+  /** Compiled programs and the like, which close with it at the latest. */
   readonly dependents = new Set<Disposable>();
   readonly #lanes: Lanes;
   readonly #watch: Watch;
@@ -30,6 +32,7 @@ export class Engine {
   readonly #cancelExit: () => void;
   /** The transfers of the group that is open. */
   #group: Request[] | undefined;
+  #fused: FusedCalls | undefined;
   #closed = false;
 
   constructor(connection: Connection, help?: Help) {
@@ -58,9 +61,26 @@ export class Engine {
     return new Request(this.connection.control.members.size);
   }
 
+  /** The request for an all-reduce of a list. */
+  fuse(binder: Binder, arrays: readonly AnyBuffer[], options: Options | undefined): Request {
+    this.checkCollective();
+    const request = this.newRequest();
+    const list = binder.list(request, arrays, options);
+    if (!this.#fused) {
+      this.#fused = new FusedCalls(this.collectives, this.connection);
+      this.dependents.add(this.#fused);
+    }
+    return this.#fused.prepare(request, list);
+  }
+
+  /** Throws unless a collective may be made now. */
+  checkCollective(): void {
+    if (this.#closed || this.#group !== undefined) this.#refuse();
+  }
+
   /** Blocks until a collective has finished or, on the GPU, is on its stream. */
   run(request: Request): void {
-    if (this.#closed || this.#group !== undefined) this.#refuse();
+    this.checkCollective();
     this.#check();
     if (lastGpuCollective.request !== undefined && this.#launches(request)) request.after = lastGpuCollective.request;
     this.collectives.run(request);
@@ -158,7 +178,7 @@ export class Engine {
 
   /** Blocks until the collectives that are pending have ended, as they all do at once after a failure. */
   settle(): void {
-    if (this.#closed || this.#group !== undefined) this.#refuse();
+    this.checkCollective();
     while (this.collectives.queued > 0) pumpAll();
   }
 
@@ -195,7 +215,7 @@ export class Engine {
 
   /** Keeps other uses of a request's GPU arrays behind it. The promise settles when its track is done with it. */
   #hold(request: Request, isTransfer: boolean): Promise<void> {
-    if (this.#closed || this.#group !== undefined) this.#refuse();
+    this.checkCollective();
     const { input, output, stream } = request.buffers;
     const orders = request.isOnGpu
       ? [input, output, ...request.others].flatMap((array) => (array as DeviceArray | undefined)?.order ?? [])

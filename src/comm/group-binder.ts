@@ -6,22 +6,26 @@ import {
   bindWhole,
   type Counts,
   completeCounts,
+  type Memory,
   optionChecker,
   ownCounts,
 } from "../core/bind";
 import { Call, COLLECTIVE, JOINS, UNEVEN } from "../core/call";
 import { show, usageError } from "../core/error";
+import { operatorId } from "../core/operator";
 import { DeviceArray } from "../cuda/array";
 import { GpuArrays } from "../cuda/arrays";
 import type { Device } from "../cuda/device";
 import { type Stream, streamOn } from "../cuda/stream";
 import { RankBuffers } from "../transport/transport";
+import { ArrayList, checkListsApart } from "./fused/list";
+import type { AnyBuffer } from "./types";
 
 /** One array for each member. Where only the root needs one, it may stand alone, or the rest may be null. */
 export type Arrays = readonly DeviceArray[];
 export type RootArrays = DeviceArray | readonly (DeviceArray | null | undefined)[];
 
-export interface GroupOptions extends Pick<AnyOptions, "op" | "root" | "counts"> {
+interface GroupOptions extends Pick<AnyOptions, "op" | "root" | "counts"> {
   readonly out?: Arrays;
   readonly stream?: readonly Stream[];
   readonly sendCounts?: readonly Counts[];
@@ -66,6 +70,26 @@ export class GroupBinder {
       checkShape(this.#arrays[rank]!.inputRole, xs[rank]!.type, xs[rank]!.length, xs[0]!.type, xs[0]!.length);
     }
     this.#finish(options);
+  }
+
+  /** For a fused all-reduce. It fills in the operator and the streams. */
+  lists(xs: readonly Arrays[], options: GroupOptions | undefined): ArrayList[] {
+    checkOptions(COLLECTIVE.fused, options);
+    this.checkList("The first argument", xs);
+    const lists = xs.map((arrays, rank) => {
+      const name = `member ${rank}'s list`;
+      if (!Array.isArray(arrays)) throw usageError(`Member 0 has a list of arrays, so member ${rank} needs one too.`);
+      const list = new ArrayList(this.#arrays[rank] as Memory<AnyBuffer>, arrays, undefined, name);
+      for (const array of arrays) this.#checkOwner(rank, array, `An array in ${name}`);
+      return list;
+    });
+    const { type, bytes } = lists[0]!;
+    const odd = lists.findIndex((list) => list.type !== type || !Bun.deepEquals(list.bytes, bytes));
+    if (odd >= 0) throw usageError(`The arrays in member ${odd}'s list must have the type and lengths of member 0's.`);
+    checkListsApart(lists);
+    this.call.set(COLLECTIVE.fused, type, 0, operatorId(options?.op));
+    this.#place(options);
+    return lists;
   }
 
   blocks(collective: number, xs: RootArrays, outs: RootArrays, options: GroupOptions | undefined): void {
@@ -127,18 +151,24 @@ export class GroupBinder {
   }
 
   #finish(options: GroupOptions | undefined): void {
-    if (options?.stream !== undefined) this.checkList("stream", options.stream);
+    this.#place(options);
     const { all } = this;
     let isKnown = true;
+    for (let rank = 0; rank < all.length; rank++)
+      isKnown &&= all[rank]!.input === this.#apart[2 * rank] && all[rank]!.output === this.#apart[2 * rank + 1];
+    if (!isKnown) this.#checkApart();
+  }
+
+  #place(options: GroupOptions | undefined): void {
+    if (options?.stream !== undefined) this.checkList("stream", options.stream);
+    const { all } = this;
     for (let rank = 0; rank < all.length; rank++) {
       const own = all[rank]!;
       own.stream = streamOn(this.#devices[rank]!, options?.stream?.[rank]);
       if ((own.stream.capture === undefined) !== (all[0]!.stream.capture === undefined)) {
         throw usageError("Only some members are being captured. Use the group's capture(), not a device's.");
       }
-      isKnown &&= own.input === this.#apart[2 * rank] && own.output === this.#apart[2 * rank + 1];
     }
-    if (!isKnown) this.#checkApart();
   }
 
   #checkApart(): void {

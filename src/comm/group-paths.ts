@@ -1,6 +1,6 @@
 import { libnccl } from "../../ffi/nccl";
 import type { Call } from "../core/call";
-import { BuncclError } from "../core/error";
+import { BuncclError, note } from "../core/error";
 import type { DeviceArray } from "../cuda/array";
 import type { Device } from "../cuda/device";
 import type { Stream } from "../cuda/stream";
@@ -11,15 +11,20 @@ import { IpcGroupTransport } from "../transport/ipc/group";
 import { NcclTransport } from "../transport/nccl";
 import type { RankBuffers, Transport } from "../transport/transport";
 import { takeTurn } from "./launch-order";
-import { Chooser, type ExplainOptions, type Explanation } from "./planned/chooser";
+import { Chooser, callToExplain, type ExplainOptions, type Explanation, withTransport } from "./planned/chooser";
 import type { GroupPlans } from "./planned/group";
 import type { Candidate } from "./planned/menu";
 import type { LinkTraffic } from "./planned/traffic";
+import { Choice, winnersOf } from "./tuning/choice";
+import { onGroupGpus } from "./tuning/circumstances";
+import { loadTimings, NAMED, whyUsual } from "./tuning/load";
 
 export interface GroupSettings {
   readonly transport: "auto" | "nccl" | "ipc";
   readonly timeout: number;
 }
+
+type GroupTransport = Transport<readonly RankBuffers[]>;
 
 const UNPLANNED = new Chooser(undefined, {
   direct: "This group has no helpers or topology to plan with, or was told to go direct.",
@@ -30,39 +35,62 @@ export class GroupPaths implements Disposable {
   /** Where the members' last call ran. */
   readonly streams: Stream[];
   /** Members that only helpers connect may have no direct path. This is then why. */
-  readonly #direct: Transport<readonly RankBuffers[]> | BuncclError;
+  readonly #usual: GroupTransport | BuncclError;
+  readonly #why: string;
+  readonly #choice: Choice<readonly RankBuffers[]> | undefined;
+  readonly #owned: DisposableStack | undefined;
   readonly #plans: GroupPlans | undefined;
 
   constructor(devices: readonly Device[], settings: GroupSettings, plans?: GroupPlans) {
+    using owned = new DisposableStack();
+    const open = (name: "nccl" | "ipc"): GroupTransport =>
+      owned.adopt(openDirect(devices, name, settings.timeout), (transport) => transport.close());
+    const [usual, why] = usualTransport(devices, settings);
     this.streams = devices.map((device) => device.stream);
     this.#plans = plans;
+    this.#why = why;
     testLinks(devices);
     try {
-      this.#direct = openDirect(devices, settings);
+      this.#usual = open(usual);
     } catch (error) {
-      if (!(error instanceof BuncclError && error.code === "unavailable" && plans?.canStandAlone)) throw error;
-      this.#direct = error;
+      if (!(isUnavailable(error) && plans?.canStandAlone)) throw error;
+      this.#usual = error;
       return;
     }
-    try {
-      if (plans?.insists === false) plans.restOnMeasurement(this.name, this.#launch.bind(this));
-    } catch (error) {
-      this[Symbol.dispose]();
-      throw error;
+    const timings = settings.transport === "auto" && devices.length > 1 ? loadTimings(onGroupGpus(devices)) : undefined;
+    if (timings) {
+      const opened = new Map([[usual, this.#usual]]);
+      const other = usual === "nccl" ? "ipc" : "nccl";
+      try {
+        if (winnersOf(timings).has(other)) opened.set(other, open(other));
+      } catch (error) {
+        if (!isUnavailable(error)) throw error;
+        note(`${other} is not used, though \`bunccl tune\` chose it. ${error.message}`);
+      }
+      this.#choice = new Choice(this.#usual, opened, timings);
     }
+    if (plans?.insists === false) plans.restOnMeasurement(this.#choice?.digest ?? usual, this.#launch.bind(this));
+    this.#owned = owned.move();
   }
 
   get name(): string {
-    return this.#direct instanceof BuncclError ? this.#plans!.runner.name : this.#direct.name;
+    return this.#usual instanceof BuncclError ? this.#plans!.runner.name : this.#usual.name;
+  }
+
+  /** The transport that a call takes if it goes direct. */
+  transportOf(call: Call): string {
+    return this.streams[0]!.capture ? this.name : (this.#choice?.transportOf(call) ?? this).name;
   }
 
   run(call: Call, all: readonly RankBuffers[]): void {
     this.#launch(call, all, all[0]!.stream.capture ? undefined : this.#plans?.planFor(call, all));
   }
 
-  explain(collective: string, options: ExplainOptions | undefined): Explanation {
-    const found = (this.#plans?.chooser ?? UNPLANNED).explain(collective, options, this.streams.length);
-    return { ...found, transport: found.schedule ? this.#plans!.runner.name : this.name };
+  explain(name: string, options: ExplainOptions | undefined): Explanation {
+    const found = (this.#plans?.chooser ?? UNPLANNED).explain(name, options, this.streams.length);
+    const { collective, bytes } = callToExplain(name, options);
+    const direct = this.#choice?.explain(collective, bytes) ?? { transport: this.name, reason: this.#why };
+    return withTransport({ ...found, transport: this.#plans?.runner.name }, direct);
   }
 
   traffic(): LinkTraffic[] {
@@ -70,11 +98,11 @@ export class GroupPaths implements Disposable {
   }
 
   [Symbol.dispose](): void {
-    if (!(this.#direct instanceof BuncclError)) this.#direct.close();
+    this.#owned?.dispose();
   }
 
   #launch(call: Call, all: readonly RankBuffers[], plan: Candidate | undefined): void {
-    const direct = this.#direct;
+    const direct = (!all[0]!.stream.capture && this.#choice) || this.#usual;
     if (!plan && direct instanceof BuncclError) {
       if (call.count === 0) return;
       throw new BuncclError("unavailable", `This call cannot be planned, and has no direct path. ${direct.message}`);
@@ -88,19 +116,24 @@ export class GroupPaths implements Disposable {
       (output as DeviceArray | undefined)?.order.useOn(stream);
     }
     if (plan) this.#plans!.runner.enqueue(plan.schedule, call, all);
-    else (direct as Transport<readonly RankBuffers[]>).start(call, all);
+    else (direct as GroupTransport).start(call, all);
   }
 }
 
-function openDirect(
-  devices: readonly Device[],
-  { transport, timeout }: GroupSettings,
-): Transport<readonly RankBuffers[]> {
-  const overNccl =
-    transport === "auto"
-      ? areDistinct(devices) && libnccl.isInstalled() && !objectionToAge(ncclVersion())
-      : transport === "nccl";
-  return overNccl ? new NcclTransport(openTested(devices, timeout)) : new IpcGroupTransport(devices, timeout);
+/** The transport where nothing has been timed, and why. */
+function usualTransport(devices: readonly Device[], { transport }: GroupSettings): ["nccl" | "ipc", string] {
+  if (transport !== "auto") return [transport, NAMED];
+  const hasNccl = areDistinct(devices) && libnccl.isInstalled() && !objectionToAge(ncclVersion());
+  const name = hasNccl ? "nccl" : "ipc";
+  return [name, whyUsual(name, !areDistinct(devices))];
+}
+
+function openDirect(devices: readonly Device[], name: "nccl" | "ipc", timeout: number): GroupTransport {
+  return name === "nccl" ? new NcclTransport(openTested(devices, timeout)) : new IpcGroupTransport(devices, timeout);
+}
+
+function isUnavailable(error: unknown): error is BuncclError {
+  return error instanceof BuncclError && error.code === "unavailable";
 }
 
 export function areDistinct(devices: readonly Device[]): boolean {

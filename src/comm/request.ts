@@ -12,6 +12,7 @@ import { CAPTURED, Call, COLLECTIVE, ON_GPU } from "../core/call";
 import { elementTypeOf } from "../core/element";
 import { usageError } from "../core/error";
 import type { Operation } from "../core/operation";
+import { operatorId } from "../core/operator";
 import { DeviceArray } from "../cuda/array";
 import { GpuArrays } from "../cuda/arrays";
 import type { Device } from "../cuda/device";
@@ -19,6 +20,7 @@ import { type Stream, streamOn } from "../cuda/stream";
 import { HostArrays } from "../host/arrays";
 import { Task, waitFor } from "../job/track";
 import { RankBuffers } from "../transport/transport";
+import { ArrayList, checkListsApart } from "./fused/list";
 import type { AnyBuffer, CallOptions } from "./types";
 
 /** One call whose arguments have been checked. Blocking calls reuse theirs, so that they allocate nothing. */
@@ -27,7 +29,7 @@ export class Request extends Task {
   readonly buffers = new RankBuffers();
   /** For a call that moves no arrays, the work itself. */
   operation: Operation | undefined;
-  /** For a composed program, all of its buffers. */
+  /** For a call on more than two buffers, all of them. */
   others: readonly Sized[] = [];
   /** For a transfer, the rank at the other end. */
   peer = 0;
@@ -107,6 +109,18 @@ export class Binder {
     const out = options?.out === undefined ? x : options.out;
     bindWhole(this.#memoryOf(x), request.call, request.buffers, collective, x, out, options);
     return this.#place(request, x, options);
+  }
+
+  /** For a fused all-reduce. */
+  list(request: Request, arrays: readonly AnyBuffer[], options: Options | undefined): ArrayList {
+    checkOptions(COLLECTIVE.fused, options);
+    const list = new ArrayList(this.#memoryOf(arrays[0]), arrays, options?.dtype, "the list");
+    checkListsApart([list]);
+    request.call.set(COLLECTIVE.fused, list.type, 0, operatorId(options?.op)).setList(list.bytes);
+    request.buffers.input = arrays[0];
+    request.others = list.arrays;
+    if (arrays.length > 0) this.#place(request, arrays[0], options);
+    return list;
   }
 
   blocks(

@@ -51,6 +51,8 @@ const OPTION_NAMES: Partial<Record<Collective, string[]>> = {
   reduceScatter: ["op", "counts"],
   scatter: ["root", "counts"],
   allToAll: ["sendCounts", "recvCounts"],
+  fused: ["op"],
+  sparse: ["op"],
 };
 
 /** Returns a check of option names by collective. `common` are those that this API takes for all of them. */

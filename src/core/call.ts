@@ -34,6 +34,8 @@ const TRAITS = {
   run: 0,
   trial: 0,
   shrink: 0,
+  fused: HAS_DATA | REDUCES,
+  sparse: HAS_DATA | REDUCES,
 };
 
 export type Collective = keyof typeof TRAITS;
@@ -57,6 +59,9 @@ export const MAX_JOB_RANKS = 2 ** (31 - ROOT_SHIFT);
 
 /** A replay's count is the number of the first call that was captured times this, plus how many were. */
 export const REPLAY_CALLS = 2 ** 20;
+
+/** A list's signature is a hash of its arrays' sizes times this, plus how many there are. */
+const LIST_ARRAYS = 2 ** 16;
 
 /** The sizes of uneven blocks, and where they start, in elements. */
 interface Blocks {
@@ -113,6 +118,13 @@ export class Call {
     // In an allToAll each rank starts with its own part of the counts, and they are compared pair by pair.
     this.signature = this.collective === COLLECTIVE.allToAll ? 0 : Number(Bun.hash(counts) >> 16n);
     this.marks |= UNEVEN;
+    return this;
+  }
+
+  /** For a list of arrays of these sizes. */
+  setList(bytes: Float64Array): this {
+    this.count = bytes.reduce((a, b) => a + b, 0) / this.type.bytes;
+    this.signature = Bun.hash.crc32(bytes) * LIST_ARRAYS + Math.min(bytes.length, LIST_ARRAYS - 1);
     return this;
   }
 
@@ -176,7 +188,9 @@ export function describeData(code: number, signature: number): string {
   const type = ELEMENT_TYPES[(code >>> 5) & 15]!.name;
   const blocks = TRAITS_BY_ID[code & 31]! & (SPLITS | JOINS) ? "blocks of " : "";
   const digest = signature === 0 ? "" : ` whose counts hash to ${signature.toString(16)}`;
-  const data = code & UNEVEN ? `uneven blocks of ${type}${digest}` : `${blocks}${signature} × ${type}`;
+  let data = code & UNEVEN ? `uneven blocks of ${type}${digest}` : `${blocks}${signature} × ${type}`;
+  if ((code & 31) === COLLECTIVE.fused)
+    data = `${signature % LIST_ARRAYS} arrays of ${type} whose lengths hash to ${Math.floor(signature / LIST_ARRAYS).toString(16)}`;
   return `${data}${code & ON_GPU ? " on the GPU" : ""}${code & CAPTURED ? ", captured in a graph" : ""}`;
 }
 
@@ -193,5 +207,6 @@ export function describeCall(code: number, signature: number): string {
     traits & REDUCES && `op ${OPERATORS[(code >>> 9) & 7]}`,
     traits & (FROM_ROOT | TO_ROOT) && `root ${code >>> ROOT_SHIFT}`,
   ];
-  return `${NAMES[code & 31]}(${parts.filter(Boolean).join(", ")})`;
+  const name = (code & 31) < COLLECTIVE.fused ? NAMES[code & 31] : `${NAMES[code & 31]} allReduce`;
+  return `${name}(${parts.filter(Boolean).join(", ")})`;
 }

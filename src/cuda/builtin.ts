@@ -9,10 +9,17 @@ import { LaunchShape, Module, ParameterBlock } from "./module";
 import type { Compilation } from "./nvrtc";
 import type { Stream } from "./stream";
 
-/** The sizes that the kernels and their callers share. */
-export const LIMITS = { THREADS: 512, MAX_RANKS: 32, MAX_BLOCKS: 256, MAX_INPUTS, GRANULE_BYTES } as const;
+/** The sizes that the kernels and their callers share. `MAX_PACKED` arrays fill the 4 KiB of a kernel's arguments. */
+export const LIMITS = {
+  THREADS: 512,
+  MAX_RANKS: 32,
+  MAX_BLOCKS: 256,
+  MAX_PACKED: 250,
+  MAX_INPUTS,
+  GRANULE_BYTES,
+} as const;
 
-export type KernelFile = "direct.cu" | "local.cu" | "schedule.cu";
+type KernelFile = `${"direct" | "local" | "pack" | "schedule" | "sparse"}.cu`;
 
 /** `kernel` is a template in the file, and `args` are its arguments: names from elements.cuh, or numbers. */
 export function builtinCompilation(

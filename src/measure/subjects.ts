@@ -67,7 +67,7 @@ export function groupSubject(gpus: DeviceGroup, name: string = gpus.transport): 
 /** The leader-aggregated form of `multi_pingpong`: through `comm` between leaders, and `ipc` or `shm` within a machine. */
 export function aggregatedSubject(comm: Communicator, memory: MemoryKind = "host"): Subject {
   using owned = new DisposableStack();
-  const near = owned.use(comm.splitByMachine(memory === "gpu" ? "ipc" : "shm"));
+  const near = owned.use(comm.splitOver(memory === "gpu" ? "ipc" : "shm", comm.connection.control.members.locals[0]));
   for (const each of memory === "gpu" ? [comm, near] : []) together(comm, () => openGpuPath(each));
   return subjectOf(communicatorCarrier(comm, memory, near), comm, owned.move());
 }

@@ -4,7 +4,7 @@ import { BuncclError, showRanks } from "../core/error";
 import type { TransportName } from "../core/transport";
 import { LIMITS } from "../cuda/builtin";
 import { canAccess, Device, uuidOf } from "../cuda/device";
-import { checkArchitecture } from "../cuda/nvrtc";
+import { checkArchitecture, compilesFor } from "../cuda/nvrtc";
 import { isCudaAware } from "../mpi/runtime";
 import { ncclUsesBrokenLinks, objectionToLateness } from "../nccl/environment";
 import { objectionToAge, objectionToSharing } from "../nccl/handle";
@@ -46,18 +46,9 @@ export function factsOf(device: Device, rank: number, wanted: TransportName, has
     ncclHost: Bun.hash.crc32(process.env.NCCL_HOSTID ?? ""),
     nccl: wanted !== "ipc" && libnccl.isInstalled() ? ncclVersion() : null,
     ncclIsUnsafe: ncclUsesBrokenLinks(),
-    compiles: compilesFor(device),
+    compiles: compilesFor(device.architecture),
     mpiTakesGpu: hasMpi && isCudaAware(),
   };
-}
-
-function compilesFor({ architecture }: Device): boolean {
-  try {
-    checkArchitecture(architecture);
-    return true;
-  } catch {
-    return false;
-  }
 }
 
 export interface Circumstances {

@@ -33,6 +33,8 @@ needs("nvrtc", "compiling", () => {
       ...["int8", "bfloat16", "float64"].flatMap((dtype) =>
         ["interpret", "combine"].map((kernel) => ["schedule.cu", kernel, [dtype, "avg"]]),
       ),
+      ["pack.cu", "pack", [16]],
+      ["sparse.cu", "sparse", [11]],
       ["local.cu", "fetch_flag", ["uint32"]],
       ["local.cu", "fold", ["float16", "max"]],
       ["local.cu", "to_wide", ["bfloat16", "float32"]],

@@ -1,4 +1,4 @@
-import { checkOptionNames, checkRank } from "../../core/arguments";
+import { checkOptionNames, checkRank, checkWhole } from "../../core/arguments";
 import { CAPTURED, type Call, COLLECTIVE, JOINS, SPLITS, UNEVEN } from "../../core/call";
 import { show, usageError } from "../../core/error";
 import { formatBytes, GiB, KiB } from "../../core/size";
@@ -8,6 +8,7 @@ import type { Candidate, Menu } from "./menu";
 import type { Tuning } from "./tuning";
 
 export const ALGORITHMS = ["auto", "direct", "planned"] as const;
+/** Whether large calls go direct, over planned trees, or whichever way is faster. */
 export type Algorithm = (typeof ALGORITHMS)[number];
 
 /** Below this, `auto` never plans. */
@@ -30,7 +31,7 @@ export const plannedName = (collective: number): Collective | undefined => NAMES
 /** What a choice rests on: the caller's wish, the planner's model, a measurement, or a reason not to plan. */
 export type Basis = "planned" | "predicted" | Tuning | { readonly direct: string };
 
-export interface Verdict {
+interface Verdict {
   /** The direct path has none. */
   readonly plan?: Candidate | undefined;
   readonly reason: string;
@@ -38,6 +39,7 @@ export interface Verdict {
   readonly warning?: string | undefined;
 }
 
+/** The call that `explain()` is asked about. */
 export interface ExplainOptions {
   /** All the data: an all-gather's output, or a reduce-scatter's input. The default is 1 GiB. */
   readonly bytes?: number;
@@ -83,16 +85,9 @@ export class Chooser {
     return bytes === 0 ? UNPLANNED : this.#verdictOn(call.collective, call.root, bytes);
   }
 
-  /** `collective` is a method's name, or nccl-tests' name for it. */
-  explain(collective: string, options: ExplainOptions | undefined, size: number): Omit<Explanation, "transport"> {
-    const { bytes = GiB, root = 0 } = options ?? {};
-    const methods = ["allReduce", "reduce", "broadcast", "allGather", "gather", "reduceScatter", "scatter", "allToAll"];
-    const spelt = String(collective).replaceAll("_", "").toLowerCase();
-    const method = methods.find((name) => name.toLowerCase() === spelt) as keyof typeof COLLECTIVE | undefined;
-    if (!method) throw usageError(`Unknown collective ${show(collective)}. Use one of: ${methods.join(", ")}.`);
-    if (!(Number.isSafeInteger(bytes) && bytes > 0))
-      throw usageError(`bytes must be a whole number, 1 or more, but got ${show(bytes)}.`);
-    const { plan, reason } = this.#verdictOn(COLLECTIVE[method], checkRank("root", root, size), bytes);
+  explain(name: string, options: ExplainOptions | undefined, size: number): Omit<Explanation, "transport"> {
+    const { collective, bytes } = callToExplain(name, options);
+    const { plan, reason } = this.#verdictOn(collective, checkRank("root", options?.root ?? 0, size), bytes);
     return {
       algorithm: plan ? "planned" : "direct",
       reason,
@@ -141,6 +136,28 @@ export class Chooser {
 /** All the data of a call, or 0 if its blocks are uneven or it is part of a graph. */
 function plannedBytes(call: Call): number {
   return call.marks & (UNEVEN | CAPTURED) ? 0 : call.has(SPLITS | JOINS) ? call.bytes * call.size : call.bytes;
+}
+
+/** `name` is a method's name, or nccl-tests' name for it. */
+export function callToExplain(
+  name: string,
+  options: ExplainOptions | undefined,
+): { collective: number; bytes: number } {
+  const { bytes = GiB } = options ?? {};
+  const methods = ["allReduce", "reduce", "broadcast", "allGather", "gather", "reduceScatter", "scatter", "allToAll"];
+  const spelt = String(name).replaceAll("_", "").toLowerCase();
+  const method = methods.find((each) => each.toLowerCase() === spelt) as keyof typeof COLLECTIVE | undefined;
+  if (!method) throw usageError(`Unknown collective ${show(name)}. Use one of: ${methods.join(", ")}.`);
+  checkWhole("bytes", bytes, 1);
+  return { collective: COLLECTIVE[method], bytes };
+}
+
+/** Adds the direct path's transport, and why it is that one, unless the call is planned. */
+export function withTransport(
+  found: Explanation,
+  direct: { transport: string | undefined; reason: string },
+): Explanation {
+  return found.schedule ? found : { ...found, transport: direct.transport, reason: `${found.reason} ${direct.reason}` };
 }
 
 export function checkExplainOptions(options: object | undefined, ...more: string[]): void {

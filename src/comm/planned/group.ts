@@ -5,18 +5,18 @@ import { DeviceArray } from "../../cuda/array";
 import type { Device } from "../../cuda/device";
 import { checkArchitecture } from "../../cuda/nvrtc";
 import { isOutOfMemory } from "../../cuda/runtime";
-import { ncclVersion } from "../../nccl/status";
 import { Crew, type GroupRunner } from "../../transport/schedule/crew";
 import { Interpreter } from "../../transport/schedule/interpreter";
 import { NcclRunner } from "../../transport/schedule/nccl-group";
 import { RankBuffers } from "../../transport/transport";
 import type { GroupSettings } from "../group-paths";
+import { onGroupGpus, withPaths } from "../tuning/circumstances";
+import { TuningFile } from "../tuning/file";
 import { Chooser } from "./chooser";
 import type { GroupLayout } from "./group-layout";
 import type { Candidate, Menu } from "./menu";
 import { type LinkTraffic, linkTraffic } from "./traffic";
 import { bindTrial, hasContenders, measure, NO_ROOM, TRIAL_BYTES, type Tuning } from "./tuning";
-import { TuningFile } from "./tuning-file";
 
 /** Runs a call on a group's direct path or, given one, a plan. */
 type Launch = (call: Call, all: readonly RankBuffers[], plan: Candidate | undefined) => void;
@@ -64,10 +64,8 @@ export class GroupPlans implements Disposable {
 
   /** From now on, a plan runs only where it was measured to win. The first time on a machine, this does the measuring. */
   restOnMeasurement(directName: string, launch: Launch): void {
-    const transports = [directName, this.runner.name].map((name) =>
-      name === "nccl" ? `nccl ${ncclVersion().text}` : name,
-    );
-    const file = new TuningFile(this.#menu, { gpus: this.#crew.members.map(({ uuid }) => uuid), transports });
+    const circumstances = withPaths(onGroupGpus(this.#crew.members), [directName, this.runner.name]);
+    const file = TuningFile.ofPaths(this.#menu, circumstances);
     try {
       const tuning = hasContenders(this.#menu) ? (file.load() ?? file.store(this.#measure(launch))) : {};
       this.chooser = new Chooser(this.#menu, tuning);

@@ -9,6 +9,7 @@ import type { GpuFacts, Route } from "../../transport/route";
 import type { RankBuffers } from "../../transport/transport";
 import type { Connection } from "../connection";
 import { Request } from "../request";
+import { onRanksGpus, withPaths } from "../tuning/circumstances";
 import { type Basis, Chooser, type ExplainOptions, type Explanation, LARGE_BYTES, NO_TOPOLOGY } from "./chooser";
 import { type Candidate, Menu } from "./menu";
 import { giveOrder } from "./order";
@@ -21,6 +22,8 @@ export interface GpuPath {
   readonly route: Route;
   readonly sharesGpus: boolean;
   readonly facts: readonly GpuFacts[];
+  /** Stands for what `bunccl tune` has chosen in place of the route. */
+  readonly digest: string | undefined;
 }
 
 /** What planned calls need of a communicator's collectives. */
@@ -175,21 +178,18 @@ export class PlannedCalls {
 
   /** Ranks that share a GPU have no links to measure. Between real GPUs, only a measurement counts. */
   *#basisOnGpu(): Steps<Basis> {
-    const { control, settings } = this.#connection;
-    const { route, sharesGpus, facts } = yield* this.#direct.openGpuPath();
+    const { control, settings, anyMpi } = this.#connection;
+    const { route, sharesGpus, facts, digest } = yield* this.#direct.openGpuPath();
     if (facts.some(({ compiles }) => !compiles)) return { direct: "Plans need an NVRTC that knows every rank's GPU." };
     if (sharesGpus) return "predicted";
     if (!hasContenders(this.#menu)) return {};
 
-    const { TuningFile } = require("./tuning-file") as typeof import("./tuning-file");
-    const transports = [
-      route === "nccl" ? `nccl ${facts[0]!.nccl!.text}` : route,
-      `${settings.transport} between processes`,
-    ];
-    const file =
-      control.members.rank === 0
-        ? new TuningFile(this.#menu, { gpus: facts.map(({ gpu }) => gpu), transports })
-        : undefined;
+    const { TuningFile } = require("../tuning/file") as typeof import("../tuning/file");
+    const circumstances = withPaths(onRanksGpus(control.members, facts, anyMpi !== undefined), [
+      digest ?? route,
+      settings.transport,
+    ]);
+    const file = control.members.rank === 0 ? TuningFile.ofPaths(this.#menu, circumstances) : undefined;
     const [stored] = yield* control.together(() => file?.load());
     if (stored) return stored;
     try {

@@ -57,7 +57,10 @@ export function traceCalls(probe: Probe): void {
       log.setRank(control.members.jobRanks[control.members.rank]!);
       return describe({ ranks: ranksOf(control), async: onDone && true });
     });
-    const bytes = others.length > 0 ? Math.max(...others.map(({ byteLength }) => byteLength)) : bytesOf(call);
+    const bytes =
+      others.length > 0 && !call.has(HAS_DATA)
+        ? Math.max(...others.map(({ byteLength }) => byteLength))
+        : bytesOf(call);
     const event = log.begin(label, bytes, track instanceof Lane ? NONE : control.calls + 1);
     if (request.isOnGpu && event !== NONE) probe.streams.add(buffers.stream);
     probe.scheduled.delete(call);
@@ -68,7 +71,7 @@ export function traceCalls(probe: Probe): void {
   probe.wrap(Collectives.prototype, "start", (track, start, request) => {
     const { call } = request;
     const transport = (): string | undefined =>
-      call.has(HAS_DATA) && !request.operation ? track.transports[request.isOnGpu ? "gpu" : "host"] : undefined;
+      call.has(HAS_DATA) && !request.operation ? track.direct.transportOf(call, request.isOnGpu) : undefined;
     return follow(track, request, start, (args) => callLabel(CALLS, call, args), transport);
   });
 

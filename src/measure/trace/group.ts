@@ -39,7 +39,7 @@ export function traceGroups(probe: Probe): () => GroupCall | undefined {
     });
     probe.scheduled.delete(call);
     try {
-      probe.during(events, proceed, () => outcomeOf(probe, call, paths.name));
+      probe.during(events, proceed, () => outcomeOf(probe, call, paths.transportOf(call)));
     } finally {
       current = undefined;
     }
@@ -78,6 +78,8 @@ export function traceGroups(probe: Probe): () => GroupCall | undefined {
   }
 
   probe.wrap(Graph.prototype, "enqueue", ({ device }, proceed, stream) => {
+    // A call that comes often is launched as a graph, which is no event of its own.
+    if (current) return proceed();
     const event = begin(tracks.get(device) ?? CALLS, "launch a graph");
     if (event !== NONE) probe.streams.add(stream);
     probe.during([event], proceed);

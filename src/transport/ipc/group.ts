@@ -1,11 +1,13 @@
-import type { Call } from "../../core/call";
+import { type Call, UNEVEN } from "../../core/call";
 import { BuncclError } from "../../core/error";
 import { FINISHED, type Operation } from "../../core/operation";
 import type { DeviceArray } from "../../cuda/array";
 import { LIMITS } from "../../cuda/builtin";
 import type { Device } from "../../cuda/device";
+import type { Graph } from "../../cuda/graph";
 import { checkArchitecture } from "../../cuda/nvrtc";
-import { meet } from "../../cuda/stream";
+import { Replays } from "../../cuda/replays";
+import { meet, type Stream } from "../../cuda/stream";
 import type { RankBuffers, Transport } from "../transport";
 import { newSignals, PeerKernels } from "./kernels";
 import { KernelStatus } from "./status";
@@ -17,6 +19,9 @@ export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
   readonly #signals: readonly DeviceArray[];
   readonly #status: KernelStatus;
   readonly #statusAddresses: Float64Array;
+  readonly #devices: readonly Device[];
+  readonly #replays: Replays;
+  #call!: Call;
 
   constructor(devices: readonly Device[], timeout: number) {
     if (devices.length > LIMITS.MAX_RANKS) {
@@ -45,13 +50,18 @@ export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
       maxBlocks,
       timeout,
     );
+    this.#devices = devices;
+    this.#replays = new Replays(devices, 2 + 2 * devices.length, () => {
+      for (const [rank, { stream }] of devices.entries()) this.#launch(rank, stream, true);
+    });
   }
 
   start(call: Call, all: readonly RankBuffers[]): Operation {
     this.#status.check(0);
     if (call.count === 0) return FINISHED;
     const kernels = this.#kernels;
-    const modules = kernels.modulesFor(call);
+    this.#call = call;
+    kernels.modulesFor(call);
     for (let rank = 0; rank < all.length; rank++) {
       kernels.inputs[rank] = all[rank]!.inputAddress;
       kernels.outputs[rank] = all[rank]!.outputAddress;
@@ -59,13 +69,15 @@ export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
     // CUDA may run a graph's branches one after another, so within one graph the ranks meet through its edges.
     const graph = all[0]!.stream.capture;
     const isOneGraph = graph !== undefined && graph === all.at(-1)!.stream.capture;
+    const replay = graph || call.marks & UNEVEN ? undefined : this.#findReplay(call, all);
     if (graph) this.#prepareCapture(all);
     if (isOneGraph) meet(all.map(({ stream }) => stream));
     try {
       for (let rank = 0; rank < all.length; rank++) {
         const { stream } = all[rank]!;
         if (!graph) this.#status.watch(rank, stream);
-        kernels.launch(call, modules[rank]!, rank, stream, this.#statusAddresses[rank]!, !isOneGraph);
+        if (replay) replay[rank]!.enqueue(stream);
+        else this.#launch(rank, stream, !isOneGraph);
       }
     } catch (error) {
       // The ranks that did launch would wait for the rest.
@@ -79,7 +91,26 @@ export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
   close(): void {
     using stack = new DisposableStack();
     for (const signals of this.#signals) stack.use(signals);
+    stack.use(this.#replays);
     this.#status.close();
+  }
+
+  #launch(rank: number, stream: Stream, waits: boolean): void {
+    const module = this.#kernels.modulesFor(this.#call)[rank]!;
+    this.#kernels.launch(this.#call, module, rank, stream, this.#statusAddresses[rank]!, waits);
+  }
+
+  #findReplay(call: Call, all: readonly RankBuffers[]): readonly Graph[] | undefined {
+    const { key } = this.#replays;
+    key[0] = call.code;
+    key[1] = call.count;
+    for (let rank = 0; rank < all.length; rank++) {
+      // A graph is uploaded on its device's own stream, which a call on another must not wait for.
+      if (all[rank]!.stream !== this.#devices[rank]!.stream) return undefined;
+      key[2 + 2 * rank] = all[rank]!.inputAddress;
+      key[3 + 2 * rank] = all[rank]!.outputAddress;
+    }
+    return this.#replays.find();
   }
 
   #prepareCapture(all: readonly RankBuffers[]): void {

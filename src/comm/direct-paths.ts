@@ -1,0 +1,152 @@
+import type { Call } from "../core/call";
+import { BuncclError, note } from "../core/error";
+import type { Steps } from "../core/operation";
+import type { Stream } from "../cuda/stream";
+import { isSurvivable, survivable } from "../job/failure";
+import { isCudaAware } from "../mpi/runtime";
+import { Agreed } from "../transport/agreed";
+import { IpcJobTransport } from "../transport/ipc/job";
+import { MachinesTransport } from "../transport/machines";
+import { MpiTransport } from "../transport/mpi";
+import { forOneRank, NcclTransport } from "../transport/nccl";
+import type { GpuFacts, Route } from "../transport/route";
+import { StagedTransport } from "../transport/staged";
+import type { RankBuffers, Transport } from "../transport/transport";
+import type { Connection } from "./connection";
+import type { GpuPath } from "./planned/member";
+import { Choice, winnersOf } from "./tuning/choice";
+import { onRanksGpus } from "./tuning/circumstances";
+import { loadTimings, NAMED, whyUsual } from "./tuning/load";
+
+/** The transports that a communicator's collectives take when they are not planned. Each opens when it is first needed. */
+export class DirectPaths implements Disposable {
+  /** For host arrays, after the ranks have agreed. There is none between machines without MPI. */
+  readonly hostPath: Transport | undefined;
+  forHost: Transport | undefined;
+  forGpu: Transport | undefined;
+  /** What GPU buffers take, once it is known. */
+  gpuPath: GpuPath | undefined;
+  /** Where host arrays go through NCCL. */
+  hostStream!: Stream;
+  readonly #connection: Connection;
+  readonly #hostChoice: Choice<RankBuffers> | undefined;
+  #gpuChoice: Choice<RankBuffers> | undefined;
+  #nccl: Transport | undefined;
+  readonly #owned = new DisposableStack();
+
+  constructor(connection: Connection) {
+    const { control, shm, mpi, anyMpi, speakers, hostTimings } = connection;
+    this.#connection = connection;
+    if (mpi && connection.prefersMpi) this.hostPath = new MpiTransport(mpi);
+    else if (mpi)
+      this.hostPath = new MachinesTransport(
+        control.members,
+        shm,
+        new MpiTransport(mpi),
+        speakers && new MpiTransport(speakers),
+      );
+    else if (!control.members.spansMachines) this.hostPath = shm;
+    this.forHost = this.hostPath === shm ? shm : this.hostPath && new Agreed(control, this.hostPath);
+    if (!hostTimings) return;
+    const all = new Map([["shm", this.forHost!]]).set("mpi", new Agreed(control, new MpiTransport(anyMpi!)));
+    this.#hostChoice = new Choice(this.forHost!, all, hostTimings);
+    if (winnersOf(hostTimings).has("mpi")) this.forHost = this.#hostChoice;
+  }
+
+  /** The transports that no measurement has chosen. One that no call has needed yet may be unknown. */
+  get usual(): { host: string | undefined; gpu: string | undefined } {
+    return { host: this.hostPath?.name ?? (this.forHost && "nccl"), gpu: this.gpuPath?.route };
+  }
+
+  transportOf(call: Call, isOnGpu: boolean): string | undefined {
+    return (
+      (isOnGpu ? this.#gpuChoice : this.#hostChoice)?.transportOf(call).name ?? this.usual[isOnGpu ? "gpu" : "host"]
+    );
+  }
+
+  explain(collective: number, bytes: number, on: "host" | "gpu"): { transport: string | undefined; reason: string } {
+    const tuned = (on === "gpu" ? this.#gpuChoice : this.#hostChoice)?.explain(collective, bytes);
+    const transport = this.usual[on];
+    if (tuned) return tuned;
+    if (transport === undefined) return { transport, reason: "The first call on such buffers settles the transport." };
+    if (transport === this.#connection.settings.transport) return { transport, reason: NAMED };
+    return { transport, reason: whyUsual(transport, this.gpuPath?.sharesGpus) };
+  }
+
+  /** Every rank runs it, for GPU buffers or for host arrays that have no other way. */
+  *open(forHostArrays: boolean): Steps {
+    const connection = this.#connection;
+    const { control, settings, anyMpi } = connection;
+    const { rank, size } = control.members;
+    const facts = yield* connection.gatherFacts(forHostArrays);
+    const { route, sharesGpus } = connection.routeAmong(facts);
+    if (forHostArrays) {
+      const { device } = connection.gpu;
+      const nccl = yield* this.#openNccl();
+      this.hostStream = this.#owned.use(device.createStream());
+      this.forHost = this.#agreed(new StagedTransport(device, rank, "gpu", nccl));
+      return;
+    }
+
+    const usual = yield* this.#openRoute(route, sharesGpus);
+    const [timings] =
+      settings.transport === "auto" && size > 1
+        ? yield* control.together(() =>
+            rank === 0 ? loadTimings(onRanksGpus(control.members, facts, !!anyMpi)) : undefined,
+          )
+        : [];
+    const opened = new Map<string, Transport>([[route, usual]]);
+    for (const winner of winnersOf(timings)) {
+      try {
+        if (winner !== route)
+          opened.set(winner, yield* this.#openRoute(this.#checked(winner as Route, facts), sharesGpus));
+      } catch (error) {
+        if (!isSurvivable(error)) throw error;
+        if (rank === 0) note(`${winner} is not used, though \`bunccl tune\` chose it. ${(error as Error).message}`);
+      }
+    }
+    this.#gpuChoice = timings && new Choice(usual, opened, timings);
+    this.forGpu = this.#gpuChoice ?? usual;
+    this.gpuPath = { route, sharesGpus, facts, digest: this.#gpuChoice?.digest };
+  }
+
+  [Symbol.dispose](): void {
+    this.#owned.dispose();
+  }
+
+  /** A link may have broken since it was timed, and a GPU may be hidden. All ranks throw, or none. */
+  #checked(route: Route, facts: readonly GpuFacts[]): Route {
+    const connection = this.#connection;
+    const takes =
+      route === "ipc"
+        ? connection.routeAmong(facts, { wanted: "auto", prefersIpc: true }).route === route
+        : route === "nccl"
+          ? connection.routeAmong(facts, { wanted: route })
+          : route === "staged"
+            ? this.hostPath
+            : route === "mpi" && connection.anyMpi && isCudaAware();
+    if (takes) return route;
+    throw survivable(new BuncclError("unavailable", "It cannot join these GPUs now. See `bunccl doctor`."));
+  }
+
+  *#openRoute(route: Route, sharesGpus: boolean): Steps<Transport> {
+    const { control, gpu, anyMpi } = this.#connection;
+    if (route === "nccl") return new Agreed(control, yield* this.#openNccl());
+    if (route === "ipc") return this.#own(yield* IpcJobTransport.open(gpu, sharesGpus));
+    if (route === "mpi") return this.#agreed(new MpiTransport(anyMpi!, gpu.device));
+    return this.#agreed(new StagedTransport(gpu.device, control.members.rank, "pinned", this.hostPath!));
+  }
+
+  *#openNccl(): Steps<Transport> {
+    this.#nccl ??= this.#own(forOneRank(new NcclTransport([yield* this.#connection.openNccl()])));
+    return this.#nccl;
+  }
+
+  #own(transport: Transport): Transport {
+    return this.#owned.adopt(transport, () => transport.close());
+  }
+
+  #agreed(transport: Transport): Transport {
+    return new Agreed(this.#connection.control, this.#own(transport));
+  }
+}

@@ -1,0 +1,94 @@
+import { CAPTURED, type Call, COLLECTIVE, JOINS, SPLITS } from "../../core/call";
+import type { Operation } from "../../core/operation";
+import { formatBytes } from "../../core/size";
+import type { Transport } from "../../transport/transport";
+
+/** The calls that `bunccl tune` times, by nccl-tests' names for them. */
+export const TUNED_CALLS = {
+  all_reduce: COLLECTIVE.allReduce,
+  broadcast: COLLECTIVE.broadcast,
+  reduce: COLLECTIVE.reduce,
+  all_gather: COLLECTIVE.allGather,
+  reduce_scatter: COLLECTIVE.reduceScatter,
+  alltoall: COLLECTIVE.allToAll,
+  gather: COLLECTIVE.gather,
+  scatter: COLLECTIVE.scatter,
+} as const;
+export type TunedCall = keyof typeof TUNED_CALLS;
+
+export const CANDIDATES = ["shm", "nccl", "ipc", "staged", "mpi"] as const;
+export type Candidate = (typeof CANDIDATES)[number];
+
+/** The transports' times at one size, which is that of a rank's longer buffer, and the one that was chosen. */
+export interface Timed {
+  readonly bytes: number;
+  readonly transport: Candidate;
+  readonly microseconds: { readonly [C in Candidate]?: number | undefined };
+}
+
+export type Timings = { readonly [C in TunedCall]?: readonly Timed[] | undefined };
+
+const POWERS = 54;
+
+/** The transports that win at some size. */
+export function winnersOf(timings: Timings | undefined): Set<Candidate> {
+  return new Set(Object.values(timings ?? {}).flatMap((sizes) => sizes?.map(({ transport }) => transport) ?? []));
+}
+
+/**
+ * Gives each call to the transport that was timed to be fastest at the nearest size. That depends only on what the
+ * ranks compare, and every transport starts by comparing it, so ranks that disagree still get a `mismatch`.
+ */
+export class Choice<B> implements Transport<B> {
+  readonly name: string;
+  /** Stands for the choice, in the key of what is timed against it. */
+  readonly digest: string;
+  readonly #usual: Transport<B>;
+  /** By collective and power of two. */
+  readonly #rows: ({ readonly timed: Timed; readonly transport: Transport<B> } | undefined)[];
+
+  /** `usual` takes graphs, what was not timed, and what a winner that is not among `others` would have. */
+  constructor(usual: Transport<B>, others: ReadonlyMap<string, Transport<B>>, timings: Timings) {
+    this.name = usual.name;
+    this.#usual = usual;
+    this.#rows = Array(POWERS * (Math.max(...Object.values(TUNED_CALLS)) + 1)).fill(undefined);
+    for (const [name, collective] of Object.entries(TUNED_CALLS)) {
+      const sizes = timings[name as TunedCall] ?? [];
+      for (let power = 0; power < POWERS && sizes.length > 0; power++) {
+        const distance = ({ bytes }: Timed): number => Math.abs(Math.log2(bytes) - power);
+        const timed = sizes.reduce((best, next) => (distance(next) < distance(best) ? next : best));
+        const transport = others.get(timed.transport);
+        this.#rows[collective * POWERS + power] = transport && { timed, transport };
+      }
+    }
+    this.digest = Bun.hash.crc32(this.#rows.map((row) => (row?.transport ?? usual).name).join()).toString(16);
+  }
+
+  start(call: Call, buffers: B): Operation {
+    return this.transportOf(call).start(call, buffers);
+  }
+
+  transportOf(call: Call): Transport<B> {
+    const bytes = call.has(SPLITS | JOINS) ? call.bytes * call.size : call.bytes;
+    return (call.marks & CAPTURED ? undefined : this.#rowOf(call.collective, bytes))?.transport ?? this.#usual;
+  }
+
+  /** There is nothing to say of a call that was not timed. */
+  explain(collective: number, bytes: number): { transport: string; reason: string } | undefined {
+    const row = this.#rowOf(collective, bytes);
+    if (!row) return undefined;
+    const { transport, microseconds } = row.timed;
+    const others = Object.entries(microseconds).flatMap(([name, time]) =>
+      name === transport ? [] : `, ${name} ${time} µs`,
+    );
+    const reason = `Tuned on this machine at ${formatBytes(row.timed.bytes)}, ${transport} took ${microseconds[transport]} µs${others.join("")}.`;
+    return { transport: row.transport.name, reason };
+  }
+
+  /** Its transports have other owners. */
+  close(): void {}
+
+  #rowOf(collective: number, bytes: number): { readonly timed: Timed; readonly transport: Transport<B> } | undefined {
+    return this.#rows[collective * POWERS + Math.round(Math.log2(Math.max(1, bytes)))];
+  }
+}

@@ -1,0 +1,16 @@
+import type { Timings } from "./choice";
+import type { Circumstances } from "./file";
+
+export const NAMED = "The transport was named.";
+
+/** Why `auto` takes a transport that no measurement has chosen. */
+export function whyUsual(name: string, sharesGpus = false): string {
+  const where =
+    name === "nccl" ? "between distinct GPUs" : sharesGpus && name === "ipc" ? "where ranks share a GPU" : "here";
+  return `${name} is the default ${where}, and \`bunccl tune\` has chosen nothing for this call.`;
+}
+
+/** What `bunccl tune` stored for these circumstances. */
+export function loadTimings(circumstances: Circumstances): Timings | undefined {
+  return (require("./file") as typeof import("./file")).TuningFile.ofTransports(circumstances).load();
+}

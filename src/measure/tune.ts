@@ -1,0 +1,150 @@
+// Times the transports against each other, and stores the choice where `auto` will find it.
+import type { Communicator } from "../comm/communicator";
+import { DeviceGroup } from "../comm/device-group";
+import { type Candidate, type Timed, type Timings, TUNED_CALLS, type TunedCall } from "../comm/tuning/choice";
+import { onGroupGpus, onHost, onRanksGpus } from "../comm/tuning/circumstances";
+import { type Circumstances, OTHER_CACHE, TuningFile } from "../comm/tuning/file";
+import { BuncclError } from "../core/error";
+import { formatBytes } from "../core/size";
+import { warmUp } from "./measure";
+import { type Case, countFor, sizeOf } from "./patterns";
+import { sizesBetween } from "./sizes";
+import { NoRoomError, Stopwatch } from "./stopwatch";
+import { communicatorSubject, groupSubject, openGpuPath, type Subject, together } from "./subjects";
+
+export interface TuneOptions {
+  readonly collectives: readonly TunedCall[];
+  readonly maxbytes: number;
+}
+
+/** The transports take turns, so that they meet the same machine. Each one's middle turn counts. */
+const TURNS = 5;
+const TURN_MICROSECONDS = 2000;
+const MAX_CALLS = 200;
+/** Another transport must gain this much on the default, so that noise does not choose. */
+const MARGIN = 1.03;
+/** A transport that takes this many times as long as the best needs no more turns at that size. */
+const HOPELESS = 3;
+
+/** The transports that can run here, with the default first. */
+class Race implements Disposable {
+  readonly owned = new DisposableStack();
+  readonly #subjects = new Map<Candidate, Subject>();
+  readonly #title: string;
+  readonly #speaks: boolean;
+
+  constructor(title: string, speaks: boolean) {
+    this.#title = title;
+    this.#speaks = speaks;
+  }
+
+  async enter(name: Candidate, open: () => Subject | Promise<Subject>): Promise<void> {
+    try {
+      if (!this.#subjects.has(name)) this.#subjects.set(name, await open());
+    } catch (error) {
+      if (!(error instanceof BuncclError && error.code === "unavailable")) throw error;
+      if (this.#speaks) console.error(`${this.#title}: ${name} is left out. ${error.message}`);
+    }
+  }
+
+  /** Every process runs it. What was stored for other collectives stays. */
+  run(circumstances: Circumstances, { collectives, maxbytes }: TuneOptions): void {
+    const names = [...this.#subjects.keys()];
+    const say = (text: string): unknown => this.#speaks && console.log(text);
+    if (names.length < 2) return void say(`${this.#title}: there is nothing to choose, with only ${names}.`);
+
+    const { carrier, jury } = this.#subjects.get(names[0]!)!;
+    const file = TuningFile.ofTransports(circumstances);
+    const isAll = collectives.length === Object.keys(TUNED_CALLS).length;
+    const timings: Partial<Record<TunedCall, readonly Timed[]>> = { ...(this.#speaks && !isAll && file.load()) };
+    say(`${this.#title}: timing ${names.join(", ")}`);
+    for (const pattern of collectives) {
+      for (const subject of this.#subjects.values()) warmUp(subject, { pattern, dtype: "float32" }, 100);
+      const sizes: Timed[] = [];
+      try {
+        for (const bytes of sizesBetween(4, maxbytes, 0, 2)) {
+          const count = countFor(pattern, "float32", bytes, carrier.size);
+          if (count > 0) sizes.push(this.#time({ pattern, dtype: "float32", count }, carrier.size));
+        }
+      } catch (error) {
+        if (!(error instanceof NoRoomError)) throw error;
+        if (this.#speaks) console.error(`${pattern} stops early. ${error.message}`);
+      }
+      timings[pattern] = sizes;
+      say(`  ${pattern.padEnd(15)} ${summarize(sizes, names[0]!)}`);
+    }
+    together(jury, () => {
+      if (this.#speaks && !file.save(timings as Timings, true))
+        throw new BuncclError("unavailable", `${file.path} cannot be written. ${OTHER_CACHE}`);
+    });
+    say(`  stored in ${file.path}`);
+  }
+
+  [Symbol.dispose](): void {
+    this.owned.dispose();
+  }
+
+  #time(testCase: Case, ranks: number): Timed {
+    using owned = new DisposableStack();
+    const bytes = sizeOf(testCase, ranks);
+    const runners = [...this.#subjects].map(([name, subject]) => {
+      const stopwatch = owned.use(new Stopwatch(subject, testCase, {}, false));
+      if (stopwatch.check() > 0) {
+        const what = `${testCase.pattern} of ${formatBytes(bytes)} over ${name}`;
+        throw new BuncclError("native", `${what} gave wrong results, so nothing is stored. Run \`bunccl doctor\`.`);
+      }
+      const calls = Math.min(MAX_CALLS, Math.ceil((2 * TURN_MICROSECONDS) / stopwatch.time(2)[0]));
+      return { name, stopwatch, calls, times: [] as number[] };
+    });
+    const least = (times: readonly number[]): number => Math.min(...times);
+    for (let turn = 0; turn < TURNS; turn++) {
+      const best = least(runners.flatMap(({ times }) => times));
+      for (const { stopwatch, calls, times } of runners)
+        if (turn < 2 || least(times) < HOPELESS * best) times.push(stopwatch.time(calls)[0] / calls);
+    }
+    const middles = runners.map(({ times }) => times.toSorted((a, b) => a - b)[(times.length - 1) >> 1]!);
+    const winner = least(middles) * MARGIN < middles[0]! ? middles.indexOf(least(middles)) : 0;
+    const microseconds = Object.fromEntries(runners.map(({ name }, i) => [name, Number(middles[i]!.toPrecision(3))]));
+    return { bytes, transport: runners[winner]!.name, microseconds };
+  }
+}
+
+/** Such as `ipc from 4 B (up to 2.1× nccl), nccl from 4 MiB`. */
+function summarize(sizes: readonly Timed[], usual: Candidate): string {
+  const starts = [...sizes.keys()].filter((i) => sizes[i]!.transport !== sizes[i - 1]?.transport);
+  const describe = (start: number, i: number): string => {
+    const { transport, bytes } = sizes[start]!;
+    const gains = sizes.slice(start, starts[i + 1]).map(({ microseconds }) => microseconds[usual]! / microseconds[transport]!);
+    const gain = transport === usual ? "" : ` (up to ${Math.max(...gains).toFixed(1)}× ${usual})`;
+    return `${transport} from ${formatBytes(bytes)}${gain}`;
+  };
+  return starts.map(describe).join(", ") || "no size was timed";
+}
+
+/** For a DeviceGroup of these GPUs. */
+export async function tuneGroup(members: readonly number[], options: TuneOptions): Promise<void> {
+  using race = new Race(`GPUs ${members} in one process`, true);
+  const usual = race.owned.use(await DeviceGroup.open(members));
+  for (const transport of [usual.transport, "nccl", "ipc"] as ("nccl" | "ipc")[])
+    await race.enter(transport, async () => groupSubject(race.owned.use(await DeviceGroup.open(members, { transport }))));
+  race.run(onGroupGpus(usual.devices), options);
+}
+
+/** For the job of `comm`, whose transport is `auto`. Every rank calls it. */
+export async function tuneJob(comm: Communicator, on: "host" | "gpu", options: TuneOptions): Promise<void> {
+  const { control, anyMpi } = comm.connection;
+  const title = `${on === "gpu" ? "GPU buffers" : "Host arrays"} of ${comm.size} processes${anyMpi ? " under MPI" : ""}`;
+  using race = new Race(title, comm.rank === 0);
+  if (on === "gpu") openGpuPath(comm);
+  const usual = (on === "gpu" ? comm.transports.gpu : "shm") as Candidate;
+  const others: Candidate[] = on === "gpu" ? ["nccl", "ipc", "staged"] : [];
+  for (const name of [usual, ...others, ...(anyMpi ? (["mpi"] as const) : [])]) {
+    await race.enter(name, () => {
+      const named = race.owned.use(comm.splitOver(name));
+      if (on === "gpu") openGpuPath(named, name === "mpi");
+      return communicatorSubject(named, on);
+    });
+  }
+  const facts = on === "gpu" && together(comm, () => comm.connection.gpuFacts(false));
+  race.run(facts ? onRanksGpus(control.members, facts, !!anyMpi) : onHost(control.members), options);
+}
