@@ -7,14 +7,14 @@ import { BENCH_TRANSPORTS, type BenchOptions, type BenchTransport, STATUS } from
 import { PATTERNS, type Pattern } from "../measure/patterns";
 import { addTestsFlags } from "./nccl-tests";
 import { addShapeFlags, factors } from "./shape";
-import { gpuList, integer, runCommand } from "./support";
+import { gpuList, integer, listOf, runCommand } from "./support";
 
 export function addBench(program: Command): void {
   benchFlags(program.command("bench"))
     .exitOverride(({ exitCode }) => process.exit(exitCode === 1 ? STATUS.misuse : exitCode))
-    .action((pattern: Pattern, options: BenchOptions, command: Command) => {
+    .action((patterns: Pattern[], options: BenchOptions, command: Command) => {
       checkSizes(command);
-      return runCommand("bench", () => bench(pattern, options), statusOf);
+      return runCommand("bench", () => bench(patterns, options), statusOf);
     });
 }
 
@@ -28,9 +28,11 @@ export function checkSizes(command: Command): void {
 /** `bunccl sweep` checks its files with these too. */
 export function benchFlags(command: Command): Command {
   command
-    .description("time and verify a traffic pattern, with nccl-tests' flags and table")
+    .description("time and verify traffic patterns, with nccl-tests' flags and table")
     .addArgument(
-      new Argument("[pattern]", Object.keys(PATTERNS).join(", ")).argParser(patternFlag).default("all_reduce"),
+      new Argument("[patterns]", `one or more, with commas, of ${Object.keys(PATTERNS).join(", ")}`)
+        .argParser((text) => listOf(text, patternFlag))
+        .default(["all_reduce"], "all_reduce"),
     );
   addTestsFlags(command.optionsGroup("As in nccl-tests:"))
     .optionsGroup("Ranks, transports and output:")
@@ -49,6 +51,7 @@ export function benchFlags(command: Command): Command {
     .option("--peers <list>", "whom the root talks to in pingpong, incast and one_to_many", gpuList)
     .option("--pairs <N>", "of multi_pingpong (default: all)", integer(1))
     .option("--grid <factors>", "the ranks along each axis of halo, such as 2x2x1", factors)
+    .option("--warmup_ms <N>", "the most to spend on short calls before a pattern is timed", integer(0), 300)
     .option("--csv <file>", "also write the rows as CSV")
     .option("--trace <file>", "write a timeline of all ranks, for ui.perfetto.dev; it slows the calls")
     .optionsGroup("Multi-path collectives:")
@@ -68,13 +71,13 @@ export function benchFlags(command: Command): Command {
   return addShapeFlags(command.optionsGroup("Composed collectives:"));
 }
 
-async function bench(pattern: Pattern, options: BenchOptions): Promise<number> {
+async function bench(patterns: readonly Pattern[], options: BenchOptions): Promise<number> {
   const { needsProcesses, setUp } = await import("../measure/bench/setup");
   const { startRanks } = await import("./ranks");
-  const setup = await setUp(pattern, options);
+  const setup = await setUp(patterns, options);
   const wantsMpi = setup.transports.some(needsProcesses) || options.transports?.includes("mpi") === true;
   const status = setup.isJob ? await startRanks(setup.processes, wantsMpi, setup.on === "gpu") : undefined;
-  return status ?? (await (await import("../measure/bench/run")).runBench(pattern, options, setup));
+  return status ?? (await (await import("../measure/bench/run")).runBench(patterns, options, setup));
 }
 
 function statusOf({ code, native }: BuncclError): number {
@@ -91,7 +94,7 @@ function patternFlag(text: string): Pattern {
 }
 
 function transportsFlag(text: string): BenchTransport[] {
-  const names = [...new Set(text.trim().split(/\s*,\s*/))] as BenchTransport[];
+  const names = listOf(text, (name) => name as BenchTransport);
   if (names.every((name) => BENCH_TRANSPORTS.includes(name))) return names;
   throw new InvalidArgumentError(`Each must be one of: ${BENCH_TRANSPORTS.join(", ")}.`);
 }

@@ -6,7 +6,7 @@ import { MAX_RANKS } from "../job/roster";
 import { STATUS } from "../measure/bench/options";
 import { CASE_OPS, CASE_TYPES, type CaseType, printedName } from "../measure/elements";
 import { parseSize } from "../measure/sizes";
-import { integer } from "./support";
+import { integer, listOf } from "./support";
 
 const MAX_ITERATIONS = 100_000_000;
 const DEVICE_API =
@@ -40,7 +40,9 @@ export function addTestsFlags(command: Command): Command {
     .option("-N, --run_cycles <N>", "repeats of the sweep; 0 is for ever", integer(0), 1)
     .addOption(new Option("-o, --op <op>", "the operator").choices([...CASE_OPS, "all"]).default("sum"))
     .addOption(
-      new Option("-d, --datatype <type>", "an element type, or all").argParser(typesFlag).default(["float32"], "float"),
+      new Option("-d, --datatype <type>", "element types, with commas, or all")
+        .argParser((text) => listOf(text, typesFlag))
+        .default(["float32"], "float"),
     )
     .option("-r, --root <rank>", "the root, or all (default: the first)", (text) =>
       text === "all" ? -1 : integer(-1)(text),

@@ -11,6 +11,11 @@ export function integer(min: number, max: number = Number.MAX_SAFE_INTEGER): (te
   };
 }
 
+/** The items of a flag that lists them with commas, each once. */
+export function listOf<T>(text: string, parse: (item: string) => T | readonly T[]): T[] {
+  return [...new Set(text.split(",").flatMap((item) => parse(item.trim())))];
+}
+
 /** Runs a command to its exit status. An error of ours is printed without a stack trace. */
 export async function runCommand(
   name: string,

@@ -42,6 +42,15 @@ test("every type and operator validates", async () => {
   expect((await bench("all_reduce --on host --ranks 3 -b 50K -e 50K -d all -o all -n 1")).rows).toHaveLength(60);
 });
 
+test("several patterns and types share a run, with a file for each pattern", async () => {
+  const folder = newFolder();
+  const flags = `gather,hypercube,reduce --on host --ranks 3 -b 1K -e 1K -d half,int8 --warmup_ms 0 -J ${folder}/r.json`;
+  expect(await run(command(flags))).toMatchObject({ status: 5, stderr: expect.stringContaining("power of two") });
+  expect((await loadResults(folder)).map(({ name, rows }) => [name, ...rows.map(({ type }) => type)])).toEqual(
+    ["gather", "reduce"].map((pattern) => [join(folder, `r.${pattern}.json`), "half", "int8"]),
+  );
+});
+
 test("broadcast runs every root, in steps, on shared arrays", async () => {
   const { rows } = await bench("broadcast --arrays shared -b 0 -e 32K -i 16K -r all -d half -c 0");
   expect(rows.map((row) => [0, 2, 3, 4, 8].map((i) => row[i]).join(" "))).toEqual(

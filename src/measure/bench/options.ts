@@ -20,6 +20,9 @@ export const STATUS = {
 /** These words stand between a pattern and a transport that does not suit it. A sweep skips only such runs. */
 export const UNSUITED = "cannot run over";
 
+/** Where one of several patterns' results go: `r.json` becomes `r.broadcast.json`. */
+export const fileFor = (path: string, pattern: string): string => path.replace(/(\.\w+)?$/, `.${pattern}$1`);
+
 /** The flags of `bunccl bench`, under their long names. */
 export interface BenchOptions extends ShapeFlags {
   readonly ngpus?: number;
@@ -62,6 +65,7 @@ export interface BenchOptions extends ShapeFlags {
   readonly peers?: readonly number[];
   readonly pairs?: number;
   readonly grid?: readonly number[];
+  readonly warmup_ms: number;
   readonly csv?: string;
   readonly trace?: string;
 

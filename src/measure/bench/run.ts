@@ -22,7 +22,7 @@ import { noteTrace } from "../trace/timeline";
 import { type Field, openGpus, openRanks, timeoutOf } from "./field";
 import { describeRun, headerLines } from "./header";
 import { Interruption } from "./interruption";
-import { type BenchOptions, STATUS, UNSUITED } from "./options";
+import { type BenchOptions, fileFor, STATUS, UNSUITED } from "./options";
 import type { Setup } from "./setup";
 
 /** A case at any size, with the subjects that can run it. */
@@ -32,7 +32,7 @@ interface Kind {
 }
 
 /** Runs as one process of a job, or on all the GPUs. Returns the exit status. */
-export async function runBench(pattern: Pattern, options: BenchOptions, setup: Setup): Promise<number> {
+export async function runBench(patterns: readonly Pattern[], options: BenchOptions, setup: Setup): Promise<number> {
   using owned = new DisposableStack();
   if (options.cta_policy !== undefined) setForNccl("NCCL_CTA_POLICY", String(options.cta_policy));
   const trace = options.trace === undefined ? undefined : owned.use((await import("../trace")).startTrace());
@@ -44,7 +44,15 @@ export async function runBench(pattern: Pattern, options: BenchOptions, setup: S
     const field = job ? await openRanks(options, setup, job, owned) : await openGpus(options, setup, owned);
     if (!field) return [undefined, 0];
     const subjects = field.subjects.map((subject) => (trace ? traced(subject, trace) : subject));
-    return [field, await new Run(pattern, options, setup, { ...field, subjects }).sweep(owned, interruption)];
+    let failure = 0;
+    for (const pattern of patterns) {
+      const own = patterns.length > 1 ? withOwnFiles(options, pattern) : options;
+      const status = await new Run(pattern, own, setup, { ...field, subjects }).sweep(owned, interruption);
+      if (subjects.length === 0 || (status !== 0 && status !== STATUS.wrong && status !== STATUS.unavailable))
+        return [field, status];
+      failure = Math.max(failure, status);
+    }
+    return [field, failure];
   };
   if (!trace) {
     const [field, status] = await run();
@@ -59,7 +67,7 @@ export async function runBench(pattern: Pattern, options: BenchOptions, setup: S
     const [field, status] = await run();
     // Helpers serve until the members have closed.
     if (field?.comm !== job) field?.comm?.close();
-    if ((job ?? ALONE).allGatherValues(status).includes(STATUS.unavailable)) return status;
+    if (patterns.length === 1 && (job ?? ALONE).allGatherValues(status).includes(STATUS.unavailable)) return status;
     const saved = trace.save(file, job);
     if (rank === 0) noteTrace(saved);
     return status;
@@ -73,6 +81,12 @@ export async function runBench(pattern: Pattern, options: BenchOptions, setup: S
     }
     throw error;
   }
+}
+
+/** A results file holds one pattern. */
+function withOwnFiles(options: BenchOptions, pattern: Pattern): BenchOptions {
+  const { output_file, csv } = options;
+  return { ...options, output_file: output_file && fileFor(output_file, pattern), csv: csv && fileFor(csv, pattern) };
 }
 
 /** Calls that go straight to NCCL or MPI pass nothing that a trace watches, so each call becomes a span. */
@@ -154,7 +168,7 @@ class Run {
         warmUp(
           subject,
           this.#kinds.find(({ able }) => able.includes(subject))!.kind,
-          this.#options.trace ? 0 : undefined,
+          this.#options.trace ? 0 : this.#options.warmup_ms,
         );
       this.#print(...headerLines(head, this.#options, this.#describeTransports()), table.header());
       for (let cycle = 0; cycles === 0 || cycle < cycles; cycle++) {

@@ -40,15 +40,15 @@ export interface Setup extends TestsEnvironment {
   readonly root: number;
 }
 
-export async function setUp(pattern: Pattern, options: BenchOptions): Promise<Setup> {
-  checkFlags(pattern, options);
+export async function setUp(patterns: readonly Pattern[], options: BenchOptions): Promise<Setup> {
+  checkFlags(patterns, options);
   const environment = readTestsEnvironment();
   const launcher = process.env.BUNCCL_OWN_RANKS ? undefined : readPlacement().launcher;
   const { ranks, ngpus, hierarchy, helpers, rehearse } = options;
   const isComposed = shapeIn(options) !== undefined;
   const plans = asksForPlans(options);
   const gpusEach = launcher ? (ngpus ?? 1) : 1;
-  const transports = transportsFor(pattern, options, gpusEach);
+  const transports = transportsFor(patterns, options, gpusEach);
   const on = memoryFor(options, transports);
   const isJob = Boolean(
     on === "host" ||
@@ -128,7 +128,7 @@ function asksForPlans(options: BenchOptions): boolean {
 }
 
 /** Refuses flags that no machine could run. */
-export function checkFlags(pattern: Pattern, options: BenchOptions): void {
+export function checkFlags(patterns: readonly Pattern[], options: BenchOptions): void {
   const { minbytes, stepbytes, stepfactor, iters, per_iter_skip, per_iter_timing } = options;
   if (stepfactor > 1 ? minbytes === 0 : stepbytes === 0)
     throw usageError(`${stepfactor > 1 ? "-b 0 with a factor" : "-i 0"} would never reach the last size.`);
@@ -136,25 +136,29 @@ export function checkFlags(pattern: Pattern, options: BenchOptions): void {
     throw usageError(`-K ${per_iter_skip} would leave none of the ${iters} samples.`);
   if (options.cudagraph && options.blocking)
     throw usageError("-z waits between calls, which a graph cannot. Leave out -z or -G.");
-  for (const [flag, patterns] of Object.entries({
+  for (const [flag, takers] of Object.entries({
     peers: "pingpong, incast, one_to_many",
     pairs: "multi_pingpong",
     grid: "halo",
   })) {
-    if (options[flag as "peers"] !== undefined && !patterns.split(", ").includes(pattern))
-      throw usageError(`--${flag} is for ${patterns}, not ${pattern}.`);
+    const other = patterns.find((pattern) => !takers.split(", ").includes(pattern));
+    if (options[flag as "peers"] !== undefined && other) throw usageError(`--${flag} is for ${takers}, not ${other}.`);
   }
   const stray = (["members", "helpers", "paths", "shares", "algorithm", "rehearse"] as const).find(
     (flag) => options[flag],
   );
   if (stray && shapeIn(options))
     throw usageError(`--${stray} cannot go with a composed collective, which runs on all the ranks of a job.`);
-  transportsFor(pattern, options, 1);
+  transportsFor(patterns, options, 1);
   memoryInFlags(options);
 }
 
 /** Some flags mean something only to NCCL itself, and so turn `auto` into that. */
-function transportsFor(pattern: Pattern, options: BenchOptions, gpusEach: number): readonly BenchTransport[] {
+function transportsFor(
+  patterns: readonly Pattern[],
+  options: BenchOptions,
+  gpusEach: number,
+): readonly BenchTransport[] {
   const { transport: transports, datatype, op } = options;
   const flag = [
     options.local_register > 0 && "-R",
@@ -165,7 +169,8 @@ function transportsFor(pattern: Pattern, options: BenchOptions, gpusEach: number
   const isAuto = transports.join() === "auto";
   if (flag && (asksForPlans(options) || !(isAuto || transports.join() === "nccl")))
     throw usageError(`${flag} is for NCCL by itself. Use --transport nccl alone, with no plan or composition.`);
-  const isNcclsOwn = PATTERNS[pattern].reduces && (op === "mulsum" || datatype.every(isFp8)) && options.on !== "host";
+  const reduces = patterns.some((pattern) => PATTERNS[pattern].reduces);
+  const isNcclsOwn = reduces && (op === "mulsum" || datatype.every(isFp8)) && options.on !== "host";
   return isAuto && (flag || isNcclsOwn) ? ["nccl"] : transports;
 }
 
