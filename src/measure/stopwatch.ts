@@ -72,10 +72,17 @@ export class Stopwatch implements Disposable {
     return this.#combine([this.#lap(launch, launches)])[0]!;
   }
 
-  /** Runs one call on fresh data, and counts the wrong elements of all ranks. */
+  /**
+   * Runs one call on fresh data, and counts the wrong elements of all ranks. If graphs are timed, the call is a graph's
+   * second launch, since the first would pass with barriers that work only once.
+   */
   check(): number {
+    this.#finish();
+    using graph = this.#effort.graphLaunches ? this.#subject.carrier.capture!(this.#call) : undefined;
+    const call = graph ? (): void => graph.launch() : this.#call;
+    if (graph) this.#lap(call, 1);
     this.#trial.reset();
-    this.#lap(this.#call, 1);
+    this.#lap(call, 1);
     return this.#subject.jury.allGatherValues(this.#trial.countWrong()).reduce((a, b) => a + b);
   }
 
