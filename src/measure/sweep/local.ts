@@ -1,34 +1,24 @@
 // Runs a sweep here, one run at a time.
-import { closeSync, existsSync, openSync, readdirSync, readFileSync } from "node:fs";
+import { readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { printable, showCount } from "../../topology/describe";
 import { STATUS, UNSUITED } from "../bench/options";
 import type { ResultsFoot } from "../results/format";
 import type { SweepRun } from "./file";
+import { Runner } from "./runner";
 
 type Outcome = "done" | "done earlier" | "skipped" | "failed";
-const ENDING_SIGNALS = ["SIGINT", "SIGTERM", "SIGHUP"] as const;
 
 /** `command` starts bunccl. Runs that have finished in `folder` are left as they are. Returns the exit status. */
 export async function runSweep(runs: readonly SweepRun[], command: readonly string[], folder: string): Promise<number> {
   const counts = new Map<Outcome, number>();
-  let [child, stoppedBy] = [] as [Bun.Subprocess?, NodeJS.Signals?];
-  using cleanup = new DisposableStack();
-  for (const signal of ENDING_SIGNALS) {
-    const stop = (): void => {
-      stoppedBy = signal;
-      child?.kill(signal);
-    };
-    process.on(signal, stop);
-    cleanup.defer(() => process.off(signal, stop));
-  }
+  using runner = new Runner();
 
   const perform = async ({ name, layout, env, args }: SweepRun): Promise<[Outcome, string]> => {
     if (hasPassed(folder, name)) return ["done earlier", ""];
     if (layout.nodes > 1 && !layout.launcher)
       return ["skipped", `It needs ${layout.nodes} machines. Give its layout a launcher, or use --slurm.`];
-    const [log, start] = [join(folder, `${name}.log`), performance.now()];
-    const earlier = existsSync(log) ? Bun.file(log).size : 0;
+    const log = join(folder, `${name}.log`);
     const ranks = layout.launcher ? [] : ["--ranks", String(layout.ranks), "--processes"];
     const cmd = [
       ...(layout.launcher ?? []),
@@ -40,13 +30,9 @@ export async function runSweep(runs: readonly SweepRun[], command: readonly stri
       join(folder, `${name}.json`),
     ];
     if (!Bun.which(cmd[0]!)) return ["failed", `There is no program ${cmd[0]}.`];
-    const output = openSync(log, "a");
-    child = Bun.spawn({ cmd, env: { ...process.env, ...env }, stdio: ["ignore", output, output] });
-    const status = await child.exited;
-    closeSync(output);
-    const said = readFileSync(log).subarray(earlier).toString();
+    const { status, said, seconds } = await runner.run(cmd, log, { env });
     const stop = /# (Stopping below .*)/.exec(said)?.[1];
-    if (status === 0) return ["done", `${((performance.now() - start) / 1000).toFixed(1)} s${stop ? `. ${stop}` : ""}`];
+    if (status === 0) return ["done", `${seconds.toFixed(1)} s${stop ? `. ${stop}` : ""}`];
     const why = /bunccl bench: (.*)/.exec(said)?.[1] ?? `Its status was ${status}.`;
     // The same status also means a missing library, or a lack of memory or disk.
     return status === STATUS.unavailable && why.includes(UNSUITED)
@@ -57,7 +43,7 @@ export async function runSweep(runs: readonly SweepRun[], command: readonly stri
   for (const [i, run] of runs.entries()) {
     process.stderr.write(`[${i + 1}/${runs.length}] ${printable(run.title)}: `);
     const [outcome, detail] = await perform(run);
-    if (stoppedBy) {
+    if (runner.isInterrupted) {
       console.error("interrupted. The same command goes on from here.");
       return 130;
     }
