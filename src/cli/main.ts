@@ -2,6 +2,7 @@
 import { Command } from "commander";
 import { version } from "../../package.json";
 import { addBench } from "./bench";
+import { addCheck } from "./check";
 import { addDoctor } from "./doctor";
 import { addPlan } from "./plan";
 import { addReport } from "./report";
@@ -16,6 +17,7 @@ const program = new Command("bunccl")
   .showHelpAfterError("(add --help for usage)");
 addRun(program);
 addDoctor(program);
+addCheck(program);
 addBench(program);
 addSweep(program);
 addTopo(program);

@@ -83,12 +83,11 @@ export class Device implements Disposable {
 
   /** The compute capability as one number: 90 for 9.0. */
   get architecture(): number {
-    const { cudaDevAttrComputeCapabilityMajor: major, cudaDevAttrComputeCapabilityMinor: minor } = CUDART;
-    return 10 * this.#attribute(major) + this.#attribute(minor);
+    return architectureOf(this.ordinal);
   }
 
   get multiprocessors(): number {
-    return this.#attribute(CUDART.cudaDevAttrMultiProcessorCount);
+    return attributeOf(this.ordinal, CUDART.cudaDevAttrMultiProcessorCount);
   }
 
   /** The GPU's memory in bytes, counting every process. */
@@ -240,10 +239,6 @@ export class Device implements Disposable {
     return `GPU ${this.ordinal}`;
   }
 
-  #attribute(attribute: number): number {
-    return readInt((out) => cudart.cudaDeviceGetAttribute(out, attribute, this.ordinal));
-  }
-
   #checkOpen(): void {
     if (this.#closed) throw usageError(`This Device (${this}) was used after it was closed.`);
   }
@@ -263,6 +258,15 @@ export function checkOrdinal(ordinal: number, purpose = ""): void {
 
 function driverHandleOf(ordinal: number): number {
   return readInt((out) => driver.cuDeviceGet(out, ordinal));
+}
+
+function attributeOf(ordinal: number, attribute: number): number {
+  return readInt((out) => cudart.cudaDeviceGetAttribute(out, attribute, ordinal));
+}
+
+export function architectureOf(ordinal: number): number {
+  const { cudaDevAttrComputeCapabilityMajor: major, cudaDevAttrComputeCapabilityMinor: minor } = CUDART;
+  return 10 * attributeOf(ordinal, major) + attributeOf(ordinal, minor);
 }
 
 export function uuidOf(ordinal: number): string {

@@ -138,7 +138,7 @@ template <class T> void fold(char* to, const char* all, size_t count, int ranks,
   const T* inputs = (const T*)all;
   for (size_t i = 0; i < count; i++) {
     T x = inputs[(ranks - 1) * count + i];
-    for (int r = ranks - 2; r >= 0; r--) {
+    for (int r = ranks - 2; r >= (i + 1 == count && setting("DOUBLE_WRONG_SUMS", 0)); r--) {
       const T y = inputs[r * count + i];
       x = op == PROD ? T(x * y) : op == MAX ? (y > x ? y : x) : op == MIN ? (y < x ? y : x) : T(x + y);
     }

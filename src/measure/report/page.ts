@@ -14,12 +14,17 @@ import { styleSheet } from "./style";
 export interface ReportOptions {
   /** From `compareResults`, for the same runs. */
   readonly comparison?: Comparison | undefined;
+  /** @internal A section that comes before all others. */
+  readonly lead?: Markup;
 }
 
 /** How a report is told from other files, which must not be replaced. */
 export const PAGE_BEGINS = /^<!doctype html>\s*<html lang="en">\s*<head>\s*<meta name="generator" content="bunccl /;
 
-export async function renderReport(runs: readonly LoadedRun[], { comparison }: ReportOptions = {}): Promise<string> {
+export async function renderReport(
+  runs: readonly LoadedRun[],
+  { comparison, lead }: ReportOptions = {},
+): Promise<string> {
   const link = linker(runs);
   const charts = chartsOf(runs);
   const context = { bounds: await findBounds(charts), comparison, slowdowns: slowdownsOf(comparison), link };
@@ -48,7 +53,7 @@ export async function renderReport(runs: readonly LoadedRun[], { comparison }: R
 <nav>${parts.map(({ title }, i) => html`<a href="#part${i + 1}">${title}</a>`)}<a href="#runs">Runs</a></nav>
 </header>
 <main>
-${cautions(runs, link)}${comparison && baselineSection(comparison, link)}
+${lead}${cautions(runs, link)}${comparison && baselineSection(comparison, link)}
 ${parts.map(({ title, body }, i) => html`<section id="part${i + 1}"><h2>${title}</h2>\n${body}</section>\n`)}
 ${runsSection(runs, context.slowdowns, comparison?.threshold)}
 </main>

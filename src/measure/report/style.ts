@@ -39,7 +39,7 @@ tr.bad { background: #fef2f2 }
 .mark.bad { border-color: ${RED}; background: #fef2f2; color: ${RED} }
 li > .mark:first-child { margin: 0 6px 0 0 }
 details { border-top: 1px solid #eef0f3 }
-details .table { max-height: none }
+details .table, #check .table { max-height: none }
 details[open] { padding-bottom: 16px }
 summary { padding: 7px 0; cursor: pointer }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: 2px 18px; margin: 4px 0 }

@@ -1,0 +1,67 @@
+// What the GPUs and libraries here allow. Nothing here makes a CUDA context, which would stay while the paths run.
+import { libnccl } from "../../../ffi/nccl";
+import { BuncclError } from "../../core/error";
+import { architectureOf, canAccess, checkOrdinal, Device } from "../../cuda/device";
+import { checkArchitecture } from "../../cuda/nvrtc";
+import { findMpirun } from "../../job/mpirun";
+import { objectionToAge, objectionToSharing } from "../../nccl/handle";
+import { ncclVersion } from "../../nccl/status";
+
+/** Each `no…` says why something cannot work here, and is undefined if it can. */
+export interface Machine {
+  /** CUDA's numbers, each once. */
+  readonly gpus: readonly number[];
+  /** The GPU of each rank. A single GPU has two. */
+  readonly ranks: readonly number[];
+  /** Two members, and then the helpers that have peer access to both. Undefined if there are no such helpers. */
+  readonly crew: readonly number[] | undefined;
+  readonly noNccl: string | undefined;
+  /** For NCCL's ranks on one GPU. */
+  readonly noSharing: string | undefined;
+  readonly noKernels: string | undefined;
+  readonly noIpc: string | undefined;
+  readonly noMpi: string | undefined;
+}
+
+const MAX_HELPERS = 6;
+
+export function examineMachine(devices: readonly number[] | undefined): Machine {
+  const noGpu = whyNot(() => checkOrdinal(0));
+  if (noGpu) throw new BuncclError("unavailable", `There is no GPU to check. ${noGpu}`);
+  const gpus = [...new Set(devices ?? Array(Device.count()).keys())];
+  for (const gpu of gpus) checkOrdinal(gpu);
+
+  const connects = (a: number, b: number): boolean => canAccess(a, b) && canAccess(b, a);
+  const pairs = gpus.flatMap((a, i) => gpus.slice(i + 1).map((b) => [a, b] as const));
+  const cut = pairs.find((pair) => !connects(...pair));
+  const crews = pairs
+    .filter((pair) => connects(...pair))
+    .map(([a, b]) => [a, b, ...gpus.filter((c) => c !== a && c !== b && connects(a, c) && connects(b, c))]);
+  const noKernels = whyNot(() => gpus.map(architectureOf).forEach(checkArchitecture));
+  const lacksNccl = whyNot(() => libnccl.load()) ?? objectionToAge(ncclVersion())?.message;
+  const noSharing =
+    lacksNccl ??
+    (objectionToSharing(ncclVersion(), [0, 1]) &&
+      `NCCL ${ncclVersion().text} refuses ranks that share a GPU; 2.30 takes them.`);
+  return {
+    gpus,
+    ranks: gpus.length > 1 ? gpus : [gpus[0]!, gpus[0]!],
+    crew: crews.find(({ length }) => length > 2)?.slice(0, 2 + MAX_HELPERS),
+    noNccl: gpus.length > 1 ? lacksNccl : noSharing,
+    noSharing,
+    noKernels,
+    noIpc: noKernels ?? (cut && `GPUs ${cut.join(" and ")} have no peer access to each other.`),
+    noMpi: findMpirun() ? undefined : "There is no mpirun. Put it on PATH, or set MPI_HOME.",
+  };
+}
+
+/** A missing library's error goes on to list where it was sought, which doctor's log has too. */
+function whyNot(attempt: () => unknown): string | undefined {
+  try {
+    attempt();
+    return undefined;
+  } catch (error) {
+    if (!(error instanceof BuncclError)) throw error;
+    return error.message.split(/\sTried:/)[0];
+  }
+}
