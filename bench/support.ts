@@ -16,3 +16,18 @@ export const median = (values: readonly number[]): number => values.toSorted((a,
 export function printRow(widths: readonly number[], ...cells: readonly (string | number)[]): void {
   console.log(cells.map((cell, i) => String(cell).padStart(widths[i] ?? widths.at(-1)!)).join("  "));
 }
+
+/** Each contender's median microseconds for one call. They take turns, and `finish` waits for what has been enqueued. */
+export function timeInTurns(contenders: readonly (() => void)[], finish: () => void, calls = 1, turns = 9): number[] {
+  const times = contenders.map((): number[] => []);
+  for (let turn = -1; turn < turns; turn++) {
+    for (const [i, call] of contenders.entries()) {
+      finish();
+      const start = Bun.nanoseconds();
+      for (let k = 0; k < calls; k++) call();
+      finish();
+      if (turn >= 0) times[i]!.push((Bun.nanoseconds() - start) / 1e3 / calls);
+    }
+  }
+  return times.map(median);
+}

@@ -5,6 +5,7 @@ import { join } from "node:path";
 import { BuncclError } from "bunccl";
 import { describeTopology, formatSchedule, Planner, parseSchedule, parseTopology } from "bunccl/plan";
 import * as fc from "fast-check";
+import { version } from "../package.json";
 import { parseResults } from "../src/measure/results/load";
 import { loadSweep } from "../src/measure/sweep/file";
 import { logOf, matrixOf, resultsOf } from "./report/fixtures";
@@ -77,14 +78,15 @@ describe("a tuning file", () => {
     broadcast: [{ bytes: 2 ** 18, direct: 9.5 }],
     all_reduce: [{ bytes: 2 ** 20, direct: 30, planned }],
   };
-  const source = JSON.stringify({ version: 1, key: {}, collectives }, null, 1);
+  const key = { members: [0, 1], helpers: [], topology: "4f53cda18c2baa0c", versions: { bunccl: version } };
+  const source = JSON.stringify({ version: 1, key, collectives }, null, 1);
 
   test.each(kindsOf([source]))("that is %s gives times, or is ignored with a note", async (_, inputs, numRuns) => {
     const script = async ({ root, texts }) => {
       const { readdirSync, writeFileSync } = await import("node:fs");
-      const { TuningFile } = await import(`${root}/src/comm/planned/tuning-file.ts`);
+      const { TuningFile } = await import(`${root}/src/comm/tuning/file.ts`);
       const menu = { options: { members: [0, 1], helpers: [], planner: { topology: { links: [] } } } };
-      const file = new TuningFile(menu, { gpus: [0, 1], transports: ["ipc"] });
+      const file = TuningFile.ofPaths(menu, { hardware: {}, versions: () => ({}) });
       file.store({});
       const folder = `${process.env.BUNCCL_CACHE}/tuning`;
       const loaded = (await Bun.file(texts).json()).map((text) => {

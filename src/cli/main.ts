@@ -9,6 +9,7 @@ import { addReport } from "./report";
 import { addRun } from "./run";
 import { addSweep } from "./sweep";
 import { addTopo } from "./topo";
+import { addTune } from "./tune";
 
 const program = new Command("bunccl")
   .description("Collective communication for Bun")
@@ -20,6 +21,7 @@ addDoctor(program);
 addCheck(program);
 addBench(program);
 addSweep(program);
+addTune(program);
 addTopo(program);
 addPlan(program);
 addReport(program);

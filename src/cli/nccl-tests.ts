@@ -82,7 +82,7 @@ export function addTestsFlags(command: Command): Command {
     .option("-K, --per_iter_skip <N>", "leave the first samples out of those statistics", integer(0), 0);
 }
 
-function sizeFlag(text: string): number {
+export function sizeFlag(text: string): number {
   try {
     return parseSize(text);
   } catch (error) {

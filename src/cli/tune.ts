@@ -1,5 +1,6 @@
-import { type Command, Option } from "commander";
+import { type Command, InvalidArgumentError, Option } from "commander";
 import { TUNED_CALLS, type TunedCall } from "../comm/tuning/choice";
+import { usageError } from "../core/error";
 import { MiB } from "../core/size";
 import { MAX_RANKS } from "../job/roster";
 import type { TuneOptions } from "../measure/tune";
@@ -17,28 +18,37 @@ const NAMES = Object.keys(TUNED_CALLS) as TunedCall[];
 export function addTune(program: Command): void {
   program
     .command("tune")
-    .description("time the transports on this machine, or under a launcher in its job, and store what auto is to choose")
+    .description(
+      "time the transports on this machine, or under a launcher in its job, and store what auto is to choose",
+    )
     .option("--ranks <N>", "how many ranks (default: one for each GPU, and at least 2)", integer(2, MAX_RANKS))
-    .addOption(new Option("--devices <list>", "the GPU of each rank, such as 0,1").argParser(gpuList).conflicts("ranks"))
+    .addOption(
+      new Option("--devices <list>", "the GPU of each rank, such as 0,1").argParser(gpuList).conflicts("ranks"),
+    )
     .addOption(new Option("--on <memory>", "the default is both").choices(["host", "gpu"]))
-    .addOption(new Option("--collectives <list>", NAMES.join(", ")).argParser(listOf(NAMES)).default(NAMES, "all"))
+    .addOption(new Option("--collectives <list>", NAMES.join(", ")).argParser(collectivesFlag).default(NAMES, "all"))
     .addOption(new Option("-e, --maxbytes <size>", "the largest size").argParser(sizeFlag).default(64 * MiB, "64M"))
     .action((flags: Flags) => runCommand("tune", () => tune(flags)));
 }
 
+function collectivesFlag(text: string): TunedCall[] {
+  return listOf(text, (name) => {
+    if (Object.hasOwn(TUNED_CALLS, name)) return name as TunedCall;
+    throw new InvalidArgumentError(`Each must be one of: ${NAMES.join(", ")}.`);
+  });
+}
+
 /** A choice belongs to the way that ranks are started, so this tunes each way that the machine has. */
 async function tune(flags: Flags): Promise<number> {
-  const [{ tuneGroup, tuneJob }, { Device, init }, { usageError }] = await Promise.all([
-    import("../measure/tune"),
-    import("../index"),
-    import("../core/error"),
-  ]);
+  const { tuneGroup, tuneJob } = await import("../measure/tune");
+  const [{ Device }, { init }] = await Promise.all([import("../cuda/device"), import("../comm/init")]);
   const { checkRanksFlag, impliedMemory } = await import("../measure/flags");
   const { readPlacement } = await import("../job/placement");
   const { devices, on, maxbytes } = flags;
   impliedMemory([devices && "--devices"], [on === "host" && "--on host"]);
   if (maxbytes < 1024) throw usageError("--maxbytes must be 1K or more.");
-  if (devices && devices.length < 2) throw usageError("--devices needs a GPU for each of 2 or more ranks, such as 0,1.");
+  if (devices && devices.length < 2)
+    throw usageError("--devices needs a GPU for each of 2 or more ranks, such as 0,1.");
   const gpus = on === "host" ? 0 : Device.count();
   const onGpus = gpus > 0 || on === "gpu" || devices !== undefined;
 

@@ -114,7 +114,9 @@ function summarize(sizes: readonly Timed[], usual: Candidate): string {
   const starts = [...sizes.keys()].filter((i) => sizes[i]!.transport !== sizes[i - 1]?.transport);
   const describe = (start: number, i: number): string => {
     const { transport, bytes } = sizes[start]!;
-    const gains = sizes.slice(start, starts[i + 1]).map(({ microseconds }) => microseconds[usual]! / microseconds[transport]!);
+    const gains = sizes
+      .slice(start, starts[i + 1])
+      .map(({ microseconds }) => microseconds[usual]! / microseconds[transport]!);
     const gain = transport === usual ? "" : ` (up to ${Math.max(...gains).toFixed(1)}× ${usual})`;
     return `${transport} from ${formatBytes(bytes)}${gain}`;
   };
@@ -126,7 +128,9 @@ export async function tuneGroup(members: readonly number[], options: TuneOptions
   using race = new Race(`GPUs ${members} in one process`, true);
   const usual = race.owned.use(await DeviceGroup.open(members));
   for (const transport of [usual.transport, "nccl", "ipc"] as ("nccl" | "ipc")[])
-    await race.enter(transport, async () => groupSubject(race.owned.use(await DeviceGroup.open(members, { transport }))));
+    await race.enter(transport, async () =>
+      groupSubject(race.owned.use(await DeviceGroup.open(members, { transport }))),
+    );
   race.run(onGroupGpus(usual.devices), options);
 }
 

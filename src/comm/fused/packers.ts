@@ -112,6 +112,7 @@ export class GpuPacker extends Packer implements Disposable {
         parameters.set(ENTRIES + 2 * entry + 1, at + bytes[i]!);
         at += roundUp(bytes[i]!, ALIGNMENT);
       }
+      parameters.values.fill(0, 2 * (ENTRIES + 2 * count));
       parameters.set(START, start);
       parameters.set(ARRAYS, count);
       this.#shape.gridX = Math.ceil((at - start) / ALIGNMENT / THREADS);

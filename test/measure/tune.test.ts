@@ -1,0 +1,186 @@
+import { expect, setDefaultTimeout, test } from "bun:test";
+import { readdirSync, readFileSync, writeFileSync } from "node:fs";
+import { dirname, join } from "node:path";
+import { DeviceGroup, init } from "bunccl";
+import { doubleEnvironment } from "../support/double";
+import { MPIS } from "../support/mpi";
+import { needs, onGpus } from "../support/needs";
+import { CLI, expectSuccess, newFolder, ROOT, run, runJob, runMpi, scriptOf, writeFile } from "../support/processes";
+import { assertFails, assertSameBits, inputsOf, reduced } from "../support/reference";
+import { arraysOf } from "../support/scenarios";
+
+setDefaultTimeout(240_000);
+
+const QUICK = ["--collectives", "all_reduce", "-e", "4K"];
+const NO_MPI = { MPI_HOME: newFolder() };
+const tune = (flags, env) => run([...CLI, "tune", ...flags], { env });
+
+function filesIn(cache) {
+  return readdirSync(join(cache, "tuning")).map((name) => {
+    const path = join(cache, "tuning", name);
+    const stored = JSON.parse(readFileSync(path, "utf8"));
+    return { path, ...stored, rewrite: (changes) => writeFileSync(path, JSON.stringify({ ...stored, ...changes })) };
+  });
+}
+
+/** Times in which each transport wins in turn, at 64 bytes, 4 KiB and 256 KiB. */
+const winning = (...names) => ({
+  collectives: {
+    all_reduce: names.map((transport, i) => ({
+      bytes: 64 ** (i + 1),
+      transport,
+      microseconds: { [transport]: 5 + i },
+    })),
+  },
+});
+
+/** All-reduces three sizes, in a job or a group, and prints what carried each and what `explain` says. */
+async function observe({ root, memory, members, transport }) {
+  const used = [];
+  for (const [file, name, label] of [
+    ["shm/transport", "ShmTransport", "shm"],
+    ["mpi", "MpiTransport", "mpi"],
+    ["nccl", "NcclTransport", "nccl"],
+    ["staged", "StagedTransport", "staged"],
+    ["ipc/job", "IpcJobTransport", "ipc"],
+    ["ipc/group", "IpcGroupTransport", "ipc"],
+  ]) {
+    const { prototype } = (await import(`${root}/src/transport/${file}.ts`))[name];
+    const { start } = prototype;
+    prototype.start = function (...args) {
+      used.push(label);
+      return start.apply(this, args);
+    };
+  }
+  using on = members ? await DeviceGroup.open(members, { transport }) : await init({ transport });
+  const rows = [20, 1000, 70_000].map((length) => {
+    const xs = members
+      ? on.devices.map((gpu, rank) => arraysOf({ gpu }, "gpu").from(rank, length))
+      : [arraysOf(on, memory).from(on.rank, length)];
+    used.length = 0;
+    on.allReduce(members ? xs : xs[0]);
+    assertSameBits(xs[0].read?.() ?? xs[0], reduced("int32", "sum", inputsOf("int32", length, on.size)));
+    return { used: used[0], ...on.explain("allReduce", { bytes: 4 * length, ...(!members && { on: memory }) }) };
+  });
+  if (!on.rank) console.log(JSON.stringify(rows));
+}
+
+function expectChoice(result, names, reason, notes = /^$/) {
+  const rows = JSON.parse(expectSuccess(result));
+  expect(rows.map(({ used, transport }) => [used, transport])).toEqual(names.map((name) => [name, name]));
+  expect(rows[1].reason).toMatch(reason);
+  expect(result.stderr.match(/^bunccl:.*/gm)?.join("\n") ?? "").toMatch(notes);
+}
+
+test("with one way to go, it says so and stores nothing", async () => {
+  const cache = newFolder();
+  expect(expectSuccess(await tune(["--on", "host"], { ...NO_MPI, BUNCCL_CACHE: cache }))).toMatch(/nothing to choose/);
+  expect(readdirSync(cache)).toEqual([]);
+});
+
+test.each([
+  [["--collectives", "sum"], /one of: all_reduce/],
+  [["--devices", "0"], /2 or more ranks/],
+  [["--devices", "0,1", "--on", "host"], /--devices is for GPUs/],
+  [["-e", "8"], /1K or more/],
+])("%j is refused", async (flags, message) => {
+  expect(await tune(flags, NO_MPI)).toMatchObject({ status: 1, stderr: expect.stringMatching(message) });
+});
+
+needs("mpi", "for host arrays", () => {
+  test("all ranks keep to the stored choice, unless it is stale, damaged or overruled", async () => {
+    const [mpi, env] = [MPIS[0], { BUNCCL_CACHE: newFolder() }];
+    const command = (flags) => [...mpi.command(2), ...CLI, "tune", "--on", "host", ...flags];
+    const go = (data, more) =>
+      runMpi(mpi, 2, observe, { data: { root: ROOT, memory: "host", ...data }, env: { ...env, ...more } });
+    expect(expectSuccess(await run(command(QUICK), { env: { ...env, ...mpi.env } }))).toMatch(
+      /all_reduce +shm from 4 B/,
+    );
+    expectSuccess(await run(command([...QUICK, "--collectives", "gather"]), { env: { ...env, ...mpi.env } }));
+    const [file] = filesIn(env.BUNCCL_CACHE);
+    expect(file).toMatchObject({ version: 1, key: { ranks: [2], versions: { mpi: expect.stringMatching(/MPI/) } } });
+    expect(Object.keys(file.collectives)).toEqual(["all_reduce", "gather"]);
+    expect(file.collectives.all_reduce.map(({ bytes }) => bytes)).toEqual(Array.from({ length: 11 }, (_, i) => 4 << i));
+
+    file.rewrite(winning("shm", "mpi", "shm"));
+    expectChoice(await go(), ["shm", "mpi", "shm"], /Tuned on this machine at 4 KiB, mpi took 6 µs/);
+    expectChoice(await go({ transport: "shm" }), ["shm", "shm", "shm"], /transport was named/);
+    // Only rank 0 has the file.
+    const uneven = `async (data) => { if (data.rank) process.env.BUNCCL_CACHE += "/empty"; await (${observe})(data); }`;
+    expectChoice(
+      await runMpi(mpi, 2, uneven, { data: { root: ROOT, memory: "host" }, env }),
+      ["shm", "mpi", "shm"],
+      /Tuned/,
+    );
+
+    const disagreeing = async ({ rank }) => {
+      using comm = await init();
+      assertFails(() => comm.allReduce(new Int32Array(rank ? 1000 : 20)), "mismatch", /20 × int32.*1000 × int32/s);
+    };
+    expectSuccess(await runMpi(mpi, 2, disagreeing, { env }));
+
+    file.rewrite({ ...winning("mpi"), key: { ...file.key, versions: { mpi: "an older one" } } });
+    expectChoice(await go(), ["shm", "shm", "shm"], /shm is the default/, /^bunccl: .* is ignored.*It is stale[^\n]*$/);
+    for (const text of ["", '{"version": 1, "key"', JSON.stringify({ ...file, version: 2 })]) {
+      writeFileSync(file.path, text);
+      expectChoice(
+        await go(),
+        ["shm", "shm", "shm"],
+        /shm is the default/,
+        /^bunccl: .* is ignored, and the defaults hold[^\n]*$/,
+      );
+    }
+
+    const unwritable = { ...mpi.env, BUNCCL_CACHE: writeFile("a-file", "") };
+    expect((await run(command(QUICK), { env: unwritable })).stderr).toMatch(/cannot be written. Set BUNCCL_CACHE/);
+  });
+
+  test("it starts mpirun by itself", async () => {
+    const cache = newFolder();
+    const env = { ...MPIS[0].env, BUNCCL_CACHE: cache, PATH: `${dirname(MPIS[0].launcher)}:${process.env.PATH}` };
+    expect(expectSuccess(await tune(["--on", "host", ...QUICK], env))).toMatch(
+      /2 processes under MPI: timing shm, mpi/,
+    );
+    expect(filesIn(cache)).toHaveLength(1);
+  });
+});
+
+onGpus("tuning", (gpus, isReal) => {
+  needs(isReal ? "nccl-ranks" : "double", "with NCCL", () => {
+    test("times a group and a job, and each then keeps to its own choice", async () => {
+      const env = { ...gpus(2), ...NO_MPI, BUNCCL_CACHE: newFolder() };
+      const output = expectSuccess(await tune(QUICK, env));
+      expect(output).toMatch(/in one process: timing (nccl, ipc|ipc, nccl)\n.*2 processes: timing \w+, \w+, staged\n/s);
+      const members = /GPUs (\S+) in/.exec(output)[1].split(",").map(Number);
+      const [ofJob, ofGroup] = filesIn(env.BUNCCL_CACHE).sort((a, b) => !a.key.ranks - !b.key.ranks);
+      for (const { transport, microseconds } of [ofJob, ofGroup].flatMap(({ collectives }) => collectives.all_reduce))
+        expect(microseconds[transport]).toBeLessThan(1.05 * Math.min(...Object.values(microseconds)));
+
+      ofJob.rewrite(winning("staged", "ipc", "nccl"));
+      ofGroup.rewrite(winning("ipc", "nccl", "ipc"));
+      const data = { root: ROOT, memory: "gpu" };
+      expectChoice(await runJob(2, observe, { data, env }), ["staged", "ipc", "nccl"], /4 KiB, ipc took 6 µs/);
+      const alone = await run([process.execPath, scriptOf(observe, { ...data, members })], { env });
+      expectChoice(alone, ["ipc", "nccl", "ipc"], /4 KiB, nccl took 6 µs/);
+    });
+  });
+});
+
+needs("double", "a tuned machine that has changed", () => {
+  test("goes back to the defaults, and says why", async () => {
+    const environment = (more) => doubleEnvironment({ DOUBLE_GPUS: "2", ...NO_MPI, BUNCCL_CACHE: cache, ...more });
+    const cache = newFolder();
+    expectSuccess(await tune(QUICK, environment()));
+    for (const file of filesIn(cache)) file.rewrite(winning("ipc"));
+    const data = { root: ROOT, memory: "gpu" };
+    for (const [change, notes] of [
+      [{ DOUBLE_NCCL: "22803" }, /It is stale.*"nccl":"2.28.3"/],
+      [{ BUNCCL_LIBNVRTC: "/nowhere/libnvrtc.so" }, /ipc is not used, though `bunccl tune` chose it/],
+    ]) {
+      const env = environment(change);
+      const group = run([process.execPath, scriptOf(observe, { ...data, members: [0, 1] })], { env });
+      for (const result of [await group, await runJob(2, observe, { data, env })])
+        expectChoice(result, ["nccl", "nccl", "nccl"], /nccl is the default between distinct GPUs/, notes);
+    }
+  });
+});

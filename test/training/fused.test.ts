@@ -1,0 +1,146 @@
+// All-reduce of a list of arrays.
+import { describe, setDefaultTimeout, test } from "bun:test";
+import assert from "node:assert/strict";
+import { DeviceGroup, init } from "bunccl";
+import { doubleEnvironment } from "../support/double";
+import { adder, slowFill } from "../support/gpu";
+import { MPIS } from "../support/mpi";
+import { apart, needs, onGpus } from "../support/needs";
+import { passAlone, passJob, passMpi, ROOT } from "../support/processes";
+import { assertFails, assertRejects, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
+import { arraysOf } from "../support/scenarios";
+
+setDefaultTimeout(240_000);
+
+async function sums({ root, transport, memory, algorithm }) {
+  const { listOf, LISTS } = await import(`${root}/test/training/lists.ts`);
+  using comm = await init({ transport, algorithm });
+  for (const [seed, spec] of LISTS[memory].entries()) {
+    const list = listOf(spec, comm.rank, comm.size, memory === "gpu" && comm.gpu);
+    const options = { op: spec.op, dtype: spec.dtype };
+    if (seed % 2) await comm.async.allReduce(list.arrays, options);
+    else comm.allReduce(list.arrays, options);
+    list.check();
+  }
+}
+
+async function misuse({ rank, memory }) {
+  using parent = await init();
+  const { from, read } = arraysOf(parent, memory);
+  const [a, b] = [from(rank, 100), from(rank, 7)];
+  const floats = memory === "gpu" ? parent.gpu.alloc("float32", 3) : new Float32Array(3);
+  assertFails(() => parent.allReduce([a, floats]), "usage", /Array 1 of the list holds float32, and array 0 int32/);
+  assertFails(() => parent.allReduce([b, a, a]), "usage", /Arrays 1 and 2 of the list overlap/);
+  assertFails(() => parent.allReduce([a.subarray(50), b, a.subarray(0, 51)]), "usage", /Arrays 0 and 2/);
+  assertFails(() => parent.allReduce([a, b], { out: a }), "usage", /Unknown option "out"/);
+  assertFails(() => parent.allReduce([1, 2]), "usage", /typed array/);
+  if (memory === "gpu") assertFails(() => parent.allReduce([a, new Int32Array(1)]), "usage", /DeviceArray/);
+  assertFails(() => parent.group(() => parent.allReduce([a])), "usage", /Only send, recv/);
+  await assertRejects(parent.async.allReduce([a, a]), "usage", /overlap/);
+  assertSameBits(read(a), inputOf("int32", 100, rank));
+
+  for (const [lists, message] of [
+    [
+      [
+        [a, b],
+        [b, a],
+      ],
+      /fused allReduce\(2 arrays of int32 whose lengths hash to.*fused allReduce\(2 arrays/s,
+    ],
+    [[[a], a], /1 arrays of int32.*allReduce\(100 × int32/s],
+    [[[], [b]], /0 arrays.*1 arrays/s],
+  ]) {
+    using comm = parent.split(0);
+    comm.allReduce(from(rank, 1));
+    assertFails(() => [comm.allReduce(lists[rank]), read(a)], "mismatch", message);
+  }
+}
+
+describe("on the host", () => {
+  const data = { root: ROOT, memory: "host" };
+  test.each([1, 2, 3])("%d ranks get each array's own result", (size) => passJob(size, sums, { data }));
+  test("so they do over plans", () => passJob(3, sums, { data: { ...data, algorithm: "planned" } }));
+  test("a wrong list is refused, and lists that differ are a mismatch", () => passJob(2, misuse, { data }));
+  needs("mpi", "over mpi", () => {
+    test.each(MPIS)("of $name", (mpi) => passMpi(mpi, 2, sums, { data: { ...data, transport: "mpi" } }));
+  });
+});
+
+onGpus("a list", (gpus) => {
+  const data = { root: ROOT, memory: "gpu" };
+  test.each(["ipc", "nccl", "staged"])("gets each array's own result over %s", (transport) =>
+    passJob(2, apart(sums), { data: { ...data, transport }, env: gpus(2) }),
+  );
+  test("is refused if wrong, and lists that differ are a mismatch", () => passJob(2, misuse, { data, env: gpus(2) }));
+
+  test("comes after earlier work on other streams, and can be replayed in a graph", async () => {
+    const script = async ({ rank }) => {
+      using comm = await init({ transport: "ipc" });
+      const [side, fill, add] = [comm.gpu.createStream(), slowFill(comm.gpu), adder(comm.gpu)];
+      const arrays = [5, 300, 1].map((length) => comm.gpu.alloc("int32", length));
+      const expectAll = (values) =>
+        assert.deepEqual(
+          arrays.map((x) => [...new Set(x.read())]),
+          values.map((v) => [v]),
+        );
+      for (const [i, x] of arrays.entries()) fill(x, rank + i, 20, side);
+      comm.allReduce(arrays);
+      expectAll([1, 3, 5]);
+      using graph = comm.gpu.capture(() => {
+        add(arrays[1], rank);
+        comm.allReduce(arrays);
+      });
+      graph.launch();
+      graph.launch();
+      expectAll([4, 15, 20]);
+    };
+    await passJob(2, script, { env: gpus(2) });
+  });
+
+  test("in a DeviceGroup gets each array's own result", async () => {
+    const script = async ({ root }) => {
+      const { listOf, LISTS } = await import(`${root}/test/training/lists.ts`);
+      using group = await DeviceGroup.open([0, 0, 0]);
+      for (const spec of LISTS.gpu) {
+        const lists = group.devices.map((device, rank) => listOf(spec, rank, 3, device));
+        await group.async.allReduce(
+          lists.map(({ arrays }) => arrays),
+          { op: spec.op },
+        );
+        for (const list of lists) list.check();
+      }
+      const [a, b, c] = group.devices.map((device) => device.alloc("int32", 8));
+      assertFails(
+        () => group.allReduce([[a], [b], [c.subarray(1)]]),
+        "usage",
+        /member 2's list must have the type and lengths/,
+      );
+      assertFails(() => group.allReduce([[a], b, [c]]), "usage", /member 1 needs one too/);
+      assertFails(() => group.allReduce([[a], [c], [b]]), "usage", /member 1's list is on member 2's device/);
+      assertFails(
+        () =>
+          group.allReduce([
+            [a, a],
+            [b, b],
+            [c, c],
+          ]),
+        "usage",
+        /overlap/,
+      );
+    };
+    await passAlone(script, { data, env: gpus(1) });
+  });
+});
+
+needs("double", "without NVRTC", () => {
+  test("a list still goes over NCCL", async () => {
+    const script = async ({ rank }) => {
+      using comm = await init();
+      const { from } = arraysOf(comm, "gpu");
+      const arrays = [3, 1000, 17].map((length) => from(rank, length));
+      comm.allReduce(arrays);
+      for (const x of arrays) assertSameBits(x.read(), reduced("int32", "sum", inputsOf("int32", x.length, 2)));
+    };
+    await passJob(2, script, { env: doubleEnvironment({ DOUBLE_GPUS: "2", BUNCCL_LIBNVRTC: "/nowhere/libnvrtc.so" }) });
+  });
+});
