@@ -1,3 +1,8 @@
+// A user's compiler checks this package's source under the user's options. Every entry point imports this file, so
+// these bring in the declarations that the source needs, whatever the user's `lib` and `types` say.
+/// <reference lib="esnext" />
+/// <reference types="bun-types" />
+
 /**
  * - `usage`: this rank passed something wrong. Nothing was sent, and the communicator still works.
  * - `mismatch`: ranks disagreed about a call.

@@ -20,7 +20,7 @@ class Probe implements Disposable {
       stdio: ["ignore", "ignore", "pipe"],
       ipc: (answer) => this.#hear(answer),
       onDisconnect: async () => {
-        const [status, said] = await Promise.all([this.#child.exited, this.#child.stderr.text()]);
+        const [status, said] = await Promise.all([this.#child.exited, new Response(this.#child.stderr).text()]);
         this.#hear({ error: `The check ended with status ${status}. ${said.trim().slice(0, 400)}` });
       },
     });

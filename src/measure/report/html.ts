@@ -2,7 +2,11 @@
 import { printable } from "../../topology/describe";
 
 export class Markup {
-  constructor(readonly source: string) {}
+  readonly source: string;
+
+  constructor(source: string) {
+    this.source = source;
+  }
 }
 
 export type Content = Markup | string | number | false | undefined | readonly Content[];
