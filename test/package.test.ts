@@ -1,18 +1,20 @@
-// The package as its users get it, and the code that its manual shows.
-import { expect, setDefaultTimeout, test } from "bun:test";
-import { cpSync, readdirSync, readFileSync } from "node:fs";
+// The package as its users get it.
+import { beforeAll, describe, expect, setDefaultTimeout, test } from "bun:test";
+import { cpSync, mkdirSync, readdirSync, readFileSync, realpathSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
-import { dependencies, files } from "../package.json";
+import { dependencies, exports, files } from "../package.json";
+import { expectTrained, lastJson, README_SNIPPETS } from "./support/examples";
 import { needs } from "./support/needs";
-import { CLI, expectSuccess, newFolder, ROOT, run, sortedLines, writeFile } from "./support/processes";
+import { expectSuccess, newFolder, ROOT, run, sortedLines, writeFile } from "./support/processes";
 
 setDefaultTimeout(120_000);
 
-const readmeExample = /```ts\n(.*?)```/s.exec(readFileSync(join(ROOT, "README.md"), "utf8"))[1];
 const succeed = async (cmd, cwd) => expectSuccess(await run(cmd, { cwd }));
+const launch = (size, script, project) =>
+  succeed([process.execPath, "x", "bunccl", "run", "-n", String(size), script], project);
 
-/** Installs bunccl in a new project, and runs the README's example there. It asks no registry for anything. */
-async function expectToRunFrom(source) {
+/** Returns a new project that has installed bunccl. It asks no registry for anything. */
+async function install(source) {
   const project = newFolder();
   const copies = Object.keys(dependencies).map((name) => {
     cpSync(join(ROOT, "node_modules", name), join(project, "vendor", name), { recursive: true });
@@ -25,18 +27,99 @@ async function expectToRunFrom(source) {
     return [name, `file:./vendor/${name}`];
   });
   writeFile("package.json", JSON.stringify({ overrides: Object.fromEntries(copies) }), project);
-  writeFile("sum.ts", readmeExample, project);
   await succeed([process.execPath, "add", "--cache-dir", newFolder(), `bunccl@${source}`], project);
-  expect(sortedLines(await succeed([process.execPath, "x", "bunccl", "run", "-n", "3", "sum.ts"], project))).toEqual(
+  return project;
+}
+
+async function expectToRunReadmeExample(project) {
+  writeFile("sum.ts", README_SNIPPETS[0], project);
+  expect(sortedLines(await launch(3, "sum.ts", project))).toEqual(
     [0, 1, 2].map((rank) => `rank ${rank} of 3: sum 3, seed 42`),
   );
   expect(readdirSync(join(project, "node_modules/bunccl/src/cuda/kernels"))).toContain("elements.cuh");
 }
 
-test("installed from a tarball, it runs the README's example", async () => {
-  const tarball = join(newFolder(), "bunccl.tgz");
-  await succeed([process.execPath, "pm", "pack", "--filename", tarball], ROOT);
-  await expectToRunFrom(tarball);
+const BUN_INIT = {
+  lib: ["ESNext"],
+  target: "ESNext",
+  module: "Preserve",
+  moduleDetection: "force",
+  jsx: "react-jsx",
+  allowJs: true,
+  types: ["bun"],
+  moduleResolution: "bundler",
+  allowImportingTsExtensions: true,
+  verbatimModuleSyntax: true,
+  strict: true,
+  skipLibCheck: true,
+  noFallthroughCasesInSwitch: true,
+  noUncheckedIndexedAccess: true,
+  noImplicitOverride: true,
+};
+
+/** The package ships source, so a user's compiler checks all of it under these. */
+const COMPILER_OPTIONS = {
+  "what `bun init` writes": BUN_INIT,
+  "`strict` alone": { strict: true },
+  "an older target with the DOM": { strict: true, target: "es2022", lib: ["es2022", "dom"], skipLibCheck: true },
+  "stricter checks": {
+    ...BUN_INIT,
+    noImplicitReturns: true,
+    noUnusedLocals: true,
+    noUnusedParameters: true,
+    erasableSyntaxOnly: true,
+  },
+};
+
+describe("installed from a tarball", () => {
+  const consumer = readFileSync(join(ROOT, "test/support/consumer.ts"), "utf8");
+  let project: string;
+
+  beforeAll(async () => {
+    const tarball = join(newFolder(), "bunccl.tgz");
+    await succeed([process.execPath, "pm", "pack", "--filename", tarball], ROOT);
+    project = await install(tarball);
+    writeFile("consumer.ts", consumer, project);
+
+    // What `bun add -d @types/bun` gives, and the types of vega, whose own dependencies `install` leaves out.
+    const modules = join(project, "node_modules");
+    mkdirSync(join(modules, "@types/bun"), { recursive: true });
+    writeFile("@types/bun/index.d.ts", '/// <reference types="bun-types" />', modules);
+    for (const name of [
+      "bun-types",
+      "vega-typings",
+      "vega-util",
+      "vega-expression",
+      "vega-event-selector",
+      "@types/geojson",
+      "@types/estree",
+    ])
+      symlinkSync(realpathSync(join(ROOT, "node_modules", name)), join(modules, name));
+  });
+
+  test("it runs the README's example", () => expectToRunReadmeExample(project));
+
+  test("its example trains a network", async () => {
+    const report = lastJson(await launch(2, "node_modules/bunccl/examples/data-parallel.ts", project));
+    expect(report.ranks).toBe(2);
+    expectTrained(report);
+  });
+
+  test("a script imports every entry point, and runs", async () => {
+    const entries = Object.keys(exports).filter((entry) => exports[entry].endsWith(".ts"));
+    for (const entry of entries) expect(consumer).toContain(`from "${join("bunccl", entry)}";`);
+    expect(lastJson(await succeed([process.execPath, "consumer.ts"], project))).toEqual({
+      average: 3,
+      rate: 100,
+      count: 16,
+    });
+  });
+
+  test.each(Object.entries(COMPILER_OPTIONS))("that script type-checks under %s", async (_, compilerOptions) => {
+    writeFile("tsconfig.json", JSON.stringify({ compilerOptions, files: ["consumer.ts"] }), project);
+    const tsc = [process.execPath, join(ROOT, "node_modules/typescript/bin/tsc"), "--noEmit", "--listFiles"];
+    expect(await succeed(tsc, project)).toContain(join(project, "node_modules/bunccl/src/index.ts"));
+  });
 });
 
 needs("git", "installed from a git URL", () => {
@@ -46,19 +129,7 @@ needs("git", "installed from a git URL", () => {
       cpSync(join(ROOT, name), join(repository, name), { recursive: true });
     const git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"];
     for (const args of ["init", "add .", "commit -m all"]) await succeed([...git, ...args.split(" ")], repository);
-    await expectToRunFrom(`git+file://${repository}`);
-  });
-});
-
-test("examples/all-reduce.ts runs alone and as a job", async () => {
-  const script = join(ROOT, "examples/all-reduce.ts");
-  expect(await succeed([process.execPath, script])).toBe("rank 0 of 1: sum 0, seed 42\n");
-  expect(sortedLines(await succeed([...CLI, "run", "-n", "4", script]))[3]).toBe("rank 3 of 4: sum 6, seed 42");
-});
-
-needs("cuda", "examples/device-group.ts", () => {
-  test("averages", async () => {
-    expect(await succeed([process.execPath, join(ROOT, "examples/device-group.ts")])).toBe("average 1.5\n");
+    await expectToRunReadmeExample(await install(`git+file://${repository}`));
   });
 });
 

@@ -1,7 +1,6 @@
 // Composed programs between real processes.
 import { expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
-import { join } from "node:path";
 import { init } from "bunccl";
 import { checkPrograms, checkStandard } from "../support/composed";
 import { MPIS } from "../support/mpi";
@@ -216,11 +215,6 @@ test("a rank that dies in a program is named", async () => {
   expect(sortedLines((await runJob(3, body)).stdout)).toEqual(["blames 1", "blames 1"]);
 });
 
-const runExample = async (flags, env) => {
-  const command = [...openMpi.command(16), process.execPath, join(ROOT, "examples/hierarchical.ts"), ...flags];
-  return expectSuccess(await run(command, { env: { ...openMpi.env, ...env }, timeout: 200_000 }));
-};
-
 needs("mpi", "under mpirun", () => {
   test.each(MPIS.map((mpi) => [mpi.name, mpi]))(
     "%s carries one level, and shared memory the others",
@@ -233,12 +227,6 @@ needs("mpi", "under mpirun", () => {
       await passMpi(mpi, size, everything, { data });
     },
   );
-
-  test.skipIf(!openMpi)("HiCCL's example runs on host memory", async () => {
-    expect(await runExample(["--host", "4"])).toMatch(
-      /4 MB on 16 ranks over mpi, shm, shm\s+validated: all 16000000 .*median/s,
-    );
-  });
 });
 
 needs("netns", "across machines", () => {
@@ -263,7 +251,7 @@ needs("netns", "across machines", () => {
   );
 });
 
-onGpus("composed programs", (gpus, isReal) => {
+onGpus("composed programs", (gpus) => {
   const random = (seeds, transports) => ({ seeds, transports, onGpu: true, ops: ["sum", "avg"], dtypes: ["int32"] });
 
   test.each([
@@ -294,11 +282,6 @@ onGpus("composed programs", (gpus, isReal) => {
       program.run({ stream: comm.gpu.stream });
     };
     await passJob(2, body, { env: gpus(2) });
-  });
-
-  test.skipIf(!openMpi)("run HiCCL's example with 16 ranks", async () => {
-    const output = await runExample([isReal ? "64" : "1"], gpus(8));
-    expect(output).toMatch(/on 16 ranks over mpi, ipc, ipc\s+validated: .*median/s);
   });
 
   test("are timed by bunccl bench", async () => {

@@ -1,0 +1,126 @@
+// Trains a small neural network. Each rank takes a share of every batch, and the ranks add up their gradients.
+//
+//   bunx bunccl run -n 4 examples/data-parallel.ts [--gpu] [--sparse 0.01]
+//
+// The batch is the same for any number of ranks, so the loss is too, up to rounding. `--sparse` trains a second time,
+// sending only that fraction of each gradient. The last line of output is JSON.
+import { parseArgs } from "node:util";
+import { type AnyBuffer, init } from "bunccl";
+import { gpuBackend } from "./data-parallel/gpu";
+import { type Backend, hostBackend, type Layer } from "./data-parallel/host";
+
+const [INPUTS, OUTPUTS] = [16, 4];
+const WIDTHS = [INPUTS, 64, 64, OUTPUTS];
+const BATCH = 64;
+const BATCHES = 50;
+const STEPS = 200;
+const RATE = 0.1;
+const MOMENTUM = 0.9;
+
+const { values: flags } = parseArgs({ options: { gpu: { type: "boolean" }, sparse: { type: "string" } } });
+
+using comm = await init();
+const backend: Backend<AnyBuffer> = flags.gpu ? await gpuBackend(comm.gpu) : hostBackend;
+const stream = flags.gpu ? comm.gpu.createStream() : undefined;
+
+// This rank's rows of each batch. The shares need not be equal.
+const firstRow = Math.floor((BATCH * comm.rank) / comm.size);
+const rows = Math.floor((BATCH * (comm.rank + 1)) / comm.size) - firstRow;
+
+/** Numbers between -scale and scale that depend on the seed alone. */
+function noise(seed: string, length: number, scale = 1): Float32Array {
+  return Float32Array.from({ length }, (_, i) => scale * (Bun.hash.xxHash32(`${seed} ${i}`) / 2 ** 31 - 1));
+}
+
+/** This rank's share of a batch. What the network must learn is that each target is a wave across the inputs. */
+function makeBatch(name: string) {
+  const x = noise(name, BATCH * INPUTS).subarray(firstRow * INPUTS, (firstRow + rows) * INPUTS);
+  const waves = noise("waves", OUTPUTS * INPUTS, 0.7);
+  const targets = Float32Array.from({ length: rows * OUTPUTS }, (_, at) => {
+    const [row, output] = [Math.floor(at / OUTPUTS), at % OUTPUTS];
+    let phase = 0;
+    for (let i = 0; i < INPUTS; i++) phase += x[row * INPUTS + i]! * waves[output * INPUTS + i]!;
+    return 0.7 * Math.sin(phase);
+  });
+  return { x: backend.upload(x), targets: backend.upload(targets) };
+}
+
+const batches = Array.from({ length: BATCHES }, (_, i) => makeBatch(`batch ${i}`));
+const unseen = makeBatch("unseen");
+
+/** Every rank draws other weights, and then takes rank 0's. */
+function makeNetwork(): Layer<AnyBuffer>[] {
+  const zeros = (length: number) => backend.upload(new Float32Array(length));
+  return WIDTHS.slice(1).map((outputs, depth) => {
+    const inputs = WIDTHS[depth]!;
+    const length = outputs * (inputs + 1);
+    const weights = backend.upload(noise(`rank ${comm.rank}, layer ${depth}`, length, Math.sqrt(3 / inputs)));
+    comm.broadcast(weights, { root: 0 });
+    const [gradient, velocity, y, delta] = [zeros(length), zeros(length), zeros(rows * outputs), zeros(rows * outputs)];
+    return { rows, inputs, outputs, weights, gradient, velocity, y, delta };
+  });
+}
+
+function forward(layers: Layer<AnyBuffer>[], x: AnyBuffer): void {
+  for (const [depth, layer] of layers.entries()) backend.forward(layer, layers[depth - 1]?.y ?? x);
+}
+
+/** The squared error for each row of a whole batch that training never sees. */
+function measureLoss(layers: Layer<AnyBuffer>[]): number {
+  forward(layers, unseen.x);
+  const [y, targets] = [backend.download(layers.at(-1)!.y), backend.download(unseen.targets)];
+  const total = Float64Array.of(y.reduce((sum, value, i) => sum + (value - targets[i]!) ** 2, 0));
+  comm.allReduce(total);
+  return total[0]! / BATCH;
+}
+
+/** Gradient descent with momentum. With a density, the gradients travel sparsely. */
+async function train(density?: number) {
+  const layers = makeNetwork();
+  const initialLoss = measureLoss(layers);
+
+  // A sparse all-reduce keeps what it has not sent yet, so each gradient has its own. It also applies the momentum.
+  using owned = new DisposableStack();
+  const sparse = density === undefined ? [] : layers.map(() => owned.use(comm.sparse({ density, momentum: MOMENTUM })));
+  const momentum = density === undefined ? MOMENTUM : 0;
+
+  for (let step = 0; step < STEPS; step++) {
+    const { x, targets } = batches[step % BATCHES]!;
+    forward(layers, x);
+    backend.compare(layers.at(-1)!, targets, 1 / BATCH);
+
+    // Each layer's gradient sets off as soon as it is known, and nothing waits for it until all layers are done.
+    // On the host, the calls that are under way move on whenever another is made.
+    const sums: Promise<void>[] = [];
+    for (let depth = layers.length - 1; depth >= 0; depth--) {
+      const [layer, below] = [layers[depth]!, layers[depth - 1]];
+      backend.differentiate(layer, below?.y ?? x);
+      const reducer = sparse[depth] ?? comm;
+      // Uses of a GPU array keep their order across streams, so the update waits for the sum, and the host does not.
+      if (stream) reducer.allReduce(layer.gradient, { stream });
+      else sums.push(reducer.async.allReduce(layer.gradient));
+      if (below) backend.propagate(layer, below);
+    }
+    await Promise.all(sums);
+    for (const layer of layers) backend.update(layer, RATE, momentum);
+  }
+
+  const bytesSent = layers.reduce(
+    (sum, { gradient }, depth) => sum + (sparse[depth]?.bytesSent ?? STEPS * gradient.byteLength),
+    0,
+  );
+  const loss = measureLoss(layers);
+  if (comm.rank === 0) {
+    const name = density === undefined ? "dense" : `sparse at ${density}`;
+    console.log(`${name}: loss ${initialLoss.toFixed(4)} → ${loss.toFixed(4)}, ${bytesSent} bytes sent by each rank`);
+  }
+  return { initialLoss, loss, bytesSent };
+}
+
+const report: Record<string, unknown> = { ranks: comm.size, steps: STEPS, ...(await train()) };
+if (flags.sparse !== undefined) {
+  const density = Number(flags.sparse);
+  const { loss, bytesSent } = await train(density);
+  report.sparse = { density, loss, bytesSent };
+}
+if (comm.rank === 0) console.log(JSON.stringify(report));

@@ -1,0 +1,177 @@
+// Runs every file of examples/, and the README's snippets.
+import { describe, expect, setDefaultTimeout, test } from "bun:test";
+import { mkdirSync, readdirSync, readFileSync, symlinkSync } from "node:fs";
+import { join } from "node:path";
+import { compileToCubin } from "../src/cuda/nvrtc";
+import { expectTrained, lastJson, README_SNIPPETS } from "./support/examples";
+import { MPIS } from "./support/mpi";
+import { needs, onGpus } from "./support/needs";
+import { CLI, expectSuccess, newFolder, ROOT, run, sortedLines, writeFile } from "./support/processes";
+
+setDefaultTimeout(240_000);
+
+const FOLDER = join(ROOT, "examples");
+const alone = async (args, env) => expectSuccess(await run([process.execPath, ...args], { env }));
+const job = async (size, args, env) => expectSuccess(await run([...CLI, "run", "-n", String(size), ...args], { env }));
+
+function allReduce(script) {
+  test("runs alone and as a job", async () => {
+    expect(await alone([script])).toBe("rank 0 of 1: sum 0, seed 42\n");
+    expect(sortedLines(await job(4, [script]))).toEqual([0, 1, 2, 3].map((r) => `rank ${r} of 4: sum 6, seed 42`));
+  });
+}
+
+function dataParallel(script) {
+  let reference: Promise<string>;
+
+  async function expectSameAsOneRank(size, flags, env) {
+    reference ??= alone([script]);
+    const expected = lastJson(await reference);
+    const report = lastJson(await job(size, [script, ...flags], env));
+    expectTrained(report);
+    expect(report).toMatchObject({ ranks: size, steps: expected.steps, bytesSent: expected.bytesSent });
+    // A rank that kept its own weights would change the first loss, and a lost share of a gradient the last.
+    expect(report.initialLoss).toBeCloseTo(expected.initialLoss, 5);
+    expect(report.loss).toBeCloseTo(expected.loss, 5);
+    return report;
+  }
+
+  async function expectToTrainSparsely(flags, env) {
+    const { initialLoss, bytesSent, sparse } = await expectSameAsOneRank(2, ["--sparse", "0.01", ...flags], env);
+    expectTrained({ initialLoss, loss: sparse.loss });
+    expect(sparse.density).toBe(0.01);
+    expect(sparse.bytesSent / bytesSent).toBeWithin(0.02, 0.03);
+  }
+
+  test.each([1, 3, 4])("trains to the same loss on %i ranks", (size) => expectSameAsOneRank(size, []));
+  test("trains on 1% of each gradient", () => expectToTrainSparsely([]));
+
+  onGpus("with --gpu", (gpus) => {
+    test.each([1, 3, 4])("trains to the host's loss on %i ranks", (size) =>
+      expectSameAsOneRank(size, ["--gpu"], gpus(1)),
+    );
+    test("trains on 1% of each gradient", () => expectToTrainSparsely(["--gpu"], gpus(2)));
+  });
+
+  needs("nvrtc", "its kernels", () => {
+    test("build to machine code", () => {
+      const source = readFileSync(join(FOLDER, "data-parallel/kernels.cu"), "utf8");
+      const { image } = compileToCubin({ source, name: "forward", headers: {}, flags: [], architecture: 90 });
+      expect(Buffer.from(image).toString("latin1", 1, 4)).toBe("ELF");
+    });
+  });
+}
+
+function deviceGroup(script) {
+  onGpus("averages", (gpus) => {
+    test.each([1, 2])("with up to %i GPUs", async (count) => {
+      expect(await alone([script], gpus(count))).toBe("average 1.5\n");
+    });
+  });
+}
+
+function halo(script) {
+  test("prints the same for any number of ranks", async () => {
+    const output = await alone([script]);
+    // Four hot edges would make the whole plate 100, so by symmetry one brings its mean up towards 25.
+    expect(Number(/^\d+ sweeps, mean temperature (.*)\n$/.exec(output)[1])).toBeWithin(24, 25);
+    for (const size of [2, 5]) expect(await job(size, [script])).toBe(output);
+  });
+}
+
+function hierarchical(script) {
+  const openMpi = MPIS.find(({ abi }) => abi === "openmpi");
+  async function underMpi(flags, env) {
+    const command = [...openMpi.command(16), process.execPath, script, ...flags];
+    return expectSuccess(await run(command, { env: { ...openMpi.env, ...env }, timeout: 200_000 }));
+  }
+
+  needs("mpi", "on 16 ranks", () => {
+    test.skipIf(!openMpi)("all-reduces host memory", async () => {
+      expect(await underMpi(["--host", "4"])).toMatch(
+        /4 MB on 16 ranks over mpi, shm, shm\s+validated: all 16000000 .*median/s,
+      );
+    });
+
+    onGpus("all-reduces GPU memory", (gpus, isReal) => {
+      test.skipIf(!openMpi)("over mpi and ipc", async () => {
+        const output = await underMpi([isReal ? "64" : "1"], gpus(8));
+        expect(output).toMatch(/on 16 ranks over mpi, ipc, ipc\s+validated: .*median/s);
+      });
+    });
+  });
+}
+
+function lostRank(script) {
+  test.each([2, 4])("the survivors of %i ranks reach the right total", async (size) => {
+    expect(await job(size, ["--keep-going", script])).toBe(
+      `lost rank ${size - 1}\n${size - 1} ranks finished with the total ${(9999 * 10000) / 2}\n`,
+    );
+  });
+}
+
+function multiPath(script) {
+  async function expectThreePaths(flags, env) {
+    const output = await job(4, [script, ...flags], env);
+    const sends = Array.from(output.matchAll(/^rank 0 sent (\d+) bytes to rank (\d)$/gm), (send) => send.map(Number));
+    expect(sends.map(([, , to]) => to).sort()).toEqual([1, 2, 3]);
+    expect(sends.reduce((sum, [, bytes]) => sum + bytes, 0)).toBe(4 * 2 ** 20);
+    expect(output).toEndWith(`rank 1 has ${2 ** 20} of ${2 ** 20} values right\n`);
+  }
+
+  test("broadcasts through both helpers", () => expectThreePaths([]));
+  onGpus("with --gpu", (gpus) => {
+    test("broadcasts through both helpers on one GPU", () => expectThreePaths(["--gpu"], gpus(1)));
+  });
+}
+
+function shareGpuBuffer(script) {
+  onGpus("between two processes", (gpus) => {
+    test("the owner reads what the other wrote", async () => {
+      expect(await job(2, [script], gpus(2))).toBe("rank 0 reads 1, 4, 9, 16\n");
+    });
+  });
+}
+
+const TESTS = {
+  "all-reduce.ts": allReduce,
+  "data-parallel.ts": dataParallel,
+  "device-group.ts": deviceGroup,
+  "halo.ts": halo,
+  "hierarchical.ts": hierarchical,
+  "lost-rank.ts": lostRank,
+  "multi-path.ts": multiPath,
+  "share-gpu-buffer.ts": shareGpuBuffer,
+};
+
+test("every example has tests", () => {
+  // A folder holds the parts of the example that it is named after.
+  const scripts = readdirSync(FOLDER, { withFileTypes: true }).map((entry) =>
+    entry.isDirectory() ? `${entry.name}.ts` : entry.name,
+  );
+  expect(new Set(scripts)).toEqual(new Set(Object.keys(TESTS)));
+});
+
+for (const [name, tests] of Object.entries(TESTS)) describe(name, () => tests(join(FOLDER, name)));
+
+describe("the README", () => {
+  /** A snippet runs as the job that its own comment names, or else alone. */
+  async function expectToRun(snippet, env) {
+    const project = newFolder();
+    mkdirSync(join(project, "node_modules"));
+    symlinkSync(ROOT, join(project, "node_modules/bunccl"));
+    const script = writeFile("snippet.ts", snippet, project);
+    const size = /bunccl run -n (\d+)/.exec(snippet)?.[1];
+    const output = await (size ? job(size, [script], env) : alone([script], env));
+    expect(output !== "").toBe(snippet.includes("console.log"));
+    expect(output).not.toMatch(/undefined|NaN/);
+  }
+
+  test("has snippets", () => expect(README_SNIPPETS).not.toBeEmpty());
+
+  for (const [i, snippet] of README_SNIPPETS.entries()) {
+    const title = `snippet ${i + 1}`;
+    if (!/\.gpu\b|\bDevice/.test(snippet)) test(`${title} runs`, () => expectToRun(snippet));
+    else onGpus(title, (gpus) => test("runs", () => expectToRun(snippet, gpus(4))));
+  }
+});
