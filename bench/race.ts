@@ -1,12 +1,12 @@
 // Runs contenders in turn, size by size, and prints their times and ratios as Markdown.
 import { formatBytes } from "../src/core/size";
 import { Contender, type Entry } from "./contender";
-import { median } from "./on-model";
+import { median } from "./support";
 
 /** How long one contender runs before the next takes over, unless a single call is longer. */
 const TURN_US = 3000;
 
-export interface Course {
+interface Course {
   readonly title: string;
   readonly patterns: readonly string[];
   readonly sizes: readonly number[];

@@ -5,6 +5,7 @@ import { closeLibrary, findSymbol, openLibrary, pathOf } from "./loader";
 import { candidates, type LibraryPlaces } from "./search";
 import type { Functions, Signatures } from "./signature";
 
+/** What a `Library` declares, and how its file is found. */
 export interface LibraryDefinition<S extends Signatures> {
   readonly name: string;
   /** The first function tells this library from any other, so every version must have it. */
@@ -21,14 +22,16 @@ export interface LibraryDefinition<S extends Signatures> {
 
 /** A C library. Nothing is loaded until it is used, and each function is bound on its first use. */
 export class Library<S extends Signatures> {
+  /** What it was made from, which can be read without loading it. */
   readonly definition: LibraryDefinition<S>;
   /** The functions, as C declares them. One that this version lacks throws `unavailable` when it is used. */
   readonly raw: Functions<S>;
   #handle: number | undefined;
 
+  /** It opens no file, so a missing library shows only on first use. */
   constructor(definition: LibraryDefinition<S>) {
     this.definition = definition;
-    this.raw = this.#lazily((name) => bind(this.#require(name), definition.functions[name]!));
+    this.raw = this.#lazily((name) => bind(this.addressOf(name), definition.functions[name]!));
   }
 
   /** The real file that was loaded. */
@@ -53,13 +56,18 @@ export class Library<S extends Signatures> {
     }
   }
 
+  /** Whether the installed version has a symbol, declared here or not. It throws if the library cannot be loaded. */
   has(name: string): boolean {
     return findSymbol(this.load(), name) !== null;
   }
 
-  /** The address of a function, or of data. */
+  /** The address of a function, or of data. It throws `unavailable` if this version lacks it. */
   addressOf(name: string): number {
-    return this.#require(name);
+    const address = findSymbol(this.load(), name);
+    if (address !== null) return address;
+    const override = this.definition.places?.override;
+    const advice = override ? `, or name one in ${override}` : "";
+    throw new BuncclError("unavailable", `${this.path} has no ${name}. Install a newer version${advice}.`);
   }
 
   /** The same functions, each of which throws `errorFor(...)` unless it returns 0. */
@@ -83,14 +91,6 @@ export class Library<S extends Signatures> {
       Object.defineProperty(getters, name, { get });
     }
     return functions;
-  }
-
-  #require(name: string): number {
-    const address = findSymbol(this.load(), name);
-    if (address !== null) return address;
-    const override = this.definition.places?.override;
-    const advice = override ? `, or name one in ${override}` : "";
-    throw new BuncclError("unavailable", `${this.path} has no ${name}. Install a newer version${advice}.`);
   }
 
   #search(places: LibraryPlaces): number {

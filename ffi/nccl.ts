@@ -8,10 +8,11 @@ const DATA = ["const void*", "void*", "size_t", "ncclDataType_t"] as const;
 /** Where the call runs. */
 const ON = ["ncclComm_t", "cudaStream_t"] as const;
 
+/** NCCL 2.17 or later. As it loads, the `NCCL_` variables of `process.env` are passed on to it. */
 export const libnccl = new Library({
   name: "NCCL",
   places: { override: "BUNCCL_LIBNCCL", names: ["libnccl.so.2"], homes: ["NCCL_HOME", "CUDA_HOME"], wheels: ["nccl"] },
-  advice: "Install NCCL 2.17 or later, set NCCL_HOME",
+  advice: "Install NCCL 2.18 or later, set NCCL_HOME",
   beforeLoad: () => exportEnvironment("NCCL_"),
   functions: {
     ncclGetVersion: fn("ncclResult_t", "int*"),
@@ -19,6 +20,7 @@ export const libnccl = new Library({
     ncclGetLastError: fn("const char*", "ncclComm_t"),
     ncclGetUniqueId: fn("ncclResult_t", "ncclUniqueId*"),
     ncclCommInitRankConfig: fn("ncclResult_t", "ncclComm_t*", "int", "ncclUniqueId", "int", "ncclConfig_t*"),
+    ncclCommSplit: fn("ncclResult_t", "ncclComm_t", "int", "int", "ncclComm_t*", "ncclConfig_t*"),
     ncclCommGetAsyncError: fn("ncclResult_t", "ncclComm_t", "ncclResult_t*"),
     ncclCommDestroy: fn("ncclResult_t", "ncclComm_t"),
     ncclCommAbort: fn("ncclResult_t", "ncclComm_t"),
@@ -53,6 +55,7 @@ export const libnccl = new Library({
   },
 });
 
+/** The enumerators and macros of nccl.h that bunccl uses, which are only some. */
 export const NCCL = {
   ncclInvalidArgument: 4,
   ncclInvalidUsage: 5,

@@ -11,7 +11,7 @@ import { Graph } from "./graph";
 import { type CompileOptions, Kernel, type Parameter } from "./kernel";
 import { PinnedArray } from "./pinned";
 import type { Resource } from "./resource";
-import { cudaError, cudart, driver, fixNumbering } from "./runtime";
+import { cudaError, cudart, driver, fixNumbering, formatUuid } from "./runtime";
 import { Stream } from "./stream";
 
 /** For each GPU, the peers that it has been given access to. That lasts as long as the process. */
@@ -48,6 +48,7 @@ export class Device implements Disposable {
     return readInt((out) => libcudart.raw.cudaGetDeviceCount(out) === 0 || out.fill(0));
   }
 
+  /** Opens a GPU by CUDA's number. It throws `unavailable` without CUDA or any GPU, and `usage` past the last. */
   constructor(ordinal = 0) {
     checkOrdinal(ordinal);
     this.ordinal = ordinal;
@@ -60,10 +61,12 @@ export class Device implements Disposable {
     return this.#stream;
   }
 
+  /** Once it is, giving work to it or to anything made from it throws `usage`. */
   get closed(): boolean {
     return this.#closed;
   }
 
+  /** The model, such as "NVIDIA H100 80GB HBM3". */
   get name(): string {
     const text = new Uint8Array(256);
     driver.cuDeviceGetName(text, text.length, driverHandleOf(this.ordinal));
@@ -75,6 +78,7 @@ export class Device implements Disposable {
     return uuidOf(this.ordinal);
   }
 
+  /** The domain, bus, device and function in hexadecimal, such as "0000:3B:00.0". */
   get pciBusId(): string {
     const text = new Uint8Array(32);
     cudart.cudaDeviceGetPCIBusId(text, text.length, this.ordinal);
@@ -83,12 +87,12 @@ export class Device implements Disposable {
 
   /** The compute capability as one number: 90 for 9.0. */
   get architecture(): number {
-    const { cudaDevAttrComputeCapabilityMajor: major, cudaDevAttrComputeCapabilityMinor: minor } = CUDART;
-    return 10 * this.#attribute(major) + this.#attribute(minor);
+    return architectureOf(this.ordinal);
   }
 
+  /** How many streaming multiprocessors it has, for sizing a grid. */
   get multiprocessors(): number {
-    return this.#attribute(CUDART.cudaDevAttrMultiProcessorCount);
+    return attributeOf(this.ordinal, CUDART.cudaDevAttrMultiProcessorCount);
   }
 
   /** The GPU's memory in bytes, counting every process. */
@@ -132,6 +136,7 @@ export class Device implements Disposable {
     return new PinnedArray(this, dtype, length);
   }
 
+  /** Another stream, which may run beside the device's own. Neither waits for CUDA's default stream. */
   createStream(): Stream {
     return new Stream(this);
   }
@@ -232,16 +237,14 @@ export class Device implements Disposable {
     for (const stream of streams as Stream[]) stream.drain();
   }
 
+  /** Closes it at the end of a `using` scope. */
   [Symbol.dispose](): void {
     this.close();
   }
 
+  /** As errors call it, such as "GPU 0". */
   toString(): string {
     return `GPU ${this.ordinal}`;
-  }
-
-  #attribute(attribute: number): number {
-    return readInt((out) => cudart.cudaDeviceGetAttribute(out, attribute, this.ordinal));
   }
 
   #checkOpen(): void {
@@ -265,10 +268,19 @@ function driverHandleOf(ordinal: number): number {
   return readInt((out) => driver.cuDeviceGet(out, ordinal));
 }
 
+function attributeOf(ordinal: number, attribute: number): number {
+  return readInt((out) => cudart.cudaDeviceGetAttribute(out, attribute, ordinal));
+}
+
+export function architectureOf(ordinal: number): number {
+  const { cudaDevAttrComputeCapabilityMajor: major, cudaDevAttrComputeCapabilityMinor: minor } = CUDART;
+  return 10 * attributeOf(ordinal, major) + attributeOf(ordinal, minor);
+}
+
 export function uuidOf(ordinal: number): string {
   const bytes = new Uint8Array(16);
   driver.cuDeviceGetUuid_v2(bytes, driverHandleOf(ordinal));
-  return `GPU-${bytes.toHex().replace(/(.{8})(.{4})(.{4})(.{4})/, "$1-$2-$3-$4-")}`;
+  return formatUuid(bytes);
 }
 
 export function canAccess(ordinal: number, peer: number): boolean {

@@ -67,7 +67,7 @@ export function groupSubject(gpus: DeviceGroup, name: string = gpus.transport): 
 /** The leader-aggregated form of `multi_pingpong`: through `comm` between leaders, and `ipc` or `shm` within a machine. */
 export function aggregatedSubject(comm: Communicator, memory: MemoryKind = "host"): Subject {
   using owned = new DisposableStack();
-  const near = owned.use(comm.splitByMachine(memory === "gpu" ? "ipc" : "shm"));
+  const near = owned.use(comm.splitOver(memory === "gpu" ? "ipc" : "shm", comm.connection.control.members.locals[0]));
   for (const each of memory === "gpu" ? [comm, near] : []) together(comm, () => openGpuPath(each));
   return subjectOf(communicatorCarrier(comm, memory, near), comm, owned.move());
 }
@@ -83,6 +83,7 @@ export function mpiSubject(comm: Communicator, memory: MemoryKind = "host"): Sub
   return subjectOf(mpiCarrier(handle, communicatorCarrier(comm, memory)), comm, owned);
 }
 
+/** For `ncclSubject`. The default `timeout` is `BUNCCL_TIMEOUT`, or 10 minutes. */
 export interface NcclSubjectOptions extends NcclOptions {
   /** Joins the devices of all its ranks, which must each have as many. Without it, this process stands alone. */
   readonly comm?: Communicator | undefined;
