@@ -5,7 +5,7 @@ import { mkdirSync, mkdtempSync, rmSync, symlinkSync, writeFileSync } from "node
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { CLI } from "./entries";
-import { median, printRow } from "./on-model";
+import { median, printRow } from "./support";
 
 const runs = Number(process.argv[2] ?? 31);
 if (!Number.isInteger(runs) || runs < 1) throw new Error("The number of runs must be a whole number above 0.");
