@@ -5,9 +5,11 @@
 // The batch is the same for any number of ranks, so the loss is too, up to rounding. `--sparse` trains a second time,
 // sending only that fraction of each gradient. The last line of output is JSON.
 import { parseArgs } from "node:util";
-import { type AnyBuffer, init } from "bunccl";
+import { type DeviceArray, init } from "bunccl";
 import { gpuBackend } from "./data-parallel/gpu";
 import { type Backend, hostBackend, type Layer } from "./data-parallel/host";
+
+type Floats = Float32Array | DeviceArray<"float32">;
 
 const [INPUTS, OUTPUTS] = [16, 4];
 const WIDTHS = [INPUTS, 64, 64, OUTPUTS];
@@ -20,7 +22,7 @@ const MOMENTUM = 0.9;
 const { values: flags } = parseArgs({ options: { gpu: { type: "boolean" }, sparse: { type: "string" } } });
 
 using comm = await init();
-const backend: Backend<AnyBuffer> = flags.gpu ? await gpuBackend(comm.gpu) : hostBackend;
+const backend: Backend<Floats> = flags.gpu ? await gpuBackend(comm.gpu) : hostBackend;
 const stream = flags.gpu ? comm.gpu.createStream() : undefined;
 
 // This rank's rows of each batch. The shares need not be equal.
@@ -49,7 +51,7 @@ const batches = Array.from({ length: BATCHES }, (_, i) => makeBatch(`batch ${i}`
 const unseen = makeBatch("unseen");
 
 /** Every rank draws other weights, and then takes rank 0's. */
-function makeNetwork(): Layer<AnyBuffer>[] {
+function makeNetwork(): Layer<Floats>[] {
   const zeros = (length: number) => backend.upload(new Float32Array(length));
   return WIDTHS.slice(1).map((outputs, depth) => {
     const inputs = WIDTHS[depth]!;
@@ -61,12 +63,12 @@ function makeNetwork(): Layer<AnyBuffer>[] {
   });
 }
 
-function forward(layers: Layer<AnyBuffer>[], x: AnyBuffer): void {
+function forward(layers: Layer<Floats>[], x: Floats): void {
   for (const [depth, layer] of layers.entries()) backend.forward(layer, layers[depth - 1]?.y ?? x);
 }
 
 /** The squared error for each row of a whole batch that training never sees. */
-function measureLoss(layers: Layer<AnyBuffer>[]): number {
+function measureLoss(layers: Layer<Floats>[]): number {
   forward(layers, unseen.x);
   const [y, targets] = [backend.download(layers.at(-1)!.y), backend.download(unseen.targets)];
   const total = Float64Array.of(y.reduce((sum, value, i) => sum + (value - targets[i]!) ** 2, 0));
@@ -105,10 +107,9 @@ async function train(density?: number) {
     for (const layer of layers) backend.update(layer, RATE, momentum);
   }
 
-  const bytesSent = layers.reduce(
-    (sum, { gradient }, depth) => sum + (sparse[depth]?.bytesSent ?? STEPS * gradient.byteLength),
-    0,
-  );
+  // The least that a dense all-reduce of n ranks can send from each is 2(n - 1)/n times the array.
+  const denseBytes = (array: Floats) => Math.round((STEPS * array.byteLength * 2 * (comm.size - 1)) / comm.size);
+  const bytesSent = layers.reduce((sum, layer, i) => sum + (sparse[i]?.bytesSent ?? denseBytes(layer.gradient)), 0);
   const loss = measureLoss(layers);
   if (comm.rank === 0) {
     const name = density === undefined ? "dense" : `sparse at ${density}`;

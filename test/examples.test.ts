@@ -29,7 +29,7 @@ function dataParallel(script) {
     const expected = lastJson(await reference);
     const report = lastJson(await job(size, [script, ...flags], env));
     expectTrained(report);
-    expect(report).toMatchObject({ ranks: size, steps: expected.steps, bytesSent: expected.bytesSent });
+    expect(report).toMatchObject({ ranks: size, steps: expected.steps });
     // A rank that kept its own weights would change the first loss, and a lost share of a gradient the last.
     expect(report.initialLoss).toBeCloseTo(expected.initialLoss, 5);
     expect(report.loss).toBeCloseTo(expected.loss, 5);
