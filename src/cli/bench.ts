@@ -1,7 +1,7 @@
 import { Argument, type Command, InvalidArgumentError, Option } from "commander";
-import { ALGORITHMS } from "../comm/planned/chooser";
 import type { BuncclError } from "../core/error";
 import { formatBytes } from "../core/size";
+import { ALGORITHMS } from "../core/transport";
 import { MAX_RANKS } from "../job/roster";
 import { BENCH_TRANSPORTS, type BenchOptions, type BenchTransport, STATUS } from "../measure/bench/options";
 import { PATTERNS, type Pattern } from "../measure/patterns";

@@ -7,9 +7,8 @@ import { launch } from "../job/launcher";
 import type { Nodes } from "../job/nodes";
 import { parseAddress } from "../job/rendezvous/address";
 import { MAX_RANKS } from "../job/roster";
-import { JobTrace } from "../measure/trace/job";
+import type { JobTrace } from "../measure/trace/job";
 import { DEFAULT_LIMIT, MAX_BUFFER_SCALE, MAX_LIMIT } from "../measure/trace/options";
-import { noteTrace } from "../measure/trace/timeline";
 import { integer, runCommand } from "./support";
 
 interface RunOptions {
@@ -47,7 +46,7 @@ export function addRun(program: Command): void {
 
 async function run(script: string, args: string[], options: RunOptions): Promise<number> {
   if (!statSync(script, { throwIfNoEntry: false })?.isFile()) throw usageError(`There is no file ${show(script)}.`);
-  using trace = openTrace(options);
+  using trace = await openTrace(options);
   using nodes = await joinNodes(options);
   // As a path, it cannot be taken for one of Bun's own commands or a package script.
   const status = await launch(options.ranks, resolve(script), args, {
@@ -56,13 +55,21 @@ async function run(script: string, args: string[], options: RunOptions): Promise
     keepGoing: options.keepGoing,
   });
   const saved = trace?.save(nodes);
-  if (saved) noteTrace(saved);
+  if (saved) (await import("../measure/trace/timeline")).noteTrace(saved);
   return status;
 }
 
-function openTrace({ trace, traceLimit, traceBufferScale, ranks, nodeRank }: RunOptions): JobTrace | undefined {
-  if (trace !== undefined)
+async function openTrace({
+  trace,
+  traceLimit,
+  traceBufferScale,
+  ranks,
+  nodeRank,
+}: RunOptions): Promise<JobTrace | undefined> {
+  if (trace !== undefined) {
+    const { JobTrace } = await import("../measure/trace/job");
     return new JobTrace(nodeRank ? undefined : trace, ranks, { limit: traceLimit, bufferScale: traceBufferScale });
+  }
   if (traceLimit ?? traceBufferScale) throw usageError("--trace-limit and --trace-buffer-scale need --trace too.");
   return undefined;
 }

@@ -14,7 +14,8 @@ import type { RankBuffers, Transport } from "../transport/transport";
 import type { Connection } from "./connection";
 import { DirectPaths } from "./direct-paths";
 import { takeTurn } from "./launch-order";
-import { type DirectPath, type GpuPath, type Help, PlannedCalls } from "./planned/member";
+import { lazy } from "./lazy";
+import type { DirectPath, GpuPath, Help, PlannedCalls } from "./planned/member";
 import { Request } from "./request";
 
 /** A call that goes direct does not need the helpers, but their loss must not go unnoticed for long. */
@@ -45,11 +46,11 @@ export class Meetings extends Track<Request> {
 
 /** All of a communicator's collectives, each over the transport that suits its buffers. */
 export class Collectives extends Meetings implements DirectPath {
-  readonly planned: PlannedCalls;
   readonly direct: DirectPaths;
   readonly #fewestPlanned: number;
   readonly #hasHelpers: boolean;
   readonly #connection: Connection;
+  #planned: PlannedCalls | undefined;
   readonly #streams: Stream[] = [];
   readonly #replays = new WeakMap<Graph, Request>();
 
@@ -57,9 +58,19 @@ export class Collectives extends Meetings implements DirectPath {
     super(connection.control);
     this.#connection = connection;
     this.direct = new DirectPaths(connection);
-    this.planned = new PlannedCalls(connection, this, help);
+    if (help || connection.settings.planner) this.#planned = new lazy.member.PlannedCalls(connection, this, help);
     this.#hasHelpers = help?.connection !== undefined;
-    this.#fewestPlanned = this.planned.fewestElements;
+    this.#fewestPlanned = this.#planned?.fewestElements ?? Number.POSITIVE_INFINITY;
+  }
+
+  /** With nothing to plan on, it is made only to explain that, or to run a composed program. */
+  get planned(): PlannedCalls {
+    this.#planned ??= new lazy.member.PlannedCalls(this.#connection, this, undefined);
+    return this.#planned;
+  }
+
+  closePlanned(): void {
+    this.#planned?.close();
   }
 
   /** Whether a call on host arrays launches kernels. */
@@ -85,7 +96,7 @@ export class Collectives extends Meetings implements DirectPath {
   }
 
   protected override get stall(): Stall {
-    return this.planned.busy ?? this.control;
+    return this.#planned?.busy ?? this.control;
   }
 
   startDirect(request: Request): Operation {
@@ -178,6 +189,3 @@ function needsCounts({ marks, collective }: Call): boolean {
  * every rank launches in the order of its calls.
  */
 export const lastGpuCollective: { request: Request | undefined } = { request: undefined };
-
-/** The calls of `init` that have not ended. */
-export const pendingInits = { count: 0 };

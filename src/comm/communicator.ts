@@ -6,25 +6,18 @@ import type { Steps } from "../core/operation";
 import { hostByteLengthOf } from "../core/size";
 import type { TransportName } from "../core/transport";
 import type { Device } from "../cuda/device";
-import { decodeValue, encodeValue } from "../job/control";
 import { AsyncCalls } from "./async";
-import { pendingInits } from "./collectives";
-import { Composition } from "./composed/composition";
+import type { Composition } from "./composed/composition";
 import type { Connection } from "./connection";
-import { Engine } from "./engine";
-import {
-  callToExplain,
-  checkExplainOptions,
-  type ExplainOptions,
-  type Explanation,
-  withTransport,
-} from "./planned/chooser";
-import { Helper, refuseOnHelpers } from "./planned/helper";
+import type { Engine } from "./engine";
+import { pendingInits } from "./init";
+import { lazy } from "./lazy";
+import type { ExplainOptions, Explanation } from "./planned/chooser";
+import type { Helper } from "./planned/helper";
 import type { Help } from "./planned/member";
-import { openSubset, type SubsetOptions } from "./planned/subset";
+import type { SubsetOptions } from "./planned/subset";
 import type { LinkTraffic } from "./planned/traffic";
 import type { Binder, Request } from "./request";
-import { shrink } from "./shrink";
 import type { SparseAllReduce, SparseOptions } from "./sparse/sparse";
 import type {
   AllGatherOptions,
@@ -64,7 +57,7 @@ export class Communicator implements Disposable {
   /** @internal */
   constructor(connection: Connection, help?: Help) {
     const { members } = connection.control;
-    const engine = new Engine(connection, help);
+    const engine = new lazy.engine.Engine(connection, help);
     this.rank = members.rank;
     this.size = members.size;
     this.localRank = members.localRankOf(members.rank);
@@ -115,8 +108,7 @@ export class Communicator implements Disposable {
    * @example using sparse = comm.sparse({ density: 0.01, momentum: 0.9 });
    */
   sparse(options?: SparseOptions): SparseAllReduce {
-    const { SparseAllReduce } = require("./sparse/sparse") as typeof import("./sparse/sparse");
-    return new SparseAllReduce(this.#engine, options);
+    return new lazy.sparse.SparseAllReduce(this.#engine, options);
   }
 
   /** The same, but only the root gets the result. The other ranks' buffers stay as they were. */
@@ -194,13 +186,15 @@ export class Communicator implements Disposable {
   broadcastValue<T>(value: T | undefined, options?: RootOption): T {
     checkOptionNames(options, ["root"]);
     const root = checkRank("root", options?.root === undefined ? 0 : options.root, this.size);
-    const own = this.rank === root ? encodeValue(value) : new Uint8Array();
-    return decodeValue(this.#gather(this.#requestFor(COLLECTIVE.broadcastValue, root), own)[root]!);
+    const own = this.rank === root ? lazy.control.encodeValue(value) : new Uint8Array();
+    return lazy.control.decodeValue(this.#gather(this.#requestFor(COLLECTIVE.broadcastValue, root), own)[root]!);
   }
 
   /** Returns a copy of every rank's value, in rank order. */
   allGatherValues<T>(value: T): T[] {
-    return this.#gather(this.#requestFor(COLLECTIVE.allGatherValues), encodeValue(value)).map(decodeValue<T>);
+    return this.#gather(this.#requestFor(COLLECTIVE.allGatherValues), lazy.control.encodeValue(value)).map(
+      lazy.control.decodeValue<T>,
+    );
   }
 
   /**
@@ -244,7 +238,7 @@ export class Communicator implements Disposable {
    */
   shrink(): Communicator {
     this.#engine.settle();
-    return new Communicator(shrink(this.connection));
+    return new Communicator(lazy.shrink.shrink(this.connection));
   }
 
   /** @internal The same as `split`, with a transport of its own. */
@@ -263,9 +257,9 @@ export class Communicator implements Disposable {
    * else pair.serve();
    */
   subset(members: readonly number[], options?: SubsetOptions): Communicator | Helper {
-    const steps = openSubset(this.#engine.connection, members, options);
+    const steps = lazy.subset.openSubset(this.#engine.connection, members, options);
     const { own, ...help } = this.#open(COLLECTIVE.subset, steps);
-    return own ? new Communicator(own, help) : new Helper(help);
+    return own ? new Communicator(own, help) : new lazy.helper.Helper(help);
   }
 
   /**
@@ -274,7 +268,7 @@ export class Communicator implements Disposable {
    * @example using sum = await comm.compose().reduce(x, y, { from: "all", to: 0 }).compile();
    */
   compose(): Composition {
-    return new Composition(this.#engine);
+    return new lazy.composition.Composition(this.#engine);
   }
 
   /** Only the ranks of a subset that are not members can serve. */
@@ -288,12 +282,12 @@ export class Communicator implements Disposable {
    * @example console.log(pair.explain("broadcast", { bytes: 2 ** 26, on: "gpu" }).reason);
    */
   explain(collective = "allReduce", options?: ExplainOptions & { readonly on?: "host" | "gpu" }): Explanation {
-    checkExplainOptions(options, "on");
+    lazy.chooser.checkExplainOptions(options, "on");
     const on = options?.on ?? "host";
     if (on !== "host" && on !== "gpu") throw usageError(`on must be "host" or "gpu", but got ${show(on)}.`);
     const { planned, direct } = this.#engine.collectives;
-    const call = callToExplain(collective, options);
-    return withTransport(
+    const call = lazy.chooser.callToExplain(collective, options);
+    return lazy.chooser.withTransport(
       planned.explain(collective, options, on === "gpu"),
       direct.explain(call.collective, call.bytes, on),
     );
@@ -340,9 +334,3 @@ export class Communicator implements Disposable {
     return this.#binder.transfer(this.#pair[which], sends, x, peer, options);
   }
 }
-
-refuseOnHelpers(
-  Object.entries(Object.getOwnPropertyDescriptors(Communicator.prototype)).flatMap(([name, { value }]) =>
-    value ? name : [],
-  ),
-);

@@ -1,4 +1,3 @@
-import { libnccl } from "../../ffi/nccl";
 import { BuncclError, showRanks } from "../core/error";
 import type { Steps } from "../core/operation";
 import type { TransportName } from "../core/transport";
@@ -8,25 +7,21 @@ import type { Segment } from "../host/segment";
 import type { PartedMemory } from "../job/commons";
 import type { Control } from "../job/control";
 import { mismatchError, survivable } from "../job/failure";
-import { lightFuse } from "../job/fuse";
 import type { Job } from "../job/job";
 import type { Members } from "../job/members";
-import { filterForNccl, ownInterfaces } from "../job/rendezvous/interfaces";
 import { shareSegment } from "../job/share";
-import { MpiHandle } from "../mpi/handle";
-import { setForNccl } from "../nccl/environment";
-import { allowSharedGpus, NcclHandle } from "../nccl/handle";
+import type { MpiHandle } from "../mpi/handle";
+import type { NcclHandle } from "../nccl/handle";
 import type { Planner } from "../plan/planner";
-import { GpuRank } from "../transport/gpu-rank";
-import { testPeers } from "../transport/peer-test";
-import { type Circumstances, chooseRoute, factsOf, type GpuFacts, type Route, sharers } from "../transport/route";
+import type { GpuRank } from "../transport/gpu-rank";
+import type { Circumstances, GpuFacts, Route } from "../transport/route";
 import { PAYLOAD_BYTES } from "../transport/shm/common";
 import { Layout } from "../transport/shm/layout";
 import { ShmTransport } from "../transport/shm/transport";
+import { lazy } from "./lazy";
 import type { Algorithm } from "./planned/chooser";
 import type { SharedDevice } from "./shared-device";
 import type { Timings } from "./tuning/choice";
-import { onHost } from "./tuning/circumstances";
 import { loadTimings } from "./tuning/load";
 
 /** A deadline in MPI ends the job, so a short timeout does not count the time that a split takes on a busy machine. */
@@ -94,15 +89,15 @@ export class Connection {
     if (parent === job.control) {
       checkReach(transport, job);
       if (transport === "mpi" || job.hasMpi) {
-        yield* parent.together(() => void MpiHandle.world());
-        mpi = MpiHandle.world();
+        yield* parent.together(() => void lazy.mpi.MpiHandle.world());
+        mpi = lazy.mpi.MpiHandle.world();
       }
     }
     // Only MPI gives host arrays a second way. Each new communicator's first rank reads the choice for all.
     const isTunable = mpi && ["auto", "nccl", "ipc"].includes(transport);
     const timings = isTunable
       ? yield* parent.together(() =>
-          members?.rank === 0 && members.size > 1 ? loadTimings(onHost(members)) : undefined,
+          members?.rank === 0 && members.size > 1 ? loadTimings(lazy.circumstances.onHost(members)) : undefined,
         )
       : [];
     const locals = members?.locals.map((rank) => ranks[rank]!) ?? [];
@@ -146,14 +141,15 @@ export class Connection {
   }
 
   get gpu(): GpuRank {
-    this.#gpu ??= new GpuRank(this.settings.device.get(), this.control, this.layout.flags);
+    this.#gpu ??= new lazy.gpu.GpuRank(this.settings.device.get(), this.control, this.layout.flags);
     return this.#gpu;
   }
 
   /** This rank's side of choosing a route: for GPU buffers, or for host arrays that have no other way. */
   gpuFacts(forHostArrays: boolean, wanted = this.settings.transport, mpi = this.mpi): GpuFacts {
     const lack =
-      forHostArrays && (!libnccl.isInstalled() ? "NCCL is not installed" : Device.count() === 0 && "there is no GPU");
+      forHostArrays &&
+      (!lazy.gpu.libnccl.isInstalled() ? "NCCL is not installed" : Device.count() === 0 && "there is no GPU");
     if (lack) {
       throw new BuncclError(
         "unavailable",
@@ -162,16 +158,20 @@ export class Connection {
       );
     }
     if (this.job.members.spansMachines) {
-      const filter = filterForNccl(process.env.NCCL_SOCKET_IFNAME, this.job.provenAddress, ownInterfaces());
-      if (filter) setForNccl("NCCL_SOCKET_IFNAME", filter);
+      const filter = lazy.gpu.filterForNccl(
+        process.env.NCCL_SOCKET_IFNAME,
+        this.job.provenAddress,
+        lazy.gpu.ownInterfaces(),
+      );
+      if (filter) lazy.gpu.setForNccl("NCCL_SOCKET_IFNAME", filter);
     }
-    return factsOf(this.gpu.device, this.control.members.rank, wanted, mpi !== undefined);
+    return lazy.gpu.factsOf(this.gpu.device, this.control.members.rank, wanted, mpi !== undefined);
   }
 
   /** Every member runs it, and gets all their facts, with the peer access that they claim put to the test. */
   *gatherFacts(...wishes: Parameters<Connection["gpuFacts"]>): Steps<readonly GpuFacts[]> {
     const facts = yield* this.control.together(() => this.gpuFacts(...wishes));
-    return yield* testPeers(this.gpu, facts, (action) => this.control.together(action));
+    return yield* lazy.gpu.testPeers(this.gpu, facts, (action) => this.control.together(action));
   }
 
   /** The route between the ranks that these facts came from. All of them get the same, or the same error. */
@@ -185,14 +185,15 @@ export class Connection {
     const machineOf = (rank: number): number => machineByRank.get(rank)!;
     const isLocal = all.every(({ rank }) => machineOf(rank) === machineOf(all[0]!.rank));
     try {
-      const route = chooseRoute(all, {
+      const route = lazy.gpu.chooseRoute(all, {
         wanted: this.settings.transport,
         ...wishes,
         machineOf,
         hasHostPath: isLocal || this.mpi !== undefined,
       });
-      if (route === "nccl" && sharers(all, ({ rank, ncclHost }) => `${machineOf(rank)} ${ncclHost}`)) allowSharedGpus();
-      return { route, sharesGpus: sharers(all, ({ rank }) => machineOf(rank)) !== undefined };
+      if (route === "nccl" && lazy.gpu.sharers(all, ({ rank, ncclHost }) => `${machineOf(rank)} ${ncclHost}`))
+        lazy.gpu.allowSharedGpus();
+      return { route, sharesGpus: lazy.gpu.sharers(all, ({ rank }) => machineOf(rank)) !== undefined };
     } catch (error) {
       throw survivable(error as BuncclError);
     }
@@ -201,7 +202,7 @@ export class Connection {
   /** Every member runs it. */
   *openNccl(): Steps<NcclHandle> {
     const { rank, size } = this.control.members;
-    const [id] = yield* this.control.together(() => (rank === 0 ? NcclHandle.uniqueId() : undefined));
+    const [id] = yield* this.control.together(() => (rank === 0 ? lazy.gpu.NcclHandle.uniqueId() : undefined));
     if (size === 1) return this.gpu.openNccl({ id: id!, rank, size });
     // It carries no data before it is replaced, so it is as small as can be.
     const handle = this.gpu.openNccl({ id: id!, rank, size, blocks: 1 });
@@ -255,7 +256,7 @@ export function checkSame(control: Control, calls: readonly string[]): void {
 
 function fuseForSplit(parent: Control): Disposable {
   const timeout = parent.watch.timeout + SPLIT_SLACK_MS;
-  return lightFuse(
+  return lazy.mpi.lightFuse(
     timeout,
     `bunccl: ending the job, because MPI has waited ${timeout} ms for a rank in ${parent.describe()}. Look for one that ` +
       "is stopped. If that much delay is normal, raise the timeout option or BUNCCL_TIMEOUT.",

@@ -5,12 +5,13 @@ import type { DeviceArray } from "../cuda/array";
 import { Device } from "../cuda/device";
 import { Graph } from "../cuda/graph";
 import { meet, type Stream } from "../cuda/stream";
-import { FusedGroupCalls } from "./fused/group";
-import { type Arrays, GroupBinder, type RootArrays } from "./group-binder";
-import { GroupGraph } from "./group-graph";
-import { areDistinct, GroupPaths, type GroupSettings } from "./group-paths";
-import { GroupTransfers } from "./group-transfers";
-import { checkExplainOptions, type ExplainOptions, type Explanation } from "./planned/chooser";
+import type { FusedGroupCalls } from "./fused/group";
+import type { Arrays, GroupBinder, RootArrays } from "./group-binder";
+import type { GroupGraph } from "./group-graph";
+import type { GroupPaths, GroupSettings } from "./group-paths";
+import type { GroupTransfers } from "./group-transfers";
+import { lazy } from "./lazy";
+import type { ExplainOptions, Explanation } from "./planned/chooser";
 import type { GroupPathOptions } from "./planned/group-layout";
 import type { LinkTraffic } from "./planned/traffic";
 import type { CountsOption, OpOption, RootOption } from "./types";
@@ -85,14 +86,14 @@ export class DeviceGroup implements Disposable {
    * @example using gpus = await DeviceGroup.open([0, 1], { helpers: [2, 3] });
    */
   static async open(members: readonly number[], options?: DeviceGroupOptions): Promise<DeviceGroup> {
-    const { parseGroupOptions } = await import("./options");
+    const [{ parseGroupOptions }] = await Promise.all([import("./options"), import("./group-parts")]);
     const { numbers, pathOptions, ...settings } = parseGroupOptions(members, options);
     const layout = pathOptions && (await (await import("./planned/group-layout")).layOutGroup(numbers, pathOptions));
     const { GroupPlans } = layout?.menu ? await import("./planned/group") : {};
     using owned = new DisposableStack();
     const devices = (layout?.members ?? numbers).map((ordinal) => owned.use(new Device(ordinal)));
     const plans = owned.use(GroupPlans?.open(devices, layout!, settings));
-    return new DeviceGroup(devices, settings, owned.use(new GroupPaths(devices, settings, plans)), owned);
+    return new DeviceGroup(devices, settings, owned.use(new lazy.group.GroupPaths(devices, settings, plans)), owned);
   }
 
   /** Once nothing can fail, it takes over what `owned` holds. */
@@ -102,8 +103,8 @@ export class DeviceGroup implements Disposable {
     this.#settings = settings;
     this.#paths = paths;
     this.#owned = owned.move();
-    this.#binder = new GroupBinder(devices);
-    this.#transfers = new GroupTransfers(devices, settings.timeout);
+    this.#binder = new lazy.group.GroupBinder(devices);
+    this.#transfers = new lazy.group.GroupTransfers(devices, settings.timeout);
     this.async = Object.fromEntries(
       ASYNC_CALLS.map((name) => [name, (...args: unknown[]) => this.#await(name, args)]),
     ) as unknown as AsyncGroupCalls;
@@ -121,7 +122,7 @@ export class DeviceGroup implements Disposable {
    */
   explain(collective = "allReduce", options?: ExplainOptions): Explanation {
     this.#checkOpen();
-    checkExplainOptions(options);
+    lazy.chooser.checkExplainOptions(options);
     return this.#paths.explain(collective, options);
   }
 
@@ -135,7 +136,7 @@ export class DeviceGroup implements Disposable {
   allReduce(xs: Arrays | readonly Arrays[], options?: GroupBufferOptions & OpOption): void {
     if (Array.isArray(xs?.[0])) {
       const lists = this.#open.lists(xs as readonly Arrays[], options);
-      this.#fused ??= this.#owned.use(new FusedGroupCalls(this.devices));
+      this.#fused ??= this.#owned.use(new lazy.group.FusedGroupCalls(this.devices));
       this.#fused.run(lists, this.#binder, this.#paths);
     } else {
       this.#open.whole(COLLECTIVE.allReduce, xs as Arrays, options);
@@ -228,7 +229,7 @@ export class DeviceGroup implements Disposable {
       const ranks = [...colors.keys()].filter((rank) => colors[rank] === color).sort((a, b) => keys[a]! - keys[b]!);
       const devices = ranks.map((rank) => this.devices[rank]!);
       using owned = new DisposableStack();
-      const paths = owned.use(new GroupPaths(devices, this.#settings));
+      const paths = owned.use(new lazy.group.GroupPaths(devices, this.#settings));
       return this.#owned.use(new DeviceGroup(devices, this.#settings, paths, owned));
     };
     return colors.map((color) => (color === null ? null : groups.getOrInsertComputed(color, open)));
@@ -238,8 +239,8 @@ export class DeviceGroup implements Disposable {
   capture(work: () => void): GroupGraph {
     this.#checkOpen();
     const { devices } = this;
-    if (areDistinct(devices))
-      return new GroupGraph(
+    if (lazy.group.areDistinct(devices))
+      return new lazy.group.GroupGraph(
         Graph.capture(
           devices.map((device) => [device]),
           work,
@@ -248,7 +249,7 @@ export class DeviceGroup implements Disposable {
     // Graphs on one GPU may run one after another, so members that share one go in a single graph.
     if (this.transport === "nccl")
       throw usageError("NCCL's ranks cannot share a GPU in a graph. Use the ipc transport.");
-    return new GroupGraph(Graph.capture([devices], work));
+    return new lazy.group.GroupGraph(Graph.capture([devices], work));
   }
 
   /** Blocks until the work on all the members' streams has finished. */

@@ -3,19 +3,13 @@ import { BuncclError, note } from "../core/error";
 import type { Steps } from "../core/operation";
 import type { Stream } from "../cuda/stream";
 import { isSurvivable, survivable } from "../job/failure";
-import { isCudaAware } from "../mpi/runtime";
 import { Agreed } from "../transport/agreed";
-import { IpcJobTransport } from "../transport/ipc/job";
-import { MachinesTransport } from "../transport/machines";
-import { MpiTransport } from "../transport/mpi";
-import { forOneRank, NcclTransport } from "../transport/nccl";
 import type { GpuFacts, Route } from "../transport/route";
-import { StagedTransport } from "../transport/staged";
 import type { RankBuffers, Transport } from "../transport/transport";
 import type { Connection } from "./connection";
+import { lazy } from "./lazy";
 import type { GpuPath } from "./planned/member";
 import { Choice, winnersOf } from "./tuning/choice";
-import { onRanksGpus } from "./tuning/circumstances";
 import { loadTimings, NAMED, whyUsual } from "./tuning/load";
 
 /** The transports that a communicator's collectives take when they are not planned. Each opens when it is first needed. */
@@ -37,18 +31,18 @@ export class DirectPaths implements Disposable {
   constructor(connection: Connection) {
     const { control, shm, mpi, anyMpi, speakers, hostTimings } = connection;
     this.#connection = connection;
-    if (mpi && connection.prefersMpi) this.hostPath = new MpiTransport(mpi);
+    if (mpi && connection.prefersMpi) this.hostPath = new lazy.mpi.MpiTransport(mpi);
     else if (mpi)
-      this.hostPath = new MachinesTransport(
+      this.hostPath = new lazy.mpi.MachinesTransport(
         control.members,
         shm,
-        new MpiTransport(mpi),
-        speakers && new MpiTransport(speakers),
+        new lazy.mpi.MpiTransport(mpi),
+        speakers && new lazy.mpi.MpiTransport(speakers),
       );
     else if (!control.members.spansMachines) this.hostPath = shm;
     this.forHost = this.hostPath === shm ? shm : this.hostPath && new Agreed(control, this.hostPath);
     if (!hostTimings) return;
-    const all = new Map([["shm", this.forHost!]]).set("mpi", new Agreed(control, new MpiTransport(anyMpi!)));
+    const all = new Map([["shm", this.forHost!]]).set("mpi", new Agreed(control, new lazy.mpi.MpiTransport(anyMpi!)));
     this.#hostChoice = new Choice(this.forHost!, all, hostTimings);
     if (winnersOf(hostTimings).has("mpi")) this.forHost = this.#hostChoice;
   }
@@ -84,7 +78,7 @@ export class DirectPaths implements Disposable {
       const { device } = connection.gpu;
       const nccl = yield* this.#openNccl();
       this.hostStream = this.#owned.use(device.createStream());
-      this.forHost = this.#agreed(new StagedTransport(device, rank, "gpu", nccl));
+      this.forHost = this.#agreed(new lazy.gpu.StagedTransport(device, rank, "gpu", nccl));
       return;
     }
 
@@ -92,7 +86,7 @@ export class DirectPaths implements Disposable {
     const [timings] =
       settings.transport === "auto" && size > 1
         ? yield* control.together(() =>
-            rank === 0 ? loadTimings(onRanksGpus(control.members, facts, !!anyMpi)) : undefined,
+            rank === 0 ? loadTimings(lazy.circumstances.onRanksGpus(control.members, facts, !!anyMpi)) : undefined,
           )
         : [];
     const opened = new Map<string, Transport>([[route, usual]]);
@@ -124,7 +118,7 @@ export class DirectPaths implements Disposable {
           ? connection.routeAmong(facts, { wanted: route })
           : route === "staged"
             ? this.hostPath
-            : route === "mpi" && connection.anyMpi && isCudaAware();
+            : route === "mpi" && connection.anyMpi && lazy.mpi.isCudaAware();
     if (takes) return route;
     throw survivable(new BuncclError("unavailable", "It cannot join these GPUs now. See `bunccl doctor`."));
   }
@@ -132,13 +126,13 @@ export class DirectPaths implements Disposable {
   *#openRoute(route: Route, sharesGpus: boolean): Steps<Transport> {
     const { control, gpu, anyMpi } = this.#connection;
     if (route === "nccl") return new Agreed(control, yield* this.#openNccl());
-    if (route === "ipc") return this.#own(yield* IpcJobTransport.open(gpu, sharesGpus));
-    if (route === "mpi") return this.#agreed(new MpiTransport(anyMpi!, gpu.device));
-    return this.#agreed(new StagedTransport(gpu.device, control.members.rank, "pinned", this.hostPath!));
+    if (route === "ipc") return this.#own(yield* lazy.gpu.IpcJobTransport.open(gpu, sharesGpus));
+    if (route === "mpi") return this.#agreed(new lazy.mpi.MpiTransport(anyMpi!, gpu.device));
+    return this.#agreed(new lazy.gpu.StagedTransport(gpu.device, control.members.rank, "pinned", this.hostPath!));
   }
 
   *#openNccl(): Steps<Transport> {
-    this.#nccl ??= this.#own(forOneRank(new NcclTransport([yield* this.#connection.openNccl()])));
+    this.#nccl ??= this.#own(lazy.gpu.forOneRank(new lazy.gpu.NcclTransport([yield* this.#connection.openNccl()])));
     return this.#nccl;
   }
 

@@ -11,8 +11,9 @@ import { drive, pumpAll } from "../job/track";
 import type { Watch } from "../job/watch";
 import { Collectives, lastGpuCollective } from "./collectives";
 import type { Connection } from "./connection";
-import { FusedCalls } from "./fused/rank";
+import type { FusedCalls } from "./fused/rank";
 import { Lanes } from "./lanes";
+import { lazy } from "./lazy";
 import type { Help } from "./planned/member";
 import { Binder, type Options, Request } from "./request";
 import type { AnyBuffer } from "./types";
@@ -67,7 +68,7 @@ export class Engine {
     const request = this.newRequest();
     const list = binder.list(request, arrays, options);
     if (!this.#fused) {
-      this.#fused = new FusedCalls(this.collectives, this.connection);
+      this.#fused = new lazy.fused.FusedCalls(this.collectives, this.connection);
       this.dependents.add(this.#fused);
     }
     return this.#fused.prepare(request, list);
@@ -191,7 +192,7 @@ export class Engine {
     stack.defer(() => this.connection.close());
     for (const track of [this.collectives, ...lanes]) stack.defer(() => track.close());
     for (const dependent of this.dependents) stack.use(dependent);
-    stack.defer(() => this.collectives.planned.close());
+    stack.defer(() => this.collectives.closePlanned());
 
     // A peer may have launched its side of a call that will now never be launched here.
     const strands = this.collectives.queued > 0 || lanes.some((lane) => lane.queued > 0 && lane.link.isEngaged);

@@ -7,11 +7,11 @@ import type { Control } from "../job/control";
 import { attributed, survivable } from "../job/failure";
 import { transferNumber } from "../job/flight";
 import { hasQueuedTasks, Track, waitFor } from "../job/track";
-import { testPeers } from "../transport/peer-test";
 import type { Route } from "../transport/route";
-import { GpuTransfers } from "../transport/transfer/gpu";
-import { Link } from "../transport/transfer/link";
+import type { GpuTransfers } from "../transport/transfer/gpu";
+import type { Link } from "../transport/transfer/link";
 import type { Connection } from "./connection";
+import { lazy } from "./lazy";
 import type { Request } from "./request";
 
 /** As much of a message as fits a letter, however it is encoded. */
@@ -30,7 +30,7 @@ export class Lane extends Track<Request> {
     const { control, shm, layout, mpi } = connection;
     super(control.watch, control.board.commons);
     const overMpi = peer !== control.members.rank && (connection.prefersMpi || control.members.localRankOf(peer) < 0);
-    this.link = new Link(control, shm.context, layout, peer, sends, overMpi ? mpi : undefined);
+    this.link = new lazy.link.Link(control, shm.context, layout, peer, sends, overMpi ? mpi : undefined);
     this.control = control;
     this.#flightNumber = transferNumber(control.members.jobRanks[peer]!, sends);
     this.#connection = connection;
@@ -75,7 +75,7 @@ export class Lane extends Track<Request> {
     if (!isOnGpu && link.carriesHostBytes) return yield* link.move(buffers.inputAddress, call.bytes, buffers.input);
 
     this.#route ??= yield* this.#negotiate(!isOnGpu);
-    this.#gpu ??= new GpuTransfers(this.#connection.gpu, link);
+    this.#gpu ??= new lazy.gpu.GpuTransfers(this.#connection.gpu, link);
     sweep();
     if (isOnGpu) {
       (buffers.input as DeviceArray).order.startOn(buffers.stream);
@@ -89,7 +89,8 @@ export class Lane extends Track<Request> {
     const facts = yield* this.#exchange(() => connection.gpuFacts(forHostArrays));
     // A rank needs no library to copy within its own GPU.
     if (this.link.peer === this.control.members.rank) return "ipc";
-    return connection.routeAmong(yield* testPeers(connection.gpu, facts, (action) => this.#exchange(action))).route;
+    return connection.routeAmong(yield* lazy.gpu.testPeers(connection.gpu, facts, (action) => this.#exchange(action)))
+      .route;
   }
 
   /** Both ends try `action`, and get the sender's result and then the receiver's, or the same error. */

@@ -1,13 +1,11 @@
 import * as z from "zod/mini";
-import { oneOf, parse, resolveTimeout, timeoutSchema, wholeNumber } from "../core/settings";
-import { TRANSPORTS } from "../core/transport";
-import { Device } from "../cuda/device";
+import { resolveTimeout } from "../core/environment";
+import { oneOf, parse, timeoutSchema, wholeNumber } from "../core/settings";
+import { ALGORITHMS } from "../core/transport";
 import { shapeSchema } from "../plan/compose/options";
 import type { Topology } from "../topology/topology";
 import type { CompileOptions } from "./composed/composition";
 import type { GroupSettings } from "./group-paths";
-import type { InitOptions } from "./init";
-import { ALGORITHMS } from "./planned/chooser";
 import type { GroupPathOptions } from "./planned/group-layout";
 import type { SubsetOptions } from "./planned/subset";
 
@@ -35,14 +33,6 @@ const paths = {
   ),
 };
 
-const isDevice = (value: unknown): boolean =>
-  value instanceof Device || (Number.isInteger(value) && (value as number) >= 0);
-
-const initSchema = z.strictObject({
-  ...common,
-  transport: z.optional(oneOf(TRANSPORTS)),
-  device: z.optional(z.custom<Device | number>(isDevice, "must be a GPU's number, or a Device")),
-});
 const groupSchema = z.strictObject({
   ...common,
   ...paths,
@@ -59,13 +49,6 @@ const subsetSchema = z.strictObject({
 });
 const someOf = (what: string): z.ZodMiniType<number[]> =>
   z.array(wholeNumber(0), `must be an array of ${what}s`).check(z.minLength(1, `must name at least one ${what}`));
-
-export function parseInitOptions(
-  options: unknown = {},
-): Required<Pick<InitOptions, "transport" | "algorithm" | "timeout">> & InitOptions {
-  const { transport = "auto", algorithm = "auto", timeout, ...rest } = parse(initSchema, options, "init()");
-  return { ...rest, transport, algorithm, timeout: resolveTimeout(timeout) };
-}
 
 /** `pathOptions` is undefined if there is nothing to plan or to check. */
 export function parseGroupOptions(

@@ -27,6 +27,11 @@ export function checkWhole(name: string, value: number, least: number, most?: nu
   throw usageError(`${name} must be a whole number${range}, but got ${show(value)}.`);
 }
 
+export function checkChoice(name: string, value: unknown, choices: readonly unknown[]): void {
+  if (!choices.includes(value))
+    throw usageError(`${name} must be one of: ${choices.join(", ")}, but got ${show(value)}.`);
+}
+
 export function checkShape(
   role: string,
   type: ElementType,

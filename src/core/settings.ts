@@ -1,8 +1,7 @@
 // Option sets and environment variables from outside. Import this on demand: zod takes milliseconds to load.
 import * as z from "zod/mini";
+import { fromEnvironment } from "./environment";
 import { show, usageError } from "./error";
-
-const DEFAULT_TIMEOUT_MS = 10 * 60 * 1000;
 
 export const timeoutSchema = z.number("must be a number of milliseconds").check(z.positive("must be above 0"));
 
@@ -31,10 +30,6 @@ export function parse<T>(schema: z.ZodMiniType<T>, input: unknown, what: string)
 
 /** Reads a numeric environment variable. An empty one counts as unset. */
 export function numberFromEnvironment(name: string, schema: z.ZodMiniType<number>): number | undefined {
-  const text = process.env[name]?.trim();
-  return text ? parse(schema, Number.isNaN(Number(text)) ? text : Number(text), name) : undefined;
-}
-
-export function resolveTimeout(option: number | undefined): number {
-  return option ?? numberFromEnvironment("BUNCCL_TIMEOUT", timeoutSchema) ?? DEFAULT_TIMEOUT_MS;
+  const value = fromEnvironment(name);
+  return value === undefined ? undefined : parse(schema, value, name);
 }

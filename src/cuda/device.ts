@@ -8,7 +8,7 @@ import { Allocation } from "./allocation";
 import { DeviceArray } from "./array";
 import { Event, type EventOptions } from "./event";
 import { Graph } from "./graph";
-import { type CompileOptions, Kernel, type Parameter } from "./kernel";
+import type { CompileOptions, Kernel, Parameter } from "./kernel";
 import { PinnedArray } from "./pinned";
 import type { Resource } from "./resource";
 import { cudaError, cudart, driver, fixNumbering, formatUuid } from "./runtime";
@@ -175,6 +175,7 @@ export class Device implements Disposable {
    */
   compile(source: string, name: string, parameters: readonly Parameter[], options?: CompileOptions): Kernel {
     this.#checkOpen();
+    const { Kernel } = require("./kernel") as typeof import("./kernel");
     return new Kernel(this, source, name, parameters, options);
   }
 

@@ -1,8 +1,8 @@
 import { hostname } from "node:os";
 import * as z from "zod/mini";
 import { MAX_JOB_RANKS } from "../core/call";
+import { resolveTimeout } from "../core/environment";
 import { usageError } from "../core/error";
-import { resolveTimeout } from "../core/settings";
 import { nap } from "../host/wait";
 import { type Rendezvous, showAddress } from "./rendezvous/address";
 import { type HubThread, startHubThread } from "./rendezvous/hub-thread";

@@ -1,9 +1,9 @@
 // This process's place in its job, as its launcher told it.
-import * as z from "zod/mini";
 import { launchedFor } from "../../ffi/mpi";
+import { checkWhole } from "../core/arguments";
 import { MAX_JOB_RANKS } from "../core/call";
-import { usageError } from "../core/error";
-import { numberFromEnvironment, parse, wholeNumber } from "../core/settings";
+import { fromEnvironment } from "../core/environment";
+import { show, usageError } from "../core/error";
 import { parseAddress, portsFor, type Rendezvous } from "./rendezvous/address";
 import { MAX_RANKS } from "./roster";
 
@@ -52,8 +52,9 @@ function underOthers(): Placement {
 }
 
 function numberIn(name: string, min: number, max: number, otherwise?: number): number {
-  const schema = wholeNumber(min, max);
-  return parse(schema, numberFromEnvironment(name, schema) ?? otherwise, name);
+  const value = (fromEnvironment(name) ?? otherwise) as number;
+  checkWhole(name, value, min, max);
+  return value;
 }
 
 function rankAndSize(rankName: string, sizeName: string, otherwise?: number): { rank: number; size: number } {
@@ -70,7 +71,8 @@ function rendezvousAt(host: string | undefined, hostName: string, defaultJob: st
 }
 
 function underBuncclRun(): Placement {
-  const job = parse(z.string().check(z.regex(/^\d+:\d+$/, "must be PID:FD")), process.env.BUNCCL_JOB, "BUNCCL_JOB");
+  const job = process.env.BUNCCL_JOB!;
+  if (!/^\d+:\d+$/.test(job)) throw usageError(`BUNCCL_JOB must be PID:FD, but got ${show(job)}.`);
   const [pid, fd] = job.split(":").map(Number) as [number, number];
   const { rank, size } = rankAndSize("BUNCCL_RANK", "BUNCCL_SIZE");
   const ranks = numberIn("BUNCCL_LOCAL_SIZE", 1, Math.min(size, MAX_RANKS));

@@ -1,6 +1,7 @@
 // What can be measured. In a job of several processes, every rank makes its subject together.
 import type { Communicator } from "../comm/communicator";
 import type { DeviceGroup } from "../comm/device-group";
+import { resolveTimeout } from "../core/environment";
 import { BuncclError } from "../core/error";
 import type { Device } from "../cuda/device";
 import { NcclHandle } from "../nccl/handle";
@@ -29,10 +30,6 @@ export interface Subject extends Disposable {
 
 function subjectOf(carrier: Carrier, jury: Jury, owned = new DisposableStack()): Subject {
   return { carrier, jury, [Symbol.dispose]: () => owned.dispose() };
-}
-
-function resolveTimeout(timeout: number | undefined): number {
-  return (require("../core/settings") as typeof import("../core/settings")).resolveTimeout(timeout);
 }
 
 /** Runs `action` in every process, and gives all their results. If it throws in any, it throws in all. */

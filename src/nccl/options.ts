@@ -1,6 +1,7 @@
 import * as z from "zod/mini";
 import { checkRank } from "../core/arguments";
-import { parse, resolveTimeout, timeoutSchema, wholeNumber } from "../core/settings";
+import { resolveTimeout } from "../core/environment";
+import { parse, timeoutSchema, wholeNumber } from "../core/settings";
 import { Device } from "../cuda/device";
 import type { HandleOptions } from "./handle";
 

@@ -2,12 +2,12 @@ import { checkOptionNames, checkRank, checkWhole } from "../../core/arguments";
 import { CAPTURED, type Call, COLLECTIVE, JOINS, SPLITS, UNEVEN } from "../../core/call";
 import { show, usageError } from "../../core/error";
 import { formatBytes, GiB, KiB } from "../../core/size";
+import type { ALGORITHMS } from "../../core/transport";
 import { isRooted, type PlanTree } from "../../plan/lower";
 import type { Collective, Schedule } from "../../plan/schedule/format";
 import type { Candidate, Menu } from "./menu";
 import type { Tuning } from "./tuning";
 
-export const ALGORITHMS = ["auto", "direct", "planned"] as const;
 /** Whether large calls go direct, over planned trees, or whichever way is faster. */
 export type Algorithm = (typeof ALGORITHMS)[number];
 

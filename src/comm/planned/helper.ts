@@ -4,6 +4,7 @@ import { Procedure, type Steps } from "../../core/operation";
 import { isSurvivable } from "../../job/failure";
 import type { Stall } from "../../job/watch";
 import { Meetings } from "../collectives";
+import { Communicator } from "../communicator";
 import { Request } from "../request";
 import type { Help } from "./member";
 import type { Menu } from "./menu";
@@ -83,15 +84,14 @@ export class Helper implements Disposable {
   }
 }
 
-/** Makes these methods say what is wrong, for scripts that no type checker has seen. */
-export function refuseOnHelpers(names: readonly string[]): void {
-  for (const name of names.filter((name) => !(name in Helper.prototype))) {
-    Object.defineProperty(Helper.prototype, name, {
-      value: (): never => {
-        throw usageError(
-          `${name}() is for the members of a subset. Check isMember, and call serve() on the other ranks.`,
-        );
-      },
-    });
-  }
+// A member's methods say what is wrong, for scripts that no type checker has seen.
+for (const [name, { value }] of Object.entries(Object.getOwnPropertyDescriptors(Communicator.prototype))) {
+  if (!value || name in Helper.prototype) continue;
+  Object.defineProperty(Helper.prototype, name, {
+    value: (): never => {
+      throw usageError(
+        `${name}() is for the members of a subset. Check isMember, and call serve() on the other ranks.`,
+      );
+    },
+  });
 }

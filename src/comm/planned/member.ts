@@ -8,6 +8,7 @@ import { gpusOf } from "../../topology/topology";
 import type { GpuFacts, Route } from "../../transport/route";
 import type { RankBuffers } from "../../transport/transport";
 import type { Connection } from "../connection";
+import { lazy } from "../lazy";
 import { Request } from "../request";
 import { onRanksGpus, withPaths } from "../tuning/circumstances";
 import { type Basis, Chooser, type ExplainOptions, type Explanation, LARGE_BYTES, NO_TOPOLOGY } from "./chooser";
@@ -184,7 +185,7 @@ export class PlannedCalls {
     if (sharesGpus) return "predicted";
     if (!hasContenders(this.#menu)) return {};
 
-    const { TuningFile } = require("../tuning/file") as typeof import("../tuning/file");
+    const { TuningFile } = lazy.tuningFile;
     const circumstances = withPaths(onRanksGpus(control.members, facts, anyMpi !== undefined), [
       digest ?? route,
       settings.transport,

@@ -1,3 +1,4 @@
+import { lazy } from "../lazy";
 import type { Timings } from "./choice";
 import type { Circumstances } from "./file";
 
@@ -12,5 +13,5 @@ export function whyUsual(name: string, sharesGpus = false): string {
 
 /** What `bunccl tune` stored for these circumstances. */
 export function loadTimings(circumstances: Circumstances): Timings | undefined {
-  return (require("./file") as typeof import("./file")).TuningFile.ofTransports(circumstances).load();
+  return lazy.tuningFile.TuningFile.ofTransports(circumstances).load();
 }

@@ -1,21 +1,9 @@
-import { KiB } from "../../core/size";
 import type { Device } from "../../cuda/device";
 import { pin, pinnedAddressOn, unpin } from "../../cuda/pinned";
 import { wholePages } from "../../host/memory";
 import type { Commons } from "../../job/commons";
+import { FIRST_FLAG, FLAG_BYTES, flagBytes, KINDS } from "./flag-layout";
 import { STATUS } from "./kernels";
-
-/** Each rank's area starts with room for a `Status`, of which rank 0's serves all. */
-const FIRST_FLAG = KiB;
-const FLAG_BYTES = 8;
-
-/** Every rank has a flag of each kind for every peer to raise. */
-export const FLAG = { entered: 0, finished: 1, offered: 2, fetched: 3 } as const;
-const KINDS = Object.keys(FLAG).length;
-
-export function flagBytes(size: number): number {
-  return FIRST_FLAG + size * KINDS * FLAG_BYTES;
-}
 
 /**
  * The words through which the processes of one machine hold up and release each other's streams. They are in shared

@@ -10,7 +10,7 @@ import type { Board } from "../../job/board";
 import type { GpuRank } from "../gpu-rank";
 import { StagedTransport } from "../staged";
 import type { RankBuffers, Transport } from "../transport";
-import { FLAG } from "./flags";
+import { FLAG } from "./flag-layout";
 import { ABORTED_OFFSET, newSignals, PeerKernels } from "./kernels";
 
 // A call's header has three notes for the input, and three for the output.

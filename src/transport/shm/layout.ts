@@ -1,6 +1,6 @@
 import { KiB, roundUp } from "../../core/size";
 import { Board } from "../../job/board";
-import { flagBytes } from "../ipc/flags";
+import { flagBytes } from "../ipc/flag-layout";
 import { BACK_SHAPE, type ChannelShape, channelBytes, forwardShape } from "./channel";
 import { PAYLOAD_BYTES } from "./common";
 import { Slices } from "./slices";

@@ -4,7 +4,7 @@ import type { Reference } from "../../cuda/ipc/table";
 import { MemoryOps } from "../../cuda/memory-ops";
 import type { Stream } from "../../cuda/stream";
 import type { GpuRank } from "../gpu-rank";
-import { FLAG } from "../ipc/flags";
+import { FLAG } from "../ipc/flag-layout";
 import type { Link } from "./link";
 
 interface Offer {

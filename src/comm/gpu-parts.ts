@@ -1,0 +1,12 @@
+// What a communicator loads for its first call that needs a GPU.
+export { libnccl } from "../../ffi/nccl";
+export { filterForNccl, ownInterfaces } from "../job/rendezvous/interfaces";
+export { setForNccl } from "../nccl/environment";
+export { allowSharedGpus, NcclHandle } from "../nccl/handle";
+export { GpuRank } from "../transport/gpu-rank";
+export { IpcJobTransport } from "../transport/ipc/job";
+export { forOneRank, NcclTransport } from "../transport/nccl";
+export { testPeers } from "../transport/peer-test";
+export { chooseRoute, factsOf, sharers } from "../transport/route";
+export { StagedTransport } from "../transport/staged";
+export { GpuTransfers } from "../transport/transfer/gpu";

@@ -1,0 +1,14 @@
+// Where the flags are in a rank's shared memory, which has room for them whether or not it has a GPU.
+import { KiB } from "../../core/size";
+
+/** Each rank's area starts with room for a `Status`, of which rank 0's serves all. */
+export const FIRST_FLAG = KiB;
+export const FLAG_BYTES = 8;
+
+/** Every rank has a flag of each kind for every peer to raise. */
+export const FLAG = { entered: 0, finished: 1, offered: 2, fetched: 3 } as const;
+export const KINDS = Object.keys(FLAG).length;
+
+export function flagBytes(size: number): number {
+  return FIRST_FLAG + size * KINDS * FLAG_BYTES;
+}
