@@ -26,13 +26,7 @@ export function addCheck(program: Command): void {
       "-o, --out <folder>",
       `a new or empty folder (default: ${DEFAULT_FOLDER}, then ${DEFAULT_FOLDER}.0 and so on)`,
     )
-    .action((flags: CheckFlags) =>
-      runCommand(
-        "check",
-        () => check(flags),
-        () => 1,
-      ),
-    );
+    .action((flags: CheckFlags) => runCommand("check", () => check(flags)));
 }
 
 async function check(flags: CheckFlags): Promise<number> {

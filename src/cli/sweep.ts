@@ -22,13 +22,7 @@ export function addSweep(program: Command): void {
     .option("--slurm <folder>", "write a job script for each run, and submit.sh, in place of running them")
     .option("--list", "only check the file, and list its runs")
     .option("--print", "only check the file, and print it")
-    .action((source: string, flags: SweepFlags) =>
-      runCommand(
-        "sweep",
-        () => sweep(source, flags),
-        () => 1,
-      ),
-    );
+    .action((source: string, flags: SweepFlags) => runCommand("sweep", () => sweep(source, flags)));
 }
 
 async function sweep(source: string, { output, slurm, list, print }: SweepFlags): Promise<number> {

@@ -28,53 +28,65 @@ export class AsyncCalls {
     this.#engine = engine;
   }
 
+  /** Combines `x`, or each array of a list, over all ranks. */
   allReduce(x: AnyBuffer | readonly AnyBuffer[], options?: AllReduceOptions): Promise<void> {
     return Array.isArray(x) ? this.#fused(x, options) : this.#whole(COLLECTIVE.allReduce, x as AnyBuffer, options);
   }
 
+  /** Combines `x` over all ranks, for the root alone. */
   reduce(x: AnyBuffer, options?: ReduceOptions): Promise<void> {
     return this.#whole(COLLECTIVE.reduce, x, options);
   }
 
+  /** Copies the root's `x` to every rank. */
   broadcast(x: AnyBuffer, options?: BroadcastOptions): Promise<void> {
     return this.#whole(COLLECTIVE.broadcast, x, options);
   }
 
+  /** Gives every rank every rank's `x`, in rank order. */
   allGather(x: AnyBuffer, out: AnyBuffer, options?: AllGatherOptions): Promise<void> {
     return this.#blocks(COLLECTIVE.allGather, x, out, options);
   }
 
+  /** Gives the root every rank's `x`, in rank order. */
   gather(x: AnyBuffer, out?: AnyBuffer | null, options?: GatherOptions): Promise<void> {
     return this.#blocks(COLLECTIVE.gather, x, out, options);
   }
 
+  /** Gives rank r block r of the combined `x`. */
   reduceScatter(x: AnyBuffer, out: AnyBuffer, options?: ReduceScatterOptions): Promise<void> {
     return this.#blocks(COLLECTIVE.reduceScatter, x, out, options);
   }
 
+  /** Gives rank r block r of the root's `x`. */
   scatter(x: AnyBuffer | null | undefined, out: AnyBuffer, options?: GatherOptions): Promise<void> {
     return this.#blocks(COLLECTIVE.scatter, x, out, options);
   }
 
+  /** Block r of `x` goes to rank r, and block r of `out` comes from it. */
   async allToAll(x: AnyBuffer, out: AnyBuffer, options?: AllToAllOptions): Promise<void> {
     const engine = this.#engine;
     await engine.start(engine.lastingBinder.allToAll(engine.newRequest(), x, out, options));
   }
 
+  /** Resolves once every rank has called it. */
   async barrier(): Promise<void> {
     const request = this.#engine.newRequest();
     request.call.set(COLLECTIVE.barrier);
     await this.#engine.start(request);
   }
 
+  /** Resolves once `x` may be reused, which can be only after the peer has received it. */
   async send(x: AnyBuffer, to: number, options?: CallOptions): Promise<void> {
     await this.#engine.startTransfers([this.#transfer(true, x, to, options)]);
   }
 
+  /** Resolves once `x` holds the next message from that rank. */
   async recv(x: AnyBuffer, from: number, options?: CallOptions): Promise<void> {
     await this.#engine.startTransfers([this.#transfer(false, x, from, options)]);
   }
 
+  /** A send and a receive that progress together. */
   async sendRecv(x: AnyBuffer, to: number, out: AnyBuffer, from: number, options?: CallOptions): Promise<void> {
     await this.#engine.startTransfers([
       this.#transfer(true, x, to, options),

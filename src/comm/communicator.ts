@@ -40,7 +40,9 @@ import type {
  * call throws that error again, and the output of the failed call is undefined.
  */
 export class Communicator implements Disposable {
+  /** From 0 to `size` - 1. */
   readonly rank: number;
+  /** The number of ranks, on all machines. */
   readonly size: number;
   /** This rank's position among the communicator's ranks on its machine. */
   readonly localRank: number;
@@ -307,6 +309,7 @@ export class Communicator implements Disposable {
     this.#engine.close();
   }
 
+  /** Closes it at the end of a `using` scope. */
   [Symbol.dispose](): void {
     this.close();
   }

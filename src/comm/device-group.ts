@@ -16,6 +16,7 @@ import type { GroupPathOptions } from "./planned/group-layout";
 import type { LinkTraffic } from "./planned/traffic";
 import type { CountsOption, OpOption, RootOption } from "./types";
 
+/** How a group moves data. */
 export interface DeviceGroupOptions extends GroupPathOptions {
   /** `auto` means `nccl` between distinct GPUs, and `ipc` when members share a GPU or NCCL is missing. */
   readonly transport?: "auto" | "nccl" | "ipc";
@@ -23,16 +24,19 @@ export interface DeviceGroupOptions extends GroupPathOptions {
   readonly timeout?: number;
 }
 
+/** What every call of a group's takes. */
 export interface GroupStreamOption {
   /** For each member, the stream to run on, in place of its device's own. */
   readonly stream?: readonly Stream[];
 }
 
+/** For the calls that work in place by default. */
 export interface GroupBufferOptions extends GroupStreamOption {
   /** For each member, where its result goes, in place of its input. */
   readonly out?: Arrays;
 }
 
+/** For an all-to-all with uneven blocks. */
 export interface GroupAllToAllOptions extends GroupStreamOption {
   /** For each member, the elements that it sends to each. */
   readonly sendCounts?: readonly Counts[];
@@ -71,7 +75,9 @@ export type AsyncGroupCalls = {
 export class DeviceGroup implements Disposable {
   /** The members, in rank order. Each is its own Device with its own stream, even where a GPU repeats. */
   readonly devices: readonly Device[];
+  /** The number of members, without helpers. */
   readonly size: number;
+  /** The same calls, as promises. */
   readonly async: AsyncGroupCalls;
   readonly #settings: GroupSettings;
   readonly #paths: GroupPaths;
@@ -144,36 +150,43 @@ export class DeviceGroup implements Disposable {
     }
   }
 
+  /** Combines the members' arrays for the root. The others' stay as they were. */
   reduce(xs: Arrays, options?: GroupBufferOptions & OpOption & RootOption): void {
     this.#open.whole(COLLECTIVE.reduce, xs, options);
     this.#run();
   }
 
+  /** Copies the root's array to every member. */
   broadcast(xs: Arrays, options?: GroupBufferOptions & RootOption): void {
     this.#open.whole(COLLECTIVE.broadcast, xs, options);
     this.#run();
   }
 
+  /** Gives every member every member's array, packed in order. */
   allGather(xs: Arrays, outs: Arrays, options?: GroupStreamOption & CountsOption): void {
     this.#open.blocks(COLLECTIVE.allGather, xs, outs, options);
     this.#run();
   }
 
+  /** The same for the root alone, whose `out` need not be in a list. */
   gather(xs: Arrays, out: RootArrays, options?: GroupStreamOption & CountsOption & RootOption): void {
     this.#open.blocks(COLLECTIVE.gather, xs, out, options);
     this.#run();
   }
 
+  /** Gives member r block r of the combined arrays. */
   reduceScatter(xs: Arrays, outs: Arrays, options?: GroupStreamOption & CountsOption & OpOption): void {
     this.#open.blocks(COLLECTIVE.reduceScatter, xs, outs, options);
     this.#run();
   }
 
+  /** Gives member r block r of the root's `x`, which need not be in a list. */
   scatter(x: RootArrays, outs: Arrays, options?: GroupStreamOption & CountsOption & RootOption): void {
     this.#open.blocks(COLLECTIVE.scatter, x, outs, options);
     this.#run();
   }
 
+  /** Block r of a member's array goes to member r, and block r of its `out` comes from it. */
   allToAll(xs: Arrays, outs: Arrays, options?: GroupAllToAllOptions): void {
     this.#open.allToAll(xs, outs, options);
     this.#run();
@@ -263,6 +276,7 @@ export class DeviceGroup implements Disposable {
     this.#owned.dispose();
   }
 
+  /** Closes it at the end of a `using` scope. */
   [Symbol.dispose](): void {
     this.close();
   }

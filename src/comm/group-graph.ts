@@ -22,10 +22,12 @@ export class GroupGraph implements Disposable {
     for (const graph of this.#graphs) graph.enqueue(graph.device.stream);
   }
 
+  /** Frees the recording. Launches under way still finish. */
   close(): void {
     for (const graph of this.#graphs) graph.close();
   }
 
+  /** Closes it at the end of a `using` scope. */
   [Symbol.dispose](): void {
     this.close();
   }

@@ -8,6 +8,7 @@ import type { Stream } from "../cuda/stream";
 /** Where a buffer lives picks the path. A call's buffers all live in one kind of memory, on every rank. */
 export type AnyBuffer = TypedArray | DeviceArray;
 
+/** What every call on buffers takes. */
 export interface CallOptions {
   /** `"bfloat16"` marks a Uint16Array as holding that type. */
   readonly dtype?: DType;
@@ -35,13 +36,20 @@ export interface CountsOption {
   readonly counts?: Counts;
 }
 
+/** For `allReduce`. A list of arrays takes no `out`. */
 export interface AllReduceOptions extends CallOptions, OpOption, OutOption {}
+/** For `reduce`. */
 export interface ReduceOptions extends AllReduceOptions, RootOption {}
+/** For `broadcast`. */
 export interface BroadcastOptions extends CallOptions, RootOption, OutOption {}
+/** For `allGather`. */
 export interface AllGatherOptions extends CallOptions, CountsOption {}
+/** For `reduceScatter`. */
 export interface ReduceScatterOptions extends AllGatherOptions, OpOption {}
+/** For `gather` and `scatter`. */
 export interface GatherOptions extends AllGatherOptions, RootOption {}
 
+/** For `allToAll`. Without counts, each buffer divides evenly among the ranks. */
 export interface AllToAllOptions extends CallOptions {
   /** The elements that this rank sends to each rank. If any rank passes counts, all must. */
   readonly sendCounts?: Counts;

@@ -10,7 +10,7 @@ import type { GpuRank } from "./gpu-rank";
 import type { GpuFacts } from "./route";
 
 /** One step among the ranks under test, which gives each of them all their results. They must be plain and short. */
-export type Exchange = <T>(action: () => T) => Steps<T[]>;
+type Exchange = <T>(action: () => T) => Steps<T[]>;
 
 /**
  * One rank's end of the test. It has a Device of its own, because the caller's may be capturing a graph. It frees nothing

@@ -27,6 +27,7 @@ class Service extends Meetings {
 
 /** What `subset` gives a rank that is not a member. One that is no helper either has nothing to serve. */
 export class Helper implements Disposable {
+  /** It tells a subset's helpers from its members. */
   readonly isMember = false;
   readonly #menu: Menu;
   readonly #service: Service | undefined;
@@ -66,6 +67,7 @@ export class Helper implements Disposable {
     this.#service?.team.close();
   }
 
+  /** Closes it at the end of a `using` scope. */
   [Symbol.dispose](): void {
     this.close();
   }

@@ -21,7 +21,7 @@ export interface Candidate {
   readonly schedule: Schedule;
 }
 
-export interface MenuOptions {
+interface MenuOptions {
   readonly members: readonly number[];
   readonly helpers: readonly number[];
   /** The paths win, if there are both. */
@@ -31,7 +31,7 @@ export interface MenuOptions {
   readonly reaches?: (from: number, to: number) => boolean;
 }
 
-export interface Offer {
+interface Offer {
   /** With the fewest trees first. */
   readonly candidates: readonly Candidate[];
   /** Whether there are helpers, but no plan with them has a better rate. No candidate uses them then. */

@@ -12,7 +12,7 @@ export interface PathOptions {
   readonly shares?: readonly number[];
 }
 
-export interface Roles {
+interface Roles {
   readonly helpers: readonly number[];
   readonly picked: PickedPaths | undefined;
 }

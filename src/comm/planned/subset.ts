@@ -15,7 +15,7 @@ export interface SubsetOptions extends PathOptions {
 }
 
 /** A member has its own connection. A member or a helper has the team's, if there are helpers. */
-export interface SubsetRole extends Help {
+interface SubsetRole extends Help {
   readonly own: Connection | null;
 }
 

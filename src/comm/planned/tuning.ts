@@ -12,7 +12,7 @@ import { LARGE_BYTES, PLANNED_CALLS } from "./chooser";
 import type { Candidate, Menu } from "./menu";
 
 /** It holds from `bytes` up to the next range. Times are in microseconds. */
-export interface MeasuredRange {
+interface MeasuredRange {
   readonly bytes: number;
   readonly direct: number;
   /** The plan that won, if one did. */
@@ -22,7 +22,7 @@ export interface MeasuredRange {
 export type Tuning = { readonly [C in Collective]?: readonly MeasuredRange[] | undefined };
 
 /** The microseconds that each of some calls in a row takes on the slowest rank. Every rank gets the same answer. */
-export type Stopwatch = (call: Call, plan: Candidate | undefined, calls: number) => Steps<number>;
+type Stopwatch = (call: Call, plan: Candidate | undefined, calls: number) => Steps<number>;
 
 /** Each member lends this much GPU memory to the trials. */
 export const TRIAL_BYTES = 64 * MiB;

@@ -17,7 +17,7 @@ export interface Station {
 }
 
 /** One rank's part in a schedule. */
-export interface Script {
+interface Script {
   readonly rank: number;
   readonly address: number;
   readonly tasks: readonly Task[];

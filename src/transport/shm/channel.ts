@@ -90,7 +90,8 @@ export class Channel implements Line {
   }
 
   /** For the receiver: whether the next message is there. */
-  arrived(spins = this.#commons.spins): boolean {
+  arrived(): boolean {
+    const { spins } = this.#commons;
     const stamp = (this.position + 1) | 0;
     const word = this.#cell + STAMP;
     return this.#poll(this.#commons.words, word, stamp, spins) !== 0 || this.#commons.expect(word, stamp, this.#peer);
