@@ -52,6 +52,8 @@ export const libnccl = new Library({
     /** From NCCL 2.27. */
     ncclCommWindowRegister: fn("ncclResult_t", "ncclComm_t", "void*", "size_t", "ncclWindow_t*", "int"),
     ncclCommWindowDeregister: fn("ncclResult_t", "ncclComm_t", "ncclWindow_t"),
+    /** From NCCL 2.28.7. */
+    ncclCommRevoke: fn("ncclResult_t", "ncclComm_t", "int"),
   },
 });
 

@@ -106,8 +106,12 @@ export class Collectives extends Meetings implements DirectPath {
       : this.#startOther(request);
   }
 
+  *openPath(isOnGpu: boolean): Steps {
+    if (!(isOnGpu ? this.direct.forGpu : this.direct.forHost)) yield* this.direct.open(!isOnGpu);
+  }
+
   *openGpuPath(): Steps<GpuPath> {
-    if (!this.direct.forGpu) yield* this.direct.open(false);
+    yield* this.openPath(true);
     return this.direct.gpuPath!;
   }
 
@@ -121,7 +125,7 @@ export class Collectives extends Meetings implements DirectPath {
   *#prepareAndRun(request: Request): Steps {
     const { call, isOnGpu } = request;
     if (needsCounts(call)) yield* this.#shareCounts(call);
-    if (!(isOnGpu ? this.direct.forGpu : this.direct.forHost)) yield* this.direct.open(!isOnGpu);
+    yield* this.openPath(isOnGpu);
     const route = this.direct.gpuPath?.route;
     if (call.marks & CAPTURED && (route === "mpi" || route === "staged")) {
       yield* complete(this.control.agree());

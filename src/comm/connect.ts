@@ -1,6 +1,6 @@
 // The work of `init`.
 
-import { checkChoice, checkOptionNames, checkWhole } from "../core/arguments";
+import { checkChoice, checkOptionNames } from "../core/arguments";
 import { COLLECTIVE } from "../core/call";
 import { resolveTimeout } from "../core/environment";
 import { show, usageError } from "../core/error";
@@ -71,7 +71,7 @@ function checked(options: InitOptions | undefined): InitOptions & Required<Omit<
   checkChoice("init(): algorithm", algorithm, ALGORITHMS);
   if (topology === null || !["undefined", "string", "object"].includes(typeof topology))
     throw usageError(`init(): topology must be a preset's name, a file or a topology, but got ${show(topology)}.`);
-  if (device !== undefined && !(device instanceof Device))
-    checkWhole("init(): device, unless it is a Device,", device, 0);
+  if (!(device === undefined || device instanceof Device || (Number.isInteger(device) && device >= 0)))
+    throw usageError(`init(): device must be a GPU's number, or a Device, but got ${show(device)}.`);
   return { transport, algorithm, topology, device, timeout: resolveTimeout(timeout) };
 }

@@ -203,10 +203,8 @@ export class Connection {
   *openNccl(): Steps<NcclHandle> {
     const { rank, size } = this.control.members;
     const [id] = yield* this.control.together(() => (rank === 0 ? lazy.gpu.NcclHandle.uniqueId() : undefined));
-    if (size === 1) return this.gpu.openNccl({ id: id!, rank, size });
-    // It carries no data before it is replaced, so it is as small as can be.
-    const handle = this.gpu.openNccl({ id: id!, rank, size, blocks: 1 });
-    yield* handle.delegate();
+    const handle = this.gpu.openNccl({ id: id!, rank, size });
+    if (size > 1) yield* handle.delegate();
     return handle;
   }
 

@@ -93,7 +93,7 @@ export class DirectPaths implements Disposable {
     for (const winner of winnersOf(timings)) {
       try {
         if (winner !== route)
-          opened.set(winner, yield* this.#openRoute(this.#checked(winner as Route, facts), sharesGpus));
+          opened.set(winner, yield* this.#openRoute(yield* this.#checked(winner as Route, facts), sharesGpus));
       } catch (error) {
         if (!isSurvivable(error)) throw error;
         if (rank === 0) note(`${winner} is not used, though \`bunccl tune\` chose it. ${(error as Error).message}`);
@@ -109,17 +109,15 @@ export class DirectPaths implements Disposable {
   }
 
   /** A link may have broken since it was timed, and a GPU may be hidden. All ranks throw, or none. */
-  #checked(route: Route, facts: readonly GpuFacts[]): Route {
+  *#checked(route: Route, facts: readonly GpuFacts[]): Steps<Route> {
     const connection = this.#connection;
-    const takes =
-      route === "ipc"
-        ? connection.routeAmong(facts, { wanted: "auto", prefersIpc: true }).route === route
-        : route === "nccl"
-          ? connection.routeAmong(facts, { wanted: route })
-          : route === "staged"
-            ? this.hostPath
-            : route === "mpi" && connection.anyMpi && lazy.mpi.isCudaAware();
-    if (takes) return route;
+    const canTake = (): boolean => {
+      if (route === "mpi") return connection.anyMpi !== undefined && lazy.mpi.isCudaAware();
+      if (route === "staged") return this.hostPath !== undefined;
+      const wishes = route === "nccl" ? { wanted: route } : ({ wanted: "auto", prefersIpc: true } as const);
+      return connection.routeAmong(facts, wishes).route === route;
+    };
+    if ((yield* connection.control.together(canTake)).every(Boolean)) return route;
     throw survivable(new BuncclError("unavailable", "It cannot join these GPUs now. See `bunccl doctor`."));
   }
 

@@ -16,6 +16,7 @@ import { operatorId } from "../core/operator";
 import { DeviceArray } from "../cuda/array";
 import { GpuArrays } from "../cuda/arrays";
 import type { Device } from "../cuda/device";
+import { refuseInNcclGroup } from "../cuda/release";
 import { type Stream, streamOn } from "../cuda/stream";
 import { RankBuffers } from "../transport/transport";
 import { ArrayList, checkListsApart } from "./fused/list";
@@ -160,6 +161,7 @@ export class GroupBinder {
   }
 
   #place(options: GroupOptions | undefined): void {
+    refuseInNcclGroup();
     if (options?.stream !== undefined) this.checkList("stream", options.stream);
     const { all } = this;
     for (let rank = 0; rank < all.length; rank++) {

@@ -1,5 +1,6 @@
 // Releasing GPU resources without hanging. CUDA's own frees wait for all running work, with no deadline.
 import { CUDART, libcudart } from "../../ffi/cudart";
+import { usageError } from "../core/error";
 import { checkRelease } from "./runtime";
 
 /** How long a stream gets to run dry after a collective on it has failed. */
@@ -10,6 +11,15 @@ export const dependentStreams = new Map<number, () => void>();
 
 /** Captures and NCCL groups, whose work has its addresses but is not on a stream yet. Nothing is freed meanwhile. */
 export const openScopes = new Set<object>();
+
+/** How many of the caller's NCCL groups are open. */
+export const ncclGroups = { count: 0 };
+
+/** NCCL would put off its part of a collective until the group's end, and our kernels around it would not wait. */
+export function refuseInNcclGroup(): void {
+  if (ncclGroups.count === 0) return;
+  throw usageError("bunccl/nccl's group() is for the calls of an NcclCommunicator. To fuse all-reduces, pass a list.");
+}
 
 /** Streams that were still running after their grace. They are not destroyed while they are here. */
 const stuck = new Set<number>();

@@ -80,6 +80,7 @@ export class Stream extends Resource {
   /** @internal */
   supervise(supervisor: Supervisor): void {
     if (this.supervisors.has(supervisor)) return;
+    this.checkOpen();
     this.supervisors.add(supervisor);
     dependentStreams.set(this.#handle, () => this.drain());
   }

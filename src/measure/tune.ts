@@ -144,7 +144,8 @@ export async function tuneJob(comm: Communicator, on: "host" | "gpu", options: T
   const others: Candidate[] = on === "gpu" ? ["nccl", "ipc", "staged"] : [];
   for (const name of [usual, ...others, ...(anyMpi ? (["mpi"] as const) : [])]) {
     await race.enter(name, () => {
-      const named = race.owned.use(comm.splitOver(name));
+      // On one machine `auto` stages through shared memory, even in a job with MPI.
+      const named = race.owned.use(comm.splitOver(name === "staged" && !control.members.spansMachines ? "shm" : name));
       if (on === "gpu") openGpuPath(named, name === "mpi");
       return communicatorSubject(named, on);
     });

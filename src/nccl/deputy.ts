@@ -1,32 +1,53 @@
 // A blocking communicator's calls can wait without end for a dead peer, while they connect or when a queue is full.
 // A non-blocking one starts a thread for each call, which costs several times the call. So one thread of ours makes them.
-import type { Worker } from "node:worker_threads";
+import { Worker } from "node:worker_threads";
 import { libcudart } from "../../ffi/cudart";
 import { libc } from "../../ffi/libc";
-import { libnccl } from "../../ffi/nccl";
+import { libnccl, NCCL } from "../../ffi/nccl";
 import { stableAddressOf } from "../../ffi/struct";
 import type { BuncclError } from "../core/error";
+import { yieldCpu } from "../host/wait";
 import { ncclError } from "./status";
 
 /** The calls that move data. None has more than eight arguments, and all are integers or addresses. */
 export type DataCall = `nccl${"AllReduce" | "Reduce" | "Broadcast" | "AllGather" | "ReduceScatter" | "Send" | "Recv"}`;
 
-/** What the two threads share. */
-export interface Desk {
-  /** The number of calls to make, which the deputy sets to 0 when it has. */
-  readonly pending: Int32Array;
-  /** The address of the calls. Each is a function's address and eight arguments, and its status replaces the first. */
-  readonly calls: Float64Array;
-  readonly schedYield: number;
-}
-
+/** A call is a function's address and its arguments. Its status replaces the address. */
 const WORDS = 9;
+
+/**
+ * The thread, which is inline so that a bundled program has it too. `pending` is the number of calls on offer, -1 once
+ * it has taken them, and 0 when it has made them. Calls come in runs, so it stays awake for a while after one.
+ */
+const SERVE = `
+  const { CFunction, toArrayBuffer } = require("bun:ffi");
+  const { pending, calls, schedYield } = require("node:worker_threads").workerData;
+  const functions = new Map();
+  const bind = (ptr) => CFunction({ ptr, args: Array(${WORDS - 1}).fill("ptr"), returns: "i32" });
+  const yieldCpu = CFunction({ ptr: schedYield, args: [], returns: "i32" });
+  for (let address = 0, w = [], end = 0; ; ) {
+    const count = Atomics.load(pending, 0);
+    if (count === 0 || Atomics.compareExchange(pending, 0, count, -1) !== count) {
+      if (performance.now() < end) yieldCpu();
+      else Atomics.wait(pending, 0, 0);
+      continue;
+    }
+    if (address !== calls[0] || w.length < ${WORDS} * count)
+      w = new Float64Array(toArrayBuffer((address = calls[0]), 0, 8 * ${WORDS} * count));
+    for (let i = 0; i < ${WORDS} * count; i += ${WORDS}) {
+      const call = functions.getOrInsertComputed(w[i], bind);
+      w[i] = call(w[i + 1], w[i + 2], w[i + 3], w[i + 4], w[i + 5], w[i + 6], w[i + 7], w[i + 8]);
+    }
+    Atomics.store(pending, 0, 0);
+    end = performance.now() + 0.5;
+  }`;
+
 const idle: Deputy[] = [];
 const stuck: Deputy[] = [];
 
 /** A thread that makes a group of NCCL calls, while its owner watches the peers. */
 export class Deputy {
-  readonly #desk: Desk = {
+  readonly #desk = {
     pending: new Int32Array(new SharedArrayBuffer(4)),
     calls: new Float64Array(new SharedArrayBuffer(8)),
     schedYield: libc.addressOf("sched_yield"),
@@ -35,6 +56,11 @@ export class Deputy {
   readonly #names: string[] = [];
   #calls = new Float64Array(0);
   #count = 0;
+
+  /** Starts a thread ahead of its first calls. */
+  static prepare(): void {
+    if (idle.length === 0) idle.push(new Deputy());
+  }
 
   /** One that has no calls, with a group open on this GPU. */
   static hire(ordinal: number): Deputy {
@@ -46,8 +72,7 @@ export class Deputy {
   }
 
   private constructor() {
-    const threads = require("node:worker_threads") as { Worker: typeof Worker };
-    new threads.Worker(new URL("deputy-thread.ts", import.meta.url), { workerData: this.#desk }).unref();
+    new Worker(SERVE, { eval: true, workerData: this.#desk }).unref();
   }
 
   get isBusy(): boolean {
@@ -88,10 +113,20 @@ export class Deputy {
     Atomics.notify(this.#desk.pending, 0);
   }
 
+  /** Takes back calls that the thread has not begun, and waits up to this long for any that it has. */
+  recall(milliseconds: number): boolean {
+    Atomics.compareExchange(this.#desk.pending, 0, this.#count, 0);
+    for (const end = performance.now() + milliseconds; this.isBusy && performance.now() < end; ) yieldCpu();
+    return !this.isBusy;
+  }
+
   /** The first call that failed, once all have returned. */
   get error(): BuncclError | undefined {
-    for (let i = 0; i < this.#count; i++)
-      if (this.#calls[WORDS * i] !== 0) return ncclError(this.#names[i]!, this.#calls[WORDS * i]!);
+    for (let i = 0; i < this.#count; i++) {
+      const status = this.#calls[WORDS * i]!;
+      // NCCL_COMM_BLOCKING=0 overrules a communicator's own setting.
+      if (status !== 0 && status !== NCCL.ncclInProgress) return ncclError(this.#names[i]!, status);
+    }
     return undefined;
   }
 

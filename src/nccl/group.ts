@@ -1,6 +1,6 @@
 import { libnccl, NCCL } from "../../ffi/nccl";
 import { runSynchronously } from "../core/arguments";
-import { freePostponed, openScopes } from "../cuda/release";
+import { freePostponed, ncclGroups, openScopes } from "../cuda/release";
 import { nccl, ncclError } from "./status";
 
 /** A non-blocking communicator, whose calls NCCL may still be enqueuing after they return. */
@@ -26,6 +26,8 @@ export function settleAfterGroup(communicator: Unsettled): void {
 export function group(calls: () => void): void {
   using scope = new DisposableStack();
   openScopes.add(scope);
+  ncclGroups.count++;
+  scope.defer(() => void ncclGroups.count--);
   scope.defer(freePostponed);
   scope.defer(() => void openScopes.delete(scope));
   grouped(() => runSynchronously("group", calls));

@@ -16,7 +16,7 @@ import { nccl, ncclError, ncclVersion } from "./status";
 const CONFIG_VERSION = 21700;
 const SPLITS_VERSION = 21800;
 const SHARES_GPUS_VERSION = 23000;
-/** A deputy that is still inside NCCL after this long is waiting for a peer, and only an abort brings it back. */
+/** A deputy that is still inside NCCL after this long is waiting for a peer. */
 const RETURN_MS = 100;
 
 export interface HandleOptions {
@@ -156,6 +156,7 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
    * Every rank runs it, before its first call.
    */
   *delegate(): Steps {
+    Deputy.prepare();
     while (!this.isSettled()) yield;
     this.device.activate();
     const status = libnccl.raw.ncclCommSplit(this.comm, 0, this.rank, this.#heir, configOf(true));
@@ -191,7 +192,8 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
     const start = performance.now();
     try {
       if (this.isAlive) deputy?.start();
-      for (let waited = 0; this.#poll(waited) === NCCL.ncclInProgress || deputy?.isBusy; ) {
+      for (let waited = 0; deputy?.isBusy || this.#poll(waited) === NCCL.ncclInProgress; ) {
+        if (deputy?.isBusy) this.#poll(waited);
         this.#overseer?.check(waited);
         yieldCpu();
         waited = performance.now() - start;
@@ -216,14 +218,13 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
       handle.#failure = reason;
       for (const graph of handle.#graphs) graph.close();
     }
-    this.#awaitDeputy();
+    if (live.includes(this)) this.#recallDeputy(this.#comm);
     // An abort waits for the rank's kernels, and they may be waiting for a sibling's.
     libnccl.raw.ncclGroupStart();
     for (const comm of comms) libnccl.raw.ncclCommAbort(comm);
     libnccl.raw.ncclGroupEnd();
     if (this.#heir[0] !== 0n) libnccl.raw.ncclCommAbort(Number(this.#heir[0]));
     this.#heir[0] = 0n;
-    this.#awaitDeputy();
     return this.#failure ?? reason;
   }
 
@@ -237,8 +238,11 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
     if (status !== 0 && status !== NCCL.ncclInProgress) throw ncclError("ncclCommDestroy", status);
   }
 
-  #awaitDeputy(): void {
-    for (const end = performance.now() + RETURN_MS; this.#deputy?.isBusy && performance.now() < end; ) yieldCpu();
+  /** An abort frees the communicator, so the deputy must be out of it first. Before NCCL 2.28.7, only an abort gets it out. */
+  #recallDeputy(comm: number): void {
+    if (!this.#deputy || this.#deputy.recall(RETURN_MS) || !libnccl.has("ncclCommRevoke")) return;
+    libnccl.raw.ncclCommRevoke(comm, 0);
+    this.#deputy.recall(10 * RETURN_MS);
   }
 
   #watch(stream: Stream): void {

@@ -44,7 +44,7 @@ struct Comm {
   Comm* heir = nullptr;
   Comm** heir_slot = nullptr;
   Config heir_config;
-  std::atomic<bool> aborted{false}, is_busy{false};
+  std::atomic<bool> aborted{false}, is_busy{false}, revoked{false}, is_connecting{false};
   // Each piece of enqueued or captured work holds it.
   std::shared_ptr<int> in_use = std::make_shared<int>();
 };
@@ -134,8 +134,10 @@ int add(Call call, std::initializer_list<std::pair<const void*, size_t>> buffers
   if (call.is_collective && !std::exchange(comm->has_connected, true)) {
     comm->shared->connected++;
     const bool waits = comm->blocks && comm->is_split;
-    wait_until([&] { return !waits || comm->shared->connected == comm->size || comm->aborted; });
-    REQUIRE(!comm->aborted, INTERNAL_ERROR);
+    comm->is_connecting = true;
+    wait_until([&] { return !waits || comm->shared->connected == comm->size || comm->revoked; });
+    comm->is_connecting = false;
+    if (comm->revoked) return INTERNAL_ERROR;
   }
   return grouped.push_back(call), flush();
 }
@@ -236,8 +238,11 @@ API int ncclCommGetAsyncError(Comm* comm, int* state) {
   return *state = comm->is_busy.exchange(false) ? IN_PROGRESS : finish_joining(comm), OK;
 }
 
+API int ncclCommRevoke(Comm* comm, int) { return comm->revoked = true, OK; }
+
+// The real one frees the communicator, so no other thread may be using it.
 API int ncclCommAbort(Comm* comm) {
-  INSIST(!comm->aborted.exchange(true));
+  INSIST(!comm->aborted.exchange(true) && !comm->is_connecting);
   wait_until([&] { return comm->in_use.use_count() == 1; });
   return comm->shared->left++, OK;
 }

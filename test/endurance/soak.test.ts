@@ -42,6 +42,8 @@ async function cycles({ root, rank, transport, memory, count }) {
   const { heapStats } = await import("bun:jsc");
   const { readdirSync, readFileSync } = await import("node:fs");
   const { sweep } = await import(`${root}/src/cuda/ipc/sweep.ts`);
+  const { dlopen } = await import("bun:ffi");
+  const trim = dlopen("libc.so.6", { malloc_trim: { args: ["i32"] } }).symbols.malloc_trim;
   using outer = await init({ transport });
 
   /** Four cycles: a communicator, and within it a split, a subset and a program. */
@@ -76,6 +78,8 @@ async function cycles({ root, rank, transport, memory, count }) {
     // NCCL's communicators are destroyed in the background.
     await Bun.sleep(transport === "nccl" ? 2000 : 0);
     Bun.gc(true);
+    // NCCL's threads leave freed memory in arenas of their own.
+    trim(0);
     // The double leaves a mapping without access where GPU memory has been, to catch later uses.
     const maps = readFileSync("/proc/self/maps", "utf8").match(/^\S+ r.*/gm);
     return {

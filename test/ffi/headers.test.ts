@@ -18,6 +18,7 @@ setDefaultTimeout(120_000);
 /** Declared only by newer headers. */
 const SINCE = {
   cuFuncGetParamInfo: "CUDA_VERSION >= 12040",
+  ncclCommRevoke: "NCCL_VERSION_CODE >= 22807",
   MADV_COLLAPSE: "defined(MADV_COLLAPSE)",
   NCCL_API_MAGIC: "defined(NCCL_API_MAGIC)",
 };

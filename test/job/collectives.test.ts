@@ -307,7 +307,7 @@ describe("bad input", () => {
       await assertRejects(init({ transport: "tcp" }), "usage", /transport must be one of: auto, shm, mpi.*"tcp"/);
       await assertRejects(init({ device: "0" }), "usage", /device must be a GPU's number/);
       await assertRejects(init({ timeout: -1 }), "usage", /timeout must be above 0/);
-      await assertRejects(init({ timout: 1 }), "usage", /no option "timout"/);
+      await assertRejects(init({ timout: 1 }), "usage", /Unknown option "timout"/);
       process.env.BUNCCL_TIMEOUT = "10s";
       await assertRejects(init(), "usage", /BUNCCL_TIMEOUT must be a number of milliseconds, but got "10s"/);
       process.env.BUNCCL_TIMEOUT = " 5000 ";

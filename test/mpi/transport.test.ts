@@ -132,7 +132,7 @@ needs("mpi", "a Communicator", () => {
         let steps = 0;
         control.together = function* (action) {
           const results = yield* together.call(control, action);
-          if (++steps === 3 && rank === 1) Bun.sleepSync(60_000);
+          if (++steps === 4 && rank === 1) Bun.sleepSync(60_000);
           return results;
         };
         comm.split(0);

@@ -2,6 +2,7 @@
 import { describe, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { DeviceGroup, init } from "bunccl";
+import { group } from "bunccl/nccl";
 import { doubleEnvironment } from "../support/double";
 import { adder, slowFill } from "../support/gpu";
 import { MPIS } from "../support/mpi";
@@ -73,6 +74,19 @@ onGpus("a list", (gpus) => {
   );
   test("is refused if wrong, and lists that differ are a mismatch", () => passJob(2, misuse, { data, env: gpus(2) }));
 
+  test("is refused inside NCCL's own group, which would put off its sum", async () => {
+    const script = async () => {
+      using comm = await init();
+      using gpus = await DeviceGroup.open([0]);
+      const [x, y] = [comm.gpu, gpus.devices[0]].map((device) => device.alloc("float32", 4));
+      for (const call of [() => comm.allReduce([x]), () => comm.sparse().allReduce(x), () => gpus.allReduce([[y]])]) {
+        assertFails(() => group(call), "usage", /for the calls of an NcclCommunicator/);
+        call();
+      }
+    };
+    await passJob(2, script, { env: gpus(2) });
+  });
+
   test("comes after earlier work on other streams, and can be replayed in a graph", async () => {
     const script = async ({ rank }) => {
       using comm = await init({ transport: "ipc" });
@@ -100,26 +114,26 @@ onGpus("a list", (gpus) => {
   test("in a DeviceGroup gets each array's own result", async () => {
     const script = async ({ root }) => {
       const { listOf, LISTS } = await import(`${root}/test/training/lists.ts`);
-      using group = await DeviceGroup.open([0, 0, 0]);
+      using members = await DeviceGroup.open([0, 0, 0]);
       for (const spec of LISTS.gpu) {
-        const lists = group.devices.map((device, rank) => listOf(spec, rank, 3, device));
-        await group.async.allReduce(
+        const lists = members.devices.map((device, rank) => listOf(spec, rank, 3, device));
+        await members.async.allReduce(
           lists.map(({ arrays }) => arrays),
           { op: spec.op },
         );
         for (const list of lists) list.check();
       }
-      const [a, b, c] = group.devices.map((device) => device.alloc("int32", 8));
+      const [a, b, c] = members.devices.map((device) => device.alloc("int32", 8));
       assertFails(
-        () => group.allReduce([[a], [b], [c.subarray(1)]]),
+        () => members.allReduce([[a], [b], [c.subarray(1)]]),
         "usage",
         /member 2's list must have the type and lengths/,
       );
-      assertFails(() => group.allReduce([[a], b, [c]]), "usage", /member 1 needs one too/);
-      assertFails(() => group.allReduce([[a], [c], [b]]), "usage", /member 1's list is on member 2's device/);
+      assertFails(() => members.allReduce([[a], b, [c]]), "usage", /member 1 needs one too/);
+      assertFails(() => members.allReduce([[a], [c], [b]]), "usage", /member 1's list is on member 2's device/);
       assertFails(
         () =>
-          group.allReduce([
+          members.allReduce([
             [a, a],
             [b, b],
             [c, c],

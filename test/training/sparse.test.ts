@@ -1,6 +1,7 @@
 import { describe, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { init } from "bunccl";
+import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
 import { apart, needs, onGpus } from "../support/needs";
 import { passJob, passMpi, ROOT } from "../support/processes";
@@ -124,5 +125,17 @@ onGpus("a sparse all-reduce", (gpus, isReal) => {
       assertFails(() => sparse.allReduce(new Float32Array(length)), "usage", /on the GPU/);
     };
     await passJob(2, script, { data, env: gpus(2) });
+  });
+});
+
+needs("double", "with no way between the GPUs", () => {
+  test("the gradient is left as it was", async () => {
+    const script = async () => {
+      using comm = await init({ transport: "nccl" });
+      const x = comm.gpu.alloc("float32", 3).write(Float32Array.of(1, 2, 3));
+      assertFails(() => comm.sparse().allReduce(x), "unavailable", /NCCL/);
+      assert.deepEqual([...x.read()], [1, 2, 3]);
+    };
+    await passJob(2, script, { env: doubleEnvironment({ DOUBLE_GPUS: "2", BUNCCL_LIBNCCL: "/nowhere/libnccl.so" }) });
   });
 });

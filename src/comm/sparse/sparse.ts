@@ -121,12 +121,14 @@ export class SparseAllReduce implements Disposable {
   }
 
   /** The ranks compare the arrays and then the densities, each as a call. */
-  *#run({ call, buffers }: Request, compressor: Compressor, records: Records, entries: number): Steps {
+  *#run({ call, buffers, isOnGpu }: Request, compressor: Compressor, records: Records, entries: number): Steps {
     const { collectives } = this.#engine;
     const { control } = collectives;
     const { rank, size } = control.members;
     yield* complete(control.agree());
     if (entries === 0) return;
+    // If there is no way, the gradient and the residual are still whole.
+    yield* collectives.openPath(isOnGpu);
 
     const part = this.#engine.newRequest();
     part.call.set(COLLECTIVE.allGather, elementType("uint64"), entries).marks = call.marks;
