@@ -35,4 +35,5 @@ export { BuncclError, type ErrorCode, type NativeFailure } from "./core/error";
 export type { Op } from "./core/operator";
 export { DeviceArray } from "./cuda/array";
 export { Device } from "./cuda/device";
+export type { Stream } from "./cuda/stream";
 export type { RankSet } from "./plan/compose/draft";
