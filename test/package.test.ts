@@ -80,21 +80,6 @@ describe("installed from a tarball", () => {
     await succeed([process.execPath, "pm", "pack", "--filename", tarball], ROOT);
     project = await install(tarball);
     writeFile("consumer.ts", consumer, project);
-
-    // What `bun add -d @types/bun` gives, and the types of vega, whose own dependencies `install` leaves out.
-    const modules = join(project, "node_modules");
-    mkdirSync(join(modules, "@types/bun"), { recursive: true });
-    writeFile("@types/bun/index.d.ts", '/// <reference types="bun-types" />', modules);
-    for (const name of [
-      "bun-types",
-      "vega-typings",
-      "vega-util",
-      "vega-expression",
-      "vega-event-selector",
-      "@types/geojson",
-      "@types/estree",
-    ])
-      symlinkSync(realpathSync(join(ROOT, "node_modules", name)), join(modules, name));
   });
 
   test("it runs the README's example", () => expectToRunReadmeExample(project));
@@ -115,10 +100,29 @@ describe("installed from a tarball", () => {
     });
   });
 
-  test.each(Object.entries(COMPILER_OPTIONS))("that script type-checks under %s", async (_, compilerOptions) => {
-    writeFile("tsconfig.json", JSON.stringify({ compilerOptions, files: ["consumer.ts"] }), project);
-    const tsc = [process.execPath, join(ROOT, "node_modules/typescript/bin/tsc"), "--noEmit", "--listFiles"];
-    expect(await succeed(tsc, project)).toContain(join(project, "node_modules/bunccl/src/index.ts"));
+  needs("typescript", "with a compiler", () => {
+    beforeAll(() => {
+      // What `bun add -d @types/bun` gives, and the types of vega, whose own dependencies `install` leaves out.
+      const modules = join(project, "node_modules");
+      mkdirSync(join(modules, "@types/bun"), { recursive: true });
+      writeFile("@types/bun/index.d.ts", '/// <reference types="bun-types" />', modules);
+      for (const name of [
+        "bun-types",
+        "vega-typings",
+        "vega-util",
+        "vega-expression",
+        "vega-event-selector",
+        "@types/geojson",
+        "@types/estree",
+      ])
+        symlinkSync(realpathSync(join(ROOT, "node_modules", name)), join(modules, name));
+    });
+
+    test.each(Object.entries(COMPILER_OPTIONS))("that script type-checks under %s", async (_, compilerOptions) => {
+      writeFile("tsconfig.json", JSON.stringify({ compilerOptions, files: ["consumer.ts"] }), project);
+      const tsc = [process.execPath, join(ROOT, "node_modules/typescript/bin/tsc"), "--noEmit", "--listFiles"];
+      expect(await succeed(tsc, project)).toContain(join(project, "node_modules/bunccl/src/index.ts"));
+    });
   });
 });
 

@@ -28,7 +28,13 @@ export function doubleEnvironment(settings = {}) {
     library = output;
   }
   const overrides = ["CUDART", "CUDA", "NVRTC", "NCCL"].map((name) => [`BUNCCL_LIB${name}`, library]);
-  return { ...Object.fromEntries(overrides), CUDA_VISIBLE_DEVICES: undefined, ...settings };
+  // A real NVML would describe the real GPUs.
+  return {
+    ...Object.fromEntries(overrides),
+    BUNCCL_LIBNVML: join(library, "none"),
+    CUDA_VISIBLE_DEVICES: undefined,
+    ...settings,
+  };
 }
 
 /** The environment in which a process finds one of the machines of test/topology/nvml.c. */

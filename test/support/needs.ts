@@ -32,6 +32,7 @@ const PROBES = {
   headers: () => has("cc") && ["cuda.h", "cuda_runtime_api.h", "nvrtc.h", "nccl.h"].every(hasHeader),
   "nvml-header": () => has("cc") && hasHeader("nvml.h"),
   "cupti-header": () => has("cc") && ["cupti_activity.h", "cuda.h"].every(hasHeader),
+  typescript: () => existsSync(join(import.meta.dir, "../../node_modules/typescript")),
   samples: () => Boolean(process.env.BUNCCL_SAMPLES),
   double: () => has("cc"),
   mpi: () => MPIS.length > 0,
