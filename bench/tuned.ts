@@ -8,12 +8,13 @@ import { communicatorSubject, countFor, groupSubject, type Pattern, type Subject
 import { formatBytes, KiB, MiB } from "../src/core/size";
 import { Stopwatch } from "../src/measure/stopwatch";
 import { openGpuPath } from "../src/measure/subjects";
-import { median, printRow } from "./support";
+import { takeTurns } from "../src/measure/turns";
+import { printRow } from "./support";
 
 const SIZES = [64, 1.5 * KiB, 20 * KiB, 96 * KiB, 640 * KiB, 3 * MiB, 20 * MiB, 64 * MiB];
 const PATTERNS: Pattern[] = ["all_reduce", "broadcast", "all_gather"];
 const [where, ranks] = process.argv.slice(2) as ["group" | "gpu" | "host", string];
-const TURNS = where === "gpu" ? 5 : 21;
+const TURNS = 25;
 
 using owned = new DisposableStack();
 const subjects = new Map<string, Subject>();
@@ -42,13 +43,8 @@ for (const pattern of PATTERNS) {
     const testCase = { pattern, dtype: "float32", count: countFor(pattern, "float32", bytes, carrier.size) } as const;
     const stopwatches = [...subjects.values()].map((subject) => stack.use(new Stopwatch(subject, testCase, {}, false)));
     if (stopwatches.some((stopwatch) => stopwatch.check() > 0)) throw new Error(`${pattern} gave a wrong result.`);
-    const calls = stopwatches.map((stopwatch) => Math.min(2000, Math.ceil(6000 / stopwatch.time(2)[0])));
-    const turns = Array.from({ length: TURNS }, () =>
-      stopwatches.map((each, i) => each.time(calls[i]!)[0] / calls[i]!),
-    );
-    const times = stopwatches.map((_, i) => median(turns.map((turn) => turn[i]!)));
-    const best = times.indexOf(Math.min(...times.slice(1)), 1);
-    const ratio = median(turns.map((turn) => turn[0]! / turn[best]!)).toFixed(2);
+    const times = takeTurns(stopwatches, TURNS);
+    const ratio = (times[0]! / Math.min(...times.slice(1))).toFixed(2);
     say(
       pattern,
       formatBytes(bytes),

@@ -11,21 +11,16 @@ import { type Case, countFor, sizeOf } from "./patterns";
 import { sizesBetween } from "./sizes";
 import { NoRoomError, Stopwatch } from "./stopwatch";
 import { communicatorSubject, groupSubject, openGpuPath, type Subject, together } from "./subjects";
+import { takeTurns } from "./turns";
 
 export interface TuneOptions {
   readonly collectives: readonly TunedCall[];
   readonly maxbytes: number;
 }
 
-/** The transports take turns, so that they meet the same machine. Each one's middle turn counts. */
-const TURNS = 5;
-const TURN_MICROSECONDS = 2000;
-const MAX_CALLS = 200;
+const TURNS = 7;
 /** Another transport must gain this much on the default, so that noise does not choose. */
 const MARGIN = 1.03;
-/** A transport that takes this many times as long as the best needs no more turns at that size. */
-const HOPELESS = 3;
-
 /** The transports that can run here, with the default first. */
 class Race implements Disposable {
   readonly owned = new DisposableStack();
@@ -87,25 +82,18 @@ class Race implements Disposable {
   #time(testCase: Case, ranks: number): Timed {
     using owned = new DisposableStack();
     const bytes = sizeOf(testCase, ranks);
-    const runners = [...this.#subjects].map(([name, subject]) => {
+    const names = [...this.#subjects.keys()];
+    const stopwatches = [...this.#subjects].map(([name, subject]) => {
       const stopwatch = owned.use(new Stopwatch(subject, testCase, {}, false));
-      if (stopwatch.check() > 0) {
-        const what = `${testCase.pattern} of ${formatBytes(bytes)} over ${name}`;
-        throw new BuncclError("native", `${what} gave wrong results, so nothing is stored. Run \`bunccl doctor\`.`);
-      }
-      const calls = Math.min(MAX_CALLS, Math.ceil((2 * TURN_MICROSECONDS) / stopwatch.time(2)[0]));
-      return { name, stopwatch, calls, times: [] as number[] };
+      if (stopwatch.check() === 0) return stopwatch;
+      const what = `${testCase.pattern} of ${formatBytes(bytes)} over ${name}`;
+      throw new BuncclError("native", `${what} gave wrong results, so nothing is stored. Run \`bunccl doctor\`.`);
     });
-    const least = (times: readonly number[]): number => Math.min(...times);
-    for (let turn = 0; turn < TURNS; turn++) {
-      const best = least(runners.flatMap(({ times }) => times));
-      for (const { stopwatch, calls, times } of runners)
-        if (turn < 2 || least(times) < HOPELESS * best) times.push(stopwatch.time(calls)[0] / calls);
-    }
-    const middles = runners.map(({ times }) => times.toSorted((a, b) => a - b)[(times.length - 1) >> 1]!);
-    const winner = least(middles) * MARGIN < middles[0]! ? middles.indexOf(least(middles)) : 0;
-    const microseconds = Object.fromEntries(runners.map(({ name }, i) => [name, Number(middles[i]!.toPrecision(3))]));
-    return { bytes, transport: runners[winner]!.name, microseconds };
+    const times = takeTurns(stopwatches, TURNS);
+    const least = Math.min(...times);
+    const winner = least * MARGIN < times[0]! ? times.indexOf(least) : 0;
+    const microseconds = Object.fromEntries(names.map((name, i) => [name, Number(times[i]!.toPrecision(3))]));
+    return { bytes, transport: names[winner]!, microseconds };
   }
 }
 

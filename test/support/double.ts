@@ -1,7 +1,8 @@
-import { join } from "node:path";
+import { dirname, join } from "node:path";
 import { newFolder, ROOT } from "./processes";
 
 let library: string | undefined;
+let withoutNvml = {};
 
 /** The environment in which a process finds the GPUs of test/double in place of real ones. It is built on first use. */
 export function doubleEnvironment(settings = {}) {
@@ -26,15 +27,13 @@ export function doubleEnvironment(settings = {}) {
     const { success, stderr } = Bun.spawnSync({ cmd, stdin: Buffer.from(whole) });
     if (!success) throw new Error(`The double does not compile:\n${stderr}`);
     library = output;
+    // A real NVML would describe the real GPUs, so one without a driver is found first.
+    const { BUNCCL_LIBNVML, STUB_MACHINE } = nvmlStub("broken");
+    const path = [dirname(BUNCCL_LIBNVML), process.env.LD_LIBRARY_PATH].filter(Boolean).join(":");
+    withoutNvml = { STUB_MACHINE, LD_LIBRARY_PATH: path };
   }
   const overrides = ["CUDART", "CUDA", "NVRTC", "NCCL"].map((name) => [`BUNCCL_LIB${name}`, library]);
-  // A real NVML would describe the real GPUs.
-  return {
-    ...Object.fromEntries(overrides),
-    BUNCCL_LIBNVML: join(library, "none"),
-    CUDA_VISIBLE_DEVICES: undefined,
-    ...settings,
-  };
+  return { ...Object.fromEntries(overrides), ...withoutNvml, CUDA_VISIBLE_DEVICES: undefined, ...settings };
 }
 
 /** The environment in which a process finds one of the machines of test/topology/nvml.c. */

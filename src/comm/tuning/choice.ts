@@ -29,6 +29,7 @@ export interface Timed {
 export type Timings = { readonly [C in TunedCall]?: readonly Timed[] | undefined };
 
 const POWERS = 54;
+const COLLECTIVES = Math.max(...Object.values(TUNED_CALLS)) + 1;
 
 /** The transports that win at some size. */
 export function winnersOf(timings: Timings | undefined): Set<Candidate> {
@@ -46,12 +47,14 @@ export class Choice<B> implements Transport<B> {
   readonly #usual: Transport<B>;
   /** By collective and power of two. */
   readonly #rows: ({ readonly timed: Timed; readonly transport: Transport<B> } | undefined)[];
+  /** By collective, the size below which `usual` takes all. A logarithm would show in the shortest calls. */
+  readonly #usualBelow = new Float64Array(COLLECTIVES).fill(Number.POSITIVE_INFINITY);
 
   /** `usual` takes graphs, what was not timed, and what a winner that is not among `others` would have. */
   constructor(usual: Transport<B>, others: ReadonlyMap<string, Transport<B>>, timings: Timings) {
     this.name = usual.name;
     this.#usual = usual;
-    this.#rows = Array(POWERS * (Math.max(...Object.values(TUNED_CALLS)) + 1)).fill(undefined);
+    this.#rows = Array(POWERS * COLLECTIVES).fill(undefined);
     for (const [name, collective] of Object.entries(TUNED_CALLS)) {
       const sizes = timings[name as TunedCall] ?? [];
       for (let power = 0; power < POWERS && sizes.length > 0; power++) {
@@ -59,12 +62,15 @@ export class Choice<B> implements Transport<B> {
         const timed = sizes.reduce((best, next) => (distance(next) < distance(best) ? next : best));
         const transport = others.get(timed.transport);
         this.#rows[collective * POWERS + power] = transport && { timed, transport };
+        if (transport && transport !== usual)
+          this.#usualBelow[collective] = Math.min(this.#usualBelow[collective]!, power && 2 ** (power - 1));
       }
     }
     this.digest = Bun.hash.crc32(this.#rows.map((row) => (row?.transport ?? usual).name).join()).toString(16);
   }
 
   start(call: Call, buffers: B): Operation {
+    if (call.bytes * call.size < this.#usualBelow[call.collective]!) return this.#usual.start(call, buffers);
     return this.transportOf(call).start(call, buffers);
   }
 
