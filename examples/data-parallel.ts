@@ -15,7 +15,7 @@ const [INPUTS, OUTPUTS] = [16, 4];
 const WIDTHS = [INPUTS, 64, 64, OUTPUTS];
 const BATCH = 64;
 const BATCHES = 50;
-const STEPS = 200;
+const STEPS = 120;
 const RATE = 0.1;
 const MOMENTUM = 0.9;
 

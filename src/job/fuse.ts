@@ -1,8 +1,9 @@
-import { Worker } from "node:worker_threads";
+import { startThread } from "../host/thread";
 
 /** The count of turns is odd while the fuse burns. */
 const BURN = `
-  const { workerData: { turns, milliseconds, text } } = require("node:worker_threads");
+  const { turns, milliseconds, text } = shared;
+  ready();
   for (;;) {
     const turn = Atomics.load(turns, 0);
     if (Atomics.wait(turns, 0, turn, turn & 1 ? milliseconds[0] : Infinity) !== "timed-out") continue;
@@ -26,7 +27,7 @@ export function lightFuse(milliseconds: number, message: string): Disposable {
       milliseconds: new Float64Array(new SharedArrayBuffer(8)),
       text: new Uint8Array(new SharedArrayBuffer(TEXT_BYTES)),
     };
-    new Worker(BURN, { eval: true, workerData: fuse }).unref();
+    startThread(BURN, fuse);
   }
   const { turns } = fuse;
   const turn = (): void => {

@@ -19,7 +19,7 @@ export interface TuneOptions {
 }
 
 const TURNS = 7;
-/** Another transport must gain this much on the default, so that noise does not choose. */
+/** A transport must gain this much on the last size's winner, or at first on the default, so that noise does not choose. */
 const MARGIN = 1.03;
 /** The transports that can run here, with the default first. */
 class Race implements Disposable {
@@ -59,7 +59,7 @@ class Race implements Disposable {
       try {
         for (const bytes of sizesBetween(4, maxbytes, 0, 2)) {
           const count = countFor(pattern, "float32", bytes, carrier.size);
-          if (count > 0) sizes.push(this.#time({ pattern, dtype: "float32", count }, carrier.size));
+          if (count > 0) sizes.push(this.#time({ pattern, dtype: "float32", count }, carrier.size, sizes.at(-1)));
         }
       } catch (error) {
         if (!(error instanceof NoRoomError)) throw error;
@@ -79,7 +79,7 @@ class Race implements Disposable {
     this.owned.dispose();
   }
 
-  #time(testCase: Case, ranks: number): Timed {
+  #time(testCase: Case, ranks: number, last: Timed | undefined): Timed {
     using owned = new DisposableStack();
     const bytes = sizeOf(testCase, ranks);
     const names = [...this.#subjects.keys()];
@@ -91,7 +91,8 @@ class Race implements Disposable {
     });
     const times = takeTurns(stopwatches, TURNS);
     const least = Math.min(...times);
-    const winner = least * MARGIN < times[0]! ? times.indexOf(least) : 0;
+    const holder = last ? names.indexOf(last.transport) : 0;
+    const winner = least * MARGIN < times[holder]! ? times.indexOf(least) : holder;
     const microseconds = Object.fromEntries(names.map((name, i) => [name, Number(times[i]!.toPrecision(3))]));
     return { bytes, transport: names[winner]!, microseconds };
   }

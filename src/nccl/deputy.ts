@@ -1,11 +1,11 @@
 // A blocking communicator's calls can wait without end for a dead peer, while they connect or when a queue is full.
 // A non-blocking one starts a thread for each call, which costs several times the call. So one thread of ours makes them.
-import { Worker } from "node:worker_threads";
 import { libcudart } from "../../ffi/cudart";
 import { libc } from "../../ffi/libc";
 import { libnccl, NCCL } from "../../ffi/nccl";
 import { stableAddressOf } from "../../ffi/struct";
 import type { BuncclError } from "../core/error";
+import { startThread } from "../host/thread";
 import { yieldCpu } from "../host/wait";
 import { ncclError } from "./status";
 
@@ -16,15 +16,16 @@ export type DataCall = `nccl${"AllReduce" | "Reduce" | "Broadcast" | "AllGather"
 const WORDS = 9;
 
 /**
- * The thread, which is inline so that a bundled program has it too. `pending` is the number of calls on offer, -1 once
+ * The thread. `pending` is the number of calls on offer, -1 once
  * it has taken them, and 0 when it has made them. Calls come in runs, so it stays awake for a while after one.
  */
 const SERVE = `
   const { CFunction, toArrayBuffer } = require("bun:ffi");
-  const { pending, calls, schedYield } = require("node:worker_threads").workerData;
+  const { pending, calls, schedYield } = shared;
   const functions = new Map();
   const bind = (ptr) => CFunction({ ptr, args: Array(${WORDS - 1}).fill("ptr"), returns: "i32" });
   const yieldCpu = CFunction({ ptr: schedYield, args: [], returns: "i32" });
+  ready();
   for (let address = 0, w = [], end = 0; ; ) {
     const count = Atomics.load(pending, 0);
     if (count === 0 || Atomics.compareExchange(pending, 0, count, -1) !== count) {
@@ -72,7 +73,7 @@ export class Deputy {
   }
 
   private constructor() {
-    new Worker(SERVE, { eval: true, workerData: this.#desk }).unref();
+    startThread(SERVE, this.#desk);
   }
 
   get isBusy(): boolean {
