@@ -126,6 +126,8 @@ needs("mpi", "a Communicator", () => {
 
     test("ends the job if a rank never gets to MPI's split", async () => {
       const body = async ({ rank }) => {
+        // MPI's start can take longer than the short deadline.
+        await init();
         const comm = await init({ timeout: 2000 });
         const { control } = comm.connection;
         const { together } = control;
