@@ -1,3 +1,6 @@
+// How long after a rank is killed the last survivor has its error.
+//
+//   bun bench/failure.ts [host|gpu] [jobs for each row]
 import { join } from "node:path";
 import { CLI } from "./entries";
 import { median, printRow, scratchFolder } from "./support";

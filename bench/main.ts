@@ -1,7 +1,5 @@
 // `bun bench`: the microbenchmarks, then bunccl beside the peers that are installed.
-import { mkdtempSync, rmSync } from "node:fs";
-import { cpus, tmpdir } from "node:os";
-import { join } from "node:path";
+import { cpus } from "node:os";
 import { Device } from "bunccl";
 import { Command, Option } from "commander";
 import { integer } from "../src/cli/support";
@@ -13,6 +11,7 @@ import { hostEntries, mpiCompilers, mpiEntries } from "./entries";
 import { frameworkEntries, gpuEntries, processEntries, thinNcclEntries } from "./gpu-entries";
 import { micro } from "./micro";
 import { race } from "./race";
+import { scratchFolder } from "./support";
 
 const SIZES = {
   host: { short: "8,1K,64K,1M,16M", full: "8,64,256,1K,4K,16K,64K,256K,1M,4M,16M,64M,128M" },
@@ -61,16 +60,12 @@ const unknown = options.patterns.find((pattern) => !PATTERNS.slice(0, on === "gp
 if (unknown) program.error(`There is no pattern ${unknown} for --on ${on}.`);
 const rounds = options.rounds ?? (options.full || options.bindings ? 15 : 5);
 
-const folder = mkdtempSync(join(tmpdir(), "bunccl-bench-"));
-try {
-  if (options.bindings) {
-    await bindings();
-  } else {
-    if (!options.full) await micro();
-    for (const ranks of options.ranks ?? [Math.max(2, gpus)]) await collectives(ranks);
-  }
-} finally {
-  rmSync(folder, { recursive: true });
+const folder = scratchFolder();
+if (options.bindings) {
+  await bindings();
+} else {
+  if (!options.full) await micro();
+  for (const ranks of options.ranks ?? [Math.max(2, gpus)]) await collectives(ranks);
 }
 
 /** Where a buffer has a block for each rank, the size is that of one block. */

@@ -1,17 +1,15 @@
 // What importing bunccl adds to Bun's start, and how long a small job takes from `bunccl run` to its end.
 //
 //   bun bench/startup.ts [runs of each]
-import { mkdirSync, mkdtempSync, rmSync, symlinkSync, writeFileSync } from "node:fs";
-import { tmpdir } from "node:os";
+import { mkdirSync, symlinkSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { CLI } from "./entries";
-import { median, printRow } from "./support";
+import { median, printRow, scratchFolder } from "./support";
 
 const runs = Number(process.argv[2] ?? 31);
 if (!Number.isInteger(runs) || runs < 1) throw new Error("The number of runs must be a whole number above 0.");
 
-const project = mkdtempSync(join(tmpdir(), "bunccl-bench-"));
-process.on("exit", () => rmSync(project, { recursive: true }));
+const project = scratchFolder();
 mkdirSync(join(project, "node_modules"));
 symlinkSync(join(import.meta.dir, ".."), join(project, "node_modules/bunccl"));
 
