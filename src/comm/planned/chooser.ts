@@ -87,7 +87,8 @@ export class Chooser {
 
   explain(name: string, options: ExplainOptions | undefined, size: number): Omit<Explanation, "transport"> {
     const { collective, bytes } = callToExplain(name, options);
-    const { plan, reason } = this.#verdictOn(collective, checkRank("root", options?.root ?? 0, size), bytes);
+    const { root = 0 } = options ?? {};
+    const { plan, reason } = this.#verdictOn(collective, checkRank("root", root, size), bytes);
     return {
       algorithm: plan ? "planned" : "direct",
       reason,
