@@ -27,8 +27,8 @@ const named = (outcomes, outcome) => Object.keys(outcomes).filter((name) => outc
 
 /** The paths that need neither NCCL, MPI nor a second GPU. */
 const ANYWHERE = [
-  ...["links", "group/ipc", "group/graph-ipc", "group/planned-ipc"],
-  ...["ranks/ipc", "ranks/staged", "ranks/graph-ipc", "ranks/paths", "ranks/composed"],
+  ...["links", "group/ipc", "group/graph-ipc", "group/planned-ipc", "group/fused"],
+  ...["ranks/ipc", "ranks/staged", "ranks/graph-ipc", "ranks/fused", "ranks/sparse", "ranks/paths", "ranks/composed"],
 ];
 
 test("without a GPU it says so, and writes nothing", async () => {
@@ -110,6 +110,14 @@ needs("double", "check, on the double", () => {
     expect([status, outcomes]).toEqual([1, { "group/graph-nccl": "FAILED", "group/graph-ipc": "ok" }]);
     expect(lines["group/graph-nccl"]).toContain("FAILED: Wrong data from all_reduce, first in 1020 B of float.");
     for (const text of [stdout, page()]) expect(text).toContain("FAILED (group/graph-nccl)");
+  });
+
+  test("verifies lists and sparse gradients between distinct GPUs", async () => {
+    const go = (more) => check(["--only", "fused,sparse"], doubleEnvironment({ DOUBLE_GPUS: "3", ...more }));
+    expect(named((await go()).outcomes, "ok")).toEqual(["group/fused", "ranks/fused", "ranks/sparse"]);
+    const { status, lines } = await go({ DOUBLE_WRONG_SUMS: "1" });
+    expect(status).toBe(1);
+    expect(lines["group/fused"]).toMatch(/FAILED: Wrong data from a fused all-reduce, in \w+ array \d+: element/);
   });
 
   test("fails a link that delivers zeros, and skips only what needs a link that is absent", async () => {

@@ -4,7 +4,7 @@ import { BuncclError } from "../../core/error";
 import { architectureOf, canAccess, checkOrdinal, Device } from "../../cuda/device";
 import { checkArchitecture } from "../../cuda/nvrtc";
 import { findMpirun } from "../../job/mpirun";
-import { objectionToAge, objectionToSharing } from "../../nccl/handle";
+import { objectionToAge, objectionToSharing } from "../../nccl/limits";
 import { ncclVersion } from "../../nccl/status";
 
 /** Each `no…` says why something cannot work here, and is undefined if it can. */

@@ -1,4 +1,4 @@
-// The paths that `bunccl check` tries. Each is one run of `bunccl bench`, or of `bunccl doctor`.
+// The paths that `bunccl check` tries. Each is one run of `bunccl bench`, of `bunccl doctor` or of training.ts.
 import type { Pattern } from "../patterns";
 import type { Machine } from "./machine";
 
@@ -7,8 +7,10 @@ export interface Path {
   readonly name: string;
   /** For people. */
   readonly about: string;
-  /** The path that has none is `doctor`'s. */
+  /** A path that has none is `doctor`'s, unless it has `processes`. */
   readonly patterns: readonly Pattern[];
+  /** How many run training.ts, with `flags` as its arguments. */
+  readonly processes?: number;
   /** Words without spaces, parted by spaces. */
   readonly flags: string;
   readonly env?: Readonly<Record<string, string>>;
@@ -32,13 +34,24 @@ export function pathsOn(machine: Machine, isQuick: boolean): Path[] {
   const [even, planned] = isQuick ? [EVEN.slice(0, 2), PLANNED.slice(0, 2)] : [EVEN, PLANNED];
   const trio = machine.crew?.slice(0, 3) ?? [0, 1, 2].map((rank) => gpus[rank % gpus.length]);
   const hierarchy = ranks.length > 2 && ranks.length % 2 === 0 ? `2x${ranks.length / 2}` : String(ranks.length);
+  const training = (name: string, about: string, processes: number, objection: string | undefined): Path => ({
+    name,
+    about,
+    patterns: [],
+    processes,
+    flags: `${name} ${ranks}`,
+    objection,
+  });
   return [
     { name: "links", about: "libraries, and peer copies", patterns: [], flags: `--devices ${gpus}` },
     ...transports("group", machine, isQuick),
     ...graphs("group", machine, even),
     ...(machine.crew ? plans(machine.crew, machine, planned) : rehearsals(machine, planned)),
+    training("group/fused", "a list of arrays, fused", 1, machine.noNccl && machine.noIpc),
     ...transports("ranks", machine, isQuick),
     ...graphs("ranks", machine, even),
+    training("ranks/fused", "a list of arrays, fused", ranks.length, undefined),
+    training("ranks/sparse", "sparse gradients, against the host's", ranks.length, noKernels),
     {
       name: "ranks/paths",
       about: "two paths, one through a helper",

@@ -31,6 +31,8 @@ const EFFORTS = {
   full: { flags: "-b 1023 -e 64M -f 16 -d float,bfloat16,int8,int64 -n 10", sizes: "1 KiB and 64 MiB", deadline: 900 },
 } as const;
 
+const TRAINING = join(import.meta.dir, "training.ts");
+
 /** The longest that one wait may take. It ends most hangs before the path's deadline does, and says who was awaited. */
 const MAX_WAIT_SECONDS = 120;
 
@@ -67,15 +69,20 @@ export async function runCheck(check: Check, command: readonly string[], folder:
   using runner = new Runner();
 
   const perform = async (path: Path): Promise<Verdict> => {
-    const { patterns, flags, objection } = path;
+    const { patterns, processes, flags, objection } = path;
     if (objection) return { path, outcome: "skipped", why: objection, runs: [] };
     const stem = path.name.replace("/", "-");
     const [results, log] = [join(folder, `${stem}.json`), join(folder, "logs", `${stem}.log`)];
-    const args = `${patterns.length > 0 ? `bench ${patterns} ${effort.flags} -T ${wait}` : "doctor"} ${flags}`;
+    const tool = patterns.length > 0 ? `bench ${patterns} ${effort.flags} -T ${wait}` : "doctor";
+    const start = processes ? ["run", "-n", String(processes), TRAINING] : tool.split(" ");
+    const args = [...start, ...flags.split(" ")];
     const settings = Object.entries(path.env ?? {}).map((pair) => pair.join("="));
-    writeFileSync(log, `# ${[...settings, "bunccl", args].join(" ")}\n`);
-    const env = { ...Object.fromEntries(unset), ...path.env };
-    const ending = await runner.run([...command, ...args.split(" "), "-J", results], log, { env, deadline });
+    writeFileSync(log, `# ${[...settings, "bunccl", ...args].join(" ")}\n`);
+    const env = { ...Object.fromEntries(unset), BUNCCL_TIMEOUT: String(1000 * wait), ...path.env };
+    const ending = await runner.run([...command, ...args, ...(processes ? [] : ["-J", results])], log, {
+      env,
+      deadline,
+    });
     const files = patterns.length > 1 ? patterns.map((pattern) => fileFor(results, pattern)) : [results];
     return judge(path, (await Promise.all(files.map(readRuns))).flat(), ending);
   };
