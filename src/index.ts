@@ -13,7 +13,7 @@ export {
 } from "./comm/device-group";
 export type { GroupGraph } from "./comm/group-graph";
 export { type InitOptions, init } from "./comm/init";
-export type { Algorithm, ExplainOptions, Explanation } from "./comm/planned/chooser";
+export type { Algorithm, ExplainedCall, ExplainOptions, Explanation } from "./comm/planned/chooser";
 export type { Helper } from "./comm/planned/helper";
 export type { SubsetOptions } from "./comm/planned/subset";
 export type { LinkTraffic } from "./comm/planned/traffic";

@@ -1,5 +1,5 @@
 import { type Command, InvalidArgumentError, Option } from "commander";
-import { TUNED_CALLS, type TunedCall } from "../comm/tuning/choice";
+import { DATA_CALLS, type DataCallName, DATA_CALL_NAMES as NAMES } from "../core/call";
 import { usageError } from "../core/error";
 import { MiB } from "../core/size";
 import { MAX_RANKS } from "../job/roster";
@@ -12,8 +12,6 @@ interface Flags extends TuneOptions {
   readonly devices?: readonly number[];
   readonly on?: "host" | "gpu";
 }
-
-const NAMES = Object.keys(TUNED_CALLS) as TunedCall[];
 
 export function addTune(program: Command): void {
   program
@@ -31,9 +29,9 @@ export function addTune(program: Command): void {
     .action((flags: Flags) => runCommand("tune", () => tune(flags)));
 }
 
-function collectivesFlag(text: string): TunedCall[] {
+function collectivesFlag(text: string): DataCallName[] {
   return listOf(text, (name) => {
-    if (Object.hasOwn(TUNED_CALLS, name)) return name as TunedCall;
+    if (Object.hasOwn(DATA_CALLS, name)) return name as DataCallName;
     throw new InvalidArgumentError(`Each must be one of: ${NAMES.join(", ")}.`);
   });
 }

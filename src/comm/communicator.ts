@@ -12,7 +12,7 @@ import type { Connection } from "./connection";
 import type { Engine } from "./engine";
 import { pendingInits } from "./init";
 import { lazy } from "./lazy";
-import type { ExplainOptions, Explanation } from "./planned/chooser";
+import type { ExplainedCall, ExplainOptions, Explanation } from "./planned/chooser";
 import type { Helper } from "./planned/helper";
 import type { Help } from "./planned/member";
 import type { SubsetOptions } from "./planned/subset";
@@ -283,7 +283,10 @@ export class Communicator implements Disposable {
    *
    * @example console.log(pair.explain("broadcast", { bytes: 2 ** 26, on: "gpu" }).reason);
    */
-  explain(collective = "allReduce", options?: ExplainOptions & { readonly on?: "host" | "gpu" }): Explanation {
+  explain(
+    collective: ExplainedCall = "allReduce",
+    options?: ExplainOptions & { readonly on?: "host" | "gpu" },
+  ): Explanation {
     lazy.chooser.checkExplainOptions(options, "on");
     const on = options?.on ?? "host";
     if (on !== "host" && on !== "gpu") throw usageError(`on must be "host" or "gpu", but got ${show(on)}.`);

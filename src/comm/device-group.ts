@@ -11,7 +11,7 @@ import type { GroupGraph } from "./group-graph";
 import type { GroupPaths, GroupSettings } from "./group-paths";
 import type { GroupTransfers } from "./group-transfers";
 import { lazy } from "./lazy";
-import type { ExplainOptions, Explanation } from "./planned/chooser";
+import type { ExplainedCall, ExplainOptions, Explanation } from "./planned/chooser";
 import type { GroupPathOptions } from "./planned/group-layout";
 import type { LinkTraffic } from "./planned/traffic";
 import type { CountsOption, OpOption, RootOption } from "./types";
@@ -126,7 +126,7 @@ export class DeviceGroup implements Disposable {
    *
    * @example console.log(gpus.explain("broadcast", { bytes: 2 ** 26 }).reason);
    */
-  explain(collective = "allReduce", options?: ExplainOptions): Explanation {
+  explain(collective: ExplainedCall = "allReduce", options?: ExplainOptions): Explanation {
     this.#checkOpen();
     lazy.chooser.checkExplainOptions(options);
     return this.#paths.explain(collective, options);

@@ -62,8 +62,14 @@ export class DirectPaths implements Disposable {
     const tuned = (on === "gpu" ? this.#gpuChoice : this.#hostChoice)?.explain(collective, bytes);
     const transport = this.usual[on];
     if (tuned) return tuned;
-    if (transport === undefined) return { transport, reason: "The first call on such buffers settles the transport." };
+    if (transport === undefined)
+      return {
+        transport,
+        reason: `The ranks settle the transport together, in their first call on ${on === "gpu" ? "GPU buffers" : "host arrays"}. Ask after that.`,
+      };
     if (transport === this.#connection.settings.transport) return { transport, reason: NAMED };
+    if (on === "host" && !this.#connection.anyMpi)
+      return { transport, reason: `Without MPI, ${transport} is the only transport for these host arrays.` };
     return { transport, reason: whyUsual(transport, this.gpuPath?.sharesGpus) };
   }
 

@@ -2,7 +2,8 @@
 export { libnccl } from "../../ffi/nccl";
 export { filterForNccl, ownInterfaces } from "../job/rendezvous/interfaces";
 export { setForNccl } from "../nccl/environment";
-export { allowSharedGpus, NcclHandle } from "../nccl/handle";
+export { NcclHandle } from "../nccl/handle";
+export { allowSharedGpus } from "../nccl/limits";
 export { GpuRank } from "../transport/gpu-rank";
 export { IpcJobTransport } from "../transport/ipc/job";
 export { forOneRank, NcclTransport } from "../transport/nccl";

@@ -1,10 +1,10 @@
 import { libnccl } from "../../ffi/nccl";
 import type { Call } from "../core/call";
-import { BuncclError, note } from "../core/error";
+import { BuncclError, hasCode, note } from "../core/error";
 import type { DeviceArray } from "../cuda/array";
 import type { Device } from "../cuda/device";
 import type { Stream } from "../cuda/stream";
-import { objectionToAge } from "../nccl/handle";
+import { objectionToAge } from "../nccl/limits";
 import { ncclVersion } from "../nccl/status";
 import { openTested, testLinks } from "../transport/group-links";
 import { IpcGroupTransport } from "../transport/ipc/group";
@@ -53,7 +53,7 @@ export class GroupPaths implements Disposable {
     try {
       this.#usual = open(usual);
     } catch (error) {
-      if (!(isUnavailable(error) && plans?.canStandAlone)) throw error;
+      if (!(hasCode(error, "unavailable") && plans?.canStandAlone)) throw error;
       this.#usual = error;
       return;
     }
@@ -64,7 +64,7 @@ export class GroupPaths implements Disposable {
       try {
         if (winnersOf(timings).has(other)) opened.set(other, open(other));
       } catch (error) {
-        if (!isUnavailable(error)) throw error;
+        if (!hasCode(error, "unavailable")) throw error;
         note(`${other} is not used, though \`bunccl tune\` chose it. ${error.message}`);
       }
       this.#choice = new Choice(this.#usual, opened, timings);
@@ -130,10 +130,6 @@ function usualTransport(devices: readonly Device[], { transport }: GroupSettings
 
 function openDirect(devices: readonly Device[], name: "nccl" | "ipc", timeout: number): GroupTransport {
   return name === "nccl" ? new NcclTransport(openTested(devices, timeout)) : new IpcGroupTransport(devices, timeout);
-}
-
-function isUnavailable(error: unknown): error is BuncclError {
-  return error instanceof BuncclError && error.code === "unavailable";
 }
 
 export function areDistinct(devices: readonly Device[]): boolean {

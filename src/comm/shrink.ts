@@ -1,5 +1,5 @@
 import { COLLECTIVE } from "../core/call";
-import { BuncclError } from "../core/error";
+import { BuncclError, hasCode } from "../core/error";
 import { Procedure } from "../core/operation";
 import type { Control } from "../job/control";
 import { findSurvivors, isUnanimous } from "../job/survivors";
@@ -44,7 +44,7 @@ export function shrink(old: Connection): Connection {
     try {
       new Meetings(meeting).run(request);
     } catch (error) {
-      if (!(error instanceof BuncclError && error.code === "peer-lost")) throw error;
+      if (!hasCode(error, "peer-lost")) throw error;
       lost = error;
       continue;
     } finally {

@@ -34,6 +34,7 @@ const TRAITS = {
   run: 0,
   trial: 0,
   shrink: 0,
+  density: 0,
   fused: HAS_DATA | REDUCES,
   sparse: HAS_DATA | REDUCES,
 };
@@ -47,6 +48,22 @@ const TRAITS_BY_ID = Int32Array.from(Object.values(TRAITS));
 export const COLLECTIVE = Object.freeze(Object.fromEntries(NAMES.map((name, id) => [name, id]))) as Readonly<
   Record<Collective, number>
 >;
+
+/** The calls that move arrays, by nccl-tests' names, which commands and stored files use too. */
+export const DATA_CALLS = {
+  all_reduce: "allReduce",
+  broadcast: "broadcast",
+  reduce: "reduce",
+  all_gather: "allGather",
+  reduce_scatter: "reduceScatter",
+  alltoall: "allToAll",
+  gather: "gather",
+  scatter: "scatter",
+} as const;
+export type DataCallName = keyof typeof DATA_CALLS;
+export const DATA_CALL_NAMES = Object.keys(DATA_CALLS) as readonly DataCallName[];
+
+export const collectiveNamed = (name: DataCallName): number => COLLECTIVE[DATA_CALLS[name]];
 
 // A call's marks, at their places in its code.
 export const ON_GPU = 1 << 12;
@@ -144,6 +161,11 @@ export class Call {
     return this.count * this.type.bytes;
   }
 
+  /** The size of the longer of a rank's two buffers, if the blocks are even. */
+  get wholeBytes(): number {
+    return this.has(SPLITS | JOINS) ? this.bytes * this.size : this.bytes;
+  }
+
   /** Everything but the counts, in one word that ranks can compare. */
   get code(): number {
     return this.collective | (this.type.id << 5) | (this.op << 9) | this.marks | (this.root << ROOT_SHIFT);
@@ -202,6 +224,7 @@ export function describeCall(code: number, signature: number): string {
   }
   if ((code & 31) === COLLECTIVE.run) return `run() of the program that call ${signature} compiled`;
   if ((code & 31) === COLLECTIVE.trial) return "a program's validate() or measure()";
+  if ((code & 31) === COLLECTIVE.density) return `sparse allReduce() at a density that sends ${signature} elements`;
   const parts = [
     traits & HAS_DATA && describeData(code, signature),
     traits & REDUCES && `op ${OPERATORS[(code >>> 9) & 7]}`,

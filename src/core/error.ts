@@ -46,6 +46,10 @@ export class BuncclError extends Error {
   }
 }
 
+export function hasCode(error: unknown, ...codes: ErrorCode[]): error is BuncclError {
+  return error instanceof BuncclError && codes.includes(error.code);
+}
+
 export function usageError(message: string): BuncclError {
   return new BuncclError("usage", message);
 }

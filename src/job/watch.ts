@@ -1,4 +1,4 @@
-import { BuncclError, note, showRanks } from "../core/error";
+import { type BuncclError, hasCode, note, showRanks } from "../core/error";
 import type { Commons } from "./commons";
 import { attributed, decodeFailure, encodeFailure, isSurvivable, peerLostError, timeoutError } from "./failure";
 import type { Flight } from "./flight";
@@ -102,7 +102,7 @@ export class Watch {
   /** Publishes an error unless another came first, and returns the one to throw. */
   fail(error: unknown): unknown {
     if (isSurvivable(error)) return error;
-    const isAboutPeers = error instanceof BuncclError && ["mismatch", "timeout"].includes(error.code);
+    const isAboutPeers = hasCode(error, "mismatch", "timeout");
     const own = isAboutPeers ? error : attributed(error, this.nameOf(this.#members.rank));
     if (this.#failure || !this.#commons.publishFailure(own)) return this.#adopt();
     this.#tellOtherMachines(KIND.failed, encodeFailure(own));

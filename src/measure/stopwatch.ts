@@ -1,4 +1,4 @@
-import { BuncclError } from "../core/error";
+import { BuncclError, hasCode } from "../core/error";
 import type { Effort } from "./measure";
 import type { Case } from "./patterns";
 import { type Subject, together } from "./subjects";
@@ -28,7 +28,7 @@ export class Stopwatch implements Disposable {
         trial = unlessReady.use(new Trial(carrier, testCase, inPlace, unalign));
       });
     } catch (error) {
-      if (!(error instanceof BuncclError && error.code === "unavailable")) throw error;
+      if (!hasCode(error, "unavailable")) throw error;
       throw new NoRoomError(error.code, error.message);
     }
     this.#subject = subject;

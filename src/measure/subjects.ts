@@ -2,7 +2,7 @@
 import type { Communicator } from "../comm/communicator";
 import type { DeviceGroup } from "../comm/device-group";
 import { resolveTimeout } from "../core/environment";
-import { BuncclError } from "../core/error";
+import { BuncclError, hasCode } from "../core/error";
 import type { Device } from "../cuda/device";
 import { NcclHandle } from "../nccl/handle";
 import type { Carrier } from "./carriers/carrier";
@@ -38,7 +38,7 @@ export function together<T>(jury: Jury, action: () => T): T[] {
   try {
     outcome = { value: action() };
   } catch (error) {
-    if (!(error instanceof BuncclError && (error.code === "usage" || error.code === "unavailable"))) throw error;
+    if (!hasCode(error, "usage", "unavailable")) throw error;
     outcome = { code: error.code, message: error.message };
   }
   return jury.allGatherValues(outcome).map((each) => {

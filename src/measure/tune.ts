@@ -1,10 +1,11 @@
 // Times the transports against each other, and stores the choice where `auto` will find it.
 import type { Communicator } from "../comm/communicator";
 import { DeviceGroup } from "../comm/device-group";
-import { type Candidate, type Timed, type Timings, TUNED_CALLS, type TunedCall } from "../comm/tuning/choice";
+import type { Candidate, Timed, Timings } from "../comm/tuning/choice";
 import { onGroupGpus, onHost, onRanksGpus } from "../comm/tuning/circumstances";
 import { type Circumstances, OTHER_CACHE, TuningFile } from "../comm/tuning/file";
-import { BuncclError } from "../core/error";
+import type { DataCallName } from "../core/call";
+import { BuncclError, hasCode } from "../core/error";
 import { formatBytes } from "../core/size";
 import { warmUp } from "./measure";
 import { type Case, countFor, sizeOf } from "./patterns";
@@ -14,13 +15,14 @@ import { communicatorSubject, groupSubject, openGpuPath, type Subject, together 
 import { takeTurns } from "./turns";
 
 export interface TuneOptions {
-  readonly collectives: readonly TunedCall[];
+  readonly collectives: readonly DataCallName[];
   readonly maxbytes: number;
 }
 
 const TURNS = 7;
 /** A transport must gain this much on the last size's winner, or at first on the default, so that noise does not choose. */
 const MARGIN = 1.03;
+
 /** The transports that can run here, with the default first. */
 class Race implements Disposable {
   readonly owned = new DisposableStack();
@@ -37,12 +39,12 @@ class Race implements Disposable {
     try {
       if (!this.#subjects.has(name)) this.#subjects.set(name, await open());
     } catch (error) {
-      if (!(error instanceof BuncclError && error.code === "unavailable")) throw error;
+      if (!hasCode(error, "unavailable")) throw error;
       if (this.#speaks) console.error(`${this.#title}: ${name} is left out. ${error.message}`);
     }
   }
 
-  /** Every process runs it. What was stored for other collectives stays. */
+  /** Every process runs it. What was stored for other collectives, and for larger sizes, stays. */
   run(circumstances: Circumstances, { collectives, maxbytes }: TuneOptions): void {
     const names = [...this.#subjects.keys()];
     const say = (text: string): unknown => this.#speaks && console.log(text);
@@ -50,8 +52,7 @@ class Race implements Disposable {
 
     const { carrier, jury } = this.#subjects.get(names[0]!)!;
     const file = TuningFile.ofTransports(circumstances);
-    const isAll = collectives.length === Object.keys(TUNED_CALLS).length;
-    const timings: Partial<Record<TunedCall, readonly Timed[]>> = { ...(this.#speaks && !isAll && file.load()) };
+    const timings: Partial<Record<DataCallName, readonly Timed[]>> = { ...(this.#speaks && file.load(true)) };
     say(`${this.#title}: timing ${names.join(", ")}`);
     for (const pattern of collectives) {
       for (const subject of this.#subjects.values()) warmUp(subject, { pattern, dtype: "float32" }, 100);
@@ -65,7 +66,8 @@ class Race implements Disposable {
         if (!(error instanceof NoRoomError)) throw error;
         if (this.#speaks) console.error(`${pattern} stops early. ${error.message}`);
       }
-      timings[pattern] = sizes;
+      const larger = timings[pattern]?.filter(({ bytes }) => bytes > (sizes.at(-1)?.bytes ?? 0)) ?? [];
+      timings[pattern] = [...sizes, ...larger];
       say(`  ${pattern.padEnd(15)} ${summarize(sizes, names[0]!)}`);
     }
     together(jury, () => {

@@ -1,5 +1,5 @@
 import { libnccl, NCCL, ncclConfig_t } from "../../ffi/nccl";
-import { BuncclError, showRanks } from "../core/error";
+import { BuncclError } from "../core/error";
 import type { Steps } from "../core/operation";
 import type { Device } from "../cuda/device";
 import type { Graph } from "../cuda/graph";
@@ -9,13 +9,12 @@ import type { Supervisor } from "../cuda/wait";
 import { yieldCpu } from "../host/wait";
 import { type DataCall, Deputy } from "./deputy";
 import { destroyInBackground } from "./destroy";
-import { exportNcclSettings, setForNccl } from "./environment";
+import { exportNcclSettings } from "./environment";
 import { grouped, settleAfterGroup, type Unsettled } from "./group";
+import { objectionToAge, prepareSharing } from "./limits";
 import { nccl, ncclError, ncclVersion } from "./status";
 
 const CONFIG_VERSION = 21700;
-const SPLITS_VERSION = 21800;
-const SHARES_GPUS_VERSION = 23000;
 /** A deputy that is still inside NCCL after this long is waiting for a peer. */
 const RETURN_MS = 100;
 
@@ -78,20 +77,7 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
     timeout: number,
     part?: Pick<HandleOptions, "id" | "size"> & { readonly first: number },
   ): NcclHandle[] {
-    const sharers = devices.map((device) => devices.filter(({ ordinal }) => ordinal === device.ordinal).length);
-    const most = Math.max(...sharers);
-    if (most > 1) {
-      const objection = objectionToSharing(
-        ncclVersion(),
-        sharers.flatMap((count, rank) => (count > 1 ? [rank] : [])),
-      );
-      if (objection) throw objection;
-      allowSharedGpus();
-    }
-    // Ranks on one GPU wait for each other, so all their blocks must fit it at once.
-    const room = Math.min(...devices.map((device) => device.multiprocessors)) / most;
-    const blocks = most > 1 ? Math.max(1, Math.min(64, 2 ** Math.floor(Math.log2(room)))) : undefined;
-
+    const blocks = prepareSharing(devices);
     const { id, first, size } = part ?? { id: NcclHandle.uniqueId(), first: 0, size: devices.length };
     const handles: NcclHandle[] = [];
     try {
@@ -285,28 +271,4 @@ function configOf(blocking: boolean, blocks: number = NCCL.NCCL_CONFIG_UNDEF_INT
     minCTAs: blocks,
     maxCTAs: blocks,
   });
-}
-
-export function objectionToAge({ code, text }: { code: number; text: string }): BuncclError | undefined {
-  return code < SPLITS_VERSION
-    ? new BuncclError("unavailable", `NCCL ${text} is too old. Install 2.18 or later, or set NCCL_HOME.`)
-    : undefined;
-}
-
-/** Why this version of NCCL cannot have these ranks on one GPU, if it cannot. */
-export function objectionToSharing(
-  version: { code: number; text: string },
-  ranks: readonly number[],
-): BuncclError | undefined {
-  if (version.code >= SHARES_GPUS_VERSION) return undefined;
-  return new BuncclError(
-    "unavailable",
-    `NCCL ${version.text} cannot run ${showRanks(ranks)} on a shared GPU. Use the ipc transport, or NCCL 2.30 or later.`,
-    { ranks },
-  );
-}
-
-/** It must come before this process's first communicator of several ranks, when NCCL reads the setting for good. */
-export function allowSharedGpus(): void {
-  setForNccl("NCCL_MULTI_RANK_GPU_ENABLE", process.env.NCCL_MULTI_RANK_GPU_ENABLE ?? "1");
 }

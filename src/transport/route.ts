@@ -7,7 +7,7 @@ import { canAccess, Device, uuidOf } from "../cuda/device";
 import { checkArchitecture, compilesFor } from "../cuda/nvrtc";
 import { isCudaAware } from "../mpi/runtime";
 import { ncclUsesBrokenLinks, objectionToLateness } from "../nccl/environment";
-import { objectionToAge, objectionToSharing } from "../nccl/handle";
+import { objectionToAge, objectionToSharing } from "../nccl/limits";
 import { ncclVersion } from "../nccl/status";
 
 export type Route = "nccl" | "ipc" | "mpi" | "staged";

@@ -23,7 +23,7 @@ function filesIn(cache) {
   });
 }
 
-/** Times in which each transport wins in turn, at 64 bytes, 4 KiB and 256 KiB. */
+/** Times in which each transport wins in turn, at 64 bytes, 4 KiB, 256 KiB and 16 MiB. */
 const winning = (...names) => ({
   collectives: {
     all_reduce: names.map((transport, i) => ({
@@ -76,6 +76,8 @@ test("with one way to go, it says so and stores nothing", async () => {
   const cache = newFolder();
   expect(expectSuccess(await tune(["--on", "host"], { ...NO_MPI, BUNCCL_CACHE: cache }))).toMatch(/nothing to choose/);
   expect(readdirSync(cache)).toEqual([]);
+  using comm = await init();
+  expect(comm.explain()).toMatchObject({ transport: "shm", reason: expect.stringMatching(/the only transport/) });
 });
 
 test.each([
@@ -97,10 +99,22 @@ needs("mpi", "for host arrays", () => {
       /all_reduce +shm from 4 B/,
     );
     expectSuccess(await run(command([...QUICK, "--collectives", "gather"]), { env: { ...env, ...mpi.env } }));
+    // A shorter run keeps the larger sizes.
+    expectSuccess(await run(command([...QUICK, "-e", "1K"]), { env: { ...env, ...mpi.env } }));
     const [file] = filesIn(env.BUNCCL_CACHE);
     expect(file).toMatchObject({ version: 1, key: { ranks: [2], versions: { mpi: expect.stringMatching(/MPI/) } } });
     expect(Object.keys(file.collectives)).toEqual(["all_reduce", "gather"]);
     expect(file.collectives.all_reduce.map(({ bytes }) => bytes)).toEqual(Array.from({ length: 11 }, (_, i) => 4 << i));
+
+    // A winner among short messages says nothing about long ones, but one among long messages does.
+    file.rewrite(winning("mpi", "mpi"));
+    expectChoice(await go(), ["mpi", "mpi", "shm"], /Tuned/);
+    file.rewrite(winning("shm", "shm", "shm", "mpi"));
+    const huge = async () => {
+      using comm = await init();
+      if (comm.rank === 0) console.log(comm.explain("allReduce", { bytes: 2 ** 40 }).transport);
+    };
+    expect(expectSuccess(await runMpi(mpi, 2, huge, { env })).trim()).toBe("mpi");
 
     file.rewrite(winning("shm", "mpi", "shm"));
     expectChoice(await go(), ["shm", "mpi", "shm"], /Tuned on this machine at 4 KiB, mpi took 6 µs/);
@@ -130,6 +144,12 @@ needs("mpi", "for host arrays", () => {
         /^bunccl: .* is ignored, and the defaults hold[^\n]*$/,
       );
     }
+
+    const splitting = async () => {
+      using comm = await init();
+      for (let again = 0; again < 3; again++) comm.split(0).close();
+    };
+    expect((await runMpi(mpi, 2, splitting, { env })).stderr.match(/is ignored/g)).toHaveLength(1);
 
     const unwritable = { ...mpi.env, BUNCCL_CACHE: writeFile("a-file", "") };
     expect((await run(command(QUICK), { env: unwritable })).stderr).toMatch(/cannot be written. Set BUNCCL_CACHE/);

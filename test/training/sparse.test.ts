@@ -85,7 +85,7 @@ describe("on the host", () => {
 
       for (const [length, density, message] of [
         [100 + rank, 0.001, /sparse allReduce\(100 × float32.*sparse allReduce\(101 × float32/s],
-        [100, [0.1, 0.2][rank], /blocks of 10 ×.*blocks of 20 ×/s],
+        [100, [0.1, 0.2][rank], /sparse allReduce\(\) at a density that sends 10 elements.*sends 20 elements/s],
       ]) {
         using comm = parent.split(0);
         assertFails(() => comm.sparse({ density }).allReduce(new Float32Array(length)), "mismatch", message);

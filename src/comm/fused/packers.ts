@@ -16,7 +16,7 @@ export abstract class Packer {
   protected abstract readonly memory: Sized;
   protected abstract readonly address: number;
 
-  /** Fills the bucket, and points `buffers` at it. */
+  /** Fills the bucket, and points `buffers` at it. GPU arrays must have been ordered on its stream. */
   pack(list: ArrayList, { positions }: Bucket, buffers: RankBuffers): void {
     const isAlone = positions.length === 1;
     buffers.input = buffers.output = isAlone ? list.arrays[positions[0]!] : this.memory;
@@ -85,7 +85,6 @@ export class GpuPacker extends Packer implements Disposable {
 
   protected override copy(list: ArrayList, positions: readonly number[], packs: boolean, stream: Stream): void {
     this.memory.order.startOn(stream);
-    for (const i of positions) (list.arrays[i] as DeviceArray).order.startOn(stream);
     if (this.#kernel) this.#launch(this.#kernel, list, positions, packs, stream);
     else super.copy(list, positions, packs, stream);
   }

@@ -1,6 +1,7 @@
 import { COLLECTIVE } from "../../core/call";
 import { complete, Procedure, type Steps } from "../../core/operation";
 import { KiB } from "../../core/size";
+import type { DeviceArray } from "../../cuda/array";
 import type { Collectives } from "../collectives";
 import type { Connection } from "../connection";
 import { Request } from "../request";
@@ -41,10 +42,11 @@ export class FusedCalls implements Disposable {
     this.#onGpu?.[Symbol.dispose]();
   }
 
-  *#run({ call, buffers }: Request, list: ArrayList, buckets: readonly Bucket[], packer: Packer): Steps {
+  *#run({ call, buffers, isOnGpu }: Request, list: ArrayList, buckets: readonly Bucket[], packer: Packer): Steps {
     const part = this.#part;
     if (buckets.length === 0) yield* complete(this.#connection.control.agree());
     part.buffers.stream = buffers.stream;
+    if (isOnGpu) for (const array of list.arrays) (array as DeviceArray).order.startOn(buffers.stream);
     try {
       for (const bucket of buckets) {
         part.call.set(COLLECTIVE.allReduce, call.type, bucket.bytes / call.type.bytes, call.op).marks = call.marks;

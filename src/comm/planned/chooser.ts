@@ -1,10 +1,18 @@
 import { checkOptionNames, checkRank, checkWhole } from "../../core/arguments";
-import { CAPTURED, type Call, COLLECTIVE, JOINS, SPLITS, UNEVEN } from "../../core/call";
+import {
+  CAPTURED,
+  type Call,
+  collectiveNamed,
+  DATA_CALL_NAMES,
+  DATA_CALLS,
+  type DataCallName,
+  UNEVEN,
+} from "../../core/call";
 import { show, usageError } from "../../core/error";
 import { formatBytes, GiB, KiB } from "../../core/size";
 import type { ALGORITHMS } from "../../core/transport";
 import { isRooted, type PlanTree } from "../../plan/lower";
-import type { Collective, Schedule } from "../../plan/schedule/format";
+import { COLLECTIVES, type Collective, type Schedule } from "../../plan/schedule/format";
 import type { Candidate, Menu } from "./menu";
 import type { Tuning } from "./tuning";
 
@@ -14,17 +22,9 @@ export type Algorithm = (typeof ALGORITHMS)[number];
 /** Below this, `auto` never plans. */
 export const LARGE_BYTES = 256 * KiB;
 
-/** The calls that can be planned, by the planner's names for them. */
-export const PLANNED_CALLS = {
-  broadcast: COLLECTIVE.broadcast,
-  reduce: COLLECTIVE.reduce,
-  all_gather: COLLECTIVE.allGather,
-  reduce_scatter: COLLECTIVE.reduceScatter,
-  all_reduce: COLLECTIVE.allReduce,
-} as const satisfies Record<Collective, number>;
-
+/** The calls that can be planned, by their numbers. */
 const NAMES: (Collective | undefined)[] = [];
-for (const [name, id] of Object.entries(PLANNED_CALLS)) NAMES[id] = name as Collective;
+for (const name of COLLECTIVES) NAMES[collectiveNamed(name)] = name;
 
 export const plannedName = (collective: number): Collective | undefined => NAMES[collective];
 
@@ -38,6 +38,9 @@ interface Verdict {
   /** Set if the caller named helpers that cannot help with this collective. */
   readonly warning?: string | undefined;
 }
+
+/** A collective that `explain()` knows: a method's name, or nccl-tests' name for it. */
+export type ExplainedCall = DataCallName | (typeof DATA_CALLS)[DataCallName];
 
 /** The call that `explain()` is asked about. */
 export interface ExplainOptions {
@@ -136,21 +139,19 @@ export class Chooser {
 
 /** All the data of a call, or 0 if its blocks are uneven or it is part of a graph. */
 function plannedBytes(call: Call): number {
-  return call.marks & (UNEVEN | CAPTURED) ? 0 : call.has(SPLITS | JOINS) ? call.bytes * call.size : call.bytes;
+  return call.marks & (UNEVEN | CAPTURED) ? 0 : call.wholeBytes;
 }
 
-/** `name` is a method's name, or nccl-tests' name for it. */
 export function callToExplain(
   name: string,
   options: ExplainOptions | undefined,
 ): { collective: number; bytes: number } {
   const { bytes = GiB } = options ?? {};
-  const methods = ["allReduce", "reduce", "broadcast", "allGather", "gather", "reduceScatter", "scatter", "allToAll"];
-  const spelt = String(name).replaceAll("_", "").toLowerCase();
-  const method = methods.find((each) => each.toLowerCase() === spelt) as keyof typeof COLLECTIVE | undefined;
-  if (!method) throw usageError(`Unknown collective ${show(name)}. Use one of: ${methods.join(", ")}.`);
+  const known = DATA_CALL_NAMES.find((each) => each === name || DATA_CALLS[each] === name);
+  if (!known)
+    throw usageError(`Unknown collective ${show(name)}. Use one of: ${Object.values(DATA_CALLS).join(", ")}.`);
   checkWhole("bytes", bytes, 1);
-  return { collective: COLLECTIVE[method], bytes };
+  return { collective: collectiveNamed(known), bytes };
 }
 
 /** Adds the direct path's transport, and why it is that one, unless the call is planned. */

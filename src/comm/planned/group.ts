@@ -1,5 +1,5 @@
 import type { Call } from "../../core/call";
-import { BuncclError, note } from "../../core/error";
+import { hasCode, note } from "../../core/error";
 import type { Steps } from "../../core/operation";
 import { DeviceArray } from "../../cuda/array";
 import type { Device } from "../../cuda/device";
@@ -104,7 +104,7 @@ export class GroupPlans implements Disposable {
 
   /** A helper may turn out to be full, or to have peer access that does not work. */
   #goDirect(error: unknown): void {
-    if (!(error instanceof BuncclError && error.code === "unavailable")) throw error;
+    if (!hasCode(error, "unavailable")) throw error;
     const direct = isOutOfMemory(error) ? NO_ROOM : `All calls go direct. ${(error as Error).message}`;
     note(direct);
     this.chooser = new Chooser(this.#menu, { direct });

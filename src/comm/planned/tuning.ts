@@ -1,5 +1,5 @@
 // Times the direct path against the plans, since hardware does not always deliver what its links promise.
-import { Call, JOINS, ON_GPU, SPLITS } from "../../core/call";
+import { Call, collectiveNamed, JOINS, ON_GPU, SPLITS } from "../../core/call";
 import { elementType } from "../../core/element";
 import type { Steps } from "../../core/operation";
 import { formatBytes, MiB } from "../../core/size";
@@ -8,7 +8,7 @@ import { isPerMember } from "../../plan/lower";
 import { COLLECTIVES, type Collective } from "../../plan/schedule/format";
 import { RING_BYTES } from "../../plan/schedule/tasks";
 import type { RankBuffers } from "../../transport/transport";
-import { LARGE_BYTES, PLANNED_CALLS } from "./chooser";
+import { LARGE_BYTES } from "./chooser";
 import type { Candidate, Menu } from "./menu";
 
 /** It holds from `bytes` up to the next range. Times are in microseconds. */
@@ -59,7 +59,7 @@ export function* measure(menu: Menu, stopwatch: Stopwatch): Steps<Tuning> {
     for (let bytes = LARGE_BYTES, slowest = 0; plans.length > 0 && bytes <= TRIAL_BYTES; bytes *= 4) {
       if (slowest > LONG_MICROSECONDS) break;
       const count = Math.floor(bytes / float32.bytes / (isPerMember(collective) ? size : 1));
-      const call = new Call(size).set(PLANNED_CALLS[collective], float32, count);
+      const call = new Call(size).set(collectiveNamed(collective), float32, count);
       call.marks = ON_GPU;
       let range: MeasuredRange = { bytes, direct: yield* time(call) };
       for (const plan of plans) {

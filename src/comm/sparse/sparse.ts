@@ -1,5 +1,5 @@
 import { checkOptionNames } from "../../core/arguments";
-import { COLLECTIVE } from "../../core/call";
+import { Call, COLLECTIVE } from "../../core/call";
 import { elementType } from "../../core/element";
 import { show, usageError } from "../../core/error";
 import { complete, Procedure, type Steps } from "../../core/operation";
@@ -136,7 +136,9 @@ export class SparseAllReduce implements Disposable {
     part.buffers.inputAddress = records.address + rank * entries * ENTRY_BYTES;
     part.buffers.outputAddress = records.address;
     part.buffers.stream = buffers.stream;
-    control.begin(part.call);
+    const density = new Call(size).set(COLLECTIVE.density, undefined, entries);
+    density.marks = call.marks;
+    control.begin(density);
     compressor.pick(buffers, this.#momentum, records, rank * entries, entries);
     yield collectives.startPart(part);
     compressor.add(buffers, records, size, entries, OPERATORS[call.op] === "avg");

@@ -1,20 +1,7 @@
-import { CAPTURED, type Call, COLLECTIVE, JOINS, SPLITS } from "../../core/call";
+import { CAPTURED, type Call, collectiveNamed, DATA_CALL_NAMES, type DataCallName } from "../../core/call";
 import type { Operation } from "../../core/operation";
 import { formatBytes } from "../../core/size";
 import type { Transport } from "../../transport/transport";
-
-/** The calls that `bunccl tune` times, by nccl-tests' names for them. */
-export const TUNED_CALLS = {
-  all_reduce: COLLECTIVE.allReduce,
-  broadcast: COLLECTIVE.broadcast,
-  reduce: COLLECTIVE.reduce,
-  all_gather: COLLECTIVE.allGather,
-  reduce_scatter: COLLECTIVE.reduceScatter,
-  alltoall: COLLECTIVE.allToAll,
-  gather: COLLECTIVE.gather,
-  scatter: COLLECTIVE.scatter,
-} as const;
-export type TunedCall = keyof typeof TUNED_CALLS;
 
 export const CANDIDATES = ["shm", "nccl", "ipc", "staged", "mpi"] as const;
 export type Candidate = (typeof CANDIDATES)[number];
@@ -26,10 +13,14 @@ export interface Timed {
   readonly microseconds: { readonly [C in Candidate]?: number | undefined };
 }
 
-export type Timings = { readonly [C in TunedCall]?: readonly Timed[] | undefined };
+export type Timings = { readonly [C in DataCallName]?: readonly Timed[] | undefined };
 
 const POWERS = 54;
-const COLLECTIVES = Math.max(...Object.values(TUNED_CALLS)) + 1;
+const COLLECTIVES = Math.max(...DATA_CALL_NAMES.map(collectiveNamed)) + 1;
+/** From 16 MiB on, bandwidth decides, so a winner there keeps all larger sizes. One below says nothing about them. */
+const STEADY_POWER = 24;
+
+const powerOf = (bytes: number): number => Math.round(Math.log2(Math.max(1, bytes)));
 
 /** The transports that win at some size. */
 export function winnersOf(timings: Timings | undefined): Set<Candidate> {
@@ -55,9 +46,10 @@ export class Choice<B> implements Transport<B> {
     this.name = usual.name;
     this.#usual = usual;
     this.#rows = Array(POWERS * COLLECTIVES).fill(undefined);
-    for (const [name, collective] of Object.entries(TUNED_CALLS)) {
-      const sizes = timings[name as TunedCall] ?? [];
-      for (let power = 0; power < POWERS && sizes.length > 0; power++) {
+    for (const name of DATA_CALL_NAMES) {
+      const [collective, sizes] = [collectiveNamed(name), timings[name] ?? []];
+      const largest = Math.max(...sizes.map(({ bytes }) => powerOf(bytes)));
+      for (let power = 0; power < (largest < STEADY_POWER ? largest + 1 : POWERS); power++) {
         const distance = ({ bytes }: Timed): number => Math.abs(Math.log2(bytes) - power);
         const timed = sizes.reduce((best, next) => (distance(next) < distance(best) ? next : best));
         const transport = others.get(timed.transport);
@@ -75,8 +67,9 @@ export class Choice<B> implements Transport<B> {
   }
 
   transportOf(call: Call): Transport<B> {
-    const bytes = call.has(SPLITS | JOINS) ? call.bytes * call.size : call.bytes;
-    return (call.marks & CAPTURED ? undefined : this.#rowOf(call.collective, bytes))?.transport ?? this.#usual;
+    return (
+      (call.marks & CAPTURED ? undefined : this.#rowOf(call.collective, call.wholeBytes))?.transport ?? this.#usual
+    );
   }
 
   /** There is nothing to say of a call that was not timed. */
@@ -95,6 +88,6 @@ export class Choice<B> implements Transport<B> {
   close(): void {}
 
   #rowOf(collective: number, bytes: number): { readonly timed: Timed; readonly transport: Transport<B> } | undefined {
-    return this.#rows[collective * POWERS + Math.round(Math.log2(Math.max(1, bytes)))];
+    return this.#rows[collective * POWERS + powerOf(bytes)];
   }
 }

@@ -3,6 +3,7 @@ import { existsSync, readdirSync, readFileSync, statSync } from "node:fs";
 import { dirname } from "node:path";
 import * as z from "zod/mini";
 import { version } from "../../../package.json";
+import { DATA_CALL_NAMES } from "../../core/call";
 import { note, usageError } from "../../core/error";
 import { oneOf, parse, wholeNumber } from "../../core/settings";
 import { formatBytes, MiB } from "../../core/size";
@@ -11,7 +12,7 @@ import { COLLECTIVES } from "../../plan/schedule/format";
 import { checkVersion, parseJson } from "../../topology/stored";
 import type { Menu } from "../planned/menu";
 import type { Tuning } from "../planned/tuning";
-import { CANDIDATES, type Timings, TUNED_CALLS } from "./choice";
+import { CANDIDATES, type Timings } from "./choice";
 
 const TUNING_VERSION = 1;
 const MAX_FILE_BYTES = MiB;
@@ -24,6 +25,9 @@ const pathRange = z.strictObject({ bytes: wholeNumber(1), direct: time, planned:
 const transportRange = z
   .strictObject({ bytes: wholeNumber(1), transport: oneOf(CANDIDATES), microseconds: each(CANDIDATES, time) })
   .check(z.refine(({ transport, microseconds }) => transport in microseconds, "must have its transport's time"));
+
+/** Every split and every group looks for its file. */
+const noted = new Set<string>();
 
 /** What some times depend on. */
 export interface Circumstances {
@@ -53,7 +57,7 @@ export class TuningFile<T> {
 
   /** For the choice between transports. */
   static ofTransports(circumstances: Circumstances): TuningFile<Timings> {
-    const schema = each(Object.keys(TUNED_CALLS), z.array(transportRange));
+    const schema = each(DATA_CALL_NAMES, z.array(transportRange));
     return new TuningFile(schema, circumstances, "the defaults hold until `bunccl tune` is run again");
   }
 
@@ -68,8 +72,8 @@ export class TuningFile<T> {
     return `${this.#stem}${digest(this.#key.versions)}.json`;
   }
 
-  /** It gives nothing, with a note, if the file is damaged or there is only one of other versions. */
-  load(): T | undefined {
+  /** It gives nothing, with a note unless `isQuiet`, if the file is damaged or there is only one of other versions. */
+  load(isQuiet = false): T | undefined {
     let path = dirname(this.#stem);
     try {
       const all = (existsSync(path) ? readdirSync(path) : []).map((name) => storePath("tuning", name));
@@ -86,7 +90,9 @@ export class TuningFile<T> {
       throw usageError(`It is stale: it was not measured on this hardware with ${JSON.stringify(this.#key.versions)}.`);
     } catch (error) {
       this.#isDamaged = path === this.path;
-      note(`${path} is ignored, and ${this.#remedy}. ${(error as Error).message}`);
+      const text = `${path} is ignored, and ${this.#remedy}. ${(error as Error).message}`;
+      if (!isQuiet && !noted.has(text)) note(text);
+      noted.add(text);
       return undefined;
     }
   }

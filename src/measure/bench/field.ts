@@ -3,7 +3,7 @@ import type { Communicator } from "../../comm/communicator";
 import type { CompileOptions } from "../../comm/composed/composition";
 import { DeviceGroup } from "../../comm/device-group";
 import { init } from "../../comm/init";
-import { BuncclError } from "../../core/error";
+import { BuncclError, hasCode } from "../../core/error";
 import { Device } from "../../cuda/device";
 import { shapeIn } from "../../plan/compose/standard";
 import type { NcclOptions } from "../carriers/nccl";
@@ -66,7 +66,7 @@ async function openEach(
       const subject = await open(transport);
       if (subject) subjects.push(owned.use(subject));
     } catch (error) {
-      if (!(error instanceof BuncclError && error.code === "unavailable")) throw error;
+      if (!hasCode(error, "unavailable")) throw error;
       skipped.set(transport, error.message);
       if (error.message !== NOT_CUDA_AWARE) broken.add(transport);
     }

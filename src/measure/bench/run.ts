@@ -1,6 +1,6 @@
 // The body of `bunccl bench`: every case over every transport, in turn.
 import { init } from "../../comm/init";
-import { BuncclError, note } from "../../core/error";
+import { hasCode, note } from "../../core/error";
 import { checkCreatable } from "../../core/new-file";
 import { formatBytes } from "../../core/size";
 import { isOutOfMemory } from "../../cuda/runtime";
@@ -74,8 +74,7 @@ export async function runBench(patterns: readonly Pattern[], options: BenchOptio
   } catch (error) {
     // A peer may be gone or stuck, so each process writes its own.
     try {
-      if (!(error instanceof BuncclError && error.code === "usage"))
-        noteTrace(trace.saveAlone(rank === 0 ? file : `${file}.rank${rank}`, rank));
+      if (!hasCode(error, "usage")) noteTrace(trace.saveAlone(rank === 0 ? file : `${file}.rank${rank}`, rank));
     } catch (second) {
       note((second as Error).message);
     }

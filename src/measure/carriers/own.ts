@@ -51,7 +51,9 @@ type Chooser = Pick<DeviceGroup, "explain" | "size">;
 function choiceFor(on: Chooser, testCase: Case, more: object): Explanation | undefined {
   const { pattern, root = 0 } = testCase;
   const bytes = sizeOf(testCase, on.size);
-  return pattern in STANDARD_SHAPES && bytes > 0 ? on.explain(pattern, { bytes, root, ...more }) : undefined;
+  return pattern in STANDARD_SHAPES && bytes > 0
+    ? on.explain(pattern as StandardCollective, { bytes, root, ...more })
+    : undefined;
 }
 
 function describeChoice(on: Chooser, testCase: Case, more: object, name: string): string {

@@ -18,7 +18,7 @@ import { hostKernels, instructionSets } from "../../host/kernels";
 import { findMpirun } from "../../job/mpirun";
 import type { Placement } from "../../job/placement";
 import { hasMpiStarted, isCudaAware, mpiLibrary } from "../../mpi/runtime";
-import { objectionToAge } from "../../nccl/handle";
+import { objectionToAge } from "../../nccl/limits";
 import { ncclVersion } from "../../nccl/status";
 import { allowedCpus } from "../results/records";
 import { type Finding, finding, fine } from "./finding";

@@ -5,6 +5,7 @@ import type { DeviceArray } from "../../cuda/array";
 import { LIMITS } from "../../cuda/builtin";
 import type { Device } from "../../cuda/device";
 import type { Graph } from "../../cuda/graph";
+import type { Module } from "../../cuda/module";
 import { checkArchitecture } from "../../cuda/nvrtc";
 import { Replays } from "../../cuda/replays";
 import { meet, type Stream } from "../../cuda/stream";
@@ -22,6 +23,7 @@ export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
   readonly #devices: readonly Device[];
   readonly #replays: Replays;
   #call!: Call;
+  #modules!: readonly Module[];
 
   constructor(devices: readonly Device[], timeout: number) {
     if (devices.length > LIMITS.MAX_RANKS) {
@@ -61,7 +63,7 @@ export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
     if (call.count === 0) return FINISHED;
     const kernels = this.#kernels;
     this.#call = call;
-    kernels.modulesFor(call);
+    this.#modules = kernels.modulesFor(call);
     for (let rank = 0; rank < all.length; rank++) {
       kernels.inputs[rank] = all[rank]!.inputAddress;
       kernels.outputs[rank] = all[rank]!.outputAddress;
@@ -96,8 +98,7 @@ export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
   }
 
   #launch(rank: number, stream: Stream, waits: boolean): void {
-    const module = this.#kernels.modulesFor(this.#call)[rank]!;
-    this.#kernels.launch(this.#call, module, rank, stream, this.#statusAddresses[rank]!, waits);
+    this.#kernels.launch(this.#call, this.#modules[rank]!, rank, stream, this.#statusAddresses[rank]!, waits);
   }
 
   #findReplay(call: Call, all: readonly RankBuffers[]): readonly Graph[] | undefined {
