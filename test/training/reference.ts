@@ -42,6 +42,7 @@ export function compressing({ length, momentum, op }, size) {
         sum[i] += v[i];
         u[i] = v[i] = 0;
       }
+      for (const i of v.keys()) if (!Number.isFinite(v[i])) u[i] = v[i] = 0;
     }
     return { count, result: sum.map((x) => (Number.isNaN(x) ? Number.NaN : op === "avg" ? x / size : x)) };
   };

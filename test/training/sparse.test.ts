@@ -46,6 +46,18 @@ describe("on the host", () => {
     test.each(MPIS)("of $name", (mpi) => passMpi(mpi, 2, equalsReference, { data: { ...data, transport: "mpi" } }));
   });
 
+  test("an overflow shows in its own call, and in no later one", () =>
+    passJob(2, async ({ rank }) => {
+      using comm = await init();
+      using sparse = comm.sparse({ momentum: 0.9 });
+      const finite = [0, 1, 2].map((step) => {
+        const x = new Float32Array(1000).fill(step === 1 && rank === 1 ? 1 / 0 : rank + 1);
+        sparse.allReduce(x);
+        return x.every(Number.isFinite);
+      });
+      assert.deepEqual(finite, [true, false, true]);
+    }));
+
   test("at 1%, two ranks hand their transport under 3% of the dense bytes", async () => {
     const script = async ({ root, rank }) => {
       const { ShmTransport } = await import(`${root}/src/transport/shm/transport.ts`);
@@ -114,6 +126,7 @@ onGpus("a sparse all-reduce", (gpus, isReal) => {
       using comm = await init({ transport: "ipc" });
       const [x, sparse] = [comm.gpu.alloc("float32", length), comm.sparse({ density, momentum })];
       const [reference, stream] = [compressing(CASES[0], 2), comm.gpu.createStream()];
+      assertFails(() => comm.gpu.capture(() => sparse.allReduce(x)), "usage", /first call of a sparse all-reduce/);
       sparse.allReduce(x);
       using graph = comm.gpu.capture(() => sparse.allReduce(x, { op, stream }));
       for (let step = 0; step < 3; step++) {

@@ -12,7 +12,8 @@ export interface Records {
 
 /**
  * One gradient's velocity and residual, in one kind of memory. The largest elements are those of the largest magnitude,
- * with NaN above all and the earlier of two equals first.
+ * with NaN above all and the earlier of two equals first. What is not finite is cleared even if it is not sent, or one
+ * overflow would spoil the next 1 / density calls.
  */
 export interface Compressor {
   readonly length: number;

@@ -5,6 +5,7 @@ import type { Compressor, Records } from "./compressor";
 
 /** Without its sign, a float's bits are in the order of its magnitude. */
 const MAGNITUDE = 0x7fffffff;
+const INFINITY = 0x7f800000;
 /** The threshold is found a digit at a time, from the top. These are the bits below each digit. */
 const SHIFTS = [20, 10, 0];
 const counts = new Uint32Array(2 ** 11);
@@ -42,16 +43,19 @@ export class HostCompressor implements Compressor {
       velocity[i] = Math.fround(momentum * velocity[i]!) + x[i]!;
       residual[i]! += velocity[i]!;
       // NaNs count as equals, whatever their payloads.
-      if ((bits[i]! & MAGNITUDE) > 0x7f800000) bits[i] = 0x7fc00000;
+      if ((bits[i]! & MAGNITUDE) > INFINITY) bits[i] = 0x7fc00000;
     }
     x.fill(0);
 
     let [threshold, equals] = thresholdOf(bits, count);
     for (let i = 0, at = 2 * first; i < bits.length; i++) {
       const magnitude = bits[i]! & MAGNITUDE;
-      if (magnitude < threshold || (magnitude === threshold && equals-- <= 0)) continue;
-      array[at++] = i;
-      values[at++] = residual[i]!;
+      if (magnitude > threshold || (magnitude === threshold && equals-- > 0)) {
+        array[at++] = i;
+        values[at++] = residual[i]!;
+      } else if (magnitude < INFINITY) {
+        continue;
+      }
       velocity[i] = residual[i] = 0;
     }
   }

@@ -103,6 +103,7 @@ export class SparseAllReduce implements Disposable {
     if (call.type.name !== "float32") throw usageError(`A sparse all-reduce takes float32, not ${call.type.name}.`);
     if (call.count > MAX_LENGTH) throw usageError("A sparse all-reduce takes up to 2^31 elements. Split the array.");
 
+    if (isOnGpu && !this.#compressor) engine.device.refuseInCapture("The first call of a sparse all-reduce");
     this.#compressor ??= isOnGpu ? new GpuCompressor(engine.device, call.count) : new HostCompressor(call.count);
     if (isOnGpu) engine.dependents.add(this);
     const compressor = this.#compressor;

@@ -114,9 +114,10 @@ template <int DIGIT_BITS> __global__ void __launch_bounds__(THREADS) sparse(cons
     const uint64 threshold = s.search->threshold;
     for (uint64 i = first; i < s.length; i += stride) {
       const float residual = s.residual[i];
-      if (key_of(residual, i, s.position_bits) < threshold) continue;
-      s.entries[atomicAdd(&s.search->picked, 1u)] = {uint32(i), residual};
-      s.velocity[i] = s.residual[i] = 0;
+      const bool is_sent = key_of(residual, i, s.position_bits) >= threshold;
+      const bool is_finite = (__float_as_uint(residual) & 0x7fffffff) < 0x7f800000;
+      if (is_sent) s.entries[atomicAdd(&s.search->picked, 1u)] = {uint32(i), residual};
+      if (is_sent || !is_finite) s.velocity[i] = s.residual[i] = 0;
     }
   } else if (s.stage == ADD) {
     // One rank's entries are all at different positions. If the collective was given up, they may be anything.
