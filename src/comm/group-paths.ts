@@ -64,7 +64,7 @@ export class GroupPaths implements Disposable {
       try {
         if (winnersOf(timings).has(other)) opened.set(other, open(other));
       } catch (error) {
-        if (!hasCode(error, "unavailable")) throw error;
+        if (!hasCode(error, "unavailable", "usage", "native")) throw error;
         note(`${other} is not used, though \`bunccl tune\` chose it. ${error.message}`);
       }
       this.#choice = new Choice(this.#usual, opened, timings);

@@ -78,6 +78,8 @@ export function chooseRoute(
   if (wanted === "nccl" && notNccl) throw notNccl;
   if (wanted === "ipc" && notIpc) throw notIpc;
   if (wanted === "nccl" || wanted === "ipc") return wanted;
+  if (wanted !== "auto" && !hasHostPath)
+    throw new BuncclError("unavailable", `The ${wanted} transport needs mpirun to leave a machine.`);
   if (wanted !== "auto") return throughHost;
 
   if (!notIpc && (prefersIpc || notNccl || sharers(all, ({ rank }) => machineOf(rank)))) return "ipc";

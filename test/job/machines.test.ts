@@ -5,7 +5,7 @@ import { init } from "bunccl";
 import { MPIS } from "../support/mpi";
 import { needs, onGpus } from "../support/needs";
 import { LAUNCHERS, mpirun, onMachines, runOnMachines } from "../support/network";
-import { expectSuccess, scriptOf, sortedLines } from "../support/processes";
+import { CLI, expectSuccess, scriptOf, sortedLines } from "../support/processes";
 import { assertFails, assertRejects } from "../support/reference";
 import { asynchrony, control, sameBits, transfers } from "../support/scenarios";
 import { sweepScript } from "../support/sweep";
@@ -137,6 +137,13 @@ needs("netns", "a job on several machines", () => {
     test.each(["gpu", "host"])("makes transfers of %s memory", (memory) =>
       pass(ours, layout, transfers, { data: { memory, long: 2e6 }, env: env() }),
     );
+
+    test("leaves staging out of a tuning, as it would need MPI", async () => {
+      const commands = LAUNCHERS["bunccl run"]([1, 1], CLI[1]).map((words) => [...words, "tune", "--on", "gpu"]);
+      const result = await onMachines(2, commands, { env: env() });
+      expect(expectSuccess(result)).toContain("nothing to choose, with only nccl");
+      expect(result.stderr).toContain("staged is left out. The staged transport needs mpirun");
+    });
 
     test("points NCCL at the interface that reached the rendezvous", async () => {
       const script = async () => {

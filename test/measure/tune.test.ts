@@ -203,4 +203,13 @@ needs("double", "a tuned machine that has changed", () => {
         expectChoice(result, ["nccl", "nccl", "nccl"], /nccl is the default between distinct GPUs/, notes);
     }
   });
+
+  test("opens a group although NCCL, which had won, now refuses it", async () => {
+    const env = doubleEnvironment({ DOUBLE_GPUS: "1", ...NO_MPI, BUNCCL_CACHE: newFolder() });
+    expectSuccess(await tune(QUICK, env));
+    for (const file of filesIn(env.BUNCCL_CACHE)) file.rewrite(winning("nccl"));
+    const script = scriptOf(observe, { root: ROOT, memory: "gpu", members: [0, 0] });
+    const result = await run([process.execPath, script], { env: { ...env, NCCL_MULTI_RANK_GPU_ENABLE: "0" } });
+    expectChoice(result, ["ipc", "ipc", "ipc"], /ipc is the default/, /nccl is not used, though/);
+  });
 });
