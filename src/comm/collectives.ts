@@ -49,6 +49,7 @@ export class Collectives extends Meetings implements DirectPath {
   readonly direct: DirectPaths;
   readonly #fewestPlanned: number;
   readonly #hasHelpers: boolean;
+  #parts = 0;
   readonly #connection: Connection;
   #planned: PlannedCalls | undefined;
   readonly #streams: Stream[] = [];
@@ -90,7 +91,7 @@ export class Collectives extends Meetings implements DirectPath {
   /** Moves data as a part of the call that has begun. */
   startPart(request: Request): Operation {
     const { call } = request;
-    if (this.#hasHelpers && this.control.calls % CALLS_BETWEEN_LOOKS === 0) this.planned.lookAtHelpers();
+    if (this.#hasHelpers && ++this.#parts % CALLS_BETWEEN_LOOKS === 0) this.planned.lookAtHelpers();
     if (call.traits === 0) return this.control.agree();
     return (call.count >= this.#fewestPlanned && this.planned.start(request)) || this.startDirect(request);
   }

@@ -4,6 +4,7 @@ import { atExit } from "../core/exit";
 import { Procedure, type Steps } from "../core/operation";
 import type { DeviceArray } from "../cuda/array";
 import type { Device } from "../cuda/device";
+import { ncclGroups, refuseInNcclGroup } from "../cuda/release";
 import type { Stream } from "../cuda/stream";
 import type { Commons } from "../job/commons";
 import { peerLostError } from "../job/failure";
@@ -217,6 +218,7 @@ export class Engine {
   /** Keeps other uses of a request's GPU arrays behind it. The promise settles when its track is done with it. */
   #hold(request: Request, isTransfer: boolean): Promise<void> {
     this.checkCollective();
+    refuseInNcclGroup();
     const { input, output, stream } = request.buffers;
     const orders = request.isOnGpu
       ? [input, output, ...request.others].flatMap((array) => (array as DeviceArray | undefined)?.order ?? [])
@@ -240,10 +242,14 @@ export class Engine {
       if (request.error) reject(request.error);
       else resolve();
     };
-    return promise;
+    if (!this.#launches(request)) return promise;
+    // It counts until the caller's code has yielded, so that every rank refuses the same group(), however late it is.
+    ncclGroups.pendingCalls++;
+    return promise.finally(() => ncclGroups.pendingCalls--);
   }
 
   #check(): void {
+    refuseInNcclGroup();
     if (this.#commons.hasFailed) throw this.#watch.tell();
   }
 

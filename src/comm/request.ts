@@ -16,7 +16,6 @@ import { operatorId } from "../core/operator";
 import { DeviceArray } from "../cuda/array";
 import { GpuArrays } from "../cuda/arrays";
 import type { Device } from "../cuda/device";
-import { refuseInNcclGroup } from "../cuda/release";
 import { type Stream, streamOn } from "../cuda/stream";
 import { HostArrays } from "../host/arrays";
 import { Task, waitFor } from "../job/track";
@@ -168,7 +167,6 @@ export class Binder {
   }
 
   #placeOnGpu({ call, buffers }: Request, stream: Stream | undefined): void {
-    refuseInNcclGroup();
     buffers.stream = streamOn(this.#gpu!.device, stream);
     call.marks |= buffers.stream.capture ? ON_GPU | CAPTURED : ON_GPU;
   }

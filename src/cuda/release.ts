@@ -12,8 +12,8 @@ export const dependentStreams = new Map<number, () => void>();
 /** Captures and NCCL groups, whose work has its addresses but is not on a stream yet. Nothing is freed meanwhile. */
 export const openScopes = new Set<object>();
 
-/** How many of the caller's NCCL groups are open. */
-export const ncclGroups = { count: 0 };
+/** How many of the caller's NCCL groups are open, and how many asynchronous calls could put their work into one. */
+export const ncclGroups = { count: 0, pendingCalls: 0 };
 
 /** NCCL would put off its part of a collective until the group's end, and our kernels around it would not wait. */
 export function refuseInNcclGroup(): void {

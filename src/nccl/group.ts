@@ -1,5 +1,6 @@
 import { libnccl, NCCL } from "../../ffi/nccl";
 import { runSynchronously } from "../core/arguments";
+import { usageError } from "../core/error";
 import { freePostponed, ncclGroups, openScopes } from "../cuda/release";
 import { nccl, ncclError } from "./status";
 
@@ -19,11 +20,12 @@ export function settleAfterGroup(communicator: Unsettled): void {
 
 /**
  * Starts the NCCL calls made inside together. One thread needs this to drive several ranks, or to send and receive
- * at once. The group is ended even if `calls` throws.
+ * at once. The group is ended even if `calls` throws. A Communicator's calls cannot be inside, or be pending on the GPU.
  *
  * @example group(() => comms.forEach((comm, i) => comm.allReduce(xs[i])));
  */
 export function group(calls: () => void): void {
+  if (ncclGroups.pendingCalls > 0) throw usageError("Asynchronous GPU calls are pending. Await them before group().");
   using scope = new DisposableStack();
   openScopes.add(scope);
   ncclGroups.count++;

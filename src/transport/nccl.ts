@@ -6,7 +6,7 @@ import { OPERATORS, operatorId } from "../core/operator";
 import { clip, MiB } from "../core/size";
 import { DeviceArray } from "../cuda/array";
 import { launchLocal, loadBuiltin } from "../cuda/builtin";
-import { abandonGroup, endGroup, group, startGroup } from "../nccl/group";
+import { abandonGroup, endGroup, grouped, startGroup } from "../nccl/group";
 import type { NcclHandle } from "../nccl/handle";
 import { ncclOp, ncclType } from "../nccl/status";
 import type { RankBuffers, Transport } from "./transport";
@@ -80,7 +80,7 @@ export class NcclTransport implements Transport<readonly RankBuffers[]> {
             size,
           );
         }
-        group(() => {
+        grouped(() => {
           for (const { handle, stream, scratch } of ranks) {
             reduce(
               handle,

@@ -79,9 +79,30 @@ onGpus("a list", (gpus) => {
       using comm = await init();
       using gpus = await DeviceGroup.open([0]);
       const [x, y] = [comm.gpu, gpus.devices[0]].map((device) => device.alloc("float32", 4));
-      for (const call of [() => comm.allReduce([x]), () => comm.sparse().allReduce(x), () => gpus.allReduce([[y]])]) {
+      const out = comm.gpu.alloc("float32", 4);
+      using program = await comm.compose().reduce(x, out, { from: "all", to: 0 }).compile();
+      for (const call of [
+        () => comm.allReduce([x]),
+        () => comm.sparse().allReduce(x),
+        () => gpus.allReduce([[y]]),
+        () => program.run(),
+        // Between machines, host arrays may go through NCCL.
+        () => comm.allReduce(new Float32Array(4)),
+        () => comm.sendRecv(x, 1 - comm.rank, out, 1 - comm.rank),
+      ]) {
         assertFails(() => group(call), "usage", /for the calls of an NcclCommunicator/);
         call();
+      }
+
+      // A wait inside the group would start these there.
+      for (const start of [
+        () => comm.async.allReduce([x]),
+        () => comm.async.sendRecv(x, 1 - comm.rank, out, 1 - comm.rank),
+      ]) {
+        const pending = start();
+        assertFails(() => group(() => {}), "usage", /Await them before group/);
+        await pending;
+        group(() => {});
       }
     };
     await passJob(2, script, { env: gpus(2) });

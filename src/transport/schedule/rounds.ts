@@ -1,6 +1,6 @@
 import { NCCL } from "../../../ffi/nccl";
 import type { Stream } from "../../cuda/stream";
-import { group } from "../../nccl/group";
+import { grouped } from "../../nccl/group";
 import type { NcclHandle } from "../../nccl/handle";
 import type { Task } from "../../plan/schedule/tasks";
 import type { GpuJobs } from "./local";
@@ -35,7 +35,7 @@ export function enqueueRounds(ranks: readonly NcclRank[]): void {
           }
         }
       };
-      group(() => forEach(true));
+      grouped(() => forEach(true));
       forEach(false);
     }
   }
