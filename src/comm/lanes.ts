@@ -78,7 +78,7 @@ export class Lane extends Track<Request> {
     this.#gpu ??= new lazy.gpu.GpuTransfers(this.#connection.gpu, link);
     sweep();
     if (isOnGpu) {
-      (buffers.input as DeviceArray).order.startOn(buffers.stream);
+      (buffers.input as DeviceArray).order.precede(this.#gpu.stream);
       this.#gpu.stream.waitFor(buffers.stream);
     }
     yield* this.#gpu.move(this.#route, buffers);
@@ -170,8 +170,9 @@ export class Lanes {
   #join(request: Request): void {
     const { stream } = this.of(request);
     if (!stream || request.error) return;
-    if (hasQueuedTasks()) stream.synchronize();
-    else request.buffers.stream.waitFor(stream);
+    if (hasQueuedTasks()) return void stream.synchronize();
+    (request.buffers.input as DeviceArray).order.startOn(request.buffers.stream);
+    request.buffers.stream.waitFor(stream);
   }
 
   #toSelf({ peer, sends }: Request): number {

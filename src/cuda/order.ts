@@ -42,6 +42,14 @@ export class UseOrder {
     }
   }
 
+  /**
+   * Puts `stream` after the last use, without taking its place. A transfer starts whenever its peer comes, which may be
+   * while a collective on another part of the memory is between its ordering and its launch.
+   */
+  precede(stream: Stream): void {
+    if (this.#last?.closed === false) stream.waitFor(this.#last);
+  }
+
   /** Waits for every use, before the memory is freed. */
   drain(): void {
     for (const transfer of this.transfers) transfer.wait();

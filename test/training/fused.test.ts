@@ -132,6 +132,34 @@ onGpus("a list", (gpus) => {
     await passJob(2, script, { env: gpus(2) });
   });
 
+  test.each(["ipc", "nccl"])("is read in order over %s, though a transfer began beside it", async (transport) => {
+    const script = async ({ rank, transport }) => {
+      using comm = await init({ transport });
+      const [side, fill, arena] = [comm.gpu.createStream(), slowFill(comm.gpu), comm.gpu.alloc("int32", 48)];
+      const [a, b, c] = [0, 16, 32].map((start) => arena.subarray(start, start + 16));
+      // The first round opens the ways, and loads the kernels.
+      for (const x of [[a, b], [a, b], a]) {
+        fill(arena, rank + 1, 0, side);
+        arena.read();
+        comm.barrier();
+        const arrival = rank === 0 && comm.async.recv(c, 1);
+        if (rank === 1) {
+          // Rank 0 starts its transfer while it waits in the all-reduce, whose work this rank then holds up.
+          Bun.sleepSync(100);
+          comm.send(c, 0);
+          c.read();
+          Bun.sleepSync(50);
+          fill(a, 2, 200, side);
+        }
+        comm.allReduce(x, { stream: side });
+        assert.deepEqual([...new Set(a.read())], [3]);
+        await arrival;
+        assert.deepEqual([...new Set(c.read())], [2]);
+      }
+    };
+    await passJob(2, script, { data: { transport }, env: gpus(2) });
+  });
+
   test("in a DeviceGroup gets each array's own result", async () => {
     const script = async ({ root }) => {
       const { listOf, LISTS } = await import(`${root}/test/training/lists.ts`);
