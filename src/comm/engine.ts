@@ -243,7 +243,7 @@ export class Engine {
       else resolve();
     };
     if (!this.#launches(request)) return promise;
-    // It counts until the caller's code has yielded, so that every rank refuses the same group(), however late it is.
+    // Even one that has started counts until the caller's code yields, so a group() straight after is refused on every rank.
     ncclGroups.pendingCalls++;
     return promise.finally(() => ncclGroups.pendingCalls--);
   }

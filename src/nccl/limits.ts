@@ -13,15 +13,21 @@ export function objectionToAge({ code, text }: { code: number; text: string }): 
     : undefined;
 }
 
-/** Why this version of NCCL cannot have these ranks on one GPU, if it cannot. */
+/** Whether the user has told NCCL to keep ranks off each other's GPUs. */
+export const isSharingOff = (): boolean => process.env.NCCL_MULTI_RANK_GPU_ENABLE === "0";
+
+/** Why NCCL cannot have these ranks on one GPU, if it cannot. */
 export function objectionToSharing(
   version: { code: number; text: string },
   ranks: readonly number[],
+  isOff = isSharingOff(),
 ): BuncclError | undefined {
-  if (version.code >= SHARES_GPUS_VERSION) return undefined;
+  const isOld = version.code < SHARES_GPUS_VERSION;
+  if (!isOld && !isOff) return undefined;
+  const remedy = isOld ? "NCCL 2.30 or later" : "unset NCCL_MULTI_RANK_GPU_ENABLE";
   return new BuncclError(
     "unavailable",
-    `NCCL ${version.text} cannot run ${showRanks(ranks)} on a shared GPU. Use the ipc transport, or NCCL 2.30 or later.`,
+    `NCCL ${version.text} cannot run ${showRanks(ranks)} on a shared GPU. Use the ipc transport, or ${remedy}.`,
     { ranks },
   );
 }

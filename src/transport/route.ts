@@ -7,7 +7,7 @@ import { canAccess, Device, uuidOf } from "../cuda/device";
 import { checkArchitecture, compilesFor } from "../cuda/nvrtc";
 import { isCudaAware } from "../mpi/runtime";
 import { ncclUsesBrokenLinks, objectionToLateness } from "../nccl/environment";
-import { objectionToAge, objectionToSharing } from "../nccl/limits";
+import { isSharingOff, objectionToAge, objectionToSharing } from "../nccl/limits";
 import { ncclVersion } from "../nccl/status";
 
 export type Route = "nccl" | "ipc" | "mpi" | "staged";
@@ -25,6 +25,7 @@ export interface GpuFacts {
   readonly nccl: { readonly code: number; readonly text: string } | null;
   /** Whether its NCCL would use a link that has failed its test. */
   readonly ncclIsUnsafe: boolean;
+  readonly sharingIsOff: boolean;
   readonly compiles: boolean;
   readonly mpiTakesGpu: boolean;
 }
@@ -46,6 +47,7 @@ export function factsOf(device: Device, rank: number, wanted: TransportName, has
     ncclHost: Bun.hash.crc32(process.env.NCCL_HOSTID ?? ""),
     nccl: wanted !== "ipc" && libnccl.isInstalled() ? ncclVersion() : null,
     ncclIsUnsafe: ncclUsesBrokenLinks(),
+    sharingIsOff: isSharingOff(),
     compiles: compilesFor(device.architecture),
     mpiTakesGpu: hasMpi && isCudaAware(),
   };
@@ -112,7 +114,8 @@ function objectionToNccl(all: readonly GpuFacts[], machineOf: (rank: number) => 
     });
   }
   const sharing = sharers(all, ({ rank, ncclHost }) => `${machineOf(rank)} ${ncclHost}`);
-  return objectionToAge(first.nccl!) ?? (sharing && objectionToSharing(first.nccl!, sharing));
+  const isOff = all.some(({ sharingIsOff }) => sharingIsOff);
+  return objectionToAge(first.nccl!) ?? (sharing && objectionToSharing(first.nccl!, sharing, isOff));
 }
 
 /** A GPU that is hidden from a rank may still be reachable, which is worth a try only if ipc was asked for. */

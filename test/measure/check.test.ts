@@ -79,7 +79,7 @@ needs("double", "check, on the double", () => {
     expectSuccess(result);
     expect(named(result.outcomes, "ok")).toEqual(ANYWHERE);
     expect(result.lines["group/planned-ipc"]).toMatch(/DGX-1 plans on one GPU.* ok$/);
-    expect(result.lines["ranks/nccl"]).toContain("skipped: NCCL 2.28.3 refuses ranks that share a GPU");
+    expect(result.lines["ranks/nccl"]).toContain("skipped: NCCL 2.28.3 cannot run ranks 0, 1 on a shared GPU");
     for (const text of [result.stdout, result.page()])
       expect(text).toMatch(/There is no comparison with NCCL.*All ranks shared GPU 2, so nothing crossed a link/s);
 

@@ -204,12 +204,15 @@ needs("double", "a tuned machine that has changed", () => {
     }
   });
 
-  test("opens a group although NCCL, which had won, now refuses it", async () => {
+  test("does without an NCCL that had won, and now may not share a GPU", async () => {
     const env = doubleEnvironment({ DOUBLE_GPUS: "1", ...NO_MPI, BUNCCL_CACHE: newFolder() });
     expectSuccess(await tune(QUICK, env));
     for (const file of filesIn(env.BUNCCL_CACHE)) file.rewrite(winning("nccl"));
-    const script = scriptOf(observe, { root: ROOT, memory: "gpu", members: [0, 0] });
-    const result = await run([process.execPath, script], { env: { ...env, NCCL_MULTI_RANK_GPU_ENABLE: "0" } });
-    expectChoice(result, ["ipc", "ipc", "ipc"], /ipc is the default/, /nccl is not used, though/);
+    env.NCCL_MULTI_RANK_GPU_ENABLE = "0";
+    const data = { root: ROOT, memory: "gpu" };
+    const group = run([process.execPath, scriptOf(observe, { ...data, members: [0, 0] })], { env });
+    for (const result of [await group, await runJob(2, observe, { data, env })])
+      expectChoice(result, ["ipc", "ipc", "ipc"], /ipc is the default/, /nccl is not used, though.*MULTI_RANK/);
+    expect(expectSuccess(await tune(QUICK, env))).toContain("2 processes: timing ipc, staged\n");
   });
 });

@@ -39,10 +39,7 @@ export function examineMachine(devices: readonly number[] | undefined): Machine 
     .map(([a, b]) => [a, b, ...gpus.filter((c) => c !== a && c !== b && connects(a, c) && connects(b, c))]);
   const noKernels = whyNot(() => gpus.map(architectureOf).forEach(checkArchitecture));
   const lacksNccl = whyNot(() => libnccl.load()) ?? objectionToAge(ncclVersion())?.message;
-  const noSharing =
-    lacksNccl ??
-    (objectionToSharing(ncclVersion(), [0, 1]) &&
-      `NCCL ${ncclVersion().text} refuses ranks that share a GPU; 2.30 takes them.`);
+  const noSharing = lacksNccl ?? objectionToSharing(ncclVersion(), [0, 1])?.message;
   return {
     gpus,
     ranks: gpus.length > 1 ? gpus : [gpus[0]!, gpus[0]!],
