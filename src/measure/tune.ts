@@ -52,7 +52,7 @@ class Race implements Disposable {
 
     const { carrier, jury } = this.#subjects.get(names[0]!)!;
     const file = TuningFile.ofTransports(circumstances);
-    const timings: Partial<Record<DataCallName, readonly Timed[]>> = { ...(this.#speaks && file.load(true)) };
+    const timings: Partial<Record<DataCallName, readonly Timed[]>> = { ...(this.#speaks && file.load(() => {})) };
     say(`${this.#title}: timing ${names.join(", ")}`);
     for (const pattern of collectives) {
       for (const subject of this.#subjects.values()) warmUp(subject, { pattern, dtype: "float32" }, 100);

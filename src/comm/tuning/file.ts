@@ -26,9 +26,6 @@ const transportRange = z
   .strictObject({ bytes: wholeNumber(1), transport: oneOf(CANDIDATES), microseconds: each(CANDIDATES, time) })
   .check(z.refine(({ transport, microseconds }) => transport in microseconds, "must have its transport's time"));
 
-/** Every split and every group looks for its file. */
-const noted = new Set<string>();
-
 /** What some times depend on. */
 export interface Circumstances {
   /** The machine, and the ranks on it. */
@@ -72,8 +69,8 @@ export class TuningFile<T> {
     return `${this.#stem}${digest(this.#key.versions)}.json`;
   }
 
-  /** It gives nothing, with a note unless `isQuiet`, if the file is damaged or there is only one of other versions. */
-  load(isQuiet = false): T | undefined {
+  /** It gives nothing, and tells why, if the file is damaged or there is only one of other versions. */
+  load(tell = note): T | undefined {
     let path = dirname(this.#stem);
     try {
       const all = (existsSync(path) ? readdirSync(path) : []).map((name) => storePath("tuning", name));
@@ -90,9 +87,7 @@ export class TuningFile<T> {
       throw usageError(`It is stale: it was not measured on this hardware with ${JSON.stringify(this.#key.versions)}.`);
     } catch (error) {
       this.#isDamaged = path === this.path;
-      const text = `${path} is ignored, and ${this.#remedy}. ${(error as Error).message}`;
-      if (!isQuiet && !noted.has(text)) note(text);
-      noted.add(text);
+      tell(`${path} is ignored, and ${this.#remedy}. ${(error as Error).message}`);
       return undefined;
     }
   }

@@ -1,3 +1,4 @@
+import { note } from "../../core/error";
 import { lazy } from "../lazy";
 import type { Timings } from "./choice";
 import type { Circumstances } from "./file";
@@ -11,7 +12,15 @@ export function whyUsual(name: string, sharesGpus = false): string {
   return `${name} is the default ${where}, and \`bunccl tune\` has chosen nothing for this call.`;
 }
 
+/** Every split and every group looks for its file. */
+const noted = new Set<string>();
+
+function noteOnce(text: string): void {
+  if (!noted.has(text)) note(text);
+  noted.add(text);
+}
+
 /** What `bunccl tune` stored for these circumstances. */
 export function loadTimings(circumstances: Circumstances): Timings | undefined {
-  return lazy.tuningFile.TuningFile.ofTransports(circumstances).load();
+  return lazy.tuningFile.TuningFile.ofTransports(circumstances).load(noteOnce);
 }
