@@ -108,7 +108,8 @@ export function ncclSubject(
   return subjectOf(ncclCarrier(handles, machines, options), comm ?? ALONE, owned);
 }
 
-export const NOT_CUDA_AWARE = "This MPI is not CUDA-aware. Use the staged transport, or name another in MPI_HOME.";
+export const NOT_CUDA_AWARE =
+  "This MPI is not CUDA-aware. Use the staged transport, or name another in MPI_HOME. Some builds of Open MPI need OMPI_MCA_opal_cuda_support=1.";
 
 /** A communicator chooses its way for GPU buffers in its first call on any, and throws if it has none. */
 export function openGpuPath(comm: Communicator, needsMpi = false): void {
