@@ -38,7 +38,7 @@ test("ten million small all-reduces with changing data are all right", async () 
 });
 
 /** Opens, uses and closes something `count` times. Each rank prints how much more it holds afterwards. */
-async function cycles({ root, rank, transport, memory, count }) {
+async function cycles({ root, rank, transport, memory, count, mostResidentMiB }) {
   const { heapStats } = await import("bun:jsc");
   const { readdirSync, readFileSync } = await import("node:fs");
   const { sweep } = await import(`${root}/src/cuda/ipc/sweep.ts`);
@@ -89,15 +89,22 @@ async function cycles({ root, rank, transport, memory, count }) {
     };
   };
   for (let i = 0; i < count / 20; i++) await round(i);
-  const before = await held();
-  for (let i = 0; i < count / 4; i++) await round(count + i);
-  const after = await held();
+  const grow = async (first) => {
+    const before = await held();
+    for (let i = 0; i < count / 4; i++) await round(first + i);
+    const after = await held();
+    return Object.fromEntries(Object.keys(after).map((key) => [key, after[key] - before[key]]));
+  };
+  const growth = await grow(count);
+  // A leak goes on through a second stretch, and the heap's or the compiler's one step up does not.
+  if (outer.allGatherValues(growth.residentMiB >= mostResidentMiB).includes(true))
+    growth.residentMiB = Math.min(growth.residentMiB, (await grow(2 * count)).residentMiB);
   outer.barrier();
-  console.log(JSON.stringify(Object.fromEntries(Object.keys(after).map((key) => [key, after[key] - before[key]]))));
+  console.log(JSON.stringify(growth));
 }
 
 /** The runtime's own threads, code and heap come and go, so the limits are above 0, but below one leak a round. */
-function expectFlat(output, count, mostResidentMiB = 32) {
+function expectFlat(output, { count, mostResidentMiB }) {
   const growths = output.trim().split("\n").map(JSON.parse);
   expect(growths).toHaveLength(2);
   for (const { descriptors, sharedMappings, threads, mappings, objects, residentMiB, gpuMiB } of growths) {
@@ -139,7 +146,8 @@ async function underCollection({ rank, transport, memory }) {
 
 describe("on the host", () => {
   test("1,000 cycles of init, split, subset and compose hold nothing more", async () => {
-    expectFlat(await passJob(2, cycles, { data: { root: ROOT, memory: "host", count: 1000 }, timeout }), 1000);
+    const data = { root: ROOT, memory: "host", count: 1000, mostResidentMiB: 32 };
+    expectFlat(await passJob(2, cycles, { data, timeout }), data);
   });
 
   test("calls are right under forced collection", () => passJob(2, underCollection, { data: { memory: "host" } }));
@@ -167,7 +175,8 @@ onGpus("endurance", (gpus) => {
       // The other two take far longer to open.
       const count = transport === "ipc" ? 1000 : 40;
       // The free memory in the malloc arenas of NCCL's threads swings by tens of MiB, while what is in use stays flat.
-      expectFlat(await pass(cycles, { root: ROOT, count }), count, transport === "nccl" ? 96 : 32);
+      const data = { root: ROOT, count, mostResidentMiB: transport === "nccl" ? 96 : 32 };
+      expectFlat(await pass(cycles, data), data);
     });
 
     test("calls are right under forced collection", () => pass(underCollection));

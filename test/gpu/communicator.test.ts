@@ -6,7 +6,17 @@ import { mpiLibrary } from "bunccl/mpi";
 import { slowFill } from "../support/gpu";
 import { MPIS } from "../support/mpi";
 import { apart, has, needs, onGpus } from "../support/needs";
-import { expectSuccess, passJob, passMpi, run, runJob, runTorchrun, scriptOf, writeFile } from "../support/processes";
+import {
+  expectSuccess,
+  keepGoing,
+  passJob,
+  passMpi,
+  run,
+  runJob,
+  runTorchrun,
+  scriptOf,
+  writeFile,
+} from "../support/processes";
 import { assertFails, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
 import { asynchrony, transfers } from "../support/scenarios";
 import { BRIEF, FULL, sweepScript } from "../support/sweep";
@@ -120,7 +130,9 @@ onGpus("a Communicator", (gpus, isReal) => {
         const flood = () => Array.from({ length: 5000 }, () => x.fillBytes(0));
         console.log(assertFails(flood, "peer-lost", /Lost rank 1/).code);
       };
-      expect((await runJob(2, apart(body), { data: { transport }, env: gpus(1) })).stdout).toBe("peer-lost\n");
+      // On a busy GPU, NCCL's abort can outlast the 3 s that the launcher would give rank 0.
+      const { stdout, stderr } = await keepGoing(2, apart(body), { data: { transport }, env: gpus(1) });
+      expect(stdout, stderr).toBe("peer-lost\n");
     },
   );
 

@@ -4,12 +4,9 @@ import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
 import { needs, onGpus } from "../support/needs";
 import { LAUNCHERS, onMachines } from "../support/network";
-import { CLI, expectSuccess, passMpi, ROOT, run, scriptOf, sortedLines } from "../support/processes";
+import { expectSuccess, keepGoing, passMpi, ROOT, scriptOf, sortedLines } from "../support/processes";
 
 setDefaultTimeout(120_000);
-
-const keepGoing = (size, body, { data, ...options } = {}) =>
-  run([...CLI, "run", "-n", String(size), "--keep-going", scriptOf(body, data)], options);
 
 /** Ranks of the job die one after another, each in the middle of calls, and the rest add up their own numbers. */
 const outlive = async ({ rank, victims, transport, onGpu, isInShrink }) => {

@@ -53,6 +53,10 @@ export function startJob(size, body, { data, ...options } = {}) {
 
 export const runJob = (size, body, options) => finish(startJob(size, body, options));
 
+/** The same, but the launcher does not end the other ranks when one fails. */
+export const keepGoing = (size, body, { data, ...options } = {}) =>
+  run([...CLI, "run", "-n", String(size), "--keep-going", scriptOf(body, data)], options);
+
 export function expectSuccess({ stdout, stderr, status }) {
   expect({ status, stderr: status === 0 ? "" : stdout + stderr }).toEqual({ status: 0, stderr: "" });
   return stdout;
