@@ -13,8 +13,10 @@ export function objectionToAge({ code, text }: { code: number; text: string }): 
     : undefined;
 }
 
-/** Whether the user has told NCCL to keep ranks off each other's GPUs. */
-export const isSharingOff = (): boolean => process.env.NCCL_MULTI_RANK_GPU_ENABLE === "0";
+const sharingSetting = (): string => process.env.NCCL_MULTI_RANK_GPU_ENABLE || "1";
+
+/** Whether the user has told NCCL to keep ranks off each other's GPUs. It takes what is not a number as 0. */
+export const isSharingOff = (): boolean => !Number.parseInt(sharingSetting(), 10);
 
 /** Why NCCL cannot have these ranks on one GPU, if it cannot. */
 export function objectionToSharing(
@@ -34,7 +36,7 @@ export function objectionToSharing(
 
 /** It must come before this process's first communicator of several ranks, when NCCL reads the setting for good. */
 export function allowSharedGpus(): void {
-  setForNccl("NCCL_MULTI_RANK_GPU_ENABLE", process.env.NCCL_MULTI_RANK_GPU_ENABLE ?? "1");
+  setForNccl("NCCL_MULTI_RANK_GPU_ENABLE", sharingSetting());
 }
 
 /** Readies NCCL for a rank on each device. If some share a GPU, it returns how many thread blocks each may use. */

@@ -200,6 +200,14 @@ needs("double", "a rank's GPU", () => {
       "ipc",
     ],
     [
+      "an NCCL that may not share a GPU",
+      "nccl",
+      { DOUBLE_GPUS: "2", NCCL_MULTI_RANK_GPU_ENABLE: "false" },
+      "unset NCCL_MULTI_RANK_GPU_ENABLE",
+      [0, 2],
+      "ipc",
+    ],
+    [
       "NCCLs of different versions",
       "nccl",
       { ODD_NCCL: "22803" },
@@ -230,6 +238,16 @@ needs("double", "a rank's GPU", () => {
       await passJob(3, script, onDouble(settings, { transport, message, ranks, fallback }));
     },
   );
+
+  test("an empty NCCL_MULTI_RANK_GPU_ENABLE counts as unset", async () => {
+    const script = async ({ rank }) => {
+      using comm = await init({ transport: "nccl" });
+      const x = comm.gpu.alloc("int32", 1).write(Int32Array.of(rank + 1));
+      comm.allReduce(x);
+      assert.equal(x.read()[0], 3);
+    };
+    await passJob(2, script, onDouble({ DOUBLE_GPUS: "1", NCCL_MULTI_RANK_GPU_ENABLE: "" }));
+  });
 
   test("a setting for NCCL that comes too late gets a note", async () => {
     const script = async () => {
