@@ -16,6 +16,7 @@ import { operatorId } from "../core/operator";
 import { DeviceArray } from "../cuda/array";
 import { GpuArrays } from "../cuda/arrays";
 import type { Device } from "../cuda/device";
+import { refuseInNcclGroup } from "../cuda/release";
 import { type Stream, streamOn } from "../cuda/stream";
 import { HostArrays } from "../host/arrays";
 import { Task, waitFor } from "../job/track";
@@ -148,7 +149,13 @@ export class Binder {
     request.sends = sends;
     bindWhole(this.#memoryOf(x), request.call, request.buffers, COLLECTIVE.transfer, x, x, options);
     this.#place(request, x, options);
-    if (request.isOnGpu) request.buffers.stream.device.refuseInCapture("A send or recv");
+    if (!request.isOnGpu) return request;
+    const { stream } = request.buffers;
+    const { order } = x as DeviceArray;
+    stream.device.refuseInCapture("A send or recv");
+    refuseInNcclGroup();
+    // A transfer does not take the last use's place when it starts. Without this, each would wait for that stream again.
+    if (!order.collective) order.startOn(stream);
     return request;
   }
 

@@ -124,17 +124,34 @@ onGpus("a Communicator", (gpus, isReal) => {
         const [x, fill] = [comm.gpu.alloc("int32", 256), slowFill(comm.gpu)];
         comm.allReduce(x);
         comm.barrier();
-        if (rank === 1) fill(x, 1, 1500);
+        if (rank === 1) fill(x, 1, 5000);
         comm.allReduce(x);
         if (rank === 1) await Bun.sleep(300).then(() => process.kill(process.pid, "SIGKILL"));
         const flood = () => Array.from({ length: 5000 }, () => x.fillBytes(0));
         console.log(assertFails(flood, "peer-lost", /Lost rank 1/).code);
       };
-      // On a busy GPU, NCCL's abort can outlast the 3 s that the launcher would give rank 0.
+      // The launcher would give rank 0 only 3 s, and nothing bounds NCCL's abort on a busy GPU.
       const { stdout, stderr } = await keepGoing(2, apart(body), { data: { transport }, env: gpus(1) });
       expect(stdout, stderr).toBe("peer-lost\n");
     },
   );
+
+  test.each(["ipc", "nccl"])("over %s makes a transfer beside unrelated work on another stream", async (transport) => {
+    const script = async ({ rank, transport }) => {
+      using comm = await init({ transport });
+      const [side, fill] = [comm.gpu.createStream(), slowFill(comm.gpu)];
+      const [x, unrelated] = [comm.gpu.alloc("int32", 16), comm.gpu.alloc("int32", 16)];
+      x.write(new Int32Array(16).fill(rank + 1));
+      // The first round opens the way, and loads the kernels.
+      for (const milliseconds of [0, 3000]) {
+        if (rank === 0) fill(unrelated, 1, milliseconds);
+        await (rank === 0 ? comm.async.send(x, 1, { stream: side }) : comm.async.recv(x, 0, { stream: side }));
+      }
+      if (rank === 0) assert.equal(comm.gpu.stream.idle, false);
+      assert.deepEqual([...new Set(x.read())], [1]);
+    };
+    await passJob(2, apart(script), { data: { transport }, env: gpus(2) });
+  });
 
   test("sets no deadline for a kernel of the caller's own, once its collectives have finished", async () => {
     const script = async () => {

@@ -157,7 +157,7 @@ onGpus("a list", (gpus) => {
         assert.deepEqual([...new Set(c.read())], [2]);
       }
     };
-    await passJob(2, script, { data: { transport }, env: gpus(2) });
+    await passJob(2, apart(script), { data: { transport }, env: gpus(2) });
   });
 
   test("in a DeviceGroup gets each array's own result", async () => {
