@@ -154,8 +154,9 @@ export class Binder {
     const { order } = x as DeviceArray;
     stream.device.refuseInCapture("A send or recv");
     refuseInNcclGroup();
-    // A transfer does not take the last use's place when it starts. Without this, each would wait for that stream again.
-    if (!order.collective) order.startOn(stream);
+    // The array moves to a stream that the caller names, or each transfer would wait again for the one it was last on.
+    // The default stream must not be held up for that, and a collective that has yet to start must stay the last use.
+    if (stream !== stream.device.stream && !order.collective) order.startOn(stream);
     return request;
   }
 

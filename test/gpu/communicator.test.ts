@@ -141,16 +141,63 @@ onGpus("a Communicator", (gpus, isReal) => {
       using comm = await init({ transport });
       const [side, fill] = [comm.gpu.createStream(), slowFill(comm.gpu)];
       const [x, unrelated] = [comm.gpu.alloc("int32", 16), comm.gpu.alloc("int32", 16)];
-      x.write(new Int32Array(16).fill(rank + 1));
-      // The first round opens the way, and loads the kernels.
-      for (const milliseconds of [0, 3000]) {
-        if (rank === 0) fill(unrelated, 1, milliseconds);
-        await (rank === 0 ? comm.async.send(x, 1, { stream: side }) : comm.async.recv(x, 0, { stream: side }));
-      }
+      const move = () =>
+        rank === 0 ? comm.async.send(x, 1, { stream: side }) : comm.async.recv(x, 0, { stream: side });
+      // This opens the way, and loads the kernels.
+      fill(x, rank + 1, 0);
+      await move();
+      if (rank === 1) fill(x, -1, 0, side);
+      comm.barrier();
+      if (rank === 0) fill(unrelated, 1, 3000);
+      await move();
       if (rank === 0) assert.equal(comm.gpu.stream.idle, false);
       assert.deepEqual([...new Set(x.read())], [1]);
     };
     await passJob(2, apart(script), { data: { transport }, env: gpus(2) });
+  });
+
+  test("keeps the default stream free while a transfer waits for work on another", async () => {
+    const script = async ({ rank }) => {
+      using comm = await init({ transport: "ipc" });
+      const [side, fill] = [comm.gpu.createStream(), slowFill(comm.gpu)];
+      const [x, unrelated] = [comm.gpu.alloc("int32", 16), comm.gpu.alloc("int32", 16)];
+      // The first round opens the way, and loads the kernels.
+      for (const milliseconds of [0, 3000]) {
+        comm.barrier();
+        fill(x, milliseconds + rank, rank === 0 ? milliseconds : 0, side);
+        const moved = rank === 0 ? comm.async.send(x, 1) : comm.async.recv(x, 0);
+        fill(unrelated, 7, 0);
+        assert.equal(unrelated.read()[0], 7);
+        if (rank === 0 && milliseconds > 0) assert.equal(side.idle, false);
+        await moved;
+        assert.deepEqual([...new Set(x.read())], [milliseconds]);
+      }
+    };
+    await passJob(2, script, { env: gpus(2) });
+  });
+
+  test.each(["ipc", "nccl"])("over %s reads a pending all-reduce's result, with a transfer behind it", (transport) => {
+    const script = async ({ rank, transport }) => {
+      using comm = await init({ transport });
+      const [side, fill, arena] = [comm.gpu.createStream(), slowFill(comm.gpu), comm.gpu.alloc("int32", 32)];
+      const [a, b] = [0, 16].map((start) => arena.subarray(start, start + 16));
+      for (const milliseconds of [0, 300]) {
+        fill(arena, rank + 1, 0);
+        arena.read();
+        comm.barrier();
+        // Rank 0 makes both calls before its peer comes, whose work then holds the all-reduce up.
+        if (rank === 1) {
+          Bun.sleepSync(100);
+          fill(a, 2, milliseconds);
+        }
+        const summed = comm.async.allReduce(a);
+        const moved = rank === 0 ? comm.async.send(b, 1, { stream: side }) : comm.async.recv(b, 0, { stream: side });
+        assert.deepEqual([...new Set(a.read())], [3]);
+        await Promise.all([summed, moved]);
+        assert.deepEqual([...new Set(b.read())], [1]);
+      }
+    };
+    return passJob(2, apart(script), { data: { transport }, env: gpus(2) });
   });
 
   test("sets no deadline for a kernel of the caller's own, once its collectives have finished", async () => {
