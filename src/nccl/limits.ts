@@ -16,7 +16,7 @@ export function objectionToAge({ code, text }: { code: number; text: string }): 
 const sharingSetting = (): string => process.env.NCCL_MULTI_RANK_GPU_ENABLE || "1";
 
 /** Whether the user has told NCCL to keep ranks off each other's GPUs. It takes what is not a number as 0. */
-export const isSharingOff = (): boolean => !Number.parseInt(sharingSetting(), 10);
+export const isSharingOff = (): boolean => !Number(sharingSetting());
 
 /** Why NCCL cannot have these ranks on one GPU, if it cannot. */
 export function objectionToSharing(
