@@ -226,6 +226,7 @@ export class Engine {
     if (request.isOnGpu) {
       stream.device.refuseInCapture("An asynchronous call");
       stream.device.unstartedCalls++;
+      if (!isTransfer) stream.collectives.add(request);
     }
     for (const order of orders) {
       if (isTransfer) order.transfers.add(request);
@@ -237,7 +238,10 @@ export class Engine {
         order.transfers.delete(request);
         if (order.collective === request) order.collective = undefined;
       }
-      if (request.isOnGpu) stream.device.unstartedCalls--;
+      if (request.isOnGpu) {
+        stream.device.unstartedCalls--;
+        stream.collectives.delete(request);
+      }
       if (lastGpuCollective.request === request) lastGpuCollective.request = undefined;
       if (request.error) reject(request.error);
       else resolve();

@@ -79,7 +79,8 @@ export class Lane extends Track<Request> {
     sweep();
     if (isOnGpu) {
       (buffers.input as DeviceArray).order.precede(this.#gpu.stream);
-      this.#gpu.stream.waitFor(buffers.stream);
+      // Closing a stream has waited for its work.
+      if (!buffers.stream.closed) this.#gpu.stream.waitFor(buffers.stream);
     }
     yield* this.#gpu.move(this.#route, buffers);
   }

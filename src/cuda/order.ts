@@ -2,7 +2,7 @@ import type { Resource } from "./resource";
 import type { Stream } from "./stream";
 
 /** An asynchronous call that is not on a stream yet, because it waits for its peers. */
-interface Unstarted {
+export interface Unstarted {
   /** Blocks until it is on its stream, or has failed. */
   wait(): void;
 }

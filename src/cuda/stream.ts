@@ -5,6 +5,7 @@ import { progress, type Steps } from "../core/operation";
 import type { Device } from "./device";
 import { Event } from "./event";
 import type { Graph } from "./graph";
+import type { Unstarted } from "./order";
 import { dependentStreams, freeSafely, isStuck, waitOrMarkStuck } from "./release";
 import { Resource } from "./resource";
 import { cudart } from "./runtime";
@@ -19,6 +20,8 @@ export class Stream extends Resource {
   readonly supervisors = new Set<Supervisor>();
   /** @internal The graph that its work goes to, in place of the GPU. */
   capture: Graph | undefined;
+  /** @internal The collectives that will be enqueued here. Closing waits for them. */
+  readonly collectives = new Set<Unstarted>();
   readonly #handle: number;
   /** Events that mark a position in this stream, and are not in use. */
   readonly #markers: Event[] = [];
@@ -122,6 +125,7 @@ export class Stream extends Resource {
   }
 
   protected release(): void {
+    for (const collective of this.collectives) collective.wait();
     this.drain();
     dependentStreams.delete(this.#handle);
     for (const marker of this.#markers) marker.close();

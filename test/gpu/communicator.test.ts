@@ -200,6 +200,28 @@ onGpus("a Communicator", (gpus, isReal) => {
     return passJob(2, apart(script), { data: { transport }, env: gpus(2) });
   });
 
+  test.each(["ipc", "nccl", "staged"])("over %s finishes calls whose stream is closed meanwhile", (transport) => {
+    const script = async ({ rank, transport }) => {
+      using comm = await init({ transport });
+      const [x, y, z] = [0, 1, 2].map(() => comm.gpu.alloc("int32", 16));
+      const fill = slowFill(comm.gpu);
+      const start = (array, call) => {
+        using stream = comm.gpu.createStream();
+        fill(array, rank + 1, 20, stream);
+        return call({ stream });
+      };
+      if (rank === 1) await Bun.sleep(200);
+      await start(x, (options) => comm.async.allReduce(x, options));
+      // Both ranks receive first, so closing must not wait for a transfer.
+      await Promise.all([
+        start(y, (options) => comm.async.recv(y, 1 - rank, options)),
+        start(z, (options) => comm.async.send(z, 1 - rank, options)),
+      ]);
+      assert.deepEqual([...new Set(x.read()), ...new Set(y.read())], [3, 2 - rank]);
+    };
+    return passJob(2, apart(script), { data: { transport }, env: gpus(2) });
+  });
+
   test("sets no deadline for a kernel of the caller's own, once its collectives have finished", async () => {
     const script = async () => {
       using group = await DeviceGroup.open([0, 0], { timeout: 300 });
