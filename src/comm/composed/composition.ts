@@ -13,6 +13,7 @@ import type { Program } from "./program";
 
 /** Whatever is left out is chosen from the topology. */
 export interface CompileOptions extends ShapeOptions {
+  /** One for each level of the hierarchy, outermost first. The default is the communicator's. */
   readonly transports?: readonly TransportName[];
   /** The buffers that `run(input, output)` stands in for. They may be the same. */
   readonly input?: AnyBuffer;

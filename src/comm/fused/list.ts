@@ -22,7 +22,7 @@ export class ArrayList {
 
   /** `name` is what messages call the list. */
   constructor(memory: Memory<AnyBuffer>, arrays: readonly AnyBuffer[], dtype: DType | undefined, name: string) {
-    const role = `Each array in ${name}`;
+    const role = `An array in ${name}`;
     this.arrays = [...arrays];
     this.type = arrays.length > 0 ? memory.typeOf(arrays[0]!, role, dtype) : elementType(dtype ?? "float32");
     this.addresses = new Float64Array(arrays.length);

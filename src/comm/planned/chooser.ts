@@ -46,19 +46,23 @@ export type ExplainedCall = DataCallName | (typeof DATA_CALLS)[DataCallName];
 export interface ExplainOptions {
   /** All the data: an all-gather's output, or a reduce-scatter's input. The default is 1 GiB. */
   readonly bytes?: number;
+  /** The root's rank, for a call that has one. The default is 0. */
   readonly root?: number;
 }
 
 /** What a call would run on, and why. */
 export interface Explanation {
+  /** `"direct"` is the transport's own collective, and `"planned"` runs `trees`. */
   readonly algorithm: "direct" | "planned";
   /** For a communicator's GPU buffers, it is known after the first GPU call. */
   readonly transport: string | undefined;
+  /** Why this was chosen, in a sentence or two for people to read. */
   readonly reason: string;
   /** The helpers that would relay, by their GPU numbers in the topology. */
   readonly helpers: readonly number[];
   /** None on the direct path. */
   readonly trees: readonly PlanTree[];
+  /** The trees as messages between ranks. There is none on the direct path. */
   readonly schedule: Schedule | undefined;
 }
 
