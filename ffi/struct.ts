@@ -61,11 +61,16 @@ export function store64(words: Uint32Array, index: number, value: number): void 
 }
 
 /**
- * An address that holds for as long as the caller keeps the array. A small array moves when its `buffer` is
- * first read, so this reads it first.
+ * Fixes an array's address, and returns whether it has any elements. A small array moves once, when its `buffer` is
+ * first read. The JIT does that too, at any moment, to an array that compiled code takes for a constant.
  */
+export function settle(array: NodeJS.TypedArray): boolean {
+  return array.buffer.byteLength > 0 && array.length > 0;
+}
+
+/** An address that holds for as long as the caller keeps the array. */
 export function stableAddressOf(array: NodeJS.TypedArray): number {
-  return array.buffer.byteLength > 0 && array.length > 0 ? ptr(array) : 0;
+  return settle(array) ? ptr(array) : 0;
 }
 
 /** A `char*[]`. The strings sit behind the pointers, so the one array keeps everything alive. */

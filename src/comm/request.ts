@@ -82,7 +82,7 @@ const checkOptions = optionChecker(...TRANSFER_OPTIONS);
 export class Binder {
   readonly #rank: number;
   readonly #outlasting: boolean;
-  readonly #host: HostArrays;
+  readonly #host = new HostArrays();
   readonly #openDevice: () => Device;
   #gpu: GpuArrays | undefined;
 
@@ -90,7 +90,6 @@ export class Binder {
   constructor(rank: number, outlasting: boolean, openDevice: () => Device) {
     this.#rank = rank;
     this.#outlasting = outlasting;
-    this.#host = new HostArrays(outlasting);
     this.#openDevice = openDevice;
   }
 

@@ -1,4 +1,4 @@
-import { stableAddressOf } from "../../ffi/struct";
+import { settle } from "../../ffi/struct";
 import type { Memory } from "../core/bind";
 import { type DType, type ElementType, elementTypeOf, type TypedArray } from "../core/element";
 import { hostKernels } from "./kernels";
@@ -8,19 +8,12 @@ export class HostArrays implements Memory<TypedArray> {
   readonly inputRole = "x";
   readonly outputRole = "out";
   readonly #quickAddressOf = hostKernels().addressOf;
-  readonly #outlasting: boolean;
-
-  /** With `outlasting`, addresses hold while the caller's own code runs. That costs a small array a move. */
-  constructor(outlasting: boolean) {
-    this.#outlasting = outlasting;
-  }
 
   typeOf(array: TypedArray, _role: string, dtype: DType | undefined): ElementType {
     return elementTypeOf(array, dtype);
   }
 
   addressOf(array: TypedArray): number {
-    if (this.#outlasting) return stableAddressOf(array);
-    return array.length === 0 ? 0 : this.#quickAddressOf(array);
+    return settle(array) ? this.#quickAddressOf(array) : 0;
   }
 }

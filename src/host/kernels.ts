@@ -32,7 +32,7 @@ export interface HostKernels {
   publish(words: Int32Array, index: number, value: number, next: number): void;
   /** Waits up to `spins` polls for a word to hold `value`. If it returns 1, later reads see what was published. */
   poll(words: Int32Array, index: number, value: number, spins: number): number;
-  /** The address of an array that is not empty. It holds until the array's `buffer` is first read. */
+  /** The address of an array that is not empty. It holds only after `settle`. */
   addressOf(array: TypedArray): number;
 }
 

@@ -35,7 +35,7 @@ export class MpiCommunicator implements Disposable {
   readonly #handle: MpiHandle;
   readonly #collectives: MpiCollectives;
   readonly #native: (NativeReduction | undefined)[][];
-  readonly #arrays = new HostArrays(false);
+  readonly #arrays = new HostArrays();
   readonly #call: Call;
   readonly #buffers = new Buffers();
   #closed = false;

@@ -152,6 +152,46 @@ describe("on the host", () => {
 
   test("calls are right under forced collection", () => passJob(2, underCollection, { data: { memory: "host" } }));
 
+  test("a small array gets its result though it moves during the call", async () => {
+    const script = async ({ rank, root }) => {
+      const { chores } = await import(`${root}/src/job/track.ts`);
+      using comm = await init();
+      const calls = [
+        [(x) => comm.allReduce(x), 3],
+        [(x) => comm.allReduce([x]), 3],
+        [(x) => comm.allReduce(Int32Array.of(rank + 1), { out: x }), 3],
+        [(x) => comm.broadcast(x, { root: 1 }), 2],
+        [(x) => comm.reduceScatter(Int32Array.of(rank + 1, rank + 1), x), 3],
+        [(x) => (rank === 0 ? comm.recv(x, 1) : comm.send(x, 0)), 2],
+      ];
+      for (const [call, expected] of calls) {
+        const x = Int32Array.of(rank + 1);
+        // The JIT does the same when it installs code that takes the array for a constant.
+        const move = () => x.buffer.byteLength;
+        comm.barrier();
+        if (rank === 1) Bun.sleepSync(50);
+        chores.add(move);
+        call(x);
+        chores.delete(move);
+        assert.equal(x[0], expected, `${call}`);
+      }
+    };
+    await passJob(2, script, { data: { root: ROOT } });
+  });
+
+  test("sums are right while the JIT compiles the loops that use their arrays", async () => {
+    await passJob(2, async () => {
+      using comm = await init();
+      for (let round = 0; round < 1500; round++) {
+        const steps = 20 + (round % 150);
+        const loop = `const x = new Float64Array(1);
+          const work = () => { for (let i = 0; i < ${steps}; i++) x[0] = x[0] + 1; };
+          return Array.from({ length: 100 }, () => ((x[0] = comm.rank), work(), comm.allReduce(x), x[0])); // ${round}`;
+        assert.deepEqual([...new Set(new Function("comm", loop)(comm))], [1 + 2 * steps]);
+      }
+    });
+  });
+
   test("a peer still reads an array from alloc that its owner has dropped the rest of", async () => {
     await passJob(2, async ({ rank }) => {
       using comm = await init();

@@ -52,7 +52,7 @@ export function nameBuffers(
   ]);
   const [first = sample] = views;
   const device = first instanceof DeviceArray ? openDevice() : undefined;
-  const memory = (device ? new GpuArrays(device) : new HostArrays(true)) as Memory<AnyBuffer>;
+  const memory = (device ? new GpuArrays(device) : new HostArrays()) as Memory<AnyBuffer>;
   const type = first ? memory.typeOf(first, "A buffer", dtype) : elementType("uint8");
   for (const view of views) {
     if (view instanceof DeviceArray !== (device !== undefined))
