@@ -125,9 +125,15 @@ onGpus("a Communicator", (gpus, isReal) => {
         comm.allReduce(x);
         comm.barrier();
         if (rank === 1) fill(x, 1, 5000);
-        comm.allReduce(x);
-        if (rank === 1) await Bun.sleep(300).then(() => process.kill(process.pid, "SIGKILL"));
-        const flood = () => Array.from({ length: 5000 }, () => x.fillBytes(0));
+        if (rank === 1) {
+          comm.allReduce(x);
+          await Bun.sleep(300).then(() => process.kill(process.pid, "SIGKILL"));
+        }
+        // On a busy GPU, the death can come while NCCL still has the call.
+        const flood = () => {
+          comm.allReduce(x);
+          for (let i = 0; i < 5000; i++) x.fillBytes(0);
+        };
         console.log(assertFails(flood, "peer-lost", /Lost rank 1/).code);
       };
       // The launcher would give rank 0 only 3 s, and nothing bounds NCCL's abort on a busy GPU.
