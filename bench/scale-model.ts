@@ -109,6 +109,8 @@ function launch(network: Network, topology: Topology, scale: number, command: re
     chmodSync(`${FOLDER}/.${name}`, 0o755);
   }
   const settings = {
+    // An installation without ssh may be set to start ranks on its own machine only.
+    plm: "^isolated",
     plm_rsh_agent: `${FOLDER}/.shell`,
     plm_rsh_no_tree_spawn: 1,
     routed: "direct",

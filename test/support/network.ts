@@ -84,6 +84,7 @@ export function mpirun(mpi) {
             "--host",
             hosts,
             ...settings({
+              plm: "^isolated",
               plm_rsh_agent: shell,
               btl: "^ofi,uct,openib",
               btl_tcp_if_include: "eth0",
