@@ -16,9 +16,9 @@ const pass = async (...args) => expectSuccess(await runOnMachines(...args));
 const ours = LAUNCHERS["bunccl run"];
 
 /** Every rank's verdict on one failure, which must be the same. */
-function expectOneVerdict(stdout, count, verdict) {
+function expectOneVerdict({ stdout, stderr }, count, verdict) {
   const verdicts = sortedLines(stdout).map((line) => JSON.parse(line));
-  expect(verdicts).toEqual(Array(count).fill(verdict));
+  expect(verdicts, stderr).toEqual(Array(count).fill(verdict));
 }
 
 needs("netns", "a job on several machines", () => {
@@ -73,14 +73,15 @@ needs("netns", "a job on several machines", () => {
     ["closes", "return comm.close()", "peer-lost", /Lost rank 3: it closed/, 3],
     ["is late", "return Bun.sleep(4000)", "timeout", /1000 ms for rank 3 in call 2, barrier/, 3],
   ])("names a rank that %s, on every machine", async (_, how, code, message, reporters) => {
-    const { stdout } = await runOnMachines(
+    const result = await runOnMachines(
       ours,
       [2, 2],
       async ({ rank, how }) => {
         (await init()).close();
         using comm = await init({ timeout: 1000 });
-        comm.barrier();
         try {
+          // A slow rank may still be in this one when a peer's failure in the next reaches it.
+          comm.barrier();
           await (rank === 3 ? new Function("comm", how)(comm) : comm.barrier());
         } catch ({ code, ranks, message }) {
           console.log(JSON.stringify({ code, ranks, message }));
@@ -88,7 +89,7 @@ needs("netns", "a job on several machines", () => {
       },
       { data: { how } },
     );
-    expectOneVerdict(stdout, reporters, { code, ranks: [3], message: expect.stringMatching(message) });
+    expectOneVerdict(result, reporters, { code, ranks: [3], message: expect.stringMatching(message) });
   });
 
   test("ends on every machine with the status of its first failure", async () => {
