@@ -8,13 +8,14 @@ import { freeSafely } from "./release";
 import { Resource } from "./resource";
 import { driver, driverError } from "./runtime";
 import type { Stream } from "./stream";
+import { UsedStreams } from "./used-streams";
 
 /** One kernel's code, loaded on a GPU. */
 export class Module extends Resource {
   /** The `CUfunction`. */
   readonly entry: number;
   /** The streams that it has run on, which must finish before it is unloaded. */
-  readonly #streams = new Set<Stream>();
+  readonly #streams = new UsedStreams();
   readonly #handle: number;
 
   constructor(device: Device, { symbol, image }: Cubin) {
@@ -50,7 +51,7 @@ export class Module extends Resource {
   }
 
   protected release(): void {
-    for (const stream of this.#streams) stream.drain();
+    this.#streams.drain();
     const { ordinal } = this.device;
     freeSafely(
       "cuModuleUnload",

@@ -28,6 +28,8 @@ export class Stream extends Resource {
   /** The work admitted since the last batch ended, and a wait for that batch. */
   #admitted = 0;
   #lastBatch: Steps | undefined;
+  /** Its work is over, and its parts are being freed. That waits for other streams, so pending calls may start meanwhile. */
+  #isClosing = false;
 
   /** @internal */
   constructor(device: Device) {
@@ -66,6 +68,7 @@ export class Stream extends Resource {
     if (!(what instanceof Event || what instanceof Stream)) {
       throw usageError(`waitFor takes an Event or a Stream, but got ${show(what)}.`);
     }
+    if (what instanceof Stream && what.#isClosing && !what.closed) return;
     const event = what instanceof Stream ? what.#mark() : what;
     try {
       if (this.capture && event.capture !== this.capture) {
@@ -127,6 +130,7 @@ export class Stream extends Resource {
   protected release(): void {
     for (const collective of this.collectives) collective.wait();
     this.drain();
+    this.#isClosing = true;
     dependentStreams.delete(this.#handle);
     for (const marker of this.#markers) marker.close();
     freeSafely("cudaStreamDestroy", () => libcudart.raw.cudaStreamDestroy(this.#handle));

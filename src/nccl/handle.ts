@@ -5,6 +5,7 @@ import type { Device } from "../cuda/device";
 import type { Graph } from "../cuda/graph";
 import { Resource } from "../cuda/resource";
 import type { Stream } from "../cuda/stream";
+import { UsedStreams } from "../cuda/used-streams";
 import type { Supervisor } from "../cuda/wait";
 import { yieldCpu } from "../host/wait";
 import { type DataCall, Deputy } from "./deputy";
@@ -50,7 +51,7 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
   /** NCCL writes here until a grouped start has ended, so it is memory that cannot move. */
   readonly #slot = new BigUint64Array(new ArrayBuffer(8));
   readonly #state = new Int32Array(1);
-  readonly #streams = new Set<Stream>();
+  readonly #streams = new UsedStreams();
   /** NCCL lets go of a communicator only once the graphs that captured its work are gone. */
   readonly #graphs = new Set<Graph>();
   #lastStream: Stream | undefined;
@@ -216,7 +217,7 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
 
   protected release(): void {
     if (this.#slot[0] === 0n) return;
-    for (const stream of this.#streams) stream.drain();
+    this.#streams.drain();
     for (const graph of this.#graphs) graph.close();
     if (this.#failure) return;
     if (this.#siblings.length < this.size) return void destroyInBackground(this.comm);

@@ -4,6 +4,7 @@ import { PeerMemory } from "../cuda/ipc/import";
 import { sweep } from "../cuda/ipc/sweep";
 import type { TablePlace } from "../cuda/ipc/table";
 import type { Stream } from "../cuda/stream";
+import { UsedStreams } from "../cuda/used-streams";
 import { type Supervisor, unheard } from "../cuda/wait";
 import type { Control } from "../job/control";
 import { timeoutError } from "../job/failure";
@@ -25,7 +26,7 @@ export class GpuRank implements Supervisor {
   readonly control: Control;
   readonly flags: Flags;
   closed = false;
-  readonly #streams = new Set<Stream>();
+  readonly #streams = new UsedStreams();
   readonly #peers = new Map<number, PeerMemory>();
   readonly #handles: NcclHandle[] = [];
   #prober: Prober | undefined;
@@ -126,7 +127,7 @@ export class GpuRank implements Supervisor {
 
   /** Waits for the work that has been enqueued, within the deadline. */
   drain(): void {
-    for (const stream of this.#streams) stream.drain();
+    this.#streams.drain();
   }
 
   close(): void {

@@ -228,6 +228,45 @@ onGpus("a Communicator", (gpus, isReal) => {
     return passJob(2, apart(script), { data: { transport }, env: gpus(2) });
   });
 
+  test("finishes a transfer whose peer comes while its stream is closing", async () => {
+    const script = async ({ rank }) => {
+      using comm = await init({ transport: "ipc" });
+      const [x, y] = [0, 1].map(() => comm.gpu.alloc("int32", 16));
+      const [stream, fill] = [comm.gpu.createStream(), slowFill(comm.gpu)];
+      const move = () => (rank === 0 ? comm.async.recv(y, 1, { stream }) : comm.async.send(y, 0, { stream }));
+      await move();
+      fill(y, rank + 1, 0, stream);
+      await stream.finished();
+      // Closing waits for the default stream, which is busy behind a collective.
+      comm.allReduce(x);
+      if (rank === 0) fill(x, 1, 800);
+      else await Bun.sleep(300);
+      const moved = move();
+      stream.close();
+      await moved;
+      assert.deepEqual([...new Set(y.read())], [2]);
+    };
+    await passJob(2, script, { env: gpus(2) });
+  });
+
+  test.each(["ipc", "nccl"])("over %s keeps no stream that has been closed", (transport) => {
+    const script = async ({ rank, transport }) => {
+      using comm = await init({ transport });
+      const [x, fill] = [comm.gpu.alloc("int32", 16), slowFill(comm.gpu)];
+      const streams = Array.from({ length: 40 }, () => {
+        using stream = comm.gpu.createStream();
+        fill(x, rank + 1, 0, stream);
+        comm.allReduce(x, { stream });
+        return new WeakRef(stream);
+      });
+      await Bun.sleep(1);
+      Bun.gc(true);
+      assert.equal(x.read()[0], 3);
+      assert(streams.filter((stream) => stream.deref()).length < 20);
+    };
+    return passJob(2, apart(script), { data: { transport }, env: gpus(2) });
+  });
+
   test("sets no deadline for a kernel of the caller's own, once its collectives have finished", async () => {
     const script = async () => {
       using group = await DeviceGroup.open([0, 0], { timeout: 300 });
