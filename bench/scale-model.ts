@@ -132,6 +132,8 @@ function launch(network: Network, topology: Topology, scale: number, command: re
       "-n",
       String(ranks.length),
     ],
+    // The model carries host arrays, and commands would prefer a GPU if they saw one.
+    ...["-x", "CUDA_VISIBLE_DEVICES="],
     ...["--host", ranks.map((rank) => `node${rank}`).join()],
     ...Object.entries(settings).flatMap(([name, value]) => ["--mca", name, String(value)]),
     `${FOLDER}/.rank`,
