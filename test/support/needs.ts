@@ -21,6 +21,8 @@ export function includeFolders() {
 const hasHeader = (name) => includeFolders().some((folder) => existsSync(join(folder, name)));
 
 const PROBES = {
+  // Plain `bun test` is the quick tier.
+  full: () => Boolean(process.env.BUNCCL_TEST_FULL),
   cuda: () => Device.count() > 0,
   "two-gpus": () => Device.count() > 1,
   nccl: () => has("cuda") && libnccl.isInstalled(),
