@@ -33,7 +33,7 @@ function meetsThroughMpi({ launcher, isLocal }: Placement): boolean {
 
 /** Waits for every rank. Each offers `fd` as the memory for its machine. */
 export async function introduce(placement: Placement, fd: number, timeout: number): Promise<Introductions> {
-  const card = { host: hostname(), pid: process.pid, fd, ranks: 1 };
+  const card = { host: process.env.BUNCCL_HOSTID || hostname(), pid: process.pid, fd, ranks: 1 };
   return meetsThroughMpi(placement) ? throughMpi(card, timeout) : await atRendezvous(placement, card, timeout);
 }
 

@@ -103,6 +103,12 @@ export function mpirun(mpi) {
   };
 }
 
+/**
+ * Goes between mpirun and a rank's command, and makes each rank a machine of its own with no network to set up.
+ * A host name of its own would not, as the ranks could still share memory.
+ */
+export const AS_OWN_MACHINE = ["sh", "-c", 'BUNCCL_HOSTID=host$OMPI_COMM_WORLD_RANK$PMI_RANK exec "$@"', "sh"];
+
 export function runOnMachines(launcher, layout, body, { data, ...options } = {}) {
   return onMachines(layout.length, launcher(layout, scriptOf(body, data)), options);
 }
