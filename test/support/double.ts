@@ -1,45 +1,53 @@
+import { existsSync, mkdirSync, readFileSync, renameSync } from "node:fs";
 import { dirname, join } from "node:path";
-import { newFolder, ROOT } from "./processes";
+import { ROOT } from "./processes";
 
-let library: string | undefined;
-let withoutNvml = {};
+/** Compiles a shared library, unless an earlier run has done so from the same command and `sources`. */
+function built(name, command, sources, stdin = "") {
+  const key = Bun.hash(
+    JSON.stringify([process.arch, command, stdin, sources.map((path) => readFileSync(path, "utf8"))]),
+  );
+  const output = join(ROOT, "node_modules/.cache/bunccl-test", key.toString(16), name);
+  if (existsSync(output)) return output;
+  mkdirSync(dirname(output), { recursive: true });
+  // Other test processes may be building it too.
+  const draft = `${output}.${crypto.randomUUID()}`;
+  const cmd = [...command, "-shared", "-fPIC", "-o", draft];
+  const { success, stderr } = Bun.spawnSync({ cmd, stdin: Buffer.from(stdin) });
+  if (!success) throw new Error(`${name} does not compile:\n${stderr}`);
+  renameSync(draft, output);
+  return output;
+}
+
+function buildDouble() {
+  const folder = join(ROOT, "test/double");
+  const files = [...new Bun.Glob("*").scanSync({ cwd: folder, absolute: true })].sort();
+  const flags = ["-std=c++17", "-O1", "-w", "-fwrapv", "-U_FORTIFY_SOURCE", "-fvisibility=hidden", "-pthread"];
+  // As one translation unit, it compiles three times faster.
+  const whole = files.flatMap((path) => (path.endsWith(".cc") ? `#include "${path}"\n` : [])).join("");
+  const library = built(
+    "libdouble.so",
+    ["c++", ...flags, `-DDOUBLE_FOLDER="${folder}"`, "-x", "c++", "-"],
+    files,
+    whole,
+  );
+  const overrides = ["CUDART", "CUDA", "NVRTC", "NCCL"].map((name) => [`BUNCCL_LIB${name}`, library]);
+  // A real NVML would describe the real GPUs, so one without a driver is found first.
+  const { BUNCCL_LIBNVML, STUB_MACHINE } = nvmlStub("broken");
+  const LD_LIBRARY_PATH = [dirname(BUNCCL_LIBNVML), process.env.LD_LIBRARY_PATH].filter(Boolean).join(":");
+  return { ...Object.fromEntries(overrides), STUB_MACHINE, LD_LIBRARY_PATH, CUDA_VISIBLE_DEVICES: undefined };
+}
+
+let double: object | undefined;
 
 /** The environment in which a process finds the GPUs of test/double in place of real ones. It is built on first use. */
 export function doubleEnvironment(settings = {}) {
-  if (!library) {
-    const folder = join(ROOT, "test/double");
-    const sources = [...new Bun.Glob("*.cc").scanSync({ cwd: folder, absolute: true })];
-    const flags = [
-      "-std=c++17",
-      "-O1",
-      "-w",
-      "-fwrapv",
-      "-U_FORTIFY_SOURCE",
-      "-fvisibility=hidden",
-      "-shared",
-      "-fPIC",
-      "-pthread",
-    ];
-    // As one translation unit, it compiles three times faster.
-    const whole = sources.map((source) => `#include "${source}"\n`).join("");
-    const output = join(newFolder(), "libdouble.so");
-    const cmd = ["c++", ...flags, `-DDOUBLE_FOLDER="${folder}"`, "-x", "c++", "-", "-o", output];
-    const { success, stderr } = Bun.spawnSync({ cmd, stdin: Buffer.from(whole) });
-    if (!success) throw new Error(`The double does not compile:\n${stderr}`);
-    library = output;
-    // A real NVML would describe the real GPUs, so one without a driver is found first.
-    const { BUNCCL_LIBNVML, STUB_MACHINE } = nvmlStub("broken");
-    const path = [dirname(BUNCCL_LIBNVML), process.env.LD_LIBRARY_PATH].filter(Boolean).join(":");
-    withoutNvml = { STUB_MACHINE, LD_LIBRARY_PATH: path };
-  }
-  const overrides = ["CUDART", "CUDA", "NVRTC", "NCCL"].map((name) => [`BUNCCL_LIB${name}`, library]);
-  return { ...Object.fromEntries(overrides), ...withoutNvml, CUDA_VISIBLE_DEVICES: undefined, ...settings };
+  double ??= buildDouble();
+  return { ...double, ...settings };
 }
 
 /** The environment in which a process finds one of the machines of test/topology/nvml.c. */
 export function nvmlStub(machine, ...flags) {
-  const output = join(newFolder(), "libnvidia-ml.so.1");
-  const cmd = ["cc", "-shared", "-fPIC", ...flags, join(ROOT, "test/topology/nvml.c"), "-o", output];
-  if (!Bun.spawnSync(cmd).success) throw new Error("The stand-in for NVML does not compile.");
-  return { BUNCCL_LIBNVML: output, STUB_MACHINE: machine };
+  const source = join(ROOT, "test/topology/nvml.c");
+  return { BUNCCL_LIBNVML: built("libnvidia-ml.so.1", ["cc", ...flags, source], [source]), STUB_MACHINE: machine };
 }
