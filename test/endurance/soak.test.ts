@@ -211,7 +211,7 @@ onGpus("endurance", (gpus) => {
     const pass = (body, data) =>
       passJob(2, apart(body), { data: { transport, memory: "gpu", ...data }, env: gpus(2), timeout });
 
-    test("cycles of init, split, subset and compose hold nothing more", async () => {
+    test("cycles of init, split, subset and compose hold nothing more, alone on the GPU", async () => {
       // The other two take far longer to open.
       const count = transport === "ipc" ? 1000 : 40;
       // The free memory in the malloc arenas of NCCL's threads swings by tens of MiB, while what is in use stays flat.

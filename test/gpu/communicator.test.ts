@@ -159,7 +159,7 @@ onGpus("a Communicator", (gpus, isReal) => {
     await passJob(1, script, { env: gpus(1) });
   });
 
-  test("never uses a mapping of memory that was freed, and gives that memory back", async () => {
+  test("never uses a mapping of memory that was freed, and gives that memory back, alone on the GPU", async () => {
     const script = async ({ rank, elements }) => {
       using comm = await init();
       const free = () => comm.gpu.memory().free;

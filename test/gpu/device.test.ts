@@ -162,7 +162,7 @@ needs("cuda", "a Device", () => {
     expect([...x.subarray(-3).read(), ...x.subarray(2 ** 30 - 2, 2 ** 30).read()]).toEqual([0, 1, 2, 0, 0]);
   });
 
-  test("gives all its memory back when closed", () => {
+  test("gives all its memory back when closed, alone on the GPU", () => {
     using observer = new Device(0);
     const before = observer.memory().free;
     for (let i = 0; i < 20; i++) {

@@ -128,7 +128,7 @@ needs("cuda", "a DeviceGroup over ipc", () => {
     for (const x of xs) assertSameBits(x.subarray(-100).read(), reduced("uint8", "sum", marks));
   });
 
-  test("needs under 64 MiB a rank, whatever the message, and gives it back", async () => {
+  test("needs under 64 MiB a rank, whatever the message, and gives it back, alone on the GPU", async () => {
     using observer = new Device(0);
     const xs = [0, 1].map(() => observer.alloc("float32", 2 ** 27));
     const before = observer.memory().free;
@@ -240,7 +240,7 @@ needs("nccl-ranks", "a DeviceGroup over nccl", () => {
   large("nccl", has("two-gpus") ? [2] : [2, 3, 8]);
   ordering("nccl");
 
-  test("16-bit types go through a fixed amount of scratch", async () => {
+  test("16-bit types go through a fixed amount of scratch, alone on the GPU", async () => {
     using gpus = await open(2, "nccl");
     check(gpus, "int16", "avg", 100, 0);
     const before = gpus.devices[0].memory().free;

@@ -44,7 +44,7 @@ onGpus("an export", (gpus) => {
     await passJob(2, script, { env: gpus(1) });
   });
 
-  test("is freed only once its importers have closed it or died, and cannot be opened after it was closed", async () => {
+  test("is freed only once its importers have closed it or died, and cannot be opened once closed, alone on the GPU", async () => {
     const script = async ({ rank }) => {
       using comm = await init();
       const { gpu } = comm;

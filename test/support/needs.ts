@@ -51,7 +51,7 @@ const PROBES = {
   avx512: () => instructionSets().includes("avx512"),
 };
 
-const required = (process.env.BUNCCL_REQUIRE ?? "").split(/[\s,]+/).filter(Boolean);
+export const required = (process.env.BUNCCL_REQUIRE ?? "").split(/[\s,]+/).filter(Boolean);
 for (const name of required) {
   if (!(name in PROBES)) throw new Error(`BUNCCL_REQUIRE names ${name}. It knows: ${Object.keys(PROBES).join(", ")}.`);
 }
@@ -63,10 +63,12 @@ export function has(name) {
   return known.get(name);
 }
 
+const skipped = (title, name) => `${title} (needs ${name === "full" ? "BUNCCL_TEST_FULL=1" : name})`;
+
 /** A `describe` for tests that need something. Without it they skip, or fail if BUNCCL_REQUIRE names it. */
 export function needs(name, title, body) {
   if (has(name)) return describe(title, body);
-  if (!required.includes(name)) return describe.skip(`${title} (needs ${name})`, body);
+  if (!required.includes(name)) return describe.skip(skipped(title, name), body);
   test(title, () => {
     throw new Error(`BUNCCL_REQUIRE names ${name}, which this machine lacks.`);
   });
@@ -76,15 +78,27 @@ export function needs(name, title, body) {
  * The same tests on the double's GPUs and on real ones. `body` gets `gpus(count)`, the environment for ranks that
  * have that many GPUs between them. Real GPUs are as many as there are, up to that.
  */
-export function onGpus(title, body) {
-  needs("double", `${title}, on the double`, () =>
+export function onGpus(title, body, group = needs) {
+  group("double", `${title}, on the double`, () =>
     body((count) => doubleEnvironment({ DOUBLE_GPUS: String(count) }), false),
   );
   const visible = (count) => (process.env.CUDA_VISIBLE_DEVICES ?? "0,1,2,3,4,5,6,7").split(",").slice(0, count).join();
-  needs("cuda", `${title}, on a real GPU`, () =>
+  group("cuda", `${title}, on a real GPU`, () =>
     body((count) => ({ CUDA_VISIBLE_DEVICES: visible(count), ...ON_LOOPBACK }), true),
   );
 }
+
+/** The forms of the same names, for tests that plain `bun test` leaves out. */
+export const full = {
+  test: has("full")
+    ? test
+    : Object.assign((title, body) => test.skip(skipped(title, "full"), body), {
+        each: (cases) => (title, body) => test.skip.each(cases)(skipped(title, "full"), body),
+      }),
+  describe: (title, body) => needs("full", title, body),
+  needs: (name, title, body) => needs(has(name) ? "full" : name, title, body),
+  onGpus: (title, body) => onGpus(title, body, full.needs),
+};
 
 export const ON_LOOPBACK = { NCCL_SOCKET_IFNAME: "lo", NCCL_IB_DISABLE: "1" };
 
