@@ -1,9 +1,25 @@
 // The rendezvous runs in a Worker, so that it answers while the rank that hosts it computes.
-import { isMainThread, parentPort, Worker, workerData } from "node:worker_threads";
+import { basename } from "node:path";
+import { Worker } from "node:worker_threads";
 import { BuncclError } from "../../core/error";
 import type { Rendezvous } from "./address";
-import { Hub, type HubOptions } from "./hub";
+import type { HubOptions } from "./hub";
+import { HUB_SOURCES } from "./hub-sources";
 import { isLoopback } from "./interfaces";
+
+const SERVE = `
+  const { parentPort, workerData: { url, options, isEmpty } } = require("node:worker_threads");
+  import(url).then(({ Hub }) => Hub.open(options)).then(
+    (hub) => {
+      hub.onEmpty = () => {
+        hub[Symbol.dispose]();
+        Atomics.store(isEmpty, 0, 1);
+        Atomics.notify(isEmpty, 0);
+      };
+      parentPort.postMessage(hub.port);
+    },
+    (error) => parentPort.postMessage(error.message),
+  );`;
 
 export interface HubThread {
   /** Where this machine reaches it. */
@@ -17,7 +33,7 @@ export async function startHubThread({ host, ports, job }: Rendezvous, secret: s
   const address = host === "localhost" ? "127.0.0.1" : isLoopback(host) ? host : undefined;
   const options: HubOptions = { address, ports, job, secret };
   const isEmpty = new Int32Array(new SharedArrayBuffer(4));
-  const worker = new Worker(new URL(import.meta.url), { workerData: { bunccl: { options, isEmpty } } });
+  const worker = new Worker(SERVE, { eval: true, execArgv: [], workerData: { url: urlOf("hub"), options, isEmpty } });
   const answer = await new Promise<number | string>((resolve, reject) =>
     worker.on("message", resolve).on("error", reject),
   );
@@ -29,17 +45,17 @@ export async function startHubThread({ host, ports, job }: Rendezvous, secret: s
   };
 }
 
-if (!isMainThread && workerData?.bunccl) {
-  const { options, isEmpty } = workerData.bunccl as { options: HubOptions; isEmpty: Int32Array };
-  Hub.open(options).then(
-    (hub) => {
-      hub.onEmpty = () => {
-        hub[Symbol.dispose]();
-        Atomics.store(isEmpty, 0, 1);
-        Atomics.notify(isEmpty, 0);
-      };
-      parentPort!.postMessage(hub.port);
-    },
-    (error: Error) => parentPort!.postMessage(error.message),
-  );
+const urls = new Map<string, string>();
+
+/** Where any thread can import one of `HUB_SOURCES` from. */
+function urlOf(name: string): string {
+  return urls.getOrInsertComputed(name, () => {
+    const source = HUB_SOURCES[name];
+    if (source === undefined) throw new Error(`The rendezvous imports ${name}.ts, which hub-sources.ts must list.`);
+    // Transpiling drops the imports of types.
+    const code = new Bun.Transpiler({ loader: "ts", target: "bun" })
+      .transformSync(source)
+      .replace(/(?<=from ")\.[^"]*/g, (path) => urlOf(basename(path)));
+    return URL.createObjectURL(new Blob([code], { type: "text/javascript" }));
+  });
 }

@@ -1,8 +1,8 @@
 // What the rendezvous and its members say to each other. A frame is two 32-bit lengths, a JSON head and a body.
 import { createHmac, timingSafeEqual } from "node:crypto";
-import * as z from "zod/mini";
 import { MAX_JOB_RANKS } from "../../core/call";
 import { KiB, MiB } from "../../core/size";
+import * as is from "./checks";
 
 export const PROTOCOL = 1;
 
@@ -14,49 +14,49 @@ export const BODY_BYTES = MiB;
 
 const PREFIX_BYTES = 8;
 
-const rank = z.int().check(z.gte(0), z.lt(MAX_JOB_RANKS));
-const ranks = z.array(rank).check(z.maxLength(MAX_JOB_RANKS));
-const text = z.string().check(z.maxLength(1024));
-const digest = z.string().check(z.regex(/^[0-9a-f]{64}$/));
+const rank = is.integer(0, MAX_JOB_RANKS - 1);
+const ranks = is.array(rank, MAX_JOB_RANKS);
+const text = is.string(1024);
+const digest = is.string(64, /^[0-9a-f]{64}$/);
 
 /** What a member tells the rest about itself. A rank names its machine and its memory, and a launcher its ranks. */
-const cardSchema = z.strictObject({
-  host: z.string().check(z.maxLength(64)),
-  pid: z.int().check(z.gte(0)),
-  fd: z.int().check(z.gte(0)),
+const cardSchema = is.object({
+  host: is.string(64),
+  pid: is.integer(),
+  fd: is.integer(),
   ranks: rank,
 });
-export type Card = z.infer<typeof cardSchema>;
+export type Card = is.Checked<typeof cardSchema>;
 
 /** A job's ranks meet in one room, and the launchers of `bunccl run --nodes` in another. */
-const claimSchema = z.strictObject({
-  room: z.enum(["rank", "node"]),
+const claimSchema = is.object({
+  room: is.literal("rank", "node"),
   rank,
-  size: z.int().check(z.gte(1), z.lte(MAX_JOB_RANKS)),
+  size: is.integer(1, MAX_JOB_RANKS),
   card: cardSchema,
 });
-export type Claim = z.infer<typeof claimSchema>;
+export type Claim = is.Checked<typeof claimSchema>;
 
-export const toHubSchema = z.discriminatedUnion("type", [
-  z.strictObject({ type: z.literal("join"), claim: claimSchema, nonce: digest, proof: digest }),
-  z.strictObject({ type: z.literal("mail"), to: ranks, more: z.boolean() }),
-  z.strictObject({ type: z.literal("ask-missing") }),
+export const toHubSchema = is.union(
+  is.object({ type: is.literal("join"), claim: claimSchema, nonce: digest, proof: digest }),
+  is.object({ type: is.literal("mail"), to: ranks, more: is.boolean }),
+  is.object({ type: is.literal("ask-missing") }),
   // From a launcher, which alone knows of a rank that ended before it joined.
-  z.strictObject({ type: z.literal("ended"), rank, fate: text }),
-]);
-export type ToHub = z.infer<typeof toHubSchema>;
+  is.object({ type: is.literal("ended"), rank, fate: text }),
+);
+export type ToHub = is.Checked<typeof toHubSchema>;
 
-export const fromHubSchema = z.discriminatedUnion("type", [
+export const fromHubSchema = is.union(
   // The hub speaks first, so that nothing is ever sent to another service that happens to hold the port.
-  z.strictObject({ type: z.literal("bunccl"), protocol: z.int(), job: digest, nonce: digest }),
-  z.strictObject({ type: z.literal("refused"), reason: text }),
-  z.strictObject({ type: z.literal("welcome"), proof: digest }),
-  z.strictObject({ type: z.literal("start"), cards: z.array(cardSchema), calledAt: z.optional(text) }),
-  z.strictObject({ type: z.literal("missing"), ranks }),
-  z.strictObject({ type: z.literal("mail"), from: rank, more: z.boolean() }),
-  z.strictObject({ type: z.literal("gone"), rank, fate: text }),
-]);
-export type FromHub = z.infer<typeof fromHubSchema>;
+  is.object({ type: is.literal("bunccl"), protocol: is.integer(), job: digest, nonce: digest }),
+  is.object({ type: is.literal("refused"), reason: text }),
+  is.object({ type: is.literal("welcome"), proof: digest }),
+  is.object({ type: is.literal("start"), cards: is.array(cardSchema, MAX_JOB_RANKS), calledAt: is.optional(text) }),
+  is.object({ type: is.literal("missing"), ranks }),
+  is.object({ type: is.literal("mail"), from: rank, more: is.boolean }),
+  is.object({ type: is.literal("gone"), rank, fate: text }),
+);
+export type FromHub = is.Checked<typeof fromHubSchema>;
 
 export function frame(head: ToHub | FromHub, body: Uint8Array = new Uint8Array()): Buffer {
   const json = Buffer.from(JSON.stringify(head));
@@ -69,11 +69,11 @@ export function frame(head: ToHub | FromHub, body: Uint8Array = new Uint8Array()
 /** Cuts a stream into frames. */
 export class FrameReader<Head> {
   limit = STRANGER_FRAME_BYTES;
-  readonly #schema: z.ZodMiniType<Head>;
+  readonly #schema: is.Check<Head>;
   #chunks: Buffer[] = [];
   #bytes = 0;
 
-  constructor(schema: z.ZodMiniType<Head>) {
+  constructor(schema: is.Check<Head>) {
     this.#schema = schema;
   }
 
@@ -94,10 +94,9 @@ export class FrameReader<Head> {
     const data = this.#joined(end);
     this.#chunks[0] = data.subarray(end);
     this.#bytes -= end;
-    return {
-      head: this.#schema.parse(JSON.parse(data.toString("utf8", PREFIX_BYTES, headEnd))),
-      body: data.subarray(headEnd, end),
-    };
+    const head: unknown = JSON.parse(data.toString("utf8", PREFIX_BYTES, headEnd));
+    if (!this.#schema(head)) throw new Error("a message is malformed");
+    return { head, body: data.subarray(headEnd, end) };
   }
 
   #joined(bytes: number): Buffer {
