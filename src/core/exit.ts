@@ -1,4 +1,5 @@
 // What bunccl does as the process ends.
+import { readFileSync } from "node:fs";
 
 /** Communicators close before the things that they run over. */
 const STAGES = ["communicators", "connections"] as const;
@@ -8,10 +9,18 @@ let isListening = false;
 
 /** Runs `action` at exit, with the status so far. Returns a function that cancels it. */
 export function atExit(stage: (typeof STAGES)[number], action: (status: number) => void): () => void {
-  if (!isListening) process.on("exit", runActions);
+  if (!isListening) listen();
   isListening = true;
   actions.get(stage)!.add(action);
   return () => void actions.get(stage)!.delete(action);
+}
+
+function listen(): void {
+  process.on("exit", runActions);
+  // `bun test` runs exit listeners only once node:test has been used. `process.argv` leaves the command out, and a
+  // script's own argument of that name does no harm.
+  if (Bun.isMainThread && readFileSync("/proc/self/cmdline", "utf8").includes("\0test\0"))
+    require("node:test").mock.fn();
 }
 
 function runActions(initialStatus: number): void {
