@@ -63,6 +63,8 @@ export class Hub implements Disposable {
   readonly #server: Server;
   readonly #rooms = { rank: new Room(), node: new Room() };
   readonly #sockets = new Set<Socket>();
+  /** By its nonce, how to make a connection that has not joined the keepalive connection of one that has. */
+  readonly #spares = new Map<string, (main: Socket) => void>();
   /** The address at which another machine reached this one. */
   #calledAt: string | undefined;
 
@@ -103,7 +105,14 @@ export class Hub implements Disposable {
     const deadline = setTimeout(() => socket.destroy(), HANDSHAKE_MS);
     let member: Claim | undefined;
     let isRefused = false;
+    let fate = "died or exited";
     this.#sockets.add(socket);
+    this.#spares.set(nonce, (main) => {
+      clearTimeout(deadline);
+      // If it merely closes, the other may still have the member's last mail to deliver.
+      socket.on("error", (error) => isSilence(error) && main.destroy(error));
+      main.on("close", () => socket.destroy());
+    });
 
     socket.on("data", (chunk: Buffer) => {
       if (isRefused) return;
@@ -123,12 +132,16 @@ export class Hub implements Disposable {
         socket.destroy();
       }
     });
-    socket.on("error", () => socket.destroy());
+    socket.on("error", (error) => {
+      if (isSilence(error)) fate = "went silent with its machine";
+      socket.destroy();
+    });
     socket.on("close", () => {
+      this.#spares.delete(nonce);
       clearTimeout(deadline);
       this.#sockets.delete(socket);
       if (!member) return;
-      this.#rooms[member.room].lose(member.rank, "died or exited");
+      this.#rooms[member.room].lose(member.rank, fate);
       const rooms = Object.values(this.#rooms);
       if (rooms.some((room) => room.hasStarted) && rooms.every((room) => room.sockets.size === 0)) this.onEmpty();
     });
@@ -137,13 +150,16 @@ export class Hub implements Disposable {
 
   #admit(socket: Socket, head: ToHub, hubNonce: string): Claim | undefined {
     if (head.type !== "join") throw new Error("it has not joined");
-    const { claim, nonce, proof } = head;
+    const { claim, nonce, proof, keepalive = "" } = head;
     const { secret } = this.#options;
     const reason = isSameProof(proof, proofOf(secret, "member", hubNonce, nonce, claim))
       ? this.#objectionTo(claim)
       : "its secret differs from the rendezvous's. Set BUNCCL_SECRET, or copy ~/.bunccl/secret, on every machine";
     if (reason) return void socket.end(frame({ type: "refused", reason }));
 
+    this.#spares.delete(hubNonce);
+    this.#spares.get(keepalive)?.(socket);
+    this.#spares.delete(keepalive);
     const room = this.#rooms[claim.room];
     room.size = claim.size;
     room.cards.set(claim.rank, claim.card);
@@ -183,4 +199,9 @@ export class Hub implements Disposable {
       throw new Error("it may not send that");
     }
   }
+}
+
+/** Whether the kernel has given up a connection, as the other machine has not answered its keepalives for 20 s. */
+function isSilence({ code }: NodeJS.ErrnoException): boolean {
+  return /^E(TIMEDOUT|(HOST|NET)(UNREACH|DOWN))$/.test(code ?? "");
 }

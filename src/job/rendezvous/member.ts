@@ -30,6 +30,7 @@ export class Member implements Courier {
   cards: readonly Card[] = [];
   /** An address of this machine that another has talked to, if there is one. */
   provenAddress: string | undefined;
+  readonly #endpoint: Endpoint;
   readonly #socket: PolledSocket;
   readonly #reader = new FrameReader(fromHubSchema);
   readonly #where: string;
@@ -99,6 +100,7 @@ export class Member implements Courier {
   }
 
   private constructor(endpoint: Endpoint, where: string, timeout: number) {
+    this.#endpoint = endpoint;
     this.#socket = new PolledSocket(endpoint);
     this.#where = where;
     this.#timeout = timeout;
@@ -146,9 +148,20 @@ export class Member implements Courier {
     this.#socket.part(PARTING_MS);
   }
 
+  /** Returns the nonce by which the hub knows it. A machine never falls silent to itself. */
+  async #openKeepalive(deadline: number): Promise<string | undefined> {
+    if (isLoopback(this.#endpoint.address)) return undefined;
+    const second = new Member(this.#endpoint, this.#where, this.#timeout);
+    this.#socket.keepalive = second.#socket;
+    const head = await second.#nextHead(() => performance.now() > deadline + GREETING_MS);
+    if (head?.type === "bunccl") return head.nonce;
+    this.#socket.problem ??= second.#socket.problem ?? "no answer";
+    return undefined;
+  }
+
   async #prove(secret: string, claim: Claim, hubNonce: string, deadline: number): Promise<void> {
-    const nonce = newNonce();
-    this.#say({ type: "join", claim, nonce, proof: proofOf(secret, "member", hubNonce, nonce, claim) });
+    const [nonce, keepalive] = [newNonce(), await this.#openKeepalive(deadline)];
+    this.#say({ type: "join", claim, nonce, keepalive, proof: proofOf(secret, "member", hubNonce, nonce, claim) });
     const head = await this.#nextHead(() => performance.now() > deadline + GREETING_MS);
     if (head?.type === "welcome" && isSameProof(head.proof, proofOf(secret, "hub", hubNonce, nonce, claim))) {
       this.#reader.limit = MEMBER_FRAME_BYTES;

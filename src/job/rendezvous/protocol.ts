@@ -4,7 +4,7 @@ import { MAX_JOB_RANKS } from "../../core/call";
 import { KiB, MiB } from "../../core/size";
 import * as is from "./checks";
 
-export const PROTOCOL = 1;
+export const PROTOCOL = 2;
 
 /** The largest frame before the other side has proved itself, and after. */
 const STRANGER_FRAME_BYTES = 4 * KiB;
@@ -38,7 +38,14 @@ const claimSchema = is.object({
 export type Claim = is.Checked<typeof claimSchema>;
 
 export const toHubSchema = is.union(
-  is.object({ type: is.literal("join"), claim: claimSchema, nonce: digest, proof: digest }),
+  // `keepalive` is the nonce with which the hub greeted the member's second connection.
+  is.object({
+    type: is.literal("join"),
+    claim: claimSchema,
+    nonce: digest,
+    proof: digest,
+    keepalive: is.optional(digest),
+  }),
   is.object({ type: is.literal("mail"), to: ranks, more: is.boolean }),
   is.object({ type: is.literal("ask-missing") }),
   // From a launcher, which alone knows of a rank that ended before it joined.

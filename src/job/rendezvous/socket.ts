@@ -1,5 +1,6 @@
 // A TCP connection that is polled. Bun's own sockets need the event loop, which a blocking collective holds up.
 import { type Pointer, read } from "bun:ffi";
+import { constants } from "node:os";
 import { addrinfo, errno, LIBC, LIBC_ROOM, libc, libcFailure } from "../../../ffi/libc";
 import { readAddress, textOf } from "../../../ffi/struct";
 import { KiB } from "../../core/size";
@@ -34,12 +35,22 @@ function addressIn(sockaddr: Uint8Array, bytes: number): string {
   return textOf(text);
 }
 
+/** How often a connection with nothing to report looks at its keepalive connection. */
+const CHECK_MS = 50;
+
 const inbox = Buffer.alloc(256 * KiB);
 
 export class PolledSocket implements Disposable {
   /** Why the connection is over, once it is. */
   problem: string | undefined;
+  /**
+   * A second connection to the same place, which carries nothing. The kernel sends keepalives only on an idle connection,
+   * and retries data for a quarter of an hour. TCP_USER_TIMEOUT would also give up a peer that is just not reading.
+   */
+  keepalive: PolledSocket | undefined;
   #fd: number;
+  #isSilent = false;
+  #checkedAt = 0;
 
   /** Starts to connect. */
   constructor({ family, sockaddr }: Endpoint) {
@@ -96,6 +107,7 @@ export class PolledSocket implements Disposable {
   [Symbol.dispose](): void {
     if (this.#fd >= 0) libc.raw.close(this.#fd);
     this.#fd = -1;
+    this.keepalive?.[Symbol.dispose]();
     this.problem ??= "it was closed";
   }
 
@@ -106,6 +118,16 @@ export class PolledSocket implements Disposable {
 
   #failWith(status: number): void {
     const isPassing = status === LIBC.EAGAIN || status === LIBC.EINTR || status === LIBC.EINPROGRESS;
-    if (!isPassing) this.problem ??= libcFailure("", status).text;
+    if (isPassing) this.#checkKeepalive();
+    else this.problem ??= libcFailure("", status).text;
+    this.#isSilent = !isPassing && status !== constants.errno.ECONNRESET;
+  }
+
+  /** If the other end closes it, that means nothing: this one may still have that end's last words to deliver. */
+  #checkKeepalive(): void {
+    if (!this.keepalive || performance.now() - this.#checkedAt < CHECK_MS) return;
+    this.#checkedAt = performance.now();
+    this.keepalive.read();
+    if (this.keepalive.#isSilent) this.problem ??= this.keepalive.problem;
   }
 }
