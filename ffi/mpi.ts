@@ -25,18 +25,29 @@ export function launchedFor(): "openmpi" | "mpich" | undefined {
   return process.env.PMIX_RANK ? "openmpi" : undefined;
 }
 
-/** The installation that the launcher came from. Two versions of one MPI have the same file name. */
-function launcherRoot(): string | undefined {
+/** The processes above this one, nearest first, up to and including its launcher. */
+function* ancestors(): Generator<{ pid: number; program: string }> {
   try {
-    for (let pid = process.ppid; pid > 1; ) {
+    for (let pid = process.ppid; pid > 0; ) {
       const program = readlinkSync(`/proc/${pid}/exe`);
-      if (LAUNCHERS.test(basename(program))) return dirname(dirname(program));
+      yield { pid, program };
+      if (LAUNCHERS.test(basename(program))) return;
       pid = Number(/^PPid:\s*(\d+)/m.exec(readFileSync(`/proc/${pid}/status`, "utf8"))![1]);
     }
   } catch {
     // An ancestor that belongs to another user is no launcher of ours.
   }
-  return undefined;
+}
+
+/** The processes above this one that the launcher takes for the same rank. */
+export function ancestorsInRank(): number[] {
+  return [...ancestors()].filter(({ program }) => !LAUNCHERS.test(basename(program))).map(({ pid }) => pid);
+}
+
+/** The installation that the launcher came from. Two versions of one MPI have the same file name. */
+function launcherRoot(): string | undefined {
+  const launcher = ancestors().find(({ program }) => LAUNCHERS.test(basename(program)));
+  return launcher && dirname(dirname(launcher.program));
 }
 
 function* search(): Generator<string> {

@@ -1,11 +1,9 @@
 import { libmpi, MPI_ROOM, mpiAbi } from "../../ffi/mpi";
 import { type Operation, progress, type Steps } from "../core/operation";
-import { finalChecks, mpiError } from "./runtime";
+import { mpiError } from "./runtime";
 
 /** Requests that nobody waits for any more. MPI may still use their buffers, so those are never let go. */
 const abandoned: Requests[] = [];
-
-finalChecks.push(() => (abandoned.every((each) => each.test()) ? undefined : "a failed MPI transfer never ended"));
 
 const flag = new Int32Array(1);
 

@@ -2,7 +2,8 @@
 import { launchedFor, libmpi, MPI_ROOM, type MpiAbi, type MpiConstants, mpiAbi, mpiConstants } from "../../ffi/mpi";
 import { readInt, textOf } from "../../ffi/struct";
 import { BuncclError, nativeError } from "../core/error";
-import { atExit } from "../core/exit";
+import { endMpiAtExit } from "./ending";
+import { claimMpi } from "./owner";
 
 export function mpiError(name: string, status: number): BuncclError {
   const text = new Uint8Array(MPI_ROOM.MPI_MAX_ERROR_STRING);
@@ -33,9 +34,6 @@ export function isCudaAware(): boolean {
   return libmpi.has("MPIX_Query_cuda_support") && libmpi.raw.MPIX_Query_cuda_support() === 1;
 }
 
-/** Each returns why MPI cannot be finalized, or nothing. They run only on a clean exit. */
-export const finalChecks: (() => string | undefined)[] = [];
-
 /** The variables in which launchers give the job's size, most telling first. */
 const SIZES = {
   OMPI_COMM_WORLD_SIZE: "Open MPI's launcher",
@@ -46,8 +44,6 @@ const SIZES = {
 /** Those in which launchers that give no size give the rank. */
 const RANKS = ["PMIX_RANK", "PMI_ID"];
 
-const QUIET_MS = 50;
-
 let started: MpiConstants | undefined;
 
 export const hasMpiStarted = (): boolean => started !== undefined;
@@ -56,12 +52,13 @@ export const hasMpiStarted = (): boolean => started !== undefined;
 export function startMpi(): MpiConstants {
   if (!started) {
     refuseOtherLaunchers();
+    claimMpi();
     const constants = mpiConstants();
     // If another library in this process started MPI, that one ends it too.
     if (!readInt(mpi.MPI_Initialized)) {
       // One thread enters MPI. At any higher thread level, Open MPI 4 takes locks that nearly double its latency.
       mpi.MPI_Init(null, null);
-      atExit("connections", (status) => end(constants, status));
+      endMpiAtExit(constants);
     }
     for (const comm of [constants.MPI_COMM_WORLD, constants.MPI_COMM_SELF]) {
       mpi.MPI_Comm_set_errhandler(comm, constants.MPI_ERRORS_RETURN);
@@ -95,28 +92,4 @@ function refuseOtherLaunchers(): void {
     "unavailable",
     `MPI cannot join the ranks that ${BUNCCL_SIZE ? "bunccl run" : "torchrun"} started. Start the script with mpirun.`,
   );
-}
-
-/** Finalizing waits for every rank, so a rank that is failing would hang those that wait for it in a collective. */
-function end({ MPI_COMM_WORLD }: MpiConstants, status: number): void {
-  if (readInt(mpi.MPI_Finalized)) return;
-  const obstacle =
-    status === 0
-      ? finalChecks
-          .values()
-          .map((check) => check())
-          .find(Boolean)
-      : undefined;
-  if (obstacle) console.error(`bunccl: ending the job, because ${obstacle}.`);
-  const isAlone = readInt((out) => mpi.MPI_Comm_size(MPI_COMM_WORLD, out)) === 1;
-  if (!isAlone && (status !== 0 || obstacle)) {
-    libmpi.raw.MPI_Abort(MPI_COMM_WORLD, status || 1);
-    return;
-  }
-  // Over UCX's sockets, MPICH 4 hangs if one rank starts to finalize while another is still in any other MPI call.
-  if (!isAlone && mpiAbi() === "mpich") {
-    mpi.MPI_Barrier(MPI_COMM_WORLD);
-    Bun.sleepSync(QUIET_MS);
-  }
-  mpi.MPI_Finalize();
 }
