@@ -1,6 +1,8 @@
 import { CUDART } from "../../ffi/cudart";
 import type { BuncclError } from "../core/error";
+import { turnIfDue } from "../core/event-loop";
 import type { Steps } from "../core/operation";
+import { WaitClock } from "../core/wait-clock";
 import { yieldCpu } from "../host/wait";
 import { cudaError } from "./runtime";
 
@@ -23,9 +25,9 @@ export const unheard = { drains: 0, polls: 0 };
 
 /** Polls until GPU work is ready. CUDA's own blocking waits cannot be given a deadline. */
 export function* untilReady(isReady: () => boolean, supervisors: Set<Supervisor>): Steps {
-  for (const start = performance.now(); ; yield) {
+  for (const clock = new WaitClock(); ; yield) {
     const ready = isReady();
-    const waited = ready ? 0 : performance.now() - start;
+    const waited = ready ? 0 : clock.read();
     for (const supervisor of supervisors) {
       if (supervisor.closed) supervisors.delete(supervisor);
       else supervisor.check(waited);
@@ -56,6 +58,7 @@ export async function poll(wait: Steps, supervisors: Set<Supervisor>): Promise<v
   const start = performance.now();
   while (!isDone()) await (performance.now() - start < AWAKE_MS ? new Promise(setImmediate) : Bun.sleep(1));
   for (const { failure } of concerned) if (failure) throw failure;
+  await turnIfDue();
 }
 
 export function isReady(name: string, status: number): boolean {

@@ -1,12 +1,16 @@
+import { LONGEST_GAP_MS } from "../core/wait-clock";
 import { startThread } from "../host/thread";
 
-/** The count of turns is odd while the fuse burns. */
+/** The count of turns is odd while the fuse burns. It burns in short waits, so that a suspension counts as one. */
 const BURN = `
   const { turns, milliseconds, text } = shared;
   ready();
   for (;;) {
     const turn = Atomics.load(turns, 0);
-    if (Atomics.wait(turns, 0, turn, turn & 1 ? milliseconds[0] : Infinity) !== "timed-out") continue;
+    let left = turn & 1 ? milliseconds[0] : Infinity;
+    const step = turn & 1 ? ${LONGEST_GAP_MS} : Infinity;
+    while (left > 0 && Atomics.wait(turns, 0, turn, Math.min(left, step)) === "timed-out") left -= step;
+    if (left > 0) continue;
     require("node:fs").writeSync(2, text.slice(0, text.indexOf(0)));
     process.kill(process.pid, "SIGKILL");
   }`;

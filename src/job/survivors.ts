@@ -1,5 +1,6 @@
 // Who is left of a communicator, whose own steps may no longer work. All ranks get the same answers here, because a
 // rank's end is heard of only after all that it said.
+import { WaitClock } from "../core/wait-clock";
 import { nap } from "../host/wait";
 import type { Control } from "./control";
 import { timeoutError } from "./failure";
@@ -36,7 +37,7 @@ function poll(job: Job, control: Control, voters: readonly number[], choices: re
   if (mailbox) mailbox.send(KIND.vote, others, Uint8Array.of(choices[0]!));
   else commons.vote(choices[0]!);
 
-  for (const start = performance.now(); ; nap()) {
+  for (const clock = new WaitClock(); ; nap()) {
     mailbox?.collect();
     for (const other of open) {
       const jobRank = jobRanks[other]!;
@@ -48,7 +49,7 @@ function poll(job: Job, control: Control, voters: readonly number[], choices: re
       if (vote !== undefined || hasGone) open.delete(other);
     }
     if (open.size === 0) return votes;
-    const waited = performance.now() - start;
+    const waited = clock.read();
     watch.mention([...open], { describe: () => "shrink()", slack: 0 }, waited);
     if (waited > watch.timeout) {
       const late = Array.from(open, (other) => watch.nameOf(other));

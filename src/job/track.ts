@@ -1,5 +1,7 @@
 // How operations make progress: spun by a blocking call, or polled between turns of the event loop.
+import { noteTurn } from "../core/event-loop";
 import { type Operation, progress } from "../core/operation";
+import { WaitClock } from "../core/wait-clock";
 import { nap, yieldCpu } from "../host/wait";
 import type { Commons } from "./commons";
 import type { Stall, Watch } from "./watch";
@@ -44,7 +46,7 @@ export abstract class Track<T extends Task> {
   #lastPosition = Number.NaN;
   /** The part of `progress` that this track's operations made. Another's must not put off its deadline. */
   #ownProgress = 0;
-  #stalledSince = 0;
+  readonly #stalled = new WaitClock();
   #inspectedAt = 0;
 
   protected constructor(watch: Watch, commons: Commons) {
@@ -136,18 +138,21 @@ export abstract class Track<T extends Task> {
 
   /** Returns the milliseconds for which the operation has not moved, and throws if it never will. */
   #inspect(): number {
-    const now = performance.now();
     const position = this.position + this.#ownProgress;
     if (position !== this.#lastPosition) {
       this.#lastPosition = position;
-      this.#stalledSince = this.#inspectedAt = now;
-    } else if (now - this.#inspectedAt > INSPECT_MS) {
-      this.#inspectedAt = now;
+      this.#stalled.restart();
+      this.#inspectedAt = 0;
+      return 0;
+    }
+    const idle = this.#stalled.read();
+    if (idle - this.#inspectedAt > INSPECT_MS) {
+      this.#inspectedAt = idle;
       for (const chore of chores) chore();
       const { stall } = this;
-      (stall.watch ?? this.watch).inspect(stall, now - this.#stalledSince);
+      (stall.watch ?? this.watch).inspect(stall, idle);
     }
-    return now - this.#stalledSince;
+    return idle;
   }
 
   #giveUp(operation: Operation | undefined, error: unknown): unknown {
@@ -216,6 +221,7 @@ export function drive(): void {
 }
 
 function turn(): void {
+  noteTurn();
   const end = performance.now() + TURN_MS;
   let [idle, before] = [0, 0];
   do {

@@ -1,6 +1,7 @@
 import { libnccl, NCCL, ncclConfig_t } from "../../ffi/nccl";
 import { BuncclError } from "../core/error";
 import type { Steps } from "../core/operation";
+import { WaitClock } from "../core/wait-clock";
 import type { Device } from "../cuda/device";
 import type { Graph } from "../cuda/graph";
 import { Resource } from "../cuda/resource";
@@ -52,6 +53,7 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
   readonly #slot = new BigUint64Array(new ArrayBuffer(8));
   readonly #state = new Int32Array(1);
   readonly #streams = new UsedStreams();
+  readonly #clock = new WaitClock();
   /** NCCL lets go of a communicator only once the graphs that captured its work are gone. */
   readonly #graphs = new Set<Graph>();
   #lastStream: Stream | undefined;
@@ -176,14 +178,14 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
 
   settle(): void {
     const deputy = this.#deputy;
-    const start = performance.now();
+    this.#clock.restart();
     try {
       if (this.isAlive) deputy?.start();
       for (let waited = 0; deputy?.isBusy || this.#poll(waited) === NCCL.ncclInProgress; ) {
         if (deputy?.isBusy) this.#poll(waited);
         this.#overseer?.check(waited);
         yieldCpu();
-        waited = performance.now() - start;
+        waited = this.#clock.read();
       }
       const error = deputy?.error;
       if (error) throw this.abort(this.#overseer?.diagnose(error) ?? error);

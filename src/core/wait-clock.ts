@@ -1,0 +1,21 @@
+/** A waiter looks far more often than this. A longer gap means that it was suspended, or was doing something else. */
+export const LONGEST_GAP_MS = 100;
+
+/** Times one wait for its deadline. Only the time in which the waiter keeps reading it counts. */
+export class WaitClock {
+  #readAt = performance.now();
+  #waited = 0;
+
+  restart(): void {
+    this.#readAt = performance.now();
+    this.#waited = 0;
+  }
+
+  /** The milliseconds waited so far. */
+  read(): number {
+    const now = performance.now();
+    this.#waited += Math.min(now - this.#readAt, LONGEST_GAP_MS);
+    this.#readAt = now;
+    return this.#waited;
+  }
+}
