@@ -1,5 +1,6 @@
 import { overlaps, runSynchronously } from "../core/arguments";
-import { usageError } from "../core/error";
+import { type BuncclError, callSite, hasCode, thrownAt, usageError } from "../core/error";
+import { turnIfDue } from "../core/event-loop";
 import { atExit } from "../core/exit";
 import { Procedure, type Steps } from "../core/operation";
 import type { DeviceArray } from "../cuda/array";
@@ -160,8 +161,14 @@ export class Engine {
     }
     this.collectives.add(request);
     drive();
-    await started;
-    if (request.isOnGpu) await this.#finished(request.buffers.stream);
+    const site = mayFail(request) ? callSite() : undefined;
+    try {
+      await started;
+      if (request.isOnGpu) await this.#finished(request.buffers.stream);
+    } catch (error) {
+      throw this.#rejection(site, error);
+    }
+    await turnIfDue();
   }
 
   /** The same for transfers, which progress together. All have ended before the first error is thrown. */
@@ -175,7 +182,13 @@ export class Engine {
         if (requests[i]!.isOnGpu) await this.#finished(this.#lanes.of(requests[i]!).stream);
       });
     drive();
-    for (const end of await Promise.allSettled(ends)) if (end.status === "rejected") throw end.reason;
+    const site = requests.some(mayFail) ? callSite() : undefined;
+    const failed = (await Promise.allSettled(ends)).find((end) => end.status === "rejected");
+    if (failed) {
+      for (const request of requests) this.#lanes.orderAfter(request);
+      throw this.#rejection(site, failed.reason);
+    }
+    await turnIfDue();
   }
 
   /** Blocks until the collectives that are pending have ended, as they all do at once after a failure. */
@@ -202,7 +215,15 @@ export class Engine {
       this.#watch.fail(peerLostError(rank, "closed its communicator", "an asynchronous call that it had started"));
     const cancelled = usageError("The communicator was closed before this call had finished. Await it first.");
     for (const track of [this.collectives, ...lanes]) track.cancel(cancelled);
+    const refusal = this.#watch.failure ? undefined : lanes.map(({ link }) => link.refusal()).find(Boolean);
+    const failure = refusal && this.#watch.fail(refusal);
     this.connection.leave();
+    if (hasCode(failure, "mismatch")) throw failure;
+  }
+
+  #rejection(site: BuncclError | undefined, error: unknown): unknown {
+    this.#watch.letGo();
+    return thrownAt(site, error);
   }
 
   /** A failure releases the GPU's waits, so work that has ended since may not have been done. */
@@ -265,6 +286,11 @@ export class Engine {
     this.#checkOpen();
     throw usageError("Only send, recv and sendRecv can be inside group(), in their blocking forms.");
   }
+}
+
+/** For a request that has been started. */
+function mayFail({ done, error, isOnGpu }: Request): boolean {
+  return !done || isOnGpu || error !== undefined;
 }
 
 /** Transfers that progress together may all read one array, but what one writes is its own. */

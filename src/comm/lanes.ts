@@ -161,6 +161,14 @@ export class Lanes {
     for (let i = 0; i < requests.length; i++) if (requests[i]!.error) throw watch.tell(requests[i]!.error);
   }
 
+  /** Makes later uses of a GPU array wait for its transfer. One that has failed may still have a copy enqueued. */
+  orderAfter(request: Request): void {
+    const [{ stream }, { buffers }] = [this.of(request), request];
+    if (!request.isOnGpu || !stream || stream.closed || buffers.stream.closed) return;
+    (buffers.input as DeviceArray).order.startOn(buffers.stream);
+    buffers.stream.waitFor(stream);
+  }
+
   /** A transfer of an array comes after a collective that has yet to start on it. */
   #follow(request: Request): Lane {
     if (request.isOnGpu) request.after = (request.buffers.input as DeviceArray).order.collective as Request | undefined;
@@ -170,10 +178,8 @@ export class Lanes {
   /** A peer's side may come after a collective that is still queued here, and that must not wait for this one. */
   #join(request: Request): void {
     const { stream } = this.of(request);
-    if (!stream || request.error) return;
-    if (hasQueuedTasks()) return void stream.synchronize();
-    (request.buffers.input as DeviceArray).order.startOn(request.buffers.stream);
-    request.buffers.stream.waitFor(stream);
+    if (stream && !request.error && hasQueuedTasks()) stream.synchronize();
+    else this.orderAfter(request);
   }
 
   #toSelf({ peer, sends }: Request): number {

@@ -174,7 +174,7 @@ export function bindAllToAll<B extends Sized>(
       return counts;
     };
     const [sent, received] = [side("sendCounts", inputRole, x, type), side("recvCounts", outputRole, out, outType)];
-    if (sent[rank] !== received[rank]) throw usageError(describeDisagreement(rank, rank, sent[rank]!, received[rank]!));
+    if (sent[rank] !== received[rank]) throw usageError(describeOwnDisagreement(options, rank, sent, received));
     const counts = new Float64Array(size * size);
     counts.set(sent, rank * size);
     for (const [from, count] of received.entries()) counts[from * size + rank] = count;
@@ -219,8 +219,25 @@ export function completeCounts(
   return undefined;
 }
 
+function describeOwnDisagreement(
+  options: AnyOptions,
+  rank: number,
+  sent: Float64Array,
+  received: Float64Array,
+): string {
+  const missing = options.sendCounts === undefined ? "sendCounts" : options.recvCounts === undefined && "recvCounts";
+  const [given, counts, even] =
+    missing === "sendCounts" ? ["recvCounts", received, sent] : ["sendCounts", sent, received];
+  const other = missing ? `without ${missing} every block is taken to have` : `recvCounts[${rank}] is`;
+  const advice = missing ? `Pass ${missing} too.` : "A rank's block for itself is the same on both sides.";
+  return `In allToAll, ${given}[${rank}] is ${counts[rank]}, but ${other} ${even[rank]}. ${advice}`;
+}
+
 function describeDisagreement(from: number, to: number, sent: number, expected: number): string {
-  return `In allToAll, rank ${from} sends ${sent} elements to rank ${to}, which expects ${expected}.`;
+  return (
+    `In allToAll, rank ${from} sends ${sent} elements to rank ${to}, which expects ${expected}. Check rank ${from}'s ` +
+    `sendCounts and rank ${to}'s recvCounts. A rank that leaves one out has even blocks on that side.`
+  );
 }
 
 function evenShare(role: string, buffer: Sized, size: number): number {

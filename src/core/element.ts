@@ -62,7 +62,8 @@ export function elementType<D extends DType>(name: D): ElementType<D> {
 
 /** The element type of a host buffer. `dtype` must agree with the array, and marks a Uint16Array as bfloat16. */
 export function elementTypeOf(array: TypedArray, dtype?: DType): ElementType {
-  if (dtype === undefined && ArrayBuffer.isView(array) && array.constructor === recent.Array) return recent;
+  if (dtype === undefined && ArrayBuffer.isView(array) && array.constructor === recent.Array && array.length > 0)
+    return recent;
   return lookUp(array, dtype);
 }
 
@@ -73,10 +74,23 @@ function lookUp(array: TypedArray, dtype: DType | undefined): ElementType {
   const own = ArrayBuffer.isView(array) ? (byConstructor.get(array.constructor) ?? ofSubclass(array)) : undefined;
   if (!own) throw usageError(`Expected a typed array such as Float32Array, but got ${show(array)}.`);
   recent = own;
+  if (array.length === 0) checkInBounds(array);
   if (dtype === undefined) return own;
   const type = elementType(dtype);
   if (type.Array === own.Array) return type;
   throw usageError(`${type.name} data belongs in a ${type.Array.name}, but the array is a ${own.Array.name}.`);
+}
+
+/** A view that has lost its memory has length 0, and only its methods tell it from an empty one. */
+function checkInBounds(array: TypedArray): void {
+  try {
+    array.at(0);
+  } catch {
+    throw usageError(
+      `This ${array[Symbol.toStringTag]} has no memory: its buffer was detached or shrunk, as by transfer(), resize() or ` +
+        "the growth of a WebAssembly.Memory. Make a new view.",
+    );
+  }
 }
 
 function ofSubclass(array: TypedArray): ElementType | undefined {

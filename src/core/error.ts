@@ -54,6 +54,19 @@ export function usageError(message: string): BuncclError {
   return new BuncclError("usage", message);
 }
 
+/** Notes where the caller is. An error that is found later, from the event loop, has none of the caller's frames. */
+export function callSite(): BuncclError {
+  return new BuncclError("usage", "");
+}
+
+/** The same error, with the stack of a `callSite`. */
+export function thrownAt(site: BuncclError | undefined, error: unknown): unknown {
+  if (!site || !(error instanceof BuncclError)) return error;
+  if (error.cause !== undefined) site.cause = error.cause;
+  site.message = error.message;
+  return Object.assign(site, error);
+}
+
 export function nativeError(code: ErrorCode, native: NativeFailure, advice?: string): BuncclError {
   const message = `${native.function} failed with status ${native.status}: ${native.text}.`;
   return new BuncclError(code, advice ? `${message} ${advice}` : message, { native });

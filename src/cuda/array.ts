@@ -170,12 +170,14 @@ export class DeviceArray<D extends DType = DType> implements Disposable {
   #transfer(to: number, from: number, hostArray: ArrayOf[D]): void {
     this.device.refuseInCapture("read() or write()");
     const stream = this.order.lastStream() ?? this.device.stream;
+    // What a failed collective left undefined must not be read, but it may be written over.
+    const writesOver = to === this.#address && stream.outlastFailure();
     // A copy of pageable memory would wait for the stream inside CUDA, where no deadline reaches.
-    stream.synchronize();
+    if (!writesOver) stream.synchronize();
     inFlight.add(hostArray);
     try {
       stream.copy(to, from, this.byteLength);
-      stream.synchronize();
+      if (!(writesOver && stream.outlastFailure())) stream.synchronize();
     } finally {
       inFlight.delete(hostArray);
     }

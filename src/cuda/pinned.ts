@@ -1,6 +1,8 @@
+import { markAsUntransferable } from "node:worker_threads";
 import { CUDART, libcudart } from "../../ffi/cudart";
 import { readAddress } from "../../ffi/struct";
 import { type ArrayOf, type DType, elementType } from "../core/element";
+import { usageError } from "../core/error";
 import { hostByteLengthOf, newArray } from "../core/size";
 import { checkMemoryIsFree, collectedViewOf, mapPrivate, wholePages } from "../host/memory";
 import type { Device } from "./device";
@@ -31,6 +33,7 @@ export class PinnedArray<D extends DType = DType> extends Resource {
     const address = bytes === 0 ? 0 : mapPrivate(wholePages(bytes));
     const array = bytes === 0 ? newArray(dtype, 0) : new type.Array(collectedViewOf(address, bytes, wholePages(bytes)));
     if (bytes > 0) pin(address, bytes);
+    forbidTransfer(array.buffer);
     super(device, "PinnedArray");
     this.dtype = dtype;
     this.array = array;
@@ -64,6 +67,17 @@ export class PinnedArray<D extends DType = DType> extends Resource {
     // Until it runs, the callback keeps the collector from unmapping the pages.
     if (this.#address !== 0) unpin(() => this.#address);
   }
+}
+
+/** CUDA knows pinned pages by their addresses. A buffer that took them over could give those away while it does. */
+function forbidTransfer(buffer: ArrayBufferLike): void {
+  const refusal = {
+    value(): never {
+      throw usageError("A pinned array's buffer cannot be transferred. Copy it with slice().");
+    },
+  };
+  markAsUntransferable(buffer);
+  Object.defineProperties(buffer, { transfer: refusal, transferToFixedLength: refusal });
 }
 
 /** Locks host pages, and lets every GPU reach them. */

@@ -114,6 +114,13 @@ export class Stream extends Resource {
     cudart.cudaMemcpyAsync(to, from, bytes, CUDART.cudaMemcpyDefault, handle);
   }
 
+  /** @internal Whether a failure that is already known has cut its work short, and that work has run out. */
+  outlastFailure(): boolean {
+    if (!this.supervisors.values().some(({ closed, failure }) => !closed && failure)) return false;
+    this.drain();
+    return this.idle;
+  }
+
   /** @internal Waits before something that the work uses is freed. A failure is for a wait or a call to report. */
   drain(): void {
     if (this.closed || this.device.capturing || isStuck(this.#handle)) return;

@@ -47,6 +47,22 @@ export function discard(address: number, bytes: number): void {
   libc.raw.madvise(address, bytes, LIBC.MADV_DONTNEED);
 }
 
+/**
+ * Swaps whole pages of a shared file for private ones with the same contents, and drops the file's. Other processes can
+ * then write there to no effect. It goes in pieces, so that it needs no more memory.
+ */
+export function makePrivate(address: number, bytes: number): void {
+  const kept = mapPrivate(HUGE_PAGE);
+  for (let at = address; at < address + bytes; at += HUGE_PAGE) {
+    const piece = Math.min(HUGE_PAGE, address + bytes - at);
+    libc.raw.memcpy(kept, at, piece);
+    libc.raw.madvise(at, piece, LIBC.MADV_REMOVE);
+    map(at, piece, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED);
+    libc.raw.memcpy(at, kept, piece);
+  }
+  unmap(kept, HUGE_PAGE);
+}
+
 /** Copies machine code to pages that can run but not be written. They last as long as the process. */
 export function mapExecutable(code: Uint8Array): number {
   const address = mapPrivate(code.length);

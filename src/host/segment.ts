@@ -1,3 +1,4 @@
+import { fstatSync, readFileSync } from "node:fs";
 import { LIBC, libc } from "../../ffi/libc";
 import { roundUp } from "../core/size";
 import { HUGE_PAGE, mapShared, reserve, unmap, wholePages } from "./memory";
@@ -12,6 +13,7 @@ export class Segment {
   readonly bytes: number;
   /** Where each rank's part is in this process. */
   readonly parts: Float64Array;
+  readonly #inode: number;
 
   static partBytes(wanted: number): number {
     return wanted < HUGE_PAGE ? wholePages(wanted) : roundUp(wanted, HUGE_PAGE);
@@ -20,6 +22,7 @@ export class Segment {
   constructor(file: SharedFile, rank: number, size: number, partBytes: number) {
     const own = rank * partBytes;
     this.bytes = size * partBytes;
+    this.#inode = fstatSync(file.fd).ino;
     file.commit(own, partBytes);
     this.address = reserve(this.bytes);
     try {
@@ -32,6 +35,12 @@ export class Segment {
     // Huge pages spare the TLB. A kernel that cannot give them leaves the small ones in place.
     if (partBytes >= HUGE_PAGE) libc.raw.madvise(this.address, partBytes, LIBC.MADV_COLLAPSE);
     this.parts = Float64Array.from({ length: size }, (_, r) => this.address + ((r - rank + size) % size) * partBytes);
+  }
+
+  /** For a segment that was given to the collector: whether its file is still at its address. */
+  get isMapped(): boolean {
+    const line = new RegExp(`^0*${this.address.toString(16)}-\\S+ rw-s \\S+ \\S+ ${this.#inode} `, "m");
+    return line.test(readFileSync("/proc/self/maps", "latin1"));
   }
 
   unmap(): void {

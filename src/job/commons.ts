@@ -105,6 +105,11 @@ export class Commons {
     return this.words[this.#shared + FIRST_FAILURE] !== 0;
   }
 
+  /** The same, ordered after this rank's earlier reads of a peer's memory. */
+  hasFailedBefore(): boolean {
+    return Atomics.or(this.words, this.#shared + FIRST_FAILURE, 0) !== 0;
+  }
+
   firstFailure(): BuncclError {
     return decodeFailure(this.#failureRecord(Atomics.load(this.words, this.#shared + FIRST_FAILURE) - 1));
   }

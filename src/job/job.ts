@@ -90,7 +90,10 @@ export class Job implements Lives {
     // The launcher reports a death that no rank has noticed, so where there is one, the records are in its memory.
     this.flight = (this.#parentRoster ?? this.#roster).flightOf(this.#ranksHere.indexOf(rank));
     this.control = this.newControl(this.members, memory, JOB_PAYLOAD_BYTES, 0, Number.POSITIVE_INFINITY);
-    atExit("communicators", (status) => status === 0 && this.control.watch.leave());
+    atExit("communicators", (status) => {
+      this.#roster.noteLeaving(this.localRank);
+      if (status === 0) this.control.watch.leave();
+    });
   }
 
   /** This rank's position among the job's ranks on its machine. */

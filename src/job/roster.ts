@@ -11,9 +11,9 @@ export const MAX_RANKS = 512;
 
 // One entry for each rank: words, then its mutex, its CPU mask, the ranks
 // that it waits for, and its last calls.
-const [PID, HOLDS_MUTEX, DIED, EXITED, EXIT, BLAMES, AWAITED_AT, AWAITED_COUNT] = [0, 1, 2, 3, 4, 5, 6, 7];
+const [PID, HOLDS_MUTEX, DIED, EXITED, EXIT, BLAMES, AWAITED_AT, AWAITED_COUNT, LEAVING] = [0, 1, 2, 3, 4, 5, 6, 7, 8];
 /** These words count only in rank 0's entry. */
-const [REPORTED, NOTED_AT] = [8, 9];
+const [REPORTED, NOTED_AT] = [9, 10];
 const MUTEX_OFFSET = 64;
 const MASK_OFFSET = 128;
 const AWAITED = (MASK_OFFSET + LIBC_ROOM.cpu_set_t) / 4;
@@ -95,7 +95,13 @@ export class Roster {
         Atomics.store(this.#words, index(rank, DIED), 1);
       }
     }
-    return Atomics.load(this.#words, index(rank, DIED)) ? "died or exited" : undefined;
+    if (!Atomics.load(this.#words, index(rank, DIED))) return undefined;
+    return Atomics.load(this.#words, index(rank, LEAVING)) ? "exited" : "died or exited";
+  }
+
+  /** This rank is ending by itself, so reports must not say that it may have died. */
+  noteLeaving(rank: number): void {
+    Atomics.store(this.#words, index(rank, LEAVING), 1);
   }
 
   /** The launcher's report. It alone knows of a rank that ended before it joined. */

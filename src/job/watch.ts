@@ -1,4 +1,5 @@
 import { type BuncclError, hasCode, note, showRanks } from "../core/error";
+import { WaitClock } from "../core/wait-clock";
 import type { Commons } from "./commons";
 import { attributed, decodeFailure, encodeFailure, isSurvivable, peerLostError, timeoutError } from "./failure";
 import type { Flight } from "./flight";
@@ -54,6 +55,8 @@ export class Watch {
   timeout: number;
   /** Run once, when this rank first hears of a failure. They release whatever waits on a GPU. */
   readonly onFailure: ((failure: BuncclError) => void)[] = [];
+  /** Run before the failure reaches the caller. They wait for this rank's own work on the caller's buffers. */
+  readonly beforeThrow: (() => void)[] = [];
   /** In a subset, the parent's ranks, by which errors name its members and then its helpers. */
   names: readonly number[] | undefined;
   helpers = 0;
@@ -64,8 +67,8 @@ export class Watch {
   readonly #lives: Lives;
   readonly #mailbox: Mailbox | undefined;
   #failure: BuncclError | undefined;
-  /** When each rank was first seen to have left. */
-  readonly #leftAt = new Map<number, number>();
+  /** For each rank that has been seen to leave, the time since. */
+  readonly #gone = new Map<number, WaitClock>();
 
   /** There is a mailbox if the members span machines. */
   constructor(members: Members, commons: Commons, lives: Lives, mailbox: Mailbox | undefined, timeout: number) {
@@ -95,8 +98,17 @@ export class Watch {
 
   /** Returns an error, which is about to be thrown at the caller. It is by default the failure that has been published. */
   tell(error: unknown = this.#adopt()): unknown {
-    this.isTold ||= error === this.#failure;
+    if (error !== this.#failure) return error;
+    // It may have been found in another call, or from the event loop.
+    if (!this.isTold) Error.captureStackTrace(error as BuncclError, this.tell);
+    this.isTold = true;
+    this.letGo();
     return error;
+  }
+
+  /** After a failure, returns once nothing of this rank's will touch the buffers of the calls that it ended. */
+  letGo(): void {
+    if (this.#failure) for (const wait of this.beforeThrow) wait();
   }
 
   /** Publishes an error unless another came first, and returns the one to throw. */
@@ -113,13 +125,13 @@ export class Watch {
   inspect(stall: Stall, waited: number): void {
     this.checkAll();
     const awaited = stall.awaited();
-    const now = performance.now();
     for (let rank = 0; rank < this.#members.size; rank++) {
       const fate = this.#fateOf(rank, awaited);
       if (!fate) continue;
-      const goneFor = now - this.#leftAt.getOrInsert(rank, now);
+      const isNews = !this.#gone.has(rank);
+      const goneFor = this.#gone.getOrInsertComputed(rank, () => new WaitClock()).read();
       // It may have done its part, and then left, since the operation last looked.
-      const hasDoneIt = awaited.length > 0 ? !stall.awaited().includes(rank) && awaited.includes(rank) : goneFor === 0;
+      const hasDoneIt = awaited.length > 0 ? !stall.awaited().includes(rank) && awaited.includes(rank) : isNews;
       if (hasDoneIt || goneFor < (stall.linger ?? 0)) continue;
       const told = this.#isHelper(rank) ? `was a helper, and ${fate}` : fate;
       throw this.fail(peerLostError(this.nameOf(rank), told, stall.describe()));

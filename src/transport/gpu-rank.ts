@@ -39,6 +39,7 @@ export class GpuRank implements Supervisor {
     this.control = control;
     this.flags = new Flags(device, control.board.commons, flagsOffset);
     control.watch.onFailure.push((failure) => this.#abort(failure));
+    control.watch.beforeThrow.push(() => this.closed || this.drain());
     // A peer that has run out of memory may be waiting for this process to unmap some.
     chores.add(sweep);
   }

@@ -257,7 +257,7 @@ describe("bad input", () => {
         [() => comm.allToAll(x, x.slice(), { sendCounts: [1, 2] }), /x has length 8, but it must have 3/],
         [
           () => comm.allToAll(x, x.slice(), { sendCounts: [1, 7] }),
-          /rank 1 sends 7 elements to rank 1, which expects 4/,
+          /sendCounts\[1\] is 7, but without recvCounts every block is taken to have 4. Pass recvCounts too/,
         ],
         [() => comm.send(x, 2), /to 2 is out of range/],
         [() => comm.send(x, 1), /send to itself would wait for ever/],

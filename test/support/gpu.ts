@@ -1,5 +1,3 @@
-import { readFileSync } from "node:fs";
-import { join } from "node:path";
 import { assertGuardsIntact, GUARD, POISON } from "./reference";
 
 /** A GPU array between poisoned guards, `skew` elements off alignment. */
@@ -26,7 +24,16 @@ export function slowFill(device) {
       __syncthreads();
       for (int i = threadIdx.x; i < count; i += blockDim.x) x[i] = value;
     }`;
-  const headers = { "ptx.cuh": readFileSync(join(import.meta.dir, "../../src/cuda/kernels/ptx.cuh"), "utf8") };
+  // The double has a header of its own by this name.
+  const headers = {
+    "ptx.cuh": `namespace bunccl {
+      __device__ inline unsigned long long now_ns() {
+        unsigned long long time;
+        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+        return time;
+      }
+    }`,
+  };
   const kernel = device.compile(source, "slow_fill", ["int32*", "int32", "int32", "int32"], { headers });
   return (x, value, milliseconds, stream) =>
     kernel.launch({ grid: 1, block: 256, stream }, x, x.length, value, milliseconds);

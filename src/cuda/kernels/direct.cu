@@ -18,8 +18,7 @@ template <int RANKS> struct Meeting {
   uint64 rank;
   // 0 if the stream has done the waiting, and will do it again afterwards.
   uint64 waits;
-  uint64 timeout_ns;
-  Status* status;
+  Deadline deadline;
   Signals* signals[RANKS];
 };
 
@@ -44,7 +43,7 @@ template <int RANKS> __device__ bool meet(const Meeting<RANKS>& meeting, int pee
   Signals* own = meeting.signals[meeting.rank];
   store_release(&meeting.signals[peer]->reached[blockIdx.x][meeting.rank], barrier);
 
-  for (Patience patience{meeting.status, meeting.timeout_ns};;) {
+  for (Patience patience{meeting.deadline};;) {
     // A rank that comes after the others gave up finds their barrier complete, and must not touch their buffers.
     if (load_relaxed(&own->aborted)) return false;
     if (int32(load_acquire(&own->reached[blockIdx.x][peer]) - barrier) >= 0) return true;

@@ -14,20 +14,29 @@ struct Status {
   uint32 late[MAX_RANKS];
 };
 
+// The clock is the host's, in milliseconds, and stands still while the process is suspended.
+struct Deadline {
+  Status* status;
+  const uint32* clock;
+  uint64 timeout_ms;
+};
+
 // Decides when one wait is given up.
 struct Patience {
-  Status* status;
-  uint64 timeout_ns;
-  uint64 start = 0;
+  const Deadline& deadline;
+  uint64 slack_ms = 0;
+  uint32 start = 0;
   uint32 spins = 0;
 
   // Called after each poll that fails. The host's flag is a bus round trip away, so it is read less often.
   __device__ bool has_run_out(int peer) {
     if (++spins % 256 != 0) return false;
-    if (start == 0) start = now_ns();
-    const bool overdue = now_ns() - start > timeout_ns;
+    Status* status = deadline.status;
+    const uint32 now = load_relaxed(deadline.clock), aborted = load_relaxed(&status->abort);
+    if (start == 0) start = now;
+    const bool overdue = now - start > deadline.timeout_ms + slack_ms;
     if (overdue) store_release(&status->late[peer], 1);
-    if (!overdue && !load_relaxed(&status->abort)) return false;
+    if (!overdue && !aborted) return false;
     store_release(&status->abort, 1);
     return true;
   }

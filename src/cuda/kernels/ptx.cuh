@@ -29,12 +29,6 @@ __device__ inline void store_release(unsigned long long* to, unsigned long long 
   asm volatile("st.release.sys.global.u64 [%0], %1;" : : "l"(to), "l"(value) : "memory");
 }
 
-__device__ inline unsigned long long now_ns() {
-  unsigned long long time;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
-  return time;
-}
-
 // The assembly keeps the compiler from taking the arithmetic back to 8 bits, where CUDA 13.0 loses a sign
 // extension and gives a wrong average.
 #define BUNCCL_EXTEND(T, type)                                  \

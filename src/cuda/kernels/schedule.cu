@@ -89,7 +89,7 @@ template <class T, class Op> __global__ void __launch_bounds__(THREADS) combine(
 constexpr int CHUNK_BITS = 24;
 
 // A rank that never comes is named by those next to it, before ranks further on can name them.
-constexpr uint64 RELAY_SLACK_NS = 250000000;
+constexpr uint64 RELAY_SLACK_MS = 250;
 
 struct Doorway {
   // The last call that each neighbour's kernel has started.
@@ -156,8 +156,7 @@ struct Run {
   uint64 count;
   uint64 chunks;
   uint64 lanes;
-  uint64 timeout_ns;
-  Status* status;
+  Deadline deadline;
   // This rank's input, and then the outputs of the members that it writes to.
   char* buffers[1 + MAX_RANKS];
 };
@@ -166,9 +165,9 @@ __device__ inline uint64 divide_up(uint64 a, uint64 b) { return (a + b - 1) / b;
 __device__ inline uint64 lesser(uint64 a, uint64 b) { return a < b ? a : b; }
 
 // Returns false if the collective has been given up.
-__device__ inline bool await(const Run& run, const uint64* word, uint64 value, int rank, uint64 slack_ns) {
+__device__ inline bool await(const Run& run, const uint64* word, uint64 value, int rank, uint64 slack_ms) {
   const Script& script = *run.script;
-  for (Patience patience{run.status, run.timeout_ns + slack_ns};;) {
+  for (Patience patience{run.deadline, slack_ms};;) {
     if (load_relaxed(&script.doorway->aborted)) break;
     if (load_acquire(word) >= value) return true;
     if (patience.has_run_out(rank)) break;
@@ -186,7 +185,7 @@ __device__ inline bool await_all(const Run& run, const Wait* waits, uint64 count
     const Wait& wait = waits[w];
     if (chunks <= wait.lag) continue;
     const uint64 value = (run.call << CHUNK_BITS) + chunks - wait.lag;
-    met = await(run, wait.counters + blockIdx.x % run.lanes, value, int(wait.rank), RELAY_SLACK_NS);
+    met = await(run, wait.counters + blockIdx.x % run.lanes, value, int(wait.rank), RELAY_SLACK_MS);
   }
   return __syncthreads_and(met);
 }

@@ -6,7 +6,7 @@ export const FIRST_FLAG = KiB;
 export const FLAG_BYTES = 8;
 
 /** Every rank has a flag of each kind for every peer to raise. */
-export const FLAG = { entered: 0, finished: 1, offered: 2, fetched: 3 } as const;
+export const FLAG = { entered: 0, halfway: 1, finished: 2, offered: 3, fetched: 4 } as const;
 export const KINDS = Object.keys(FLAG).length;
 
 export function flagBytes(size: number): number {

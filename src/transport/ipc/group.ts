@@ -1,4 +1,4 @@
-import { type Call, UNEVEN } from "../../core/call";
+import { type Call, COLLECTIVE, UNEVEN } from "../../core/call";
 import { BuncclError } from "../../core/error";
 import { FINISHED, type Operation } from "../../core/operation";
 import type { DeviceArray } from "../../cuda/array";
@@ -10,7 +10,7 @@ import { checkArchitecture } from "../../cuda/nvrtc";
 import { Replays } from "../../cuda/replays";
 import { meet, type Stream } from "../../cuda/stream";
 import type { RankBuffers, Transport } from "../transport";
-import { newSignals, PeerKernels } from "./kernels";
+import { type Deadline, newSignals, PeerKernels } from "./kernels";
 import { KernelStatus } from "./status";
 
 /** Our own kernels, with every rank in this process. */
@@ -19,7 +19,7 @@ export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
   readonly #kernels: PeerKernels;
   readonly #signals: readonly DeviceArray[];
   readonly #status: KernelStatus;
-  readonly #statusAddresses: Float64Array;
+  readonly #deadlines: readonly Deadline[];
   readonly #devices: readonly Device[];
   readonly #replays: Replays;
   #call!: Call;
@@ -44,13 +44,12 @@ export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
       throw new BuncclError("unavailable", "More ranks share a GPU than it has multiprocessors. Use fewer.");
 
     this.#status = new KernelStatus(devices, timeout);
-    this.#statusAddresses = Float64Array.from(devices, (device) => this.#status.addressOn(device));
+    this.#deadlines = devices.map((device) => this.#status.deadlineOn(device));
     this.#signals = devices.map(newSignals);
     this.#kernels = new PeerKernels(
       devices,
       this.#signals.map(({ address }) => address),
       maxBlocks,
-      timeout,
     );
     this.#devices = devices;
     this.#replays = new Replays(devices, 2 + 2 * devices.length, () => {
@@ -63,7 +62,7 @@ export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
     if (call.count === 0) return FINISHED;
     const kernels = this.#kernels;
     this.#call = call;
-    this.#modules = kernels.modulesFor(call);
+    this.#modules = call.collective === COLLECTIVE.allToAll ? kernels.pullersFor(call) : kernels.modulesFor(call);
     for (let rank = 0; rank < all.length; rank++) {
       kernels.inputs[rank] = all[rank]!.inputAddress;
       kernels.outputs[rank] = all[rank]!.outputAddress;
@@ -98,7 +97,10 @@ export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
   }
 
   #launch(rank: number, stream: Stream, waits: boolean): void {
-    this.#kernels.launch(this.#call, this.#modules[rank]!, rank, stream, this.#statusAddresses[rank]!, waits);
+    const call = this.#call;
+    const kernels = this.#kernels;
+    const bytes = call.collective === COLLECTIVE.allToAll ? kernels.setPulls(call, rank) : kernels.setShare(call, rank);
+    kernels.launch(this.#modules[rank]!, bytes, rank, stream, waits ? this.#deadlines[rank] : undefined);
   }
 
   #findReplay(call: Call, all: readonly RankBuffers[]): readonly Graph[] | undefined {

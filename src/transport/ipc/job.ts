@@ -1,17 +1,19 @@
 import type { Sized } from "../../core/bind";
-import type { Call } from "../../core/call";
+import { type Call, COLLECTIVE, REDUCES, SPLITS } from "../../core/call";
 import { BuncclError } from "../../core/error";
 import type { Operation, Steps } from "../../core/operation";
-import type { DeviceArray } from "../../cuda/array";
+import { clip, KiB, MiB, roundUp } from "../../core/size";
+import { DeviceArray } from "../../cuda/array";
 import { launchLocal, loadBuiltin } from "../../cuda/builtin";
 import { MemoryOps } from "../../cuda/memory-ops";
 import type { Module } from "../../cuda/module";
+import type { Stream } from "../../cuda/stream";
 import type { Board } from "../../job/board";
 import type { GpuRank } from "../gpu-rank";
 import { StagedTransport } from "../staged";
 import type { RankBuffers, Transport } from "../transport";
 import { FLAG } from "./flag-layout";
-import { ABORTED_OFFSET, newSignals, PeerKernels } from "./kernels";
+import { ABORTED_OFFSET, type Deadline, deadlineOn, newSignals, PeerKernels } from "./kernels";
 
 // A call's header has three notes for the input, and three for the output.
 const [SLOT, GENERATION, OFFSET] = [0, 1, 2];
@@ -21,9 +23,19 @@ const [EMPTY, UNEXPORTABLE] = [0, -1];
 
 const [POST, LAUNCH, STAGED] = [0, 1, 2];
 
+/** An all-reduce up to this size goes through the inbox, which saves a meeting. */
+const INBOX_BYTES = 16 * MiB;
+/** Above this, a root that sent its message to every GPU by itself would take longer than a second meeting. */
+const RELAYED_BYTES = 256 * KiB;
+/** Slices are multiples of this, so each is as aligned as the first. */
+const SLICE_BYTES = 512;
+
 /**
  * Our own kernels, between the processes of one machine. Each call is one step on the board, in which every rank says
  * where its buffers are. If any cannot be exported, all go through scratch memory that can.
+ *
+ * A kernel writes only to its own rank's output and to the peers' inboxes. A rank whose call has failed cannot stop its
+ * peers' kernels, and they must not change a buffer that it has taken back.
  */
 export class IpcJobTransport implements Transport {
   readonly name = "ipc";
@@ -34,8 +46,10 @@ export class IpcJobTransport implements Transport {
   readonly #status: number;
   /** Where processes share a GPU, a kernel that spun would hold it for a whole time slice. Their streams wait instead. */
   readonly #meetings:
-    | { readonly before: MemoryOps; readonly after: MemoryOps; readonly fetchAbort: Module }
+    | (Readonly<Record<"before" | "halfway" | "after", MemoryOps>> & { readonly fetchAbort: Module })
     | undefined;
+  readonly #deadline: Deadline | undefined;
+  #inbox: DeviceArray | undefined;
   readonly #outer: HeaderStep = new HeaderStep(this);
   #staged: StagedTransport | undefined;
 
@@ -54,12 +68,7 @@ export class IpcJobTransport implements Transport {
       );
       // A block for each multiprocessor leaves half of it free.
       const maxBlocks = Math.min(...ranks.map(({ multiprocessors }) => multiprocessors));
-      transport = new IpcJobTransport(
-        gpu,
-        signals,
-        new PeerKernels([device], addresses, maxBlocks, control.watch.timeout),
-        sharesGpus,
-      );
+      transport = new IpcJobTransport(gpu, signals, new PeerKernels([device], addresses, maxBlocks), sharesGpus);
     });
     unlessOpened.move();
     return transport;
@@ -69,7 +78,7 @@ export class IpcJobTransport implements Transport {
     const { flags, control } = gpu;
     const { rank, size } = control.board;
     const peers = [...Array(size).keys()].filter((peer) => peer !== rank);
-    // A rank raises a flag again only after a meeting of the other kind, and by then its peer has lowered it.
+    // A rank raises a flag again only after a meeting of another kind, and by then its peer has lowered it.
     const meeting = (kind: number): MemoryOps =>
       new MemoryOps(
         peers.map((peer) => flags.addressOf(kind, peer, rank)),
@@ -80,9 +89,15 @@ export class IpcJobTransport implements Transport {
     this.#signals = signals;
     this.#kernels = kernels;
     this.#status = flags.statusAddress;
+    this.#deadline = sharesGpus ? undefined : deadlineOn(gpu.device, this.#status, control.watch.timeout);
     if (!sharesGpus) return;
     const [fetchAbort] = loadBuiltin([gpu.device], "local.cu", "fetch_flag", ["uint32"]);
-    this.#meetings = { before: meeting(FLAG.entered), after: meeting(FLAG.finished), fetchAbort: fetchAbort! };
+    this.#meetings = {
+      before: meeting(FLAG.entered),
+      halfway: meeting(FLAG.halfway),
+      after: meeting(FLAG.finished),
+      fetchAbort: fetchAbort!,
+    };
   }
 
   start(call: Call, buffers: RankBuffers): Operation {
@@ -92,6 +107,7 @@ export class IpcJobTransport implements Transport {
 
   close(): void {
     this.#staged?.close();
+    this.#inbox?.close();
     this.#signals.close();
   }
 
@@ -99,9 +115,15 @@ export class IpcJobTransport implements Transport {
   post(call: Call, { input, output, inputAddress, outputAddress }: RankBuffers): boolean {
     if (!this.#board.hasRoom()) return false;
     // Compiling takes a while, which the peers had better spend waiting on the host.
-    if (call.count > 0) this.#kernels.modulesFor(call);
+    if (call.count > 0 && this.#reduces(call)) this.#kernels.modulesFor(call);
+    if (call.count > 0) this.#kernels.pullersFor(call);
     this.#describe(INPUT, input, inputAddress);
-    this.#describe(OUTPUT, output, outputAddress);
+    if (this.#usesInbox(call)) {
+      this.#inbox ??= DeviceArray.scratch(this.#gpu.device, INBOX_BYTES + SLICE_BYTES);
+      this.#describe(OUTPUT, this.#inbox, this.#inboxFor(outputAddress));
+    } else {
+      this.#describe(OUTPUT, this.#goesInSlices(call) ? output : undefined, outputAddress);
+    }
     this.#board.post();
     return true;
   }
@@ -126,20 +148,84 @@ export class IpcJobTransport implements Transport {
       kernels.inputs[rank] = rank === board.rank ? buffers.inputAddress : this.#addressOf(rank, INPUT);
       kernels.outputs[rank] = rank === board.rank ? buffers.outputAddress : this.#addressOf(rank, OUTPUT);
     }
+    const { stream } = buffers;
     if (this.#meetings) {
-      this.#meetings.before.enqueue(buffers.stream);
-      launchLocal(
-        this.#meetings.fetchAbort,
-        buffers.stream,
-        this.#signals.address + ABORTED_OFFSET,
-        this.#status,
-        1,
-        1,
-      );
+      this.#meetings.before.enqueue(stream);
+      launchLocal(this.#meetings.fetchAbort, stream, this.#signals.address + ABORTED_OFFSET, this.#status, 1, 1);
     }
-    kernels.launch(call, kernels.modulesFor(call)[0]!, board.rank, buffers.stream, this.#status, !this.#meetings);
-    this.#meetings?.after.enqueue(buffers.stream);
+    if (this.#usesInbox(call)) this.#throughInbox(call, buffers);
+    else if (this.#goesInSlices(call)) this.#inSlices(call, stream);
+    else this.#pull(call, stream);
     return undefined;
+  }
+
+  #reduces(call: Call): boolean {
+    return call.has(REDUCES) && this.#board.size > 1;
+  }
+
+  #usesInbox(call: Call): boolean {
+    return (
+      call.collective === COLLECTIVE.allReduce && this.#reduces(call) && call.count > 0 && call.bytes <= INBOX_BYTES
+    );
+  }
+
+  #goesInSlices(call: Call): boolean {
+    const { collective, bytes, size } = call;
+    if (collective === COLLECTIVE.allReduce) return size > 1 && bytes > INBOX_BYTES;
+    return collective === COLLECTIVE.broadcast && size > 2 && bytes > RELAYED_BYTES && !this.#meetings;
+  }
+
+  /** A result lies in the inbox as the output does within its vectors, so that it is copied a vector at a time. */
+  #inboxFor(outputAddress: number): number {
+    return this.#inbox!.address + (outputAddress % SLICE_BYTES);
+  }
+
+  /** Each rank fetches all that it is to get. */
+  #pull(call: Call, stream: Stream): void {
+    const kernels = this.#kernels;
+    const { rank } = this.#board;
+    if (!this.#reduces(call)) kernels.setPulls(call, rank);
+    else if (call.has(SPLITS)) kernels.setShare(call, rank);
+    else kernels.setReduction(call, rank, 0, call.bytesBetween(rank, rank));
+    const [module] = this.#reduces(call) ? kernels.modulesFor(call) : kernels.pullersFor(call);
+    kernels.launch(module!, call.bytes, rank, stream, this.#deadline);
+    this.#meetings?.after.enqueue(stream);
+  }
+
+  /** Each rank puts its share of the result in every inbox. The next call's first meeting frees them again. */
+  #throughInbox(call: Call, { outputAddress, stream }: RankBuffers): void {
+    const kernels = this.#kernels;
+    const { rank, size } = this.#board;
+    const inbox = this.#inboxFor(outputAddress);
+    kernels.outputs[rank] = inbox;
+    kernels.launch(kernels.modulesFor(call)[0]!, kernels.setShare(call, rank), rank, stream, this.#deadline);
+    this.#meetings?.after.enqueue(stream);
+    for (let r = 0; r < size; r++) kernels.setCopy(call, rank, r, outputAddress, inbox, r === rank ? call.bytes : 0);
+    kernels.launch(kernels.pullersFor(call)[0]!, call.bytes, rank, stream, undefined);
+  }
+
+  /** Each rank makes one slice of the result in its own output, and then fetches the other slices from the peers'. */
+  #inSlices(call: Call, stream: Stream): void {
+    const kernels = this.#kernels;
+    const { inputs, outputs } = kernels;
+    const { rank, size } = this.#board;
+    const { bytes, root } = call;
+    const slice = roundUp(bytes / size, SLICE_BYTES);
+    const [own, ownBytes] = [rank * slice, clip(rank * slice, slice, bytes)];
+    const reduces = this.#reduces(call);
+    const puller = kernels.pullersFor(call)[0]!;
+    if (reduces) kernels.setReduction(call, rank, own, ownBytes);
+    for (let r = 0; r < size && !reduces; r++)
+      kernels.setCopy(call, rank, r, outputs[rank]! + own, inputs[root]! + own, r === root ? ownBytes : 0);
+    kernels.launch(reduces ? kernels.modulesFor(call)[0]! : puller, slice, rank, stream, this.#deadline);
+    this.#meetings?.halfway.enqueue(stream);
+    for (let r = 0; r < size; r++) {
+      const from = !reduces && rank === root ? inputs[root]! : outputs[r]!;
+      const missing = r === rank ? 0 : clip(r * slice, slice, bytes);
+      kernels.setCopy(call, rank, r, outputs[rank]! + r * slice, from + r * slice, missing);
+    }
+    kernels.launch(puller, slice, rank, stream, this.#deadline);
+    this.#meetings?.after.enqueue(stream);
   }
 
   #describe(at: number, array: Sized | undefined, address: number): void {

@@ -1,8 +1,9 @@
-import { type Call, COLLECTIVE, JOINS, REDUCES, SPLITS } from "../../core/call";
+import { type Call, JOINS, REDUCES, SPLITS } from "../../core/call";
 import { OPERATORS } from "../../core/operator";
 import { DeviceArray } from "../../cuda/array";
 import { LIMITS, loadBuiltin } from "../../cuda/builtin";
 import type { Device } from "../../cuda/device";
+import { heartbeatOn, heartbeatTimeout } from "../../cuda/heartbeat";
 import { LaunchShape, type Module, ParameterBlock } from "../../cuda/module";
 import type { Stream } from "../../cuda/stream";
 
@@ -13,8 +14,25 @@ const VECTOR_BYTES = 16;
 export const ABORTED_OFFSET = 4 * (MAX_BLOCKS * MAX_RANKS + MAX_BLOCKS);
 const SIGNAL_BYTES = ABORTED_OFFSET + 4;
 export const STATUS = { abort: 0, late: 1, words: 1 + MAX_RANKS } as const;
-const [RANK, WAITS, TIMEOUT_NS, STATUS_ADDRESS, SIGNALS] = [0, 1, 2, 3, 4];
+const [RANK, WAITS, DEADLINE, SIGNALS] = [0, 1, 2, 5];
 const [WORKER, WORKERS, HEAD, TAIL, COUNT, TABLES] = [0, 1, 2, 3, 4, 5];
+
+/** As in peers.cuh, with the addresses that one device sees. */
+export interface Deadline {
+  readonly status: number;
+  readonly clock: number;
+  readonly timeout: number;
+}
+
+export function deadlineOn(device: Device, status: number, timeout: number): Deadline {
+  return { status, clock: heartbeatOn(device), timeout: heartbeatTimeout(timeout) };
+}
+
+export function setDeadline(parameters: ParameterBlock, slot: number, { status, clock, timeout }: Deadline): void {
+  parameters.set(slot, status);
+  parameters.set(slot + 1, clock);
+  parameters.set(slot + 2, timeout);
+}
 
 /** Memory that is zero by the time this returns, also during a capture. */
 export function zeroed(device: Device, bytes: number): DeviceArray {
@@ -33,7 +51,7 @@ export function zeroed(device: Device, bytes: number): DeviceArray {
 
 export const newSignals = (device: Device): DeviceArray => zeroed(device, SIGNAL_BYTES);
 
-/** Launches our own kernels, which read and write their peers' buffers in place. */
+/** Launches our own kernels, which reach their peers' buffers in place. Set a rank's work, and then launch it. */
 export class PeerKernels {
   /** Every rank's buffers, at their addresses in this process. The caller fills them in before it launches. */
   readonly inputs: Float64Array;
@@ -51,7 +69,7 @@ export class PeerKernels {
   readonly #to: Float64Array;
 
   /** `devices` are those that this process drives, and `signals` every rank's. All ranks give the same `maxBlocks`. */
-  constructor(devices: readonly Device[], signals: readonly number[], maxBlocks: number, timeout: number) {
+  constructor(devices: readonly Device[], signals: readonly number[], maxBlocks: number) {
     const size = signals.length;
     this.inputs = new Float64Array(size);
     this.outputs = new Float64Array(size);
@@ -62,46 +80,43 @@ export class PeerKernels {
     this.#maxBlocks = Math.min(MAX_BLOCKS, maxBlocks);
     this.#work = SIGNALS + size;
     this.#parameters = new ParameterBlock([this.#work, size * (TABLES + 2)]);
-    this.#parameters.set(TIMEOUT_NS, Math.min(timeout * 1e6, 2 ** 63));
     for (const [rank, address] of signals.entries()) this.#parameters.set(SIGNALS + rank, address);
     this.#shape.blockX = THREADS;
   }
 
-  /** The kernel for a call, for each device. Loading can wait for the GPU, so it comes before any rank's launch. */
+  /**
+   * The kernel for `setShare` and `setReduction`, for each device. Loading can wait for the GPU, so it comes before any
+   * rank's launch.
+   */
   modulesFor(call: Call): readonly Module[] {
+    if (this.#copies(call)) return this.#copiers(call, this.#size);
     const { type, op } = call;
-    const size = this.#size;
-    const width = call.collective === COLLECTIVE.allToAll ? 1 : size;
-    const key = this.#copies(call) ? -(type.bytes + 16 * width) : type.id * OPERATORS.length + op;
-    let modules = this.#modules.get(key);
-    if (!modules) {
-      const what = this.#copies(call) ? [`uint${8 * type.bytes}`, "sum", 1] : [type.name, OPERATORS[op]!, size];
-      modules = loadBuiltin(this.#devices, "direct.cu", "direct", [...what, width, size]);
-      this.#modules.set(key, modules);
-    }
-    return modules;
+    const key = type.id * OPERATORS.length + op;
+    return this.#modules.get(key) ?? this.#load(key, [type.name, OPERATORS[op]!, this.#size, this.#size]);
   }
 
-  /** With `waits`, the kernel meets its peers before and after its work. Otherwise the stream has to. */
-  launch(call: Call, module: Module, rank: number, stream: Stream, status: number, waits: boolean): void {
-    const workers =
-      call.collective === COLLECTIVE.allToAll ? this.#describePairs(call, rank) : this.#describe(call, rank);
+  /** The same for `setPulls` and `setCopy`. */
+  pullersFor(call: Call): readonly Module[] {
+    return this.#copiers(call, 1);
+  }
+
+  /**
+   * Enqueues the work that has been set. `bytes` sizes the grid, and is the same on all ranks. With a deadline, the kernel
+   * meets its peers before and after its work. Otherwise the stream has to.
+   */
+  launch(module: Module, bytes: number, rank: number, stream: Stream, deadline: Deadline | undefined): void {
     this.#parameters.set(RANK, rank);
-    this.#parameters.set(WAITS, waits ? 1 : 0);
-    this.#parameters.set(STATUS_ADDRESS, status);
-    this.#shape.gridX = Math.min(
-      waits ? this.#maxBlocks : MAX_BLOCKS,
-      Math.ceil(call.bytes / (workers * THREADS * VECTOR_BYTES)),
-    );
+    this.#parameters.set(WAITS, deadline ? 1 : 0);
+    if (deadline) setDeadline(this.#parameters, DEADLINE, deadline);
+    this.#shape.gridX = Math.min(deadline ? this.#maxBlocks : MAX_BLOCKS, Math.ceil(bytes / (THREADS * VECTOR_BYTES)));
     module.launch(stream, this.#shape, this.#parameters);
   }
 
-  #copies(call: Call): boolean {
-    return !call.has(REDUCES) || this.#size === 1;
-  }
-
-  /** Ranks share a whole message. Of blocks, each pushes the one that it sends, or pulls the one that it receives. */
-  #describe(call: Call, rank: number): number {
+  /**
+   * Ranks share a whole message, and write to all outputs. Of blocks, each pushes the one that it sends, or pulls the
+   * one that it receives. Returns the most bytes that any rank has to do.
+   */
+  setShare(call: Call, rank: number): number {
     const size = this.#size;
     const [splits, joins, copies] = [call.has(SPLITS), call.has(JOINS), this.#copies(call)];
     const sender = joins ? rank : call.root;
@@ -114,24 +129,59 @@ export class PeerKernels {
     }
     if (splits || joins) {
       this.#setTask(this.#work, size, call, call.bytesBetween(sender, splits ? rank : call.root), 0, 1);
-      return 1;
+      return call.bytes;
     }
     // A broadcast's root already sends the message once. Its own share would go out again to every peer.
     const idle = copies && size > 2 ? call.root : size;
     const workers = idle < size ? size - 1 : size;
     this.#setTask(this.#work, size, call, call.bytes, rank === idle ? workers : rank > idle ? rank - 1 : rank, workers);
-    return workers;
+    return call.bytes / workers;
   }
 
-  /** Each rank starts with a different sender, so that they do not all ask one GPU at once. */
-  #describePairs(call: Call, rank: number): number {
-    for (let i = 0; i < this.#size; i++) {
-      const from = (rank + i) % this.#size;
-      this.#from[0] = this.inputs[from]! + call.inputOffset(from, rank);
-      this.#to[0] = this.outputs[rank]! + call.outputOffset(from, rank);
-      this.#setTask(this.#work + i * (TABLES + 2), 1, call, call.bytesBetween(from, rank), 0, 1);
+  /** This rank combines a range of all inputs into the same range of its own output. */
+  setReduction(call: Call, rank: number, offset: number, bytes: number): void {
+    for (let r = 0; r < this.#size; r++) {
+      this.#from[r] = this.inputs[r]! + offset;
+      this.#to[r] = r === rank ? this.outputs[r]! + offset : 0;
     }
-    return 1;
+    this.#setTask(this.#work, this.#size, call, bytes, 0, 1);
+  }
+
+  /** This rank copies what each other has for it. Returns the most bytes that any pair has to do. */
+  setPulls(call: Call, rank: number): number {
+    for (let from = 0; from < this.#size; from++) {
+      const [source, target] = [call.inputOffset(from, rank), call.outputOffset(from, rank)];
+      this.setCopy(
+        call,
+        rank,
+        from,
+        this.outputs[rank]! + target,
+        this.inputs[from]! + source,
+        call.bytesBetween(from, rank),
+      );
+    }
+    return call.bytes;
+  }
+
+  /** Sets what `rank` copies from one peer. Each starts with a different one, so that they do not all ask one GPU at once. */
+  setCopy(call: Call, rank: number, peer: number, to: number, from: number, bytes: number): void {
+    this.#from[0] = from;
+    this.#to[0] = to;
+    const position = (peer - rank + this.#size) % this.#size;
+    this.#setTask(this.#work + position * (TABLES + 2), 1, call, to === from ? 0 : bytes, 0, 1);
+  }
+
+  #copies(call: Call): boolean {
+    return !call.has(REDUCES) || this.#size === 1;
+  }
+
+  #copiers({ type }: Call, width: number): readonly Module[] {
+    const key = -(type.bytes + 16 * width);
+    return this.#modules.get(key) ?? this.#load(key, [`uint${8 * type.bytes}`, "sum", 1, width]);
+  }
+
+  #load(key: number, args: readonly (string | number)[]): readonly Module[] {
+    return this.#modules.getOrInsert(key, loadBuiltin(this.#devices, "direct.cu", "direct", [...args, this.#size]));
   }
 
   #setTask(at: number, width: number, { type }: Call, bytes: number, worker: number, workers: number): void {

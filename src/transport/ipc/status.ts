@@ -4,7 +4,7 @@ import type { PinnedArray } from "../../cuda/pinned";
 import type { Stream } from "../../cuda/stream";
 import type { Supervisor } from "../../cuda/wait";
 import { timeoutError } from "../../job/failure";
-import { STATUS } from "./kernels";
+import { type Deadline, deadlineOn, STATUS } from "./kernels";
 
 /** The kernels' own deadline names the late rank, so the host's comes a little after it. */
 const HOST_SLACK_MS = 500;
@@ -26,8 +26,8 @@ export class KernelStatus implements Supervisor {
     this.#streams = devices.map((device) => device.stream);
   }
 
-  addressOn(device: Device): number {
-    return this.#memory.addressOn(device);
+  deadlineOn(device: Device): Deadline {
+    return deadlineOn(device, this.#memory.addressOn(device), this.#timeout);
   }
 
   watch(rank: number, stream: Stream): void {
@@ -51,19 +51,26 @@ export class KernelStatus implements Supervisor {
     if (this.#failure) throw this.#failure;
   }
 
-  /** Releases every waiting kernel. From now on, calls and waits throw `reason`. */
+  /** Releases every waiting kernel, and lets those that run finish. From now on, calls and waits throw `reason`. */
   abort(reason: BuncclError): void {
-    this.#failure ??= reason;
+    if (this.#failure) return;
+    this.#failure = reason;
     Atomics.store(this.#memory.array, STATUS.abort, 1);
+    // One member's kernel may still be writing to the buffers of another that has given up.
+    this.#drain();
   }
 
   /** Waits for the kernels, and throws a failure that nobody has seen yet. */
   close(): void {
     const wasKnown = this.#failure !== undefined;
-    for (const stream of Object.values(this.#streams)) stream.drain();
+    this.#drain();
     this.closed = true;
     this.#memory.close();
     if (this.#failure && !wasKnown) throw this.#failure;
+  }
+
+  #drain(): void {
+    for (const stream of Object.values(this.#streams)) stream.drain();
   }
 
   #timedOut(isLate: (rank: number) => boolean): void {

@@ -9,7 +9,7 @@ import type { Stream } from "../../cuda/stream";
 import type { Schedule } from "../../plan/schedule/format";
 import { GPU_PACE, needsWidening, RING_BYTES, TaskGraph } from "../../plan/schedule/tasks";
 import { testLinks } from "../group-links";
-import { zeroed } from "../ipc/kernels";
+import { setDeadline, zeroed } from "../ipc/kernels";
 import { KernelStatus } from "../ipc/status";
 import type { RankBuffers } from "../transport";
 import type { Crew, GroupRunner } from "./crew";
@@ -17,7 +17,7 @@ import { MAX_LANES, Scripts, type Station } from "./script";
 
 // The layouts of `Doorway` and `Run` in schedule.cu.
 const DOORWAY_BYTES = 8 * LIMITS.MAX_RANKS + 8;
-const [SCRIPT, CALL, COUNT, CHUNKS, LANES, TIMEOUT_NS, STATUS, INPUT, OUTPUTS] = [0, 1, 2, 3, 4, 5, 6, 7, 8];
+const [SCRIPT, CALL, COUNT, CHUNKS, LANES, DEADLINE, INPUT, OUTPUTS] = [0, 1, 2, 3, 4, 5, 8, 9];
 
 /** An NVLink carries about this much while a block learns that its next chunk is ready. */
 const PACE = { ...GPU_PACE, messageBytes: 128 * KiB };
@@ -40,7 +40,6 @@ interface Loaded {
 export class Interpreter implements GroupRunner {
   readonly name = "ipc";
   readonly #crew: Crew;
-  readonly #timeoutNs: number;
   readonly #status: KernelStatus;
   readonly #stations = new Map<number, Station>();
   /** For results that are exact or rounded once, and for those that need wide partial results. */
@@ -53,7 +52,6 @@ export class Interpreter implements GroupRunner {
 
   constructor(crew: Crew, timeout: number) {
     this.#crew = crew;
-    this.#timeoutNs = Math.min(timeout * 1e6, 2 ** 62);
     this.#status = new KernelStatus(crew.members, timeout);
     this.#blocks = Math.max(1, Math.floor(Math.min(...crew.members.map((d) => d.multiprocessors)) / crew.mostOnOneGpu));
     this.#shape.blockX = LIMITS.THREADS;
@@ -127,8 +125,7 @@ export class Interpreter implements GroupRunner {
     const parameters = scripts.all.map(({ rank, address }) => {
       const block = new ParameterBlock([OUTPUTS + LIMITS.MAX_RANKS]);
       block.set(SCRIPT, address);
-      block.set(TIMEOUT_NS, this.#timeoutNs);
-      block.set(STATUS, this.#status.addressOn(crew.deviceOf(rank)));
+      setDeadline(block, DEADLINE, this.#status.deadlineOn(crew.deviceOf(rank)));
       return block;
     });
     const busiest = Math.max(...scripts.all.map(({ tasks }) => tasks.length));

@@ -71,9 +71,13 @@ export class SlicedAllReduce implements Operation {
       if (this.#phase === DONE) return true;
       if (this.#phase === CHOOSE && windows.offeredByAny()) {
         this.#phase = windows.sharedByAll() ? DONE : STAGED;
-        if (this.#phase === DONE) this.#reduceDirectly();
+        if (this.#phase === DONE) {
+          this.#reduceDirectly();
+          windows.finish();
+          continue;
+        }
         // Those who hoped to go direct catch up.
-        else if (this.#round === 0) this.#stage(this.#round++);
+        if (this.#round === 0) this.#stage(this.#round++);
         board.post();
       } else {
         this.#phase = STAGED;
@@ -91,6 +95,10 @@ export class SlicedAllReduce implements Operation {
       }
     }
     return false;
+  }
+
+  abandon(): void {
+    if (this.#phase === CHOOSE || this.#phase === DONE) this.#shm.windows.withdraw(this.#buffers, this.#bytes);
   }
 
   #finish(): void {

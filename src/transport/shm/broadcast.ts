@@ -69,11 +69,15 @@ export class PipelinedBroadcast implements Operation {
       if (carriesData) {
         if (this.#receive()) return true;
       } else if (windows.sharedByAll()) {
-        this.#copyDirectly();
-        board.post();
         this.#phase = DONE;
+        this.#copyDirectly();
+        windows.finish();
       }
     }
+  }
+
+  abandon(): void {
+    if (this.#phase === CHOOSE || this.#phase === DONE) this.#shm.windows.withdraw(this.#buffers, this.#bytes);
   }
 
   /** Posts the next piece, and returns whether it was the last. */

@@ -9,6 +9,8 @@ import type { Letter, Line } from "../line";
 const [STAMP, CODE, COUNT] = [0, 1, 2];
 const NOTE_OFFSET = 16;
 const CELL_WORDS = APART / 4;
+// The count of messages taken is followed by the stamp that the receiver waits for, and the call that it is making.
+const [WANTED_STAMP, WANTED_CODE, WANTED_COUNT] = [1, 2, 4];
 
 export interface ChannelShape {
   /** A power of two. */
@@ -103,6 +105,29 @@ export class Channel implements Line {
 
   get count(): number {
     return this.#commons.numbers[(this.#cell + COUNT) >> 1]!;
+  }
+
+  /** For a receiver that has to wait: says what it expects, so that a sender that leaves at once can tell a mismatch. */
+  want(code: number, count: number): void {
+    const { words, numbers } = this.#commons;
+    const stamp = (this.position + 1) | 0;
+    if (words[this.#taken + WANTED_STAMP] === stamp) return;
+    words[this.#taken + WANTED_CODE] = code;
+    numbers[(this.#taken + WANTED_COUNT) >> 1] = count;
+    this.#publish(words, this.#taken + WANTED_STAMP, stamp, this.#taken);
+  }
+
+  /** For the sender: the oldest message that has not been taken, if the receiver waits for a different one. */
+  unwanted(): { sent: Letter; wanted: Letter } | undefined {
+    const { words, numbers } = this.#commons;
+    const stamp = Atomics.load(words, this.#taken + WANTED_STAMP);
+    const wanted = { code: words[this.#taken + WANTED_CODE]!, count: numbers[(this.#taken + WANTED_COUNT) >> 1]! };
+    // The receiver takes a message before it wants the next, so these belong to `stamp` if that is still not taken.
+    const taken = Atomics.load(words, this.#taken);
+    if (taken === this.position || stamp !== ((taken + 1) | 0)) return undefined;
+    const cell = this.#firstCell + (taken & (this.#cells - 1)) * CELL_WORDS;
+    const sent = { code: words[cell + CODE]!, count: numbers[(cell + COUNT) >> 1]! };
+    return sent.code === wanted.code && sent.count === wanted.count ? undefined : { sent, wanted };
   }
 
   /** Gives the message's cell back. */

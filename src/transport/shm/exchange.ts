@@ -143,7 +143,7 @@ export class Exchange implements Operation {
     }
     this.#keepOwn(0, call.bytes);
     this.#receive(0, call.bytes);
-    board.post();
+    windows.finish();
   }
 
   #copy(to: number, from: number, bytes: number): void {

@@ -54,7 +54,10 @@ export class Pipe implements Operation {
         else shm.memcpy(channel.box(bytes), address, bytes);
         channel.post(this.#code, this.#count);
       } else {
-        if (!channel.arrived()) return false;
+        if (!channel.arrived()) {
+          channel.want(this.#code, this.#count);
+          return false;
+        }
         if (channel.code !== this.#code || channel.count !== this.#count)
           throw this.#mismatch(channel.code, channel.count);
         if (bytes > SMALL_BYTES) shm.deliver(address, channel.box(bytes), bytes, this.#bytes);

@@ -1,14 +1,14 @@
 import type { Buffers, Sized } from "../../core/bind";
 import type { ElementType, TypedArray } from "../../core/element";
-import { MiB } from "../../core/size";
-import { collectedViewOf } from "../../host/memory";
+import { MiB, roundDown } from "../../core/size";
+import { collectedViewOf, makePrivate, wholePages } from "../../host/memory";
 import type { Segment } from "../../host/segment";
 import type { Board } from "../../job/board";
 
 interface Window {
   /** The same on every rank, from 1 up. */
   readonly id: number;
-  readonly parts: Float64Array;
+  readonly segment: Segment;
 }
 
 /** An ordinary array up to this size can move when its `buffer` is first read, so that is left unread. */
@@ -24,6 +24,9 @@ const [INPUT_ID, INPUT_OFFSET, OUTPUT_ID, OUTPUT_OFFSET] = [0, 1, 2, 3];
  *
  * An array's collection unmaps the peers' arrays with it. So a call goes direct only if all ranks pass views of
  * the same allocations: then each holds the very mapping that it needs.
+ *
+ * A rank whose call fails cannot know that its peers have stopped, as one may only be slow. So it publishes the failure
+ * and then `withdraw`s its output, and a peer checks for a failure before it vouches for what it has read.
  */
 export class Windows {
   readonly #board: Board;
@@ -40,7 +43,7 @@ export class Windows {
   /** Gives the segment to the collector, and returns this rank's part. */
   adopt(segment: Segment, type: ElementType, length: number): TypedArray {
     const buffer = collectedViewOf(segment.address, length * type.bytes, segment.bytes);
-    this.#byBuffer.set(buffer, { id: ++this.#made, parts: segment.parts });
+    this.#byBuffer.set(buffer, { id: ++this.#made, segment });
     return new type.Array(buffer);
   }
 
@@ -60,10 +63,27 @@ export class Windows {
       return false;
     }
     board.setNote(INPUT_ID, this.#input.id);
-    board.setNote(INPUT_OFFSET, inputAddress - this.#input.parts[board.rank]!);
+    board.setNote(INPUT_OFFSET, inputAddress - this.#input.segment.parts[board.rank]!);
     board.setNote(OUTPUT_ID, this.#output.id);
-    board.setNote(OUTPUT_OFFSET, outputAddress - this.#output.parts[board.rank]!);
+    board.setNote(OUTPUT_OFFSET, outputAddress - this.#output.segment.parts[board.rank]!);
     return true;
+  }
+
+  /** Cuts the output of the last offer off from the peers, for a call that will never finish. */
+  withdraw({ output, outputAddress }: Buffers, bytes: number): void {
+    const segment = this.#output?.segment;
+    this.#input = this.#output = undefined;
+    // A detached array's memory lives on in another buffer, unless the collector has taken that too.
+    if (!segment || (output!.byteLength === 0 && !segment.isMapped)) return;
+    const start = roundDown(outputAddress, wholePages(1));
+    makePrivate(start, wholePages(outputAddress + bytes - start));
+  }
+
+  /** Posts the step that follows this rank's use of its peers' arrays. One that has failed may have reused its own. */
+  finish(): void {
+    const { commons } = this.#board;
+    if (commons.hasFailedBefore()) throw commons.firstFailure();
+    this.#board.post();
   }
 
   // The rest read the step that carried the offers, so every rank reaches the same answers.
@@ -90,11 +110,11 @@ export class Windows {
 
   /** A peer's input, if `sharedByAll`. */
   inputOf(peer: number): number {
-    return this.#input!.parts[peer]! + this.#board.note(peer, INPUT_OFFSET);
+    return this.#input!.segment.parts[peer]! + this.#board.note(peer, INPUT_OFFSET);
   }
 
   outputOf(peer: number): number {
-    return this.#output!.parts[peer]! + this.#board.note(peer, OUTPUT_OFFSET);
+    return this.#output!.segment.parts[peer]! + this.#board.note(peer, OUTPUT_OFFSET);
   }
 
   #windowOf(array: Sized | undefined): Window | undefined {

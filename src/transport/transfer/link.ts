@@ -6,7 +6,7 @@ import { KIND } from "../../job/mail";
 import type { Stall } from "../../job/watch";
 import { type MpiHandle, TAG } from "../../mpi/handle";
 import { Requests } from "../../mpi/requests";
-import { type Line, MailLine } from "../line";
+import { type Letter, type Line, MailLine } from "../line";
 import { BACK_SHAPE, Channel } from "../shm/channel";
 import type { ShmContext } from "../shm/common";
 import type { Layout } from "../shm/layout";
@@ -60,7 +60,7 @@ export class Link implements Stall {
       );
       this.#forward = channel;
       back = new Channel(commons, commons.addressIn(receiver, layout.backTo(sender)), BACK_SHAPE, localPeer);
-      if (!mpi) this.pipe = new Pipe(shm, channel, sends, (code, count) => this.#mismatch(code, count));
+      if (!mpi) this.pipe = new Pipe(shm, channel, sends, (code, count) => this.#mismatch({ code, count }));
     }
     [this.#outgoing, this.#incoming] = sends ? [this.#forward, back] : [back, this.#forward];
     this.peer = peer;
@@ -118,7 +118,7 @@ export class Link implements Stall {
     this.#waitingFor = "gpu";
     progress.count++;
     const { code, count } = this.#incoming;
-    if (code !== this.call.code || count !== this.call.count) throw this.#mismatch(code, count);
+    if (code !== this.call.code || count !== this.call.count) throw this.#mismatch({ code, count });
     return this.#incoming.take() as T;
   }
 
@@ -143,11 +143,17 @@ export class Link implements Stall {
     this.#waitingFor = undefined;
   }
 
-  #mismatch(code: number, count: number): BuncclError {
+  /** For a sender that has run ahead: the mismatch that its receiver is about to find, if that is known. */
+  refusal(): BuncclError | undefined {
+    const found = this.sends && this.#forward instanceof Channel ? this.#forward.unwanted() : undefined;
+    return found && this.#mismatch(found.sent, found.wanted, this.#rank, this.peer);
+  }
+
+  #mismatch(sent: Letter, wanted: Letter = this.call, sender = this.peer, receiver = this.#rank): BuncclError {
     return new BuncclError(
       "mismatch",
-      `Rank ${this.peer} sent ${describeData(code, count)}, but rank ${this.#rank} expected ` +
-        `${describeData(this.call.code, this.call.count)}. Each recv must match the next send from that rank.`,
+      `Rank ${sender} sent ${describeData(sent.code, sent.count)}, but rank ${receiver} expected ` +
+        `${describeData(wanted.code, wanted.count)}. Each recv must match the next send from that rank.`,
       { ranks: [this.peer, this.#rank].sort((a, b) => a - b) },
     );
   }
