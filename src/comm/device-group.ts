@@ -1,6 +1,6 @@
 import type { Counts } from "../core/bind";
 import { COLLECTIVE } from "../core/call";
-import { show, usageError } from "../core/error";
+import { callSite, show, thrownAt, usageError } from "../core/error";
 import type { DeviceArray } from "../cuda/array";
 import { Device } from "../cuda/device";
 import { Graph } from "../cuda/graph";
@@ -304,6 +304,9 @@ export class DeviceGroup implements Disposable {
     const { streams } = this.#paths;
     for (const [rank, device] of this.devices.entries()) streams[rank] = device.stream;
     (this[name] as (...args: unknown[]) => void)(...args);
-    await Promise.all(streams.map((stream) => stream.finished()));
+    const site = callSite();
+    await Promise.all(streams.map((stream) => stream.finished())).catch((error) => {
+      throw thrownAt(site, error);
+    });
   }
 }
