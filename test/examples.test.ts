@@ -5,7 +5,7 @@ import { join } from "node:path";
 import { compileToCubin } from "../src/cuda/nvrtc";
 import { expectTrained, lastJson, README_SNIPPETS } from "./support/examples";
 import { MPIS } from "./support/mpi";
-import { needs, onGpus } from "./support/needs";
+import { full, needs, onGpus } from "./support/needs";
 import { CLI, expectSuccess, newFolder, ROOT, run, sortedLines, writeFile } from "./support/processes";
 
 setDefaultTimeout(240_000);
@@ -46,7 +46,7 @@ function dataParallel(script) {
   test.each([1, 3, 4])("trains to the same loss on %i ranks", (size) => expectSameAsOneRank(size, []));
   test("trains on 1% of each gradient", () => expectToTrainSparsely([]));
 
-  onGpus("with --gpu", (gpus) => {
+  full.onGpus("with --gpu", (gpus) => {
     test.each([1, 3, 4])("trains to the host's loss on %i ranks", (size) =>
       expectSameAsOneRank(size, ["--gpu"], gpus(1)),
     );
@@ -86,7 +86,7 @@ function hierarchical(script) {
     return expectSuccess(await run(command, { env: { ...openMpi.env, ...env }, timeout: 200_000 }));
   }
 
-  needs("mpi", "on 16 ranks", () => {
+  full.needs("mpi", "on 16 ranks", () => {
     test.skipIf(!openMpi)("all-reduces host memory", async () => {
       expect(await underMpi(["--host", "4"])).toMatch(
         /4 MB on 16 ranks over mpi, shm, shm\s+validated: all 16000000 .*median/s,
@@ -120,7 +120,7 @@ function multiPath(script) {
   }
 
   test("broadcasts through both helpers", () => expectThreePaths([]));
-  onGpus("with --gpu", (gpus) => {
+  full.onGpus("with --gpu", (gpus) => {
     test("broadcasts through both helpers on one GPU", () => expectThreePaths(["--gpu"], gpus(1)));
   });
 }

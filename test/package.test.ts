@@ -4,7 +4,7 @@ import { cpSync, mkdirSync, readdirSync, readFileSync, realpathSync, symlinkSync
 import { join } from "node:path";
 import { dependencies, exports, files } from "../package.json";
 import { expectTrained, lastJson, README_SNIPPETS } from "./support/examples";
-import { needs } from "./support/needs";
+import { full } from "./support/needs";
 import { expectSuccess, newFolder, ROOT, run, sortedLines, writeFile } from "./support/processes";
 
 setDefaultTimeout(120_000);
@@ -100,7 +100,7 @@ describe("installed from a tarball", () => {
     });
   });
 
-  needs("typescript", "with a compiler", () => {
+  full.needs("typescript", "with a compiler", () => {
     beforeAll(() => {
       // What `bun add -d @types/bun` gives, and the types of vega, whose own dependencies `install` leaves out.
       const modules = join(project, "node_modules");
@@ -126,7 +126,7 @@ describe("installed from a tarball", () => {
   });
 });
 
-needs("git", "installed from a git URL", () => {
+full.needs("git", "installed from a git URL", () => {
   test("it runs the README's example", async () => {
     const repository = newFolder();
     for (const name of ["package.json", ...files])
@@ -137,7 +137,7 @@ needs("git", "installed from a git URL", () => {
   });
 });
 
-test("`bun bench` runs its sweep", async () => {
+full.test("`bun bench` runs its sweep", async () => {
   const flags = ["--full", "--on", "host", "--sizes", "8,1M", "--rounds", "1", "--no-gloo"];
   const output = await succeed([process.execPath, "bench", ...flags], ROOT);
   expect(output.match(/^\| +1 MiB \| +[\d.]+ \|/gm)).toHaveLength(2);

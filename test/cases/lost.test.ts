@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { init } from "bunccl";
 import { slowFill } from "../support/gpu";
 import { MPIS } from "../support/mpi";
-import { apart, needs, onGpus } from "../support/needs";
+import { apart, full, needs, onGpus } from "../support/needs";
 import { passJob, passMpi, ROOT, runJob, sortedLines } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, inputsOf, reduced } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
@@ -102,7 +102,7 @@ function testsOver(transport, memory, { env, timeout }) {
     expect(status).toBe(137);
   });
 
-  test("a stopped rank is named at the deadline, and hears of it when it goes on", async () => {
+  full.test("a stopped rank is named at the deadline, and hears of it when it goes on", async () => {
     const output = await passJob(3, apart(stopped), options());
     expect(sortedLines(output)).toEqual(["0 blames 1", "1 blames 1", "2 blames 1"]);
   });
@@ -113,7 +113,7 @@ function testsOver(transport, memory, { env, timeout }) {
 describe("on the host", () => {
   testsOver("shm", "host", { env: () => ({}), timeout: 1000 });
 
-  test.concurrent("a rank that stays stopped fails the job, and does not outlive it", async () => {
+  full.test("a rank that stays stopped fails the job, and does not outlive it", async () => {
     const { status, stdout, stderr } = await runJob(3, async ({ rank }) => {
       (await init()).close();
       using comm = await init({ timeout: 1000 });
@@ -126,7 +126,7 @@ describe("on the host", () => {
     expect(() => process.kill(Number(stdout), 0)).toThrow(/ESRCH/);
   });
 
-  test.concurrent("an asynchronous call that never finishes times out, and timers run meanwhile", async () => {
+  full.test("an asynchronous call that never finishes times out, and timers run meanwhile", async () => {
     await passJob(2, async ({ rank }) => {
       using patient = await init();
       using comm = await init({ timeout: 1000 });
@@ -152,7 +152,7 @@ onGpus("a lost rank", (gpus, isReal) => {
     testsOver(transport, "gpu", { env: () => gpus(3), timeout });
   });
 
-  test.each(["ipc", "nccl"])("over %s, enqueued work that is held up times out, and timers run", async (transport) => {
+  full.test.each(["ipc", "nccl"])("over %s, held-up work times out, and timers run", async (transport) => {
     const script = async ({ rank, transport, timeout }) => {
       using patient = await init({ transport });
       const [x, fill] = [patient.gpu.alloc("int32", 1000), slowFill(patient.gpu)];

@@ -3,7 +3,7 @@ import { expect, setDefaultTimeout, test } from "bun:test";
 import { readdirSync, readFileSync } from "node:fs";
 import { init } from "bunccl";
 import { doubleEnvironment } from "../support/double";
-import { needs } from "../support/needs";
+import { full, needs } from "../support/needs";
 import { CLI, expectSuccess, isRunning, newFolder, ROOT, run, scriptOf, start, startJob } from "../support/processes";
 import { assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
 import { readLines, stop, sumsUntilStopped } from "../support/running";
@@ -51,7 +51,7 @@ test.each(["SIGINT", "SIGTERM", "SIGKILL"])(
   },
 );
 
-test("20 jobs whose ranks are all killed, some in init, leave nothing, and do not disturb another", async () => {
+full.test("20 jobs whose ranks are all killed, some in init, leave nothing, and do not disturb another", async () => {
   await using neighbour = startJob(2, sumsUntilStopped, { stdin: "pipe" });
   await readLines(neighbour, 2);
   const folder = newFolder();
@@ -83,7 +83,7 @@ test("20 jobs whose ranks are all killed, some in init, leave nothing, and do no
 const bench = async (flags, { prefix = [], env } = {}) =>
   expectSuccess(await run([...prefix, ...CLI, "bench", "all_reduce", ...flags.split(" ")], { env }));
 
-needs("taskset", "four ranks on one core", () => {
+full.needs("taskset", "four ranks on one core", () => {
   test("take turns, and the report shows their mask", async () => {
     const core = /Cpus_allowed_list:\s*(\d+)/.exec(readFileSync("/proc/self/status", "utf8"))[1];
     // Waits that spun through their time slices would not get through this many calls in minutes.
@@ -93,7 +93,7 @@ needs("taskset", "four ranks on one core", () => {
   });
 });
 
-test.each([
+full.test.each([
   ["--hierarchy 2x2", 4, /composed. hierarchy: 2,2/],
   ["--topology dgx1-v100 --members 0,1,2 --helpers 3 --algorithm planned", 3, /trees? through GPU 3/],
 ])("bench %s keeps nccl-tests' formula, and names what ran", async (flags, members, name) => {

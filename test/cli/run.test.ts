@@ -1,5 +1,6 @@
 import { expect, setDefaultTimeout, test } from "bun:test";
 import { init } from "bunccl";
+import { full } from "../support/needs";
 import {
   CLI,
   expectSuccess,
@@ -51,7 +52,7 @@ test("arguments pass as they are, and only rank 0 reads standard input", async (
   expect(output.trim().split("\n").sort()).toEqual([JSON.stringify([args, ""]), JSON.stringify([args, "typed"])]);
 });
 
-test("the status is the first failure's, and a rank that lingers is ended", async () => {
+full.test("the status is the first failure's, and a rank that lingers is ended", async () => {
   const { status, stderr } = await runJob(3, async ({ rank }) => {
     process.on("SIGTERM", () => {});
     (await init()).barrier();
@@ -105,7 +106,7 @@ async function savesOnce({ signal }) {
   await Bun.sleep(60_000);
 }
 
-test("after a signal from outside, ranks have time to save, and are not signalled again", async () => {
+full.test("after a signal from outside, ranks have time to save, and are not signalled again", async () => {
   const job = startJob(2, savesOnce, { data: { signal: "SIGTERM" } });
   await readyPids(job, 2);
   job.kill("SIGTERM");
@@ -143,7 +144,7 @@ test.each([
   expect(pids.filter(isRunning)).toEqual([]);
 });
 
-test("the job ends when nobody reads its output", async () => {
+full.test("the job ends when nobody reads its output", async () => {
   const script = writeFile("chatty.ts", "for (;;) console.log('more');");
   expect((await finish(start(["sh", "-c", '"$@" | head -n 1', "sh", ...CLI, "run", "-n", "2", script]))).stdout).toBe(
     "more\n",

@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { init } from "bunccl";
 import { checkPrograms, checkStandard } from "../support/composed";
 import { MPIS } from "../support/mpi";
-import { needs, onGpus } from "../support/needs";
+import { full, onGpus } from "../support/needs";
 import { mpirun, runOnMachines } from "../support/network";
 import { CLI, expectSuccess, passJob, passMpi, ROOT, run, runJob, sortedLines } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, inputsOf, reduced } from "../support/reference";
@@ -21,7 +21,7 @@ const everything = async ({ random, shape, init: options }) => {
   await checkStandard(comm, { shape, onGpu: random.onGpu });
 };
 
-test.each([
+full.test.each([
   [1, 10, {}],
   [4, 80, { hierarchy: [2, 2], stripes: 2, pipeline: 3 }],
   [6, 40, { ring: 3 }],
@@ -120,7 +120,7 @@ test("a standard collective is one step of its epoch, and writes only its result
   });
 });
 
-test("a timeout in a ring names the rank that stopped, and not those that wait for it", async () => {
+full.test("a timeout in a ring names the rank that stopped, and not those that wait for it", async () => {
   await passJob(4, async () => {
     using comm = await init({ timeout: 2000 });
     const x = new Int32Array(1 << 22);
@@ -135,7 +135,7 @@ test("a program runs on other buffers, validates, measures and closes", async ()
   await passJob(3, lifeOfAProgram);
 });
 
-test("closing a program gives its scratch back", async () => {
+full.test("closing a program gives its scratch back", async () => {
   await passJob(2, async () => {
     using comm = await init();
     const x = new Int8Array(2 ** 27).fill(1);
@@ -165,7 +165,7 @@ test("validate() finds a transport that corrupts data", async () => {
   await passJob(3, body, { data: { root: ROOT } });
 });
 
-test("what does not fit is refused at compile on every rank, and the communicator still works", async () => {
+full.test("what does not fit is refused at compile on every rank, and the communicator still works", async () => {
   await passJob(4, async ({ rank }) => {
     using comm = await init();
     const [x, y] = [new Float32Array(100), new Float32Array(100)];
@@ -200,7 +200,7 @@ test("what does not fit is refused at compile on every rank, and the communicato
   });
 });
 
-test("a rank that dies in a program is named", async () => {
+full.test("a rank that dies in a program is named", async () => {
   const body = async ({ rank }) => {
     using comm = await init();
     const x = new Int8Array(1 << 24);
@@ -215,7 +215,7 @@ test("a rank that dies in a program is named", async () => {
   expect(sortedLines((await runJob(3, body)).stdout)).toEqual(["blames 1", "blames 1"]);
 });
 
-needs("mpi", "under mpirun", () => {
+full.needs("mpi", "under mpirun", () => {
   test.each(MPIS.map((mpi) => [mpi.name, mpi]))(
     "%s carries one level, and shared memory the others",
     async (_, mpi) => {
@@ -229,7 +229,7 @@ needs("mpi", "under mpirun", () => {
   );
 });
 
-needs("netns", "across machines", () => {
+full.needs("netns", "across machines", () => {
   test.skipIf(!openMpi)(
     "the hierarchy follows the machines, and a transport that cannot leave one is refused",
     async () => {
@@ -254,7 +254,7 @@ needs("netns", "across machines", () => {
 onGpus("composed programs", (gpus) => {
   const random = (seeds, transports) => ({ seeds, transports, onGpu: true, ops: ["sum", "avg"], dtypes: ["int32"] });
 
-  test.each([
+  full.test.each([
     [["ipc", "ipc", "ipc"], 12],
     [["staged", "ipc", "shm"], 6],
     [["nccl", "nccl", "nccl"], 4],
@@ -267,7 +267,7 @@ onGpus("composed programs", (gpus) => {
     await passJob(4, everything, { env: gpus(4), data, timeout: 200_000 });
   });
 
-  test("run on other buffers, validate, measure and close", async () => {
+  full.test("run on other buffers, validate, measure and close", async () => {
     await passJob(3, lifeOfAProgram, { env: gpus(3), data: { onGpu: true } });
   });
 
@@ -284,7 +284,7 @@ onGpus("composed programs", (gpus) => {
     await passJob(2, body, { env: gpus(2) });
   });
 
-  test("are timed by bunccl bench", async () => {
+  full.test("are timed by bunccl bench", async () => {
     const flags =
       "all_reduce --on gpu --hierarchy 2x2 --stripes 2 --ring 2 --pipeline 3 -b 1M -e 1M -n 2 -d int32".split(" ");
     expect(expectSuccess(await run([...CLI, "bench", ...flags], { env: gpus(2) }))).toMatch(
@@ -293,7 +293,7 @@ onGpus("composed programs", (gpus) => {
   });
 });
 
-test("bunccl bench times a composed collective on the host", async () => {
+full.test("bunccl bench times a composed collective on the host", async () => {
   const bench = (flags) => run([...CLI, "bench", ...`broadcast --on host -b 8 -e 1M -f 64 -n 2 ${flags}`.split(" ")]);
   expect(expectSuccess(await bench("--hierarchy 2,2 --ring 2 --form blocks -r all"))).toMatch(
     /nRanks 4.*form: blocks.* 0 OK/s,

@@ -3,6 +3,7 @@ import { expect, setDefaultTimeout, test } from "bun:test";
 import { join } from "node:path";
 import { Draft, loadSchedule, loadTopology, planComposed, Span } from "bunccl/plan";
 import { compose, randomProgram } from "../support/composed";
+import { full } from "../support/needs";
 import { CLI, expectSuccess, newFolder, run } from "../support/processes";
 import { assertFails } from "../support/reference";
 
@@ -13,7 +14,7 @@ const spans = (length) => ["input", "output", "other"].map((name) => new Span(na
 const standard = (size, name, options, shape, length = 2 ** 26) =>
   planComposed(new Draft(size).add(name, ...spans(length).slice(0, 2), options), cluster, shape);
 
-test("random programs in random shapes pass the verifier", () => {
+full.test("random programs in random shapes pass the verifier", () => {
   const seen = { phases: 0, inPlace: 0, steps: 0 };
   for (let seed = 0; seed < 600; seed++) {
     const size = [1, 2, 4, 6, 8, 12, 16, 36][seed % 8];
@@ -46,7 +47,7 @@ test("scratch falls with the depth of the pipeline", () => {
   expect(deep).toBeLessThan(shallow / 15);
 });
 
-test("a shape that cannot be cut is not chosen, and many fences cost no more each than a few", () => {
+full.test("a shape that cannot be cut is not chosen, and many fences cost no more each than a few", () => {
   const [x, y] = spans(106_253);
   const shifted = new Draft(12).multicast(x.subarray(0, 100_003), x.subarray(6250), { from: 0, to: "all" });
   expect(planComposed(shifted, cluster, { hierarchy: [2, 6] }).stripes).toBe(1);
@@ -89,7 +90,7 @@ test("a program that cannot work is refused, with the cause", () => {
     assertFails(action, "usage", message);
 });
 
-test("bunccl plan shows, simulates and saves a composed collective", async () => {
+full.test("bunccl plan shows, simulates and saves a composed collective", async () => {
   const file = join(newFolder(), "schedule.json");
   const plan = (flags) => run([...CLI, "plan", ...flags.split(" ")]);
   expect(expectSuccess(await plan(`alltoall --topology 2xa100-mesh --save ${file}`))).toMatch(

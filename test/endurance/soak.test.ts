@@ -3,7 +3,7 @@ import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { init } from "bunccl";
 import { slowFill } from "../support/gpu";
-import { apart, onGpus } from "../support/needs";
+import { apart, full } from "../support/needs";
 import { passJob, ROOT } from "../support/processes";
 import { assertFails, assertSameBits, inputOf, inputsOf, POISON, reduced } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
@@ -12,7 +12,7 @@ import { arraysOf } from "../support/scenarios";
 const timeout = 600_000;
 setDefaultTimeout(timeout);
 
-test("ten million small all-reduces with changing data are all right", async () => {
+full.test("ten million small all-reduces with changing data are all right", async () => {
   const script = async ({ rank }) => {
     using comm = await init();
     // The longest is just too long to ride in a cell.
@@ -145,7 +145,7 @@ async function underCollection({ rank, transport, memory }) {
 }
 
 describe("on the host", () => {
-  test("1,000 cycles of init, split, subset and compose hold nothing more", async () => {
+  full.test("1,000 cycles of init, split, subset and compose hold nothing more", async () => {
     const data = { root: ROOT, memory: "host", count: 1000, mostResidentMiB: 32 };
     expectFlat(await passJob(2, cycles, { data, timeout }), data);
   });
@@ -179,7 +179,7 @@ describe("on the host", () => {
     await passJob(2, script, { data: { root: ROOT } });
   });
 
-  test("sums are right while the JIT compiles the loops that use their arrays", async () => {
+  full.test("sums are right while the JIT compiles the loops that use their arrays", async () => {
     await passJob(2, async () => {
       using comm = await init();
       for (let round = 0; round < 1500; round++) {
@@ -206,7 +206,7 @@ describe("on the host", () => {
   });
 });
 
-onGpus("endurance", (gpus) => {
+full.onGpus("endurance", (gpus) => {
   describe.each(["ipc", "nccl", "staged"])("over %s", (transport) => {
     const pass = (body, data) =>
       passJob(2, apart(body), { data: { transport, memory: "gpu", ...data }, env: gpus(2), timeout });

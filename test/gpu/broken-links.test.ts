@@ -1,7 +1,7 @@
 // The test of peer access, and the paths that keep off a link that fails it.
 import { expect, setDefaultTimeout, test } from "bun:test";
 import { doubleEnvironment } from "../support/double";
-import { needs } from "../support/needs";
+import { full, needs } from "../support/needs";
 import { expectSuccess, passAlone, run, runJob, scriptOf } from "../support/processes";
 
 setDefaultTimeout(120_000);
@@ -24,7 +24,7 @@ needs("double", "peer access that is advertised but broken", () => {
     }
   };
 
-  test.each(["DOUBLE_DEAD_LINK", "DOUBLE_HUNG_LINK"])("as with %s is avoided, and said once", async (fault) => {
+  full.test.each(["DOUBLE_DEAD_LINK", "DOUBLE_HUNG_LINK"])("as with %s is avoided, and said once", async (fault) => {
     const env = doubleEnvironment({ [fault]: "2-1" });
     const [group, job] = await Promise.all([
       run([process.execPath, scriptOf(inGroup)], { env }),

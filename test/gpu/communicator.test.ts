@@ -5,7 +5,7 @@ import { Device, DeviceGroup, init } from "bunccl";
 import { mpiLibrary } from "bunccl/mpi";
 import { slowFill } from "../support/gpu";
 import { MPIS } from "../support/mpi";
-import { apart, has, needs, onGpus } from "../support/needs";
+import { apart, full, has, needs, onGpus } from "../support/needs";
 import {
   expectSuccess,
   keepGoing,
@@ -47,12 +47,12 @@ onGpus("a Communicator", (gpus, isReal) => {
     const script = (body) => (transport === "nccl" && isReal && !has("two-gpus") ? apart(body) : body);
     const pass = (body, data) => passJob(size, script(body), { data: { transport, ...data }, env: gpus(count) });
 
-    test("runs every collective, type, operator and length", async () => {
+    full.test("runs every collective, type, operator and length", async () => {
       const settings = { ...(transport === "nccl" && isReal ? BRIEF : most), exact: transport === "nccl" };
       expect(await pass(sweepScript, { memories: ["gpu"], settings })).toContain(`GPU ${transport}`);
     });
 
-    test("takes long messages, and memory that it does not own", async () => {
+    full.test("takes long messages, and memory that it does not own", async () => {
       const settings = { ...some, dtypes: ["int16", "float32"], exact: transport === "nccl" };
       await pass(sweepScript, {
         memories: ["wrapped"],
@@ -61,7 +61,7 @@ onGpus("a Communicator", (gpus, isReal) => {
     });
 
     test("makes transfers", () => pass(transfers, { memory: "gpu", long: isReal ? 16e6 : 2e6 }));
-    test("makes asynchronous calls", () => pass(asynchrony, { memory: "gpu" }));
+    full.test("makes asynchronous calls", () => pass(asynchrony, { memory: "gpu" }));
 
     test("orders calls after earlier work, and reads and frees after them, on any stream", async () => {
       await pass(async ({ rank, transport }) => {
@@ -116,7 +116,7 @@ onGpus("a Communicator", (gpus, isReal) => {
     });
   });
 
-  test.each(["ipc", "nccl"])(
+  full.test.each(["ipc", "nccl"])(
     "over %s notices a death with more work enqueued than CUDA's queue holds",
     async (transport) => {
       const body = async ({ rank, transport }) => {
@@ -142,7 +142,7 @@ onGpus("a Communicator", (gpus, isReal) => {
     },
   );
 
-  test("sets no deadline for a kernel of the caller's own, once its collectives have finished", async () => {
+  full.test("sets no deadline for a kernel of the caller's own, once its collectives have finished", async () => {
     const script = async () => {
       using group = await DeviceGroup.open([0, 0], { timeout: 300 });
       using comm = await init({ transport: "nccl", timeout: 300 });
@@ -159,7 +159,7 @@ onGpus("a Communicator", (gpus, isReal) => {
     await passJob(1, script, { env: gpus(1) });
   });
 
-  test("never uses a mapping of memory that was freed, and gives that memory back, alone on the GPU", async () => {
+  full.test("never uses a mapping of memory that was freed, and gives that memory back, alone on the GPU", async () => {
     const script = async ({ rank, elements }) => {
       using comm = await init();
       const free = () => comm.gpu.memory().free;
@@ -184,14 +184,14 @@ onGpus("a Communicator", (gpus, isReal) => {
     });
   });
 
-  test("of one rank takes every transport", async () => {
+  full.test("of one rank takes every transport", async () => {
     for (const transport of ["nccl", "ipc", "staged"]) {
       const data = { transport, memories: ["gpu"], settings: { ...BRIEF, lengths: [5], exact: true } };
       expect(await passJob(1, sweepScript, { data, env: gpus(1) })).toContain(`GPU ${transport}`);
     }
   });
 
-  needs("mpi", "under mpirun", () => {
+  full.needs("mpi", "under mpirun", () => {
     const brief = { memories: ["gpu"], settings: { ...BRIEF, exact: true } };
 
     test.each(MPIS.filter(({ abi }) => !isReal || abi === "openmpi"))(
@@ -239,7 +239,7 @@ onGpus("a Communicator", (gpus, isReal) => {
     });
   });
 
-  needs("torchrun", "under torchrun", () => {
+  full.needs("torchrun", "under torchrun", () => {
     test("runs over ipc, nccl and staged", async () => {
       const each = `async (settings) => {
         for (const transport of ["ipc", "nccl", "staged"]) await (${apart(sweepScript)})({ ...settings, transport });

@@ -2,7 +2,7 @@ import { setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { Device, DeviceGroup, init } from "bunccl";
 import { adder, slowFill } from "../support/gpu";
-import { has, onGpus } from "../support/needs";
+import { full, has, onGpus } from "../support/needs";
 import { passAlone, passJob } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
 
@@ -51,7 +51,7 @@ onGpus("a graph", (gpus, isReal) => {
     await passAlone(script, { env: gpus(1) });
   });
 
-  test.each([["ipc", 1], ...(hasSeveral ? [["ipc", 2]] : []), ["nccl", 2]])(
+  full.test.each([["ipc", 1], ...(hasSeveral ? [["ipc", 2]] : []), ["nccl", 2]])(
     "replays a Communicator's collectives over %s on %i GPUs",
     async (transport, count) => {
       const script = async ({ rank, transport }) => {

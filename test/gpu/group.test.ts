@@ -2,7 +2,7 @@ import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import { Device, DeviceGroup } from "bunccl";
 import { ncclVersion } from "bunccl/nccl";
 import { guardedArray, slowFill } from "../support/gpu";
-import { has, needs } from "../support/needs";
+import { full, has, needs } from "../support/needs";
 import { passAlone } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, DTYPES, inputsOf, OPS, reduced } from "../support/reference";
 import { BRIEF, FULL, sweepGroup } from "../support/sweep";
@@ -113,7 +113,7 @@ function ordering(transport) {
   });
 }
 
-needs("cuda", "a DeviceGroup over ipc", () => {
+full.needs("cuda", "a DeviceGroup over ipc", () => {
   sweep("ipc", 3, FULL);
   for (const size of [1, 2, 8]) sweep("ipc", size, BRIEF);
   large("ipc", [1, 2, 4, 5, 8, 16, 32]);
@@ -233,7 +233,7 @@ needs("nccl", "a DeviceGroup of one over nccl", () => {
   });
 });
 
-needs("nccl-ranks", "a DeviceGroup over nccl", () => {
+full.needs("nccl-ranks", "a DeviceGroup over nccl", () => {
   // NCCL averages by scaling each input first, which is exact only for a power of two.
   sweep("nccl", has("two-gpus") ? 2 : 4, FULL);
   for (const size of has("two-gpus") ? [] : [2, 3]) sweep("nccl", size, { ...BRIEF, ops: ["sum", "max"] });

@@ -3,7 +3,7 @@ import { expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { Device, init } from "bunccl";
 import { slowFill } from "../support/gpu";
-import { onGpus } from "../support/needs";
+import { full, onGpus } from "../support/needs";
 import { passAlone, passJob, runJob } from "../support/processes";
 import { assertFails } from "../support/reference";
 
@@ -44,7 +44,7 @@ onGpus("an export", (gpus) => {
     await passJob(2, script, { env: gpus(1) });
   });
 
-  test("is freed only once its importers have closed it or died, and cannot be opened once closed, alone on the GPU", async () => {
+  full.test("is freed only once its importers close it or die, and is not reopened, alone on the GPU", async () => {
     const script = async ({ rank }) => {
       using comm = await init();
       const { gpu } = comm;

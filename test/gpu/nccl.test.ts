@@ -3,13 +3,13 @@ import assert from "node:assert/strict";
 import { Device, init } from "bunccl";
 import { group, NcclCommunicator } from "bunccl/nccl";
 import { doubleEnvironment } from "../support/double";
-import { needs, ON_LOOPBACK } from "../support/needs";
+import { full, needs, ON_LOOPBACK } from "../support/needs";
 import { passAlone, passJob } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, inputsOf, reduced } from "../support/reference";
 
 setDefaultTimeout(120_000);
 
-needs("nccl", "an NcclCommunicator", () => {
+full.needs("nccl", "an NcclCommunicator", () => {
   test("runs every call between two processes, and aborts when its peer stops calling", async () => {
     await passJob(
       2,

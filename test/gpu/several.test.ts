@@ -5,7 +5,7 @@ import { Device, DeviceGroup, init } from "bunccl";
 import { group, NcclCommunicator } from "bunccl/nccl";
 import { doubleEnvironment } from "../support/double";
 import { adder, slowFill } from "../support/gpu";
-import { needs, onGpus } from "../support/needs";
+import { full, needs, onGpus } from "../support/needs";
 import { passAlone, passJob, ROOT, run, scriptOf, sortedLines } from "../support/processes";
 import { assertFails, assertRejects } from "../support/reference";
 import { BRIEF, sweepGroup } from "../support/sweep";
@@ -42,7 +42,7 @@ needs("double", "the double", () => {
 });
 
 needs("double", "several GPUs in one process", () => {
-  test.each([
+  full.test.each([
     [[2, 0, 3], "ipc"],
     [[1, 1, 3, 3], "ipc"],
     [[3, 1, 2], "nccl"],
@@ -190,7 +190,7 @@ needs("double", "a rank's GPU", () => {
     await passJob(2, script, onDouble({ CUDA_VISIBLE_DEVICES: "" }));
   });
 
-  test.each([
+  full.test.each([
     [
       "an old NCCL on a shared GPU",
       "nccl",

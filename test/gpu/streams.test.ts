@@ -3,13 +3,13 @@ import { setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { init } from "bunccl";
 import { slowFill } from "../support/gpu";
-import { apart, onGpus } from "../support/needs";
+import { apart, full, onGpus } from "../support/needs";
 import { passJob } from "../support/processes";
 
 setDefaultTimeout(120_000);
 
 onGpus("a Communicator", (gpus) => {
-  test.each(["ipc", "nccl"])("over %s makes a transfer beside unrelated work on another stream", async (transport) => {
+  full.test.each(["ipc", "nccl"])("over %s makes a transfer beside work on another stream", async (transport) => {
     const script = async ({ rank, transport }) => {
       using comm = await init({ transport });
       const [side, fill] = [comm.gpu.createStream(), slowFill(comm.gpu)];
@@ -29,7 +29,7 @@ onGpus("a Communicator", (gpus) => {
     await passJob(2, apart(script), { data: { transport }, env: gpus(2) });
   });
 
-  test("keeps the default stream free while a transfer waits for work on another", async () => {
+  full.test("keeps the default stream free while a transfer waits for work on another", async () => {
     const script = async ({ rank }) => {
       using comm = await init({ transport: "ipc" });
       const [side, fill] = [comm.gpu.createStream(), slowFill(comm.gpu)];
@@ -49,7 +49,7 @@ onGpus("a Communicator", (gpus) => {
     await passJob(2, script, { env: gpus(2) });
   });
 
-  test.each(["ipc", "nccl"])("over %s reads a pending all-reduce's result, with a transfer behind it", (transport) => {
+  full.test.each(["ipc", "nccl"])("over %s reads a pending sum, with a transfer behind it", (transport) => {
     const script = async ({ rank, transport }) => {
       using comm = await init({ transport });
       const [side, fill, arena] = [comm.gpu.createStream(), slowFill(comm.gpu), comm.gpu.alloc("int32", 32)];
@@ -73,7 +73,7 @@ onGpus("a Communicator", (gpus) => {
     return passJob(2, apart(script), { data: { transport }, env: gpus(2) });
   });
 
-  test.each(["ipc", "nccl", "staged"])("over %s finishes calls whose stream is closed meanwhile", (transport) => {
+  full.test.each(["ipc", "nccl", "staged"])("over %s finishes calls whose stream is closed meanwhile", (transport) => {
     const script = async ({ rank, transport }) => {
       using comm = await init({ transport });
       const [x, y, z] = [0, 1, 2].map(() => comm.gpu.alloc("int32", 16));
@@ -95,7 +95,7 @@ onGpus("a Communicator", (gpus) => {
     return passJob(2, apart(script), { data: { transport }, env: gpus(2) });
   });
 
-  test("finishes a transfer whose peer comes while its stream is closing", async () => {
+  full.test("finishes a transfer whose peer comes while its stream is closing", async () => {
     const script = async ({ rank }) => {
       using comm = await init({ transport: "ipc" });
       const [x, y] = [0, 1].map(() => comm.gpu.alloc("int32", 16));

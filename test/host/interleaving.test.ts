@@ -16,6 +16,7 @@ import { MAX_RANKS } from "../../src/job/roster";
 import { PAYLOAD_BYTES } from "../../src/transport/shm/common";
 import { Layout } from "../../src/transport/shm/layout";
 import { ShmTransport } from "../../src/transport/shm/transport";
+import { full } from "../support/needs";
 import { ARRAYS, DTYPES, GUARD, guardedView, OPS, randomSource } from "../support/reference";
 import { guardedOnHost, planOf, prepare, SHAPES } from "../support/sweep";
 
@@ -76,7 +77,7 @@ function* play(control, shm, program) {
   }
 }
 
-test("any program gives the reference's bits under any interleaving, also as step numbers wrap", async () => {
+full.test("any program gives the reference's bits under any interleaving, also as step numbers wrap", async () => {
   const lastStep = fc.constantFrom(0, 2 ** 31 - 10, -40);
   const program = fc.array(step, { minLength: 1, maxLength: 8 });
   await fc.assert(

@@ -2,6 +2,7 @@
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { init } from "bunccl";
+import { full } from "../support/needs";
 import { passJob, runJob, sortedLines } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, inputOf } from "../support/reference";
 import { asynchrony, control, transfers } from "../support/scenarios";
@@ -39,7 +40,7 @@ test("host calls on two communicators may be started in opposite orders", async 
   });
 });
 
-test("a long asynchronous call gives the event loop turns, even if it never has to wait", async () => {
+full.test("a long asynchronous call gives the event loop turns, even if it never has to wait", async () => {
   await passJob(2, async ({ rank }) => {
     using comm = await init();
     for (const x of [new Float32Array(2 ** 26), comm.alloc("float32", 2 ** 26)]) {
@@ -91,7 +92,7 @@ describe("a transfer that cannot finish", () => {
     });
   });
 
-  test("because both ranks send first says what to use", async () => {
+  full.test("because both ranks send first says what to use", async () => {
     await passJob(2, async ({ rank }) => {
       (await init()).close();
       using comm = await init({ timeout: 1000 });

@@ -2,6 +2,7 @@
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { init } from "bunccl";
+import { full } from "../support/needs";
 import { passAlone, passJob } from "../support/processes";
 import {
   assertFails,
@@ -30,7 +31,7 @@ describe("collectives", () => {
     expect(output).toBe(`${size} ranks, host shm, GPU undefined\n`);
   });
 
-  test("on more ranks than share a step evenly", async () => {
+  full.test("on more ranks than share a step evenly", async () => {
     const settings = { dtypes: ["int8", "float64"], ops: ["sum"], lengths: [1, 700], long: [9001] };
     await passJob(19, sweepScript, { data: { memories: ["host"], settings } });
   });
@@ -57,7 +58,7 @@ describe("collectives", () => {
     });
   });
 
-  test("a message of over 2^31 bytes", async () => {
+  full.test("a message of over 2^31 bytes", async () => {
     await passJob(2, async () => {
       using comm = await init();
       const x = new Uint8Array(2 ** 31 + 5);
@@ -76,7 +77,7 @@ describe("collectives", () => {
     });
   });
 
-  test("many small calls with changing data, roots and delays", async () => {
+  full.test("many small calls with changing data, roots and delays", async () => {
     await passJob(2, async () => {
       using comm = await init();
       const arrays = [2, 20, 300].map((length) => new Int32Array(length));
@@ -113,7 +114,7 @@ describe("collectives", () => {
     });
   });
 
-  test("calls allocate nothing", async () => {
+  full.test("calls allocate nothing", async () => {
     await passJob(2, async () => {
       const { heapStats } = await import("bun:jsc");
       using comm = await init();

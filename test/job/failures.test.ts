@@ -1,6 +1,7 @@
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { init } from "bunccl";
+import { full } from "../support/needs";
 import { passJob, runJob } from "../support/processes";
 import { assertFails, assertRejects } from "../support/reference";
 
@@ -122,7 +123,7 @@ describe("a rank that is lost", () => {
     expect(status).toBe(137);
   });
 
-  test("is noticed while an earlier rank is only slow, and with the launcher stopped", async () => {
+  full.test("is noticed while an earlier rank is only slow, and with the launcher stopped", async () => {
     const { stdout } = await runJob(3, async ({ rank }) => {
       using comm = await init();
       if (rank === 2) {
@@ -151,7 +152,7 @@ describe("a rank that is lost", () => {
 });
 
 describe("a rank that is late", () => {
-  test("gives a timeout that names it, and then hears of it too", async () => {
+  full.test("gives a timeout that names it, and then hears of it too", async () => {
     await passJob(
       3,
       async ({ rank }) => {
@@ -167,7 +168,7 @@ describe("a rank that is late", () => {
     );
   });
 
-  test("to init gives a timeout, and timers run meanwhile", async () => {
+  full.test("to init gives a timeout, and timers run meanwhile", async () => {
     await passJob(2, async ({ rank }) => {
       if (rank === 1) return await Bun.sleep(1500);
       let ticks = 0;
@@ -178,7 +179,7 @@ describe("a rank that is late", () => {
     });
   });
 
-  test("is waited for in a sleep, not a spin", async () => {
+  full.test("is waited for in a sleep, not a spin", async () => {
     await passJob(2, async ({ rank }) => {
       using comm = await init();
       if (rank === 1) await Bun.sleep(1000);

@@ -3,7 +3,7 @@ import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { init } from "bunccl";
 import { MPIS } from "../support/mpi";
-import { needs, onGpus } from "../support/needs";
+import { full, needs, onGpus } from "../support/needs";
 import { LAUNCHERS, mpirun, onMachines, runOnMachines } from "../support/network";
 import { CLI, expectSuccess, scriptOf, sortedLines } from "../support/processes";
 import { assertFails, assertRejects } from "../support/reference";
@@ -21,7 +21,7 @@ function expectOneVerdict({ stdout, stderr }, count, verdict) {
   expect(verdicts, stderr).toEqual(Array(count).fill(verdict));
 }
 
-needs("netns", "a job on several machines", () => {
+full.needs("netns", "a job on several machines", () => {
   describe.each(Object.keys(LAUNCHERS))("under %s", (name) => {
     test("has barriers, values and split with neither MPI nor NCCL", async () => {
       expect(sortedLines(await pass(LAUNCHERS[name], [2, 1, 2], control))).toEqual(

@@ -10,7 +10,7 @@ import { Hub } from "../../src/job/rendezvous/hub";
 import { filterForNccl, filterInterfaces } from "../../src/job/rendezvous/interfaces";
 import { Member } from "../../src/job/rendezvous/member";
 import { frame, jobDigest, newNonce, PROTOCOL } from "../../src/job/rendezvous/protocol";
-import { needs } from "../support/needs";
+import { full, needs } from "../support/needs";
 import {
   CLI,
   expectSuccess,
@@ -173,7 +173,7 @@ describe("bunccl run --nodes, with every launcher on one machine,", () => {
       script,
     ]);
 
-  test("joins them in shared memory, whichever starts first, and again at once on the same port", async () => {
+  full.test("joins them in shared memory, whichever starts first, and again at once on the same port", async () => {
     const [port, script] = [freePort(), scriptOf(sum)];
     for (const delay of [300, 0]) {
       const results = await Promise.all([

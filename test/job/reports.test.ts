@@ -2,6 +2,7 @@
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import { readdirSync, readFileSync, statSync } from "node:fs";
 import { join } from "node:path";
+import { full } from "../support/needs";
 import { newFolder, runJob } from "../support/processes";
 
 setDefaultTimeout(120_000);
@@ -30,7 +31,7 @@ describe("the flight recorder", () => {
     expect(file).toMatch(/Rank 1, oldest first:\n {2}call 6 .*allReduce\(6 × int8, op sum\)\n(.*\n){14} {2}recv/);
   });
 
-  test("is read by the launcher if no rank notices a death", async () => {
+  full.test("is read by the launcher if no rank notices a death", async () => {
     const { stderr } = await reportOf(2, async ({ rank }) => {
       using comm = await init();
       comm.barrier();
@@ -48,7 +49,7 @@ describe("the flight recorder", () => {
     expect(stderr).toMatch(/ranks? [01, ]+: call 1 .*\(4 × int8/);
   });
 
-  test("shows a timeout, which one rank has announced while it waited", async () => {
+  full.test("shows a timeout, which one rank has announced while it waited", async () => {
     const body = async ({ rank }) => {
       (await init({ timeout: 60_000 })).close();
       using comm = await init();

@@ -1,14 +1,14 @@
 // A rank that stands still where its peers cannot simply wait: in an opening, and in NCCL.
-import { describe, expect, setDefaultTimeout, test } from "bun:test";
+import { expect, setDefaultTimeout, test } from "bun:test";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
-import { needs } from "../support/needs";
+import { full, needs } from "../support/needs";
 import { LAUNCHERS, onMachines } from "../support/network";
 import { expectSuccess, passJob, passMpi, ROOT, runJob, scriptOf } from "../support/processes";
 
 setDefaultTimeout(120_000);
 
-describe("a rank that wakes in the last step of an opening, after its peers gave up", () => {
+full.describe("a rank that wakes in the last step of an opening, after its peers gave up", () => {
   const wakesLate = async ({ rank, root, how }) => {
     const { SharedFile } = await import(`${root}/src/host/shared-file.ts`);
     using patient = await init();
@@ -43,7 +43,7 @@ describe("a rank that wakes in the last step of an opening, after its peers gave
   });
 });
 
-needs("double", "a rank that is stopped during NCCL's work", () => {
+full.needs("double", "a rank that is stopped during NCCL's work", () => {
   test("is named, with the call", async () => {
     const body = async ({ rank, root }) => {
       const { slowFill } = await import(`${root}/test/support/gpu.ts`);

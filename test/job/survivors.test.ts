@@ -2,7 +2,7 @@
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
-import { needs, onGpus } from "../support/needs";
+import { full, needs, onGpus } from "../support/needs";
 import { LAUNCHERS, onMachines } from "../support/network";
 import { expectSuccess, keepGoing, passMpi, ROOT, scriptOf, sortedLines } from "../support/processes";
 
@@ -49,12 +49,12 @@ describe("shrink()", () => {
     expect(result.stderr).toMatch(/rank 0 was killed by SIGKILL.*rank 3 was killed by SIGKILL/s);
   });
 
-  test("outlasts a rank that dies in it", async () => {
+  full.test("outlasts a rank that dies in it", async () => {
     const result = await keepGoing(4, outlive, { data: { victims: [1], isInShrink: true } });
     expect(sortedLines(expectSuccess(result))).toEqual(["2 is 0 of 2", "3 is 1 of 2"]);
   });
 
-  test("leaves out a rank that threw, names one that never calls it, and excuses no failure that nobody outlived", async () => {
+  full.test("leaves out a rank that threw, names one that never calls it, and excuses only outlived ones", async () => {
     const body = async ({ rank }) => {
       using comm = await init({ timeout: 2000 });
       if (rank === 0) throw new Error("on purpose");
@@ -98,7 +98,7 @@ describe("shrink()", () => {
       expect(sortedLines(expectSuccess(result))).toEqual(["1 is 0 of 2", "3 is 1 of 2"]);
     });
 
-    test("does not split the job when a death in its last step reaches only some", async () => {
+    full.test("does not split the job when a death in its last step reaches only some", async () => {
       const body = async ({ rank, root }) => {
         const { SharedFile } = await import(`${root}/src/host/shared-file.ts`);
         let comm = await init();
@@ -135,7 +135,7 @@ onGpus("the survivors", (gpus) => {
     expect(sortedLines(expectSuccess(result))).toEqual(["0 is 0 of 2", "2 is 1 of 2"]);
   });
 
-  test.each(["ipc", "nccl"])("get a rejection for every unfinished call over %s", async (transport) => {
+  full.test.each(["ipc", "nccl"])("get a rejection for every unfinished call over %s", async (transport) => {
     const body = async ({ rank, transport, root }) => {
       const { slowFill } = await import(`${root}/test/support/gpu.ts`);
       using comm = await init({ transport });

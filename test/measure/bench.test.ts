@@ -8,7 +8,7 @@ import { csvLine } from "../../src/measure/results/csv";
 import { parseSize } from "../../src/measure/sizes";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
-import { needs, ON_LOOPBACK, onGpus } from "../support/needs";
+import { full, needs, ON_LOOPBACK } from "../support/needs";
 import { CLI, expectSuccess, finish, newFolder, run, start, writeFile } from "../support/processes";
 import { assertFails } from "../support/reference";
 
@@ -38,7 +38,7 @@ test("the table has nccl-tests' columns, sizes and formulas", async () => {
   expect(wrong).toBe(0);
 });
 
-test("every type and operator validates", async () => {
+full.test("every type and operator validates", async () => {
   expect((await bench("all_reduce --on host --ranks 3 -b 50K -e 50K -d all -o all -n 1")).rows).toHaveLength(60);
 });
 
@@ -137,7 +137,7 @@ test("--ranks must agree with a launcher", async () => {
   });
 });
 
-test("a run that is killed keeps the rows that it finished", async () => {
+full.test("a run that is killed keeps the rows that it finished", async () => {
   const path = join(newFolder(), "r.json");
   const child = start(command(`sendrecv --on host -b 8 -e 1M -f 2 -N 0 -J ${path}`), { stdout: "ignore" });
   while (!existsSync(path) || readFileSync(path, "utf8").split('"size"').length < 30) await Bun.sleep(20);
@@ -148,7 +148,7 @@ test("a run that is killed keeps the rows that it finished", async () => {
   expect((await loadResults(path))[0].rows.length).toBeGreaterThan(28);
 });
 
-test("NCCL_TESTS_SPLIT runs groups side by side, and NCCL_TESTS_MIN_BW fails a slow run", async () => {
+full.test("NCCL_TESTS_SPLIT runs groups side by side, and NCCL_TESTS_MIN_BW fails a slow run", async () => {
   const { output, rows } = await bench("all_gather --on host --ranks 4 -b 1K -e 1K", {
     NCCL_TESTS_SPLIT: "mod 0b10",
     NCCL_TESTS_MIN_BW: "0",
@@ -172,7 +172,7 @@ test("NCCL_TESTS_SPLIT runs groups side by side, and NCCL_TESTS_MIN_BW fails a s
     });
 });
 
-needs("mpi", "several transports", () => {
+full.needs("mpi", "several transports", () => {
   test("stand side by side, under an mpirun that it starts itself, and one that does not suit is explained", async () => {
     const { output, rows } = await bench(
       "multi_pingpong --on host --transport shm,mpi,aggregated,ipc -b 1K -e 4K -f 4",
@@ -236,7 +236,7 @@ test.each([
   expect([status, stdout]).toEqual([expected, ""]);
 });
 
-onGpus("bench", (gpus) => {
+full.onGpus("bench", (gpus) => {
   test("sets a group's transports side by side, and says that the GPU is shared", async () => {
     const { output, rows } = await bench(
       "broadcast -r 2 --devices 0,0,0 --transport ipc,nccl -b 40 -e 40K -f 1024 -M 1",
@@ -254,13 +254,13 @@ onGpus("bench", (gpus) => {
 });
 
 needs("double", "bench on several GPUs", () => {
-  test("drives two from each process of a job", async () => {
+  full.test("drives two from each process of a job", async () => {
     const flags = "bench all_gather -g 2 -d int32 -b 1K -e 1K -n 2".split(" ");
     const output = expectSuccess(await run([...CLI, "run", "-n", "2", CLI[1], ...flags], { env: doubleEnvironment() }));
     expect(output).toMatch(/nGpus 2 .*transport: nccl nRanks 4.*Rank +3 .*device +3.* 0 OK/s);
   });
 
-  test("ends the sweep early if they are too small, and at once if they are too few", async () => {
+  full.test("ends the sweep early if they are too small, and at once if they are too few", async () => {
     const env = doubleEnvironment({ DOUBLE_GPUS: "2", DOUBLE_MEMORY_MIB: "24" });
     const path = join(newFolder(), "r.json");
     const { output, rows } = await bench(`broadcast --transport nccl -b 1M -e 1G -f 4 -n 1 -J ${path}`, env);
@@ -273,7 +273,7 @@ needs("double", "bench on several GPUs", () => {
     });
   });
 
-  test.each(["sendrecv", "pingpong --transport auto"])(
+  full.test.each(["sendrecv", "pingpong --transport auto"])(
     "%s times out on a link that hangs, and keeps its trace",
     async (flags) => {
       const [path, env] = [join(newFolder(), "trace.json"), doubleEnvironment({ DOUBLE_HUNG_LINK: "0-1" })];
@@ -303,7 +303,7 @@ needs("double", "bench on several GPUs", () => {
     });
   });
 
-  test("gives each process that it starts itself one of the GPUs of -g", async () => {
+  full.test("gives each process that it starts itself one of the GPUs of -g", async () => {
     const { output } = await bench("-g 2 --processes -b 8 -e 8 -n 1", doubleEnvironment({ DOUBLE_GPUS: "2" }));
     expect(output).toContain("transport: auto nRanks 2");
   });
@@ -317,7 +317,7 @@ needs("double", "bench on several GPUs", () => {
   });
 });
 
-needs("nccl", "bench over NCCL, on a real GPU", () => {
+full.needs("nccl", "bench over NCCL, on a real GPU", () => {
   test("runs every type and operator that it can", async () => {
     expect(
       (await bench("all_reduce -g 1 --transport nccl -b 1K -e 1K -d all -o all", ON_LOOPBACK)).rows.length,

@@ -6,7 +6,7 @@ import { loadResults } from "bunccl/measure";
 import { isAlive } from "../../src/host/process";
 import { judge, speedsOf } from "../../src/measure/check/verdict";
 import { doubleEnvironment } from "../support/double";
-import { needs, ON_LOOPBACK } from "../support/needs";
+import { full, ON_LOOPBACK } from "../support/needs";
 import { CLI, expectSuccess, newFolder, run, writeFile } from "../support/processes";
 
 setDefaultTimeout(300_000);
@@ -71,7 +71,7 @@ test("a speed is NCCL's time over the path's, as a geometric mean", () => {
   expect(speedsOf(own, [{ ...nccl, outcome: "FAILED" }, own])).toBeUndefined();
 });
 
-needs("double", "check, on the double", () => {
+full.needs("double", "check, on the double", () => {
   const oldNccl = { DOUBLE_NCCL: "22803" };
 
   test("runs on one GPU, and says what that cannot show", async () => {
@@ -159,7 +159,7 @@ needs("double", "check, on the double", () => {
   });
 });
 
-needs("cuda", "check, on a real GPU", () => {
+full.needs("cuda", "check, on a real GPU", () => {
   test("passes", async () => {
     const result = await check(["--devices", "0"], ON_LOOPBACK);
     expectSuccess(result);

@@ -8,7 +8,7 @@ import { cureFor } from "../../src/measure/doctor/matrix";
 import { Network } from "../../src/plan/network";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
-import { needs } from "../support/needs";
+import { full } from "../support/needs";
 import { CLI, expectSuccess, newFolder, passAlone, ROOT, run, writeFile } from "../support/processes";
 
 setDefaultTimeout(180_000);
@@ -80,7 +80,7 @@ test("every finding that is not ok says what to do, and a bad override is a fail
   });
 });
 
-test("a matrix over ranks is saved for the planner and the report, beside what was there", async () => {
+full.test("a matrix over ranks is saved for the planner and the report, beside what was there", async () => {
   const [topology, results] = [writeFile("t.json", "mine"), join(newFolder(), "m.json")];
   expect(expectSuccess(await doctor(`--ranks 3 --on host --save ${topology} -J ${results}`))).toMatch(
     /rank 2( +[\d.]+\*?){2} +-\n/,
@@ -121,7 +121,7 @@ test("only a pair between machines is told to check the network", () => {
   expect(cure("between machines", true)).toMatch(/network/);
 });
 
-needs("double", "doctor on several GPUs", () => {
+full.needs("double", "doctor on several GPUs", () => {
   test("does not blame a link for a lack of memory", async () => {
     const { stdout } = await doctor("--json", doubleEnvironment({ DOUBLE_GPUS: "2", DOUBLE_MEMORY_MIB: "24" }));
     expect(JSON.parse(stdout).findings.filter(({ topic }) => topic === "Pairs")).toMatchObject(
@@ -166,13 +166,13 @@ needs("double", "doctor on several GPUs", () => {
   });
 });
 
-needs("cuda", "doctor, on a real GPU", () => {
+full.needs("cuda", "doctor, on a real GPU", () => {
   test.each(["", "--ranks 2"])("%s verifies every pair", async (flags) => {
     expect(expectSuccess(await doctor(flags))).toMatch(/ok +CUDA fit.*ok +GPU 0 .*GB\/s.*Latency/s);
   });
 });
 
-needs("netns", "on the scale model", () => {
+full.needs("netns", "on the scale model", () => {
   test.skipIf(!MPIS.some(({ name }) => /Open MPI 4/.test(name)))(
     "the matrix names a link that was halved",
     async () => {

@@ -11,7 +11,7 @@ import { PATTERNS, sizeOf } from "../../src/measure/patterns";
 import { gridOf, sidesOf } from "../../src/measure/routes";
 import { NoRoomError } from "../../src/measure/stopwatch";
 import { MPIS } from "../support/mpi";
-import { needs, ON_LOOPBACK, onGpus } from "../support/needs";
+import { full, ON_LOOPBACK } from "../support/needs";
 import { mpirun, runOnMachines } from "../support/network";
 import { expectSuccess, newFolder, passAlone, passJob, passMpi } from "../support/processes";
 import { assertFails } from "../support/reference";
@@ -96,7 +96,7 @@ describe("test data", () => {
     expect([0x3c, 0x01, 0x7b, 0xc2].map((bits) => decode("f8e5m2", bits))).toEqual([1, 2 ** -16, 57344, -3]);
   });
 
-  test.each(["f8e5m2", "f8e4m3", "bfloat16", "float16", "float32"])(
+  full.test.each(["f8e5m2", "f8e4m3", "bfloat16", "float16", "float32"])(
     "of %s survives rounding at every step, but not a lost rank",
     (dtype) => {
       for (const size of [2, 7, 24]) {
@@ -202,7 +202,7 @@ const overTransport = async ({ transport, memory, own, composed, settings }) => 
   if (comm.rank === 0) console.log(transport === "aggregated" || composed ? left.length : left.join());
 };
 
-test.each([
+full.test.each([
   [4, { transport: "shm", memory: "host" }, ""],
   [
     3,
@@ -215,7 +215,7 @@ test.each([
   expect((await passJob(size, overTransport, { data })).trim()).toBe(left);
 });
 
-needs("mpi", "MPI's own calls", () => {
+full.needs("mpi", "MPI's own calls", () => {
   test.each(MPIS.map((mpi) => [mpi.name, mpi]))("run every pattern under %s", async (_, mpi) => {
     const data = { transport: "mpi", memory: "host" };
     const kinds = [{ dtype: "float64" }, { dtype: "bfloat16", op: "avg" }];
@@ -226,7 +226,7 @@ needs("mpi", "MPI's own calls", () => {
   });
 });
 
-needs("netns", "two machines", () => {
+full.needs("netns", "two machines", () => {
   const openMpi = MPIS.find(({ abi }) => abi === "openmpi");
   test.skipIf(!openMpi)("pair their ranks, and aggregate through their leaders", async () => {
     const data = { transport: "aggregated", memory: "host" };
@@ -234,7 +234,7 @@ needs("netns", "two machines", () => {
   });
 });
 
-onGpus("every pattern", (gpus, isReal) => {
+full.onGpus("every pattern", (gpus, isReal) => {
   const settings = { counts: isReal ? [0, 5, 300_001] : [0, 20_001] };
 
   test.each(["ipc", "nccl"])("runs over %s in one process", async (transport) => {
@@ -263,7 +263,7 @@ onGpus("every pattern", (gpus, isReal) => {
   });
 });
 
-needs("cuda-mpi", "every pattern, on a real GPU", () => {
+full.needs("cuda-mpi", "every pattern, on a real GPU", () => {
   test("runs over CUDA-aware MPI", async () => {
     const env = { OMPI_MCA_opal_cuda_support: "1", OMPI_MCA_btl: "self,sm,smcuda" };
     const data = { transport: "mpi", memory: "gpu" };
@@ -280,7 +280,7 @@ needs("cuda-mpi", "every pattern, on a real GPU", () => {
   });
 });
 
-needs("nccl-ranks", "NCCL's own types and operator, on a real GPU", () => {
+full.needs("nccl-ranks", "NCCL's own types and operator, on a real GPU", () => {
   test("reduce rightly", async () => {
     const body = async () => {
       const ordinals = [0, 1, 2].map((rank) => rank % Device.count());

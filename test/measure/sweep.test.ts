@@ -3,7 +3,7 @@ import { chmodSync, existsSync, readdirSync, readFileSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { loadResults } from "bunccl/measure";
 import { doubleEnvironment } from "../support/double";
-import { needs } from "../support/needs";
+import { full } from "../support/needs";
 import { CLI, expectSuccess, finish, newFolder, run, start, writeFile } from "../support/processes";
 
 setDefaultTimeout(120_000);
@@ -22,7 +22,7 @@ on = "host"
 env = { NCCL_DEBUG = "WARN", BUNCCL_TIMEOUT = 60000 }
 `;
 
-test("runs with progress, explains what does not suit, and resumes after an interruption", async () => {
+full.test("runs with progress, explains what does not suit, and resumes after an interruption", async () => {
   const [file, folder] = [writeFile("s.toml", SMALL), join(newFolder(), "results")];
   const first = start(sweep(file, "-o", folder));
   while (!existsSync(folder) || !readdirSync(folder).some((name) => name.startsWith("halo"))) await Bun.sleep(5);
@@ -57,7 +57,7 @@ test("runs with progress, explains what does not suit, and resumes after an inte
   expect(expectSuccess(await run(sweep(changed, "-o", folder)))).toMatch(/^1 run: 1 done\./);
 });
 
-needs("double", "on GPUs", () => {
+full.needs("double", "on GPUs", () => {
   test("a lack of memory or a missing library is a failure, and only what does not suit is skipped", async () => {
     const toml = `patterns = ["broadcast"]
       transports = ["nccl", "shm"]

@@ -4,7 +4,7 @@ import { dirname, join } from "node:path";
 import { DeviceGroup, init } from "bunccl";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
-import { needs, onGpus } from "../support/needs";
+import { full, needs } from "../support/needs";
 import { CLI, expectSuccess, newFolder, ROOT, run, runJob, runMpi, scriptOf, writeFile } from "../support/processes";
 import { assertFails, assertSameBits, inputsOf, reduced } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
@@ -90,7 +90,7 @@ test.each([
 });
 
 needs("mpi", "for host arrays", () => {
-  test("all ranks keep to the stored choice, unless it is stale, damaged or overruled", async () => {
+  full.test("all ranks keep to the stored choice, unless it is stale, damaged or overruled", async () => {
     const [mpi, env] = [MPIS[0], { BUNCCL_CACHE: newFolder() }];
     const command = (flags) => [...mpi.command(2), ...CLI, "tune", "--on", "host", ...flags];
     const go = (data, more) =>
@@ -165,7 +165,7 @@ needs("mpi", "for host arrays", () => {
   });
 });
 
-onGpus("tuning", (gpus, isReal) => {
+full.onGpus("tuning", (gpus, isReal) => {
   needs(isReal ? "nccl-ranks" : "double", "with NCCL", () => {
     test("times a group and a job, and each then keeps to its own choice", async () => {
       const env = { ...gpus(2), ...NO_MPI, BUNCCL_CACHE: newFolder() };
@@ -186,7 +186,7 @@ onGpus("tuning", (gpus, isReal) => {
   });
 });
 
-needs("double", "a tuned machine that has changed", () => {
+full.needs("double", "a tuned machine that has changed", () => {
   test("goes back to the defaults, and says why", async () => {
     const environment = (more) => doubleEnvironment({ DOUBLE_GPUS: "2", ...NO_MPI, BUNCCL_CACHE: cache, ...more });
     const cache = newFolder();

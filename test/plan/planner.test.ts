@@ -1,6 +1,7 @@
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import { formatSchedule, loadTopology, Planner, scheduleTrees, scratchBytes, verify } from "bunccl/plan";
 import * as fc from "fast-check";
+import { full } from "../support/needs";
 import { runsRight } from "./interpreter";
 import { meshes, topologyOf } from "./meshes";
 
@@ -62,7 +63,7 @@ describe("on the DGX-1", () => {
     }
   });
 
-  test("all 1,016 relayed broadcasts reach six links, with six trees at most", () => {
+  full.test("all 1,016 relayed broadcasts reach six links, with six trees at most", () => {
     const sets = upTo(256).map((bits) => upTo(8).filter((gpu) => bits & (1 << gpu)));
     const cases = sets
       .filter(({ length }) => length > 1)

@@ -10,7 +10,7 @@ import { Menu } from "../../src/comm/planned/menu";
 import { doubleEnvironment, nvmlStub } from "../support/double";
 import { adder, slowFill } from "../support/gpu";
 import { MPIS } from "../support/mpi";
-import { has, needs, onGpus } from "../support/needs";
+import { full, has, needs, onGpus } from "../support/needs";
 import { assertAccumulatesWide, PLANNED, plannedTraffic, sweepSubset, trafficSince } from "../support/planned";
 import {
   expectSuccess,
@@ -81,7 +81,7 @@ onGpus("a rehearsal", (gpus, isReal) => {
     await passAlone(script, options({ sets, ops: isReal ? OPS : ["avg"], count: isReal ? 2_100_003 : 1_100_003 }));
   });
 
-  test.each([
+  full.test.each([
     [[0, 1], { helpers: [2, 3] }],
     [[3, 0, 1], { helpers: [2, 4] }],
     [[1, 0], { paths: "0-1,0-2-1,0-3-2-1", shares: [2, 1, 1] }],
@@ -109,7 +109,7 @@ onGpus("a rehearsal", (gpus, isReal) => {
     );
   });
 
-  test("rounds 16-bit floats once, keeps order with the caller's work, and captures the direct path", async () => {
+  full.test("rounds 16-bit floats once, keeps order with the caller's work, and captures the direct path", async () => {
     await passAlone(async () => {
       const members = [0, 1, 2, 3, 4];
       using group = await DeviceGroup.open(members, {
@@ -157,7 +157,7 @@ onGpus("a rehearsal", (gpus, isReal) => {
     await passAlone(script, options(isReal ? { rounds: 2000, longest: 1 << 22 } : { rounds: 30, longest: 1 << 19 }));
   });
 
-  test("names a member that is late, and leaves the GPU usable", async () => {
+  full.test("names a member that is late, and leaves the GPU usable", async () => {
     await passAlone(async () => {
       const group = await DeviceGroup.open([0, 1], {
         topology: "dgx1-v100",
@@ -181,7 +181,7 @@ onGpus("a rehearsal", (gpus, isReal) => {
   });
 });
 
-onGpus("a subset with GPU buffers", (gpus, isReal) => {
+full.onGpus("a subset with GPU buffers", (gpus, isReal) => {
   const data = (transport, memory = "gpu") => ({
     options: { transport },
     members: [0, 1, 2],
@@ -235,7 +235,7 @@ onGpus("a subset with GPU buffers", (gpus, isReal) => {
   });
 });
 
-needs("double", "a machine of several GPUs", () => {
+full.needs("double", "a machine of several GPUs", () => {
   const onDouble = (settings, data) => ({ env: doubleEnvironment(settings), data: { root: ROOT, ...data } });
 
   /** Runs a large all-reduce, and prints what it ran on and which GPUs were touched. */

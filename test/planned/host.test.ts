@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { join } from "node:path";
 import { init } from "bunccl";
 import { MPIS } from "../support/mpi";
-import { needs } from "../support/needs";
+import { full, needs } from "../support/needs";
 import { LAUNCHERS, mpirun, runOnMachines } from "../support/network";
 import { assertAccumulatesWide, plannedTraffic, sweepSubset, trafficSince } from "../support/planned";
 import { CLI, expectSuccess, passJob, passMpi, ROOT, run, runJob, sortedLines } from "../support/processes";
@@ -18,7 +18,7 @@ const SOME_TYPES = { dtypes: ["int8", "bfloat16", "float64"], ops: ["max", "avg"
 const DGX = { topology: "dgx1-v100" };
 const PLANS = { ...DGX, algorithm: "planned" };
 
-describe("every collective, type and operator", () => {
+full.describe("every collective, type and operator", () => {
   test.each([
     [4, PLANS, [0, 1], { helpers: [2, 3] }, EVERY_TYPE, "0,1,2,3"],
     [5, PLANS, [3, 0, 1], { helpers: [2] }, EVERY_TYPE, "0,1,2,3"],
@@ -129,7 +129,7 @@ describe("the choice", () => {
 });
 
 describe("failures", () => {
-  test.each([
+  full.test.each([
     ["before a call", false],
     ["during a call", true],
   ])("a helper that dies %s is named on every rank", async (_, isDuring) => {
@@ -161,7 +161,7 @@ describe("failures", () => {
     });
   });
 
-  test("helpers outwait the deadline, and one that never serves is named", async () => {
+  full.test("helpers outwait the deadline, and one that never serves is named", async () => {
     await passJob(4, async () => {
       using comm = await init({ timeout: 20_000 });
       using quick = await init({ timeout: 1500 });
@@ -227,7 +227,7 @@ describe("failures", () => {
   });
 });
 
-needs("netns", "across machines", () => {
+full.needs("netns", "across machines", () => {
   const data = { options: DGX, members: [0, 2], subset: { helpers: "rest" }, settings: SOME_TYPES, memory: "host" };
   const openMpi = MPIS.find(({ abi }) => abi === "openmpi");
 
@@ -267,7 +267,7 @@ needs("netns", "across machines", () => {
   });
 });
 
-test("bunccl bench runs Blink+'s experiments, and names bad flags", async () => {
+full.test("bunccl bench runs Blink+'s experiments, and names bad flags", async () => {
   const bench = (flags) =>
     run([...CLI, "bench", "broadcast", "--on", "host", "-b", "1M", "-e", "1M", "-n", "2", ...flags.split(" ")]);
   expect(expectSuccess(await bench("--paths 0-3,0-1-3 --shares 2,1"))).toMatch(/through GPU 1 .* by hand.* 0 OK/s);

@@ -6,7 +6,7 @@ import { init } from "bunccl";
 import { Collectives } from "../../src/comm/collectives";
 import { startTrace } from "../../src/measure/trace";
 import { MPIS } from "../support/mpi";
-import { needs } from "../support/needs";
+import { full, needs } from "../support/needs";
 import { LAUNCHERS, onMachines } from "../support/network";
 import { CLI, expectSuccess, run, sortedLines } from "../support/processes";
 import { assertFails } from "../support/reference";
@@ -234,7 +234,7 @@ describe("bunccl run --trace", () => {
   });
 });
 
-needs("timens", "machines whose clocks are 1,000 s apart", () => {
+full.needs("timens", "machines whose clocks are 1,000 s apart", () => {
   const body = async ({ file }) => {
     using comm = await init();
     using trace = file && startTrace({ gpu: false });

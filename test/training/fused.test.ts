@@ -6,7 +6,7 @@ import { group } from "bunccl/nccl";
 import { doubleEnvironment } from "../support/double";
 import { adder, slowFill } from "../support/gpu";
 import { MPIS } from "../support/mpi";
-import { apart, needs, onGpus } from "../support/needs";
+import { apart, full, needs, onGpus } from "../support/needs";
 import { passAlone, passJob, passMpi, ROOT } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
@@ -60,16 +60,16 @@ async function misuse({ rank, memory }) {
 describe("on the host", () => {
   const data = { root: ROOT, memory: "host" };
   test.each([1, 2, 3])("%d ranks get each array's own result", (size) => passJob(size, sums, { data }));
-  test("so they do over plans", () => passJob(3, sums, { data: { ...data, algorithm: "planned" } }));
+  full.test("so they do over plans", () => passJob(3, sums, { data: { ...data, algorithm: "planned" } }));
   test("a wrong list is refused, and lists that differ are a mismatch", () => passJob(2, misuse, { data }));
-  needs("mpi", "over mpi", () => {
+  full.needs("mpi", "over mpi", () => {
     test.each(MPIS)("of $name", (mpi) => passMpi(mpi, 2, sums, { data: { ...data, transport: "mpi" } }));
   });
 });
 
 onGpus("a list", (gpus) => {
   const data = { root: ROOT, memory: "gpu" };
-  test.each(["ipc", "nccl", "staged"])("gets each array's own result over %s", (transport) =>
+  full.test.each(["ipc", "nccl", "staged"])("gets each array's own result over %s", (transport) =>
     passJob(2, apart(sums), { data: { ...data, transport }, env: gpus(2) }),
   );
   test("is refused if wrong, and lists that differ are a mismatch", () => passJob(2, misuse, { data, env: gpus(2) }));
@@ -132,7 +132,7 @@ onGpus("a list", (gpus) => {
     await passJob(2, script, { env: gpus(2) });
   });
 
-  test.each(["ipc", "nccl"])("is read in order over %s, though a transfer began beside it", async (transport) => {
+  full.test.each(["ipc", "nccl"])("is read in order over %s, though a transfer began beside it", async (transport) => {
     const script = async ({ rank, transport }) => {
       using comm = await init({ transport });
       const [side, fill, arena] = [comm.gpu.createStream(), slowFill(comm.gpu), comm.gpu.alloc("int32", 48)];
@@ -160,7 +160,7 @@ onGpus("a list", (gpus) => {
     await passJob(2, apart(script), { data: { transport }, env: gpus(2) });
   });
 
-  test("in a DeviceGroup gets each array's own result", async () => {
+  full.test("in a DeviceGroup gets each array's own result", async () => {
     const script = async ({ root }) => {
       const { listOf, LISTS } = await import(`${root}/test/training/lists.ts`);
       using members = await DeviceGroup.open([0, 0, 0]);

@@ -3,7 +3,7 @@ import assert from "node:assert/strict";
 import { init } from "bunccl";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
-import { apart, needs, onGpus } from "../support/needs";
+import { apart, full, needs, onGpus } from "../support/needs";
 import { passJob, passMpi, ROOT } from "../support/processes";
 import { assertFails, assertSameBits } from "../support/reference";
 
@@ -42,7 +42,7 @@ async function equalsReference({ root, transport, memory, isReal }) {
 describe("on the host", () => {
   const data = { root: ROOT, memory: "host" };
   test.each([1, 2, 3])("%d ranks get the reference's bits", (size) => passJob(size, equalsReference, { data }));
-  needs("mpi", "over mpi", () => {
+  full.needs("mpi", "over mpi", () => {
     test.each(MPIS)("of $name", (mpi) => passMpi(mpi, 2, equalsReference, { data: { ...data, transport: "mpi" } }));
   });
 
@@ -108,7 +108,7 @@ describe("on the host", () => {
 
 onGpus("a sparse all-reduce", (gpus, isReal) => {
   const data = { root: ROOT, memory: "gpu" };
-  test.each([
+  full.test.each([
     ["ipc", 3],
     ["nccl", 2],
     ["staged", 2],
