@@ -1,10 +1,9 @@
 // bunccl's own kernels, compiled on first use.
-import { readFileSync } from "node:fs";
-import { join } from "node:path";
 import { GRANULE_BYTES } from "../plan/schedule/pieces";
 import { MAX_INPUTS } from "../plan/schedule/tasks";
 import { cachedCubin } from "./cubin-cache";
 import type { Device } from "./device";
+import { HEADERS, KERNELS, type KernelFile } from "./kernel-sources";
 import { LaunchShape, Module, ParameterBlock } from "./module";
 import type { Compilation } from "./nvrtc";
 import type { Stream } from "./stream";
@@ -19,8 +18,6 @@ export const LIMITS = {
   GRANULE_BYTES,
 } as const;
 
-type KernelFile = `${"direct" | "local" | "pack" | "schedule" | "sparse"}.cu`;
-
 /** `kernel` is a template in the file, and `args` are its arguments: names from elements.cuh, or numbers. */
 export function builtinCompilation(
   file: KernelFile,
@@ -28,11 +25,10 @@ export function builtinCompilation(
   args: readonly (string | number)[],
   architecture: number,
 ): Compilation {
-  const read = (name: string): string => readFileSync(join(import.meta.dir, "kernels", name), "utf8");
   return {
-    source: read(file),
+    source: KERNELS[file],
     name: `bunccl::${kernel}<${args.map((arg) => (typeof arg === "string" ? `bunccl::${arg}` : arg)).join(", ")}>`,
-    headers: Object.fromEntries(["elements.cuh", "peers.cuh", "ptx.cuh"].map((name) => [name, read(name)])),
+    headers: HEADERS,
     flags: ["--std=c++17", ...Object.entries(LIMITS).map(([name, value]) => `-DBUNCCL_${name}=${value}`)],
     architecture,
   };

@@ -1,9 +1,12 @@
 // The host buffers that CUPTI writes its records to. buffers.c lends them, and takes them back.
-import { cc, type Pointer, read } from "bun:ffi";
-import { join } from "node:path";
+import { type Pointer, read } from "bun:ffi";
 import { libc } from "../../../ffi/libc";
 import { BuncclError } from "../../core/error";
 import { MiB } from "../../core/size";
+import { compileC } from "../../host/compile-c";
+// biome-ignore lint/suspicious/noTsIgnore: a user's project may declare such files, and then there is no error
+// @ts-ignore
+import source from "./buffers.c" with { type: "text" };
 
 const BUFFER_BYTES = MiB;
 /** CUPTI takes a buffer for each thread that launches work, so some are never full. */
@@ -20,12 +23,12 @@ const SYMBOLS = {
 } as const;
 
 /** CUPTI cannot be made to forget its callbacks, so they last as long as the process. */
-let compiled: ReturnType<typeof cc<typeof SYMBOLS>> | undefined;
+let compiled: ReturnType<typeof compileC<typeof SYMBOLS>> | undefined;
 
 function native(): NonNullable<typeof compiled>["symbols"] {
   if (compiled) return compiled.symbols;
   try {
-    compiled = cc({ source: join(import.meta.dir, "buffers.c"), flags: ["-nostdlib", "-nostdinc"], symbols: SYMBOLS });
+    compiled = compileC(source, SYMBOLS);
   } catch (cause) {
     throw new BuncclError("unavailable", `Bun cannot compile CUPTI's callbacks: ${(cause as Error).message}`, {
       cause,

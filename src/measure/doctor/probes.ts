@@ -1,9 +1,13 @@
 // Checks that may hang or crash run in another process, which can be killed.
 import { join } from "node:path";
+import { copyPairs } from "./copy-pairs";
 import type { Reading } from "./links";
 
 /** For starting MPI, or opening a GPU. */
 const START_MS = 60_000;
+
+/** A bundled program has no file from which to start another process, short of running all of itself again. */
+export const canProbe = import.meta.file === "probes.ts";
 
 interface Failed {
   readonly error: string;
@@ -49,6 +53,12 @@ class Probe implements Disposable {
   }
 }
 
+/** The same answers from this process, where nothing can end a copy that hangs. */
+function probeHere(pairs: readonly (readonly [number, number])[]): Pick<Probe, "next"> & Disposable {
+  const answers = copyPairs(pairs);
+  return { next: async () => answers.next().value, [Symbol.dispose]: () => void answers.return(undefined) };
+}
+
 export async function askProbe<T>(question: "mpi"): Promise<T | Failed> {
   using probe = new Probe(question);
   return await probe.next<T>(START_MS);
@@ -61,7 +71,8 @@ export async function probeGpuPairs(
 ): Promise<Reading[]> {
   const readings: Reading[] = [];
   while (readings.length < pairs.length) {
-    using probe = new Probe("pairs", JSON.stringify(pairs.slice(readings.length)));
+    const rest = pairs.slice(readings.length);
+    using probe = canProbe ? new Probe("pairs", JSON.stringify(rest)) : probeHere(rest);
     do {
       const opened = await probe.next<true>(START_MS);
       readings.push(opened === true ? await probe.next<Reading>(deadline) : { ...opened, isUntried: true });

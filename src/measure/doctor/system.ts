@@ -22,7 +22,7 @@ import { objectionToAge } from "../../nccl/limits";
 import { ncclVersion } from "../../nccl/status";
 import { allowedCpus } from "../results/records";
 import { type Finding, finding, fine } from "./finding";
-import { askProbe } from "./probes";
+import { askProbe, canProbe } from "./probes";
 
 type Launcher = Placement["launcher"];
 
@@ -117,7 +117,7 @@ function examineGpu(ordinal: number, hasNvrtc: boolean): Finding {
 /** MPI answers only once it has started, which can hang or abort, so that is left to another process. */
 async function examineAwareness(launcher: Launcher): Promise<Finding[]> {
   const topic = "MPI on GPUs";
-  if (launcher && !hasMpiStarted()) return [];
+  if ((launcher || !canProbe) && !hasMpiStarted()) return [];
   const answer = hasMpiStarted() ? isCudaAware() : await askProbe<boolean>("mpi");
   if (answer === true) return [fine(topic, "CUDA-aware")];
   if (answer === false) {

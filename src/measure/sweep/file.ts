@@ -1,6 +1,5 @@
 // A sweep's TOML file, and the runs that it stands for.
 import { existsSync } from "node:fs";
-import { join } from "node:path";
 import * as z from "zod/mini";
 import { reasonOf, show, usageError } from "../../core/error";
 import { oneOf, parse, wholeNumber } from "../../core/settings";
@@ -8,6 +7,7 @@ import { MiB } from "../../core/size";
 import { checkVersion, readStored } from "../../topology/stored";
 import { BENCH_TRANSPORTS } from "../bench/options";
 import { PATTERNS } from "../patterns";
+import blinkGpu from "./blink-gpu.toml" with { type: "text" };
 
 const SWEEP_VERSION = 1;
 const MAX_RUNS = 10_000;
@@ -87,9 +87,9 @@ export interface Sweep {
 }
 
 /** `source` is a file, `-`, or `blink-gpu` for the sweep of that name. */
-export function loadSweep(source: string): Promise<Sweep> {
-  const path = source === "blink-gpu" && !existsSync(source) ? join(import.meta.dir, "blink-gpu.toml") : source;
-  return readStored(path, MiB, async (toml) => parseSweep(toml));
+export async function loadSweep(source: string): Promise<Sweep> {
+  if (source === "blink-gpu" && !existsSync(source)) return parseSweep(blinkGpu);
+  return await readStored(source, MiB, async (toml) => parseSweep(toml));
 }
 
 function parseSweep(toml: string): Sweep {

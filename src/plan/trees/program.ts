@@ -20,7 +20,7 @@ export type Solver = Highs;
 let loading: Promise<Solver> | undefined;
 
 export function loadSolver(): Promise<Solver> {
-  loading ??= import("highs").then(({ default: load }) => load());
+  loading ??= import("./solver").then(({ openSolver }) => openSolver());
   return loading;
 }
 

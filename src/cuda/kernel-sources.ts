@@ -1,0 +1,26 @@
+// @ts-nocheck: TypeScript does not know that these are text.
+// Imported, and not read, so that a bundled program has them too.
+import direct from "./kernels/direct.cu" with { type: "text" };
+import elements from "./kernels/elements.cuh" with { type: "text" };
+import local from "./kernels/local.cu" with { type: "text" };
+import pack from "./kernels/pack.cu" with { type: "text" };
+import peers from "./kernels/peers.cuh" with { type: "text" };
+import ptx from "./kernels/ptx.cuh" with { type: "text" };
+import schedule from "./kernels/schedule.cu" with { type: "text" };
+import sparse from "./kernels/sparse.cu" with { type: "text" };
+
+export type KernelFile = `${"direct" | "local" | "pack" | "schedule" | "sparse"}.cu`;
+
+export const KERNELS: Readonly<Record<KernelFile, string>> = {
+  "direct.cu": direct,
+  "local.cu": local,
+  "pack.cu": pack,
+  "schedule.cu": schedule,
+  "sparse.cu": sparse,
+};
+
+export const HEADERS: Readonly<Record<string, string>> = {
+  "elements.cuh": elements,
+  "peers.cuh": peers,
+  "ptx.cuh": ptx,
+};
