@@ -1,3 +1,5 @@
+import "./measure/trace/on-import";
+
 export type { AsyncCalls } from "./comm/async";
 export { Communicator } from "./comm/communicator";
 export type { CompileOptions, Composition } from "./comm/composed/composition";

@@ -4,6 +4,7 @@ import type { Command } from "commander";
 import { show, usageError } from "../core/error";
 import { readPlacement } from "../job/placement";
 import type { CheckOptions } from "../measure/check/run";
+import { ownCommand } from "./command";
 import { gpuList, integer, listOf, runCommand } from "./support";
 
 const DEFAULT_FOLDER = "bunccl-check";
@@ -13,7 +14,7 @@ interface CheckFlags extends CheckOptions {
 }
 
 export function addCheck(program: Command): void {
-  program
+  const command = program
     .command("check")
     .description("verify every GPU path on this machine, and write a report against NCCL")
     .option("--devices <list>", "the only GPUs to touch (default: all)", gpuList)
@@ -27,6 +28,13 @@ export function addCheck(program: Command): void {
       `a new or empty folder (default: ${DEFAULT_FOLDER}, then ${DEFAULT_FOLDER}.0 and so on)`,
     )
     .action((flags: CheckFlags) => runCommand("check", () => check(flags)));
+  command
+    .command("training <what> <devices>", { hidden: true })
+    .action((what: string, devices: string) =>
+      runCommand("check", async () =>
+        (await import("../measure/check/training")).checkTraining(what, gpuList(devices)),
+      ),
+    );
 }
 
 async function check(flags: CheckFlags): Promise<number> {
@@ -41,7 +49,7 @@ async function check(flags: CheckFlags): Promise<number> {
   if (readdirSync(folder).length > 0)
     throw usageError(`--out names ${show(folder)}, which is not empty. Name another folder, or leave it out.`);
   makeFolder(join(folder, "logs"), "--out");
-  return await runCheck(prepared, [process.execPath, Bun.main], folder);
+  return await runCheck(prepared, ownCommand(), folder);
 }
 
 function unusedName(): string {

@@ -1,6 +1,7 @@
 import { launch } from "../job/launcher";
 import { becomeMpirun, findMpirun } from "../job/mpirun";
 import { readPlacement } from "../job/placement";
+import { ownCommand } from "./command";
 
 /**
  * Runs this command again as a job on this machine, and gives its status. It is an MPI job if that is wanted and can be
@@ -11,5 +12,6 @@ export async function startRanks(size: number, wantsMpi: boolean, onGpus: boolea
   // Flags such as -g mean something else under a launcher, and these ranks must read them as this process has.
   process.env.BUNCCL_OWN_RANKS = "1";
   const mpirun = wantsMpi && findMpirun();
-  return mpirun ? becomeMpirun(mpirun, size, onGpus) : await launch(size, Bun.main, process.argv.slice(2));
+  const command = [...ownCommand(), ...process.argv.slice(2)];
+  return mpirun ? becomeMpirun(mpirun, size, command, onGpus) : await launch(size, command);
 }

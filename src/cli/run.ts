@@ -1,14 +1,13 @@
-import { statSync } from "node:fs";
-import { resolve } from "node:path";
 import type { Command } from "commander";
 import { MAX_JOB_RANKS } from "../core/call";
-import { show, usageError } from "../core/error";
+import { usageError } from "../core/error";
 import { launch } from "../job/launcher";
 import type { Nodes } from "../job/nodes";
 import { parseAddress } from "../job/rendezvous/address";
 import { MAX_RANKS } from "../job/roster";
 import type { JobTrace } from "../measure/trace/job";
 import { DEFAULT_LIMIT, MAX_BUFFER_SCALE, MAX_LIMIT } from "../measure/trace/options";
+import { resolveCommand } from "./command";
 import { integer, runCommand } from "./support";
 
 interface RunOptions {
@@ -23,10 +22,10 @@ interface RunOptions {
   readonly traceBufferScale?: number;
 }
 
-export function addRun(program: Command): void {
+export function addRun(program: Command, ownNames: readonly string[]): void {
   program
     .command("run")
-    .description("start several ranks of a script on this machine")
+    .description("start several ranks of a script or command on this machine")
     .requiredOption("-n, --ranks <N>", "how many processes to start on this machine", integer(1, MAX_RANKS))
     .option("--nodes <N>", "how many machines the job has; run the command on each", integer(1, MAX_JOB_RANKS), 1)
     .option("--node-rank <I>", "which of them this is, from 0", integer(0))
@@ -36,22 +35,23 @@ export function addRun(program: Command): void {
     .option("--trace <FILE>", "write a timeline of all ranks' calls, for ui.perfetto.dev")
     .option("--trace-limit <N>", `the most events that a rank keeps (default: ${DEFAULT_LIMIT})`, integer(1, MAX_LIMIT))
     .option("--trace-buffer-scale <N>", "multiplies CUPTI's buffers on the GPU", integer(1, MAX_BUFFER_SCALE))
-    .argument("<script>", "the file that every rank runs")
-    .argument("[args...]", "passed to the script as they are")
+    .argument(
+      "<command...>",
+      "what every rank runs, with its arguments: a script, after Bun's flags if any; a program; or a command such as doctor",
+    )
+    .allowUnknownOption()
     .passThroughOptions()
-    .action((script: string, args: string[], options: RunOptions) =>
-      runCommand("run", () => run(script, args, options)),
+    .action((words: string[], options: RunOptions) =>
+      runCommand("run", () => run(resolveCommand(words, ownNames), options)),
     );
 }
 
-async function run(script: string, args: string[], options: RunOptions): Promise<number> {
-  if (!statSync(script, { throwIfNoEntry: false })?.isFile()) throw usageError(`There is no file ${show(script)}.`);
+async function run(command: string[], options: RunOptions): Promise<number> {
   using trace = await openTrace(options);
   using nodes = await joinNodes(options);
-  // As a path, it cannot be taken for one of Bun's own commands or a package script.
-  const status = await launch(options.ranks, resolve(script), args, {
+  const status = await launch(options.ranks, command, {
     nodes,
-    preload: trace?.preload,
+    environment: trace?.environment,
     keepGoing: options.keepGoing,
   });
   const saved = trace?.save(nodes);

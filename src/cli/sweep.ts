@@ -4,6 +4,7 @@ import { Command } from "commander";
 import { show, usageError } from "../core/error";
 import type { SweepRun } from "../measure/sweep/file";
 import { benchFlags, checkSizes } from "./bench";
+import { ownCommand } from "./command";
 import { runCommand } from "./support";
 
 interface SweepFlags {
@@ -41,7 +42,7 @@ async function sweep(source: string, { output, slurm, list, print }: SweepFlags)
   if (list || print) return 0;
 
   const { checkOutputs, makeFolder, writeOutput } = await import("./output");
-  const command = [process.execPath, Bun.main];
+  const command = ownCommand();
   makeFolder(output);
   if (slurm === undefined) return await (await import("../measure/sweep/local")).runSweep(loaded.runs, command, output);
   const { SCRIPT_START, slurmScripts } = await import("../measure/sweep/slurm");

@@ -14,3 +14,22 @@ export function isInForeground(): boolean {
   const [, , group, , , foreground] = readFileSync("/proc/self/stat", "utf8").replace(/.*\) /s, "").split(" ");
   return group === foreground;
 }
+
+let startedIgnoringHangup: boolean | undefined;
+
+/** Whether this process was started as by `nohup`. */
+function ignoresHangup(): boolean {
+  // The mask's lowest bit is SIGHUP's.
+  startedIgnoringHangup ??= /^SigIgn:.*[13579bdf]$/m.test(readFileSync("/proc/self/status", "utf8"));
+  return startedIgnoringHangup;
+}
+
+/** Those of the signals that may be listened for. A listener for SIGHUP would undo `nohup`. */
+export function heeded<Signal extends NodeJS.Signals>(signals: readonly Signal[]): Signal[] {
+  return signals.filter((signal) => signal !== "SIGHUP" || !ignoresHangup());
+}
+
+/** Makes a child inherit `nohup`. Bun starts every child with all signals at their defaults. */
+export function withHangupIgnored(command: readonly string[]): string[] {
+  return ignoresHangup() ? ["/bin/sh", "-c", 'trap "" HUP; exec "$@"', "sh", ...command] : [...command];
+}

@@ -13,6 +13,7 @@ import { Members } from "./members";
 import { type Placement, readPlacement } from "./placement";
 import { reportFlights } from "./report";
 import { MAX_RANKS, type Roster } from "./roster";
+import { joinTether } from "./tether";
 import type { Lives } from "./watch";
 
 /** A few microseconds of polling between visits to the scheduler. */
@@ -49,6 +50,7 @@ export class Job implements Lives {
 
   static async #join(placement: Placement, timeout: number): Promise<Job> {
     const { rank, size, parent, rendezvous } = placement;
+    if (parent) joinTether(parent.pid);
     const parentMemory = parent && openJobMemory(parent.pid, parent.fd, parent.ranks);
     if (parentMemory && !rendezvous) return new Job(placement, rank, Array(size).fill(0), parentMemory, parentMemory);
 

@@ -1,12 +1,13 @@
 import { constants } from "node:os";
-import { join } from "node:path";
-import { isInForeground } from "../host/process";
+import { BuncclError } from "../core/error";
+import { heeded, isInForeground, withHangupIgnored } from "../host/process";
 import { SharedFile } from "../host/shared-file";
 import { jobMemoryBytes, mapJobMemory } from "./job-memory";
 import type { Nodes } from "./nodes";
-import { Relay } from "./relay";
+import { Relay, settlesWithin } from "./relay";
 import { reportFlights } from "./report";
 import { describeExit, type Exit, type Failure, type Roster } from "./roster";
+import { Tether } from "./tether";
 
 /** After a failure, ranks get this long to report and leave before SIGTERM, and again before SIGKILL. */
 const GRACE_MS = 3000;
@@ -18,53 +19,60 @@ const SIGNAL_GRACE_MS = 60_000;
 const ENDING_SIGNALS = ["SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"] as const;
 const OTHER_SIGNALS = ["SIGUSR1", "SIGUSR2"] as const;
 
-/** A module that every rank runs before its script, and the variables that it reads. */
-export interface Preload {
-  readonly file: string;
-  readonly environment: Record<string, string>;
-}
+/** A shell script may take the descriptors up to 9 for itself, so the tether comes after them. */
+const SPARE_FDS = Array<"ignore">(7).fill("ignore");
+
+/** Why a process cannot be started, by the error's code. */
+const SHORTAGES: Record<string, (ranks: number) => string> = {
+  EMFILE: (ranks) => `${ranks} ranks need about ${3 * ranks + 32} open files. Raise the limit with \`ulimit -n\`.`,
+  ENFILE: () => "the system has too many open files. Raise `fs.file-max`.",
+  EAGAIN: () => "there are too many processes. Raise the limit with `ulimit -u`.",
+};
+
+type Rank = Bun.Subprocess<"inherit" | "ignore", "pipe", "pipe">;
 
 interface LaunchOptions {
   /** The other machines' launchers, if this one starts only part of the job. */
   readonly nodes?: Nodes | undefined;
-  readonly preload?: Preload | undefined;
+  /** More variables for the ranks. */
+  readonly environment?: Record<string, string> | undefined;
   /** Whether the survivors of a failure may go on. */
   readonly keepGoing?: boolean | undefined;
 }
 
 /**
- * Runs `size` copies of a script on this machine. Resolves to the status of the first failure, or 0. A rank that the
+ * Runs `size` copies of a command on this machine. Resolves to the status of the first failure, or 0. A rank that the
  * survivors have gone on without does not count.
  */
 export async function launch(
   size: number,
-  script: string,
-  args: readonly string[] = [],
-  { nodes, preload, keepGoing = false }: LaunchOptions = {},
+  command: readonly string[],
+  { nodes, environment, keepGoing = false }: LaunchOptions = {},
 ): Promise<number> {
   using file = SharedFile.create(jobMemoryBytes(size));
+  using tether = new Tether();
   using cleanup = new DisposableStack();
-  const job = new RunningJob(mapJobMemory(file, size).roster, nodes, keepGoing);
+  const job = new RunningJob(mapJobMemory(file, size).roster, tether, nodes, keepGoing);
   cleanup.defer(() => job.end());
-  for (const signal of [...ENDING_SIGNALS, ...OTHER_SIGNALS]) {
+  for (const signal of heeded([...ENDING_SIGNALS, ...OTHER_SIGNALS])) {
     const pass = (): void => (signal.startsWith("SIGUSR") ? job.signal(signal) : job.stop(signal));
     process.on(signal, pass);
     cleanup.defer(() => process.off(signal, pass));
   }
-  const preloads = [join(import.meta.dir, "tether.ts")].concat(preload?.file ?? []);
-  const command = [process.execPath, ...preloads.flatMap((each) => ["--preload", each]), script, ...args];
-  return await job.run(command, {
+  return await job.run(withHangupIgnored(command), {
     BUNCCL_JOB: `${process.pid}:${file.fd}`,
     BUNCCL_SIZE: String(size),
     BUNCCL_LOCAL_SIZE: String(size),
     ...nodes?.environment,
-    ...preload?.environment,
+    ...tether.environment,
+    ...environment,
   });
 }
 
 class RunningJob {
   readonly #roster: Roster;
-  readonly #relay = new Relay(() => this.stop("SIGPIPE"));
+  readonly #tether: Tether;
+  readonly #relay = new Relay((error, to) => this.#loseOutput(error, to.fd));
   readonly #alive = new Set<Bun.Subprocess>();
   readonly #nodes: Nodes | undefined;
   /** The job's ranks that failed by themselves, in the order that this launcher heard of them. */
@@ -75,25 +83,27 @@ class RunningJob {
   readonly #announced: readonly PromiseWithResolvers<void>[];
   #stoppedBy: NodeJS.Signals | undefined;
   #isKilling = false;
+  #hasLostOutput = false;
 
-  constructor(roster: Roster, nodes: Nodes | undefined, keepGoing: boolean) {
+  constructor(roster: Roster, tether: Tether, nodes: Nodes | undefined, keepGoing: boolean) {
     this.#keepsGoing = keepGoing;
     if (nodes) nodes.keepsGoing = keepGoing;
     this.#announced = Array.from({ length: roster.size }, () => Promise.withResolvers<void>());
     this.#roster = roster;
+    this.#tether = tether;
     this.#nodes = nodes;
   }
 
   async run(command: string[], environment: Record<string, string>): Promise<number> {
-    const ranks = Promise.all(
-      Array.from({ length: this.#roster.size }, (_, i) => this.#start(i, command, environment)),
-    );
+    const children = Array.from({ length: this.#roster.size }, (_, i) => this.#start(i, command, environment));
+    const ranks = Promise.all(children.map((child, i) => this.#follow(i, child)));
     const ownEnd = ranks.then(() => this.#relay.finish());
     const isOver = (): boolean => this.#stoppedBy !== undefined;
     await Promise.all([ownEnd, this.#nodes?.follow(ownEnd, (failure) => void this.#fail(failure), isOver)]);
 
     const first = this.#firstFailure();
-    if (!first) return this.#stoppedBy && this.#isKilling ? statusOf(exitBy(this.#stoppedBy)) : 0;
+    if (!first)
+      return this.#stoppedBy && this.#isKilling ? statusOf(exitBy(this.#stoppedBy)) : Number(this.#hasLostOutput);
     // It was said when it happened, but may since have scrolled away.
     if (!this.#stoppedBy && this.#failures.size > 1) await this.#say(`the first failure was that ${first.text}`);
     return statusOf(first.exit);
@@ -120,17 +130,28 @@ class RunningJob {
     this.signal("SIGKILL");
   }
 
-  async #start(localRank: number, cmd: string[], environment: Record<string, string>): Promise<void> {
+  #start(localRank: number, cmd: string[], environment: Record<string, string>): Rank {
     const rank = (this.#nodes?.firstRank ?? 0) + localRank;
-    const child = Bun.spawn({
-      cmd,
-      env: { ...process.env, ...environment, BUNCCL_RANK: String(rank), BUNCCL_LOCAL_RANK: String(localRank) },
-      stdio: [rank === 0 ? "inherit" : "ignore", "pipe", "pipe"],
-    });
-    this.#alive.add(child);
-    this.#relay.add(child.stdout, process.stdout);
+    const env = { ...process.env, ...environment, BUNCCL_RANK: String(rank), BUNCCL_LOCAL_RANK: String(localRank) };
+    const input = rank === 0 ? "inherit" : "ignore";
+    try {
+      const child = this.#tether.tie((fd) => Bun.spawn({ cmd, env, stdio: [input, "pipe", "pipe", ...SPARE_FDS, fd] }));
+      this.#alive.add(child);
+      return child;
+    } catch (cause) {
+      const { code = "", message } = cause as NodeJS.ErrnoException;
+      const reason = SHORTAGES[code]?.(this.#roster.size) ?? `${cmd[0]} cannot be run (${message}).`;
+      throw new BuncclError("unavailable", `Cannot start rank ${rank}: ${reason}`, { cause });
+    }
+  }
+
+  async #follow(localRank: number, child: Rank): Promise<void> {
+    const rank = (this.#nodes?.firstRank ?? 0) + localRank;
+    const prompts = rank === 0;
     let hold: Promise<unknown> | undefined;
-    const errors = this.#relay.add(child.stderr, process.stderr, () => (hold ??= this.#holdFor(localRank)));
+    const gate = (): typeof hold => (hold ??= this.#holdFor(localRank));
+    this.#relay.add({ from: child.stdout, to: process.stdout, prompts });
+    const errors = this.#relay.add({ from: child.stderr, to: process.stderr, prompts, gate });
     await child.exited;
     this.#alive.delete(child);
 
@@ -153,7 +174,7 @@ class RunningJob {
     const { rank, exit, blames, text } = failure;
     this.#failures.set(rank, failure);
     if (!this.#keepsGoing) this.#windDown();
-    await this.#orAfterAWhile(errors);
+    await settlesWithin(errors, HOLD_MS);
     if (this.#stoppedBy || (blames !== undefined && this.#failures.has(blames))) return;
     const ranks = Array.from({ length: this.#roster.size }, (_, i) => (this.#nodes?.firstRank ?? 0) + i);
     const reports = errors && exit < 0 && this.#roster.claimReport(`rank ${rank}`);
@@ -163,18 +184,21 @@ class RunningJob {
   #holdFor(localRank: number): Promise<unknown> | undefined {
     const culprit = this.#roster.blamedBy(localRank);
     const announced = culprit === undefined ? undefined : this.#announced[culprit - (this.#nodes?.firstRank ?? 0)];
-    return announced && this.#orAfterAWhile(announced.promise);
+    return announced && settlesWithin(announced.promise, HOLD_MS);
   }
 
-  async #orAfterAWhile(event: Promise<void> | undefined): Promise<void> {
-    const { promise, resolve } = Promise.withResolvers<void>();
-    const timer = setTimeout(resolve, HOLD_MS);
-    await Promise.race([event, promise]);
-    clearTimeout(timer);
+  /** A job that nobody reads ends, as any command in a pipeline does. One whose log is on a full disk goes on. */
+  #loseOutput({ code, message }: NodeJS.ErrnoException, fd: number): void {
+    if (code === "EPIPE") {
+      this.stop("SIGPIPE");
+      return;
+    }
+    this.#hasLostOutput = true;
+    void this.#say(`the ranks' standard ${fd === 1 ? "output" : "error"} is being lost: ${message}`);
   }
 
   #say(text: string): Promise<void> {
-    return this.#relay.write(process.stderr, `bunccl run: ${text}\n`);
+    return this.#relay.say(`bunccl run: ${text}`);
   }
 
   #windDown(): void {

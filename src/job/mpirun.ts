@@ -16,8 +16,8 @@ export function findMpirun(): string | undefined {
   return Bun.which("mpirun", { PATH: MPI_HOME ? join(MPI_HOME, "bin") : PATH }) ?? undefined;
 }
 
-/** Turns this process into MPI's launcher, with `size` copies of the same command as its ranks. */
-export function becomeMpirun(mpirun: string, size: number, onGpus: boolean): never {
+/** Turns this process into MPI's launcher, with `size` copies of a command as its ranks. */
+export function becomeMpirun(mpirun: string, size: number, command: readonly string[], onGpus: boolean): never {
   const environment = { ...PERMISSIONS, ...(onGpus && UNBOUND), ...process.env };
-  return process.execve!(mpirun, [mpirun, "-n", String(size), process.execPath, ...process.argv.slice(1)], environment);
+  return process.execve!(mpirun, [mpirun, "-n", String(size), ...command], environment);
 }

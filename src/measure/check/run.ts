@@ -31,8 +31,6 @@ const EFFORTS = {
   full: { flags: "-b 1023 -e 64M -f 16 -d float,bfloat16,int8,int64 -n 10", sizes: "1 KiB and 64 MiB", deadline: 900 },
 } as const;
 
-const TRAINING = join(import.meta.dir, "training.ts");
-
 /** The longest that one wait may take. It ends most hangs before the path's deadline does, and says who was awaited. */
 const MAX_WAIT_SECONDS = 120;
 
@@ -74,7 +72,7 @@ export async function runCheck(check: Check, command: readonly string[], folder:
     const stem = path.name.replace("/", "-");
     const [results, log] = [join(folder, `${stem}.json`), join(folder, "logs", `${stem}.log`)];
     const tool = patterns.length > 0 ? `bench ${patterns} ${effort.flags} -T ${wait}` : "doctor";
-    const start = processes ? ["run", "-n", String(processes), TRAINING] : tool.split(" ");
+    const start = processes ? ["run", "-n", String(processes), "bunccl", "check", "training"] : tool.split(" ");
     const args = [...start, ...flags.split(" ")];
     const settings = Object.entries(path.env ?? {}).map((pair) => pair.join("="));
     writeFileSync(log, `# ${[...settings, "bunccl", ...args].join(" ")}\n`);

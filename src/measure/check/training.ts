@@ -1,6 +1,6 @@
 // The paths of `bunccl check` that `bunccl bench` has no pattern for. It prints FAIL and the cause, or nothing.
 //
-//   bunccl run -n N training.ts group/fused|ranks/fused|ranks/sparse DEVICES
+//   bunccl run -n N check training group/fused|ranks/fused|ranks/sparse DEVICES
 import type { Communicator } from "../../comm/communicator";
 import { DeviceGroup } from "../../comm/device-group";
 import { init } from "../../comm/init";
@@ -78,9 +78,12 @@ async function main(what: string, devices: readonly number[]): Promise<void> {
   else checkSparse(comm);
 }
 
-try {
-  await main(process.argv[2]!, process.argv[3]!.split(",").map(Number));
-} catch (error) {
-  console.error(`FAIL ${(error as Error).message}`);
-  process.exitCode = 1;
+export async function checkTraining(what: string, devices: readonly number[]): Promise<number> {
+  try {
+    await main(what, devices);
+    return 0;
+  } catch (error) {
+    console.error(`FAIL ${(error as Error).message}`);
+    return 1;
+  }
 }

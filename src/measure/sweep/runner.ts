@@ -1,4 +1,5 @@
 import { closeSync, existsSync, openSync, readFileSync } from "node:fs";
+import { heeded, withHangupIgnored } from "../../host/process";
 
 const ENDING_SIGNALS = ["SIGINT", "SIGTERM", "SIGHUP"] as const;
 /** How long a command has after SIGTERM, and again after SIGKILL. mpirun needs some of it to end its ranks. */
@@ -27,7 +28,7 @@ export class Runner implements Disposable {
   #child: Bun.Subprocess | undefined;
 
   constructor() {
-    for (const signal of ENDING_SIGNALS) {
+    for (const signal of heeded(ENDING_SIGNALS)) {
       const stop = (): void => {
         this.isInterrupted = true;
         this.#child?.kill(signal);
@@ -41,7 +42,11 @@ export class Runner implements Disposable {
   async run(cmd: readonly string[], log: string, { env, deadline }: RunOptions = {}): Promise<Ending> {
     const [earlier, start] = [existsSync(log) ? Bun.file(log).size : 0, performance.now()];
     const output = openSync(log, "a");
-    const child = Bun.spawn({ cmd: [...cmd], env: { ...process.env, ...env }, stdio: ["ignore", output, output] });
+    const child = Bun.spawn({
+      cmd: withHangupIgnored(cmd),
+      env: { ...process.env, ...env },
+      stdio: ["ignore", output, output],
+    });
     this.#child = child;
     const status = await (deadline === undefined ? child.exited : statusWithin(child, 1000 * deadline));
     if (status === undefined) await end(child);

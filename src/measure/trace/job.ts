@@ -1,8 +1,6 @@
-import { join } from "node:path";
 import { note } from "../../core/error";
 import { SharedFile } from "../../host/shared-file";
 import { decodeValue, encodeValue } from "../../job/control";
-import type { Preload } from "../../job/launcher";
 import type { Nodes } from "../../job/nodes";
 import { align, clockName, type Interval, now, ROUNDS, SAME_CLOCK } from "./clock";
 import type { Part } from "./log";
@@ -26,7 +24,8 @@ interface Time {
 
 /** A launcher's trace of its job. It holds its ranks' logs itself, so it has even those of ranks that were killed. */
 export class JobTrace implements Disposable {
-  readonly preload: Preload;
+  /** Tells the ranks to record. */
+  readonly environment: Record<string, string>;
   readonly #ranks: number;
   readonly #limit: number;
   readonly #logs: SharedFile;
@@ -41,7 +40,7 @@ export class JobTrace implements Disposable {
     this.#timeline = file === undefined ? undefined : new Timeline(file, now());
     this.#logs = SharedFile.create(ranks * slotBytes(options.limit));
     const order: TraceOrder = { pid: process.pid, fd: this.#logs.fd, options };
-    this.preload = { file: join(import.meta.dir, "preload.ts"), environment: { BUNCCL_TRACE: JSON.stringify(order) } };
+    this.environment = { BUNCCL_TRACE: JSON.stringify(order) };
   }
 
   /** Every launcher calls it once its ranks have ended, and the first gets a result. */
@@ -55,7 +54,7 @@ export class JobTrace implements Disposable {
         note(`The trace lacks ranks of node ${node}, which has gone or was not given --trace.`);
     }
     const saved = timeline.finish();
-    if (saved.events === 0) note("No rank made a call, or the script imports another copy of bunccl than this one.");
+    if (saved.events === 0) note("No rank made a call.");
     return saved;
   }
 
