@@ -22,12 +22,18 @@ function isByValue(type: CType): type is keyof typeof BY_VALUE {
   return type in BY_VALUE;
 }
 
+function bindByValue(address: number, signature: Signature): NativeFunction {
+  const { types, lower } = lowerByValue(signature);
+  const native = callable(address, types, signature.returns);
+  return (...values) => native(...lower(values));
+}
+
 /**
  * bun:ffi cannot pass a struct by value, so this spells out what the ABI does with one of over 16 bytes.
  * arm64 passes a pointer to a copy. x86-64 puts its words on the stack, where arguments go once the six
  * integer registers are full.
  */
-function bindByValue(address: number, { args, returns }: Signature): NativeFunction {
+export function lowerByValue({ args }: Signature): { types: FFITypeOrString[]; lower(values: unknown[]): unknown[] } {
   const position = args.findIndex(isByValue);
   const struct = args[position] as keyof typeof BY_VALUE;
   const copyOf = (value: unknown): BigUint64Array => {
@@ -37,16 +43,16 @@ function bindByValue(address: number, { args, returns }: Signature): NativeFunct
     throw usageError(`A ${struct} must be a Uint8Array of ${BY_VALUE[struct]} bytes.`);
   };
 
-  if (process.arch === "arm64") {
-    const native = callable(address, args.map(ffiTypeOf), returns);
-    return (...values) => native(...values.with(position, copyOf(values[position])));
-  }
+  if (process.arch === "arm64")
+    return { types: args.map(ffiTypeOf), lower: (values) => values.with(position, copyOf(values[position])) };
   if (process.arch !== "x64") {
     throw new BuncclError("unavailable", `A ${struct} can be passed on x86-64 and arm64, but not on ${process.arch}.`);
   }
   const scalars = args.toSpliced(position, 1).map(ffiTypeOf);
   const padding = Array<number>(INTEGER_REGISTERS - scalars.length).fill(0);
   const words = Array<"u64">(BY_VALUE[struct] / 8).fill("u64");
-  const native = callable(address, [...scalars, ...padding.map(() => "i32" as const), ...words], returns);
-  return (...values) => native(...values.toSpliced(position, 1), ...padding, ...copyOf(values[position]));
+  return {
+    types: [...scalars, ...padding.map(() => "i32" as const), ...words],
+    lower: (values) => [...values.toSpliced(position, 1), ...padding, ...copyOf(values[position])],
+  };
 }

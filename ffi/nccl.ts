@@ -8,7 +8,7 @@ const DATA = ["const void*", "void*", "size_t", "ncclDataType_t"] as const;
 /** Where the call runs. */
 const ON = ["ncclComm_t", "cudaStream_t"] as const;
 
-/** NCCL 2.17 or later. As it loads, the `NCCL_` variables of `process.env` are passed on to it. */
+/** NCCL 2.18 or later. As it loads, the `NCCL_` variables of `process.env` are passed on to it. */
 export const libnccl = new Library({
   name: "NCCL",
   places: { override: "BUNCCL_LIBNCCL", names: ["libnccl.so.2"], homes: ["NCCL_HOME", "CUDA_HOME"], wheels: ["nccl"] },
@@ -22,6 +22,7 @@ export const libnccl = new Library({
     ncclCommInitRankConfig: fn("ncclResult_t", "ncclComm_t*", "int", "ncclUniqueId", "int", "ncclConfig_t*"),
     ncclCommSplit: fn("ncclResult_t", "ncclComm_t", "int", "int", "ncclComm_t*", "ncclConfig_t*"),
     ncclCommGetAsyncError: fn("ncclResult_t", "ncclComm_t", "ncclResult_t*"),
+    ncclCommCount: fn("ncclResult_t", "ncclComm_t", "int*"),
     ncclCommDestroy: fn("ncclResult_t", "ncclComm_t"),
     ncclCommAbort: fn("ncclResult_t", "ncclComm_t"),
     ncclGroupStart: fn("ncclResult_t"),

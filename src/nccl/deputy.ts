@@ -1,5 +1,6 @@
 // A blocking communicator's calls can wait without end for a dead peer, while they connect or when a queue is full.
 // A non-blocking one starts a thread for each call, which costs several times the call. So one thread of ours makes them.
+import { lowerByValue } from "../../ffi/bind";
 import { libcudart } from "../../ffi/cudart";
 import { libc } from "../../ffi/libc";
 import { libnccl, NCCL } from "../../ffi/nccl";
@@ -14,6 +15,9 @@ export type DataCall = `nccl${"AllReduce" | "Reduce" | "Broadcast" | "AllGather"
 
 /** A call is a function's address and its arguments. Its status replaces the address. */
 const WORDS = 9;
+/** In place of an address, it stands for the one call that has a struct among its arguments, and so more words. */
+const LONG_CALL = -1;
+const LONG_WORDS = 23;
 
 /**
  * The thread. `pending` is the number of calls on offer, -1 once
@@ -21,8 +25,9 @@ const WORDS = 9;
  */
 const SERVE = `
   const { CFunction, toArrayBuffer } = require("bun:ffi");
-  const { pending, calls, schedYield } = shared;
-  const functions = new Map();
+  const { pending, calls, long, schedYield } = shared;
+  const callLong = (ptr, ...words) => CFunction({ ptr: Number(ptr), args: words.map(() => "u64"), returns: "i32" })(...words);
+  const functions = new Map([[${LONG_CALL}, () => callLong(...long)]]);
   const bind = (ptr) => CFunction({ ptr, args: Array(${WORDS - 1}).fill("ptr"), returns: "i32" });
   const yieldCpu = CFunction({ ptr: schedYield, args: [], returns: "i32" });
   ready();
@@ -51,11 +56,17 @@ export class Deputy {
   readonly #desk = {
     pending: new Int32Array(new SharedArrayBuffer(4)),
     calls: new Float64Array(new SharedArrayBuffer(8)),
+    long: new BigUint64Array(new SharedArrayBuffer(8 * LONG_WORDS)),
     schedYield: libc.addressOf("sched_yield"),
   };
-  readonly #addresses: Record<string, number> = { cudaSetDevice: libcudart.addressOf("cudaSetDevice") };
+  readonly #addresses: Record<string, number> = {
+    cudaSetDevice: libcudart.addressOf("cudaSetDevice"),
+    ncclCommInitRankConfig: LONG_CALL,
+  };
   readonly #names: string[] = [];
   #calls = new Float64Array(0);
+  /** Keeps alive what the long call points to. */
+  #longArguments: unknown[] = [];
   #count = 0;
 
   /** Starts a thread ahead of its first calls. */
@@ -81,7 +92,11 @@ export class Deputy {
   }
 
   add(
-    name: DataCall | "cudaSetDevice" | `ncclGroup${"Start" | "End"}`,
+    name:
+      | DataCall
+      | "cudaSetDevice"
+      | `ncclGroup${"Start" | "End"}`
+      | `ncclComm${"InitRankConfig" | "Split" | "Abort"}`,
     a = 0,
     b = 0,
     c = 0,
@@ -107,11 +122,35 @@ export class Deputy {
     calls[at + 8] = h;
   }
 
+  addInit(...values: Parameters<typeof libnccl.raw.ncclCommInitRankConfig>): void {
+    this.#longArguments = lowerByValue(libnccl.definition.functions.ncclCommInitRankConfig).lower(values);
+    const words = [libnccl.addressOf("ncclCommInitRankConfig"), ...this.#longArguments].map((value) =>
+      BigInt(ArrayBuffer.isView(value) ? stableAddressOf(value as NodeJS.TypedArray) : (value as number | bigint)),
+    );
+    this.#desk.long.set(words);
+    this.add("ncclCommInitRankConfig");
+  }
+
   /** Ends the group, and has the thread make its calls. */
   start(): void {
     this.add("ncclGroupEnd");
-    Atomics.store(this.#desk.pending, 0, this.#count);
-    Atomics.notify(this.#desk.pending, 0);
+    this.#offer();
+  }
+
+  /** The same, for calls that wait for no peer. It returns once they have, and throws if one failed. */
+  run(): void {
+    this.start();
+    while (this.isBusy) yieldCpu();
+    const { error } = this;
+    if (error) throw error;
+  }
+
+  /** Aborts a non-blocking communicator. It opens no group, which NCCL 2.18 refuses while the thread's job runs. */
+  abort(comm: number): void {
+    this.#count = 0;
+    this.add("ncclCommAbort", comm);
+    this.#offer();
+    while (this.isBusy) yieldCpu();
   }
 
   /** Takes back calls that the thread has not begun, and waits up to this long for any that it has. */
@@ -134,6 +173,11 @@ export class Deputy {
   /** One that NCCL still holds may yet write to its calls, so it is kept, but never hired again. */
   dismiss(): void {
     (this.isBusy ? stuck : idle).push(this);
+  }
+
+  #offer(): void {
+    Atomics.store(this.#desk.pending, 0, this.#count);
+    Atomics.notify(this.#desk.pending, 0);
   }
 
   #grow(): void {

@@ -1,5 +1,6 @@
 import { libnccl, NCCL, ncclConfig_t } from "../../ffi/nccl";
-import { BuncclError } from "../core/error";
+import { stableAddressOf } from "../../ffi/struct";
+import { BuncclError, usageError } from "../core/error";
 import type { Steps } from "../core/operation";
 import { WaitClock } from "../core/wait-clock";
 import type { Device } from "../cuda/device";
@@ -13,12 +14,14 @@ import { type DataCall, Deputy } from "./deputy";
 import { destroyInBackground } from "./destroy";
 import { exportNcclSettings } from "./environment";
 import { grouped, settleAfterGroup, type Unsettled } from "./group";
+import { emptyJobSlot, hasJobSlots } from "./job-slot";
 import { objectionToAge, prepareSharing } from "./limits";
 import { nccl, ncclError, ncclVersion } from "./status";
 
 const CONFIG_VERSION = 21700;
 /** A deputy that is still inside NCCL after this long is waiting for a peer. */
 const RETURN_MS = 100;
+const HEIR_CONFIG = configOf(true);
 
 export interface HandleOptions {
   readonly id: Uint8Array;
@@ -49,6 +52,9 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
   readonly #timeout: number;
   readonly #overseer: Overseer | undefined;
   readonly #settlesItself: boolean;
+  readonly #hasJobSlots: boolean;
+  /** Whether its jobs start on a deputy, whose slot is free. The rank makes other NCCL calls while they run. */
+  readonly #borrowsSlots: boolean;
   /** NCCL writes here until a grouped start has ended, so it is memory that cannot move. */
   readonly #slot = new BigUint64Array(new ArrayBuffer(8));
   readonly #state = new Int32Array(1);
@@ -63,6 +69,8 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
   readonly #heir = new BigUint64Array(new ArrayBuffer(8));
   #delegates = false;
   #deputy: Deputy | undefined;
+  /** The deputy in whose slot its job is. */
+  #lender: Deputy | undefined;
   #comm = 0;
   #failure: BuncclError | undefined;
 
@@ -109,12 +117,22 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
     this.#timeout = timeout;
     this.#overseer = overseer;
     this.#settlesItself = !blocking && !polled;
+    this.#hasJobSlots = hasJobSlots();
+    this.#borrowsSlots = this.#hasJobSlots && !blocking && overseer !== undefined;
     exportNcclSettings();
+    const config = configOf(blocking, blocks);
     try {
-      const status = libnccl.raw.ncclCommInitRankConfig(this.#slot, size, id, rank, configOf(blocking, blocks));
+      if (this.#borrowsSlots) {
+        this.#lender = Deputy.hire(device.ordinal);
+        this.#lender.addInit(this.#slot, size, id, rank, config);
+        this.#lender.run();
+        return;
+      }
+      const status = libnccl.raw.ncclCommInitRankConfig(this.#slot, size, id, rank, config);
       if (!overseer || (status !== 0 && status !== NCCL.ncclInProgress)) this.accept("ncclCommInitRankConfig", status);
     } catch (error) {
       this.#slot[0] = 0n;
+      this.#returnSlot();
       this.close();
       throw error;
     }
@@ -145,11 +163,10 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
    * Every rank runs it, before its first call.
    */
   *delegate(): Steps {
-    Deputy.prepare();
+    if (!this.#borrowsSlots) Deputy.prepare();
     while (!this.isSettled()) yield;
     this.device.activate();
-    const status = libnccl.raw.ncclCommSplit(this.comm, 0, this.rank, this.#heir, configOf(true));
-    if (status !== 0 && status !== NCCL.ncclInProgress) throw ncclError("ncclCommSplit", status);
+    this.#launch("ncclCommSplit", this.comm, 0, this.rank, stableAddressOf(this.#heir), stableAddressOf(HEIR_CONFIG));
     while (!this.isSettled() || this.#heir[0] === 0n) yield;
     destroyInBackground(this.comm);
     [this.#comm, this.#heir[0], this.#delegates] = [Number(this.#heir[0]), 0n, true];
@@ -162,7 +179,8 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
       this.#deputy.add(name, a, b, c, d, e, f, g, h);
       settleAfterGroup(this);
     } else {
-      this.accept(name, libnccl.raw[name as "ncclReduce"](a, b, c, d, e, f, g, h));
+      this.#launch(name, a, b, c, d, e, f, g, h);
+      if (this.#settlesItself) settleAfterGroup(this);
     }
   }
 
@@ -173,7 +191,9 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
   }
 
   isSettled(): boolean {
-    return this.#poll(0) !== NCCL.ncclInProgress;
+    if (this.#poll(0) === NCCL.ncclInProgress) return false;
+    this.#endJob();
+    return true;
   }
 
   settle(): void {
@@ -188,7 +208,8 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
         waited = this.#clock.read();
       }
       const error = deputy?.error;
-      if (error) throw this.abort(this.#overseer?.diagnose(error) ?? error);
+      if (error) throw this.#fail(error);
+      this.#endJob();
     } finally {
       this.#deputy = undefined;
       deputy?.dismiss();
@@ -208,10 +229,10 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
       for (const graph of handle.#graphs) graph.close();
     }
     if (live.includes(this)) this.#recallDeputy(this.#comm);
-    // An abort waits for the rank's kernels, and they may be waiting for a sibling's.
-    libnccl.raw.ncclGroupStart();
-    for (const comm of comms) libnccl.raw.ncclCommAbort(comm);
-    libnccl.raw.ncclGroupEnd();
+    // NCCL 2.18 stops a job only if it is in the aborting thread's slot.
+    if (this.#lender && comms.length > 0) this.#lender.abort(comms[0]!);
+    else abortTogether(comms);
+    this.#returnSlot();
     if (this.#heir[0] !== 0n) libnccl.raw.ncclCommAbort(Number(this.#heir[0]));
     this.#heir[0] = 0n;
     return this.#failure ?? reason;
@@ -221,10 +242,49 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
     if (this.#slot[0] === 0n) return;
     this.#streams.drain();
     for (const graph of this.#graphs) graph.close();
+    // A communicator that is still connecting cannot be destroyed.
+    if (!this.#failure && this.#lender) this.abort(usageError("The NCCL communicator was closed while it connected."));
     if (this.#failure) return;
     if (this.#siblings.length < this.size) return void destroyInBackground(this.comm);
     const status = libnccl.raw.ncclCommDestroy(this.comm);
     if (status !== 0 && status !== NCCL.ncclInProgress) throw ncclError("ncclCommDestroy", status);
+  }
+
+  #launch(
+    name: DataCall | "ncclCommSplit",
+    a: number,
+    b: number,
+    c: number,
+    d: number,
+    e: number,
+    f = 0,
+    g = 0,
+    h = 0,
+  ): void {
+    if (this.#borrowsSlots) {
+      this.#lender = Deputy.hire(this.device.ordinal);
+      this.#lender.add(name, a, b, c, d, e, f, g, h);
+      this.#lender.run();
+      return;
+    }
+    const status = libnccl.raw[name as "ncclReduce"](a, b, c, d, e, f, g, h);
+    if (status !== 0 && status !== NCCL.ncclInProgress) throw ncclError(name, status);
+  }
+
+  /** Once NCCL says that the last call has ended. */
+  #endJob(): void {
+    const status = this.#hasJobSlots ? emptyJobSlot(this.comm) : 0;
+    if (status !== 0) throw this.#fail(ncclError("ncclCommCount", status));
+    this.#returnSlot();
+  }
+
+  #returnSlot(): void {
+    this.#lender?.dismiss();
+    this.#lender = undefined;
+  }
+
+  #fail(error: BuncclError): BuncclError {
+    return this.abort(this.#overseer?.diagnose(error) ?? error);
   }
 
   /** An abort frees the communicator, so the deputy must be out of it first. Before NCCL 2.28.7, only an abort gets it out. */
@@ -249,10 +309,7 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
   #poll(waited: number): number {
     nccl.ncclCommGetAsyncError(this.comm, this.#state);
     const state = this.#state[0]!;
-    if (state !== 0 && state !== NCCL.ncclInProgress) {
-      const error = ncclError("ncclCommGetAsyncError", state);
-      throw this.abort(this.#overseer?.diagnose(error) ?? error);
-    }
+    if (state !== 0 && state !== NCCL.ncclInProgress) throw this.#fail(ncclError("ncclCommGetAsyncError", state));
     if (waited <= this.#timeout) return state;
     throw this.abort(
       new BuncclError(
@@ -262,6 +319,15 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
       ),
     );
   }
+}
+
+/** An abort waits for the rank's kernels, and they may be waiting for a sibling's. */
+function abortTogether(comms: readonly number[]): void {
+  if (comms.length === 0) return;
+  // NCCL 2.18 opens no group while this thread's job runs.
+  const isGrouped = libnccl.raw.ncclGroupStart() === 0;
+  for (const comm of comms) libnccl.raw.ncclCommAbort(comm);
+  if (isGrouped) libnccl.raw.ncclGroupEnd();
 }
 
 function configOf(blocking: boolean, blocks: number = NCCL.NCCL_CONFIG_UNDEF_INT): Uint8Array {

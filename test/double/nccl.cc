@@ -35,6 +35,12 @@ struct Shared {
   } boxes[MAX_RANKS][MAX_RANKS];
 };
 
+// Before 2.27, the job of a non-blocking call is kept by the thread that made it, which has room for one.
+struct Slot {
+  std::atomic<bool> is_taken{false};
+  std::atomic<int> running{0};
+};
+
 struct Comm {
   Shared* shared;
   int rank, size, gpu;
@@ -45,6 +51,8 @@ struct Comm {
   Comm** heir_slot = nullptr;
   Config heir_config;
   std::atomic<bool> aborted{false}, is_busy{false}, revoked{false}, is_connecting{false};
+  Slot* slot = nullptr;
+  bool is_running = false;
   // Each piece of enqueued or captured work holds it.
   std::shared_ptr<int> in_use = std::make_shared<int>();
 };
@@ -66,6 +74,31 @@ struct Call {
 thread_local int depth;
 thread_local std::vector<Call> grouped;
 thread_local std::vector<Comm*> joining;
+thread_local Slot own_slot;
+
+int version() { return setting("DOUBLE_NCCL", 23203); }
+
+void start_job(Comm* comm) {
+  if (version() >= 22700) return;
+  comm->slot = &own_slot, own_slot.is_taken = true;
+  own_slot.running += !std::exchange(comm->is_running, true);
+}
+
+void end_job(Comm* comm) {
+  if (std::exchange(comm->is_running, false)) comm->slot->running--;
+}
+
+// From 2.19 a communicator knows its job, and most calls on it empty the slot. Polling does only from 2.26.
+void ready(Comm* comm) {
+  if (version() >= 21900 && comm->slot) std::exchange(comm->slot, nullptr)->is_taken = false;
+}
+
+// In 2.18 the start of a group empties the thread's slot, or is refused. Before 2.18.3 only an explicit one does.
+int enter_group(bool is_explicit) {
+  if (version() >= 21900 || (!is_explicit && version() < 21803)) return OK;
+  if (own_slot.running > 0) return INVALID_USAGE;
+  return own_slot.is_taken = false, OK;
+}
 
 void move(Comm* comm, std::vector<Message>& sent, std::vector<Message>& received) {
   wait_until([&] {
@@ -105,15 +138,21 @@ int finish_joining(Comm* comm) {
   const auto& ranks = comm->shared->ranks;
   for (int r = 0; r < comm->size; r++) {
     const bool shares = r != comm->rank && ranks[r].place == ranks[comm->rank].place;
-    REQUIRE(!shares || (setting("NCCL_MULTI_RANK_GPU_ENABLE", 0) && setting("DOUBLE_NCCL", 23203) >= 23000), INVALID_USAGE);
+    REQUIRE(!shares || (setting("NCCL_MULTI_RANK_GPU_ENABLE", 0) && version() >= 23000), INVALID_USAGE);
   }
   return OK;
 }
 
 int flush() {
   if (depth > 0) return OK;
+  // The real one would launch the slot's job again, or overwrite it.
+  INSIST(!own_slot.is_taken);
   int status = OK;
   for (Comm* comm : std::exchange(joining, {})) {
+    if (!comm->blocks) {
+      start_job(comm), status = IN_PROGRESS;
+      continue;
+    }
     wait_until([&] { return comm->shared->joined == comm->size; });
     status |= finish_joining(comm);
   }
@@ -121,13 +160,15 @@ int flush() {
   for (Call& call : std::exchange(grouped, {})) batches[{call.comm, call.stream}].push_back(call);
   for (auto& [key, calls] : batches) {
     status |= enqueue_anywhere(key.second, [calls = calls, held = key.first->in_use] { run(calls); });
-    if (!key.first->blocks) key.first->is_busy = true, status = IN_PROGRESS;
+    if (!key.first->blocks) key.first->is_busy = true, start_job(key.first), status = IN_PROGRESS;
   }
   return status;
 }
 
 int add(Call call, std::initializer_list<std::pair<const void*, size_t>> buffers) {
   Comm* comm = call.comm;
+  REQUIRE(enter_group(false) == OK, INVALID_USAGE);
+  ready(comm);
   REQUIRE(!comm->aborted && !comm->is_busy && gpu_of(call.stream) == comm->gpu, INVALID_USAGE);
   for (auto [address, bytes] : buffers) REQUIRE(bytes == 0 || is_reachable(comm->gpu, address, bytes), INVALID_ARGUMENT);
   // The ranks of a split connect in their first collective, and a blocking call waits for that.
@@ -181,11 +222,15 @@ int reduce(const char* from, char* to, size_t count, int type, int op, int owner
 
 }  // namespace
 
-API int ncclGetVersion(int* version) { return *version = setting("DOUBLE_NCCL", 23203), OK; }
+API int ncclGetVersion(int* out) { return *out = version(), OK; }
 API const char* ncclGetErrorString(int) { return "the double refused"; }
 API const char* ncclGetLastError(Comm*) { return ""; }
-API int ncclGroupStart() { return depth++, OK; }
-API int ncclGroupEnd() { return depth--, flush(); }
+API int ncclGroupStart() { return enter_group(true) ?: (depth++, OK); }
+
+API int ncclGroupEnd() {
+  REQUIRE(depth > 0, INVALID_USAGE);
+  return depth--, flush();
+}
 
 API int ncclGetUniqueId(Id* id) {
   snprintf(id->path, sizeof id->path, "%s/nccl-XXXXXX", std::filesystem::temp_directory_path().c_str());
@@ -194,7 +239,7 @@ API int ncclGetUniqueId(Id* id) {
   return close(fd);
 }
 
-API int ncclCommInitRankConfig(Comm** out, int size, Id id, int rank, Config* config) {
+static int join(Comm** out, int size, Id id, int rank, Config* config) {
   REQUIRE(current_gpu() >= 0 && size <= MAX_RANKS && config->magic == 0xcafebeef, INVALID_ARGUMENT);
   const int fd = open(id.path, O_RDWR);
   REQUIRE(fd >= 0, INVALID_ARGUMENT);
@@ -205,27 +250,33 @@ API int ncclCommInitRankConfig(Comm** out, int size, Id id, int rank, Config* co
   const std::string place = std::string(getenv("NCCL_HOSTID") ?: host) + " " + std::to_string(current_gpu());
   shared->ranks[rank] = {getpid(), std::hash<std::string>()(place)};
   shared->joined++;
-  *out = new Comm{shared, rank, size, current_gpu(), config->blocking != 0};
-  if (!config->blocking) return (*out)->is_busy = true, IN_PROGRESS;
+  return *out = new Comm{shared, rank, size, current_gpu(), config->blocking != 0}, OK;
+}
+
+API int ncclCommInitRankConfig(Comm** out, int size, Id id, int rank, Config* config) {
+  REQUIRE(enter_group(false) == OK, INVALID_USAGE);
+  if (const int status = join(out, size, id, rank, config)) return status;
+  (*out)->is_busy = !config->blocking;
   return joining.push_back(*out), flush();
 }
 
 // Only into one part, with the same ranks, and only without blocking.
 API int ncclCommSplit(Comm* comm, int color, int key, Comm** out, Config* config) {
   INSIST(!comm->blocks && !comm->is_busy && color == 0 && key == comm->rank);
+  REQUIRE(enter_group(false) == OK, INVALID_USAGE);
+  ready(comm);
   Id id;
   if (key == 0) ncclGetUniqueId(&id), strcpy(comm->shared->heir + 1, id.path + 1), __atomic_store_n(comm->shared->heir, '/', __ATOMIC_RELEASE);
   *out = nullptr, comm->heir_slot = out, comm->heir_config = *config;
-  return IN_PROGRESS;
+  return joining.push_back(comm), flush();
 }
 
 static bool has_split(Comm* comm) {
   if (!comm->heir && __atomic_load_n(comm->shared->heir, __ATOMIC_ACQUIRE)) {
     Id id;
-    Config unblocked = comm->heir_config;
-    strcpy(id.path, comm->shared->heir), unblocked.blocking = 0;
-    ncclCommInitRankConfig(&comm->heir, comm->size, id, comm->rank, &unblocked);
-    comm->heir->blocks = comm->heir_config.blocking, comm->heir->is_busy = false, comm->heir->is_split = true;
+    strcpy(id.path, comm->shared->heir);
+    join(&comm->heir, comm->size, id, comm->rank, &comm->heir_config);
+    comm->heir->is_split = true;
   }
   if (!comm->heir || comm->heir->shared->joined < comm->size) return false;
   return *std::exchange(comm->heir_slot, nullptr) = comm->heir, true;
@@ -235,7 +286,15 @@ API int ncclCommGetAsyncError(Comm* comm, int* state) {
   INSIST(!comm->aborted);
   if (comm->heir_slot && !has_split(comm)) return *state = IN_PROGRESS, OK;
   if (comm->shared->joined < comm->size) return *state = IN_PROGRESS, OK;
-  return *state = comm->is_busy.exchange(false) ? IN_PROGRESS : finish_joining(comm), OK;
+  if (comm->is_busy.exchange(false)) return *state = IN_PROGRESS, OK;
+  end_job(comm);
+  if (version() >= 22600) ready(comm);
+  return *state = finish_joining(comm), OK;
+}
+
+API int ncclCommCount(Comm* comm, int* count) {
+  REQUIRE(!comm->aborted && !comm->is_running, INVALID_ARGUMENT);
+  return ready(comm), *count = comm->size, OK;
 }
 
 API int ncclCommRevoke(Comm* comm, int) { return comm->revoked = true, OK; }
@@ -243,11 +302,19 @@ API int ncclCommRevoke(Comm* comm, int) { return comm->revoked = true, OK; }
 // The real one frees the communicator, so no other thread may be using it.
 API int ncclCommAbort(Comm* comm) {
   INSIST(!comm->aborted.exchange(true) && !comm->is_connecting);
+  if (version() < 21900) {
+    // It stops the calling thread's job, whichever communicator's that is, and no other.
+    INSIST(comm->is_running ? comm->slot == &own_slot : own_slot.running == 0);
+    own_slot.is_taken = false;
+  }
+  end_job(comm), ready(comm);
   wait_until([&] { return comm->in_use.use_count() == 1; });
   return comm->shared->left++, OK;
 }
 
 API int ncclCommDestroy(Comm* comm) {
+  // It would empty the slot of a thread that may be using it.
+  INSIST(version() < 21900 || !comm->slot || comm->slot == &own_slot);
   wait_until([&] { return comm->in_use.use_count() == 1; });
   ncclCommAbort(comm);
   const bool is_alone = comm->shared->ranks[(comm->rank + 1) % comm->size].pid == getpid();
