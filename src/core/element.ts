@@ -102,7 +102,10 @@ export function toBfloat16(value: number): number {
   if (Number.isNaN(value)) return 0x7fc0;
   single[0] = value;
   const bits = singleBits[0]!;
-  return (bits + 0x7fff + ((bits >>> 16) & 1)) >>> 16;
+  // Rounding to float32 may have made a tie of a value that was to one side of it.
+  const side = Math.abs(value) - Math.abs(single[0]!);
+  const breaksUp = side > 0 ? 1 : side < 0 ? 0 : (bits >>> 16) & 1;
+  return (bits + 0x7fff + breaksUp) >>> 16;
 }
 
 /** The number that these bfloat16 bits stand for. */

@@ -14,3 +14,12 @@ function lookUp(op: Op): number {
   for (let id = 0; id < OPERATORS.length; id++) if (OPERATORS[id] === op) return id;
   throw usageError(`Unknown operator ${show(op)}. Use one of: ${OPERATORS.join(", ")}.`);
 }
+
+// A sum of floats can overflow though their average is finite. Scaling the terms by a power of two prevents that, and
+// changes no bit of the result unless a scaled term is subnormal.
+
+/** For a kernel that has all the terms. It scales them only where their plain sum is not finite. */
+export const OVERFLOW_SCALE = 2 ** -16;
+
+/** For an average that is added up in stages, whose terms are always scaled: by 2 to the minus this. */
+export const headroomBits = (terms: number): number => 32 - Math.clz32(terms - 1);

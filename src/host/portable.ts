@@ -2,7 +2,7 @@
 import { ptr } from "bun:ffi";
 import { libc } from "../../ffi/libc";
 import { type ElementType, fromBfloat16, type TypedArray, toBfloat16 } from "../core/element";
-import { OPERATORS, type Op } from "../core/operator";
+import { OPERATORS, type Op, OVERFLOW_SCALE } from "../core/operator";
 import { KiB } from "../core/size";
 import type { HostKernels, Reducer } from "./kernels";
 
@@ -48,18 +48,23 @@ function makeReducer(type: ElementType, op: Op): Reducer {
   const sums = (isHalf ? new Float32Array(block.length) : new type.Array(new ArrayBuffer(BLOCK_BYTES))) as Values;
   const widened = type.name === "bfloat16" ? (new Float32Array(block.length) as Values) : values;
   const combine = combinerFor(type, op);
+  const load = (address: number, count: number): void => {
+    memcpy(block, address, count * type.bytes);
+    if (widened !== values) for (let i = 0; i < count; i++) widened[i] = fromBfloat16(values[i]!);
+  };
+  const redo = op === "avg" && type.kind === "float" ? redoerFor(type, sums, widened, load) : undefined;
 
   return (table, inputs, outputs, bytes) => {
     for (let done = 0; done < bytes; done += BLOCK_BYTES) {
       const blockBytes = Math.min(BLOCK_BYTES, bytes - done);
       const count = blockBytes / type.bytes;
       for (let entry = 0; entry < inputs; entry++) {
-        memcpy(block, table[entry]! + done, blockBytes);
-        if (widened !== values) for (let i = 0; i < count; i++) widened[i] = fromBfloat16(values[i]!);
+        load(table[entry]! + done, count);
         if (entry === 0) for (let i = 0; i < count; i++) sums[i] = widened[i]!;
         else combine(sums, widened, count);
       }
       if (op === "avg") divide(sums, count, type.kind !== "float" && type.bytes === 8 ? BigInt(inputs) : inputs);
+      redo?.(table, inputs, done, count);
       if (widened !== values) for (let i = 0; i < count; i++) values[i] = toBfloat16(sums[i]!);
       else for (let i = 0; i < count; i++) values[i] = Number.isNaN(sums[i]) ? Number.NaN : sums[i]!;
       for (let entry = inputs; entry < inputs + outputs; entry++) {
@@ -69,9 +74,32 @@ function makeReducer(type: ElementType, op: Op): Reducer {
   };
 }
 
+/** Works out again, from scaled terms, the averages of a block that are not finite. `load` fills `terms`. */
+function redoerFor(
+  { bytes }: ElementType,
+  averages: Values,
+  terms: Values,
+  load: (address: number, count: number) => void,
+): (table: Float64Array, inputs: number, offset: number, count: number) => void {
+  const sums = bytes === 8 ? new Float64Array(BLOCK_BYTES / 8) : new Float32Array(BLOCK_BYTES / bytes);
+  const round = bytes === 8 ? Number : Math.fround;
+  return (table, inputs, offset, count) => {
+    let first = 0;
+    while (first < count && Number.isFinite(averages[first])) first++;
+    if (first === count) return;
+    sums.fill(0);
+    for (let entry = 0; entry < inputs; entry++) {
+      load(table[entry]! + offset, count);
+      for (let i = first; i < count; i++) sums[i]! += round(terms[i]! * OVERFLOW_SCALE);
+    }
+    for (let i = first; i < count; i++)
+      if (!Number.isFinite(averages[i])) averages[i] = sums[i]! / (inputs * OVERFLOW_SCALE);
+  };
+}
+
 /** Turns sums into averages. Storing an integer's quotient truncates it. */
-export function divideAll(sums: TypedArray, ranks: number): void {
-  divide(sums as Values, sums.length, typeof sums[0] === "bigint" ? BigInt(ranks) : ranks);
+export function divideAll(sums: TypedArray, divisor: number): void {
+  if (divisor !== 1) divide(sums as Values, sums.length, typeof sums[0] === "bigint" ? BigInt(divisor) : divisor);
 }
 
 function divide(x: Values, count: number, divisor: number | bigint): void {

@@ -1,9 +1,10 @@
 import { Call, COLLECTIVE } from "../core/call";
 import type { TypedArray } from "../core/element";
 import { complete, type Operation, Procedure, type Steps } from "../core/operation";
-import { OPERATORS, operatorId } from "../core/operator";
+import { headroomBits, OPERATORS, operatorId } from "../core/operator";
 import { viewOf } from "../host/memory";
 import { divideAll } from "../host/portable";
+import { scaleInto } from "../host/scale";
 import type { Members } from "../job/members";
 import { RankBuffers, type Transport } from "./transport";
 
@@ -41,12 +42,16 @@ export class MachinesTransport implements Transport {
     const averages = OPERATORS[op] === "avg";
     const partial = averages ? operatorId("sum") : op;
     const result = inPlace(buffers);
-    yield* complete(this.#inside.start(new Call(locals.length).set(COLLECTIVE.reduce, type, count, partial), buffers));
+    const scale = averages && type.kind === "float" ? 2 ** -headroomBits(size) : 1;
+    if (scale !== 1) scaleInto(type, buffers.outputAddress, buffers.inputAddress, bytes, scale);
+    const terms = scale === 1 ? buffers : result;
+    yield* complete(this.#inside.start(new Call(locals.length).set(COLLECTIVE.reduce, type, count, partial), terms));
     if (this.#between) {
       yield* complete(
         this.#between.start(new Call(machines.length).set(COLLECTIVE.allReduce, type, count, partial), result),
       );
-      if (averages && count > 0) divideAll(new type.Array(viewOf(buffers.outputAddress, bytes)) as TypedArray, size);
+      if (averages && count > 0)
+        divideAll(new type.Array(viewOf(buffers.outputAddress, bytes)) as TypedArray, size * scale);
     }
     yield* complete(this.#inside.start(new Call(locals.length).set(COLLECTIVE.broadcast, type, count), result));
   }

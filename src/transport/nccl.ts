@@ -57,8 +57,9 @@ export class NcclTransport implements Transport<readonly RankBuffers[]> {
     const { type, op, size } = call;
     const devices = this.#handles.map(({ device }) => device);
     const wide = elementType(type.kind === "float" ? "float32" : "int32");
-    const toWide = loadBuiltin(devices, "local.cu", "to_wide", [type.name, wide.name]);
-    const fromWide = loadBuiltin(devices, "local.cu", "from_wide", [type.name, wide.name, op === AVG ? "avg" : "sum"]);
+    const kinds = [type.name, wide.name, op === AVG ? "avg" : "sum"];
+    const toWide = loadBuiltin(devices, "local.cu", "to_wide", kinds);
+    const fromWide = loadBuiltin(devices, "local.cu", "from_wide", kinds);
     this.#scratch ??= devices.map((device) => DeviceArray.scratch(device, 4 * ROUND));
     const ranks = this.#handles.map((handle, i) => ({ handle, ...all[i]!, scratch: this.#scratch![i]! }));
     for (const { scratch, stream } of ranks) scratch.order.startOn(stream);

@@ -33,11 +33,13 @@ needs("nvrtc", "compiling", () => {
       ...["int8", "bfloat16", "float64"].flatMap((dtype) =>
         ["interpret", "combine"].map((kernel) => ["schedule.cu", kernel, [dtype, "avg"]]),
       ),
+      ...["bfloat16", "float32", "float64"].map((dtype) => ["direct.cu", "direct", [dtype, "avg", 3, 3, 3]]),
+      ["local.cu", "from_wide", ["bfloat16", "float32", "avg"]],
       ["pack.cu", "pack", [16]],
       ["sparse.cu", "sparse", [11]],
       ["local.cu", "fetch_flag", ["uint32"]],
       ["local.cu", "fold", ["float16", "max"]],
-      ["local.cu", "to_wide", ["bfloat16", "float32"]],
+      ["local.cu", "to_wide", ["bfloat16", "float32", "avg"]],
       ["local.cu", "from_wide", ["int16", "int32", "avg"]],
     ];
     for (const [i, kernel] of kernels.entries()) {

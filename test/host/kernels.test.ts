@@ -3,6 +3,7 @@ import { stableAddressOf } from "../../ffi/struct";
 import { elementType } from "../../src/core/element";
 import { operatorId } from "../../src/core/operator";
 import { kernelsFor } from "../../src/host/kernels";
+import { assertAverages } from "../support/averages";
 import { needs } from "../support/needs";
 import {
   ARRAYS,
@@ -36,6 +37,14 @@ function suite(name) {
         assertGuardsIntact(whole, length, seed);
       }
     }
+  });
+
+  test.each([2, 3, 7])("averages %d terms whose sum overflows", (size) => {
+    assertAverages(size, undefined, (dtype, inputs) => {
+      const table = Float64Array.from([...inputs, inputs[0]], stableAddressOf);
+      kernelsFor(name).reducer(elementType(dtype), operatorId("avg"))(table, size, 1, inputs[0].byteLength);
+      return inputs[0];
+    });
   });
 
   test("copies, streams and relays any number of bytes", () => {

@@ -72,8 +72,11 @@ export function inputOf(dtype, length, rank, { seed = 0, exact = false } = {}) {
 function reduceFloats(dtype, op, values) {
   const round = dtype === "float64" ? (x) => x : Math.fround;
   const step = { sum: (a, b) => a + b, avg: (a, b) => a + b, prod: (a, b) => a * b, min: Math.min, max: Math.max }[op];
-  const total = values.map(dtype === "bfloat16" ? bfloat16Value : Number).reduce((a, b) => round(step(a, b)));
-  const result = op === "avg" ? round(total / values.length) : total;
+  const terms = values.map(dtype === "bfloat16" ? bfloat16Value : Number);
+  const totalOf = (unit) => terms.map((term) => round(term / unit)).reduce((a, b) => round(step(a, b)));
+  // An average whose sum overflows is added up in larger units.
+  const unit = op === "avg" && !Number.isFinite(totalOf(1)) ? 65536 : 1;
+  const result = op === "avg" ? round(totalOf(unit) / (values.length / unit)) : totalOf(1);
   if (dtype === "bfloat16") return bfloat16Bits(result);
   return Number.isNaN(result) ? Number.NaN : result;
 }

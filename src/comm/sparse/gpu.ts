@@ -1,3 +1,4 @@
+import { headroomBits } from "../../core/operator";
 import { DeviceArray } from "../../cuda/array";
 import { LIMITS, loadBuiltin } from "../../cuda/builtin";
 import type { Device } from "../../cuda/device";
@@ -73,12 +74,14 @@ export class GpuCompressor implements Compressor {
   }
 
   add({ stream }: RankBuffers, { address }: Records, ranks: number, count: number, averages: boolean): void {
+    const scale = averages ? 2 ** -headroomBits(ranks) : 1;
+    this.#factor[0] = scale;
     for (let rank = 0; rank < ranks; rank++) {
       this.#parameters.set(ENTRIES, address + rank * count * ENTRY_BYTES);
       this.#launch(ADD, count, stream);
     }
-    this.#factor[0] = ranks;
-    if (averages) this.#launch(DIVIDE, this.length, stream);
+    this.#factor[0] = ranks * scale;
+    if (averages && ranks * scale !== 1) this.#launch(DIVIDE, this.length, stream);
   }
 
   close(): void {

@@ -1,5 +1,7 @@
 import { stableAddressOf } from "../../../ffi/struct";
+import { headroomBits } from "../../core/operator";
 import { newArray } from "../../core/size";
+import { divideAll } from "../../host/portable";
 import type { RankBuffers } from "../../transport/transport";
 import type { Compressor, Records } from "./compressor";
 
@@ -62,11 +64,12 @@ export class HostCompressor implements Compressor {
 
   add({ output }: RankBuffers, { array, values }: HostRecords, ranks: number, count: number, averages: boolean): void {
     const x = output as Float32Array;
+    const scale = averages ? 2 ** -headroomBits(ranks) : 1;
     for (let at = 0; at < 2 * ranks * count; at += 2) {
-      const sum = x[array[at]!]! + values[at + 1]!;
+      const sum = x[array[at]!]! + Math.fround(values[at + 1]! * scale);
       x[array[at]!] = Number.isNaN(sum) ? Number.NaN : sum;
     }
-    for (let i = 0; averages && i < x.length; i++) x[i]! /= ranks;
+    if (averages) divideAll(x, ranks * scale);
   }
 
   close(): void {}

@@ -75,17 +75,17 @@ __device__ void sweep(const Task<WIDTH>& task, uint64 begin, uint64 end) {
       auto load = [&](int r) { return reinterpret_cast<const P*>(static_cast<const T*>(task.inputs[r]) + begin)[at]; };
       results[u] = load(0);
       if constexpr (INPUTS > 1) {
-        decltype(widen(T())) sums[N];
+        Total<T, Op> totals[N];
 #pragma unroll
-        for (int i = 0; i < N; i++) sums[i] = widen(results[u].lanes[i]);
+        for (int i = 0; i < N; i++) totals[i].start(widen(results[u].lanes[i]));
 #pragma unroll
         for (int r = 1; r < INPUTS; r++) {
           const P next = load(r);
 #pragma unroll
-          for (int i = 0; i < N; i++) sums[i] = Op::combine(sums[i], widen(next.lanes[i]));
+          for (int i = 0; i < N; i++) totals[i].add(widen(next.lanes[i]));
         }
 #pragma unroll
-        for (int i = 0; i < N; i++) narrow(Op::template finish<T>(sums[i], INPUTS), results[u].lanes[i]);
+        for (int i = 0; i < N; i++) totals[i].finish(results[u].lanes[i], INPUTS);
       }
     }
 #pragma unroll

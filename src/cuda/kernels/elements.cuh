@@ -55,9 +55,7 @@ template <class T> __device__ bool is_negative(T) { return false; }
 __device__ inline bool is_negative(float x) { return __float_as_int(x) < 0; }
 __device__ inline bool is_negative(double x) { return __double_as_longlong(x) < 0; }
 
-struct Operator {
-  template <class T, class Wide> static __device__ Wide finish(Wide x, int) { return x; }
-};
+struct Operator { static constexpr bool DIVIDES = false; };
 
 struct sum : Operator {
   template <class T> static __device__ T combine(T a, T b) { return T(wrapping(a) + wrapping(b)); }
@@ -76,11 +74,53 @@ struct max : Operator {
   template <class T> static __device__ T combine(T a, T b) { return b > a || b != b || (a == b && is_negative(a)) ? b : a; }
 };
 
-struct avg : sum {
-  template <class T, class Wide> static __device__ Wide finish(Wide x, int ranks) {
-    // An integer sum wraps to its element's width before it is divided.
-    if constexpr (Wide(0.5) == 0) x = widen(T(x));
-    return x / ranks;
+struct avg : sum { static constexpr bool DIVIDES = true; };
+
+// A product that is never fused with the addition after it, as on the host.
+__device__ inline float times(float x, float scale) { return __fmul_rn(x, scale); }
+__device__ inline double times(double x, float scale) { return __dmul_rn(x, scale); }
+
+// A sum of floats can overflow though their average is finite. These scales are as in core/operator.ts.
+constexpr float OVERFLOW_SCALE = 1.0f / 65536;
+__device__ inline float headroom_scale(uint64 bits) { return __uint_as_float(uint32(127 - bits) << 23); }
+
+template <class T> constexpr bool MAY_OVERFLOW = true;
+template <> constexpr bool MAY_OVERFLOW<float16> = false;
+
+// One element's reduction.
+template <class T, class Op> struct Total {
+  using Wide = decltype(widen(T()));
+  static constexpr bool AVERAGES_FLOATS = Op::DIVIDES && Wide(0.5) != 0;
+  static constexpr bool KEEPS_SPARE = AVERAGES_FLOATS && MAY_OVERFLOW<T>;
+
+  Wide value;
+  // The sum of the scaled terms, which stands in where `value` is not finite.
+  Wide spare;
+
+  __device__ void start(Wide x) {
+    value = x;
+    if constexpr (KEEPS_SPARE) spare = times(x, OVERFLOW_SCALE);
+  }
+
+  __device__ void add(Wide x) {
+    value = Op::combine(value, x);
+    if constexpr (KEEPS_SPARE) spare += times(x, OVERFLOW_SCALE);
+  }
+
+  // `scale` is what the terms of an average of floats were multiplied by.
+  __device__ void finish(T& to, int terms, float scale = 1) const {
+    if constexpr (AVERAGES_FLOATS) {
+      Wide result = value / (Wide(terms) * scale);
+      if constexpr (KEEPS_SPARE) {
+        if (value - value != 0) result = spare / (Wide(terms) * scale * OVERFLOW_SCALE);
+      }
+      narrow(result, to);
+    } else if constexpr (Op::DIVIDES) {
+      // An integer sum wraps to its element's width before it is divided.
+      narrow(widen(T(value)) / terms, to);
+    } else {
+      narrow(value, to);
+    }
   }
 };
 

@@ -4,14 +4,20 @@
 namespace bunccl {
 
 // These take 16-bit elements to 32 bits and back, for a library that lacks the type or would round at every hop.
-template <class T, class Wide> __global__ void to_wide(Wide* to, const T* from, uint64 count, uint64) {
+// An average's terms travel scaled, which is exact: a float32 has 16 more bits below the least bfloat16.
+template <class T, class Wide, class Op> __global__ void to_wide(Wide* to, const T* from, uint64 count, uint64) {
   const uint64 i = uint64(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (i < count) to[i] = widen(from[i]);
+  if (i >= count) return;
+  if constexpr (Total<T, Op>::KEEPS_SPARE) to[i] = times(widen(from[i]), OVERFLOW_SCALE);
+  else to[i] = widen(from[i]);
 }
 
 template <class T, class Wide, class Op> __global__ void from_wide(T* to, const Wide* from, uint64 count, uint64 ranks) {
   const uint64 i = uint64(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (i < count) narrow(Op::template finish<T>(from[i], int(ranks)), to[i]);
+  if (i >= count) return;
+  Total<T, Op> total;
+  total.start(from[i]);
+  total.finish(to[i], int(ranks), total.KEEPS_SPARE ? OVERFLOW_SCALE : 1);
 }
 
 // Combines an input for each rank, in order. Each starts at the first 16-byte boundary after the one before.
@@ -19,9 +25,10 @@ template <class T, class Op> __global__ void fold(T* to, const T* from, uint64 c
   const uint64 i = uint64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (i >= count) return;
   const uint64 stride = (count * sizeof(T) + 15) / 16 * 16 / sizeof(T);
-  auto total = widen(from[i]);
-  for (uint64 r = 1; r < ranks; r++) total = Op::combine(total, widen(from[r * stride + i]));
-  narrow(Op::template finish<T>(total, int(ranks)), to[i]);
+  Total<T, Op> total;
+  total.start(widen(from[i]));
+  for (uint64 r = 1; r < ranks; r++) total.add(widen(from[r * stride + i]));
+  total.finish(to[i], int(ranks));
 }
 
 // Brings a flag from host memory, which takes a microsecond for each reader, to where a whole grid can look at it.

@@ -12,7 +12,10 @@ struct Job {
   uint64 inputs;
   // Bit 0 is for the output, and the next for the inputs. A wide place holds partial results of 16-bit floats as float32.
   uint64 wide;
+  // Likewise, the places that hold partial results. The other terms of an average of floats get `headroom` bits of room.
+  uint64 partial;
   uint64 divisor;
+  uint64 headroom;
   char* places[1 + MAX_INPUTS];
 };
 
@@ -35,29 +38,39 @@ template <class P> __device__ void copy_packs(char* to, const char* from, uint64
 
 template <class T, class Op, int N> __device__ void reduce_packs(const Job& job, uint64 first, uint64 end, uint64 stride) {
   using Sums = Pack<decltype(widen(T())), N>;
+  constexpr bool SCALES = Total<T, Op>::AVERAGES_FLOATS;
+  const float scale = headroom_scale(job.headroom);
   const auto load = [&](int place, uint64 at) {
     if (IS_HALF<T> && job.wide >> place & 1) return reinterpret_cast<const Sums*>(job.places[place])[at];
     const Pack<T, N> pack = reinterpret_cast<const Pack<T, N>*>(job.places[place])[at];
     Sums sums;
 #pragma unroll
-    for (int i = 0; i < N; i++) sums.lanes[i] = widen(pack.lanes[i]);
+    for (int i = 0; i < N; i++) {
+      sums.lanes[i] = widen(pack.lanes[i]);
+      if constexpr (SCALES) sums.lanes[i] = times(sums.lanes[i], job.partial >> place & 1 ? 1 : scale);
+    }
     return sums;
   };
   for (uint64 at = first; at < end; at += stride) {
     Sums sums = load(1, at), next = load(2, at);
+    Total<T, Op> totals[N];
+#pragma unroll
+    for (int i = 0; i < N; i++) totals[i].start(sums.lanes[i]);
     for (int place = 3;; place++) {
 #pragma unroll
-      for (int i = 0; i < N; i++) sums.lanes[i] = Op::combine(sums.lanes[i], next.lanes[i]);
+      for (int i = 0; i < N; i++) totals[i].add(next.lanes[i]);
       if (place > job.inputs) break;
       next = load(place, at);
     }
     if (IS_HALF<T> && job.wide & 1) {
+#pragma unroll
+      for (int i = 0; i < N; i++) sums.lanes[i] = totals[i].value;
       reinterpret_cast<Sums*>(job.places[0])[at] = sums;
       continue;
     }
     Pack<T, N> result;
 #pragma unroll
-    for (int i = 0; i < N; i++) narrow(Op::template finish<T>(sums.lanes[i], int(job.divisor)), result.lanes[i]);
+    for (int i = 0; i < N; i++) totals[i].finish(result.lanes[i], int(job.divisor), job.partial & 1 ? 1 : scale);
     reinterpret_cast<Pack<T, N>*>(job.places[0])[at] = result;
   }
 }
@@ -124,7 +137,9 @@ struct Task {
   uint64 length;
   uint64 inputs;
   uint64 wide;
+  uint64 partial;
   uint64 divisor;
+  uint64 headroom;
   // The output, and then the inputs.
   const Operand* operands;
   const Wait* waits;
@@ -215,7 +230,9 @@ template <class T> __device__ void locate(Job& job, const Run& run, const Task& 
   job.count = lesser(span, size - skipped);
   job.inputs = task.inputs;
   job.wide = task.wide;
+  job.partial = task.partial;
   job.divisor = task.divisor;
+  job.headroom = task.headroom;
 }
 
 // All blocks of all ranks must be resident. Each takes its tasks in the order of strict rounds, so none can deadlock.

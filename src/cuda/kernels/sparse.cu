@@ -35,7 +35,7 @@ template <int BINS> struct Sparse {
   uint64 wanted;
   uint64 position_bits;
   uint64 known_bits;
-  // The momentum, or the number of ranks to divide by.
+  // The momentum, the scale of what is added, or the divisor.
   float factor;
 };
 
@@ -123,7 +123,7 @@ template <int DIGIT_BITS> __global__ void __launch_bounds__(THREADS) sparse(cons
     // One rank's entries are all at different positions. If the collective was given up, they may be anything.
     for (uint64 i = first; i < s.wanted; i += stride) {
       const Entry entry = s.entries[i];
-      if (entry.position < s.length) narrow(s.gradient[entry.position] + entry.value, s.gradient[entry.position]);
+      if (entry.position < s.length) narrow(s.gradient[entry.position] + times(entry.value, s.factor), s.gradient[entry.position]);
     }
   } else {
     for (uint64 i = first; i < s.length; i += stride) narrow(s.gradient[i] / s.factor, s.gradient[i]);

@@ -1,11 +1,11 @@
 // The arithmetic of one element type and operator, on vector registers of any width.
-// Vector registers 0 to 7 are the caller's, 8 and 9 are scratch, and 10 to 14 hold constants.
+// Vector registers 0 to 7 are the caller's, 8 and 9 are scratch, and 10 to 15 hold constants.
 import type { ElementType } from "../../core/element";
-import type { Op } from "../../core/operator";
+import { type Op, OVERFLOW_SCALE } from "../../core/operator";
 import type { Asm } from "./assembler";
 import { at, k1, type Memory, type Register, rax, rdx, rsi, rsp, sized, vector } from "./operands";
 
-const [FLIP, NAN, DIVISOR, ONES, ROUNDING] = [10, 11, 12, 13, 14];
+const [FLIP, NAN, DIVISOR, ONES, ROUNDING, SCALE] = [10, 11, 12, 13, 14, 15];
 const UNORDERED = 3;
 const NEAREST_EVEN = 0;
 
@@ -21,12 +21,15 @@ export class Lanes {
   readonly #op: Op;
   /** 16-bit floats are widened to float32 lanes. */
   readonly laneBytes: number;
+  /** Whether a sum can overflow its lane though the result is finite. */
+  readonly mayOverflow: boolean;
 
   constructor(asm: Asm, type: ElementType, op: Op) {
     this.#asm = asm;
     this.#type = type;
     this.#op = op;
     this.laneBytes = type.kind === "float" ? Math.max(4, type.bytes) : type.bytes;
+    this.mayOverflow = op === "avg" && type.kind === "float" && type.name !== "float16";
   }
 
   /** Fills the constant registers. Like the other methods, it may use rax and rdx. */
@@ -45,6 +48,10 @@ export class Lanes {
     if (this.#type.name === "bfloat16") {
       constant(ONES, 1n, 4);
       constant(ROUNDING, 0x7fffn, 4);
+    }
+    if (this.mayOverflow) {
+      const scale = this.laneBytes === 4 ? Float32Array.of(OVERFLOW_SCALE, 0) : Float64Array.of(OVERFLOW_SCALE);
+      constant(SCALE, new BigUint64Array(scale.buffer)[0]!, this.laneBytes);
     }
     if (this.#op === "avg") {
       const divisor = vector(DIVISOR, width);
@@ -91,7 +98,37 @@ export class Lanes {
     }
   }
 
-  /** Turns the accumulator into `bytes` of elements, ready to store, and returns the register that holds them. */
+  /** Turns a sum of floats into their average, if that is the operator. */
+  divide(x: Register): void {
+    if (this.#op === "avg" && this.#type.kind === "float")
+      this.#asm(`vdiv${this.#packed}`, x, x, vector(DIVISOR, x.bytes));
+  }
+
+  /** Sets the zero flag only if every lane of these is finite. */
+  testFinite([first, ...rest]: readonly Register[]): void {
+    const [all] = scratch(first!);
+    for (const [i, x] of rest.entries()) this.#asm(`vadd${this.#packed}`, all, i === 0 ? first! : all, x);
+    const where = this.#findNotFinite(rest.length > 0 ? all : first!);
+    this.#asm(where === k1 ? "kortestw" : "vptest", where, where);
+  }
+
+  /** Adds the elements at `from` to `sum`, scaled so that it cannot overflow. */
+  addScaled(sum: Register, from: Memory, bytes: number): void {
+    const [term] = scratch(sum);
+    this.load(term, from, bytes);
+    this.#asm(`vmul${this.#packed}`, term, term, vector(SCALE, sum.bytes));
+    this.#asm(`vadd${this.#packed}`, sum, sum, term);
+  }
+
+  /** Replaces the averages in `x` that are not finite with those of the scaled `sum`. */
+  replaceNotFinite(x: Register, sum: Register): void {
+    const [divisor] = scratch(x);
+    this.#asm(`vmul${this.#packed}`, divisor, vector(DIVISOR, x.bytes), vector(SCALE, x.bytes));
+    this.#asm(`vdiv${this.#packed}`, sum, sum, divisor);
+    this.#blend(x, sum, this.#findNotFinite(x));
+  }
+
+  /** After `divide`, turns the accumulator into `bytes` of elements, ready to store, and returns the register that holds them. */
   finish(x: Register, bytes: number): Register {
     const asm = this.#asm;
     this.#applyFlip(x);
@@ -99,8 +136,8 @@ export class Lanes {
       if (this.#op === "avg") this.#divideIntegers(x, bytes);
       return x;
     }
-    if (this.#op === "avg") asm(`vdiv${this.#packed}`, x, x, vector(DIVISOR, x.bytes));
-    this.#makeNansAlike(x);
+    // A NaN's payload depends on the CPU and on operand order, so every NaN becomes the standard one.
+    this.#blend(x, vector(NAN, x.bytes), this.#findNans(x));
     if (this.#type.bytes > 2) return x;
 
     const half = sized(x, Math.max(16, x.bytes / 2));
@@ -141,13 +178,22 @@ export class Lanes {
     this.#asm("vorps", x, x, other);
   }
 
-  /** A NaN's payload depends on the CPU and on operand order, so every NaN becomes the standard one. */
-  #makeNansAlike(x: Register): void {
-    const nan = vector(NAN, x.bytes);
+  /** Returns the mask or scratch register that marks them. */
+  #findNans(x: Register): Register {
     const isNan = x.bytes === 64 ? k1 : scratch(x)[0];
     this.#asm(`vcmp${this.#packed}`, isNan, x, x, UNORDERED);
-    if (x.bytes === 64) this.#asm(`vblendm${this.#packed}`, { ...x, mask: isNan }, x, nan);
-    else this.#select(x, nan, isNan);
+    return isNan;
+  }
+
+  #findNotFinite(x: Register): Register {
+    const [, difference] = scratch(x);
+    this.#asm(`vsub${this.#packed}`, difference, x, x);
+    return this.#findNans(difference);
+  }
+
+  #blend(x: Register, y: Register, where: Register): void {
+    if (where === k1) this.#asm(`vblendm${this.#packed}`, { ...x, mask: where }, x, y);
+    else this.#select(x, y, where);
   }
 
   #roundToBfloat16(half: Register, x: Register): void {

@@ -99,6 +99,19 @@ export function reduceRoutine(type: ElementType, op: Op, width: number, claims =
           lanes.combine(x, partner(x));
         }
       });
+      for (const x of registers) lanes.divide(x);
+      if (lanes.mayOverflow) {
+        const areFinite = label();
+        lanes.testFinite(registers);
+        asm("je", areFinite);
+        for (const x of registers) asm("vxorps", partner(x), partner(x), partner(x));
+        asm("xor", entry, entry);
+        eachBuffer(INPUT_COUNT, () => {
+          for (const [i, x] of registers.entries()) lanes.addScaled(partner(x), piece(buffer, i), bytes);
+        });
+        for (const x of registers) lanes.replaceNotFinite(x, partner(x));
+        asm(areFinite);
+      }
       const results = registers.map((x) => lanes.finish(x, bytes));
       eachBuffer(entries, () => {
         for (const [i, x] of results.entries()) store(asm, piece(buffer, i), x, bytes);

@@ -1,6 +1,6 @@
 // A schedule as an executor needs it: every wait spelt out, and every slot given a place in scratch memory.
 import type { ElementType } from "../../core/element";
-import type { Op } from "../../core/operator";
+import { headroomBits, type Op } from "../../core/operator";
 import { KiB, MiB, roundUp } from "../../core/size";
 import {
   isSlot,
@@ -32,6 +32,8 @@ export interface Operand {
   readonly at: number;
   /** It holds partial results of 16-bit floats, as float32. */
   readonly isWide: boolean;
+  /** It holds partial results. Those of an average of floats are scaled, as the task's `headroom` says. */
+  readonly isPartial: boolean;
 }
 
 /** A slot's memory. One that holds narrow values and then wide ones has a ring for each. */
@@ -63,6 +65,8 @@ export interface Task {
   readonly op: Op | undefined;
   /** What an average is divided by here. */
   readonly divisor: number;
+  /** The terms of an average of floats are scaled by 2 to the minus this. It is 0 if this task has them all. */
+  readonly headroom: number;
   readonly transport: string | undefined;
 }
 
@@ -197,16 +201,18 @@ function tasksOf({ buffers }: Schedule, phase: Phase, { widens, spare = 0, rank:
 
   const rings: Ring[] = [];
   const ringOf = new Int32Array(2 * slots.length).fill(-1);
-  const holdsWide = new Uint8Array(slots.length);
+  const holdsPartial = new Uint8Array(slots.length);
+  const mostTerms = steps.reduce((most, step) => Math.max(most, (step.kind === "reduce" && step.completes) || 1), 1);
   const names = new Map(buffers.map(({ name }, i) => [name, i]));
   const operandOf = (place: Place): Operand => {
-    if (!isSlot(place)) return { buffer: names.get(place.buffer)!, at: place.offset, isWide: false };
-    const wide = holdsWide[place.slot]!;
+    if (!isSlot(place)) return { buffer: names.get(place.buffer)!, at: place.offset, isWide: false, isPartial: false };
+    const isPartial = holdsPartial[place.slot] === 1;
+    const wide = Number(widens && isPartial);
     if (ringOf[2 * place.slot + wide]! < 0) {
       const { rank, length, depth } = slots[place.slot]!;
       ringOf[2 * place.slot + wide] = rings.push({ rank, weight: length * (1 + wide), depth: depth + spare }) - 1;
     }
-    return { buffer: -1, at: ringOf[2 * place.slot + wide]!, isWide: wide === 1 };
+    return { buffer: -1, at: ringOf[2 * place.slot + wide]!, isWide: wide === 1, isPartial };
   };
 
   const tasks = Array<Task>(kept.length);
@@ -214,9 +220,10 @@ function tasksOf({ buffers }: Schedule, phase: Phase, { widens, spare = 0, rank:
     const step = steps[s]!;
     const from = sourcesOf(step).map(operandOf);
     const isPartial = step.kind === "reduce" && !step.completes && step.op !== "min" && step.op !== "max";
-    if (isSlot(step.to)) holdsWide[step.to.slot] = Number(step.kind === "copy" ? from[0]!.isWide : widens && isPartial);
+    if (isSlot(step.to)) holdsPartial[step.to.slot] = Number(step.kind === "copy" ? from[0]!.isPartial : isPartial);
     const to = operandOf(step.to);
     if (!positions.has(s)) continue;
+    const divisor = (step.kind === "reduce" && step.completes) || 1;
     const ends = only === undefined ? [...new Set([senders![s]!, receivers![s]!])] : [only];
     tasks[positions.get(s)!] = {
       sender: senders![s]!,
@@ -231,7 +238,8 @@ function tasksOf({ buffers }: Schedule, phase: Phase, { widens, spare = 0, rank:
         return rank === undefined ? [] : { task: positions.get(other)!, lag: 0, rank };
       }),
       op: step.kind === "reduce" ? step.op : undefined,
-      divisor: (step.kind === "reduce" && step.completes) || 1,
+      divisor,
+      headroom: divisor === from.length && !from.some((source) => source.isPartial) ? 0 : headroomBits(mostTerms),
       transport: step.kind === "copy" ? step.transport : undefined,
     };
   }

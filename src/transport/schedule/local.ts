@@ -18,6 +18,7 @@ import type { Stream } from "../../cuda/stream";
 import { hostKernels } from "../../host/kernels";
 import { viewOf } from "../../host/memory";
 import { divideAll } from "../../host/portable";
+import { scaleInto } from "../../host/scale";
 import { MAX_INPUTS } from "../../plan/schedule/tasks";
 
 const [SUM, AVG] = [operatorId("sum"), operatorId("avg")];
@@ -29,9 +30,16 @@ export class Job {
   count = 0;
   inputs = 0;
   divisor = 1;
+  headroom = 0;
   /** The output, and then the inputs. */
   readonly places = new Float64Array(1 + MAX_INPUTS);
   readonly isWide = new Uint8Array(1 + MAX_INPUTS);
+  readonly isPartial = new Uint8Array(1 + MAX_INPUTS);
+
+  /** What the terms are multiplied by, unless they are partial results. */
+  get scale(): number {
+    return this.op === AVG && this.type.kind === "float" ? 2 ** -this.headroom : 1;
+  }
 
   /** The bytes that it copies, if it is a copy. In place there are none. */
   get copiedBytes(): number {
@@ -45,6 +53,7 @@ export function performOnHost(job: Job): void {
   const { type, inputs, places, isWide } = job;
   if (inputs === 1) libc.raw.memcpy(places[0]!, places[1]!, job.copiedBytes);
   else if (type.kind === "float" && type.bytes === 2 && isWide.lastIndexOf(1, inputs) >= 0) reduceWide(job);
+  else if (type.bytes > 2 && job.scale !== 1) addScaled(job);
   else reduce(job);
 }
 
@@ -60,12 +69,35 @@ function reduce({ type, op, count, inputs, divisor, places }: Job): void {
 
 /** Elements at a time, so that they stay in cache. */
 const BLOCK = 1024;
-let widened: Float32Array | undefined;
+/** A block of float32 for each place. */
+let staging: Float32Array | undefined;
+
+function stagingBlocks(): Float32Array {
+  staging ??= new Float32Array((MAX_INPUTS + 1) * BLOCK);
+  return staging;
+}
+
+/** One stage of an average of float32 or float64. */
+function addScaled({ type, count, inputs, divisor, scale, places, isPartial }: Job): void {
+  const [address, bytes] = [stableAddressOf(stagingBlocks()), count * type.bytes];
+  const add = hostKernels().reducer(type, SUM);
+  for (let done = 0; done < bytes; done += 4 * BLOCK) {
+    const length = clip(done, 4 * BLOCK, bytes);
+    for (let place = 1; place <= inputs; place++) {
+      const source = places[place]! + done;
+      table[place - 1] = isPartial[place] ? source : address + 4 * place * BLOCK;
+      if (!isPartial[place]) scaleInto(type, table[place - 1]!, source, length, scale);
+    }
+    table[inputs] = places[0]! + done;
+    add(table, inputs, 1, length);
+  }
+  if (!isPartial[0]) divideAll(new type.Array(viewOf(places[0]!, bytes)) as TypedArray, divisor * scale);
+}
 
 /** The vector kernels take one type, so 16-bit floats are widened on their way in, and narrowed on their way out. */
-function reduceWide({ type, op, count, inputs, divisor, places, isWide }: Job): void {
-  widened ??= new Float32Array((MAX_INPUTS + 1) * BLOCK);
-  const [blocks, address] = [widened, stableAddressOf(widened)];
+function reduceWide({ type, op, count, inputs, divisor, scale, places, isWide }: Job): void {
+  const blocks = stagingBlocks();
+  const address = stableAddressOf(blocks);
   const combine = hostKernels().reducer(elementType("float32"), op === AVG ? SUM : op);
   const isBrain = type.name === "bfloat16";
   const narrow = Array.from({ length: inputs + 1 }, (_, place) =>
@@ -76,17 +108,17 @@ function reduceWide({ type, op, count, inputs, divisor, places, isWide }: Job): 
     for (const [place, values] of narrow.entries()) {
       table[place === 0 ? inputs : place - 1] = values ? address + 4 * place * BLOCK : places[place]! + 4 * done;
       for (let i = 0; values && place > 0 && i < length; i++)
-        blocks[place * BLOCK + i] = isBrain ? fromBfloat16(values[done + i]!) : values[done + i]!;
+        blocks[place * BLOCK + i] = scale * (isBrain ? fromBfloat16(values[done + i]!) : values[done + i]!);
     }
     combine(table, inputs, 1, 4 * length);
     for (let i = 0; narrow[0] && i < length; i++) {
-      const result = Math.fround(op === AVG ? blocks[i]! / divisor : blocks[i]!);
+      const result = Math.fround(op === AVG ? blocks[i]! / (divisor * scale) : blocks[i]!);
       narrow[0][done + i] = isBrain ? toBfloat16(result) : result;
     }
   }
 }
 
-const [COUNT, INPUTS, WIDE, DIVISOR, PLACES] = [0, 1, 2, 3, 4];
+const [COUNT, INPUTS, WIDE, PARTIAL, DIVISOR, HEADROOM, PLACES] = [0, 1, 2, 3, 4, 5, 6];
 
 /** Enqueues jobs on one device. */
 export class GpuJobs {
@@ -109,21 +141,26 @@ export class GpuJobs {
   }
 
   enqueue(job: Job, stream: Stream): void {
-    const { type, count, inputs, places, isWide } = job;
+    const { type, count, inputs, places, isWide, isPartial } = job;
     if (inputs === 1) {
       stream.copy(places[0]!, places[1]!, job.copiedBytes);
       return;
     }
     const parameters = this.#parameters;
     let wide = 0;
+    let partial = 0;
     for (let place = 0; place <= MAX_INPUTS; place++) {
       parameters.set(PLACES + place, place <= inputs ? places[place]! : 0);
-      if (place <= inputs) wide += isWide[place]! * 2 ** place;
+      if (place > inputs) continue;
+      wide += isWide[place]! * 2 ** place;
+      partial += isPartial[place]! * 2 ** place;
     }
     parameters.set(COUNT, count);
     parameters.set(INPUTS, inputs);
     parameters.set(WIDE, wide);
+    parameters.set(PARTIAL, partial);
     parameters.set(DIVISOR, job.divisor);
+    parameters.set(HEADROOM, job.headroom);
     this.#shape.gridX = Math.min(LIMITS.MAX_BLOCKS, Math.ceil((count * type.bytes) / (16 * LIMITS.THREADS)));
     this.load(type, job.op).launch(stream, this.#shape, parameters);
   }

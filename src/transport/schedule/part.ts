@@ -95,10 +95,12 @@ export class Part {
     job.count = this.#pieces.bytes(task.offset, task.length, chunk) / this.type.bytes;
     job.inputs = task.from.length;
     job.divisor = task.divisor;
+    job.headroom = task.headroom;
     for (let place = 0; place <= job.inputs; place++) {
       const operand = place === 0 ? task.to : task.from[place - 1]!;
       job.places[place] = this.addressOf(phase, task, operand, chunk);
       job.isWide[place] = Number(operand.isWide);
+      job.isPartial[place] = Number(operand.isPartial);
     }
     return job;
   }

@@ -56,9 +56,11 @@ export class Scripts implements Disposable {
     const waitFor = (task: Task, lag: number, rank: number): Word[] => [this.#tallyOf(task, rank), lag, task.sender];
     const describe = (task: Task): Word[] => {
       const { sender, receiver, to, from, waits } = task;
-      const wide = [to, ...from].reduce((bits, { isWide }, place) => bits + Number(isWide) * 2 ** place, 0);
+      const bitsOf = (flag: "isWide" | "isPartial"): number =>
+        [to, ...from].reduce((bits, operand, place) => bits + Number(operand[flag]) * 2 ** place, 0);
       return [
-        ...[task.stage, task.offset, task.length, from.length, wide, task.divisor],
+        ...[task.stage, task.offset, task.length, from.length],
+        ...[bitsOf("isWide"), bitsOf("isPartial"), task.divisor, task.headroom],
         [...operandOf(to, receiver), ...from.flatMap((operand) => operandOf(operand, sender))],
         waits.flatMap(({ task: other, lag, rank }) => waitFor(phase.tasks[other]!, lag, rank)),
         waits.length,
