@@ -13,6 +13,7 @@ import { startHubThread } from "./rendezvous/hub-thread";
 import { Member } from "./rendezvous/member";
 import type { Card } from "./rendezvous/protocol";
 import { jobSecret } from "./rendezvous/secret";
+import { mayMeanAllAddresses, torchrunCheck } from "./torchrun";
 
 const CARD_BYTES = 512;
 
@@ -53,13 +54,14 @@ function throughMpi(card: Card, timeout: number): Introductions {
 }
 
 async function atRendezvous(placement: Placement, card: Card, timeout: number): Promise<Introductions> {
-  const { rank, size, hosts } = placement;
+  const { rank, size, hosts, attempt } = placement;
   let rendezvous = placement.rendezvous!;
   const secret = jobSecret();
-  const hub = hosts ? await startHubThread(rendezvous, secret) : undefined;
+  const check = torchrunCheck(placement);
+  const hub = hosts ? await startHubThread(rendezvous, secret, { widens: mayMeanAllAddresses(placement) }) : undefined;
   rendezvous = hub?.rendezvous ?? rendezvous;
 
-  const member = await Member.join(rendezvous, secret, { room: "rank", rank, size, card }, timeout);
+  const member = await Member.join(rendezvous, secret, { room: "rank", rank, size, card, attempt }, timeout, check);
   const spansMachines = member.cards.some(({ host }) => host !== card.host);
   atExit("connections", (status) => {
     member.leave();

@@ -1,10 +1,12 @@
 // This process's place in its job, as its launcher told it.
+import { hostname } from "node:os";
 import { launchedFor } from "../../ffi/mpi";
 import { checkWhole } from "../core/arguments";
 import { MAX_JOB_RANKS } from "../core/call";
 import { fromEnvironment } from "../core/environment";
 import { show, usageError } from "../core/error";
 import { parseAddress, portsFor, type Rendezvous } from "./rendezvous/address";
+import type { Attempt } from "./rendezvous/protocol";
 import { MAX_RANKS } from "./roster";
 
 export interface Placement {
@@ -20,6 +22,8 @@ export interface Placement {
   readonly hosts?: boolean;
   /** Whether the launcher says that all ranks are on this machine. */
   readonly isLocal?: boolean;
+  /** Under a launcher that restarts its ranks, which of its tries this rank belongs to. */
+  readonly attempt?: Attempt;
 }
 
 /** Slurm numbers its batch, extern and interactive steps from here. None of them is a set of ranks. */
@@ -89,10 +93,18 @@ function underTorchrun(): Placement {
   const { MASTER_ADDR, MASTER_PORT, TORCHELASTIC_RUN_ID, TORCHELASTIC_RESTART_COUNT, LOCAL_WORLD_SIZE } = process.env;
   const { rank, size } = rankAndSize("RANK", "WORLD_SIZE");
   const isLocal = size === 1 || Number(LOCAL_WORLD_SIZE) === size;
-  // torchrun's own store holds MASTER_PORT, which therefore tells this job from any other on that host.
-  const job = `torchrun ${MASTER_PORT} ${TORCHELASTIC_RUN_ID} ${TORCHELASTIC_RESTART_COUNT}`;
-  const rendezvous = rendezvousAt(isLocal ? "127.0.0.1" : MASTER_ADDR, "MASTER_ADDR", job);
-  return { launcher: "torchrun", rank, size, rendezvous, hosts: rank === 0, isLocal };
+  // torchrun's own store holds MASTER_PORT, which therefore tells this job from any other on that host. Each agent
+  // counts only the restarts that its own ranks caused, so the count can name the job only if there is one agent.
+  const job = `torchrun ${MASTER_PORT} ${TORCHELASTIC_RUN_ID} ${isLocal ? TORCHELASTIC_RESTART_COUNT : ""}`;
+  const master = MASTER_ADDR?.trim().replace(/^\[(.*)\]$/, "$1");
+  const rendezvous = rendezvousAt(isLocal ? "127.0.0.1" : master, "MASTER_ADDR", job);
+  const attempt = TORCHELASTIC_RESTART_COUNT
+    ? {
+        agent: `${hostname()} ${rank - numberIn("LOCAL_RANK", 0, size - 1, 0)}`,
+        count: numberIn("TORCHELASTIC_RESTART_COUNT", 0, Number.MAX_SAFE_INTEGER),
+      }
+    : undefined;
+  return { launcher: "torchrun", rank, size, rendezvous, hosts: rank === 0, isLocal, attempt };
 }
 
 function underSrun(): Placement {
@@ -101,20 +113,31 @@ function underSrun(): Placement {
     "SLURM_PROCID",
     env.SLURM_STEP_NUM_TASKS ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS",
   );
-  const nodes = env.SLURM_STEP_NODELIST || env.SLURM_JOB_NODELIST || env.SLURM_NODELIST;
+  const nodes = hostsIn(env.SLURM_STEP_NODELIST || env.SLURM_JOB_NODELIST || env.SLURM_NODELIST || "");
   const isLocal = size === 1 || Number(env.SLURM_STEP_NUM_NODES || env.SLURM_NNODES) === 1;
   const job = `srun ${env.SLURM_JOB_ID} ${env.SLURM_STEP_ID} ${env.SLURM_RESTART_COUNT}`;
-  const rendezvous = rendezvousAt(isLocal ? "127.0.0.1" : nodes && firstHost(nodes), "SLURM_STEP_NODELIST", job);
-  // Under some distributions, rank 0 is not on the first node.
-  const hosts =
-    env.SLURM_NODEID && env.SLURM_LOCALID ? env.SLURM_NODEID === "0" && env.SLURM_LOCALID === "0" : rank === 0;
-  return { launcher: "srun", rank, size, rendezvous, hosts, isLocal };
+  const rendezvous = rendezvousAt(isLocal ? "127.0.0.1" : nodes[0], "SLURM_STEP_NODELIST", job);
+  if (!env.SLURM_NODEID || !env.SLURM_LOCALID)
+    return { launcher: "srun", rank, size, rendezvous, hosts: rank === 0, isLocal };
+
+  // The list is sorted, but a heterogeneous step numbers its nodes by component, and some distributions put rank 0
+  // on any node. So the node that the address names runs the rendezvous, and node 0 only if it names none.
+  const nodeOf = (host: string): string | undefined => nodes.find((node) => `${host}.`.startsWith(`${node}.`));
+  const [own, named] = [nodeOf(env.SLURMD_NODENAME || hostname()), nodeOf(rendezvous.host)];
+  const isHost = own && named ? own === named : env.SLURM_NODEID === "0";
+  return { launcher: "srun", rank, size, rendezvous, hosts: isHost && env.SLURM_LOCALID === "0", isLocal };
 }
 
-/** The first name in one of Slurm's lists, such as `gpu007` in `gpu[007-009,012],login1`. */
-export function firstHost(list: string): string {
-  return list
-    .replace(/\[(\d+)[^\]]*\]/g, "$1")
-    .split(",")[0]!
-    .trim();
+/** The names in one of Slurm's lists, such as `gpu[007-009,012],login1`. */
+export function hostsIn(list: string): string[] {
+  return (list.match(/(?:[^,[\s]|\[[^\]]*\])+/g) ?? []).flatMap((name) => {
+    const [, before, ranges, after] = /^([^[]*)\[([^\]]*)\](.*)$/.exec(name) ?? [];
+    if (ranges === undefined) return [name];
+    return ranges.split(",").flatMap((range) => {
+      const [first = "", last = first] = range.split("-");
+      const length = Math.min(Number(last) - Number(first) + 1, MAX_JOB_RANKS);
+      const numbers = Array.from({ length }, (_, i) => String(Number(first) + i).padStart(first.length, "0"));
+      return numbers.flatMap((number) => hostsIn(before + number + after));
+    });
+  });
 }

@@ -1,5 +1,5 @@
 import { expect, test } from "bun:test";
-import { firstHost, readPlacement } from "../../src/job/placement";
+import { hostsIn, readPlacement } from "../../src/job/placement";
 import { parseAddress } from "../../src/job/rendezvous/address";
 import { assertFails } from "../support/reference";
 
@@ -62,11 +62,23 @@ test("ranks meet on the first machine, at ports that depend on the job and are n
 
 test.each([
   ["a", "a"],
-  ["a,b", "a"],
-  ["gpu[007-009,012],login1", "gpu007"],
-  ["login1,gpu[1,2]", "login1"],
-  ["rack[1-2]-n[03,05]", "rack1-n03"],
-])("the first of %s is %s", (list, first) => expect(firstHost(list)).toBe(first));
+  ["a,b", "a b"],
+  ["gpu[008-010,012],login1", "gpu008 gpu009 gpu010 gpu012 login1"],
+  ["login1,gpu[9-10]", "login1 gpu9 gpu10"],
+  ["rack[1-2]-n[03,05]", "rack1-n03 rack1-n05 rack2-n03 rack2-n05"],
+])("%s lists %s", (list, names) => expect(hostsIn(list).join(" ")).toBe(names));
+
+test.each([
+  ["", "gpu07"],
+  ["BUNCCL_RENDEZVOUS=gpu07.example.org:7", "gpu07"],
+  ["BUNCCL_RENDEZVOUS=gpu08:7", "gpu08"],
+  ["BUNCCL_RENDEZVOUS=10.0.0.8:7", "gpu08"],
+])("in a step whose node 0 is gpu08, with the setting '%s', only %s runs the rendezvous", (setting, host) => {
+  const hosts = ["gpu08", "gpu07"].filter(
+    (name, id) => placementWith(`${STEP} SLURMD_NODENAME=${name} SLURM_NODEID=${id} SLURM_LOCALID=0 ${setting}`).hosts,
+  );
+  expect(hosts).toEqual([host]);
+});
 
 test("bad settings are named", () => {
   assertFails(() => placementWith("RANK=8 WORLD_SIZE=8"), "usage", /RANK must be a whole number from 0 to 7/);

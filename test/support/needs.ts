@@ -40,6 +40,7 @@ const PROBES = {
   mpi: () => MPIS.length > 0,
   "cuda-mpi": () => has("cuda") && MPIS.some(({ takesGpus }) => takesGpus()),
   torchrun: () => Boolean(Bun.which("torchrun")),
+  slurm: () => has("netns") && existsSync(`${process.env.BUNCCL_TEST_SLURM ?? ""}/usr/sbin/slurmctld`),
   netns: () =>
     Boolean(Bun.which("ip")) && Bun.spawnSync(["unshare", "--net", "--mount", "--pid", "--fork", "true"]).success,
   "other-user": () =>

@@ -26,12 +26,18 @@ export interface HubThread {
   readonly rendezvous: Rendezvous;
   /** Blocks until every member has left, or for this long. */
   outlastMembers(milliseconds?: number): void;
+  /** Resolves once its port is free. */
+  close(): Promise<unknown>;
 }
 
-export async function startHubThread({ host, ports, job }: Rendezvous, secret: string): Promise<HubThread> {
+export async function startHubThread(
+  { host, ports, job }: Rendezvous,
+  secret: string,
+  choices?: Pick<HubOptions, "widens" | "canShareSecret">,
+): Promise<HubThread> {
   // A machine's own name often stands for a loopback address there, so for any real name the hub listens everywhere.
   const address = host === "localhost" ? "127.0.0.1" : isLoopback(host) ? host : undefined;
-  const options: HubOptions = { address, ports, job, secret };
+  const options: HubOptions = { address, ports, job, secret, ...choices };
   const isEmpty = new Int32Array(new SharedArrayBuffer(4));
   const worker = new Worker(SERVE, { eval: true, execArgv: [], workerData: { url: urlOf("hub"), options, isEmpty } });
   const answer = await new Promise<number | string>((resolve, reject) =>
@@ -42,6 +48,7 @@ export async function startHubThread({ host, ports, job }: Rendezvous, secret: s
   return {
     rendezvous: { host: address ?? "127.0.0.1", ports: [answer], job },
     outlastMembers: (milliseconds) => void Atomics.wait(isEmpty, 0, 0, milliseconds),
+    close: () => worker.terminate(),
   };
 }
 

@@ -13,12 +13,17 @@ import {
   newNonce,
   PROTOCOL,
   proofOf,
+  REFUSAL,
   type ToHub,
   toHubSchema,
 } from "./protocol";
 
 /** How long a connection may take to prove itself. A rank that is cut off tries again. */
 const HANDSHAKE_MS = 10_000;
+const BACKLOG = 4096;
+
+/** How long ranks that are all on this machine have to meet, before a hub that `widens` listens for others. */
+const WIDEN_MS = 2000;
 
 export interface HubOptions {
   /** The address to listen on, or undefined for all of them. */
@@ -27,6 +32,10 @@ export interface HubOptions {
   readonly ports: readonly number[];
   readonly job: string;
   readonly secret: string;
+  /** Whether it goes on to listen on all addresses if members are missing. */
+  readonly widens?: boolean;
+  /** Whether members can get a secret elsewhere. If one comes with another secret, all are then sent away to do so. */
+  readonly canShareSecret?: boolean;
 }
 
 class Room {
@@ -34,6 +43,9 @@ class Room {
   readonly cards = new Map<number, Card>();
   readonly sockets = new Map<number, Socket>();
   readonly fates = new Map<number, string>();
+  /** The agent of each member that has one, and the latest count that each agent's ranks have brought. */
+  readonly agents = new Map<number, string>();
+  readonly counts = new Map<string, number>();
 
   get hasStarted(): boolean {
     return this.cards.size === this.size;
@@ -42,6 +54,12 @@ class Room {
   tell(head: FromHub): void {
     const data = frame(head);
     for (const socket of this.sockets.values()) socket.write(data);
+  }
+
+  /** Before the start, frees a member's place as if it had never come. */
+  dismiss(rank: number, reason: string): void {
+    this.sockets.get(rank)?.end(frame({ type: "refused", reason }));
+    for (const map of [this.cards, this.sockets, this.agents]) map.delete(rank);
   }
 
   lose(rank: number, fate: string): void {
@@ -60,7 +78,9 @@ export class Hub implements Disposable {
   /** Called when all members have come, and the last has left. */
   onEmpty = (): void => {};
   readonly #options: HubOptions;
-  readonly #server: Server;
+  readonly port: number;
+  #server: Server;
+  #secretsDiffer = false;
   readonly #rooms = { rank: new Room(), node: new Room() };
   readonly #sockets = new Set<Socket>();
   /** By its nonce, how to make a connection that has not joined the keepalive connection of one that has. */
@@ -72,9 +92,9 @@ export class Hub implements Disposable {
     const { address, ports } = options;
     let problem = "";
     for (const port of ports) {
-      const server = createServer({ noDelay: true, keepAlive: true, keepAliveInitialDelay: 10_000 });
+      const server = newServer();
       const error = await new Promise<NodeJS.ErrnoException | undefined>((done) => {
-        server.on("error", done).listen({ host: address, port, backlog: 4096 }, () => done(undefined));
+        server.on("error", done).listen({ host: address, port, backlog: BACKLOG }, () => done(undefined));
       });
       if (!error) return new Hub(options, server);
       problem = error.code === "EADDRINUSE" ? "another program or job holds it" : error.message;
@@ -89,15 +109,27 @@ export class Hub implements Disposable {
   private constructor(options: HubOptions, server: Server) {
     this.#options = options;
     this.#server = server.on("connection", (socket) => this.#greet(socket));
-  }
-
-  get port(): number {
-    return (this.#server.address() as { port: number }).port;
+    this.port = (server.address() as { port: number }).port;
+    if (options.widens) setTimeout(() => this.#widen(), WIDEN_MS).unref();
   }
 
   [Symbol.dispose](): void {
     this.#server.close();
     for (const socket of this.#sockets) socket.destroy();
+  }
+
+  #widen(): void {
+    if (this.#rooms.rank.hasStarted || !this.#server.listening) return;
+    this.#server.close();
+    const listen = (host: string | undefined): Server =>
+      newServer()
+        .on("connection", (socket) => this.#greet(socket))
+        .on("error", () => {
+          // Another program has this port on another address.
+          if (!host) this.#server = listen(this.#options.address);
+        })
+        .listen({ host, port: this.port, backlog: BACKLOG });
+    this.#server = listen(undefined);
   }
 
   #greet(socket: Socket): void {
@@ -140,7 +172,7 @@ export class Hub implements Disposable {
       this.#spares.delete(nonce);
       clearTimeout(deadline);
       this.#sockets.delete(socket);
-      if (!member) return;
+      if (!member || this.#rooms[member.room].sockets.get(member.rank) !== socket) return;
       this.#rooms[member.room].lose(member.rank, fate);
       const rooms = Object.values(this.#rooms);
       if (rooms.some((room) => room.hasStarted) && rooms.every((room) => room.sockets.size === 0)) this.onEmpty();
@@ -152,15 +184,19 @@ export class Hub implements Disposable {
     if (head.type !== "join") throw new Error("it has not joined");
     const { claim, nonce, proof, keepalive = "" } = head;
     const { secret } = this.#options;
-    const reason = isSameProof(proof, proofOf(secret, "member", hubNonce, nonce, claim))
-      ? this.#objectionTo(claim)
-      : "its secret differs from the rendezvous's. Set BUNCCL_SECRET, or copy ~/.bunccl/secret, on every machine";
+    const room = this.#rooms[claim.room];
+    const isProven = !this.#secretsDiffer && isSameProof(proof, proofOf(secret, "member", hubNonce, nonce, claim));
+    if (!isProven && this.#options.canShareSecret && !room.hasStarted) {
+      this.#secretsDiffer = true;
+      for (const rank of room.sockets.keys()) room.dismiss(rank, REFUSAL.secret);
+    }
+    const reason = isProven ? (this.#weighAttempt(room, claim) ?? this.#objectionTo(claim)) : REFUSAL.secret;
     if (reason) return void socket.end(frame({ type: "refused", reason }));
 
     this.#spares.delete(hubNonce);
     this.#spares.get(keepalive)?.(socket);
     this.#spares.delete(keepalive);
-    const room = this.#rooms[claim.room];
+    if (claim.attempt) room.agents.set(claim.rank, claim.attempt.agent);
     room.size = claim.size;
     room.cards.set(claim.rank, claim.card);
     room.sockets.set(claim.rank, socket);
@@ -174,6 +210,23 @@ export class Hub implements Disposable {
       room.tell({ type: "start", cards, calledAt: this.#calledAt });
     }
     return claim;
+  }
+
+  /** Keeps the attempts of a job apart. Returns why the claim is refused, if it is. */
+  #weighAttempt(room: Room, { attempt }: Claim): string | undefined {
+    if (!attempt) return undefined;
+    const { agent, count } = attempt;
+    const latest = room.counts.get(agent) ?? count;
+    if (count < latest) return REFUSAL.stale;
+    room.counts.set(agent, count);
+    const stale = count > latest ? [...room.agents.keys()].filter((rank) => room.agents.get(rank) === agent) : [];
+    // Rank 0 runs this hub. The next attempt's rank 0 will start another, which members must be able to find.
+    if (room.fates.size > 0 || (stale.length > 0 && room.hasStarted) || stale.includes(0)) {
+      this.#server.close();
+      return REFUSAL.over;
+    }
+    for (const rank of stale) room.dismiss(rank, REFUSAL.stale);
+    return undefined;
   }
 
   #objectionTo({ room: name, rank, size }: Claim): string | undefined {
@@ -204,4 +257,8 @@ export class Hub implements Disposable {
 /** Whether the kernel has given up a connection, as the other machine has not answered its keepalives for 20 s. */
 function isSilence({ code }: NodeJS.ErrnoException): boolean {
   return /^E(TIMEDOUT|(HOST|NET)(UNREACH|DOWN))$/.test(code ?? "");
+}
+
+function newServer(): Server {
+  return createServer({ noDelay: true, keepAlive: true, keepAliveInitialDelay: 10_000 });
 }

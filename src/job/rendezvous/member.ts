@@ -16,6 +16,7 @@ import {
   newNonce,
   PROTOCOL,
   proofOf,
+  REFUSAL,
   type ToHub,
 } from "./protocol";
 import { type Endpoint, PolledSocket, resolveHost } from "./socket";
@@ -38,17 +39,33 @@ export class Member implements Courier {
   readonly #fates = new Map<number, string>();
   readonly #unfinished = new Map<number, Uint8Array[]>();
 
-  /** Connects, proves itself, and waits for all of its room. The hub may start later than its members. */
-  static async join(rendezvous: Rendezvous, secret: string, claim: Claim, timeout: number): Promise<Member> {
-    const deadline = performance.now() + timeout;
-    const { member, nonce } = await Member.#find(rendezvous, claim, timeout, deadline);
-    try {
-      await member.#prove(secret, claim, nonce, deadline);
-      await member.#awaitOthers(claim, deadline);
-      return member;
-    } catch (error) {
-      member.#socket[Symbol.dispose]();
-      throw error;
+  /**
+   * Connects, proves itself, and waits for all of its room. The hub may start later than its members. `check` is called
+   * while it waits, and may throw. The error for a refusal has the reason as its `cause`.
+   */
+  static async join(
+    rendezvous: Rendezvous,
+    secret: string,
+    claim: Claim,
+    timeout: number,
+    check = (): void => {},
+  ): Promise<Member> {
+    for (const deadline = performance.now() + timeout; ; ) {
+      const { member, nonce } = await Member.#find(rendezvous, claim, timeout, deadline, check);
+      let isAdmitted = false;
+      try {
+        check();
+        await member.#prove(secret, claim, nonce, deadline);
+        isAdmitted = true;
+        await member.#awaitOthers(claim, deadline, check);
+        return member;
+      } catch (error) {
+        // After a restart, the last attempt's hub may still answer, or end halfway through the handshake.
+        const { cause } = error as Error;
+        const wasLeftOver = cause === REFUSAL.over || (!cause && !isAdmitted && member.#socket.problem);
+        member.#socket[Symbol.dispose]();
+        if (!(claim.attempt && wasLeftOver)) throw error;
+      }
     }
   }
 
@@ -57,12 +74,14 @@ export class Member implements Courier {
     claim: Claim,
     timeout: number,
     deadline: number,
+    check: () => void,
   ): Promise<{ member: Member; nonce: string }> {
     const problems = new Map<string, string>();
     let found: { member: Member; nonce: string } | undefined;
 
     const keepTrying = async (port: number): Promise<void> => {
       for (let pause = 5; !found && performance.now() < deadline; pause = Math.min(250, 2 * pause)) {
+        check();
         let endpoints: Endpoint[] = [];
         try {
           endpoints = resolveHost(host, port);
@@ -169,16 +188,22 @@ export class Member implements Courier {
     }
     const reason =
       head?.type === "refused" ? head.reason : head ? "it does not hold the job's secret" : this.#socket.problem;
-    throw new BuncclError(
-      "unavailable",
-      `${nameOf(claim)} cannot join the rendezvous at ${this.#where}: ${reason ?? "no answer"}.`,
-    );
+    throw this.#refusal(claim, reason ?? "no answer", head !== undefined);
   }
 
-  async #awaitOthers({ room }: Claim, deadline: number): Promise<void> {
+  #refusal(claim: Claim, reason: string, wasAnswered = true): BuncclError {
+    const message = `${nameOf(claim)} cannot join the rendezvous at ${this.#where}: ${reason}.`;
+    return new BuncclError("unavailable", message, wasAnswered ? { cause: reason } : {});
+  }
+
+  async #awaitOthers(claim: Claim, deadline: number, check: () => void): Promise<void> {
+    const { room } = claim;
     const named = (ranks: number[]): string => showRanks(ranks).replace("rank", room);
     const details = (ranks: number[]): { ranks: number[] } => ({ ranks: room === "rank" ? ranks : [] });
-    let head = await this.#nextHead(() => performance.now() > deadline);
+    let head = await this.#nextHead(() => {
+      check();
+      return performance.now() > deadline;
+    });
     if (!head) {
       this.#say({ type: "ask-missing" });
       head = await this.#nextHead(() => performance.now() > deadline + GREETING_MS);
@@ -190,6 +215,7 @@ export class Member implements Courier {
       if (isLoopback(this.provenAddress)) this.provenAddress = undefined;
       return;
     }
+    if (head?.type === "refused") throw this.#refusal(claim, head.reason);
     const where = `at the rendezvous at ${this.#where}`;
     if (head?.type === "gone") {
       const message = `Lost ${named([head.rank])}: it ${head.fate} while others waited for it ${where}. Look at its output for the cause.`;

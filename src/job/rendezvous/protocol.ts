@@ -28,12 +28,24 @@ const cardSchema = is.object({
 });
 export type Card = is.Checked<typeof cardSchema>;
 
+/** A launcher's agent on one machine, and how often it has restarted its ranks. Other agents count differently. */
+const attemptSchema = is.object({ agent: text, count: is.integer() });
+export type Attempt = is.Checked<typeof attemptSchema>;
+
+/** Reasons for a refusal that a member acts on. */
+export const REFUSAL = {
+  secret: "its secret differs from the rendezvous's. Set BUNCCL_SECRET, or copy ~/.bunccl/secret, on every machine",
+  stale: "it is left over from an attempt that torchrun has since restarted",
+  over: "that rendezvous is left over from an earlier attempt",
+} as const;
+
 /** A job's ranks meet in one room, and the launchers of `bunccl run --nodes` in another. */
 const claimSchema = is.object({
   room: is.literal("rank", "node"),
   rank,
   size: is.integer(1, MAX_JOB_RANKS),
   card: cardSchema,
+  attempt: is.optional(attemptSchema),
 });
 export type Claim = is.Checked<typeof claimSchema>;
 
@@ -124,7 +136,7 @@ export function jobDigest(job: string): string {
 /** Shows that one side holds the secret. It is bound to both nonces, so it cannot be replayed or reflected. */
 export function proofOf(secret: string, side: "hub" | "member", hubNonce: string, nonce: string, claim: Claim): string {
   const { room, rank, size, card } = claim;
-  const signed = [side, hubNonce, nonce, room, rank, size, card.host, card.pid, card.fd, card.ranks];
+  const signed = [side, hubNonce, nonce, room, rank, size, card.host, card.pid, card.fd, card.ranks, claim.attempt];
   return createHmac("sha256", secret).update(JSON.stringify(signed)).digest("hex");
 }
 

@@ -1,0 +1,74 @@
+import { expect, setDefaultTimeout, test } from "bun:test";
+import { full } from "../support/needs";
+import { expectSuccess, newFolder, scriptOf, writeFile } from "../support/processes";
+import { onSlurm, runStep } from "../support/slurm";
+
+setDefaultTimeout(120_000);
+
+const meet = async ({ rank }) => {
+  using comm = await init();
+  using local = comm.split(Number(process.env.SLURM_NODEID));
+  const sum = Int32Array.of(10 ** rank);
+  local.allReduce(sum);
+  console.log(`${comm.rank} of ${comm.size} on ${process.env.SLURMD_NODENAME}: ${sum}`);
+};
+
+full.needs("slurm", "Slurm itself", () => {
+  test.each([
+    ["one node", "-N1 -w n2 -n2", ["0 of 2 on n2: 11\n", "1 of 2 on n2: 11\n"]],
+    ["two nodes", "-N2 -n3 -m cyclic", ["0 of 3 on n1: 101\n", "1 of 3 on n2: 10\n", "2 of 3 on n1: 101\n"]],
+  ])("srun starts a job on %s", async (_, flags, outputs) => {
+    const result = await runStep((rank) => ["srun", ...flags.split(" "), ...rank], meet);
+    expectSuccess(result);
+    expect(result.outputs).toEqual(outputs);
+  });
+
+  test.each([
+    ["job", []],
+    ["step of an ordinary job", ["salloc", "-N2", "-n4"]],
+  ])("a heterogeneous %s joins, though its node 0 is not the first in the list", async (_, allocation) => {
+    const launch = (rank) => [
+      ...allocation,
+      ..."srun -w n2 -N1 -n1".split(" "),
+      ...rank,
+      ...": -w n1 -N1 -n2".split(" "),
+      ...rank,
+    ];
+    const result = await runStep(launch, meet, { env: { BUNCCL_TIMEOUT: "30000" } });
+    expectSuccess(result);
+    expect(result.outputs).toEqual(["0 of 3 on n2: 1\n", "1 of 3 on n1: 110\n", "2 of 3 on n1: 110\n"]);
+  });
+
+  test("a batch script is one rank, and its steps keep apart when they run at once", async () => {
+    const script = scriptOf(async () => {
+      using comm = await init();
+      const names = comm.allGatherValues(process.argv[2] + comm.rank);
+      if (comm.rank === 0) console.log(names.join());
+    });
+    const batch = '#!/bin/bash\nset -e\n"$@" a\nsrun --exact -N2 -n2 "$@" b &\nsrun --exact -N2 -n3 "$@" c\nwait $!\n';
+    const cwd = newFolder();
+    // `sbatch --wait` naps for longer and longer.
+    const submit = 'sbatch -Q -N2 -n6 -o log "$@" && while [ -n "$(squeue -h)" ]; do sleep 0.1; done; sort log';
+    const result = await onSlurm(["sh", "-c", submit, "sh", writeFile("batch", batch), process.execPath, script], {
+      cwd,
+    });
+    expect(expectSuccess(result)).toBe("a0\nb0,b1\nc0,c1,c2\n");
+  });
+
+  test.each(["none"])("with --mpi=%s, the survivors of a killed rank hear of it and go on", async (mpi) => {
+    const { outputs } = await runStep(
+      (rank) => ["srun", `--mpi=${mpi}`, "-N2", "-n3", "-m", "cyclic", ...rank],
+      async ({ rank }) => {
+        using comm = await init({ timeout: 30_000 });
+        comm.barrier();
+        if (rank === 1) process.kill(process.pid, "SIGKILL");
+        assert.throws(() => comm.barrier(), { code: "peer-lost", ranks: [1] });
+        using rest = comm.shrink();
+        const sum = Int32Array.of(10 ** rank);
+        rest.allReduce(sum);
+        console.log(`sum ${sum}`);
+      },
+    );
+    expect(outputs.map((output) => /sum \d+/.exec(output)?.[0] ?? output)).toEqual(["sum 101", "", "sum 101"]);
+  });
+});
