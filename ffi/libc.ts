@@ -39,14 +39,21 @@ export const libc = new Library({
     socket: fn("int", "int", "int", "int"),
     setsockopt: fn("int", "int", "int", "int", "const void*", "socklen_t"),
     getsockname: fn("int", "int", "struct sockaddr*", "socklen_t*"),
+    getsockopt: fn("int", "int", "int", "int", "void*", "socklen_t*"),
+    bind: fn("int", "int", "const struct sockaddr*", "socklen_t"),
+    listen: fn("int", "int", "int"),
+    accept4: fn("int", "int", "struct sockaddr*", "socklen_t*", "int"),
     connect: fn("int", "int", "const struct sockaddr*", "socklen_t"),
     poll: fn("int", "struct pollfd*", "nfds_t", "int"),
     send: fn("ssize_t", "int", "const void*", "size_t", "int"),
     recv: fn("ssize_t", "int", "void*", "size_t", "int"),
+    sendmsg: fn("ssize_t", "int", "const struct msghdr*", "int"),
+    recvmsg: fn("ssize_t", "int", "struct msghdr*", "int"),
     shutdown: fn("int", "int", "int"),
     close: fn("int", "int"),
     pipe2: fn("int", "int*", "int"),
-    fcntl: { ...fn("int", "int", "int", "int"), fixed: 2 },
+    // Its last argument is a number or a lock.
+    fcntl: { ...fn("int", "int", "int", "void*"), fixed: 2 },
 
     pthread_create: fn("int", "pthread_t*", "const pthread_attr_t*", "std::add_pointer_t<void*(void*)>", "void*"),
     pthread_tryjoin_np: fn("int", "pthread_t", "void**"),
@@ -55,7 +62,6 @@ export const libc = new Library({
     pthread_mutexattr_setrobust: fn("int", "pthread_mutexattr_t*", "int"),
     pthread_mutex_init: fn("int", "pthread_mutex_t*", "const pthread_mutexattr_t*"),
     pthread_mutex_lock: fn("int", "pthread_mutex_t*"),
-    pthread_mutex_trylock: fn("int", "pthread_mutex_t*"),
   },
 });
 
@@ -86,17 +92,27 @@ export const LIBC = {
   FUTEX_WAKE: 1,
   PTHREAD_PROCESS_SHARED: 1,
   PTHREAD_MUTEX_ROBUST: 1,
+  FUTEX_OWNER_DIED: 0x40000000,
+  F_OFD_GETLK: 36,
+  F_OFD_SETLK: 37,
+  F_WRLCK: 1,
+  F_UNLCK: 2,
+  AF_UNIX: 1,
   SOCK_STREAM: 1,
+  SOCK_SEQPACKET: 5,
   SOCK_NONBLOCK: 0x800,
   SOCK_CLOEXEC: 0x80000,
   SOL_SOCKET: 1,
   SO_KEEPALIVE: 9,
+  SO_PEERCRED: 17,
+  SCM_RIGHTS: 1,
   IPPROTO_TCP: 6,
   TCP_NODELAY: 1,
   TCP_KEEPIDLE: 4,
   TCP_KEEPINTVL: 5,
   TCP_KEEPCNT: 6,
   MSG_NOSIGNAL: 0x4000,
+  MSG_CMSG_CLOEXEC: 0x40000000,
   SHUT_WR: 1,
   NI_NUMERICHOST: 1,
   POLLIN: 1,
@@ -104,7 +120,6 @@ export const LIBC = {
   EINTR: 4,
   EAGAIN: 11,
   EINPROGRESS: 115,
-  EOWNERDEAD: 130,
 } as const;
 
 /** Enough room for each opaque type, on both architectures. */
@@ -127,6 +142,20 @@ export const addrinfo = struct("struct addrinfo", {
   ai_canonname: 8,
   ai_next: 8,
 });
+
+export const msghdr = struct("struct msghdr", {
+  msg_name: 8,
+  msg_namelen: 4,
+  msg_iov: 8,
+  msg_iovlen: 8,
+  msg_control: 8,
+  msg_controllen: 8,
+  msg_flags: 4,
+});
+export const iovec = struct("struct iovec", { iov_base: 8, iov_len: 8 });
+export const cmsghdr = struct("struct cmsghdr", { cmsg_len: 8, cmsg_level: 4, cmsg_type: 4 });
+export const ucred = struct("struct ucred", { pid: 4, uid: 4, gid: 4 });
+export const flock = struct("struct flock", { l_type: 2, l_whence: 2, l_start: 8, l_len: 8, l_pid: 4 });
 
 /** Describes the call that just failed, from `errno` unless it returned its own status. */
 export function libcFailure(name: string, status: number = errno()): NativeFailure {

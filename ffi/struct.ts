@@ -5,14 +5,14 @@ import { CString, type Pointer, ptr } from "bun:ffi";
 export interface Struct<Field extends string = string> {
   readonly name: string;
   readonly size: number;
-  readonly sizes: Readonly<Record<Field, 4 | 8>>;
+  readonly sizes: Readonly<Record<Field, 2 | 4 | 8>>;
   readonly offsets: Readonly<Record<Field, number>>;
   /** A struct with these integer fields, and zero elsewhere. */
   pack(values: Partial<Record<Field, number>>): Uint8Array;
 }
 
 /** Lays out the leading fields of a C struct, given in order with their sizes. */
-export function struct<Field extends string>(name: string, sizes: Record<Field, 4 | 8>): Struct<Field> {
+export function struct<Field extends string>(name: string, sizes: Record<Field, 2 | 4 | 8>): Struct<Field> {
   const offsets = {} as Record<Field, number>;
   let end = 0;
   for (const field in sizes) {
@@ -23,7 +23,8 @@ export function struct<Field extends string>(name: string, sizes: Record<Field, 
   const pack = (values: Partial<Record<Field, number>>): Uint8Array => {
     const view = new DataView(new ArrayBuffer(size));
     for (const field in values) {
-      if (sizes[field] === 4) view.setInt32(offsets[field], values[field] ?? 0, true);
+      if (sizes[field] === 2) view.setInt16(offsets[field], values[field] ?? 0, true);
+      else if (sizes[field] === 4) view.setInt32(offsets[field], values[field] ?? 0, true);
       else view.setBigInt64(offsets[field], BigInt(values[field] ?? 0), true);
     }
     return new Uint8Array(view.buffer);

@@ -52,6 +52,7 @@ async function run(command: string[], options: RunOptions): Promise<number> {
   const status = await launch(options.ranks, command, {
     nodes,
     environment: trace?.environment,
+    files: trace?.files,
     keepGoing: options.keepGoing,
   });
   const saved = trace?.save(nodes);

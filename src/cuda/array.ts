@@ -146,7 +146,7 @@ export class DeviceArray<D extends DType = DType> implements Disposable {
     this.device.refuseInCapture("export()");
     this.order.lastStream()?.synchronize();
     if (length === 0)
-      return writeToken("array", { pid: 0, fd: 0, nonce: 0, slot: 0, generation: 0 }, { type, offset: 0, length });
+      return writeToken("array", { pid: 0, fd: 0, id: "", slot: 0, generation: 0 }, { type, offset: 0, length });
     const { reference, value } = this.allocation.export();
     return writeToken("array", reference, { type, offset: address - value, length });
   }

@@ -1,5 +1,4 @@
 // How ranks with no parent in common first hear of each other: through MPI, or at a rendezvous.
-import { hostname } from "node:os";
 import { launchedFor, libmpi } from "../../ffi/mpi";
 import { textOf } from "../../ffi/struct";
 import { atExit } from "../core/exit";
@@ -23,6 +22,8 @@ export interface Introductions {
   readonly courier: Courier;
   readonly throughMpi: boolean;
   readonly provenAddress?: string;
+  /** Says that the job has turned out to span machines. */
+  noteSpread?(): void;
 }
 
 /** srun has MPI if it sets up PMI, and that is worth starting only between machines. */
@@ -32,9 +33,8 @@ function meetsThroughMpi({ launcher, isLocal }: Placement): boolean {
   );
 }
 
-/** Waits for every rank. Each offers `fd` as the memory for its machine. */
-export async function introduce(placement: Placement, fd: number, timeout: number): Promise<Introductions> {
-  const card = { host: process.env.BUNCCL_HOSTID || hostname(), pid: process.pid, fd, ranks: 1 };
+/** Waits for every rank. */
+export async function introduce(placement: Placement, card: Card, timeout: number): Promise<Introductions> {
   return meetsThroughMpi(placement) ? throughMpi(card, timeout) : await atRendezvous(placement, card, timeout);
 }
 
@@ -62,11 +62,20 @@ async function atRendezvous(placement: Placement, card: Card, timeout: number): 
   rendezvous = hub?.rendezvous ?? rendezvous;
 
   const member = await Member.join(rendezvous, secret, { room: "rank", rank, size, card, attempt }, timeout, check);
-  const spansMachines = member.cards.some(({ host }) => host !== card.host);
+  let spansMachines = false;
   atExit("connections", (status) => {
     member.leave();
     // Other machines may still need the rendezvous, in communicators that this rank is no part of.
     if (status === 0 && spansMachines) hub?.outlastMembers();
   });
-  return { rank, cards: member.cards, courier: member, throughMpi: false, provenAddress: member.provenAddress };
+  return {
+    rank,
+    cards: member.cards,
+    courier: member,
+    throughMpi: false,
+    provenAddress: member.provenAddress,
+    noteSpread: () => {
+      spansMachines = true;
+    },
+  };
 }

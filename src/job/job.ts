@@ -1,7 +1,8 @@
-import { BuncclError, note } from "../core/error";
+import { type BuncclError, note } from "../core/error";
 import { atExit } from "../core/exit";
 import { hostKernels } from "../host/kernels";
-import { SharedFile } from "../host/shared-file";
+import { machine } from "../host/machine";
+import { type FilePlace, SharedFile } from "../host/shared-file";
 import { Board } from "./board";
 import { Commons, type PartedMemory } from "./commons";
 import { Control } from "./control";
@@ -12,12 +13,14 @@ import { Mailroom } from "./mail";
 import { Members } from "./members";
 import { type Placement, readPlacement } from "./placement";
 import { reportFlights } from "./report";
-import { MAX_RANKS, type Roster } from "./roster";
+import type { Roster } from "./roster";
 import { joinTether } from "./tether";
 import type { Lives } from "./watch";
 
 /** A few microseconds of polling between visits to the scheduler. */
 const SPINS = 64;
+/** The number of the communicator in which all ranks meet. */
+const JOB_CONTEXT = 0;
 
 let joining: Promise<Job> | undefined;
 
@@ -51,25 +54,25 @@ export class Job implements Lives {
   static async #join(placement: Placement, timeout: number): Promise<Job> {
     const { rank, size, parent, rendezvous } = placement;
     if (parent) joinTether(parent.pid);
-    const parentMemory = parent && openJobMemory(parent.pid, parent.fd, parent.ranks);
+    const parentMemory = parent && openJobMemory(parent, parent.ranks);
     if (parentMemory && !rendezvous) return new Job(placement, rank, Array(size).fill(0), parentMemory, parentMemory);
 
-    // It stays open for life, because the machine's other ranks may open it at any time.
-    const offered = SharedFile.create(0);
-    let met: Introductions | undefined;
-    if (size > 1) met = await (await import("./introductions")).introduce(placement, offered.fd, timeout);
-    const cards = met?.cards ?? [{ host: "", pid: process.pid, fd: offered.fd }];
-    const hosts = Map.groupBy(cards.keys(), (i) => cards[i]!.host);
-    for (const [host, { length }] of hosts) {
-      if (length > MAX_RANKS)
-        throw new BuncclError("unavailable", `${host} has ${length} ranks, and the limit is ${MAX_RANKS}.`);
-    }
-    const locals = hosts.get(cards[met?.rank ?? 0]!.host)!;
-    const { pid, fd } = cards[locals[0]!]!;
-    using file = SharedFile.open(pid, fd);
-    file.resize(jobMemoryBytes(locals.length));
-    const machineOf = cards.map(({ host }) => hosts.get(host)![0]!);
-    return new Job(placement, met?.rank ?? 0, machineOf, mapJobMemory(file, locals.length), parentMemory, met);
+    using offered = SharedFile.create(0);
+    if (size === 1) return new Job(placement, 0, [0], newJobMemory(offered, 1), parentMemory);
+
+    const [{ introduce }, machines] = await Promise.all([import("./introductions"), import("./machines")]);
+    const met = await introduce(placement, machines.ownCard(offered), timeout);
+    const mailroom = new Mailroom(met.courier);
+    const found = await machines.findMachines(met.cards, met.rank, mailroom.mailbox(JOB_CONTEXT), timeout);
+    using file = found.file;
+    const { machineOf } = found;
+    const locals = machineOf.filter((machine) => machine === machineOf[met.rank]).length;
+    if (locals < machineOf.length) met.noteSpread?.();
+    machine.name = machines.nameOfMachine(met.cards, machineOf, met.rank);
+    machine.hasNamesake = met.cards.some(
+      ({ host }, other) => host === met.cards[met.rank]!.host && machineOf[other] !== machineOf[met.rank],
+    );
+    return new Job(placement, met.rank, machineOf, newJobMemory(file, locals), parentMemory, met, mailroom);
   }
 
   private constructor(
@@ -79,6 +82,7 @@ export class Job implements Lives {
     memory: JobMemory,
     parentMemory: JobMemory | undefined,
     met?: Introductions,
+    mailroom?: Mailroom,
   ) {
     this.placement = placement;
     this.members = new Members([...machineOf.keys()], rank, machineOf);
@@ -87,11 +91,11 @@ export class Job implements Lives {
     this.#machineOf = machineOf;
     this.#roster = memory.roster;
     this.#parentRoster = parentMemory?.roster;
-    this.#mailroom = met && new Mailroom(met.courier);
+    this.#mailroom = mailroom;
     this.#roster.join(this.localRank);
     // The launcher reports a death that no rank has noticed, so where there is one, the records are in its memory.
     this.flight = (this.#parentRoster ?? this.#roster).flightOf(this.#ranksHere.indexOf(rank));
-    this.control = this.newControl(this.members, memory, JOB_PAYLOAD_BYTES, 0, Number.POSITIVE_INFINITY);
+    this.control = this.newControl(this.members, memory, JOB_PAYLOAD_BYTES, JOB_CONTEXT, Number.POSITIVE_INFINITY);
     atExit("communicators", (status) => {
       this.#roster.noteLeaving(this.localRank);
       if (status === 0) this.control.watch.leave();
@@ -180,7 +184,13 @@ export class Job implements Lives {
   }
 }
 
-function openJobMemory(pid: number, fd: number, size: number): JobMemory {
-  using file = SharedFile.open(pid, fd);
+/** Every rank of the machine gives the file the same size. */
+function newJobMemory(file: SharedFile, size: number): JobMemory {
+  file.resize(jobMemoryBytes(size));
+  return mapJobMemory(file, size);
+}
+
+function openJobMemory(place: FilePlace, size: number): JobMemory {
+  using file = SharedFile.open(place);
   return mapJobMemory(file, size);
 }

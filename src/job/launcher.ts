@@ -19,7 +19,7 @@ const SIGNAL_GRACE_MS = 60_000;
 const ENDING_SIGNALS = ["SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"] as const;
 const OTHER_SIGNALS = ["SIGUSR1", "SIGUSR2"] as const;
 
-/** A shell script may take the descriptors up to 9 for itself, so the tether comes after them. */
+/** A shell script may take the descriptors up to 9 for itself, so ours come after them. */
 const SPARE_FDS = Array<"ignore">(7).fill("ignore");
 
 /** Why a process cannot be started, by the error's code. */
@@ -36,6 +36,8 @@ interface LaunchOptions {
   readonly nodes?: Nodes | undefined;
   /** More variables for the ranks. */
   readonly environment?: Record<string, string> | undefined;
+  /** The descriptors of more shared files that the ranks open. */
+  readonly files?: readonly number[] | undefined;
   /** Whether the survivors of a failure may go on. */
   readonly keepGoing?: boolean | undefined;
 }
@@ -47,12 +49,12 @@ interface LaunchOptions {
 export async function launch(
   size: number,
   command: readonly string[],
-  { nodes, environment, keepGoing = false }: LaunchOptions = {},
+  { nodes, environment, files = [], keepGoing = false }: LaunchOptions = {},
 ): Promise<number> {
   using file = SharedFile.create(jobMemoryBytes(size));
   using tether = new Tether();
   using cleanup = new DisposableStack();
-  const job = new RunningJob(mapJobMemory(file, size).roster, tether, nodes, keepGoing);
+  const job = new RunningJob(mapJobMemory(file, size).roster, tether, [file.fd, ...files], nodes, keepGoing);
   cleanup.defer(() => job.end());
   for (const signal of heeded([...ENDING_SIGNALS, ...OTHER_SIGNALS])) {
     const pass = (): void => (signal.startsWith("SIGUSR") ? job.signal(signal) : job.stop(signal));
@@ -60,7 +62,7 @@ export async function launch(
     cleanup.defer(() => process.off(signal, pass));
   }
   return await job.run(withHangupIgnored(command), {
-    BUNCCL_JOB: `${process.pid}:${file.fd}`,
+    BUNCCL_JOB: `${process.pid}:${file.fd}:${file.place.id}`,
     BUNCCL_SIZE: String(size),
     BUNCCL_LOCAL_SIZE: String(size),
     ...nodes?.environment,
@@ -72,6 +74,8 @@ export async function launch(
 class RunningJob {
   readonly #roster: Roster;
   readonly #tether: Tether;
+  /** Ranks inherit these, as one in a container could not find them through /proc. */
+  readonly #files: readonly number[];
   readonly #relay = new Relay((error, to) => this.#loseOutput(error, to.fd));
   readonly #alive = new Set<Bun.Subprocess>();
   readonly #nodes: Nodes | undefined;
@@ -85,12 +89,13 @@ class RunningJob {
   #isKilling = false;
   #hasLostOutput = false;
 
-  constructor(roster: Roster, tether: Tether, nodes: Nodes | undefined, keepGoing: boolean) {
+  constructor(roster: Roster, tether: Tether, files: readonly number[], nodes: Nodes | undefined, keepGoing: boolean) {
     this.#keepsGoing = keepGoing;
     if (nodes) nodes.keepsGoing = keepGoing;
     this.#announced = Array.from({ length: roster.size }, () => Promise.withResolvers<void>());
     this.#roster = roster;
     this.#tether = tether;
+    this.#files = files;
     this.#nodes = nodes;
   }
 
@@ -135,7 +140,9 @@ class RunningJob {
     const env = { ...process.env, ...environment, BUNCCL_RANK: String(rank), BUNCCL_LOCAL_RANK: String(localRank) };
     const input = rank === 0 ? "inherit" : "ignore";
     try {
-      const child = this.#tether.tie((fd) => Bun.spawn({ cmd, env, stdio: [input, "pipe", "pipe", ...SPARE_FDS, fd] }));
+      const child = this.#tether.tie((fd) =>
+        Bun.spawn({ cmd, env, stdio: [input, "pipe", "pipe", ...SPARE_FDS, fd, ...this.#files] }),
+      );
       this.#alive.add(child);
       return child;
     } catch (cause) {

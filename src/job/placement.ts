@@ -5,6 +5,7 @@ import { checkWhole } from "../core/arguments";
 import { MAX_JOB_RANKS } from "../core/call";
 import { fromEnvironment } from "../core/environment";
 import { show, usageError } from "../core/error";
+import type { FilePlace } from "../host/shared-file";
 import { parseAddress, portsFor, type Rendezvous } from "./rendezvous/address";
 import type { Attempt } from "./rendezvous/protocol";
 import { MAX_RANKS } from "./roster";
@@ -15,7 +16,7 @@ export interface Placement {
   readonly rank: number;
   readonly size: number;
   /** The `bunccl run` above this process: where it holds its memory open, and which ranks it started. */
-  readonly parent?: { readonly pid: number; readonly fd: number; readonly firstRank: number; readonly ranks: number };
+  readonly parent?: FilePlace & { readonly firstRank: number; readonly ranks: number };
   /** Where ranks meet, unless they have MPI or one parent. */
   readonly rendezvous?: Rendezvous;
   /** Whether this rank is to run the rendezvous. */
@@ -76,11 +77,21 @@ function rendezvousAt(host: string | undefined, hostName: string, defaultJob: st
 
 function underBuncclRun(): Placement {
   const job = process.env.BUNCCL_JOB!;
-  if (!/^\d+:\d+$/.test(job)) throw usageError(`BUNCCL_JOB must be PID:FD, but got ${show(job)}.`);
-  const [pid, fd] = job.split(":").map(Number) as [number, number];
+  const [, pid, fd, id] = /^(\d+):(\d+):([0-9a-f]{32})$/.exec(job) ?? [];
+  if (!id) {
+    throw usageError(
+      `BUNCCL_JOB must be PID:FD:ID, but got ${show(job)}. The launcher and the script must use the same version of bunccl.`,
+    );
+  }
   const { rank, size } = rankAndSize("BUNCCL_RANK", "BUNCCL_SIZE");
   const ranks = numberIn("BUNCCL_LOCAL_SIZE", 1, Math.min(size, MAX_RANKS));
-  const parent = { pid, fd, firstRank: rank - numberIn("BUNCCL_LOCAL_RANK", 0, ranks - 1), ranks };
+  const parent = {
+    pid: Number(pid),
+    fd: Number(fd),
+    id,
+    firstRank: rank - numberIn("BUNCCL_LOCAL_RANK", 0, ranks - 1),
+    ranks,
+  };
   const rendezvous = ranks < size ? rendezvousAt(undefined, "BUNCCL_RENDEZVOUS", "") : undefined;
   return { launcher: "bunccl run", rank, size, parent, rendezvous };
 }

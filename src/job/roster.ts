@@ -11,7 +11,7 @@ export const MAX_RANKS = 512;
 
 // One entry for each rank: words, then its mutex, its CPU mask, the ranks
 // that it waits for, and its last calls.
-const [PID, HOLDS_MUTEX, DIED, EXITED, EXIT, BLAMES, AWAITED_AT, AWAITED_COUNT, LEAVING] = [0, 1, 2, 3, 4, 5, 6, 7, 8];
+const [PID, HOLDS_MUTEX, EXITED, EXIT, BLAMES, AWAITED_AT, AWAITED_COUNT, LEAVING] = [0, 1, 2, 3, 4, 5, 6, 7];
 /** These words count only in rank 0's entry. */
 const [REPORTED, NOTED_AT] = [9, 10];
 const MUTEX_OFFSET = 64;
@@ -89,13 +89,9 @@ export class Roster {
   fateOf(rank: number): string | undefined {
     if (Atomics.load(this.#words, index(rank, EXITED))) return describeExit(this.#words[index(rank, EXIT)]!);
 
-    if (this.hasJoined(rank) && !Atomics.load(this.#words, index(rank, DIED))) {
-      // Only the first to look is told, so it passes the news on. It now owns the mutex, and nobody else needs it.
-      if (libc.raw.pthread_mutex_trylock(this.#mutex(rank)) === LIBC.EOWNERDEAD) {
-        Atomics.store(this.#words, index(rank, DIED), 1);
-      }
-    }
-    if (!Atomics.load(this.#words, index(rank, DIED))) return undefined;
+    // A mutex starts with the word that the kernel marks. Trying the lock is not safe: if the caller died in the act,
+    // the kernel would mark the mutex of a rank with the same thread number in another PID namespace.
+    if (!(Atomics.load(this.#words, index(rank, MUTEX_OFFSET / 4)) & LIBC.FUTEX_OWNER_DIED)) return undefined;
     return Atomics.load(this.#words, index(rank, LEAVING)) ? "exited" : "died or exited";
   }
 

@@ -1,3 +1,4 @@
+import { hasCode } from "../core/error";
 import type { Steps } from "../core/operation";
 import { checkMemoryIsFree } from "../host/memory";
 import { Segment } from "../host/segment";
@@ -22,16 +23,29 @@ export function* shareSegment(
   const places = yield* control.together(() => {
     if (position !== 0) return undefined;
     checkMemoryIsFree(sharers.length * partBytes, `${purpose} for all ${sharers.length} ranks`);
-    return { pid: process.pid, fd: files.use(SharedFile.create(sharers.length * partBytes)).fd };
+    return files.use(SharedFile.create(sharers.length * partBytes)).place;
   });
 
   let segment: Segment | undefined;
-  yield* control.together(() => {
-    if (position < 0) return;
-    const { pid, fd } = places[sharers[0]!]!;
-    segment = new Segment(files.use(SharedFile.open(pid, fd)), position, sharers.length, partBytes);
+  const map = (mayMiss: boolean): boolean => {
+    if (position < 0 || segment) return true;
+    let file: SharedFile;
+    try {
+      file = files.use(SharedFile.open(places[sharers[0]!]!, control.watch.timeout));
+    } catch (error) {
+      if (mayMiss && hasCode(error, "unavailable")) return false;
+      throw error;
+    }
+    segment = new Segment(file, position, sharers.length, partBytes);
     unlessShared.defer(() => segment!.unmap());
-  });
+    return true;
+  };
+  // Serving takes a thread, so it starts only once a rank has been unable to do without.
+  const haveMapped = yield* control.together(() => map(true));
+  if (haveMapped.includes(false)) {
+    yield* control.together(() => position === 0 && sharers.some((rank) => !haveMapped[rank]) && SharedFile.serve());
+    yield* control.together(() => map(false));
+  }
   unlessShared.move();
   return segment;
 }

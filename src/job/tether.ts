@@ -2,7 +2,7 @@
 //
 // The launcher alone holds the writing end of a pipe. Each rank has a reading end of its own, on which the kernel is
 // asked to send SIGKILL in place of SIGIO. Nothing is ever written, so that signal comes only when the launcher is gone.
-import { closeSync, constants, openSync, readlinkSync } from "node:fs";
+import { closeSync, constants, openSync, readdirSync, readlinkSync } from "node:fs";
 import { LIBC, libc, libcFailure } from "../../ffi/libc";
 import { nativeError } from "../core/error";
 
@@ -43,10 +43,13 @@ export class Tether implements Disposable {
 export function joinTether(launcher: number): void {
   if (process.ppid === launcher) return;
   const [path = "", pipe] = process.env.BUNCCL_TETHER?.split(" ") ?? [];
-  try {
-    if (readlinkSync(path) === pipe) killOnHangup(openReader(path), process.pid);
-  } catch {
-    // From another user or PID namespace, the launcher's descriptors are out of reach.
+  // From another user or PID namespace the launcher's end is out of reach, but a reading end may have been inherited.
+  for (const each of [path, ...readdirSync("/proc/self/fd").map((fd) => `/proc/self/fd/${fd}`)]) {
+    try {
+      if (readlinkSync(each) !== pipe) continue;
+      killOnHangup(openReader(each), process.pid);
+      return;
+    } catch {}
   }
 }
 

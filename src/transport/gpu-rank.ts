@@ -65,7 +65,8 @@ export class GpuRank implements Supervisor {
 
   /** A peer's memory. The first call for each peer says where its table is. */
   memoryOf(rank: number, place?: TablePlace): PeerMemory {
-    if (place && !this.#peers.has(rank)) this.#peers.set(rank, new PeerMemory(this.device, place));
+    if (place && !this.#peers.has(rank))
+      this.#peers.set(rank, new PeerMemory(this.device, place, this.control.watch.timeout));
     return this.#peers.get(rank)!;
   }
 

@@ -1,4 +1,6 @@
 // Which way GPU buffers go between some ranks. Every rank works it out from the same facts, so all choose alike.
+import { statSync } from "node:fs";
+import { hostname } from "node:os";
 import { libnccl } from "../../ffi/nccl";
 import { BuncclError, showRanks } from "../core/error";
 import type { TransportName } from "../core/transport";
@@ -20,8 +22,10 @@ export interface GpuFacts {
   /** The GPUs that it can see, and those of them that it cannot reach. */
   readonly visible: readonly number[];
   readonly unreachable: readonly number[];
-  /** NCCL takes ranks with different `NCCL_HOSTID`s to be on different machines. */
+  /** NCCL takes ranks with different `NCCL_HOSTID`s, or else host names, to be on different machines. */
   readonly ncclHost: number;
+  /** CUDA often refuses a handle that comes from another. */
+  readonly pidNamespace: number;
   readonly nccl: { readonly code: number; readonly text: string } | null;
   /** Whether its NCCL would use a link that has failed its test. */
   readonly ncclIsUnsafe: boolean;
@@ -44,7 +48,8 @@ export function factsOf(device: Device, rank: number, wanted: TransportName, has
     gpu: idOf(device.ordinal),
     unreachable: ordinals.filter((ordinal) => !canAccess(device.ordinal, ordinal)).map(idOf),
     visible: ordinals.map(idOf),
-    ncclHost: Bun.hash.crc32(process.env.NCCL_HOSTID ?? ""),
+    ncclHost: Bun.hash.crc32(process.env.NCCL_HOSTID ?? hostname()),
+    pidNamespace: statSync("/proc/self/ns/pid", { throwIfNoEntry: false })?.ino ?? 0,
     nccl: wanted !== "ipc" && libnccl.isInstalled() ? ncclVersion() : null,
     ncclIsUnsafe: ncclUsesBrokenLinks(),
     sharingIsOff: isSharingOff(),
@@ -118,7 +123,7 @@ function objectionToNccl(all: readonly GpuFacts[], machineOf: (rank: number) => 
   return objectionToAge(first.nccl!) ?? (sharing && objectionToSharing(first.nccl!, sharing, isOff));
 }
 
-/** A GPU that is hidden from a rank may still be reachable, which is worth a try only if ipc was asked for. */
+/** A GPU that is hidden from a rank, or a rank in another container, may still be reachable, which is worth a try only if ipc was asked for. */
 function objectionToIpc(
   all: readonly GpuFacts[],
   machineOf: (rank: number) => number,
@@ -128,6 +133,8 @@ function objectionToIpc(
     new BuncclError("unavailable", `The ipc transport ${reason}.`, { ranks });
   if (all.some(({ rank }) => machineOf(rank) !== machineOf(all[0]!.rank)))
     return refuse("works only within one machine");
+  if (!insists && all.some(({ pidNamespace }) => pidNamespace !== all[0]!.pidNamespace))
+    return refuse("is not sure to work between PID namespaces");
   if (all.length > LIMITS.MAX_RANKS) return refuse(`takes up to ${LIMITS.MAX_RANKS} ranks, not ${all.length}`);
   for (const { rank, gpu, compiles, unreachable, visible } of all) {
     if (!compiles) return refuse(`needs an NVRTC that knows rank ${rank}'s GPU`, [rank]);

@@ -6,7 +6,7 @@ import { join } from "node:path";
 import { CUDA, CUDART, LIBC, libc, libcuda, libcudart, libnccl, libnvrtc, NCCL, NVRTC, ncclConfig_t } from "bunccl/ffi";
 import { MEM_OP_BYTES, waitValueParams } from "../../ffi/cuda";
 import { CUPTI, copyRecord, kernelRecord, libcupti, libstdcxx } from "../../ffi/cupti";
-import { addrinfo, LIBC_ROOM, timespec } from "../../ffi/libc";
+import { addrinfo, cmsghdr, flock, iovec, LIBC_ROOM, msghdr, timespec, ucred } from "../../ffi/libc";
 import { LOADER_CONSTANTS, LOADER_FUNCTIONS, link_map } from "../../ffi/loader";
 import { libnvml, NVML, nvmlFieldValue_t, nvmlPciInfo_t } from "../../ffi/nvml";
 import { BY_VALUE, SCALARS } from "../../ffi/signature";
@@ -65,7 +65,7 @@ needs("cc", "libc's headers", () => {
     const lines = assertions({
       functions: { ...libc.definition.functions, ...LOADER_FUNCTIONS },
       constants: { ...LIBC, ...LOADER_CONSTANTS },
-      structs: [timespec, link_map, addrinfo],
+      structs: [timespec, link_map, addrinfo, msghdr, iovec, cmsghdr, ucred, flock],
     });
     const room = Object.entries(LIBC_ROOM).map(([type, bytes]) => check(type, `sizeof(${type}) <= ${bytes}`));
     expect(await complaints(headers, [...lines, ...room])).toBe("");

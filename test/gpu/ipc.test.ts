@@ -114,7 +114,7 @@ onGpus("an export", (gpus) => {
         /which exported this, has ended/,
       );
       assertFails(() => gpu.importArray(good.with(60, good[60] ^ 1)), "usage", /damaged/);
-      assertFails(() => gpu.importArray(good.subarray(1)), "usage", /got 79 bytes/);
+      assertFails(() => gpu.importArray(good.subarray(1)), "usage", /got 87 bytes/);
       assertFails(() => gpu.importArray("text"), "usage", /got "text"/);
       assertFails(() => gpu.importEvent(good), "usage", /from something else/);
       assertFails(() => gpu.createEvent().export(), "usage", /exportable: true/);

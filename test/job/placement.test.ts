@@ -38,7 +38,7 @@ test.each([
   ["torchrun under srun", `${STEP} ${TORCHRUN}`, "torchrun", 5, 8],
   [
     "bunccl run under srun",
-    `${STEP} BUNCCL_JOB=1:2 BUNCCL_RANK=2 BUNCCL_SIZE=3 BUNCCL_LOCAL_RANK=2 BUNCCL_LOCAL_SIZE=3`,
+    `${STEP} BUNCCL_JOB=1:2:${"0".repeat(32)} BUNCCL_RANK=2 BUNCCL_SIZE=3 BUNCCL_LOCAL_RANK=2 BUNCCL_LOCAL_SIZE=3`,
     "bunccl run",
     2,
     3,

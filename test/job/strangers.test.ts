@@ -129,7 +129,7 @@ needs("other-user", "another user", () => {
     // BUNCCL_SECRET, where it is used, is in the environment.
     const paths = ["public", ".bunccl/secret", ...memory, ...processes.map((pid) => `/proc/${pid}/environ`)];
 
-    const tryAll = async ({ paths, memory }) => {
+    const tryAll = async ({ paths, memory, id }) => {
       const { closeSync, openSync } = await import("node:fs");
       const opens = (path) => {
         try {
@@ -143,15 +143,16 @@ needs("other-user", "another user", () => {
       process.setgroups([]);
       process.setgid(65534);
       process.setuid(65534);
-      const BUNCCL_JOB = memory[0].match(/\d+/g).join(":");
+      const BUNCCL_JOB = [...memory[0].match(/\d+/g), id].join(":");
       const place = { BUNCCL_RANK: "0", BUNCCL_SIZE: "1", BUNCCL_LOCAL_RANK: "0", BUNCCL_LOCAL_SIZE: "1" };
       Object.assign(process.env, { BUNCCL_JOB, ...place });
       await assertRejects(init(), "unavailable", /EACCES.*must run as one user/);
       console.log(JSON.stringify([asOwner, paths.map(opens)]));
     };
-    expect(JSON.parse(await passAlone(tryAll, { data: { paths, memory }, cwd: HOME }))).toEqual([
-      paths.map(() => "opened"),
-      paths.map((path) => (path === "public" ? "opened" : "EACCES")),
-    ]);
+    expect(
+      JSON.parse(
+        await passAlone(tryAll, { data: { paths, memory, id: /\w{32}/.exec(readlinkSync(memory[0]))[0] }, cwd: HOME }),
+      ),
+    ).toEqual([paths.map(() => "opened"), paths.map((path) => (path === "public" ? "opened" : "EACCES"))]);
   });
 });

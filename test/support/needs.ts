@@ -43,6 +43,7 @@ const PROBES = {
   slurm: () => has("netns") && existsSync(`${process.env.BUNCCL_TEST_SLURM ?? ""}/usr/sbin/slurmctld`),
   netns: () =>
     Boolean(Bun.which("ip")) && Bun.spawnSync(["unshare", "--net", "--mount", "--pid", "--fork", "true"]).success,
+  containers: () => has("netns") && Bun.spawnSync(["unshare", "--user", "--map-root-user", "--net", "true"]).success,
   "other-user": () =>
     process.getuid() === 0 && Bun.spawnSync([process.execPath, "-e", "process.setuid(65534)"]).success,
   taskset: () => Boolean(Bun.which("taskset")),

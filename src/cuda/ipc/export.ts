@@ -44,9 +44,9 @@ export class Export {
   }
 
   /** CUDA refuses to open a handle in the process that made it, so that process looks here. */
-  static find({ nonce, slot }: Reference): Export | undefined {
+  static find({ id, slot }: Reference): Export | undefined {
     const found = exports.get(slot);
-    return found?.reference.nonce === nonce ? found : undefined;
+    return found?.reference.id === id ? found : undefined;
   }
 
   /** The bytes that have been closed here, but that an importer still has mapped. */

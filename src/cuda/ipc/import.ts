@@ -26,7 +26,7 @@ export class Import {
     reference: Reference,
     table = ExportTable.open(reference),
   ): Import {
-    const key = [reference.nonce, reference.slot, reference.generation, device.ordinal].join();
+    const key = [reference.id, reference.slot, reference.generation, device.ordinal].join();
     if (!table.isLive(reference.slot, reference.generation)) throw table.closedError();
     const opened = imports.getOrInsertComputed(key, () => new Import(device, kind, reference, table, key));
     opened.#users++;
@@ -83,9 +83,9 @@ export class PeerMemory implements Sweeper, Disposable {
   readonly #bySlot = new Map<number, Import>();
   #retirements = 0;
 
-  constructor(device: Device, place: TablePlace) {
+  constructor(device: Device, place: TablePlace, timeout: number) {
     this.#device = device;
-    this.#table = ExportTable.open(place);
+    this.#table = ExportTable.open(place, timeout);
     addSweeper(this, true);
   }
 

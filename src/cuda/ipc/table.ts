@@ -1,28 +1,24 @@
-import { hostname } from "node:os";
-import { BuncclError, usageError } from "../../core/error";
+import { randomInt } from "node:crypto";
+import { BuncclError, hasCode, usageError } from "../../core/error";
+import { machineName } from "../../host/machine";
 import { collectedViewOf, mapShared } from "../../host/memory";
-import { isAlive } from "../../host/process";
-import { SharedFile } from "../../host/shared-file";
+import { type FilePlace, SharedFile } from "../../host/shared-file";
 
 export const HANDLE_BYTES = 64;
 
-// Slot 0 has the table's nonce and its count of retirements. Each other slot has an export's generation while it is
-// live, its size and CUDA's handle, and then the processes that have it open.
+// Slot 0 has the table's count of retirements. Each other slot has an export's generation while it is
+// live, its size and CUDA's handle, and then the keys of those who have it open.
 const SLOT_BYTES = 512;
 const SLOT_WORDS = SLOT_BYTES / 4;
-const [NONCE, RETIREMENTS] = [0, 2];
+const RETIREMENTS = 0;
 const [GENERATION, BYTES, HANDLE, IMPORTERS] = [0, 2, 16, 32];
 
 /** Pages are taken only as slots are used. */
 export const SLOTS = 65_536;
 const TABLE_BYTES = SLOTS * SLOT_BYTES;
 
-/** Where a process keeps its table. The nonce tells it from that of a later process with the same number. */
-export interface TablePlace {
-  readonly pid: number;
-  readonly fd: number;
-  readonly nonce: number;
-}
+/** Where a process keeps its table. */
+export type TablePlace = FilePlace;
 
 /** One export. A slot is used again under a new generation, so a stale reference never finds other memory. */
 export interface Reference extends TablePlace {
@@ -30,46 +26,41 @@ export interface Reference extends TablePlace {
   readonly generation: number;
 }
 
-let own: ExportTable | undefined;
+let own: { readonly table: ExportTable; readonly file: SharedFile } | undefined;
 
 /**
  * What one process has exported, in memory that its importers map. An importer signs in before it opens a handle, and
  * out after closing it. The exporter frees nothing while anyone who is signed in lives.
+ *
+ * Each mapping holds a lock on one byte of the file, and signs with that byte's number. The kernel drops the lock with the
+ * mapping. A PID would not do, as it names another process in another namespace.
  */
 export class ExportTable {
   readonly place: TablePlace;
   readonly #words: Int32Array;
   readonly #numbers: Float64Array;
+  readonly #key: number;
 
   static own(): ExportTable {
     if (!own) {
+      // Anyone may be sent a token, and open it while this thread is busy.
+      SharedFile.serve();
       const file = SharedFile.create(TABLE_BYTES);
-      const nonce = Number(crypto.getRandomValues(new BigUint64Array(1))[0]! >> 12n);
-      own = new ExportTable(file, { pid: process.pid, fd: file.fd, nonce });
-      own.#numbers[NONCE / 2] = nonce;
+      own = { table: ExportTable.open(file.place), file };
     }
-    return own;
+    return own.table;
   }
 
-  static open({ pid, fd, nonce }: TablePlace): ExportTable {
-    if (own?.place.nonce === nonce) return own;
-    let cause: unknown;
-    try {
-      using file = SharedFile.open(pid, fd);
-      const table = file.bytes === TABLE_BYTES ? new ExportTable(file, { pid, fd, nonce }) : undefined;
-      if (table && table.#numbers[NONCE / 2] === nonce) return table;
-    } catch (error) {
-      cause = error;
-    }
-    throw new BuncclError(
-      "unavailable",
-      `Process ${pid}, which exported this, has ended, or is not one of this user's on ${hostname()}.`,
-      { cause },
-    );
+  static open(place: TablePlace, timeout?: number): ExportTable {
+    if (own?.table.place.id === place.id) return own.table;
+    using file = openFile(place, timeout);
+    return new ExportTable(file);
   }
 
-  private constructor(file: SharedFile, place: TablePlace) {
-    this.place = place;
+  private constructor(file: SharedFile) {
+    this.place = file.place;
+    do this.#key = randomInt(1, 2 ** 31);
+    while (!file.lock(this.#key));
     this.#words = new Int32Array(collectedViewOf(mapShared(0, TABLE_BYTES, file.fd, 0), TABLE_BYTES, TABLE_BYTES));
     this.#numbers = new Float64Array(this.#words.buffer);
   }
@@ -106,9 +97,12 @@ export class ExportTable {
   signIn(slot: number, generation: number): () => void {
     const importers = this.#importersOf(slot);
     const claim = (): number =>
-      importers.findIndex((_, i) => Atomics.compareExchange(importers, i, 0, process.pid) === 0);
+      importers.findIndex((_, i) => Atomics.compareExchange(importers, i, 0, this.#key) === 0);
     let entry = claim();
-    if (entry < 0 && this.hasImporters(slot)) entry = claim();
+    if (entry < 0) {
+      this.hasImporters(slot);
+      entry = claim();
+    }
     if (entry < 0)
       throw new BuncclError("unavailable", `${importers.length} processes have this open, which is the limit.`);
     const signOut = (): void => void Atomics.store(importers, entry, 0);
@@ -124,14 +118,28 @@ export class ExportTable {
   /** It also strikes out those that have died. */
   hasImporters(slot: number): boolean {
     const importers = this.#importersOf(slot);
+    using opened = this === own?.table ? undefined : openFile(this.place);
     for (const i of importers.keys()) {
-      const pid = Atomics.load(importers, i);
-      if (pid !== 0 && !isAlive(pid)) Atomics.compareExchange(importers, i, pid, 0);
+      const key = Atomics.load(importers, i);
+      if (key !== 0 && !(opened ?? own!.file).isLocked(key)) Atomics.compareExchange(importers, i, key, 0);
     }
     return importers.some((_, i) => Atomics.load(importers, i) !== 0);
   }
 
   #importersOf(slot: number): Int32Array {
     return this.#words.subarray(slot * SLOT_WORDS + IMPORTERS, (slot + 1) * SLOT_WORDS);
+  }
+}
+
+function openFile(place: TablePlace, timeout?: number): SharedFile {
+  try {
+    return SharedFile.open(place, timeout);
+  } catch (cause) {
+    if (!hasCode(cause, "unavailable")) throw cause;
+    throw new BuncclError(
+      "unavailable",
+      `Process ${place.pid}, which exported this, has ended, or is not one of this user's on ${machineName()}.`,
+      { cause },
+    );
   }
 }

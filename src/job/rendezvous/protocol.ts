@@ -25,6 +25,8 @@ const cardSchema = is.object({
   pid: is.integer(),
   fd: is.integer(),
   ranks: rank,
+  /** The name of the file at `pid` and `fd`, and what tells which ranks may be able to open it. */
+  memory: is.optional(is.object({ id: is.string(32, /^[0-9a-f]{32}$/), kernel: text, network: text })),
 });
 export type Card = is.Checked<typeof cardSchema>;
 
@@ -136,7 +138,20 @@ export function jobDigest(job: string): string {
 /** Shows that one side holds the secret. It is bound to both nonces, so it cannot be replayed or reflected. */
 export function proofOf(secret: string, side: "hub" | "member", hubNonce: string, nonce: string, claim: Claim): string {
   const { room, rank, size, card } = claim;
-  const signed = [side, hubNonce, nonce, room, rank, size, card.host, card.pid, card.fd, card.ranks, claim.attempt];
+  const signed = [
+    side,
+    hubNonce,
+    nonce,
+    room,
+    rank,
+    size,
+    card.host,
+    card.pid,
+    card.fd,
+    card.memory?.id,
+    card.ranks,
+    claim.attempt,
+  ];
   return createHmac("sha256", secret).update(JSON.stringify(signed)).digest("hex");
 }
 

@@ -1,12 +1,13 @@
 // The body of `bunccl doctor`.
+
 import { closeSync, writeFileSync } from "node:fs";
-import { hostname } from "node:os";
 import type { Communicator } from "../../comm/communicator";
 import { init } from "../../comm/init";
 import { BuncclError, note, usageError } from "../../core/error";
 import { checkCreatable, createNew } from "../../core/new-file";
 import type { TransportName } from "../../core/transport";
 import { Device } from "../../cuda/device";
+import { machineName } from "../../host/machine";
 import { readPlacement } from "../../job/placement";
 import { showCount } from "../../topology/describe";
 import { loadTopology } from "../../topology/load";
@@ -108,7 +109,7 @@ export async function runDoctor(options: DoctorOptions, format: (data: object) =
 /** Rank 0's findings, with whatever is wrong on another rank, or differs there. */
 async function examineJob(comm: Communicator): Promise<Finding[]> {
   const ordinals = Device.count() > 0 ? [comm.localRank % Device.count()] : [];
-  const all = comm.allGatherValues({ host: hostname(), findings: await examineSystem(ordinals) });
+  const all = comm.allGatherValues({ host: machineName(), findings: await examineSystem(ordinals) });
   const own = all[0]!.findings;
   const others = all.flatMap(({ host, findings }, rank) =>
     findings.flatMap((each) => {

@@ -1,11 +1,13 @@
 // From what was measured, and where, to what is stored.
+
 import { readFileSync } from "node:fs";
-import { cpus, hostname } from "node:os";
+import { cpus } from "node:os";
 import { libnccl } from "../../../ffi/nccl";
 import { version } from "../../../package.json";
 import type { Device } from "../../cuda/device";
 import { cudaVersions } from "../../cuda/runtime";
 import { hostKernels } from "../../host/kernels";
+import { machineName } from "../../host/machine";
 import { hasMpiStarted, mpiLibrary } from "../../mpi/runtime";
 import { ncclVersion } from "../../nccl/status";
 import { printedName } from "../elements";
@@ -75,7 +77,7 @@ export function rankRecord(rank: number, group: number, device: Device | undefin
     rank,
     group,
     pid: process.pid,
-    hostname: hostname(),
+    hostname: machineName(),
     device: device?.ordinal ?? -1,
     device_hex: device?.pciBusId.slice(0, 10).toLowerCase() ?? "",
     device_info: device?.name ?? cpus()[0]?.model ?? process.arch,

@@ -26,6 +26,8 @@ interface Time {
 export class JobTrace implements Disposable {
   /** Tells the ranks to record. */
   readonly environment: Record<string, string>;
+  /** The descriptors that the ranks need for that. */
+  readonly files: readonly number[];
   readonly #ranks: number;
   readonly #limit: number;
   readonly #logs: SharedFile;
@@ -39,8 +41,9 @@ export class JobTrace implements Disposable {
     this.#limit = options.limit;
     this.#timeline = file === undefined ? undefined : new Timeline(file, now());
     this.#logs = SharedFile.create(ranks * slotBytes(options.limit));
-    const order: TraceOrder = { pid: process.pid, fd: this.#logs.fd, options };
+    const order: TraceOrder = { ...this.#logs.place, options };
     this.environment = { BUNCCL_TRACE: JSON.stringify(order) };
+    this.files = [this.#logs.fd];
   }
 
   /** Every launcher calls it once its ranks have ended, and the first gets a result. */

@@ -5,9 +5,9 @@ import { SharedFile } from "../../host/shared-file";
 import { Recorder } from "./recorder";
 import { claimLog, type TraceOrder } from "./shared-logs";
 
-export function traceRank({ pid, fd, options }: TraceOrder): void {
+export function traceRank({ options, ...place }: TraceOrder): void {
   try {
-    using file = SharedFile.open(pid, fd);
+    using file = SharedFile.open(place);
     const log = claimLog(file, Number(process.env.BUNCCL_LOCAL_RANK), options.limit);
     const recorder = log && new Recorder(log, options, true);
     if (recorder) atExit("connections", (status) => recorder.stop(status === 0));

@@ -1,13 +1,11 @@
 // The logs of a machine's ranks, in memory that their launcher holds.
 import { collectedViewOf, mapShared, wholePages } from "../../host/memory";
-import type { SharedFile } from "../../host/shared-file";
+import type { FilePlace, SharedFile } from "../../host/shared-file";
 import { Log } from "./log";
 import type { TraceOptions } from "./options";
 
 /** What a launcher tells its ranks, as JSON in `BUNCCL_TRACE`. */
-export interface TraceOrder {
-  readonly pid: number;
-  readonly fd: number;
+export interface TraceOrder extends FilePlace {
   readonly options: Required<TraceOptions>;
 }
 
