@@ -17,6 +17,9 @@ mount -t tmpfs -o mode=755 tmpfs /run
 mkdir -p /run/cluster/{state,{spool,tmp}-n{1,2}}
 echo "127.0.0.1 localhost n1 n2" >/run/cluster/hosts
 mount --bind /run/cluster/hosts /etc/hosts
+# The nodes could share memory, and would then be one machine.
+printf '#!/bin/sh\necho "export BUNCCL_HOSTID=$SLURMD_NODENAME"\n' >/run/cluster/task-prolog
+chmod +x /run/cluster/task-prolog
 SLURM_CONF=$(dirname "$(readlink -f "$0")")/slurm.conf
 # Open MPI leaves loopback out by default.
 export SLURM_CONF OMPI_MCA_btl_tcp_if_include=lo PATH=$PATH:/usr/sbin
