@@ -1,7 +1,7 @@
 import { exportEnvironment } from "./libc";
 import { Library } from "./library";
 import { fn } from "./signature";
-import { struct } from "./struct";
+import { readInt, struct } from "./struct";
 
 const UINT = "unsigned int";
 
@@ -13,6 +13,7 @@ export const libcuda = new Library({
   beforeLoad: () => exportEnvironment("CUDA_"),
   functions: {
     cuGetErrorString: fn("CUresult", "CUresult", "const char**"),
+    cuDriverGetVersion: fn("CUresult", "int*"),
     cuDeviceGet: fn("CUresult", "CUdevice*", "int"),
     cuDeviceGetName: fn("CUresult", "char*", "int", "CUdevice"),
     cuDeviceGetUuid_v2: fn("CUresult", "CUuuid*", "CUdevice"),
@@ -42,6 +43,14 @@ export const libcuda = new Library({
     ),
   },
 });
+
+/** A driver runs no toolkit library of a later major version, nor what its compiler makes. Asking starts no GPU. */
+export function objectionOfDriver(file: string): string | undefined {
+  const version = libcuda.isInstalled() ? readInt(libcuda.raw.cuDriverGetVersion) : 0;
+  const [major, needed] = [Math.floor(version / 1000), Number(file.split(".").at(-1))];
+  if (major === 0 || needed <= major) return undefined;
+  return `passed over, as NVIDIA's driver here runs CUDA ${major} and not ${needed}. Update it, or install CUDA ${major}`;
+}
 
 /** The enumerators of cuda.h that bunccl uses, which are only some. */
 export const CUDA = {

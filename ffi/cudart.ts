@@ -1,3 +1,4 @@
+import { objectionOfDriver } from "./cuda";
 import { exportEnvironment } from "./libc";
 import { Library } from "./library";
 import { fn } from "./signature";
@@ -10,6 +11,7 @@ export const libcudart = new Library({
     names: ["libcudart.so.13", "libcudart.so.12"],
     homes: ["CUDA_HOME"],
     wheels: ["cu13", "cuda_runtime"],
+    objection: objectionOfDriver,
   },
   advice: "Install CUDA 12 or 13, set CUDA_HOME",
   beforeLoad: () => exportEnvironment("CUDA_"),

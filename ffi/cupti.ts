@@ -1,3 +1,4 @@
+import { objectionOfDriver } from "./cuda";
 import { exportEnvironment } from "./libc";
 import { Library } from "./library";
 import { fn } from "./signature";
@@ -12,6 +13,7 @@ export const libcupti = new Library({
     names: ["libcupti.so.13", "libcupti.so.12"],
     homes: ["CUDA_HOME"],
     wheels: ["cu13", "cuda_cupti"],
+    objection: objectionOfDriver,
     extras: "extras/CUPTI/lib64",
   },
   advice: "Install CUDA 12 or 13 with CUPTI, set CUDA_HOME",

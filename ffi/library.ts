@@ -97,9 +97,11 @@ export class Library<S extends Signatures> {
     const { name, functions, advice, global, beforeLoad, afterLoad } = this.definition;
     const probe = Object.keys(functions)[0]!;
     const tried: string[] = [];
+    const objection = process.env[places.override] ? undefined : places.objection;
     beforeLoad?.();
     for (const file of candidates(places)) {
-      const handle = file.includes("/") && !existsSync(file) ? "no such file" : openLibrary(file, global);
+      const isMissing = file.includes("/") && !existsSync(file);
+      const handle = isMissing ? "no such file" : (objection?.(file) ?? openLibrary(file, global));
       if (typeof handle === "string") {
         tried.push(`${file}: ${handle.replace(`${file}: `, "")}`);
       } else if (findSymbol(handle, probe) === null) {

@@ -2,6 +2,7 @@ import { exportEnvironment } from "./libc";
 import { Library } from "./library";
 import { fn } from "./signature";
 import { struct } from "./struct";
+import { keepSignalsFromUcx } from "./ucx";
 
 /** Source, destination, count and type. */
 const DATA = ["const void*", "void*", "size_t", "ncclDataType_t"] as const;
@@ -13,7 +14,11 @@ export const libnccl = new Library({
   name: "NCCL",
   places: { override: "BUNCCL_LIBNCCL", names: ["libnccl.so.2"], homes: ["NCCL_HOME", "CUDA_HOME"], wheels: ["nccl"] },
   advice: "Install NCCL 2.18 or later, set NCCL_HOME",
-  beforeLoad: () => exportEnvironment("NCCL_"),
+  beforeLoad: () => {
+    // Its network plug-ins use UCX or libfabric.
+    keepSignalsFromUcx();
+    for (const prefix of ["NCCL_", "FI_"]) exportEnvironment(prefix);
+  },
   functions: {
     ncclGetVersion: fn("ncclResult_t", "int*"),
     ncclGetErrorString: fn("const char*", "ncclResult_t"),

@@ -1,4 +1,5 @@
 import { dirname } from "node:path";
+import { objectionOfDriver } from "./cuda";
 import { Library } from "./library";
 import { openLibrary } from "./loader";
 import { fn } from "./signature";
@@ -13,6 +14,7 @@ export const libnvrtc = new Library({
     names: ["libnvrtc.so.13", "libnvrtc.so.12"],
     homes: ["CUDA_HOME"],
     wheels: ["cu13", "cuda_nvrtc"],
+    objection: objectionOfDriver,
   },
   advice: "Install CUDA 12 or 13 with NVRTC, set CUDA_HOME",
   // NVRTC asks the loader for its builtins by name, and its folder need not be on the loader's path.

@@ -13,6 +13,8 @@ export interface LibraryPlaces {
   readonly wheels?: readonly string[];
   /** A folder of its own in a CUDA toolkit. The loader is seldom told of it, so the usual toolkit is tried last. */
   readonly extras?: string;
+  /** Why a file that the search comes to cannot be used here, if it cannot. The override is not asked about. */
+  readonly objection?: (file: string) => string | undefined;
   /** Takes the place of the usual search, for a library with rules of its own. The override still comes first. */
   readonly search?: () => Iterable<string>;
 }

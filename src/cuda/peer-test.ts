@@ -1,12 +1,16 @@
 // Peer access can be advertised and yet hang or lose data, as it does behind an IOMMU or ACS.
 import { BuncclError, note } from "../core/error";
+import type { Steps } from "../core/operation";
 import { KiB } from "../core/size";
 import type { DeviceArray } from "./array";
 import { brokenPeers, type Device, pairOf } from "./device";
 import type { Stream } from "./stream";
 
 export const SAMPLE_BYTES = 64 * KiB;
-const DEADLINE_MS = 2000;
+/** A link is broken if this many local copies, this far apart, finish while a copy over it does not. */
+const [OVERTAKINGS, LOCAL_COPY_MS] = [40, 200];
+/** A stuck copy may hold up the local ones too. */
+const BUSY_MS = 60_000;
 
 /** The pairs that this process has tried, each in one direction. */
 const tried = new Set<string>();
@@ -19,18 +23,41 @@ export function sampleFor(seed: number): Uint8Array {
 export const isSample = (array: DeviceArray, seed: number): boolean =>
   Buffer.from(sampleFor(seed)).equals(array.read() as Uint8Array);
 
-/** Copies a sample to an address on another GPU, and says whether that finished in time. */
+/** A sample on a GPU, with a spare byte after it for `sendSample`. */
+export function newSample(device: Device, seed: number): DeviceArray {
+  return device.alloc("uint8", SAMPLE_BYTES + 1).write(Buffer.concat([sampleFor(seed)], SAMPLE_BYTES + 1));
+}
+
+/**
+ * Copies a sample to an address on another GPU, and says whether that finished. A GPU that is busy holds up every copy,
+ * so the link is blamed only once many copies within the GPU have overtaken this one.
+ */
 export function sendSample(sample: DeviceArray, stream: Stream, address: number): boolean {
   let isLate = false;
+  const giveUpIfLate = (): void => {
+    if (isLate) throw new BuncclError("timeout", "A peer copy did not finish.");
+  };
+  let beside: Stream | undefined;
+  let localCopy: Steps | undefined;
+  let [overtakings, copiedAt] = [0, 0];
   stream.supervise({
     closed: false,
     check(waited) {
-      isLate ||= waited > DEADLINE_MS;
-      if (isLate) throw new BuncclError("timeout", "A peer copy did not finish.");
+      isLate ||= overtakings >= OVERTAKINGS || waited > BUSY_MS;
+      giveUpIfLate();
+      if (waited < copiedAt + LOCAL_COPY_MS || localCopy?.next().done === false) return;
+      if (localCopy) overtakings++;
+      if (!beside) {
+        beside = stream.device.createStream();
+        beside.supervise({ closed: false, check: giveUpIfLate });
+      }
+      beside.copy(sample.address + SAMPLE_BYTES, sample.address, 1);
+      [localCopy, copiedAt] = [beside.passed(), waited];
     },
   });
   stream.copy(address, sample.address, SAMPLE_BYTES);
   stream.drain();
+  if (!isLate) beside?.close();
   if (isLate)
     note("A copy between GPUs is stuck, and CUDA can free no memory in this process while it is. See `bunccl doctor`.");
   return !isLate;
@@ -69,7 +96,7 @@ function copies(from: Device, to: Device): boolean {
   }
   using target = to.alloc("uint8", SAMPLE_BYTES);
   to.stream.synchronize();
-  using sample = from.alloc("uint8", SAMPLE_BYTES).write(sampleFor(from.ordinal));
+  using sample = newSample(from, from.ordinal);
   using stream = from.createStream();
   if (!sendSample(sample, stream, target.address)) return false;
   if (isSample(target, from.ordinal)) return true;

@@ -1,3 +1,6 @@
+import { readFileSync } from "node:fs";
+import { homedir } from "node:os";
+import { join } from "node:path";
 import { exportEnvironment } from "../../ffi/libc";
 import { BuncclError, showRanks } from "../core/error";
 
@@ -12,6 +15,19 @@ export function exportNcclSettings(): void {
   if (late.length > 0)
     console.error(`bunccl: ${late.join(", ")} changed after NCCL had started, which may be too late to take effect.`);
   seen = settings;
+}
+
+/** A setting as NCCL finds it: in the environment, or else in the user's or the machine's file. */
+export function ncclSetting(name: string): string | undefined {
+  if (process.env[name] !== undefined) return process.env[name];
+  for (const file of [process.env.NCCL_CONF_FILE || join(homedir(), ".nccl.conf"), "/etc/nccl.conf"]) {
+    try {
+      const lines = readFileSync(file, "utf8").split("\n");
+      const line = lines.find((each) => each.startsWith(`${name}=`));
+      if (line) return line.slice(name.length + 1);
+    } catch {}
+  }
+  return undefined;
 }
 
 /** Sets a variable that bunccl has chosen, which is no news to the caller. */

@@ -3,7 +3,7 @@ import { BuncclError } from "../core/error";
 import type { Steps } from "../core/operation";
 import type { DeviceArray } from "../cuda/array";
 import { brokenPeers, Device, pairOf } from "../cuda/device";
-import { isSample, noteBroken, SAMPLE_BYTES, sampleFor, sendSample } from "../cuda/peer-test";
+import { isSample, newSample, noteBroken, SAMPLE_BYTES, sendSample } from "../cuda/peer-test";
 import type { Members } from "../job/members";
 import { avoidPeerAccess, ncclUsesBrokenLinks } from "../nccl/environment";
 import type { GpuRank } from "./gpu-rank";
@@ -29,7 +29,7 @@ export class Prober implements Disposable {
     using undo = new DisposableStack();
     this.#members = members;
     this.#device = undo.use(new Device(ordinal));
-    this.#sample = this.#device.alloc("uint8", SAMPLE_BYTES).write(sampleFor(members.rank));
+    this.#sample = newSample(this.#device, members.rank);
     this.#inbox = this.#device.alloc("uint8", members.locals.length * SAMPLE_BYTES);
     this.token = unlessRefused(() => this.#inbox.export().toBase64());
     undo.move();

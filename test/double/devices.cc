@@ -51,7 +51,8 @@ API int doubleTouchedGpus() {
 }
 
 API int cudaRuntimeGetVersion(int* version) { return *version = 13000, OK; }
-API int cudaDriverGetVersion(int* version) { return *version = 13000, OK; }
+API int cuDriverGetVersion(int* version) { return *version = setting("DOUBLE_DRIVER", 13000), OK; }
+API int cudaDriverGetVersion(int* version) { return cuDriverGetVersion(version); }
 API int cudaGetLastError() { return OK; }
 API const char* cudaGetErrorString(int status) { return status == NO_MEMORY ? "out of memory" : "the double refused"; }
 API int cuGetErrorString(int status, const char** text) { return *text = cudaGetErrorString(status), OK; }

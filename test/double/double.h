@@ -4,6 +4,7 @@
 // DOUBLE_GPUS (4) is the number of GPUs, DOUBLE_NO_PEERS lists pairs such as "0-2" that cannot reach each other, and
 // DOUBLE_MEMORY_MIB limits each process's memory. Copies over DOUBLE_HUNG_LINK, such as "2-3", never finish, and those
 // over DOUBLE_DEAD_LINK deliver zeros. With DOUBLE_WRONG_SUMS=1, NCCL leaves a rank out of each reduction's last element.
+// The first copy over DOUBLE_STALLED_LINK takes 4 s. DOUBLE_DRIVER is the newest CUDA that the driver runs, such as 12040.
 // DOUBLE_NCCL is NCCL's version, such as 22203, whose rules it then keeps. CUDA_VISIBLE_DEVICES works as usual.
 #pragma once
 #include <atomic>

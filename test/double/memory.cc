@@ -139,8 +139,11 @@ API int cudaMemcpyAsync(void* to, const void* from, size_t bytes, int, Stream* s
   const bool is_direct = !goes_through_host(gpu_holding(from), gpu_holding(to));
   const auto lists = [&](const char* name) { return is_direct && getenv(name) && way == getenv(name); };
   const bool hangs = lists("DOUBLE_HUNG_LINK"), drops = lists("DOUBLE_DEAD_LINK");
+  static std::atomic<bool> has_stalled;
+  const bool stalls = lists("DOUBLE_STALLED_LINK") && !has_stalled.exchange(true);
   const int status = enqueue(stream, [=] {
     while (hangs) usleep(100000);
+    if (stalls) sleep(4);
     drops ? memset(to, 0, bytes) : memcpy(to, from, bytes), *done = true;
   });
   if (status == OK && is_pageable) wait_until([&] { return done->load(); });

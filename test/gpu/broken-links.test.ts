@@ -39,6 +39,17 @@ needs("double", "peer access that is advertised but broken", () => {
     );
   });
 
+  needs("full", "or seems so", () => {
+    test("while a copy stalls for a few seconds is kept", async () => {
+      const env = doubleEnvironment({ DOUBLE_STALLED_LINK: "2-1" });
+      const results = await Promise.all([
+        run([process.execPath, scriptOf(inGroup)], { env }),
+        runJob(3, inJob, { env }),
+      ]);
+      expect(results.map(expectSuccess)).toEqual([2, 6].map((lines) => "nccl undefined 6\n".repeat(lines)));
+    });
+  });
+
   test.each([
     ["without NCCL", { DOUBLE_NCCL: "21000" }],
     ["that NCCL has started with", {}],

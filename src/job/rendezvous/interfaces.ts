@@ -22,6 +22,9 @@ export function isLoopback(address: string): boolean {
   return address.startsWith("127.") || address === "::1";
 }
 
+/** An interface that nobody has configured may still have a link-local address. */
+const isRouted = (address: string): boolean => !/^(fe80:|169\.254\.)/i.test(address);
+
 export function interfaceWith(address: string, interfaces: Interfaces = ownInterfaces()): string | undefined {
   return Object.keys(interfaces).find((name) => interfaces[name]!.includes(plainAddress(address)));
 }
@@ -46,8 +49,8 @@ export function filterInterfaces(filter: string, interfaces: Interfaces): string
 }
 
 /**
- * The filter that NCCL should use between machines, if it should be changed. Left alone, NCCL takes the first
- * interface that it likes, often a container bridge. `knownGood` is an address that another machine has talked to.
+ * The filter that NCCL should use between machines, if it should be changed. Left alone, NCCL takes InfiniBand's
+ * interfaces, or else the first that it likes, often a container bridge. `knownGood` is an address that another machine has talked to.
  */
 export function filterForNccl(
   filter: string | undefined,
@@ -56,8 +59,12 @@ export function filterForNccl(
 ): string | undefined {
   const allowed = filter?.trim() ? filterInterfaces(filter, interfaces) : undefined;
   const proven = knownGood && !isLoopback(knownGood) ? interfaceWith(knownGood, interfaces) : undefined;
-  if (!allowed) return proven && `=${proven}`;
+  const infiniBand = Object.keys(interfaces).filter(
+    (name) => name.startsWith("ib") && interfaces[name]!.some(isRouted),
+  );
+  if (!allowed) return infiniBand.length > 0 ? undefined : proven && `=${proven}`;
   if (!filter!.trim().startsWith("^")) return undefined;
   // NCCL dials the first match, and its own reading of an exclusion would let loopback in.
-  return `=${(proven && allowed.includes(proven) ? [proven] : allowed).join(",")}`;
+  const choices = [infiniBand, [proven], allowed].map((names) => allowed.filter((name) => names.includes(name)));
+  return `=${choices.find(({ length }) => length > 0)!.join(",")}`;
 }
