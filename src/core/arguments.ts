@@ -7,12 +7,23 @@ export function checkOptionNames(options: object | undefined, known: readonly st
   if (options !== undefined) checkNames(options, known);
 }
 
+/** The last parameter of a call that has no options. It is there to refuse any. */
+export type NoOptions = Readonly<Record<string, never>>;
+
+export function checkNoOptions(options: NoOptions | undefined): void {
+  if (options !== undefined) checkNames(options, []);
+}
+
 function checkNames(options: object, known: readonly string[]): void {
   if (typeof options !== "object" || options === null || "length" in options) {
-    throw usageError(`Expected options such as { ${known.join(", ")} }, but got ${show(options)}.`);
+    const wanted = known.length > 0 ? `options such as { ${known.join(", ")} }` : "no more arguments";
+    throw usageError(`Expected ${wanted}, but got ${show(options)}.`);
   }
   for (const name in options) {
-    if (!known.includes(name)) throw usageError(`Unknown option ${show(name)}. This call takes: ${known.join(", ")}.`);
+    if (known.includes(name)) continue;
+    throw usageError(
+      `Unknown option ${show(name)}. This call takes${known.length > 0 ? `: ${known.join(", ")}` : " none"}.`,
+    );
   }
 }
 
@@ -45,6 +56,27 @@ export function checkShape(
 
 export function overlaps(a: number, aBytes: number, b: number, bBytes: number): boolean {
   return a < b + bBytes && b < a + aBytes && aBytes > 0 && bBytes > 0;
+}
+
+/** The memory of a send, or of a receive. */
+export interface Extent {
+  readonly address: number;
+  readonly bytes: number;
+  readonly isWritten: boolean;
+}
+
+/** Transfers that progress together may all read one array, but what one writes is its own. It sorts `extents`. */
+export function checkExtentsApart(extents: Extent[]): void {
+  let [usedTo, writtenTo] = [0, 0];
+  for (const { address, bytes, isWritten } of extents.sort((a, b) => a.address - b.address)) {
+    if (bytes === 0) continue;
+    if (address < (isWritten ? usedTo : writtenTo))
+      throw usageError(
+        "A buffer that is received into overlaps another of the same sendRecv or group. Use separate buffers.",
+      );
+    usedTo = Math.max(usedTo, address + bytes);
+    if (isWritten) writtenTo = address + bytes;
+  }
 }
 
 /** An output is either the input itself or apart from it. */

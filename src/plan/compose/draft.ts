@@ -1,5 +1,5 @@
 // A collective as its author writes it: multicasts and reductions, in epochs that fences part.
-import { checkOptionNames, checkRank } from "../../core/arguments";
+import { checkNoOptions, checkOptionNames, checkRank, type NoOptions } from "../../core/arguments";
 import { show, usageError } from "../../core/error";
 import { type Op, operatorId } from "../../core/operator";
 import { addStandard, type StandardCollective, type StandardOptions } from "./standard";
@@ -70,6 +70,9 @@ export class Span implements View<Span> {
 /** The sources and targets of all primitives together. Each becomes a step or more. */
 export const MAX_ENDS = 5_000_000;
 
+/** The multicasts and reductions of a program, or their stripes. Planning takes about 4 KB for each. */
+export const MAX_MOVES = 800_000;
+
 export const MAX_PIPELINE = 65_536;
 
 export function checkProgramSize(ranks: number): void {
@@ -109,7 +112,8 @@ export class Draft<V extends View<V>> {
   }
 
   /** What is added after it sees the results of what came before. It is no barrier: only data that depends on others waits. */
-  fence(): this {
+  fence(options?: NoOptions): this {
+    checkNoOptions(options);
     if (this.primitives.at(-1)?.epoch === this.#epoch) this.#epoch++;
     return this;
   }
@@ -130,6 +134,15 @@ export class Draft<V extends View<V>> {
     return this.#add(source, target, from, to, op, via);
   }
 
+  /** @internal Throws unless the program can take this many more multicasts and reductions. */
+  checkRoom(moves: number): void {
+    if (this.#calls + moves <= MAX_MOVES) return;
+    throw usageError(
+      `A program may have ${MAX_MOVES} multicasts and reductions, and this would have ${this.#calls + moves}. ` +
+        "Use fewer ranks, or compose fewer, larger pieces.",
+    );
+  }
+
   /** Throws unless it is a view that the program can use. */
   protected check(view: V): void {
     if (!(view instanceof Span)) throw usageError(`Expected a Span, but got ${show(view)}.`);
@@ -143,6 +156,7 @@ export class Draft<V extends View<V>> {
     if (from.length === 0) throw usageError("from names no rank, so there is nothing to reduce.");
     if (this.#ends + from.length + to.length > MAX_ENDS)
       throw usageError(`A program may name ${MAX_ENDS} senders and receivers in all. Compose fewer, larger pieces.`);
+    this.checkRoom(1);
     this.#ends += from.length + to.length;
     const number = ++this.#calls;
     if (source.length > 0 && to.length > 0)

@@ -1,7 +1,7 @@
 // Turns a composed program into a schedule whose units are elements.
 import { usageError } from "../../core/error";
 import { type BufferPlace, type Phase, SCHEDULE_VERSION, type Schedule } from "../schedule/format";
-import { MAX_ENDS, type Span } from "./draft";
+import { MAX_ENDS, MAX_MOVES, type Span } from "./draft";
 import { Factoring, type Shape } from "./factor";
 import { checkWrites, cutAlike, findOverlaps, type Move, type Overlap, worksInPlace } from "./overlaps";
 import { PhaseBuilder } from "./phase";
@@ -63,6 +63,11 @@ export class Lowering {
     if (messages > MAX_ENDS)
       throw usageError(
         `This takes about ${messages} messages for each chunk, and the limit is ${MAX_ENDS}. Use fewer stripes.`,
+      );
+    const stripes = this.moves.reduce((sum, { source }) => sum + Math.min(shape.stripes, source.length), 0);
+    if (stripes > MAX_MOVES)
+      throw usageError(
+        `This cuts the program into ${stripes} pieces, and the limit is ${MAX_MOVES}. Use fewer stripes.`,
       );
     const epochs = this.#batches.flatMap((batch) => batch.epochs);
     const factoring = new Factoring(shape);

@@ -1,6 +1,6 @@
 // Where the primitives of a program touch the same memory, and how they must be cut to be pipelined together.
 import { usageError } from "../../core/error";
-import type { Primitive, Span } from "./draft";
+import { MAX_ENDS, type Primitive, type Span } from "./draft";
 
 export type Move = Primitive<Span>;
 
@@ -28,9 +28,15 @@ export function findOverlaps(moves: readonly Move[], size: number, inPlace: bool
     { move, span: move.target, writes: true },
   ]);
   const found = new Map<Access, Map<Access, Overlap>>();
+  const all = (): Overlap[] => [...found.values()].flatMap((known) => [...known.values()]);
+  let count = 0;
   const add = (other: Access, writer: Access, rank: number): void => {
     if (other.move === writer.move && other.span.offset === writer.span.offset) return;
     const known = found.getOrInsertComputed(writer, () => new Map());
+    if (!known.has(other) && ++count > MAX_ENDS) {
+      checkWrites(all());
+      throw usageError(`Over ${MAX_ENDS} pairs of this program's ranges overlap. Compose fewer, larger pieces.`);
+    }
     known.getOrInsertComputed(other, () => ({ other, writer, ranks: [] })).ranks.push(rank);
   };
   for (const group of Map.groupBy(accesses, ({ span }) => memoryOf(span.buffer, inPlace)).values()) {
@@ -51,7 +57,7 @@ export function findOverlaps(moves: readonly Move[], size: number, inPlace: bool
       }
     }
   }
-  return [...found.values()].flatMap((known) => [...known.values()]);
+  return all();
 }
 
 const showMove = ({ op, number }: Move): string => `call ${number} (a ${op ? "reduce" : "multicast"})`;

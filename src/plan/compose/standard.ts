@@ -55,6 +55,7 @@ export function addStandard<V extends View<V>>(
   } else if (collective === "reduce_scatter") {
     each((r) => program.reduce(block(input, r), output, { from: "all", to: r, op }));
   } else if (collective === "alltoall") {
+    program.checkRoom(size * size);
     const [sources, targets] = [input, output].map((view) => ranks.map((r) => block(view, r)));
     each((from) => each((to) => program.multicast(sources![to]!, targets![from]!, { from, to })));
   } else {
