@@ -1,3 +1,4 @@
+import { checkNoOptions, type NoOptions } from "../core/arguments";
 import { COLLECTIVE } from "../core/call";
 import type { Engine } from "./engine";
 import type { Options, Request } from "./request";
@@ -70,7 +71,8 @@ export class AsyncCalls {
   }
 
   /** Resolves once every rank has called it. */
-  async barrier(): Promise<void> {
+  async barrier(options?: NoOptions): Promise<void> {
+    checkNoOptions(options);
     const request = this.#engine.newRequest();
     request.call.set(COLLECTIVE.barrier);
     await this.#engine.start(request);
@@ -95,7 +97,8 @@ export class AsyncCalls {
   }
 
   /** `calls` makes the communicator's blocking sends and receives, as for `group`. */
-  async group(calls: () => void): Promise<void> {
+  async group(calls: () => void, options?: NoOptions): Promise<void> {
+    checkNoOptions(options);
     await this.#engine.startTransfers(this.#engine.collect(calls));
   }
 

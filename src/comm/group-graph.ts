@@ -1,3 +1,4 @@
+import { checkNoOptions, type NoOptions } from "../core/arguments";
 import type { Graph } from "../cuda/graph";
 import type { Stream } from "../cuda/stream";
 import { takeTurn } from "./launch-order";
@@ -14,7 +15,8 @@ export class GroupGraph implements Disposable {
   }
 
   /** Enqueues the recorded work, after all earlier uses of its arrays. */
-  launch(): void {
+  launch(options?: NoOptions): void {
+    checkNoOptions(options);
     // One member's collectives would wait for another's that never came.
     for (const graph of this.#graphs) graph.checkLaunchable();
     takeTurn(this.#streams);

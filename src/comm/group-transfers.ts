@@ -1,4 +1,4 @@
-import { checkRank, checkShape, overlaps, runSynchronously } from "../core/arguments";
+import { checkExtentsApart, checkRank, checkShape, type Extent, runSynchronously } from "../core/arguments";
 import { BuncclError, show, usageError } from "../core/error";
 import { DeviceArray } from "../cuda/array";
 import type { Device } from "../cuda/device";
@@ -54,18 +54,12 @@ export class GroupTransfers {
         return { source, target };
       });
     });
-    const arrays = pairs.flatMap(({ source, target }) => [source, target]);
-    for (const [i, { target }] of pairs.entries()) {
-      if (
-        arrays.some(
-          (other, j) => j !== 2 * i + 1 && overlaps(target.address, target.byteLength, other.address, other.byteLength),
-        )
-      ) {
-        throw usageError(
-          "A buffer that is received into overlaps another of the same sendRecv or group. Use separate buffers.",
-        );
-      }
-    }
+    const extentOf = ({ address, byteLength }: DeviceArray, isWritten: boolean): Extent => ({
+      address,
+      bytes: byteLength,
+      isWritten,
+    });
+    checkExtentsApart(pairs.flatMap(({ source, target }) => [extentOf(source, false), extentOf(target, true)]));
     for (const { source, target } of pairs) {
       if (source.device.ordinal !== target.device.ordinal) target.device.stream.supervise(this.#deadline);
       target.copyFrom(source);

@@ -1,5 +1,5 @@
 import { stableAddressOf } from "../../ffi/struct";
-import { checkOptionNames, checkShape, overlaps } from "../core/arguments";
+import { checkNoOptions, checkOptionNames, checkShape, type NoOptions, overlaps } from "../core/arguments";
 import { type ArrayOf, type DType, type ElementType, elementType, elementTypeOf } from "../core/element";
 import { show, usageError } from "../core/error";
 import { newArray } from "../core/size";
@@ -101,13 +101,15 @@ export class DeviceArray<D extends DType = DType> implements Disposable {
   }
 
   /** Copies in a host array of the same type and length, after all earlier uses. It has finished on return. */
-  write(source: ArrayOf[D]): this {
+  write(source: ArrayOf[D], options?: NoOptions): this {
+    checkNoOptions(options);
     this.#transfer(this.address, this.#hostAddress("The array to write", source), source);
     return this;
   }
 
   /** Waits for all earlier uses, and copies the elements to a new array or to `out`. */
-  read(out?: ArrayOf[D]): ArrayOf[D] {
+  read(out?: ArrayOf[D], options?: NoOptions): ArrayOf[D] {
+    checkNoOptions(options);
     const address = this.address;
     const result = out === undefined ? newArray(this.dtype, this.length) : out;
     this.#transfer(this.#hostAddress("The array to read into", result), address, result);
@@ -141,7 +143,8 @@ export class DeviceArray<D extends DType = DType> implements Disposable {
    * Bytes from which any of this user's processes on this machine can open the same memory, with
    * `device.importArray()`. It waits for all earlier uses. Closing the array frees it only once they have closed theirs.
    */
-  export(): Uint8Array {
+  export(options?: NoOptions): Uint8Array {
+    checkNoOptions(options);
     const { address, type, length } = this;
     this.device.refuseInCapture("export()");
     this.order.lastStream()?.synchronize();

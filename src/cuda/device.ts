@@ -1,6 +1,6 @@
 import { CUDART, libcudart } from "../../ffi/cudart";
 import { readInt, textOf } from "../../ffi/struct";
-import { checkOptionNames } from "../core/arguments";
+import { checkNoOptions, checkOptionNames, type NoOptions } from "../core/arguments";
 import { type DType, elementType } from "../core/element";
 import { BuncclError, show, usageError } from "../core/error";
 import { byteLengthOf } from "../core/size";
@@ -104,7 +104,8 @@ export class Device implements Disposable {
   }
 
   /** An array of zeros in GPU memory. */
-  alloc<D extends DType>(dtype: D, length: number): DeviceArray<D> {
+  alloc<D extends DType>(dtype: D, length: number, options?: NoOptions): DeviceArray<D> {
+    checkNoOptions(options);
     const type = elementType(dtype);
     this.refuseInCapture("alloc()");
     return new DeviceArray(Allocation.allocate(this, byteLengthOf(type, length)), type, length).fillBytes(0);
@@ -114,7 +115,8 @@ export class Device implements Disposable {
    * An array over GPU memory that another library owns. Closing it waits for our work but frees nothing. The other
    * library's own work on it must have finished, or be on this device's stream.
    */
-  wrap<D extends DType>(address: number | bigint, dtype: D, length: number): DeviceArray<D> {
+  wrap<D extends DType>(address: number | bigint, dtype: D, length: number, options?: NoOptions): DeviceArray<D> {
+    checkNoOptions(options);
     const type = elementType(dtype);
     const start = typeof address === "bigint" ? Number(address) : address;
     if (start % type.bytes > 0) throw usageError(`${dtype} elements must start at a multiple of ${type.bytes} bytes.`);
@@ -127,17 +129,20 @@ export class Device implements Disposable {
    * Opens the memory that another process, or this one, gave out with `array.export()`. Closing it unmaps it. Uses in
    * different processes are not ordered with each other: share an event, or meet at a barrier.
    */
-  importArray<D extends DType = DType>(exported: Uint8Array): DeviceArray<D> {
+  importArray<D extends DType = DType>(exported: Uint8Array, options?: NoOptions): DeviceArray<D> {
+    checkNoOptions(options);
     return DeviceArray.import(this, exported) as DeviceArray<D>;
   }
 
   /** An array of zeros in page-locked host memory. */
-  allocPinned<D extends DType>(dtype: D, length: number): PinnedArray<D> {
+  allocPinned<D extends DType>(dtype: D, length: number, options?: NoOptions): PinnedArray<D> {
+    checkNoOptions(options);
     return new PinnedArray(this, dtype, length);
   }
 
   /** Another stream, which may run beside the device's own. Neither waits for CUDA's default stream. */
-  createStream(): Stream {
+  createStream(options?: NoOptions): Stream {
+    checkNoOptions(options);
     return new Stream(this);
   }
 
@@ -148,7 +153,8 @@ export class Device implements Disposable {
   }
 
   /** Opens the event that another process, or this one, gave out with `event.export()`. */
-  importEvent(exported: Uint8Array): Event {
+  importEvent(exported: Uint8Array, options?: NoOptions): Event {
+    checkNoOptions(options);
     return Event.import(this, exported);
   }
 
@@ -158,7 +164,8 @@ export class Device implements Disposable {
    *
    * @example using step = gpu.capture(() => { backward.launch(shape, x); comm.allReduce(x); });
    */
-  capture(work: () => void): Graph {
+  capture(work: () => void, options?: NoOptions): Graph {
+    checkNoOptions(options);
     return Graph.capture([[this]], work)[0]!;
   }
 
@@ -219,7 +226,8 @@ export class Device implements Disposable {
   }
 
   /** Blocks until the work on all of this device's streams has finished. */
-  synchronize(): void {
+  synchronize(options?: NoOptions): void {
+    checkNoOptions(options);
     this.#checkOpen();
     for (const resource of this.resources) if (resource instanceof Stream) resource.synchronize();
   }

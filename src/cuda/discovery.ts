@@ -4,6 +4,7 @@ import { libcuda } from "../../ffi/cuda";
 import { libcudart } from "../../ffi/cudart";
 import { NVML } from "../../ffi/nvml";
 import { readInt, textOf } from "../../ffi/struct";
+import { checkOptionNames } from "../core/arguments";
 import { BuncclError } from "../core/error";
 import { assemble, type Bundle, type Gpu, normalBusId } from "../topology/inventory";
 import { findNics, locate } from "../topology/sysfs";
@@ -19,7 +20,9 @@ export interface DiscoveryOptions {
 }
 
 /** GPUs are numbered as nvidia-smi numbers them. Each that this process can use has its CUDA ordinal in `device`. */
-export function discoverTopology({ sysfs = "/sys", devices = cudaDevices() }: DiscoveryOptions = {}): Topology {
+export function discoverTopology(options: DiscoveryOptions = {}): Topology {
+  checkOptionNames(options, ["sysfs", "devices"]);
+  const { sysfs = "/sys", devices = cudaDevices() } = options;
   const notes: string[] = [];
   const found = findGpus(devices, notes);
   const keyOf = ({ busId, number }: Found): string => busId || `#${number}`;

@@ -1,5 +1,6 @@
 import { CUDART, libcudart } from "../../ffi/cudart";
 import { readAddress } from "../../ffi/struct";
+import { checkNoOptions, type NoOptions } from "../core/arguments";
 import { show, usageError } from "../core/error";
 import type { Device } from "./device";
 import type { Graph } from "./graph";
@@ -78,7 +79,8 @@ export class Event extends Resource {
   }
 
   /** Places the event after everything now on the stream, which by default is the device's. */
-  record(stream?: Stream): this {
+  record(stream?: Stream, options?: NoOptions): this {
+    checkNoOptions(options);
     const handle = this.unsafeHandle;
     this.#stream = streamOn(this.device, stream);
     this.#recordedIn = this.#stream.capture;
@@ -88,7 +90,8 @@ export class Event extends Resource {
   }
 
   /** Blocks until the event is `done`. */
-  synchronize(): void {
+  synchronize(options?: NoOptions): void {
+    checkNoOptions(options);
     block(untilReady(() => this.done, this.supervisors));
   }
 

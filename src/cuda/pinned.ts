@@ -1,6 +1,7 @@
 import { markAsUntransferable } from "node:worker_threads";
 import { CUDART, libcudart } from "../../ffi/cudart";
 import { readAddress } from "../../ffi/struct";
+import { checkNoOptions, type NoOptions } from "../core/arguments";
 import { type ArrayOf, type DType, elementType } from "../core/element";
 import { usageError } from "../core/error";
 import { hostByteLengthOf, newArray } from "../core/size";
@@ -57,7 +58,8 @@ export class PinnedArray<D extends DType = DType> extends Resource {
   }
 
   /** Blocks until the copies to and from this array have finished. */
-  synchronize(): void {
+  synchronize(options?: NoOptions): void {
+    checkNoOptions(options);
     this.checkOpen();
     this.order.lastStream()?.synchronize();
   }

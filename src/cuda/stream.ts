@@ -1,5 +1,6 @@
 import { CUDART, libcudart } from "../../ffi/cudart";
 import { readAddress } from "../../ffi/struct";
+import { checkNoOptions, type NoOptions } from "../core/arguments";
 import { show, usageError } from "../core/error";
 import { progress, type Steps } from "../core/operation";
 import type { Device } from "./device";
@@ -52,19 +53,22 @@ export class Stream extends Resource {
   }
 
   /** Blocks until everything enqueued so far has finished. It throws if a collective on this stream failed. */
-  synchronize(): void {
+  synchronize(options?: NoOptions): void {
+    checkNoOptions(options);
     block(untilReady(() => this.idle, this.supervisors));
     // Nothing here waits for a peer now, so a long kernel of the caller's own has no deadline to meet.
     this.supervisors.clear();
   }
 
   /** The same as `synchronize`, with the event loop running. */
-  async finished(): Promise<void> {
+  async finished(options?: NoOptions): Promise<void> {
+    checkNoOptions(options);
     await poll(this.passed(), this.supervisors);
   }
 
   /** Makes later work on this stream wait for an event, or for everything now on another stream. */
-  waitFor(what: Event | Stream): void {
+  waitFor(what: Event | Stream, options?: NoOptions): void {
+    checkNoOptions(options);
     if (!(what instanceof Event || what instanceof Stream)) {
       throw usageError(`waitFor takes an Event or a Stream, but got ${show(what)}.`);
     }

@@ -1,6 +1,8 @@
 // What can be measured. In a job of several processes, every rank makes its subject together.
+
 import type { Communicator } from "../comm/communicator";
 import type { DeviceGroup } from "../comm/device-group";
+import { checkOptionNames } from "../core/arguments";
 import { resolveTimeout } from "../core/environment";
 import { BuncclError, hasCode } from "../core/error";
 import type { Device } from "../cuda/device";
@@ -89,10 +91,9 @@ export interface NcclSubjectOptions extends NcclOptions {
 }
 
 /** NCCL itself, with a rank for each device. */
-export function ncclSubject(
-  devices: readonly Device[],
-  { comm, timeout, ...options }: NcclSubjectOptions = {},
-): Subject {
+export function ncclSubject(devices: readonly Device[], options: NcclSubjectOptions = {}): Subject {
+  checkOptionNames(options, ["comm", "timeout", "register", "defaultStream"]);
+  const { comm, timeout } = options;
   const ranksOf = (process: number): number[] => devices.map((_, i) => process * devices.length + i);
   const connection = comm?.connection;
   let part: Parameters<typeof NcclHandle.openAll>[2];

@@ -1,4 +1,5 @@
 // nccl-tests' table, so that its parsers read ours, and one that sets transports side by side.
+import { checkOptionNames } from "../core/arguments";
 import type { ResultsFoot, RowRecord, SamplesRecord, TimingRecord } from "./results/format";
 import { timestamp } from "./results/records";
 
@@ -73,6 +74,7 @@ export class Table {
 
   /** With several transports, each gets the columns of the out-of-place half, with the wrong elements of both halves. */
   constructor(transports: readonly string[] = [], options: TableOptions = {}) {
+    checkOptionNames(options, ["cpuTime", "samples", "timestamps"]);
     const first = (columns: readonly Column<RowRecord>[]): Column<Line>[] => through(columns, (line: Line) => line[0]);
     const [apart, inPlace] = [halfColumns("out_of_place", options), halfColumns("in_place", options)];
     const over = (name: string): Column<Line>[] =>

@@ -1,5 +1,5 @@
 import { libnccl, NCCL } from "../../ffi/nccl";
-import { runSynchronously } from "../core/arguments";
+import { checkNoOptions, type NoOptions, runSynchronously } from "../core/arguments";
 import { usageError } from "../core/error";
 import { freePostponed, ncclGroups, openScopes } from "../cuda/release";
 import { nccl, ncclError } from "./status";
@@ -24,7 +24,8 @@ export function settleAfterGroup(communicator: Unsettled): void {
  *
  * @example group(() => comms.forEach((comm, i) => comm.allReduce(xs[i])));
  */
-export function group(calls: () => void): void {
+export function group(calls: () => void, options?: NoOptions): void {
+  checkNoOptions(options);
   if (ncclGroups.pendingCalls > 0) throw usageError("Asynchronous GPU calls are pending. Await them before group().");
   using scope = new DisposableStack();
   openScopes.add(scope);

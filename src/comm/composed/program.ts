@@ -1,4 +1,4 @@
-import { checkOptionNames, checkShape, overlaps } from "../../core/arguments";
+import { checkNoOptions, checkOptionNames, checkShape, type NoOptions, overlaps } from "../../core/arguments";
 import { usageError } from "../../core/error";
 import { DeviceArray, type StreamOption } from "../../cuda/array";
 import { type Stream, streamOn } from "../../cuda/stream";
@@ -55,7 +55,8 @@ export class Program implements Disposable {
    * Runs it once on buffers of its own, with different data on every rank, and checks every element against what the
    * program means. Returns how many that was over all ranks, or throws on all of them.
    */
-  validate(): number {
+  validate(options?: NoOptions): number {
+    checkNoOptions(options);
     return validateProgram(this.#runner);
   }
 

@@ -1,5 +1,7 @@
 // Bandwidth and latency between every two GPUs, or every two ranks.
+
 import type { Communicator } from "../../comm/communicator";
+import { checkOptionNames } from "../../core/arguments";
 import { BuncclError, usageError } from "../../core/error";
 import { checkOrdinal, Device } from "../../cuda/device";
 import { discoverTopology } from "../../cuda/discovery";
@@ -42,10 +44,9 @@ const BETWEEN_MACHINES = /network|between machines/;
 type Ends = readonly (readonly [number, number])[];
 
 /** Verified peer copies between these GPUs, or all. One GPU is paired with itself. */
-export async function measureGpuMatrix(
-  ordinals?: readonly number[],
-  { topology, deadline = DEADLINE_MS }: MatrixOptions = {},
-): Promise<Matrix> {
+export async function measureGpuMatrix(ordinals?: readonly number[], options: MatrixOptions = {}): Promise<Matrix> {
+  checkOptionNames(options, ["topology", "deadline"]);
+  const { topology, deadline = DEADLINE_MS } = options;
   const listed = ordinals ?? [...Array(Math.max(1, Device.count())).keys()];
   for (const ordinal of listed) checkOrdinal(ordinal);
   const described = topology ?? discoverTopology();
@@ -73,8 +74,10 @@ export async function measureGpuMatrix(
 export async function measureRankMatrix(
   comm: Communicator,
   memory: MemoryKind = "host",
-  { topology, deadline = DEADLINE_MS }: MatrixOptions = {},
+  options: MatrixOptions = {},
 ): Promise<Matrix> {
+  checkOptionNames(options, ["topology", "deadline"]);
+  const { topology, deadline = DEADLINE_MS } = options;
   const described = topology ?? evenTopology(comm.connection.control.members.machines);
   const gpus = gpusOf(described).slice(0, comm.size);
   if (gpus.length < comm.size)

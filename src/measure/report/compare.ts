@@ -1,5 +1,7 @@
 // Holds runs against a baseline.
+
 import { basename } from "node:path";
+import { checkOptionNames } from "../../core/arguments";
 import { show, usageError } from "../../core/error";
 import { formatBytes } from "../../core/size";
 import { printable, showCount } from "../../topology/describe";
@@ -63,8 +65,10 @@ const setupOf = ({ env, members, helpers }: LoadedRun): string => JSON.stringify
 export function compareResults(
   runs: readonly LoadedRun[],
   baseline: readonly LoadedRun[],
-  { threshold = DEFAULT_THRESHOLD }: CompareOptions = {},
+  options: CompareOptions = {},
 ): Comparison {
+  checkOptionNames(options, ["threshold"]);
+  const { threshold = DEFAULT_THRESHOLD } = options;
   if (!Number.isFinite(threshold) || threshold < 0)
     throw usageError(`The threshold must be a percentage, 0 or more, but got ${show(threshold)}.`);
   const [ofRuns, ofBaseline] = [runs.map(figuresOf), baseline.flatMap(figuresOf)];

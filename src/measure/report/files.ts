@@ -1,4 +1,5 @@
 // A report's pictures, each to stand alone.
+import { checkOptionNames } from "../../core/arguments";
 import type { LoadedRun } from "../results/loaded";
 import { findBounds } from "./bound";
 import { drawCurves, MEASURES, type Measure } from "./curves";
@@ -15,7 +16,9 @@ export interface Picture {
 }
 
 /** The charts, heat maps and topologies of a report, each to stand alone. It writes no file. */
-export async function drawCharts(runs: readonly LoadedRun[], { comparison }: ReportOptions = {}): Promise<Picture[]> {
+export async function drawCharts(runs: readonly LoadedRun[], options: ReportOptions = {}): Promise<Picture[]> {
+  checkOptionNames(options, ["comparison"]);
+  const { comparison } = options;
   const pictures = new Map<string, string>();
   const add = (title: string, svg: string | undefined): void => {
     // A pattern's name comes from a file, and must not lead out of the folder.

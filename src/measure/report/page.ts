@@ -1,5 +1,7 @@
 // The report as one HTML page, which fetches nothing and has no script.
+
 import { version } from "../../../package.json";
+import { checkOptionNames } from "../../core/arguments";
 import { showCount } from "../../topology/describe";
 import { hostsOf, type LoadedRun } from "../results/loaded";
 import { findBounds } from "./bound";
@@ -23,10 +25,9 @@ export interface ReportOptions {
 export const PAGE_BEGINS = /^<!doctype html>\s*<html lang="en">\s*<head>\s*<meta name="generator" content="bunccl /;
 
 /** The text of one HTML page with every chart and table. The page has no script, and fetches nothing. */
-export async function renderReport(
-  runs: readonly LoadedRun[],
-  { comparison, lead }: ReportOptions = {},
-): Promise<string> {
+export async function renderReport(runs: readonly LoadedRun[], options: ReportOptions = {}): Promise<string> {
+  checkOptionNames(options, ["comparison", "lead"]);
+  const { comparison, lead } = options;
   const link = linker(runs);
   const charts = chartsOf(runs);
   const context = { bounds: await findBounds(charts), comparison, slowdowns: slowdownsOf(comparison), link };

@@ -1,6 +1,8 @@
 // Finds and reads results: files, folders and standard input.
+
 import { readdirSync, realpathSync, statSync } from "node:fs";
 import { join, resolve } from "node:path";
+import { checkOptionNames } from "../../core/arguments";
 import { BuncclError, usageError } from "../../core/error";
 import { MiB } from "../../core/size";
 import { parseJson, readStored } from "../../topology/stored";
@@ -38,6 +40,7 @@ export async function parseResults(text: string, { pattern }: LoadOptions = {}):
  * const peak = Math.max(...run.rows.map((row) => row.outOfPlace?.busbw ?? 0));
  */
 export async function loadResults(inputs: string | readonly string[], options: LoadOptions = {}): Promise<LoadedRun[]> {
+  checkOptionNames(options, ["pattern", "onSkip"]);
   if (options.pattern !== undefined) checkPattern(options.pattern);
   const named = [inputs].flat();
   if (named.length === 0) throw usageError("Name at least one results file, log or folder.");
