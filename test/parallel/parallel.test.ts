@@ -17,10 +17,10 @@ const inParallel = (...files) => run([process.execPath, join(import.meta.dir, "m
 test("the parallel run takes each test of both tiers once, across shards", async () => {
   const { stdout, status } = await inParallel(
     fileOf(
-      `describe("a (b)", () => full.test.each([...Array(30).keys()])("c* %d", () => {})); test.skip("d", () => {});`,
+      `describe("a (b)", () => full.test.each([...Array(10).keys()])("c* %d", () => {})); test.skip("d", () => {});`,
     ),
   );
-  expect(stdout).toMatch(/cpu 2\/2[\s\S]*Passed in \d+ s: 30 pass, 1 skip, 0 fail, 0 not run\n$/);
+  expect(stdout).toMatch(/cpu 2\/2[\s\S]*Passed in \d+ s: 10 pass, 1 skip, 0 fail, 0 not run\n$/);
   expect(status).toBe(0);
 });
 

@@ -8,7 +8,7 @@ export const WITHOUT_GPU = { CUDA_VISIBLE_DEVICES: "" };
 const ALONE = "alone on the GPU";
 const SHARD_SECONDS = 25;
 /** What a test is taken to cost until its file has been timed. */
-const GUESSED_SECONDS = { cpu: 1, gpu: 6, alone: 10 };
+const GUESSED_SECONDS = { cpu: 3, gpu: 6, alone: 10 };
 
 function* testsOf({ testsuite = [], testcase = [] }, titles) {
   for (const each of [testcase].flat()) {
