@@ -69,6 +69,9 @@ function* search(): Generator<string> {
 /** A buffer that is sent, and one that is received into, each with its count and type. */
 const SENT = ["const void*", "int", "MPI_Datatype"] as const;
 const RECEIVED = ["void*", "int", "MPI_Datatype"] as const;
+/** The same with a count and a displacement for each rank. */
+const SENT_V = ["const void*", "const int*", "const int*", "MPI_Datatype"] as const;
+const RECEIVED_V = ["void*", "const int*", "const int*", "MPI_Datatype"] as const;
 const REDUCED = ["const void*", ...RECEIVED, "MPI_Op"] as const;
 const PEER_AND_TAG = ["int", "int"] as const;
 const STARTED = ["MPI_Comm", "MPI_Request*"] as const;
@@ -84,6 +87,8 @@ export const libmpi = new Library({
     // UCX would take over the signals that Bun's JIT and WebAssembly need.
     process.env.UCX_ERROR_SIGNALS ??= "";
     process.env.UCX_DEBUG_SIGNO ??= "0";
+    // Open MPI's vector code for integers saturates narrow sums. SSE, SSE2, AVX and AVX512F keep that for floats.
+    process.env.OMPI_MCA_op_avx_support ??= "0x113";
     for (const prefix of ["OMPI_", "MPICH_", "MPIR_", "UCX_", "FI_", "CUDA_"]) exportEnvironment(prefix);
   },
   functions: {
@@ -114,6 +119,13 @@ export const libmpi = new Library({
     MPI_Alltoall: fn("int", ...SENT, ...RECEIVED, "MPI_Comm"),
     MPI_Gather: fn("int", ...SENT, ...RECEIVED, "int", "MPI_Comm"),
     MPI_Scatter: fn("int", ...SENT, ...RECEIVED, "int", "MPI_Comm"),
+    MPI_Reduce_scatter: fn("int", "const void*", "void*", "const int*", "MPI_Datatype", "MPI_Op", "MPI_Comm"),
+    MPI_Allgatherv: fn("int", ...SENT, ...RECEIVED_V, "MPI_Comm"),
+    MPI_Alltoallv: fn("int", ...SENT_V, ...RECEIVED_V, "MPI_Comm"),
+    MPI_Gatherv: fn("int", ...SENT, ...RECEIVED_V, "int", "MPI_Comm"),
+    MPI_Scatterv: fn("int", ...SENT_V, ...RECEIVED, "int", "MPI_Comm"),
+    MPI_Reduce_local: fn("int", ...REDUCED),
+    MPI_Sendrecv: fn("int", ...SENT, ...PEER_AND_TAG, ...RECEIVED, ...PEER_AND_TAG, "MPI_Comm", "MPI_Status*"),
     MPI_Send: fn("int", ...SENT, ...PEER_AND_TAG, "MPI_Comm"),
     MPI_Recv: fn("int", ...RECEIVED, ...PEER_AND_TAG, "MPI_Comm", "MPI_Status*"),
 
@@ -140,6 +152,12 @@ const CONSTANTS = {
   MPI_ERRORS_RETURN: ["ompi_mpi_errors_return", 0x54000001, 0x143],
 
   MPI_BYTE: ["ompi_mpi_byte", 0x4c00010d, 0x247],
+  MPI_INT8_T: ["ompi_mpi_int8_t", 0x4c000137, 0x240],
+  MPI_UINT8_T: ["ompi_mpi_uint8_t", 0x4c00013b, 0x241],
+  MPI_INT16_T: ["ompi_mpi_int16_t", 0x4c000238, 0x248],
+  MPI_UINT16_T: ["ompi_mpi_uint16_t", 0x4c00023c, 0x249],
+  MPI_UINT32_T: ["ompi_mpi_uint32_t", 0x4c00043d, 0x251],
+  MPI_UINT64_T: ["ompi_mpi_uint64_t", 0x4c00083e, 0x259],
   MPI_INT32_T: ["ompi_mpi_int32_t", 0x4c000439, 0x250],
   MPI_INT64_T: ["ompi_mpi_int64_t", 0x4c00083a, 0x258],
   MPI_FLOAT: ["ompi_mpi_float", 0x4c00040a, 0x210],
@@ -153,9 +171,11 @@ const CONSTANTS = {
   MPI_IN_PLACE: [1, -1, 1],
   MPI_STATUS_IGNORE: [0, 1, 0],
   MPI_ANY_SOURCE: [-1, -2, -1],
+  MPI_ANY_TAG: [-1, -1, -2],
   MPI_UNDEFINED: [-32766, -32766, -32766],
-  /** The offset of this field in an `MPI_Status`. */
+  /** The offsets of these fields in an `MPI_Status`. */
   MPI_SOURCE: [0, 8, 0],
+  MPI_TAG: [4, 12, 4],
 } as const;
 
 /** Handles and sentinels as the loaded library spells them. They differ between ABIs, and may between processes. */

@@ -243,7 +243,9 @@ export class Connection {
     // Part of it may be pinned until a stuck stream has finished.
     stack.defer(() => (this.#gpu ? freeSafely("munmap", unmap) : void unmap()));
     stack.defer(() => this.#gpu?.close());
-    for (const handle of [this.anyMpi, this.speakers]) stack.defer(() => handle?.free());
+    // MPI would give a later communicator the same context, and with it any message that was left behind.
+    const handles = this.control.board.commons.hasFailed ? [] : [this.anyMpi, this.speakers];
+    for (const handle of handles) stack.defer(() => handle?.free());
   }
 }
 

@@ -72,7 +72,7 @@ export class Lane extends Track<Request> {
     const { link } = this;
     yield* link.announce();
     if (call.count === 0) return;
-    if (!isOnGpu && link.carriesHostBytes) return yield* link.move(buffers.inputAddress, call.bytes, buffers.input);
+    if (!isOnGpu && link.carriesHostBytes) return yield* link.move(buffers.inputAddress, call.bytes);
 
     this.#route ??= yield* this.#negotiate(!isOnGpu);
     this.#gpu ??= new lazy.gpu.GpuTransfers(this.#connection.gpu, link);

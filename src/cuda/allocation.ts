@@ -25,6 +25,7 @@ export class Allocation extends Resource {
   readonly #origin: "own" | "borrowed" | Import;
   #export: Export | undefined;
   #isUnexportable = false;
+  #isParked = false;
 
   private constructor(device: Device, address: number, bytes: number, origin: "own" | "borrowed" | Import) {
     super(device, "DeviceArray");
@@ -110,10 +111,15 @@ export class Allocation extends Resource {
     return this.#export;
   }
 
+  /** A library may use it for as long as the process lives, so closing will not free it. */
+  park(): void {
+    this.#isParked = true;
+  }
+
   protected release(): void {
     this.order.drain();
     const free = (): void => {
-      if (this.#origin === "own") freeSafely("cudaFree", () => libcudart.raw.cudaFree(this.address));
+      if (this.#origin === "own" && !this.#isParked) freeSafely("cudaFree", () => libcudart.raw.cudaFree(this.address));
     };
     if (this.#origin instanceof Import) this.#origin.release();
     else if (this.#export) this.#export.retire(free);

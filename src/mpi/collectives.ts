@@ -2,139 +2,262 @@ import { libmpi } from "../../ffi/mpi";
 import type { Buffers } from "../core/bind";
 import { type Call, COLLECTIVE, REDUCES, SPLITS, UNEVEN } from "../core/call";
 import type { Steps } from "../core/operation";
-import { clip, KiB, roundDown, roundUp } from "../core/size";
-import { type MpiHandle, PIECE_BYTES, TAG } from "./handle";
-import { type NativeReduction, nativeReductions } from "./reductions";
+import { clip, KiB, MiB, roundDown, roundUp } from "../core/size";
+import { type MpiHandle, TAG } from "./handle";
+import { exactReductions, type NativeReduction } from "./reductions";
 import { Requests } from "./requests";
-import { ALIGNMENT, SCRATCH_BYTES, type Workspace } from "./workspace";
+import { ALIGNMENT, type Workspace } from "./workspace";
 
 /** From slices of this size on, they beat MPI's non-blocking reductions, which send a whole message up a tree and down. */
 const SLICED_BYTES = 32 * KiB;
+/** A round's slices for all ranks take this much, unless that would make each shorter than `SLICED_BYTES`. */
+const ROUND_BYTES = 8 * MiB;
+
+/** What one round has of the workspace. Two take turns, so that one's copies overlap the other's messages. */
+interface Bank {
+  readonly outbox: number;
+  readonly inbox: number;
+  readonly requests: Requests;
+}
+
+/** A collective in rounds. In each, `load` fills the bank, `start` hands it to MPI, and `finish` empties it. */
+interface Rounds {
+  readonly count: number;
+  readonly boxBytes: number;
+  load(round: number, bank: Bank): void;
+  start(round: number, bank: Bank): void;
+  finish(round: number, bank: Bank): Steps | undefined;
+}
 
 /**
  * Every collective over MPI's non-blocking calls, for any length, type and operator. It uses MPI's own collective
- * where that is sure to be right, and otherwise builds one from messages.
+ * where that is sure to be right, and otherwise builds one from messages. Neither can be taken back, so MPI sees only
+ * the workspace, and the caller's buffers are left alone once the steps have been abandoned.
  */
 export class MpiCollectives {
   readonly #handle: MpiHandle;
   readonly #workspace: Workspace;
   readonly #native: (NativeReduction | undefined)[][];
+  readonly #sliceBytes: number;
 
   constructor(handle: MpiHandle, workspace: Workspace) {
     this.#handle = handle;
     this.#workspace = workspace;
-    this.#native = nativeReductions(handle.constants);
+    this.#native = exactReductions(handle.constants);
+    const share = Math.max(SLICED_BYTES, roundDown(ROUND_BYTES / handle.size, ALIGNMENT));
+    this.#sliceBytes = Math.min(workspace.sliceBytes, share);
   }
 
-  *run(call: Call, buffers: Buffers): Steps {
-    if (call.count === 0 && !(call.marks & UNEVEN)) return;
-    const { inputAddress: input, outputAddress: output } = buffers;
-    const requests = new Requests([buffers.input, buffers.output, this.#workspace]);
+  *run(call: Call, { inputAddress, outputAddress }: Buffers): Steps {
+    if (call.count === 0) return;
+    const workspace = this.#workspace;
+    const rounds = this.#roundsOf(call, inputAddress, outputAddress);
+    const { count, boxBytes } = rounds;
+    const bytes = 2 * boxBytes * Math.min(2, count);
+    const memory = workspace.take(bytes);
+    const banks: Bank[] = [];
+    for (let outbox = memory; outbox < memory + bytes; outbox += 2 * boxBytes)
+      banks.push({ outbox, inbox: outbox + boxBytes, requests: new Requests() });
+
+    let hasFinished = false;
+    try {
+      for (let round = 0; round <= count; round++) {
+        if (round < count) {
+          rounds.load(round, banks[round % 2]!);
+          if (workspace.settle) yield* workspace.settle();
+          rounds.start(round, banks[round % 2]!);
+        }
+        if (round === 0) continue;
+        const bank = banks[(round - 1) % 2]!;
+        while (!bank.requests.test()) yield;
+        const rest = rounds.finish(round - 1, bank);
+        if (rest) yield* rest;
+      }
+      hasFinished = true;
+    } finally {
+      if (hasFinished) workspace.release(memory, bytes);
+      else this.#abandon(banks);
+    }
+  }
+
+  #abandon(banks: readonly Bank[]): void {
+    this.#workspace.park();
+    for (const { requests } of banks) requests.abandon();
+  }
+
+  #roundsOf(call: Call, input: number, output: number): Rounds {
     const { isHost } = this.#workspace;
+    if (call.collective === COLLECTIVE.broadcast) return this.#broadcast(call, input, output);
+    if (call.collective === COLLECTIVE.allGather && isHost && !(call.marks & UNEVEN))
+      return this.#allGather(call, input, output);
+    if (!call.has(REDUCES) || call.size === 1) return this.#exchange(call, input, output);
     const isShort = call.bytes < call.size * SLICED_BYTES;
     const native = isHost && isShort && !call.has(SPLITS) ? this.#native[call.type.id]![call.op] : undefined;
-    const isPlain = isHost && !(call.marks & UNEVEN) && call.bytes * call.size <= PIECE_BYTES;
-
-    yield* this.#workspace.settle();
-    if (call.collective === COLLECTIVE.broadcast) yield* this.#broadcast(call, input, output, requests);
-    else if (call.collective === COLLECTIVE.allGather && isPlain) yield* this.#allGather(call, input, output, requests);
-    else if (!call.has(REDUCES) || call.size === 1) yield* this.#exchange(call, input, output, requests);
-    else if (native) yield* this.#reduceNatively(call, native, input, output, requests);
-    else yield* this.#reduceBySlices(call, input, output, requests);
+    return native ? this.#reduceNatively(call, native, input, output) : this.#reduceBySlices(call, input, output);
   }
 
-  *#broadcast({ bytes, root }: Call, input: number, output: number, requests: Requests): Steps {
+  #sliceOf(bytes: number): number {
+    return Math.min(roundUp(bytes, ALIGNMENT), this.#sliceBytes);
+  }
+
+  #broadcast({ bytes, root, size }: Call, input: number, output: number): Rounds {
     const { comm, rank, constants } = this.#handle;
-    const buffer = rank === root ? input : output;
-    if (buffer !== output) this.#workspace.copy(output, input, bytes);
-    for (let done = 0; done < bytes; done += PIECE_BYTES) {
-      const count = clip(done, PIECE_BYTES, bytes);
-      requests.start("MPI_Ibcast", (request) =>
-        libmpi.raw.MPI_Ibcast(buffer + done, count, constants.MPI_BYTE, root, comm, request),
-      );
-      yield* requests.wait();
-    }
+    const workspace = this.#workspace;
+    // A round crosses MPI's whole tree, so it is the longer for more ranks.
+    const slice = Math.min(roundUp(bytes, ALIGNMENT), this.#sliceBytes * Math.max(1, size - 1));
+    const length = (round: number): number => clip(round * slice, slice, bytes);
+    return {
+      count: Math.ceil(bytes / slice),
+      boxBytes: slice,
+      load(round, { inbox }): void {
+        if (rank === root) workspace.copy(inbox, input + round * slice, length(round));
+      },
+      start(round, { inbox, requests }): void {
+        requests.start("MPI_Ibcast", (request) =>
+          libmpi.raw.MPI_Ibcast(inbox, length(round), constants.MPI_BYTE, root, comm, request),
+        );
+      },
+      finish(round, { inbox }): undefined {
+        if (rank !== root || input !== output) workspace.copy(output + round * slice, inbox, length(round));
+      },
+    };
   }
 
-  *#allGather({ bytes }: Call, input: number, output: number, requests: Requests): Steps {
+  #allGather({ bytes, size }: Call, input: number, output: number): Rounds {
     const { comm, rank, constants } = this.#handle;
     const { MPI_BYTE, MPI_IN_PLACE } = constants;
-    const from = input === output + rank * bytes ? MPI_IN_PLACE : input;
-    requests.start("MPI_Iallgather", (request) =>
-      libmpi.raw.MPI_Iallgather(from, bytes, MPI_BYTE, output, bytes, MPI_BYTE, comm, request),
-    );
-    yield* requests.wait();
+    const workspace = this.#workspace;
+    const slice = this.#sliceOf(bytes);
+    const length = (round: number): number => clip(round * slice, slice, bytes);
+    return {
+      count: Math.ceil(bytes / slice),
+      boxBytes: size * slice,
+      load: (round, { inbox }) => workspace.copy(inbox + rank * length(round), input + round * slice, length(round)),
+      start(round, { inbox, requests }): void {
+        requests.start("MPI_Iallgather", (request) =>
+          libmpi.raw.MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, inbox, length(round), MPI_BYTE, comm, request),
+        );
+      },
+      finish(round, { inbox }): undefined {
+        for (let from = 0; from < size; from++) {
+          if (from !== rank || input !== output + rank * bytes)
+            workspace.copy(output + from * bytes + round * slice, inbox + from * length(round), length(round));
+        }
+      },
+    };
   }
 
-  /** Sends each block straight to where it belongs. */
-  *#exchange(call: Call, input: number, output: number, requests: Requests): Steps {
-    const { rank } = this.#handle;
-    const source = (to: number): number => input + call.inputOffset(rank, to);
-    const target = (from: number): number => output + call.outputOffset(from, rank);
-    this.#swap(
-      requests,
-      (to) => [source(to), call.bytesBetween(rank, to)],
-      (from) => [target(from), call.bytesBetween(from, rank)],
-    );
-    yield* requests.wait();
+  /** Each round takes a slice of every block to where it belongs. */
+  #exchange(call: Call, input: number, output: number): Rounds {
+    const { rank, size } = this.#handle;
+    const workspace = this.#workspace;
+    const slice = this.#sliceOf(call.bytes);
+    const length = (round: number, from: number, to: number): number =>
+      clip(round * slice, slice, call.bytesBetween(from, to));
+    const source = (round: number, to: number): number => input + call.inputOffset(rank, to) + round * slice;
+    const target = (round: number, from: number): number => output + call.outputOffset(from, rank) + round * slice;
+    // An input that is not split goes to all from one copy.
+    const stride = call.has(SPLITS) ? slice : 0;
+    return {
+      count: Math.ceil(call.bytes / slice),
+      boxBytes: size * slice,
+      load(round, { outbox }): void {
+        for (let to = 0; to < size; to++) {
+          if (to === rank || length(round, rank, to) === 0) continue;
+          workspace.copy(outbox + to * stride, source(round, to), length(round, rank, to));
+          if (stride === 0) break;
+        }
+      },
+      start: (round, { outbox, inbox, requests }): void => {
+        this.#swap(
+          requests,
+          (to) => [outbox + to * stride, length(round, rank, to)],
+          (from) => [inbox + from * slice, length(round, from, rank)],
+        );
+        if (source(round, rank) !== target(round, rank))
+          workspace.copy(target(round, rank), source(round, rank), length(round, rank, rank));
+      },
+      finish(round, { inbox }): undefined {
+        for (let from = 0; from < size; from++)
+          if (from !== rank) workspace.copy(target(round, from), inbox + from * slice, length(round, from, rank));
+      },
+    };
   }
 
-  *#reduceNatively(
-    call: Call,
-    { datatype, op }: NativeReduction,
-    input: number,
-    output: number,
-    requests: Requests,
-  ): Steps {
+  #reduceNatively(call: Call, { datatype, op }: NativeReduction, input: number, output: number): Rounds {
     const { comm, rank, constants } = this.#handle;
-    const from = input === output && call.receives(rank) ? constants.MPI_IN_PLACE : input;
-    const to = call.receives(rank) ? output : 0;
-    if (call.collective === COLLECTIVE.reduce) {
-      requests.start("MPI_Ireduce", (request) =>
-        libmpi.raw.MPI_Ireduce(from, to, call.count, datatype, op, call.root, comm, request),
-      );
-    } else {
-      requests.start("MPI_Iallreduce", (request) =>
-        libmpi.raw.MPI_Iallreduce(from, to, call.count, datatype, op, comm, request),
-      );
-    }
-    yield* requests.wait();
+    const workspace = this.#workspace;
+    const { count, bytes, root } = call;
+    const receives = call.receives(rank);
+    return {
+      count: 1,
+      boxBytes: roundUp(bytes, ALIGNMENT),
+      load: (_, { inbox }) => workspace.copy(inbox, input, bytes),
+      start(_, { inbox, requests }): void {
+        const [from, to] = receives ? [constants.MPI_IN_PLACE, inbox] : [inbox, 0];
+        if (call.collective === COLLECTIVE.reduce) {
+          requests.start("MPI_Ireduce", (request) =>
+            libmpi.raw.MPI_Ireduce(from, to, count, datatype, op, root, comm, request),
+          );
+        } else {
+          requests.start("MPI_Iallreduce", (request) =>
+            libmpi.raw.MPI_Iallreduce(from, to, count, datatype, op, comm, request),
+          );
+        }
+      },
+      finish(_, { inbox }): undefined {
+        if (receives) workspace.copy(output, inbox, bytes);
+      },
+    };
   }
 
   /** In each round every rank collects one slice of all inputs, folds them, and sends the result to those that want it. */
-  *#reduceBySlices(call: Call, input: number, output: number, requests: Requests): Steps {
+  #reduceBySlices(call: Call, input: number, output: number): Rounds {
     const { rank, size } = this.#handle;
     const workspace = this.#workspace;
-    const { scratch } = workspace;
     const scatters = call.has(SPLITS);
     const share = scatters ? call.bytes : call.bytes / size;
-    const slice = Math.min(roundUp(share, ALIGNMENT), roundDown(SCRATCH_BYTES / size, ALIGNMENT));
-
-    for (let done = 0; done < share; done += slice) {
-      const offset = (owner: number): number => (scatters ? done : done * size + owner * slice);
-      const bytes = (owner: number): number =>
-        clip(offset(owner), slice, scatters ? call.bytesBetween(rank, owner) : call.bytes);
-      this.#swap(
-        requests,
-        (owner) => [input + call.inputOffset(rank, owner) + offset(owner), bytes(owner)],
-        (from) => [scratch + from * roundUp(bytes(rank), ALIGNMENT), bytes(rank)],
-      );
-      yield* requests.wait();
-
-      const result = call.receives(rank) ? output + offset(rank) : scratch;
-      if (bytes(rank) > 0) workspace.fold(call, result, bytes(rank));
-      yield* workspace.settle();
-      if (scatters) continue;
-      this.#swap(
-        requests,
-        (to) => [result, call.receives(to) ? bytes(rank) : 0],
-        (owner) => [output + offset(owner), call.receives(rank) ? bytes(owner) : 0],
-      );
-      yield* requests.wait();
-    }
+    const slice = this.#sliceOf(share);
+    const offset = (round: number, owner: number): number => (scatters ? round : round * size + owner) * slice;
+    const length = (round: number, owner: number): number =>
+      clip(offset(round, owner), slice, scatters ? call.bytesBetween(rank, owner) : call.bytes);
+    const source = (round: number, owner: number): number =>
+      input + call.inputOffset(rank, owner) + offset(round, owner);
+    const swap = this.#swap.bind(this);
+    return {
+      count: Math.ceil(share / slice),
+      boxBytes: size * slice,
+      load(round, { outbox }): void {
+        for (let owner = 0; owner < size; owner++)
+          if (owner !== rank) workspace.copy(outbox + owner * slice, source(round, owner), length(round, owner));
+      },
+      start(round, { outbox, inbox, requests }): void {
+        const bytes = length(round, rank);
+        swap(
+          requests,
+          (owner) => [outbox + owner * slice, length(round, owner)],
+          (from) => [inbox + from * roundUp(bytes, ALIGNMENT), bytes],
+        );
+      },
+      *finish(round, { outbox, inbox, requests }): Steps {
+        const [bytes, receives] = [length(round, rank), call.receives(rank)];
+        const result = scatters ? output + offset(round, rank) : outbox + rank * slice;
+        if (bytes > 0) workspace.fold(call, result, inbox, bytes, rank, source(round, rank));
+        if (scatters) return;
+        if (workspace.settle) yield* workspace.settle();
+        swap(
+          requests,
+          (to) => [result, call.receives(to) ? bytes : 0],
+          (owner) => [outbox + owner * slice, receives ? length(round, owner) : 0],
+        );
+        while (!requests.test()) yield;
+        const start = offset(round, 0);
+        if (receives) workspace.copy(output + start, outbox, clip(start, size * slice, call.bytes));
+      },
+    };
   }
 
-  /** Starts a message to and from every rank. Each function gives an address and a size, which may be 0 for none. */
+  /** Starts a message to and from every other rank. Each function gives an address and a size, which is 0 for none. */
   #swap(requests: Requests, to: (rank: number) => [number, number], from: (rank: number) => [number, number]): void {
     const handle = this.#handle;
     const { rank, size } = handle;
@@ -148,7 +271,5 @@ export class MpiCollectives {
       const [address, bytes] = to(peer);
       if (bytes > 0) handle.send(requests, address, bytes, peer, TAG.collective);
     }
-    const [[source, bytes], [target]] = [to(rank), from(rank)];
-    if (bytes > 0 && source !== target) this.#workspace.copy(target, source, bytes);
   }
 }

@@ -1,27 +1,32 @@
 import { libmpi } from "../../ffi/mpi";
-import { readInt } from "../../ffi/struct";
-import { checkRank, overlaps } from "../core/arguments";
+import { checkOptionNames } from "../core/arguments";
 import { type AnyOptions, Buffers, bindAllToAll, bindBlocks, bindWhole, optionChecker } from "../core/bind";
 import { Call, COLLECTIVE } from "../core/call";
-import { elementTypeOf, type TypedArray } from "../core/element";
-import { BuncclError, show, usageError } from "../core/error";
-import type { Steps } from "../core/operation";
+import { type DType, elementTypeOf, type TypedArray } from "../core/element";
+import { show, usageError } from "../core/error";
 import { operatorId } from "../core/operator";
 import { HostArrays } from "../host/arrays";
-import { MpiCollectives } from "./collectives";
-import { MpiHandle, PIECE_BYTES, TAG } from "./handle";
-import { type NativeReduction, nativeReductions } from "./reductions";
-import { Requests } from "./requests";
+import { BlockingCollectives } from "./blocking";
+import { MAX_COUNT, MpiHandle } from "./handle";
 import { isCudaAware, mpi, mpiError } from "./runtime";
-import { HostWorkspace } from "./workspace";
+import { BlockingTransfers, type Received } from "./transfers";
 
 type Options<Name extends keyof AnyOptions | "out"> = Pick<AnyOptions & { readonly out?: TypedArray }, Name | "dtype">;
 
+/** A tag is 0 unless it is given. */
+interface TransferOptions<Tag> {
+  readonly tag?: Tag;
+  readonly dtype?: DType;
+}
+
 const checkOptions = optionChecker("dtype");
+const TRANSFER_OPTIONS = ["tag", "dtype"];
+const SWAP_OPTIONS = ["tag", "recvTag", "dtype"];
 
 /**
  * One rank of MPI, on typed arrays. Arguments are checked as for a `Communicator`, and every length, type and
- * operator works. The rest is as in MPI: calls block with no deadline, and ranks are not compared with each other.
+ * operator works. Whatever MPI has is its own blocking call and nothing more, so other ranks may be in any language.
+ * Calls have no deadline, ranks are not compared with each other, and the arithmetic is the library's.
  *
  * @example
  * const world = MpiCommunicator.world();
@@ -33,8 +38,8 @@ export class MpiCommunicator implements Disposable {
   /** The number of ranks. Without a launcher, the world has 1. */
   readonly size: number;
   readonly #handle: MpiHandle;
-  readonly #collectives: MpiCollectives;
-  readonly #native: (NativeReduction | undefined)[][];
+  readonly #collectives: BlockingCollectives;
+  readonly #transfers: BlockingTransfers;
   readonly #arrays = new HostArrays();
   readonly #call: Call;
   readonly #buffers = new Buffers();
@@ -49,8 +54,8 @@ export class MpiCommunicator implements Disposable {
     this.rank = handle.rank;
     this.size = handle.size;
     this.#handle = handle;
-    this.#collectives = new MpiCollectives(handle, new HostWorkspace());
-    this.#native = nativeReductions(handle.constants);
+    this.#collectives = new BlockingCollectives(handle);
+    this.#transfers = new BlockingTransfers(handle);
     this.#call = new Call(handle.size);
   }
 
@@ -68,8 +73,8 @@ export class MpiCommunicator implements Disposable {
   allReduce(x: TypedArray, options?: Options<"op" | "out">): void {
     if (options !== undefined) checkOptions(COLLECTIVE.allReduce, options);
     const type = elementTypeOf(x, options?.dtype);
-    const native = this.#native[type.id]![operatorId(options?.op)];
-    if (native === undefined || x.length * type.bytes > PIECE_BYTES) {
+    const native = this.#collectives.trusted[type.id]![operatorId(options?.op)];
+    if (native === undefined || x.length > MAX_COUNT) {
       this.#whole(COLLECTIVE.allReduce, x, options);
       return;
     }
@@ -119,31 +124,35 @@ export class MpiCommunicator implements Disposable {
   allToAll(x: TypedArray, out: TypedArray, options?: Options<"sendCounts" | "recvCounts">): void {
     checkOptions(COLLECTIVE.allToAll, options);
     bindAllToAll(this.#arrays, this.#call, this.#buffers, this.rank, x, out, options);
-    this.#run();
+    this.#run(options?.sendCounts !== undefined || options?.recvCounts !== undefined);
   }
 
   /** Returns once `x` may be changed, which can take until the receive has started. To swap, use `sendRecv`. */
-  send(x: TypedArray, to: number): void {
-    spin(this.#startSend(x, to).wait());
+  send(x: TypedArray, to: number, options?: TransferOptions<number>): void {
+    this.#checkTransfer(x, options, TRANSFER_OPTIONS);
+    this.#transfers.send(x, to, options?.tag ?? 0);
   }
 
-  /** `x` must be as long as what was sent. */
-  recv(x: TypedArray, from: number): void {
-    this.#finishReceive(this.#startReceive(x, from), x, from);
+  /** `x` must be as long as what was sent. The sender and the tag may be `"any"`, and it returns which they were. */
+  recv(x: TypedArray, from: number | "any", options?: TransferOptions<number | "any">): Received {
+    this.#checkTransfer(x, options, TRANSFER_OPTIONS);
+    return this.#transfers.receive(x, from, options?.tag ?? 0);
   }
 
-  /** Sends and receives at once, so two ranks can swap without deadlock. `out` must not overlap `x`. */
-  sendRecv(x: TypedArray, to: number, out: TypedArray, from: number): void {
-    checkRank("to", to, this.size);
-    if (overlaps(this.#addressOf(x), x.byteLength, this.#addressOf(out), out.byteLength)) {
-      throw usageError("out overlaps x. sendRecv needs two separate buffers.");
-    }
-    const [receiving, sending] = [this.#startReceive(out, from), this.#startSend(x, to)];
-    try {
-      this.#finishReceive(receiving, out, from);
-    } finally {
-      spin(sending.wait());
-    }
+  /**
+   * Sends and receives at once, so two ranks can swap without deadlock. `out` must not overlap `x`. `tag` is for both
+   * halves, unless there is a `recvTag`.
+   */
+  sendRecv(
+    x: TypedArray,
+    to: number,
+    out: TypedArray,
+    from: number | "any",
+    options?: TransferOptions<number> & { readonly recvTag?: number | "any" },
+  ): Received {
+    this.#checkTransfer(x, options, SWAP_OPTIONS);
+    const tag = options?.tag ?? 0;
+    return this.#transfers.swap(x, to, tag, out, from, options?.recvTag ?? tag);
   }
 
   /** Blocks until every rank has called it. */
@@ -169,8 +178,10 @@ export class MpiCommunicator implements Disposable {
 
   /** Frees a communicator from `split`. MPI itself goes on until the process ends. */
   close(): void {
-    if (!this.#closed) this.#handle.free();
+    if (this.#closed) return;
     this.#closed = true;
+    this.#collectives.close();
+    this.#handle.free();
   }
 
   /** Closes it at the end of a `using` scope. */
@@ -198,7 +209,7 @@ export class MpiCommunicator implements Disposable {
       options?.out === undefined ? x : options.out,
       options,
     );
-    this.#run();
+    this.#run(false);
   }
 
   #blocks(
@@ -209,50 +220,21 @@ export class MpiCommunicator implements Disposable {
   ): void {
     checkOptions(collective, options);
     bindBlocks(this.#arrays, this.#call, this.#buffers, collective, this.rank, x, out, options);
-    this.#run();
+    this.#run(options?.counts !== undefined);
   }
 
-  #run(): void {
+  #run(hasCounts: boolean): void {
     try {
       this.#checkOpen();
-      spin(this.#collectives.run(this.#call, this.#buffers));
+      this.#collectives.run(this.#call, this.#buffers, hasCounts);
     } finally {
       this.#buffers.input = this.#buffers.output = undefined;
     }
   }
 
-  #addressOf(x: TypedArray): number {
-    elementTypeOf(x);
-    return this.#arrays.addressOf(x);
+  #checkTransfer(x: TypedArray, options: TransferOptions<unknown> | undefined, known: readonly string[]): void {
+    this.#checkOpen();
+    checkOptionNames(options, known);
+    elementTypeOf(x, options?.dtype);
   }
-
-  #startSend(x: TypedArray, to: number): Requests {
-    return this.#open.send(
-      new Requests(x),
-      this.#addressOf(x),
-      x.byteLength,
-      checkRank("to", to, this.size),
-      TAG.transfer,
-    );
-  }
-
-  #startReceive(x: TypedArray, from: number): Requests {
-    const peer = checkRank("from", from, this.size);
-    return this.#open.receive(new Requests(x), this.#addressOf(x), x.byteLength, peer, TAG.transfer);
-  }
-
-  #finishReceive(requests: Requests, x: TypedArray, from: number): void {
-    spin(requests.wait());
-    const missing =
-      (x.byteLength % PIECE_BYTES) -
-      readInt((out) => mpi.MPI_Get_count(requests.status, this.#handle.constants.MPI_BYTE, out));
-    if (missing === 0) return;
-    const message = `Rank ${from} sent ${x.byteLength - missing} bytes, but rank ${this.rank} expected ${x.byteLength}.`;
-    throw new BuncclError("mismatch", message, { ranks: [from, this.rank] });
-  }
-}
-
-/** MPI yields the CPU by itself, where it has been set to. */
-function spin(steps: Steps): void {
-  while (!steps.next().done);
 }

@@ -1,11 +1,10 @@
 import { libmpi, type MpiConstants } from "../../ffi/mpi";
 import { readAddress, readInt } from "../../ffi/struct";
-import { MiB } from "../core/size";
 import type { Starter } from "./requests";
 import { mpi, startMpi } from "./runtime";
 
-/** MPI counts in ints, so a long buffer goes in pieces. A deadline starts anew with each. */
-export const PIECE_BYTES = 256 * MiB;
+/** MPI counts in ints. */
+export const MAX_COUNT = 2 ** 31 - 1;
 
 export const TAG = { collective: 1, transfer: 0 } as const;
 
@@ -40,16 +39,13 @@ export class MpiHandle {
     return this.split(0, this.rank)!;
   }
 
-  /**
-   * Starts sending. The last piece is always short, so that a receiver that expects another length finds out. A send
-   * that `confirms` finishes only once its receive has started.
-   */
+  /** Starts sending memory that is bunccl's own. A send that `confirms` finishes only once its receive has started. */
   send<S extends Starter>(requests: S, address: number, bytes: number, to: number, tag: number, confirms = false): S {
-    return this.#inPieces(confirms ? "MPI_Issend" : "MPI_Isend", requests, address, bytes, to, tag);
+    return this.#start(confirms ? "MPI_Issend" : "MPI_Isend", requests, address, bytes, to, tag);
   }
 
   receive<S extends Starter>(requests: S, address: number, bytes: number, from: number, tag: number): S {
-    return this.#inPieces("MPI_Irecv", requests, address, bytes, from, tag);
+    return this.#start("MPI_Irecv", requests, address, bytes, from, tag);
   }
 
   /** No MPI waits for its peers in this. MPICH declines if a message was never received, and keeps the handle. */
@@ -58,7 +54,7 @@ export class MpiHandle {
     libmpi.raw.MPI_Comm_free(BigUint64Array.of(BigInt(this.comm)));
   }
 
-  #inPieces<S extends Starter>(
+  #start<S extends Starter>(
     name: "MPI_Isend" | "MPI_Issend" | "MPI_Irecv",
     requests: S,
     address: number,
@@ -66,13 +62,8 @@ export class MpiHandle {
     peer: number,
     tag: number,
   ): S {
-    for (let done = 0; done <= bytes; done += PIECE_BYTES) {
-      const count = Math.min(PIECE_BYTES, bytes - done);
-      const from = count > 0 ? address + done : 0;
-      requests.start(name, (request) =>
-        libmpi.raw[name](from, count, this.constants.MPI_BYTE, peer, tag, this.comm, request),
-      );
-    }
-    return requests;
+    return requests.start(name, (request) =>
+      libmpi.raw[name](address, bytes, this.constants.MPI_BYTE, peer, tag, this.comm, request),
+    );
   }
 }

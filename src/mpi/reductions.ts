@@ -4,19 +4,20 @@ import { OPERATORS, type Op } from "../core/operator";
 
 type Name = keyof MpiConstants;
 
-const WRAPPING: readonly Op[] = ["sum", "prod"];
-
-/**
- * The reductions that every MPI does as bunccl promises. Of the rest, MPI lacks some, Open MPI saturates narrow
- * integers, MPICH compares unsigned ones as signed, and a NaN makes min and max differ from rank to rank.
- */
-const NATIVE: Partial<Record<DType, readonly [Name, readonly Op[]]>> = {
-  int32: ["MPI_INT32_T", [...WRAPPING, "min", "max"]],
-  int64: ["MPI_INT64_T", [...WRAPPING, "min", "max"]],
-  uint32: ["MPI_INT32_T", WRAPPING],
-  uint64: ["MPI_INT64_T", WRAPPING],
-  float32: ["MPI_FLOAT", WRAPPING],
-  float64: ["MPI_DOUBLE", WRAPPING],
+/** MPI has no 16-bit floats. They travel as their bits. */
+const DATATYPES: Record<DType, Name> = {
+  int8: "MPI_INT8_T",
+  uint8: "MPI_UINT8_T",
+  int16: "MPI_INT16_T",
+  uint16: "MPI_UINT16_T",
+  int32: "MPI_INT32_T",
+  uint32: "MPI_UINT32_T",
+  int64: "MPI_INT64_T",
+  uint64: "MPI_UINT64_T",
+  float16: "MPI_UINT16_T",
+  bfloat16: "MPI_UINT16_T",
+  float32: "MPI_FLOAT",
+  float64: "MPI_DOUBLE",
 };
 
 export interface NativeReduction {
@@ -24,14 +25,33 @@ export interface NativeReduction {
   readonly op: number;
 }
 
-/** By element type and then operator, MPI's handles for the reductions that can be left to it. */
-export function nativeReductions(constants: MpiConstants): (NativeReduction | undefined)[][] {
-  return ELEMENT_TYPES.map(({ name }) => {
-    const [datatype, ops] = NATIVE[name] ?? [];
-    return OPERATORS.map((op) =>
-      datatype && ops?.includes(op)
-        ? { datatype: constants[datatype], op: constants[`MPI_${op.toUpperCase()}` as Name] }
-        : undefined,
+/** MPI's datatype for each element type. */
+export function datatypes(constants: MpiConstants): number[] {
+  return ELEMENT_TYPES.map(({ name }) => constants[DATATYPES[name]]);
+}
+
+/** By element type and then operator, the handles of every reduction that MPI has. */
+export function allReductions(constants: MpiConstants): (NativeReduction | undefined)[][] {
+  return ELEMENT_TYPES.map(({ name, kind, bytes }) =>
+    OPERATORS.map((op) =>
+      op === "avg" || (kind === "float" && bytes === 2)
+        ? undefined
+        : { datatype: constants[DATATYPES[name]], op: constants[`MPI_${op.toUpperCase()}` as Name] },
+    ),
+  );
+}
+
+const WRAPPING: readonly Op[] = ["sum", "prod"];
+
+/**
+ * Of those, the ones that every MPI does as a `Communicator` promises. Open MPI saturates narrow integers, MPICH
+ * compares unsigned ones as signed, and a NaN makes min and max differ from rank to rank.
+ */
+export function exactReductions(constants: MpiConstants): (NativeReduction | undefined)[][] {
+  return allReductions(constants).map((byOperator, id) => {
+    const { kind, bytes } = ELEMENT_TYPES[id]!;
+    return byOperator.map((native, op) =>
+      bytes >= 4 && (kind === "signed" || WRAPPING.includes(OPERATORS[op]!)) ? native : undefined,
     );
   });
 }

@@ -1,11 +1,12 @@
 import { libmpi, MPI_ROOM, mpiAbi } from "../../ffi/mpi";
-import { type Operation, progress, type Steps } from "../core/operation";
+import { progress, type Steps } from "../core/operation";
 import { mpiError } from "./runtime";
 
-/** Requests that nobody waits for any more. MPI may still use their buffers, so those are never let go. */
-const abandoned: Requests[] = [];
+/** What MPI may use until the process ends: calls that nobody waits for any more cannot all be taken back. */
+const parked: unknown[] = [];
 
 const flag = new Int32Array(1);
+const ignoredStatus = new Uint8Array(MPI_ROOM.MPI_Status);
 
 /** Where non-blocking calls are started. */
 export interface Starter {
@@ -15,14 +16,12 @@ export interface Starter {
 
 /** Non-blocking MPI calls that are waited for together. */
 export class Requests implements Starter {
-  /** Of the request that finished last. */
-  readonly status = new Uint8Array(MPI_ROOM.MPI_Status);
-  /** Whatever owns the memory that the calls use. */
-  readonly keepsAlive: unknown;
+  readonly #keepsAlive: unknown;
   readonly #pending: { readonly name: string; readonly request: BigUint64Array }[] = [];
 
-  constructor(keepsAlive: unknown) {
-    this.keepsAlive = keepsAlive;
+  /** `keepsAlive` owns the memory that the calls use, if the collector would otherwise free it. */
+  constructor(keepsAlive?: unknown) {
+    this.#keepsAlive = keepsAlive;
   }
 
   start(name: string, call: (request: BigUint64Array) => number): this {
@@ -37,7 +36,7 @@ export class Requests implements Starter {
   test(): boolean {
     while (this.#pending.length > 0) {
       const { name, request } = this.#pending[0]!;
-      const status = libmpi.raw.MPI_Test(request, flag, this.status);
+      const status = libmpi.raw.MPI_Test(request, flag, ignoredStatus);
       if (status === 0 && flag[0] === 0) return false;
       this.#pending.shift();
       progress.count++;
@@ -54,32 +53,25 @@ export class Requests implements Starter {
     }
   }
 
-  /** Only a receive can be taken back. */
+  /** Only a receive can be taken back, and only before its message has come. */
   abandon(): void {
     for (const { name, request } of this.#pending) if (name === "MPI_Irecv") libmpi.raw.MPI_Cancel(request);
-    if (this.#pending.length > 0) abandoned.push(this);
+    if (this.#pending.length > 0) parked.push(this.#keepsAlive);
   }
 }
 
-/** The calls that make up one message of a pool. */
-export class Pooled implements Starter, Operation {
-  /** How many have yet to finish. */
-  pending = 0;
-  readonly keepsAlive: unknown;
+/** One call of a pool. */
+export class Pooled implements Starter {
+  isDone = false;
   readonly #pool: RequestPool;
 
-  constructor(pool: RequestPool, keepsAlive: unknown) {
+  constructor(pool: RequestPool) {
     this.#pool = pool;
-    this.keepsAlive = keepsAlive;
   }
 
   start(name: string, call: (request: BigUint64Array) => number): this {
     this.#pool.add(this, name, call);
     return this;
-  }
-
-  advance(): boolean {
-    return this.pending === 0;
   }
 }
 
@@ -108,7 +100,6 @@ export class RequestPool {
     for (let word = 0; word < this.#words; word++)
       this.#requests[count * this.#words + word] = this.#startedWords[word]!;
     this.#owners.push({ message, name });
-    message.pending++;
   }
 
   poll(): void {
@@ -121,14 +112,9 @@ export class RequestPool {
 
   /** Gives up on the messages that have not finished. */
   abandon(): void {
-    for (const [index, { message, name }] of this.#owners.splice(0).entries()) {
-      const handle = this.#requests.subarray(index * this.#words, (index + 1) * this.#words);
-      const adopt = (request: BigUint64Array): number => {
-        new Int32Array(request.buffer).set(handle);
-        return 0;
-      };
-      new Requests(message.keepsAlive).start(name, adopt).abandon();
-    }
+    if (this.#owners.length === 0) return;
+    for (const [index, { name }] of this.#owners.splice(0).entries())
+      if (name === "MPI_Irecv") libmpi.raw.MPI_Cancel(this.#requests.subarray(index * this.#words));
   }
 
   /** The last request takes the place of each that has finished, from the back. */
@@ -139,7 +125,7 @@ export class RequestPool {
     for (let i = finished - 1; i >= 0; i--) {
       const index = this.#indices[i]!;
       const last = owners.length - 1;
-      owners[index]!.message.pending--;
+      owners[index]!.message.isDone = true;
       for (let word = 0; word < words; word++)
         this.#requests[index * words + word] = this.#requests[last * words + word]!;
       owners[index] = owners[last]!;

@@ -1,46 +1,50 @@
 import { libc } from "../../ffi/libc";
-import { stableAddressOf } from "../../ffi/struct";
 import type { Call } from "../core/call";
 import type { Steps } from "../core/operation";
-import { MiB, roundUp } from "../core/size";
+import { KiB, roundUp } from "../core/size";
 import { hostKernels } from "../host/kernels";
-
-export const SCRATCH_BYTES = 4 * MiB;
+import { returnBlock, takeBlock } from "./blocks";
 
 /** Slices start on this boundary, which suits every element type. */
 export const ALIGNMENT = 16;
 
-/** The local work around MPI's messages, in the kind of memory that the buffers live in. */
+/** The memory that a collective gives to MPI, and the local work around it, in the kind that the buffers live in. */
 export interface Workspace {
-  /** Whether MPI's own non-blocking reductions can reach this memory. */
+  /** Whether MPI's own non-blocking collectives can reach this memory. */
   readonly isHost: boolean;
-  /** The address of `SCRATCH_BYTES`. */
-  readonly scratch: number;
+  /** The most that a round should send to one rank. */
+  readonly sliceBytes: number;
+  /** Memory for one call. */
+  take(bytes: number): number;
+  release(address: number, bytes: number): void;
+  /** In place of `release`, where MPI may still use the memory: it is never used here again, nor freed. */
+  park(): void;
   copy(to: number, from: number, bytes: number): void;
-  /** Combines one input for each rank, in order. They lie in the scratch, each on the next `ALIGNMENT` boundary. */
-  fold(call: Call, to: number, bytes: number): void;
+  /**
+   * Combines one input for each rank, in order. They start at `from`, each on the next `ALIGNMENT` boundary, except
+   * that of `rank`, which is at `own`.
+   */
+  fold(call: Call, to: number, from: number, bytes: number, rank: number, own: number): void;
   /** Waits until the copies and folds so far have finished. */
-  settle(): Steps;
+  settle?(): Steps;
 }
 
 export class HostWorkspace implements Workspace {
   readonly isHost = true;
-  #scratch: Uint8Array | undefined;
+  readonly sliceBytes = 512 * KiB;
+  readonly take = takeBlock;
+  readonly release = returnBlock;
 
-  get scratch(): number {
-    this.#scratch ??= new Uint8Array(SCRATCH_BYTES);
-    return stableAddressOf(this.#scratch);
-  }
+  park(): void {}
 
   copy(to: number, from: number, bytes: number): void {
-    libc.raw.memcpy(to, from, bytes);
+    if (bytes > 0) libc.raw.memcpy(to, from, bytes);
   }
 
-  fold({ size, type, op }: Call, to: number, bytes: number): void {
-    const [scratch, stride] = [this.scratch, roundUp(bytes, ALIGNMENT)];
-    const table = Float64Array.from({ length: size + 1 }, (_, i) => (i < size ? scratch + i * stride : to));
+  fold({ size, type, op }: Call, to: number, from: number, bytes: number, rank: number, own: number): void {
+    const table = new Float64Array(size + 1);
+    for (let i = 0; i < size; i++) table[i] = i === rank ? own : from + i * roundUp(bytes, ALIGNMENT);
+    table[size] = to;
     hostKernels().reducer(type, op)(table, size, 1, bytes);
   }
-
-  *settle(): Steps {}
 }

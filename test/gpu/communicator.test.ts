@@ -2,34 +2,16 @@
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { Device, DeviceGroup, init } from "bunccl";
-import { mpiLibrary } from "bunccl/mpi";
+import { cudaAwareMpi } from "../support/cuda-aware";
 import { slowFill } from "../support/gpu";
 import { MPIS } from "../support/mpi";
 import { apart, full, has, needs, onGpus } from "../support/needs";
-import {
-  expectSuccess,
-  keepGoing,
-  passJob,
-  passMpi,
-  run,
-  runJob,
-  runTorchrun,
-  scriptOf,
-  writeFile,
-} from "../support/processes";
+import { expectSuccess, keepGoing, passJob, passMpi, runJob, runTorchrun, scriptOf } from "../support/processes";
 import { assertFails, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
 import { asynchrony, transfers } from "../support/scenarios";
 import { BRIEF, FULL, sweepScript } from "../support/sweep";
 
 setDefaultTimeout(120_000);
-
-/** A library that is this MPI, except that it says it takes GPU pointers. */
-async function claimingCudaSupport(mpi) {
-  const path = (await passMpi(mpi, 1, () => console.log(mpiLibrary().path))).trim();
-  const source = writeFile("aware.c", "int MPIX_Query_cuda_support(void) { return 1; }");
-  expectSuccess(await run(["cc", "-shared", "-fPIC", source, "-Wl,--no-as-needed", path, "-o", `${source}.so`]));
-  return `${source}.so`;
-}
 
 onGpus("a Communicator", (gpus, isReal) => {
   // Processes that share a real GPU take turns on it, so over NCCL each call takes milliseconds.
@@ -213,24 +195,14 @@ onGpus("a Communicator", (gpus, isReal) => {
       passMpi(MPIS[0], 2, transfers, { data: { transport: "staged", memory: "gpu", long: 2e6 }, env: gpus(2) }));
 
     needs(isReal ? "cuda-mpi" : "double", "that is CUDA-aware", () => {
-      // The double's memory is the CPU's, so any MPI can take it once it is made to say so.
-      const aware = async () => {
-        if (isReal)
-          return [
-            MPIS.find(({ takesGpus }) => takesGpus()),
-            { OMPI_MCA_opal_cuda_support: "1", OMPI_MCA_btl: "self,sm,smcuda" },
-          ];
-        return [MPIS[0], { BUNCCL_LIBMPI: await claimingCudaSupport(MPIS[0]) }];
-      };
-
       test("runs every collective, type, operator and length", async () => {
-        const [mpi, env] = await aware();
+        const [mpi, env] = await cudaAwareMpi(isReal);
         const data = { transport: "mpi", memories: ["gpu"], settings: { ...most, long: [1_300_007] } };
         expect(await passMpi(mpi, 2, sweepScript, { data, env: { ...gpus(2), ...env } })).toContain("GPU mpi");
       });
 
       test("makes transfers", async () => {
-        const [mpi, env] = await aware();
+        const [mpi, env] = await cudaAwareMpi(isReal);
         await passMpi(mpi, 2, transfers, {
           data: { transport: "mpi", memory: "gpu", long: 2e6 },
           env: { ...gpus(2), ...env },

@@ -9,7 +9,7 @@ import { libmpi, MPI_ROOM } from "../../ffi/mpi";
 import { MPIS } from "../support/mpi";
 import { needs } from "../support/needs";
 import { expectSuccess, newFolder, passAlone, passMpi, ROOT, run, runMpi, writeFile } from "../support/processes";
-import { assertFails, assertRejects } from "../support/reference";
+import { assertFails, assertRejects, DTYPES } from "../support/reference";
 import { FULL, sweepCommunicator } from "../support/sweep";
 
 setDefaultTimeout(120_000);
@@ -80,7 +80,7 @@ needs("mpi", "MPI", () => {
           _Static_assert(MPI_MAX_ERROR_STRING <= ${MPI_ROOM.MPI_MAX_ERROR_STRING}, "");
           _Static_assert(MPI_MAX_LIBRARY_VERSION_STRING <= ${MPI_ROOM.MPI_MAX_LIBRARY_VERSION_STRING}, "");
           int main(void) {
-            ${values.map(([name]) => `printf("${name} %ld\\n", (long)${name === "MPI_SOURCE" ? "offsetof(MPI_Status, MPI_SOURCE)" : name});`).join("\n")}
+            ${values.map(([name]) => `printf("${name} %ld\\n", (long)${/^MPI_(SOURCE|TAG)$/.test(name) ? `offsetof(MPI_Status, ${name})` : name});`).join("\n")}
           }`;
         const file = writeFile("check.c", source);
         const runPath = `-Wl,-rpath,${join(dirname(mpi.launcher), "../lib")}`;
@@ -101,9 +101,44 @@ needs("mpi", "MPI", () => {
         using reversed = world.split(0, -world.rank);
         assert.equal(reversed.rank, world.size - 1 - world.rank);
         assert.equal(world.split(null), null);
-        assert((await sweepCommunicator(reversed, "host", settings)) > 1000);
+        const unsigned = DTYPES.filter((dtype) => dtype.startsWith("uint"));
+        const others = { ...settings, dtypes: DTYPES.filter((dtype) => !unsigned.includes(dtype)) };
+        assert((await sweepCommunicator(reversed, "host", others)) > 500);
+        await sweepCommunicator(reversed, "host", { ...settings, dtypes: unsigned, ops: ["sum", "prod", "avg"] });
       };
       await passMpi(mpi, mpi.ranks, script, { data: { settings: { ...FULL, exact: true } } });
+    });
+
+    test("orders unsigned integers rightly, or says that the library cannot", async () => {
+      const script = async ({ rank }) => {
+        const world = MpiCommunicator.world();
+        const x = Uint32Array.of(rank === 0 ? 2 ** 31 + 5 : 7);
+        try {
+          world.allReduce(x, { op: "max" });
+          if (rank === 0) console.log(x[0]);
+        } catch (error) {
+          console.log(error.code, error.message);
+        }
+      };
+      expect(await passMpi(mpi, 2, script)).toMatch(/^(2147483653|unavailable MPICH.* compares uint32 as signed.*)\n$/);
+    });
+
+    test("moves more elements than MPI can count", async () => {
+      await passMpi(mpi, 2, async ({ rank }) => {
+        const world = MpiCommunicator.world();
+        const x = new Uint8Array(2 ** 31 + 5);
+        const marks = [0, 2 ** 31 - 2, 2 ** 31 - 1, 2 ** 31 + 4];
+        const after = (call, expected) => {
+          for (const [i, at] of marks.entries()) x[at] = 10 * rank + i;
+          call();
+          assert.deepEqual(
+            marks.map((at) => x[at]),
+            expected,
+          );
+        };
+        after(() => world.broadcast(x, { root: 1 }), [10, 11, 12, 13]);
+        after(() => (rank === 0 ? world.send(x, 1, { tag: 4 }) : world.recv(x, "any", { tag: "any" })), [0, 1, 2, 3]);
+      });
     });
 
     test("turns its errors into exceptions, and goes on", async () => {
@@ -113,7 +148,7 @@ needs("mpi", "MPI", () => {
         if (rank === 1) {
           assert.equal(
             assertFails(() => world.recv(new Int8Array(4), 0), "native", /truncated/i).native.function,
-            "MPI_Irecv",
+            "MPI_Recv",
           );
           assertFails(() => world.recv(new Int8Array(4), 0), "mismatch", /Rank 0 sent 2 bytes, but rank 1 expected 4/);
           assertFails(() => world.allReduce([1]), "usage", /typed array/);
@@ -122,6 +157,8 @@ needs("mpi", "MPI", () => {
             "usage",
             /out has length 1/,
           );
+          assertFails(() => world.send(new Int8Array(1), 0, { tag: -1 }), "usage", /tag must be a whole number/);
+          assertFails(() => world.recv(new Int8Array(1), 0, { tags: 1 }), "usage", /Unknown option "tags"/);
           assertFails(() => world.split(-1), "usage", /colour of 0 or more/);
         }
         world.barrier();

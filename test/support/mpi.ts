@@ -57,3 +57,6 @@ function describeLauncher(launcher) {
 
 /** Every MPI that the tests run under. */
 export const MPIS = launchers().flatMap(describeLauncher);
+
+/** For tests that need more ranks than cores, or its settings. */
+export const OPEN_MPI = MPIS.find(({ abi }) => abi === "openmpi");

@@ -8,7 +8,7 @@ import { operatorId } from "../../core/operator";
 import { GiB } from "../../core/size";
 import { DeviceArray } from "../../cuda/array";
 import type { MpiHandle } from "../../mpi/handle";
-import { type NativeReduction, nativeReductions } from "../../mpi/reductions";
+import { exactReductions, type NativeReduction } from "../../mpi/reductions";
 import { mpiError } from "../../mpi/runtime";
 import { STANDARD_SHAPES } from "../../plan/compose/standard";
 import { bytesPer, storageOf } from "../elements";
@@ -27,7 +27,7 @@ function check(name: string, status: number): void {
 
 /** `own` is a communicator of the same ranks over MPI. It takes the collectives that MPI lacks, or gets wrong. */
 export function mpiCarrier(handle: MpiHandle, own: Carrier): Carrier {
-  const natives = nativeReductions(handle.constants);
+  const natives = exactReductions(handle.constants);
   const nativeFor = ({ dtype, op }: Case): NativeReduction | undefined =>
     natives[elementType(storageOf(dtype)).id]![operatorId(op as never)];
   const isNative = (testCase: Case): boolean => {

@@ -4,8 +4,9 @@ import { elementType } from "../../core/element";
 import { type Operation, Procedure, progress, type Steps } from "../../core/operation";
 import { KiB } from "../../core/size";
 import type { Stream } from "../../cuda/stream";
-import { type MpiHandle, TAG } from "../../mpi/handle";
-import { Pooled, type RequestPool } from "../../mpi/requests";
+import type { MpiHandle } from "../../mpi/handle";
+import type { RequestPool } from "../../mpi/requests";
+import { MessageStream } from "../../mpi/stream";
 import type { GpuRank } from "../gpu-rank";
 import type { Route } from "../route";
 import { GpuTransfers } from "../transfer/gpu";
@@ -54,26 +55,19 @@ export class MpiWire implements Wire {
   readonly peer: number;
   readonly window = 16;
   readonly isWaiting = true;
-  readonly #handle: MpiHandle;
-  readonly #pool: RequestPool;
-  readonly #sends: boolean;
+  readonly #stream: MessageStream;
   #unconfirmed = 0;
 
   /** Whoever runs it polls the pool. */
   constructor(handle: MpiHandle, pool: RequestPool, peer: number, sends: boolean) {
-    this.#pool = pool;
     this.peer = peer;
-    this.#handle = handle;
-    this.#sends = sends;
+    this.#stream = new MessageStream(handle, pool, peer, sends, this.window);
   }
 
-  move(address: number, bytes: number, { array }: Region): Operation {
-    const message = new Pooled(this.#pool, array);
+  move(address: number, bytes: number): Operation {
     const confirms = this.#unconfirmed + bytes >= UNCONFIRMED_BYTES;
     this.#unconfirmed = confirms ? 0 : this.#unconfirmed + bytes;
-    if (this.#sends) this.#handle.send(message, address, bytes, this.peer, TAG.transfer, confirms);
-    else this.#handle.receive(message, address, bytes, this.peer, TAG.transfer);
-    return message;
+    return this.#stream.move(address, bytes, confirms);
   }
 }
 

@@ -49,10 +49,17 @@ export class GpuTransfers implements Disposable {
     };
 
     if (route === "staged") {
-      yield* through("pinned", (scratch, slot, size) => link.move(slot, size, scratch));
+      yield* through("pinned", (scratch, slot, size) => link.moveScratch(slot, size, scratch));
     } else if (route === "mpi") {
-      yield* stream.passed();
-      yield* link.move(address, bytes, input);
+      yield* through("gpu", function* (scratch, slot, size) {
+        let hasMoved = false;
+        try {
+          yield* link.moveScratch(slot, size, scratch);
+          hasMoved = true;
+        } finally {
+          if (!hasMoved) (scratch.array as DeviceArray).allocation.park();
+        }
+      });
     } else if (route === "nccl") {
       this.#nccl ??= new NcclMover(this.#gpu, link);
       const nccl = this.#nccl;

@@ -5,7 +5,8 @@ import type { Control } from "../../job/control";
 import { KIND } from "../../job/mail";
 import type { Stall } from "../../job/watch";
 import { type MpiHandle, TAG } from "../../mpi/handle";
-import { Requests } from "../../mpi/requests";
+import { RequestPool, Requests } from "../../mpi/requests";
+import { MessageStream } from "../../mpi/stream";
 import { type Letter, type Line, MailLine } from "../line";
 import { BACK_SHAPE, Channel } from "../shm/channel";
 import type { ShmContext } from "../shm/common";
@@ -14,6 +15,9 @@ import { Pipe } from "../shm/pipe";
 
 /** How long MPI may still be delivering a message after the other end has closed. */
 export const MPI_LINGER_MS = 5000;
+
+/** The pieces of a transfer that MPI has at once. */
+const MPI_WINDOW = 4;
 
 /** This rank's end of the way from one rank to another: letters in both directions, and host bytes in one. */
 export class Link implements Stall {
@@ -32,6 +36,7 @@ export class Link implements Stall {
   readonly #outgoing: Line;
   readonly #incoming: Line;
   readonly #forward: Line;
+  #overMpi: { readonly pool: RequestPool; readonly stream: MessageStream } | undefined;
   #waitingFor: "room" | "letter" | "mpi" | "gpu" | undefined;
 
   /** Host bytes go through `mpi`, if it is given. */
@@ -122,19 +127,38 @@ export class Link implements Stall {
     return this.#incoming.take() as T;
   }
 
-  /** Sends or receives bytes that shared memory or MPI can reach. `owner` keeps them alive. */
-  *move(address: number, bytes: number, owner: unknown): Steps {
+  /** Sends or receives host bytes. They are touched only while the steps run. */
+  *move(address: number, bytes: number): Steps {
     this.#waitingFor = this.pipe ? undefined : "mpi";
-    if (this.pipe) yield* complete(this.pipe.start(this.call.code, this.call.count, address, bytes));
-    else
-      yield* this.#mpi![this.sends ? "send" : "receive"](
-        new Requests(owner),
-        address,
-        bytes,
-        this.peer,
-        TAG.transfer,
-      ).wait();
+    yield* this.pipe
+      ? complete(this.pipe.start(this.call.code, this.call.count, address, bytes))
+      : this.#stream(address, bytes);
     this.#waitingFor = "gpu";
+  }
+
+  /** The same for scratch memory, which MPI gets as it is, and may use for good if the steps are abandoned. */
+  *moveScratch(address: number, bytes: number, owner: unknown): Steps {
+    if (this.pipe) return yield* this.move(address, bytes);
+    this.#waitingFor = "mpi";
+    const requests = new Requests(owner);
+    yield* this.#mpi![this.sends ? "send" : "receive"](requests, address, bytes, this.peer, TAG.transfer).wait();
+    this.#waitingFor = "gpu";
+  }
+
+  *#stream(address: number, bytes: number): Steps {
+    if (!this.#overMpi) {
+      const pool = new RequestPool();
+      this.#overMpi = { pool, stream: new MessageStream(this.#mpi!, pool, this.peer, this.sends, MPI_WINDOW) };
+    }
+    const { pool, stream } = this.#overMpi;
+    const message = stream.move(address, bytes);
+    let hasFinished = false;
+    try {
+      for (pool.poll(); !message.advance(); pool.poll()) yield;
+      hasFinished = true;
+    } finally {
+      if (!hasFinished) for (const each of [message, pool]) each.abandon!();
+    }
   }
 
   begin(call: Call): void {

@@ -1,0 +1,31 @@
+// The host memory that MPI's non-blocking calls are given. They cannot be taken back, so they never get a caller's
+// array. A block that an abandoned call has is not returned, and stays mapped for good.
+import { KiB, MiB } from "../core/size";
+import { mapPrivate, unmap } from "../host/memory";
+
+const SMALLEST_BYTES = 4 * KiB;
+/** Spare blocks keep their pages, and whatever MPI has registered them with, up to this much. */
+const MAX_SPARE_BYTES = 64 * MiB;
+
+/** By the logarithm of their size. */
+const spares: number[][] = Array.from({ length: 40 }, () => []);
+let spareBytes = 0;
+
+const orderOf = (bytes: number): number => 32 - Math.clz32(Math.max(bytes, SMALLEST_BYTES) - 1);
+
+export function takeBlock(bytes: number): number {
+  const order = orderOf(bytes);
+  const spare = spares[order]!.pop();
+  if (spare !== undefined) spareBytes -= 2 ** order;
+  return spare ?? mapPrivate(2 ** order);
+}
+
+export function returnBlock(address: number, bytes: number): void {
+  const order = orderOf(bytes);
+  if (spareBytes >= MAX_SPARE_BYTES) {
+    unmap(address, 2 ** order);
+  } else {
+    spareBytes += 2 ** order;
+    spares[order]!.push(address);
+  }
+}
