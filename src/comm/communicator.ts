@@ -6,6 +6,7 @@ import type { Steps } from "../core/operation";
 import { hostByteLengthOf } from "../core/size";
 import type { TransportName } from "../core/transport";
 import type { Device } from "../cuda/device";
+import { heedSignals } from "../host/signals";
 import { AsyncCalls } from "./async";
 import type { Composition } from "./composed/composition";
 import type { Connection } from "./connection";
@@ -51,7 +52,6 @@ export class Communicator implements Disposable {
   /** The same calls, as promises. The event loop runs while they wait. */
   readonly async: AsyncCalls;
   readonly #engine: Engine;
-  readonly #binder: Binder;
   readonly #request: Request;
   readonly #barrier: Request;
   readonly #pair: readonly [Request, Request];
@@ -65,7 +65,6 @@ export class Communicator implements Disposable {
     this.localRank = members.localRankOf(members.rank);
     this.async = new AsyncCalls(engine);
     this.#engine = engine;
-    this.#binder = engine.binder;
     this.#request = engine.newRequest();
     this.#pair = [engine.newRequest(), engine.newRequest()];
     this.#barrier = this.#requestFor(COLLECTIVE.barrier);
@@ -315,6 +314,12 @@ export class Communicator implements Disposable {
   /** Closes it at the end of a `using` scope. */
   [Symbol.dispose](): void {
     this.close();
+  }
+
+  /** A signal's listeners run before the reused requests are filled in, and may not fill them in themselves. */
+  get #binder(): Binder {
+    heedSignals();
+    return this.#engine.binder;
   }
 
   #requestFor(collective: number, root = 0): Request {

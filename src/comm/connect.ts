@@ -7,6 +7,7 @@ import { show, usageError } from "../core/error";
 import { Procedure } from "../core/operation";
 import { ALGORITHMS, TRANSPORTS } from "../core/transport";
 import { Device } from "../cuda/device";
+import { watchSignals } from "../host/signals";
 import { Job } from "../job/job";
 import { drive } from "../job/track";
 import type { Planner } from "../plan/planner";
@@ -22,6 +23,7 @@ import { SharedDevice } from "./shared-device";
 
 export async function connect(options: InitOptions | undefined): Promise<Communicator> {
   const { transport, algorithm, topology, timeout, device } = checked(options);
+  watchSignals();
   const open = async (source: string | Topology): Promise<Planner> =>
     (await import("../plan/planner")).Planner.open(source);
   const given = topology === undefined ? undefined : await open(topology);

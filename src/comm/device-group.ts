@@ -5,6 +5,7 @@ import type { DeviceArray } from "../cuda/array";
 import { Device } from "../cuda/device";
 import { Graph } from "../cuda/graph";
 import { meet, type Stream } from "../cuda/stream";
+import { heedSignals, watchSignals } from "../host/signals";
 import type { FusedGroupCalls } from "./fused/group";
 import type { Arrays, GroupBinder, RootArrays } from "./group-binder";
 import type { GroupGraph } from "./group-graph";
@@ -94,6 +95,7 @@ export class DeviceGroup implements Disposable {
   static async open(members: readonly number[], options?: DeviceGroupOptions): Promise<DeviceGroup> {
     const [{ parseGroupOptions }] = await Promise.all([import("./options"), import("./group-parts")]);
     const { numbers, pathOptions, ...settings } = parseGroupOptions(members, options);
+    watchSignals();
     const layout = pathOptions && (await (await import("./planned/group-layout")).layOutGroup(numbers, pathOptions));
     const { GroupPlans } = layout?.menu ? await import("./planned/group") : {};
     using owned = new DisposableStack();
@@ -291,6 +293,7 @@ export class DeviceGroup implements Disposable {
   }
 
   get #open(): GroupBinder {
+    heedSignals();
     this.#checkOpen();
     return this.#binder;
   }

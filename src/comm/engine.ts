@@ -7,6 +7,7 @@ import type { DeviceArray } from "../cuda/array";
 import type { Device } from "../cuda/device";
 import { ncclGroups, refuseInNcclGroup } from "../cuda/release";
 import type { Stream } from "../cuda/stream";
+import { heedSignals, isPutOff, refuseInListener } from "../host/signals";
 import type { Commons } from "../job/commons";
 import { peerLostError } from "../job/failure";
 import { drive, pumpAll } from "../job/track";
@@ -78,6 +79,7 @@ export class Engine {
 
   /** Throws unless a collective may be made now. */
   checkCollective(): void {
+    refuseInListener();
     if (this.#closed || this.#group !== undefined) this.#refuse();
   }
 
@@ -198,7 +200,7 @@ export class Engine {
   }
 
   close(): void {
-    if (this.#closed) return;
+    if (this.#closed || isPutOff(() => this.close())) return;
     this.#closed = true;
     this.#cancelExit();
     const lanes = this.#lanes.all;
@@ -274,6 +276,7 @@ export class Engine {
   }
 
   #check(): void {
+    heedSignals();
     refuseInNcclGroup();
     if (this.#commons.hasFailed) throw this.#watch.tell();
   }

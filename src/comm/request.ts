@@ -55,6 +55,7 @@ export class Request extends Task {
   /** Lets go of the caller's arrays. */
   clear(): void {
     this.buffers.input = this.buffers.output = undefined;
+    this.#inputBytes = this.#outputBytes = 0;
   }
 
   /** Notes the buffers' sizes, if the caller's own code will run before the request has finished. */

@@ -8,10 +8,11 @@
  * - `mismatch`: ranks disagreed about a call.
  * - `peer-lost`: a rank died, exited or closed while others needed it.
  * - `timeout`: a rank is alive but did not arrive in time.
+ * - `interrupted`: a signal ended a blocking call, so that its listener can finish.
  * - `unavailable`: a library, a device or enough memory is missing.
  * - `native`: a C function failed.
  */
-export type ErrorCode = "usage" | "mismatch" | "peer-lost" | "timeout" | "unavailable" | "native";
+export type ErrorCode = "usage" | "mismatch" | "peer-lost" | "timeout" | "interrupted" | "unavailable" | "native";
 
 /** The failed C call behind an error. */
 export interface NativeFailure {

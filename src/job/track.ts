@@ -1,7 +1,9 @@
 // How operations make progress: spun by a blocking call, or polled between turns of the event loop.
+
 import { noteTurn } from "../core/event-loop";
 import { type Operation, progress } from "../core/operation";
 import { WaitClock } from "../core/wait-clock";
+import { hasSignal, heedSignalsInWait } from "../host/signals";
 import { nap, yieldCpu } from "../host/wait";
 import type { Commons } from "./commons";
 import type { Stall, Watch } from "./watch";
@@ -24,6 +26,8 @@ export abstract class Task {
   /** A task on another track that must finish before this one starts. */
   after: Task | undefined;
   onDone: (() => void) | undefined;
+
+  abstract measureBuffers(): void;
 
   /** Throws if its buffers have been taken away while it waited. */
   abstract checkBuffers(): void;
@@ -77,7 +81,7 @@ export abstract class Track<T extends Task> {
     let operation: Operation | undefined;
     try {
       operation = this.start(task);
-      if (!operation.advance()) this.#wait(operation);
+      if (!operation.advance()) this.#wait(task, operation);
     } catch (error) {
       throw this.watch.tell(this.#giveUp(operation, error));
     }
@@ -109,7 +113,7 @@ export abstract class Track<T extends Task> {
         task.checkBuffers();
         if (!this.#operation) this.watch.check();
         this.#operation ??= this.start(task);
-        if (!this.#advance(this.#operation)) return looks ? this.#inspect() : 0;
+        if (!this.#advance(this.#operation)) return looks ? this.#inspect(task) : 0;
         this.#end(undefined);
       }
     } catch (error) {
@@ -121,10 +125,10 @@ export abstract class Track<T extends Task> {
     return 0;
   }
 
-  #wait(operation: Operation): void {
+  #wait(task: T, operation: Operation): void {
     this.#lastPosition = Number.NaN;
     do {
-      const idle = this.#inspect();
+      const idle = this.#inspect(task);
       if (!this.#commons.rest(idle > AWAKE_MS)) rest(idle, this.stall.isSlow);
     } while (!this.#advance(operation));
   }
@@ -137,7 +141,7 @@ export abstract class Track<T extends Task> {
   }
 
   /** Returns the milliseconds for which the operation has not moved, and throws if it never will. */
-  #inspect(): number {
+  #inspect(task: T): number {
     const position = this.position + this.#ownProgress;
     if (position !== this.#lastPosition) {
       this.#lastPosition = position;
@@ -149,10 +153,21 @@ export abstract class Track<T extends Task> {
     if (idle - this.#inspectedAt > INSPECT_MS) {
       this.#inspectedAt = idle;
       for (const chore of chores) chore();
+      if (hasSignal()) this.#heedSignals(task);
       const { stall } = this;
       (stall.watch ?? this.watch).inspect(stall, idle);
     }
     return idle;
+  }
+
+  /** A listener is the script's own code, which may take away the buffers even of a blocking call. */
+  #heedSignals(task: T): void {
+    for (const each of [task, ...active.flatMap((track) => track.#queue)]) {
+      each.checkBuffers();
+      each.measureBuffers();
+    }
+    heedSignalsInWait();
+    task.checkBuffers();
   }
 
   #giveUp(operation: Operation | undefined, error: unknown): unknown {

@@ -1,5 +1,6 @@
 import { type BuncclError, hasCode, note, showRanks } from "../core/error";
 import { WaitClock } from "../core/wait-clock";
+import { heedSignalsBefore } from "../host/signals";
 import type { Commons } from "./commons";
 import { attributed, decodeFailure, encodeFailure, isSurvivable, peerLostError, timeoutError } from "./failure";
 import type { Flight } from "./flight";
@@ -103,6 +104,7 @@ export class Watch {
     if (!this.isTold) Error.captureStackTrace(error as BuncclError, this.tell);
     this.isTold = true;
     this.letGo();
+    heedSignalsBefore(error);
     return error;
   }
 

@@ -6,6 +6,7 @@ import type { TablePlace } from "../cuda/ipc/table";
 import type { Stream } from "../cuda/stream";
 import { UsedStreams } from "../cuda/used-streams";
 import { type Supervisor, unheard } from "../cuda/wait";
+import { heedSignalsInWait } from "../host/signals";
 import type { Control } from "../job/control";
 import { timeoutError } from "../job/failure";
 import { chores, isInQueuedTask, pumpAll } from "../job/track";
@@ -104,6 +105,7 @@ export class GpuRank implements Supervisor {
         );
       if (waited < INSPECT_MS || performance.now() - this.#inspectedAt < INSPECT_MS) return;
       this.#inspectedAt = performance.now();
+      if (unheard.drains + unheard.polls === 0) heedSignalsInWait();
       watch.inspect(this.#work, waited);
       for (const handle of this.#handles) if (!handle.closed) handle.check(0);
     } catch (error) {

@@ -1,6 +1,7 @@
 import { usageError } from "../../core/error";
 import { atExit } from "../../core/exit";
 import { Procedure, type Steps } from "../../core/operation";
+import { isPutOff } from "../../host/signals";
 import { isSurvivable } from "../../job/failure";
 import type { Stall } from "../../job/watch";
 import { Meetings } from "../collectives";
@@ -61,7 +62,7 @@ export class Helper implements Disposable {
 
   /** Leaves without waiting. Members that still need this rank get `peer-lost`. */
   close(): void {
-    if (this.#closed) return;
+    if (this.#closed || isPutOff(() => this.close())) return;
     this.#closed = true;
     this.#cancelExit();
     this.#service?.team.close();
