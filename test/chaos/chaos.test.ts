@@ -1,32 +1,68 @@
-// The short form of the chaos run. main.ts is the long one.
+// The short forms of the chaos run and the recovery trial. main.ts and recoveries.ts are the long ones.
 import { expect, setDefaultTimeout, test } from "bun:test";
-import { onGpus } from "../support/needs";
+import { full } from "../support/needs";
 import { upTo } from "./dice";
 import { FAULTS } from "./fault";
 import { jobOf, TRANSPORTS } from "./job";
+import { runRecoveries } from "./recovery-trial";
 import { runChaos } from "./run";
 
 setDefaultTimeout(180_000);
 
-/** The first seed whose job is like that, so that these few jobs keep their variety when the generator changes. */
-const seedWhere = (settings, isWanted) => upTo(1000).find((seed) => seed > 0 && isWanted(jobOf(seed, settings)));
+/** The first seeds whose jobs are like that, so that these few jobs keep their variety when the generator changes. */
+function seedsWhere(count, settings, isWanted) {
+  const wanted = upTo(5000)
+    .values()
+    .drop(1)
+    .filter((seed) => isWanted(jobOf(seed, settings)));
+  const seeds = wanted.take(count).toArray();
+  expect(seeds).toHaveLength(count);
+  return seeds;
+}
 
-test("random jobs on host arrays end as promised, with every kind of fault", async () => {
-  const faulty = FAULTS.map((kind) => seedWhere({}, ({ fault }) => fault?.kind === kind));
-  const seeds = new Set([...faulty, ...upTo(16).map((i) => i + 1)]);
-  expect((await runChaos({ seeds, parallel: 3 })).failures).toEqual([]);
+async function expectPromisesKept(seeds, settings) {
+  expect((await runChaos({ seeds, parallel: 3, ...settings })).failures).toEqual([]);
+}
+
+async function expectRightSums(recoveries, settings) {
+  const result = await runRecoveries({ recoveries, ranks: 8, parallel: 1, ...settings });
+  expect(result).toEqual({ recovered: recoveries, spoiled: 0, wrong: 0, failures: [] });
+}
+
+test("a random job goes on without a rank that is killed", () =>
+  expectPromisesKept(seedsWhere(1, {}, ({ size, fault, shrinks }) => size === 3 && shrinks && fault.kind === "kill")));
+
+full.test("random jobs on host arrays end as promised, with every kind of fault", () => {
+  const faulty = FAULTS.flatMap((kind) => seedsWhere(1, {}, ({ fault }) => fault?.kind === kind));
+  return expectPromisesKept(new Set([...faulty, ...upTo(16).map((i) => i + 1)]));
 });
 
-onGpus("random jobs", (gpus, isReal) => {
-  test("end as promised over every transport", async () => {
+full.test("random jobs keep their refilled arrays from a rank that resumes after the timeout", () => {
+  const resumesInLoop = ({ fault, steps, refills }) =>
+    refills && fault.release === "SIGCONT" && steps[fault.step].rounds && steps[fault.step].memory === "alloc";
+  return expectPromisesKept(seedsWhere(8, {}, resumesInLoop), { parallel: 4 });
+});
+
+full.test("random jobs finish after a suspension that outlasts their timeout", () =>
+  expectPromisesKept(seedsWhere(3, {}, ({ fault }) => fault?.kind === "suspend" && fault.outlastsTimeout)),
+);
+
+full.test("survivors that refill their array before shrink() get right sums", () => expectRightSums(30));
+
+full.onGpus("random jobs", (gpus, isReal) => {
+  test("end as promised over every transport, alone on the GPU", () => {
     const seeds = TRANSPORTS.gpu.flatMap((name) =>
-      ["kill", "mismatch"].map((kind) =>
-        seedWhere(
+      ["kill", "mismatch"].flatMap((kind) =>
+        seedsWhere(
+          1,
           { onGpu: true },
           ({ transport, size, fault }) => transport === name && size <= 3 && fault?.kind === kind && fault.step > 2,
         ),
       ),
     );
-    expect((await runChaos({ seeds, parallel: 2, gpus, isReal })).failures).toEqual([]);
+    return expectPromisesKept(seeds, { parallel: isReal ? seeds.length : 2, gpus, isReal });
   });
+
+  test("have survivors that refill their array before shrink(), and get right sums", () =>
+    expectRightSums(isReal ? 6 : 12, { gpus, isReal }));
 });

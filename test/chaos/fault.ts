@@ -2,28 +2,84 @@
 import { ARRAYS, DTYPES, OPS } from "../support/reference";
 import { planOf, SHAPES } from "../support/sweep";
 
-export const FAULTS = ["kill", "exit", "throw", "stop", "mismatch"];
+/**
+ * A rank is killed, exits or throws; is stopped past the timeout, or paused for less; makes another call than its peers;
+ * or takes a buffer away from its call. With `suspend`, the whole job is stopped and resumed.
+ */
+export const FAULTS = ["kill", "exit", "throw", "stop", "pause", "suspend", "mismatch", "detach"];
 
 const COLLECTIVES = Object.keys(SHAPES).filter((name) => name !== "sendRecv");
 
+/**
+ * A job must finish in spite of a fault that `isHarmless`. After an error, a rank that `refills` writes to the failed
+ * call's buffers at once, and one that `shrinks` goes on with the survivors.
+ */
 export function addFault(job, dice, wanted) {
-  const drawn = dice.pick([...FAULTS, "kill", "mismatch"]);
+  const drawn = dice.pick([...FAULTS, "kill", "kill", "stop", "mismatch"]);
   const kind = wanted ?? drawn;
-  job.fault = kind === "mismatch" ? mismatchIn(job, dice) : lossIn(job, dice, kind);
+  job.fault = ({ mismatch: mismatchIn, detach: detachIn }[kind] ?? interruptionIn)(job, dice, kind);
+  job.refills = dice.chance(0.85) && job.fault?.step > 0;
+  job.shrinks = dice.chance(0.5) && job.refills && job.fault.status !== undefined;
 }
 
 /** With `after`, it strikes that many microseconds into the step's call. Without, it comes before the step. */
-function lossIn({ steps, onGpu }, dice, kind) {
-  const step = dice.chance(0.2) ? dice.pick([0, steps.length - 1]) : dice.below(steps.length);
+function interruptionIn(job, dice, kind) {
+  const { steps, onGpu } = job;
+  const isInLoop = dice.chance(0.4);
+  const memory = onGpu ? "gpu" : dice.pick(["alloc", "alloc", "alloc", "host"]);
+  const anyStep = () => (dice.chance(0.2) ? dice.pick([0, steps.length - 1]) : dice.below(steps.length));
+  const step = isInLoop ? addLongCall(job, dice, memory, 12) : anyStep();
   const isSlow = onGpu || ["init", "program", "serve"].includes(steps[step].kind);
+  const anyTime = () => (dice.chance(0.6) ? 10 * dice.spread(isSlow ? 10_000 : 500) : undefined);
   return {
     kind,
     step,
     rank: dice.pick(steps[step].ranks),
-    after: dice.chance(0.6) ? 10 * dice.spread(isSlow ? 10_000 : 500) : undefined,
+    after: isInLoop ? 100 + dice.below(onGpu ? 50_000 : 4000) : anyTime(),
     status: { kill: 137, exit: dice.pick([0, 7]), throw: 1 }[kind],
     // What becomes of a stopped rank once the others have given up on it.
-    release: kind === "stop" ? dice.pick(["SIGCONT", "SIGKILL"]) : undefined,
+    release: kind === "stop" ? dice.pick(["SIGCONT", "SIGCONT", "SIGKILL"]) : undefined,
+    // How long a pause or a suspension lasts, beyond any timeout that it outlasts.
+    milliseconds: kind === "pause" || kind === "suspend" ? dice.spread(1500) : undefined,
+    outlastsTimeout: kind === "stop" || (kind === "suspend" && dice.chance(0.6)),
+    isHarmless: kind === "pause" || kind === "suspend",
+  };
+}
+
+/**
+ * Adds a step of large calls on the same buffers, as training makes them, and returns its index. Faults at random
+ * steps seldom land while a rank is writing. Repeating an integer `max` changes nothing, so one check serves all rounds.
+ */
+function addLongCall({ steps, size, onGpu }, dice, memory, rounds) {
+  const name = dice.chance(0.6) ? "allReduce" : dice.pick(COLLECTIVES);
+  const { splits, joins } = SHAPES[name];
+  const length = Math.ceil(((onGpu ? 2 ** 17 : 2 ** 19) + dice.below(2 ** 17)) / (splits || joins ? size : 1));
+  const calls = [{ name, dtype: "int32", op: "max", length, seed: dice.below(10_000) }];
+  const { ranks } = steps[0];
+  const index = dice.pick([1, steps.length - 2]);
+  const asyncRanks = ranks.filter(() => dice.chance(0.35));
+  steps.splice(index, 0, { kind: "collectives", group: 0, ranks, delays: {}, asyncRanks, memory, calls, rounds });
+  return index;
+}
+
+/**
+ * `how` is "move" for `transfer()`, "free" for `transfer(0)` or `resize(0)`, and "close" for a GPU array, which waits
+ * for its call. With "stale" the view has lost its buffer before the call, which is refused and sends nothing.
+ */
+function detachIn(job, dice) {
+  const { steps, onGpu } = job;
+  const candidates = [...steps.keys()].filter((i) => steps[i].calls || steps[i].messages);
+  const memory = dice.pick(["host", "resizable", "alloc", ...(onGpu ? ["gpu"] : [])]);
+  const step = candidates.length > 0 && dice.chance(0.6) ? dice.pick(candidates) : addLongCall(job, dice, memory, 1);
+  const how = dice.chance(0.15) ? "stale" : steps[step].memory === "gpu" ? "close" : dice.pick(["move", "free"]);
+  return {
+    kind: "detach",
+    step,
+    rank: dice.pick(steps[step].ranks),
+    after: how === "stale" ? undefined : dice.pick([0, 0, 1000, 3000]),
+    how,
+    choice: dice.below(12),
+    isHarmless: how === "stale" || how === "close",
   };
 }
 

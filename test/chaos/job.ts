@@ -42,7 +42,7 @@ export function jobOf(seed, { onGpu = false, transport: wanted, fault } = {}) {
   // Through this every rank needs every other, so no earlier fault may go unnoticed.
   writer.add(0, { kind: "barrier" });
   writer.add(0, { kind: "finish" });
-  if (dice.chance(0.5) || fault) addFault(job, dice, fault);
+  if (dice.chance(2 / 3) || fault) addFault(job, dice, fault);
   return job;
 }
 
@@ -88,7 +88,7 @@ class StepWriter {
     const { onGpu, transport, algorithm, groups } = this.#job;
     const { members, isSubset } = groups[group];
     const names = Object.keys(SHAPES).filter((name) => name !== "sendRecv" || transport !== "nccl");
-    const memory = this.#memory(["host", "host", "alloc"]);
+    const memory = this.#memory();
     const calls = upTo(memory !== "alloc" && dice.chance(0.2) ? 2 + dice.below(2) : 1).map(() => {
       const [name, data] = [dice.pick(names), this.#data()];
       const { splits, joins } = SHAPES[name];
@@ -104,13 +104,13 @@ class StepWriter {
     const size = this.#job.groups[group].members.length;
     const count = this.#job.transport === "nccl" ? 1 : 1 + dice.below(2 * size);
     const messages = upTo(count).map(() => ({ from: dice.below(size), to: dice.below(size), ...this.#data() }));
-    this.add(group, { kind: "transfers", memory: this.#memory(["host"]), messages });
+    this.add(group, { kind: "transfers", memory: this.#memory(), messages });
   }
 
   #addProgram(group) {
     const dice = this.#dice;
     const [dtype, ops] = this.#job.onGpu ? ["int32", ["max"]] : [dice.pick(["int32", "uint8", "int64"]), OPS];
-    this.add(group, { kind: "program", memory: this.#memory(["host"]), dtype, ops, scale: dice.spread(500) });
+    this.add(group, { kind: "program", memory: this.#memory(), dtype, ops, scale: dice.spread(500) });
   }
 
   #addSplit(group) {
@@ -153,8 +153,10 @@ class StepWriter {
     return this.#job.groups.push(group) - 1;
   }
 
-  #memory(onHost) {
-    return this.#job.onGpu && this.#dice.chance(0.9) ? "gpu" : this.#dice.pick(onHost);
+  #memory() {
+    return this.#job.onGpu && this.#dice.chance(0.9)
+      ? "gpu"
+      : this.#dice.pick(["host", "host", "resizable", "alloc", "alloc"]);
   }
 
   #data() {

@@ -38,10 +38,13 @@ test.each([
   ["got through step 1", ({ diaries }) => Object.assign(diaries[0].failed, { step: 2 })],
   ["a later call gave", ({ diaries }) => diaries[0].later.errors.push({ message: "no error" })],
   ["later calls took", ({ diaries }) => Object.assign(diaries[0].later, { milliseconds: 5000 })],
+  ["late write: 7 bytes", ({ diaries }) => Object.assign(diaries[0], { checked: { changed: 7 } })],
+  ["went on with [0,1], and not [0]", ({ diaries }) => Object.assign(diaries[0], { shrank: { survivors: [0, 1] } })],
+  ["should do no harm", (_, { fault }) => Object.assign(fault, { isHarmless: true })],
   ["crash: panic", (outcome) => Object.assign(outcome, { output: "panic(main thread)" })],
   ["the launcher's status", (outcome) => Object.assign(outcome, { status: 3 })],
 ])("the judge complains: %s", (complaint, spoil) => {
   const { job, outcome } = killing();
-  spoil(outcome);
+  spoil(outcome, job);
   expect(judge(job, outcome)).toContainEqual(expect.stringContaining(complaint));
 });

@@ -18,7 +18,7 @@ export function judge(job, outcome) {
     crash && `crash: ${crash[0]}`,
     job.fault && !diaries[job.fault.rank].struck && "the fault was never reached",
     ...diaries.flatMap((_, rank) =>
-      [ending, unnoticed, blame, agreement, laterCalls].map((rule) => {
+      [ending, lateWrite, unnoticed, blame, agreement, laterCalls, survival].map((rule) => {
         const complaint = rule(job, outcome, rank);
         return complaint && `rank ${rank}: ${complaint}`;
       }),
@@ -34,11 +34,21 @@ function ending({ fault, steps }, { diaries }, rank) {
   return `hang or crash ${failed ? "after its failure " : ""}in step ${began?.step}, ${steps[began?.step]?.kind}`;
 }
 
+function lateWrite(_, { diaries }, rank) {
+  const { checked, failed } = diaries[rank];
+  return (
+    checked?.changed > 0 &&
+    `late write: ${checked.changed} bytes changed after the ${failed.code} of step ${failed.step}`
+  );
+}
+
 /** A rank may run ahead of a fault, but not past a step that it cannot take without the faulty rank. */
 function unnoticed(job, { diaries }, rank) {
   const { fault, steps } = job;
   const { failed, began, ended } = diaries[rank];
-  if (!fault || !began || (rank === fault.rank && !fault.odd)) return undefined;
+  if (!fault || fault.isHarmless || !began || (rank === fault.rank && !fault.odd)) return undefined;
+  // The call may have finished before it lost its buffer.
+  if (fault.kind === "detach" && !diaries[fault.rank].failed) return undefined;
   const first = fault.after === undefined ? fault.step : fault.step + 1;
   const last = steps.findIndex((step, index) => index >= first && needsFaultyRank(job, step, index, rank));
   const reached = failed?.step ?? (ended ? steps.length : began.step);
@@ -74,6 +84,7 @@ function blame(job, { diaries, releasedAt = Infinity }, rank) {
   if (!failed) return undefined;
   const said = `${failed.code} in step ${failed.step}, ${steps[failed.step].kind}: ${failed.message}`;
   if (!fault || !(diaries[fault.rank].struck?.at <= failed.at)) return `failed with no fault to cause it: ${said}`;
+  if (fault.isHarmless) return `failed though the fault should do no harm: ${said}`;
   if (steps[fault.step].kind === "finish") return `failed though every rank had done its part: ${said}`;
 
   const { group } = steps[failed.step];
@@ -86,6 +97,7 @@ function blame(job, { diaries, releasedAt = Infinity }, rank) {
       group === steps[fault.step].group &&
       same(failed.ranks, fault.blamed) &&
       (steps[fault.step].messages || /call \d+: .* called .*; .* called /.test(failed.message)),
+    usage: () => fault.kind === "detach" && group === steps[fault.step].group && /detached/.test(failed.message),
     "peer-lost": () =>
       (namesFaulty && (fault.status !== undefined || (fault.release === "SIGKILL" && releasedAt <= failed.at))) ||
       (named.length === 1 && failedElsewhere(named[0]) && diaries[named[0]].failed.at <= failed.at),
@@ -114,9 +126,17 @@ function laterCalls(_, { diaries }, rank) {
   return later.milliseconds > AT_ONCE_MS && `later calls took ${Math.round(later.milliseconds)} ms to fail`;
 }
 
-/** The launcher exits with the status of the first failure. */
+/** All that call `shrink()` must find each other. */
+function survival(_, { diaries }, rank) {
+  const { shrank } = diaries[rank];
+  const all = [...diaries.keys()].filter((other) => diaries[other].shrank);
+  return shrank && !Bun.deepEquals(shrank.survivors, all) && `went on with [${shrank.survivors}], and not [${all}]`;
+}
+
+/** The launcher exits with the status of the first failure, unless the survivors went on without that rank. */
 function status({ fault }, { diaries, status }) {
   const reported = diaries.some(({ failed }) => failed) ? REPORTED : 0;
-  const allowed = fault?.release === "SIGKILL" ? [137, reported || 137] : [fault?.status || reported];
+  let allowed = fault?.release === "SIGKILL" ? [137, reported || 137] : [fault?.status || reported];
+  if (diaries.some(({ shrank }) => shrank)) allowed = [0];
   return !allowed.includes(status) && `the launcher's status is ${status}, and should be ${allowed[0]}`;
 }

@@ -4,6 +4,9 @@ import { expectSuccess, ROOT, run } from "../support/processes";
 
 /** The driver's own bookkeeping moves a little. One leaked context is hundreds of MiB. */
 const GPU_SLACK_BYTES = 8 * 2 ** 20;
+/** Files in /dev/shm that tests in other processes may make meanwhile. No job here uses MPI or PyTorch. */
+const OF_OTHER_TESTS = /^(vader_segment|sm_segment|open_mpi|mpich|ucx_|psm|torch_|sem\.|__KMP)/;
+const OF_REAL_GPUS = /^(nccl-|cuda)/;
 
 /** Looks until the list is empty, since the kernel and the driver clean up a little after a process has gone. */
 export async function lasting(look) {
@@ -38,14 +41,15 @@ async function freeGpuBytes(env) {
 }
 
 /** Notes what all jobs share, and returns a function that says what has changed. `gpuEnv` is for a run on GPUs. */
-export async function watchMachine(gpuEnv) {
+export async function watchMachine(gpuEnv, isReal) {
   const files = new Set(readdirSync("/dev/shm"));
+  const isOurs = (name) => !files.has(name) && !OF_OTHER_TESTS.test(name) && (isReal || !OF_REAL_GPUS.test(name));
   const free = gpuEnv && (await freeGpuBytes(gpuEnv));
   return () =>
     lasting(async () => {
       const lost = gpuEnv ? free - (await freeGpuBytes(gpuEnv)) : 0;
       return [
-        ...readdirSync("/dev/shm").flatMap((name) => (files.has(name) ? [] : `leftover file: /dev/shm/${name}`)),
+        ...readdirSync("/dev/shm").flatMap((name) => (isOurs(name) ? `leftover file: /dev/shm/${name}` : [])),
         ...(lost <= GPU_SLACK_BYTES ? [] : [`leftover GPU memory: ${lost} bytes`]),
       ];
     });

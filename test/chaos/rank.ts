@@ -1,10 +1,14 @@
-// One rank of a chaos job. It behaves as a plain script would: at the first error it closes everything and leaves.
+// One rank of a chaos job. At the first error it may refill its buffers and shrink, and then it closes and leaves.
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { BuncclError, Device, init } from "../../src/index";
+import { assertSameBits, inputOf, reduced } from "../support/reference";
 import { newAlarm } from "./alarm";
-import { diaryWriter, REPORTED } from "./diary";
+import { StepBuffers } from "./buffers";
+import { diaryWriter, REPORTED, readDiary } from "./diary";
+import { upTo } from "./dice";
+import { statOf } from "./leftovers";
 import { STEPS } from "./steps";
 
 const folder = process.argv[2];
@@ -12,26 +16,41 @@ const job = JSON.parse(readFileSync(join(folder, "job.json"), "utf8"));
 const rank = Number(process.env.BUNCCL_RANK);
 const note = diaryWriter(folder, rank);
 const fault = job.fault?.rank === rank ? job.fault : undefined;
-const signal = { kill: "SIGKILL", stop: "SIGSTOP" }[fault?.kind];
+const signal = { kill: "SIGKILL", stop: "SIGSTOP", pause: "SIGSTOP", suspend: "SIGSTOP" }[fault?.kind];
 const alarm = signal && newAlarm(signal);
 /** By group. */
 const comms = new Map();
 const deliberate = new Error("A chaos rank throws on purpose");
 const facts = ({ code, ranks, message }) => ({ code, ranks, message });
+/** Those of the current step. */
+let buffers = new StepBuffers();
+/** A GPU of the script's own, whose arrays outlive the communicators. */
+const device = job.onGpu && job.refills ? new Device(rank % Device.count()) : undefined;
+
+/** The call must be refused, and leave the communicator as it was. */
+function passStaleView(comm) {
+  const x = new Float32Array(1024);
+  x.buffer.transfer();
+  assert.throws(() => comm.allReduce(x), { code: "usage" });
+}
 
 function strike() {
   note("struck");
   if (signal) process.kill(process.pid, signal);
+  else if (fault.how === "stale") passStaleView(comms.get(job.steps[fault.step].group));
+  else if (fault.how) buffers.detach(fault.how, fault.choice);
   else if (fault.kind === "exit") process.exit(fault.status);
   else throw deliberate;
 }
 
-/** Makes a call with the fault inside it. A script can exit or throw only while an asynchronous one is pending. */
+/** Makes a call with the fault inside it. A script can exit, throw or detach only while an asynchronous one is pending. */
 async function interrupted(call) {
   if (!signal) {
-    Promise.resolve(call()).catch(() => {});
-    if (fault.after > 1000) await Bun.sleep(fault.after / 1000);
+    const pending = Promise.resolve(call());
+    pending.catch(() => {});
+    if (fault.after >= 1000) await Bun.sleep(fault.after / 1000);
     strike();
+    return await pending;
   }
   note("struck");
   alarm(fault.after);
@@ -46,13 +65,13 @@ async function open(call) {
   const { transport, algorithm, timeout, patience } = job;
   // A short timeout must not count the time that processes take to start, or to open a GPU.
   if (timeout < patience) {
-    const patient = await init({ timeout: patience });
+    const patient = await init({ timeout: patience, device });
     comms.set("patient", patient);
     if (job.onGpu && job.fault.step > 0) patient.gpu.synchronize();
     patient.barrier();
   }
   if (fault?.step === 0 && fault.after === undefined) strike();
-  comms.set(0, await call(() => init({ transport, algorithm, timeout })));
+  comms.set(0, await call(() => init({ transport, algorithm, timeout, device })));
   if (!job.onGpu || job.fault?.step === 0) return;
   // Nor must the launcher's grace, which starts with the fault.
   comms.get(0).gpu.synchronize();
@@ -82,7 +101,8 @@ async function take(step, index) {
     assert.deepEqual(comm?.isMember ? [comm.rank, comm.size] : undefined, place, "the new rank and size");
   };
   const isAsync = step.asyncRanks.includes(rank) || (isInterrupted && !signal);
-  await STEPS[step.kind](step, comms.get(step.group), { call, isAsync, keep, odd: isFaulty ? fault.odd : undefined });
+  const [odd, detaches] = [isFaulty ? fault.odd : undefined, isInterrupted && fault.kind === "detach"];
+  await STEPS[step.kind](step, comms.get(step.group), { call, isAsync, keep, odd, buffers, detaches });
 }
 
 /** What more calls on a failed communicator do, and how long they take. */
@@ -96,21 +116,46 @@ async function tryLaterCalls(comm) {
   note("later", { errors, milliseconds: performance.now() - start });
 }
 
-/** Returns whether all steps went through. */
+/** Goes on with whichever ranks do the same. The others have died, or failed in another communicator and closed. */
+function shrink() {
+  for (const [group, comm] of [...comms].reverse()) if (group !== 0) comm.close();
+  using comm = comms.get(0).shrink();
+  const survivors = comm.allGatherValues(rank);
+  const inputs = survivors.map((survivor) => inputOf("int32", 5000, survivor));
+  const x = device ? device.alloc("int32", 5000).write(inputs[comm.rank]) : inputs[comm.rank].slice();
+  comm.allReduce(x, { op: "max" });
+  assertSameBits(device ? x.read() : x, reduced("int32", "max", inputs), "the survivors' result");
+  note("shrank", { survivors });
+}
+
+/** Returns whether a failed call's buffers were refilled. */
 async function takeSteps() {
   for (const [index, step] of job.steps.entries()) {
     if (!step.ranks.includes(rank)) continue;
     note("began", { step: index });
+    buffers = new StepBuffers();
     try {
       await take(step, index);
     } catch (error) {
       if (!(error instanceof BuncclError)) throw error;
+      const hasRefilled = job.refills && buffers.refill();
       note("failed", { step: index, ...facts(error) });
       if (comms.has(step.group)) await tryLaterCalls(comms.get(step.group));
-      return false;
+      if (job.shrinks && step.group === 0) shrink();
+      else process.exitCode = REPORTED;
+      return hasRefilled;
     }
   }
-  return true;
+  return false;
+}
+
+/** Waits until no peer can be in a call any more, however late it was resumed. */
+async function outwaitPeers() {
+  const isOver = (other) => {
+    const { closed, started } = readDiary(folder, other);
+    return closed || (statOf(started.pid)?.state ?? "Z") === "Z";
+  };
+  while (!upTo(job.size).every(isOver)) await Bun.sleep(20);
 }
 
 note("started", { pid: process.pid });
@@ -120,14 +165,17 @@ process.on("SIGTERM", () => {});
 if (job.isApart) process.env.NCCL_HOSTID = `host${rank}`;
 
 try {
-  {
-    using _closing = { [Symbol.dispose]: closeAll };
-    if (!(await takeSteps())) process.exitCode = REPORTED;
+  const hasRefilled = await takeSteps().finally(closeAll);
+  note("closed");
+  if (hasRefilled) {
+    await outwaitPeers();
+    note("checked", { changed: buffers.countChanged() });
   }
   if (job.onGpu && process.exitCode && job.fault?.step > 0) {
     using gpu = new Device(0);
     assert.equal(gpu.alloc("uint8", 1).fillBytes(9).read()[0], 9, "the GPU after a failure");
   }
+  device?.close();
   note("ended");
 } catch (error) {
   if (error !== deliberate) note("broke", { message: Bun.inspect(error) });

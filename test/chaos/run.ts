@@ -15,7 +15,7 @@ export async function runChaos({ seeds, parallel, transport, fault, gpus, isReal
   const start = performance.now();
   const elapsed = () => (performance.now() - start) / 1000;
   const on = !gpus ? "host" : isReal ? "gpu" : "double";
-  const leftOnMachine = await watchMachine(gpus?.(1));
+  const leftOnMachine = await watchMachine(gpus?.(1), isReal);
   const [waiting, faults, failures] = [[...seeds], [], []];
   const fail = (text) => {
     failures.push(text);
@@ -27,7 +27,7 @@ export async function runChaos({ seeds, parallel, transport, fault, gpus, isReal
       const job = jobOf(waiting.shift(), { onGpu: Boolean(gpus), transport, fault });
       const { complaints, output } = await runJob(job, { gpus, isReal });
       faults.push(job.fault?.kind ?? "none");
-      if (complaints.length > 0) fail(describeFailure(job, on, complaints, output));
+      if (complaints.length > 0) fail(describeFailure(job, { on, transport, fault }, complaints, output));
     }
   };
   await Promise.all(upTo(parallel).map(work));
@@ -38,7 +38,8 @@ export async function runChaos({ seeds, parallel, transport, fault, gpus, isReal
   return { summary, failures, unstarted: waiting.length };
 }
 
-function describeFailure({ seed, size, transport, fault, steps }, on, complaints, output) {
+function describeFailure({ seed, size, transport, fault, steps }, wanted, complaints, output) {
+  const flags = Object.entries(wanted).flatMap(([name, value]) => (value ? `--${name} ${value}` : []));
   const cause = fault ? `${JSON.stringify(fault)} in ${steps[fault.step].kind}` : "no fault";
   return [
     `Seed ${seed} failed: ${size} ranks over ${transport}, ${cause}`,
@@ -48,6 +49,6 @@ function describeFailure({ seed, size, transport, fault, steps }, on, complaints
       .filter(Boolean)
       .slice(0, OUTPUT_LINES)
       .map((line) => `| ${line}`),
-    `Repeat it with: bun test/chaos/main.ts --jobs 1 --seed ${seed} --on ${on} --transport ${transport}${fault ? ` --fault ${fault.kind}` : ""}`,
+    `Repeat it with: bun test/chaos/main.ts --jobs 1 --seed ${seed} ${flags.join(" ")}`,
   ].join("\n  ");
 }

@@ -1,14 +1,15 @@
 // How one rank takes each kind of step, and checks what it gets.
 import assert from "node:assert/strict";
 import { compose, randomProgram } from "../support/composed";
-import { guardedArray } from "../support/gpu";
-import { ARRAYS, assertSameBits, GUARD, inputOf, reduced } from "../support/reference";
-import { guardedOnHost, planOf, prepare } from "../support/sweep";
+import { ARRAYS, assertSameBits, inputOf, reduced } from "../support/reference";
+import { planOf, prepare } from "../support/sweep";
+import { MARGIN_BYTES } from "./buffers";
 import { upTo } from "./dice";
 
 /**
  * Each gets the step, its communicator, and a context. There, `call` wraps the call that a fault may interrupt, `odd`
- * is what this rank passes by mistake, and `keep` takes a new communicator.
+ * is what this rank passes by mistake, `buffers` makes the step's buffers, and `keep` takes a new communicator. A rank
+ * that `detaches` one has no result to check.
  */
 export const STEPS = {
   barrier: (_, comm, { call, isAsync }) => call(() => (isAsync ? comm.async : comm).barrier()),
@@ -20,11 +21,12 @@ export const STEPS = {
     assert.deepEqual(comm.broadcastValue(valueFor(comm.rank), { root }), valueFor(root));
   },
 
-  async collectives({ calls, memory }, comm, { call, isAsync, odd }) {
+  async collectives({ calls, memory, rounds = 1 }, comm, { call, isAsync, odd, buffers, detaches }) {
     const { rank, size } = comm;
-    const [{ dtype, length }] = calls;
+    const [{ name, dtype, length }] = calls;
     // There is room for any mismatch, since all ranks must allocate alike.
-    const allocate = allocatorOf(comm, memory, (length + 1) * size * ARRAYS[dtype].BYTES_PER_ELEMENT);
+    const bytes = roomFor(dtype, (length + 1) * (rounds > 1 && name === "allReduce" ? 1 : size));
+    const allocate = buffers.allocator(comm, memory, [bytes, bytes]);
     const sides = (odd ? [odd] : calls).map((each) => {
       const { name, dtype } = each;
       const plan = planOf(each, size);
@@ -37,12 +39,17 @@ export const STEPS = {
       };
       return { start, check };
     });
-    await call(() => Promise.all(sides.map(({ start }) => start(isAsync ? comm.async : comm))));
-    for (const { check } of sides) check();
+    // A fault in the rounds should find the ranks at work, and not still filling their buffers.
+    if (rounds > 1) comm.barrier();
+    await call(async () => {
+      for (const _ of upTo(rounds)) await all(sides.map(({ start }) => start(isAsync ? comm.async : comm)));
+    });
+    if (!detaches) for (const { check } of sides) check();
   },
 
-  async transfers({ messages, memory, seed }, comm, { call, isAsync, odd }) {
-    const allocate = allocatorOf(comm, memory);
+  async transfers({ messages, memory, seed }, comm, { call, isAsync, odd, buffers, detaches }) {
+    const bytes = messages.reduce((sum, { dtype, length }) => sum + 2 * roomFor(dtype, length + 1), 0);
+    const allocate = buffers.allocator(comm, memory, [bytes]);
     const ends = (odd ? messages.with(0, odd) : messages).flatMap((message) => {
       const { from, to, dtype, length } = message;
       const end = (verb, peer) => {
@@ -60,11 +67,11 @@ export const STEPS = {
     // Plain blocking calls are safe, as all ranks make them in the list's order, unless one is to the rank itself.
     const isGrouped = seed % 2 === 1 || messages.some(({ from, to }) => from === to);
     const together = () => (isAsync ? comm.async : comm).group(() => void startAll(comm));
-    await call(isGrouped ? together : () => Promise.all(startAll(isAsync ? comm.async : comm)));
-    for (const { check } of ends) check();
+    await call(isGrouped ? together : () => all(startAll(isAsync ? comm.async : comm)));
+    if (!detaches) for (const { check } of ends) check();
   },
 
-  async program({ seed, dtype, ops, scale, memory }, comm, { call, isAsync }) {
+  async program({ seed, dtype, ops, scale, memory }, comm, { call, isAsync, buffers }) {
     const program = randomProgram(seed, comm.size, ops);
     const columns = upTo(3).map((column) => simulate(program, dtype, comm, 3 * seed + column));
     // Each of the program's elements stands for `scale` of a buffer's, which take the columns in turn.
@@ -72,7 +79,8 @@ export const STEPS = {
       new ARRAYS[dtype](program.length * scale).map(
         (_, i) => columns[(i % scale) % 3][when][buffer][Math.floor(i / scale)],
       );
-    const own = upTo(3).map(() => allocatorOf(comm, memory)(dtype, program.length * scale, comm.rank % 3));
+    const allocate = buffers.allocator(comm, memory, Array(3).fill(roomFor(dtype, program.length * scale)));
+    const own = upTo(3).map((buffer) => allocate(dtype, program.length * scale, comm.rank % 3, buffer));
     const views = own.map(({ view }, buffer) => fill(view, widened("before", buffer)));
     const [compiling, running] = seed % 3 === 0 ? [call, (go) => go()] : [(go) => go(), call];
     using compiled = await compiling(() => compose(comm.compose(), program, views, scale).compile(program.shape));
@@ -92,15 +100,12 @@ function fill(view, data) {
   return view;
 }
 
-/** Gives a function that makes a poisoned buffer between guards. With `alloc`, there are two of up to `bytes`. */
-function allocatorOf(comm, memory, bytes) {
-  if (memory === "gpu") return (dtype, length, skew) => guardedArray(comm.gpu, dtype, length, skew);
-  const margin = 2 * GUARD + comm.size + 3;
-  const pools = memory === "alloc" && upTo(2).map(() => comm.alloc("float64", Math.ceil(bytes / 8) + margin).buffer);
-  return (dtype, length, skew, which) => {
-    const whole = length + 2 * GUARD + skew;
-    return guardedOnHost(pools ? new ARRAYS[dtype](pools[which], 0, whole) : new ARRAYS[dtype](whole), length, skew);
-  };
+const roomFor = (dtype, length) => length * ARRAYS[dtype].BYTES_PER_ELEMENT + MARGIN_BYTES;
+
+/** As `Promise.all`, but it waits for every call, since only then are all the buffers the script's again. */
+async function all(calls) {
+  await Promise.allSettled(calls);
+  await Promise.all(calls);
 }
 
 /** This rank's three buffers before and after a composed program, at one element for each of the program's. */
