@@ -4,6 +4,7 @@ import { exportEnvironment } from "./libc";
 import { Library } from "./library";
 import { rootOf } from "./search";
 import { fn } from "./signature";
+import { keepSignalsFromUcx } from "./ucx";
 
 const FILES = {
   openmpi: ["libmpi.so.40"],
@@ -84,12 +85,10 @@ export const libmpi = new Library({
   // Open MPI's plugins expect to find it there.
   global: true,
   beforeLoad: () => {
-    // UCX would take over the signals that Bun's JIT and WebAssembly need.
-    process.env.UCX_ERROR_SIGNALS ??= "";
-    process.env.UCX_DEBUG_SIGNO ??= "0";
+    keepSignalsFromUcx();
     // Open MPI's vector code for integers saturates narrow sums. SSE, SSE2, AVX and AVX512F keep that for floats.
     process.env.OMPI_MCA_op_avx_support ??= "0x113";
-    for (const prefix of ["OMPI_", "MPICH_", "MPIR_", "UCX_", "FI_", "CUDA_"]) exportEnvironment(prefix);
+    for (const prefix of ["OMPI_", "MPICH_", "MPIR_", "FI_", "CUDA_"]) exportEnvironment(prefix);
   },
   functions: {
     MPI_Init: fn("int", "int*", "char***"),

@@ -111,6 +111,10 @@ export class Collectives extends Meetings implements DirectPath {
     if (!(isOnGpu ? this.direct.forGpu : this.direct.forHost)) yield* this.direct.open(!isOnGpu);
   }
 
+  get gpuFacts(): GpuPath["facts"] | undefined {
+    return this.direct.gpuPath?.facts;
+  }
+
   *openGpuPath(): Steps<GpuPath> {
     yield* this.openPath(true);
     return this.direct.gpuPath!;

@@ -1,4 +1,4 @@
-import { checkOptionNames, checkRank } from "../core/arguments";
+import { checkNoOptions, checkOptionNames, checkRank, type NoOptions } from "../core/arguments";
 import { COLLECTIVE } from "../core/call";
 import { type ArrayOf, type DType, elementType } from "../core/element";
 import { show, usageError } from "../core/error";
@@ -174,12 +174,14 @@ export class Communicator implements Disposable {
   }
 
   /** Starts the sends and receives that `calls` makes together, once it has returned. If it throws, none starts. */
-  group(calls: () => void): void {
+  group(calls: () => void, options?: NoOptions): void {
+    checkNoOptions(options);
     this.#engine.runTogether(this.#engine.collect(calls));
   }
 
   /** Returns once every rank has called it. It does not wait for work on the GPU. */
-  barrier(): void {
+  barrier(options?: NoOptions): void {
+    checkNoOptions(options);
     this.#engine.run(this.#barrier);
   }
 
@@ -192,7 +194,8 @@ export class Communicator implements Disposable {
   }
 
   /** Returns a copy of every rank's value, in rank order. */
-  allGatherValues<T>(value: T): T[] {
+  allGatherValues<T>(value: T, options?: NoOptions): T[] {
+    checkNoOptions(options);
     return this.#gather(this.#requestFor(COLLECTIVE.allGatherValues), lazy.control.encodeValue(value)).map(
       lazy.control.decodeValue<T>,
     );
@@ -203,7 +206,8 @@ export class Communicator implements Disposable {
    * ranks call it together, with the same arguments. It is an ordinary typed array: it outlives the communicator, and
    * the collector frees it.
    */
-  alloc<D extends DType>(dtype: D, length: number): ArrayOf[D] {
+  alloc<D extends DType>(dtype: D, length: number, options?: NoOptions): ArrayOf[D] {
+    checkNoOptions(options);
     const type = elementType(dtype);
     hostByteLengthOf(type, length);
     const request = this.#engine.newRequest();
@@ -220,9 +224,10 @@ export class Communicator implements Disposable {
    *
    * @example using row = comm.split(Math.floor(comm.rank / 4));
    */
-  split(color: number, key?: number): Communicator;
-  split(color: number | null, key?: number): Communicator | null;
-  split(color: number | null, key = 0): Communicator | null {
+  split(color: number, key?: number, options?: NoOptions): Communicator;
+  split(color: number | null, key?: number, options?: NoOptions): Communicator | null;
+  split(color: number | null, key = 0, options?: NoOptions): Communicator | null {
+    checkNoOptions(options);
     if (color !== null && !Number.isInteger(color))
       throw usageError(`A colour is an integer or null, but got ${show(color)}.`);
     if (!Number.isInteger(key)) throw usageError(`A key is an integer, but got ${show(key)}.`);
@@ -237,7 +242,8 @@ export class Communicator implements Disposable {
    * @example
    * try { comm.allReduce(x); } catch (error) { if (error.code === "peer-lost") comm = comm.shrink(); }
    */
-  shrink(): Communicator {
+  shrink(options?: NoOptions): Communicator {
+    checkNoOptions(options);
     this.#engine.settle();
     return new Communicator(lazy.shrink.shrink(this.connection));
   }
@@ -268,7 +274,8 @@ export class Communicator implements Disposable {
    *
    * @example using sum = await comm.compose().reduce(x, y, { from: "all", to: 0 }).compile();
    */
-  compose(): Composition {
+  compose(options?: NoOptions): Composition {
+    checkNoOptions(options);
     return new lazy.composition.Composition(this.#engine);
   }
 
@@ -298,7 +305,8 @@ export class Communicator implements Disposable {
   }
 
   /** The bytes that this rank has sent to each GPU in planned calls. */
-  traffic(): LinkTraffic[] {
+  traffic(options?: NoOptions): LinkTraffic[] {
+    checkNoOptions(options);
     return this.#engine.collectives.planned.traffic();
   }
 

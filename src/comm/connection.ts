@@ -159,7 +159,7 @@ export class Connection {
     }
     if (this.job.members.spansMachines) {
       const filter = lazy.gpu.filterForNccl(
-        process.env.NCCL_SOCKET_IFNAME,
+        lazy.gpu.ncclSetting("NCCL_SOCKET_IFNAME"),
         this.job.provenAddress,
         lazy.gpu.ownInterfaces(),
       );

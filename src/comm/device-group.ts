@@ -1,3 +1,4 @@
+import { checkNoOptions, type NoOptions } from "../core/arguments";
 import type { Counts } from "../core/bind";
 import { COLLECTIVE } from "../core/call";
 import { callSite, show, thrownAt, usageError } from "../core/error";
@@ -13,6 +14,7 @@ import type { GroupPaths, GroupSettings } from "./group-paths";
 import type { GroupTransfers } from "./group-transfers";
 import { lazy } from "./lazy";
 import type { ExplainedCall, ExplainOptions, Explanation } from "./planned/chooser";
+import type { GroupPlans } from "./planned/group";
 import type { GroupPathOptions } from "./planned/group-layout";
 import type { LinkTraffic } from "./planned/traffic";
 import type { CountsOption, OpOption, RootOption } from "./types";
@@ -43,6 +45,11 @@ export interface GroupAllToAllOptions extends GroupStreamOption {
   readonly sendCounts?: readonly Counts[];
   /** For each member, the elements that it gets from each. They follow from `sendCounts`, and may be left out. */
   readonly recvCounts?: readonly Counts[];
+}
+
+/** What a group passes on to those that are split from it. */
+interface Inheritance extends GroupSettings {
+  planPart(devices: readonly Device[]): GroupPlans | undefined;
 }
 
 const ASYNC_CALLS = [
@@ -80,7 +87,7 @@ export class DeviceGroup implements Disposable {
   readonly size: number;
   /** The same calls, as promises. */
   readonly async: AsyncGroupCalls;
-  readonly #settings: GroupSettings;
+  readonly #settings: Inheritance;
   readonly #paths: GroupPaths;
   readonly #owned: DisposableStack;
   readonly #binder: GroupBinder;
@@ -96,16 +103,27 @@ export class DeviceGroup implements Disposable {
     const [{ parseGroupOptions }] = await Promise.all([import("./options"), import("./group-parts")]);
     const { numbers, pathOptions, ...settings } = parseGroupOptions(members, options);
     watchSignals();
-    const layout = pathOptions && (await (await import("./planned/group-layout")).layOutGroup(numbers, pathOptions));
+    const layouts = pathOptions && (await import("./planned/group-layout"));
+    const layout = await layouts?.layOutGroup(numbers, pathOptions!);
+    const layOutPart = await layouts?.layOutParts(numbers, pathOptions!, layout!);
     const { GroupPlans } = layout?.menu ? await import("./planned/group") : {};
     using owned = new DisposableStack();
     const devices = (layout?.members ?? numbers).map((ordinal) => owned.use(new Device(ordinal)));
     const plans = owned.use(GroupPlans?.open(devices, layout!, settings));
-    return new DeviceGroup(devices, settings, owned.use(new lazy.group.GroupPaths(devices, settings, plans)), owned);
+    const planPart = (part: readonly Device[]): GroupPlans | undefined =>
+      layOutPart && part.length > 1
+        ? GroupPlans!.open(part, layOutPart(part.map((device) => devices.indexOf(device))), settings)
+        : undefined;
+    return new DeviceGroup(
+      devices,
+      { ...settings, planPart },
+      owned.use(new lazy.group.GroupPaths(devices, settings, plans)),
+      owned,
+    );
   }
 
   /** Once nothing can fail, it takes over what `owned` holds. */
-  private constructor(devices: Device[], settings: GroupSettings, paths: GroupPaths, owned: DisposableStack) {
+  private constructor(devices: Device[], settings: Inheritance, paths: GroupPaths, owned: DisposableStack) {
     this.devices = Object.freeze(devices);
     this.size = devices.length;
     this.#settings = settings;
@@ -135,7 +153,8 @@ export class DeviceGroup implements Disposable {
   }
 
   /** Waits for the work so far, and returns the bytes that planned calls have moved between each two GPUs. */
-  traffic(): LinkTraffic[] {
+  traffic(options?: NoOptions): LinkTraffic[] {
+    checkNoOptions(options);
     this.#checkUncaptured("traffic()");
     return this.#paths.traffic();
   }
@@ -195,17 +214,20 @@ export class DeviceGroup implements Disposable {
   }
 
   /** Inside `group`: the member that `x` was allocated from sends it. */
-  send(x: DeviceArray, to: number): void {
+  send(x: DeviceArray, to: number, options?: NoOptions): void {
+    checkNoOptions(options);
     this.#transfers.add(true, x, to);
   }
 
   /** Inside `group`: the member that `x` was allocated from receives into it. */
-  recv(x: DeviceArray, from: number): void {
+  recv(x: DeviceArray, from: number, options?: NoOptions): void {
+    checkNoOptions(options);
     this.#transfers.add(false, x, from);
   }
 
   /** Member r sends `xs[r]` to `to[r]`, and receives `outs[r]` from `from[r]`. */
-  sendRecv(xs: Arrays, to: readonly number[], outs: Arrays, from: readonly number[]): void {
+  sendRecv(xs: Arrays, to: readonly number[], outs: Arrays, from: readonly number[], options?: NoOptions): void {
+    checkNoOptions(options);
     for (const [role, list] of Object.entries({ "The first argument": xs, to, out: outs, from }))
       this.#open.checkList(role, list);
     this.group(() => {
@@ -215,25 +237,29 @@ export class DeviceGroup implements Disposable {
   }
 
   /** Enqueues the sends and receives that `calls` makes. Each must have its other half there. */
-  group(calls: () => void): void {
+  group(calls: () => void, options?: NoOptions): void {
+    checkNoOptions(options);
     this.#checkUncaptured("A send or recv");
     this.#transfers.run(calls);
   }
 
   /** Makes later work on each member's own stream wait for the work now on all of them. */
-  barrier(): void {
+  barrier(options?: NoOptions): void {
+    checkNoOptions(options);
     this.#checkUncaptured("barrier()");
     meet(this.devices.map((device) => device.stream));
   }
 
   /**
    * For each member, a new group of those with its colour, ordered by key, or `null` for a `null` colour. The new
-   * groups use this one's devices, and close with it at the latest.
+   * groups use this one's devices and options, less its helpers and paths, and close with it at the latest.
    */
   split(
     colors: readonly (number | null)[],
     keys: readonly number[] = this.devices.map(() => 0),
+    options?: NoOptions,
   ): (DeviceGroup | null)[] {
+    checkNoOptions(options);
     this.#open.checkList("The list of colours", colors);
     this.#open.checkList("The list of keys", keys);
     const wrong = [...colors.filter((color) => color !== null), ...keys].filter((value) => !Number.isInteger(value));
@@ -244,14 +270,16 @@ export class DeviceGroup implements Disposable {
       const ranks = [...colors.keys()].filter((rank) => colors[rank] === color).sort((a, b) => keys[a]! - keys[b]!);
       const devices = ranks.map((rank) => this.devices[rank]!);
       using owned = new DisposableStack();
-      const paths = owned.use(new lazy.group.GroupPaths(devices, this.#settings));
+      const plans = owned.use(this.#settings.planPart(devices));
+      const paths = owned.use(new lazy.group.GroupPaths(devices, this.#settings, plans));
       return this.#owned.use(new DeviceGroup(devices, this.#settings, paths, owned));
     };
     return colors.map((color) => (color === null ? null : groups.getOrInsertComputed(color, open)));
   }
 
   /** Records what `work` enqueues on any member, as `device.capture()` does for one. */
-  capture(work: () => void): GroupGraph {
+  capture(work: () => void, options?: NoOptions): GroupGraph {
+    checkNoOptions(options);
     this.#checkOpen();
     const { devices } = this;
     if (lazy.group.areDistinct(devices))
@@ -268,7 +296,8 @@ export class DeviceGroup implements Disposable {
   }
 
   /** Blocks until the work on all the members' streams has finished. */
-  synchronize(): void {
+  synchronize(options?: NoOptions): void {
+    checkNoOptions(options);
     this.#checkOpen();
     for (const device of this.devices) device.synchronize();
   }

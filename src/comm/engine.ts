@@ -1,4 +1,4 @@
-import { overlaps, runSynchronously } from "../core/arguments";
+import { checkExtentsApart, type Extent, overlaps, runSynchronously } from "../core/arguments";
 import { type BuncclError, callSite, hasCode, thrownAt, usageError } from "../core/error";
 import { turnIfDue } from "../core/event-loop";
 import { atExit } from "../core/exit";
@@ -137,8 +137,10 @@ export class Engine {
     } finally {
       this.#group = outer;
     }
-    outer?.push(...requests);
-    if (outer) return [];
+    if (outer) {
+      for (const request of requests) outer.push(request);
+      return [];
+    }
     for (const { isOnGpu, buffers } of requests) {
       if (!isOnGpu) continue;
       (buffers.input as DeviceArray).allocation.checkOpen();
@@ -296,17 +298,15 @@ function mayFail({ done, error, isOnGpu }: Request): boolean {
   return !done || isOnGpu || error !== undefined;
 }
 
-/** Transfers that progress together may all read one array, but what one writes is its own. */
+/** A blocking sendRecv allocates nothing, so a pair that is apart is passed without a list. */
 function checkApart(requests: readonly Request[]): void {
-  for (let i = 0; i < requests.length; i++) {
-    const a = requests[i]!;
-    for (let j = 0; j < i; j++) {
-      const b = requests[j]!;
-      if ((a.sends && b.sends) || !overlaps(a.buffers.inputAddress, a.call.bytes, b.buffers.inputAddress, b.call.bytes))
-        continue;
-      throw usageError(
-        "A buffer that is received into overlaps another of the same sendRecv or group. Use separate buffers.",
-      );
-    }
-  }
+  if (requests.length < 2) return;
+  const a = requests[0]!;
+  const b = requests[1]!;
+  if (requests.length > 2 || overlaps(a.buffers.inputAddress, a.call.bytes, b.buffers.inputAddress, b.call.bytes))
+    checkExtentsApart(requests.map(extentOf));
+}
+
+function extentOf({ buffers, call, sends }: Request): Extent {
+  return { address: buffers.inputAddress, bytes: call.bytes, isWritten: !sends };
 }

@@ -1,7 +1,7 @@
 // What a communicator loads for its first call that needs a GPU.
 export { libnccl } from "../../ffi/nccl";
 export { filterForNccl, ownInterfaces } from "../job/rendezvous/interfaces";
-export { setForNccl } from "../nccl/environment";
+export { ncclSetting, setForNccl } from "../nccl/environment";
 export { NcclHandle } from "../nccl/handle";
 export { allowSharedGpus } from "../nccl/limits";
 export { GpuRank } from "../transport/gpu-rank";

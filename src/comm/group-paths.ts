@@ -53,8 +53,9 @@ export class GroupPaths implements Disposable {
     try {
       this.#usual = open(usual);
     } catch (error) {
-      if (!(hasCode(error, "unavailable") && plans?.canStandAlone)) throw error;
-      this.#usual = error;
+      if (!hasCode(error, "unavailable")) throw error;
+      this.#usual = usual === "ipc" && areDistinct(devices) && !error.native ? suggestNccl(error, settings) : error;
+      if (!plans?.canStandAlone) throw this.#usual;
       return;
     }
     const timings = settings.transport === "auto" && devices.length > 1 ? loadTimings(onGroupGpus(devices)) : undefined;
@@ -126,6 +127,14 @@ function usualTransport(devices: readonly Device[], { transport }: GroupSettings
   const hasNccl = areDistinct(devices) && libnccl.isInstalled() && !objectionToAge(ncclVersion());
   const name = hasNccl ? "nccl" : "ipc";
   return [name, whyUsual(name, !areDistinct(devices))];
+}
+
+/** NCCL needs neither peer access nor NVRTC. */
+function suggestNccl(cause: BuncclError, { transport }: GroupSettings): BuncclError {
+  const remedy = transport === "auto" ? "Install NCCL 2.18 or later, or set NCCL_HOME" : 'Use transport: "nccl"';
+  return new BuncclError("unavailable", `${cause.message} NCCL can join these GPUs without that. ${remedy}.`, {
+    cause,
+  });
 }
 
 function openDirect(devices: readonly Device[], name: "nccl" | "ipc", timeout: number): GroupTransport {

@@ -1,5 +1,5 @@
 import { libmpi } from "../../ffi/mpi";
-import { checkOptionNames } from "../core/arguments";
+import { checkNoOptions, checkOptionNames, type NoOptions } from "../core/arguments";
 import { type AnyOptions, Buffers, bindAllToAll, bindBlocks, bindWhole, optionChecker } from "../core/bind";
 import { Call, COLLECTIVE } from "../core/call";
 import { type DType, elementTypeOf, type TypedArray } from "../core/element";
@@ -156,12 +156,14 @@ export class MpiCommunicator implements Disposable {
   }
 
   /** Blocks until every rank has called it. */
-  barrier(): void {
+  barrier(options?: NoOptions): void {
+    checkNoOptions(options);
     mpi.MPI_Barrier(this.#open.comm);
   }
 
   /** `MPI_Comm_split`. Colours are 0 or more, and keys fit 32 bits. A `null` colour gives `null`. */
-  split(color: number | null, key = 0): MpiCommunicator | null {
+  split(color: number | null, key = 0, options?: NoOptions): MpiCommunicator | null {
+    checkNoOptions(options);
     if ((color !== null && !(color === (color | 0) && color >= 0)) || key !== (key | 0)) {
       throw usageError(
         `MPI takes a colour of 0 or more and a key, in 32 bits, but got ${show(color)} and ${show(key)}.`,

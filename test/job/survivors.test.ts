@@ -2,7 +2,7 @@
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
-import { full, needs, onGpus } from "../support/needs";
+import { eachSharing, full, needs, onGpus } from "../support/needs";
 import { LAUNCHERS, onMachines } from "../support/network";
 import { expectSuccess, keepGoing, passMpi, ROOT, scriptOf, sortedLines } from "../support/processes";
 
@@ -125,8 +125,8 @@ describe("shrink()", () => {
   });
 });
 
-onGpus("the survivors", (gpus) => {
-  test.each([
+onGpus("the survivors", (gpus, isReal) => {
+  eachSharing(isReal, [
     ["ipc", 1],
     ["ipc", 3],
     ["nccl", 3],
@@ -135,7 +135,11 @@ onGpus("the survivors", (gpus) => {
     expect(sortedLines(expectSuccess(result))).toEqual(["0 is 0 of 2", "2 is 1 of 2"]);
   });
 
-  full.test.each(["ipc", "nccl"])("get a rejection for every unfinished call over %s", async (transport) => {
+  eachSharing(
+    isReal,
+    ["ipc", "nccl"],
+    full.test,
+  )("get a rejection for every unfinished call over %s", async (transport) => {
     const body = async ({ rank, transport, root }) => {
       const { slowFill } = await import(`${root}/test/support/gpu.ts`);
       using comm = await init({ transport });
@@ -155,29 +159,35 @@ onGpus("the survivors", (gpus) => {
     expect(stdout).toBe("peer-lost,peer-lost 0\n");
   });
 
-  test.each(["ncclCommInitRankConfig", "ncclCommSplit", "ncclAllReduce"])(
-    "hear of a rank that dies before its first %s",
-    async (name) => {
-      const body = async ({ rank, name, root }) => {
-        const { libnccl } = await import(`${root}/ffi/index.ts`);
-        const { Deputy } = await import(`${root}/src/nccl/deputy.ts`);
-        const die = () => process.kill(process.pid, "SIGKILL");
-        // The deputy calls by address. Its peers are then inside NCCL, and waiting to connect.
-        if (rank === 1 && name === "ncclAllReduce") Deputy.prototype.start = () => Bun.sleepSync(300) ?? die();
-        else if (rank === 1) libnccl.raw = Object.create(libnccl.raw, { [name]: { value: die } });
-        using comm = await init({ transport: "nccl", timeout: 60_000 });
-        const x = comm.gpu.alloc("int32", 1 << 20);
-        const work = () => {
-          comm.allReduce(x);
-          x.read();
+  needs(isReal ? "nccl-ranks" : "double", "over NCCL", () =>
+    test.each(["ncclCommInitRankConfig", "ncclCommSplit", "ncclAllReduce"])(
+      "hear of a rank that dies before its first %s",
+      async (name) => {
+        const body = async ({ rank, name, root }) => {
+          const { libnccl } = await import(`${root}/ffi/index.ts`);
+          const { Deputy } = await import(`${root}/src/nccl/deputy.ts`);
+          const die = () => process.kill(process.pid, "SIGKILL");
+          if (rank === 1) libnccl.raw = Object.create(libnccl.raw, { [name]: { value: die } });
+          // The deputy calls by address. Its peers are then inside NCCL, and waiting to connect.
+          const { add } = Deputy.prototype;
+          Deputy.prototype.add = function (...args) {
+            if (rank === 1 && args[0] === name) Bun.sleepSync(300) ?? die();
+            add.apply(this, args);
+          };
+          using comm = await init({ transport: "nccl", timeout: 60_000 });
+          const x = comm.gpu.alloc("int32", 1 << 20);
+          const work = () => {
+            comm.allReduce(x);
+            x.read();
+          };
+          console.log(assertFails(work, "peer-lost", /Lost rank 1/).ranks[0], x.fillBytes(1).read()[0]);
         };
-        console.log(assertFails(work, "peer-lost", /Lost rank 1/).ranks[0], x.fillBytes(1).read()[0]);
-      };
-      const { stdout } = await keepGoing(3, body, {
-        env: gpus(3),
-        data: { name, root: ROOT },
-      });
-      expect(Bun.stripANSI(stdout)).toBe("1 16843009\n".repeat(2));
-    },
+        const { stdout } = await keepGoing(3, body, {
+          env: gpus(3),
+          data: { name, root: ROOT },
+        });
+        expect(Bun.stripANSI(stdout)).toBe("1 16843009\n".repeat(2));
+      },
+    ),
   );
 });

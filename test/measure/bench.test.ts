@@ -236,15 +236,17 @@ test.each([
   expect([status, stdout]).toEqual([expected, ""]);
 });
 
-full.onGpus("bench", (gpus) => {
-  test("sets a group's transports side by side, and says that the GPU is shared", async () => {
-    const { output, rows } = await bench(
-      "broadcast -r 2 --devices 0,0,0 --transport ipc,nccl -b 40 -e 40K -f 1024 -M 1",
-      gpus(1),
-    );
-    expect(output).toMatch(/Ranks share a GPU.* ipc +nccl\n.*GPU memory usage/s);
-    expect(rows.at(-1)[0]).toBe("40960");
-  });
+full.onGpus("bench", (gpus, isReal) => {
+  needs(isReal ? "nccl-ranks" : "double", "with NCCL", () =>
+    test("sets a group's transports side by side, and says that the GPU is shared", async () => {
+      const { output, rows } = await bench(
+        "broadcast -r 2 --devices 0,0,0 --transport ipc,nccl -b 40 -e 40K -f 1024 -M 1",
+        gpus(1),
+      );
+      expect(output).toMatch(/Ranks share a GPU.* ipc +nccl\n.*GPU memory usage/s);
+      expect(rows.at(-1)[0]).toBe("40960");
+    }),
+  );
 
   test("starts processes for transports that need them, and explains an MPI that takes no GPU memory", async () => {
     const { output } = await bench("pingpong --devices 0,0 --transport staged,mpi,ipc -b 1K -e 1K -n 2", gpus(1));
@@ -324,9 +326,16 @@ full.needs("nccl", "bench over NCCL, on a real GPU", () => {
     ).toBeGreaterThan(59);
   });
 
-  test.each(["-R 1", "-R 2", "-y 1", "-G 2", "-x 1", "-d f8e4m3", "-o mulsum"])("takes %s", async (flags) => {
+  const takes = async (flags) => {
     expect(
       (await bench(`all_reduce -g 1 --transport nccl -b 8 -e 8M -f 1024 ${flags}`, ON_LOOPBACK)).rows,
     ).toHaveLength(3);
-  });
+  };
+  test.each(["-y 1", "-G 2", "-x 1", "-o mulsum"])("takes %s", takes);
+  for (const [feature, flags] of [
+    ["nccl-registration", "-R 1"],
+    ["nccl-windows", "-R 2"],
+    ["nccl-fp8", "-d f8e4m3"],
+  ])
+    needs(feature, "that is new enough", () => test(`takes ${flags}`, () => takes(flags)));
 });

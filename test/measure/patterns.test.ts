@@ -11,7 +11,7 @@ import { PATTERNS, sizeOf } from "../../src/measure/patterns";
 import { gridOf, sidesOf } from "../../src/measure/routes";
 import { NoRoomError } from "../../src/measure/stopwatch";
 import { MPIS } from "../support/mpi";
-import { full, ON_LOOPBACK } from "../support/needs";
+import { eachSharing, full, ON_LOOPBACK } from "../support/needs";
 import { mpirun, runOnMachines } from "../support/network";
 import { expectSuccess, newFolder, passAlone, passJob, passMpi } from "../support/processes";
 import { assertFails } from "../support/reference";
@@ -237,7 +237,7 @@ full.needs("netns", "two machines", () => {
 full.onGpus("every pattern", (gpus, isReal) => {
   const settings = { counts: isReal ? [0, 5, 300_001] : [0, 20_001] };
 
-  test.each(["ipc", "nccl"])("runs over %s in one process", async (transport) => {
+  eachSharing(isReal, ["ipc", "nccl"])("runs over %s in one process", async (transport) => {
     const body = async ({ transport, settings, ordinals }) => {
       using group = await DeviceGroup.open(ordinals, { transport: "ipc", timeout: 30_000 });
       using subject =
@@ -252,7 +252,7 @@ full.onGpus("every pattern", (gpus, isReal) => {
     });
   });
 
-  test.each([
+  eachSharing(isReal, [
     ["ipc", 4, ""],
     ["staged", 4, ""],
     ["aggregated", 4, "15"],

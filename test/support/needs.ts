@@ -26,6 +26,9 @@ const PROBES = {
   cuda: () => Device.count() > 0,
   "two-gpus": () => Device.count() > 1,
   nccl: () => has("cuda") && libnccl.isInstalled(),
+  "nccl-fp8": () => has("nccl") && ncclVersion().code >= 22400,
+  "nccl-windows": () => has("nccl") && libnccl.has("ncclCommWindowRegister"),
+  "nccl-registration": () => has("nccl") && libnccl.has("ncclCommRegister"),
   "nccl-ranks": () => has("nccl") && (has("two-gpus") || ncclVersion().code >= 23000),
   nvrtc: () => libnvrtc.isInstalled(),
   cc: () => Boolean(Bun.which("cc") && Bun.which("c++")),
@@ -46,6 +49,7 @@ const PROBES = {
   containers: () => has("netns") && Bun.spawnSync(["unshare", "--user", "--map-root-user", "--net", "true"]).success,
   "other-user": () =>
     process.getuid() === 0 && Bun.spawnSync([process.execPath, "-e", "process.setuid(65534)"]).success,
+  ucx: () => Bun.spawnSync(["/sbin/ldconfig", "-p"]).stdout.includes("libucs.so.0 "),
   taskset: () => Boolean(Bun.which("taskset")),
   timens: () => has("netns") && Bun.spawnSync(["unshare", "--time", "--fork", "true"]).success,
   objdump: () => process.arch === "x64" && Boolean(Bun.which("objdump")),
@@ -101,6 +105,15 @@ export const full = {
   needs: (name, title, body) => needs(has(name) ? "full" : name, title, body),
   onGpus: (title, body) => onGpus(title, body, full.needs),
 };
+
+/** As `each`, for cases that start with a transport and put several ranks on what may be one real GPU. NCCL needs 2.30 for that. */
+export function eachSharing(isReal, cases, runner = test) {
+  const usesNccl = (args) => isReal && [args].flat()[0] === "nccl";
+  return (title, body) => {
+    runner.each(cases.filter((args) => !usesNccl(args)))(title, body);
+    if (isReal) needs("nccl-ranks", "with NCCL", () => runner.each(cases.filter(usesNccl))(title, body));
+  };
+}
 
 export const ON_LOOPBACK = { NCCL_SOCKET_IFNAME: "lo", NCCL_IB_DISABLE: "1" };
 

@@ -41,6 +41,24 @@ export async function layOutGroup(members: readonly number[], options: GroupPath
   return layout;
 }
 
+/** What the groups that are split from one plan with: its `algorithm` and `topology`, but no helper or path. */
+export async function layOutParts(
+  members: readonly number[],
+  { algorithm, topology, rehearse, paths }: GroupPathOptions,
+  whole: GroupLayout,
+): Promise<((ranks: readonly number[]) => GroupLayout) | undefined> {
+  if (!whole.menu || !(algorithm === "planned" || topology !== undefined)) return undefined;
+  const { menu, insists } =
+    paths === undefined || rehearse ? whole : await onRealGpus(members, { algorithm, topology });
+  const { members: numbers, planner, reaches } = menu!.options;
+  return (ranks) => ({
+    members: ranks.map((rank) => whole.members[rank]!),
+    helpers: [],
+    menu: new Menu({ members: ranks.map((rank) => numbers[rank]!), helpers: [], planner, reaches }),
+    insists,
+  });
+}
+
 async function rehearsal(members: readonly number[], options: GroupPathOptions): Promise<GroupLayout> {
   if (options.topology === undefined) throw usageError('rehearse needs a topology, such as "dgx1-v100".');
   if (options.algorithm === "direct")

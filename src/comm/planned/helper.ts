@@ -1,3 +1,4 @@
+import { checkNoOptions, type NoOptions } from "../../core/arguments";
 import { usageError } from "../../core/error";
 import { atExit } from "../../core/exit";
 import { Procedure, type Steps } from "../../core/operation";
@@ -43,7 +44,8 @@ export class Helper implements Disposable {
   }
 
   /** Blocks, and relays the members' collectives until all of them have closed. Waiting for their next call never times out. */
-  serve(): void {
+  serve(options?: NoOptions): void {
+    checkNoOptions(options);
     if (this.#closed) throw usageError("This subset is closed.");
     if (!this.#service) return;
     const { team } = this.#service;
@@ -55,7 +57,8 @@ export class Helper implements Disposable {
   }
 
   /** The bytes that this rank has relayed to each GPU. */
-  traffic(): LinkTraffic[] {
+  traffic(options?: NoOptions): LinkTraffic[] {
+    checkNoOptions(options);
     const team = this.#service?.team;
     return team ? linkTraffic(this.#menu, team.control.members.rank, team.sent) : [];
   }

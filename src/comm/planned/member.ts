@@ -4,6 +4,7 @@ import { complete, type Operation, Procedure, type Steps } from "../../core/oper
 import { DeviceArray } from "../../cuda/array";
 import { isOutOfMemory } from "../../cuda/runtime";
 import { isSurvivable } from "../../job/failure";
+import type { Schedule } from "../../plan/schedule/format";
 import { gpusOf } from "../../topology/topology";
 import type { GpuFacts, Route } from "../../transport/route";
 import type { RankBuffers } from "../../transport/transport";
@@ -14,6 +15,7 @@ import { onRanksGpus, withPaths } from "../tuning/circumstances";
 import { type Basis, Chooser, type ExplainOptions, type Explanation, LARGE_BYTES, NO_TOPOLOGY } from "./chooser";
 import { type Candidate, Menu } from "./menu";
 import { giveOrder } from "./order";
+import { nameRoutes } from "./routes";
 import { Team } from "./team";
 import { type LinkTraffic, linkTraffic } from "./traffic";
 import { bindTrial, hasContenders, measure, NO_ROOM, TRIAL_BYTES, type Tuning } from "./tuning";
@@ -31,6 +33,8 @@ export interface GpuPath {
 export interface DirectPath {
   startDirect(request: Request): Operation;
   openGpuPath(): Steps<GpuPath>;
+  /** By rank, once that path is open. */
+  readonly gpuFacts: readonly GpuFacts[] | undefined;
   /** Puts a call on GPU buffers after their earlier uses. */
   orderOnGpu(buffers: RankBuffers): void;
 }
@@ -113,11 +117,10 @@ export class PlannedCalls {
   explain(collective: string, options: ExplainOptions | undefined, isOnGpu: boolean): Explanation {
     const chooser = isOnGpu ? (this.#onGpu ?? new Chooser(this.#menu, { direct: UNTIMED })) : this.#onHost;
     const found = chooser.explain(collective, options, this.#menu.options.members.length);
-    const { control, settings, prefersMpi } = this.#helped?.connection ?? this.#connection;
+    const { control, prefersMpi } = this.#helped?.connection ?? this.#connection;
     const { machines, size } = control.members;
     const onHost = prefersMpi || machines.length === size ? "mpi" : machines.length > 1 ? "shm+mpi" : "shm";
-    const onGpu = settings.transport === "auto" ? "ipc where it reaches" : settings.transport;
-    return { ...found, transport: found.schedule && (isOnGpu ? onGpu : onHost) };
+    return { ...found, transport: found.schedule && (isOnGpu ? this.#routesOf(found.schedule) : onHost) };
   }
 
   traffic(): LinkTraffic[] {
@@ -149,6 +152,12 @@ export class PlannedCalls {
   close(): void {
     using stack = new DisposableStack();
     for (const team of [this.#helped, this.#alone]) stack.defer(() => team?.close());
+  }
+
+  #routesOf(schedule: Schedule): string | undefined {
+    if (this.#helped?.gpuFacts) return nameRoutes(this.#helped.connection, this.#helped.gpuFacts, schedule);
+    const facts = this.#alone?.gpuFacts ?? this.#direct.gpuFacts;
+    return facts && nameRoutes(this.#connection, facts, schedule);
   }
 
   *#run({ call, buffers, isOnGpu }: Request, plan: Candidate): Steps {

@@ -21,6 +21,7 @@ import { Link, MPI_LINGER_MS } from "../../transport/transfer/link";
 import type { RankBuffers } from "../../transport/transport";
 import type { Connection } from "../connection";
 import { takeTurn } from "../launch-order";
+import { routeOfHop } from "./routes";
 
 /**
  * The ranks that run schedules together: a communicator's members, and then any helpers. Their connection is their own,
@@ -106,6 +107,11 @@ export class Team implements Stall, Means {
     } finally {
       part.buffers = [];
     }
+  }
+
+  /** By rank, once a part has run on the GPU. */
+  get gpuFacts(): readonly GpuFacts[] | undefined {
+    return this.#gpu?.facts;
   }
 
   /** Every rank runs it before its first part on the GPU. */
@@ -194,8 +200,7 @@ export class Team implements Stall, Means {
   routeTo(peer: number, transport: TransportName = this.connection.settings.transport): Route {
     const pair = this.#gpu!.facts.filter(({ rank }) => rank === this.control.members.rank || rank === peer);
     try {
-      return this.connection.routeAmong(pair, { wanted: transport === "shm" ? "staged" : transport, prefersIpc: true })
-        .route;
+      return routeOfHop(this.connection, pair, transport);
     } catch (error) {
       // Only these two ranks have seen it, so it is not one that the communicator survives by itself.
       throw this.#unreachable(peer, (error as BuncclError).message.replace(/\.$/, ""));
