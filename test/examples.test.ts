@@ -4,7 +4,7 @@ import { mkdirSync, readdirSync, readFileSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
 import { compileToCubin } from "../src/cuda/nvrtc";
 import { expectTrained, lastJson, README_SNIPPETS } from "./support/examples";
-import { MPIS } from "./support/mpi";
+import { OPEN_MPI } from "./support/mpi";
 import { full, needs, onGpus } from "./support/needs";
 import { CLI, expectSuccess, newFolder, ROOT, run, sortedLines, writeFile } from "./support/processes";
 
@@ -80,23 +80,26 @@ function halo(script) {
 }
 
 function hierarchical(script) {
-  const openMpi = MPIS.find(({ abi }) => abi === "openmpi");
   async function underMpi(flags, env) {
-    const command = [...openMpi.command(16), process.execPath, script, ...flags];
-    return expectSuccess(await run(command, { env: { ...openMpi.env, ...env }, timeout: 200_000 }));
+    const command = [...OPEN_MPI.command(16), process.execPath, script, ...flags];
+    return expectSuccess(await run(command, { env: { ...OPEN_MPI.env, ...env }, timeout: 200_000 }));
   }
 
   full.needs("mpi", "on 16 ranks", () => {
-    test.skipIf(!openMpi)("all-reduces host memory", async () => {
-      expect(await underMpi(["--host", "4"])).toMatch(
-        /4 MB on 16 ranks over mpi, shm, shm\s+validated: all 16000000 .*median/s,
-      );
+    needs("openmpi", "under Open MPI", () => {
+      test("all-reduces host memory", async () => {
+        expect(await underMpi(["--host", "4"])).toMatch(
+          /4 MB on 16 ranks over mpi, shm, shm\s+validated: all 16000000 .*median/s,
+        );
+      });
     });
 
     onGpus("all-reduces GPU memory", (gpus, isReal) => {
-      test.skipIf(!openMpi)("over mpi and ipc", async () => {
-        const output = await underMpi([isReal ? "64" : "1"], gpus(8));
-        expect(output).toMatch(/on 16 ranks over mpi, ipc, ipc\s+validated: .*median/s);
+      needs("openmpi", "under Open MPI", () => {
+        test("over mpi and ipc", async () => {
+          const output = await underMpi([isReal ? "64" : "1"], gpus(8));
+          expect(output).toMatch(/on 16 ranks over mpi, ipc, ipc\s+validated: .*median/s);
+        });
       });
     });
   });

@@ -3,15 +3,13 @@ import { expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { init } from "bunccl";
 import { checkPrograms, checkStandard } from "../support/composed";
-import { MPIS } from "../support/mpi";
-import { full, onGpus } from "../support/needs";
+import { MPIS, OPEN_MPI } from "../support/mpi";
+import { full, needs, onGpus } from "../support/needs";
 import { mpirun, runOnMachines } from "../support/network";
 import { CLI, expectSuccess, passJob, passMpi, ROOT, run, runJob, sortedLines } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, inputsOf, reduced } from "../support/reference";
 
 setDefaultTimeout(240_000);
-
-const openMpi = MPIS.find(({ abi }) => abi === "openmpi");
 
 const everything = async ({ random, shape, init: options }) => {
   if (options?.transport === "nccl" || shape.transports?.includes("nccl"))
@@ -230,9 +228,8 @@ full.needs("mpi", "under mpirun", () => {
 });
 
 full.needs("netns", "across machines", () => {
-  test.skipIf(!openMpi)(
-    "the hierarchy follows the machines, and a transport that cannot leave one is refused",
-    async () => {
+  needs("openmpi", "under Open MPI", () => {
+    test("the hierarchy follows the machines, and a transport that cannot leave one is refused", async () => {
       const body = async () => {
         using comm = await init();
         await checkStandard(comm, { shape: {}, length: 100_000 });
@@ -246,9 +243,9 @@ full.needs("netns", "across machines", () => {
         using compiled = await program.compile();
         assert.deepEqual([compiled.shape.hierarchy, compiled.shape.stripes], [[2, 2], 2]);
       };
-      expectSuccess(await runOnMachines(mpirun(openMpi), [2, 2], body));
-    },
-  );
+      expectSuccess(await runOnMachines(mpirun(OPEN_MPI), [2, 2], body));
+    });
+  });
 });
 
 onGpus("composed programs", (gpus) => {

@@ -7,8 +7,7 @@ import { Survey } from "../../src/measure/doctor/links";
 import { cureFor } from "../../src/measure/doctor/matrix";
 import { Network } from "../../src/plan/network";
 import { doubleEnvironment } from "../support/double";
-import { MPIS } from "../support/mpi";
-import { full } from "../support/needs";
+import { full, needs } from "../support/needs";
 import { CLI, expectSuccess, newFolder, passAlone, ROOT, run, writeFile } from "../support/processes";
 
 setDefaultTimeout(180_000);
@@ -173,9 +172,8 @@ full.needs("cuda", "doctor, on a real GPU", () => {
 });
 
 full.needs("netns", "on the scale model", () => {
-  test.skipIf(!MPIS.some(({ name }) => /Open MPI 4/.test(name)))(
-    "the matrix names a link that was halved",
-    async () => {
+  needs("openmpi-4", "under Open MPI 4", () => {
+    test("the matrix names a link that was halved", async () => {
       const dgx1 = await loadTopology("dgx1-v100");
       const links = dgx1.links.map((link) =>
         joins("gpu2", "gpu3")(link) ? { ...link, bandwidth: link.bandwidth / 2 } : link,
@@ -189,6 +187,6 @@ full.needs("netns", "on the scale model", () => {
       ];
       const output = expectSuccess(await run([...model, ...CLI, "doctor", "--on", "host", "--topology", "dgx1-v100"]));
       expect(output).toMatch(/A scale model.*Slow link +the NVLink link between gpu2 and gpu3/s);
-    },
-  );
+    });
+  });
 });

@@ -10,8 +10,8 @@ import { CASE_OPS, decode, encode, storageOf } from "../../src/measure/elements"
 import { PATTERNS, sizeOf } from "../../src/measure/patterns";
 import { gridOf, sidesOf } from "../../src/measure/routes";
 import { NoRoomError } from "../../src/measure/stopwatch";
-import { MPIS } from "../support/mpi";
-import { eachSharing, full, ON_LOOPBACK } from "../support/needs";
+import { MPIS, OPEN_MPI } from "../support/mpi";
+import { eachSharing, full, needs, ON_LOOPBACK } from "../support/needs";
 import { mpirun, runOnMachines } from "../support/network";
 import { expectSuccess, newFolder, passAlone, passJob, passMpi } from "../support/processes";
 import { assertFails } from "../support/reference";
@@ -227,10 +227,11 @@ full.needs("mpi", "MPI's own calls", () => {
 });
 
 full.needs("netns", "two machines", () => {
-  const openMpi = MPIS.find(({ abi }) => abi === "openmpi");
-  test.skipIf(!openMpi)("pair their ranks, and aggregate through their leaders", async () => {
-    const data = { transport: "aggregated", memory: "host" };
-    expect(expectSuccess(await runOnMachines(mpirun(openMpi), [3, 2], overTransport, { data })).trim()).toBe("15");
+  needs("openmpi", "under Open MPI", () => {
+    test("pair their ranks, and aggregate through their leaders", async () => {
+      const data = { transport: "aggregated", memory: "host" };
+      expect(expectSuccess(await runOnMachines(mpirun(OPEN_MPI), [3, 2], overTransport, { data })).trim()).toBe("15");
+    });
   });
 });
 

@@ -132,7 +132,7 @@ needs("full", "a peer that resumes after a call has failed", () =>
       });
     });
 
-    needs("mpi", "in the middle of a message", () => {
+    needs("openmpi", "in the middle of a message", () => {
       test("leaves them alone", () => pass(OPEN_MPI, { transport: "mpi", cases: MID_MESSAGE }, OVER_TCP));
     });
 

@@ -207,7 +207,7 @@ full.onGpus("a subset with GPU buffers", (gpus, isReal) => {
     expect(await passJob(4, body, { env: gpus(4), data: settings, timeout: 200_000 })).toBe("senders 0,1,2,3\n");
   });
 
-  needs(isReal ? "cuda-mpi" : "mpi", "under mpirun", () => {
+  needs(isReal ? "cuda-mpi" : "openmpi", "under mpirun", () => {
     test("runs the sweep over mpi", async () => {
       const mpi = MPIS.find(({ abi, takesGpus }) => (isReal ? takesGpus() : abi === "openmpi"));
       const settings = { ...data("mpi"), members: [0, 1], subset: { paths: "0-1,0-2-1" } };

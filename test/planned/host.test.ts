@@ -3,7 +3,7 @@ import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { join } from "node:path";
 import { init } from "bunccl";
-import { MPIS } from "../support/mpi";
+import { MPIS, OPEN_MPI } from "../support/mpi";
 import { full, needs } from "../support/needs";
 import { LAUNCHERS, mpirun, runOnMachines } from "../support/network";
 import { assertAccumulatesWide, plannedTraffic, sweepSubset, trafficSince } from "../support/planned";
@@ -229,11 +229,12 @@ describe("failures", () => {
 
 full.needs("netns", "across machines", () => {
   const data = { options: DGX, members: [0, 2], subset: { helpers: "rest" }, settings: SOME_TYPES, memory: "host" };
-  const openMpi = MPIS.find(({ abi }) => abi === "openmpi");
 
-  test.skipIf(!openMpi)("shared memory and MPI carry one schedule together", async () => {
-    const result = await runOnMachines(mpirun(openMpi), [2, 2], sweep, { data });
-    expect(expectSuccess(result).trim()).toBe("senders 0,1,2,3");
+  needs("openmpi", "under Open MPI", () => {
+    test("shared memory and MPI carry one schedule together", async () => {
+      const result = await runOnMachines(mpirun(OPEN_MPI), [2, 2], sweep, { data });
+      expect(expectSuccess(result).trim()).toBe("senders 0,1,2,3");
+    });
   });
 
   test("without MPI, members on one machine go direct", async () => {
@@ -241,29 +242,31 @@ full.needs("netns", "across machines", () => {
     expect(expectSuccess(result).trim()).toBe("senders");
   });
 
-  test.skipIf(!/ 4\./.test(openMpi?.name))("the scale model runs a job over a mesh, switches and NICs", async () => {
-    for (const [topology, ranks, members, helpers] of [
-      ["dgx1-v100", 4, "0,1", "2,3"],
-      ["2xa100-mesh", 6, "0,5", "rest"],
-    ]) {
-      const model = [process.execPath, join(ROOT, "bench/scale-model.ts"), "--ranks", String(ranks), topology];
-      const flags = [
-        "--topology",
-        topology,
-        "--members",
-        members,
-        "--helpers",
-        helpers,
-        "-b",
-        "2M",
-        "-e",
-        "2M",
-        "-n",
-        "1",
-      ];
-      const output = expectSuccess(await run([...model, ...CLI, "bench", "all_reduce", ...flags]));
-      expect(output).toMatch(/at 2 MiB: \d+ trees through GPU.*Out of bounds values : 0 OK/s);
-    }
+  needs("openmpi-4", "under Open MPI 4", () => {
+    test("the scale model runs a job over a mesh, switches and NICs", async () => {
+      for (const [topology, ranks, members, helpers] of [
+        ["dgx1-v100", 4, "0,1", "2,3"],
+        ["2xa100-mesh", 6, "0,5", "rest"],
+      ]) {
+        const model = [process.execPath, join(ROOT, "bench/scale-model.ts"), "--ranks", String(ranks), topology];
+        const flags = [
+          "--topology",
+          topology,
+          "--members",
+          members,
+          "--helpers",
+          helpers,
+          "-b",
+          "2M",
+          "-e",
+          "2M",
+          "-n",
+          "1",
+        ];
+        const output = expectSuccess(await run([...model, ...CLI, "bench", "all_reduce", ...flags]));
+        expect(output).toMatch(/at 2 MiB: \d+ trees through GPU.*Out of bounds values : 0 OK/s);
+      }
+    });
   });
 });
 

@@ -6,7 +6,7 @@ import { libcudart, libnccl, libnvrtc } from "bunccl/ffi";
 import { ncclVersion } from "bunccl/nccl";
 import { instructionSets } from "../../src/host/kernels";
 import { doubleEnvironment } from "./double";
-import { MPIS } from "./mpi";
+import { MPIS, OPEN_MPI } from "./mpi";
 
 /** The folders of headers that are installed beside the libraries, or under the usual roots. */
 export function includeFolders() {
@@ -41,6 +41,8 @@ const PROBES = {
   samples: () => Boolean(process.env.BUNCCL_SAMPLES),
   double: () => has("cc"),
   mpi: () => MPIS.length > 0,
+  openmpi: () => OPEN_MPI !== undefined,
+  "openmpi-4": () => / 4\./.test(OPEN_MPI?.name),
   "cuda-mpi": () => has("cuda") && MPIS.some(({ takesGpus }) => takesGpus()),
   torchrun: () => Boolean(Bun.which("torchrun")),
   slurm: () => has("netns") && existsSync(`${process.env.BUNCCL_TEST_SLURM ?? ""}/usr/sbin/slurmctld`),
