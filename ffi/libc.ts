@@ -62,6 +62,7 @@ export const libc = new Library({
     pthread_mutexattr_setrobust: fn("int", "pthread_mutexattr_t*", "int"),
     pthread_mutex_init: fn("int", "pthread_mutex_t*", "const pthread_mutexattr_t*"),
     pthread_mutex_lock: fn("int", "pthread_mutex_t*"),
+    pthread_mutex_unlock: fn("int", "pthread_mutex_t*"),
   },
 });
 

@@ -2,7 +2,7 @@
 import { readFileSync } from "node:fs";
 
 /** Communicators close before the things that they run over. */
-const STAGES = ["communicators", "connections"] as const;
+const STAGES = ["communicators", "connections", "memory"] as const;
 
 const actions = new Map(STAGES.map((stage) => [stage, new Set<(status: number) => void>()]));
 let isListening = false;

@@ -63,9 +63,10 @@ export function makePrivate(address: number, bytes: number): void {
   unmap(kept, HUGE_PAGE);
 }
 
-/** Copies machine code to pages that can run but not be written. They last as long as the process. */
+/** Copies machine code to pages that can run but not be written. They last as long as this thread. */
 export function mapExecutable(code: Uint8Array): number {
   const address = mapPrivate(code.length);
+  unmapWithWorker(address, code.length);
   libc.raw.memcpy(address, code, code.length);
   if (libc.raw.mprotect(address, code.length, PROT_READ | PROT_EXEC) === 0) return address;
   throw nativeError("unavailable", libcFailure("mprotect"), "Set BUNCCL_SIMD=portable to run without machine code.");
@@ -80,6 +81,13 @@ export function viewOf(address: number, bytes: number): ArrayBuffer {
 export function collectedViewOf(address: number, bytes: number, mappedBytes: number): ArrayBuffer {
   const withDeallocator = toArrayBuffer as (...args: number[]) => ArrayBuffer;
   return withDeallocator(address, 0, bytes, mappedBytes, libc.addressOf("munmap"));
+}
+
+const keptByWorker: ArrayBuffer[] = [];
+
+/** In a Worker, unmaps the pages when its heap is torn down, however it ends. No JavaScript can use them after that. */
+export function unmapWithWorker(address: number, bytes: number): void {
+  if (!Bun.isMainThread) keptByWorker.push(collectedViewOf(address, bytes, bytes));
 }
 
 /** Past this point the kernel would not refuse the memory, but kill some process to find it. */

@@ -20,7 +20,7 @@ export function jobMemoryBytes(size: number): number {
   return wholePages(Roster.bytes(size) + size * PART_BYTES);
 }
 
-/** The mapping lasts as long as the process, because the kernel writes to it when the process dies. */
+/** The mapping must outlast a thread that has joined its roster, because the kernel writes to it when that dies. */
 export function mapJobMemory(file: SharedFile, size: number): JobMemory {
   const bytes = jobMemoryBytes(size);
   if (file.bytes !== bytes) {

@@ -2,6 +2,7 @@ import { type BuncclError, note } from "../core/error";
 import { atExit } from "../core/exit";
 import { hostKernels } from "../host/kernels";
 import { machine } from "../host/machine";
+import { unmapWithWorker } from "../host/memory";
 import { type FilePlace, SharedFile } from "../host/shared-file";
 import { Board } from "./board";
 import { Commons, type PartedMemory } from "./commons";
@@ -100,6 +101,7 @@ export class Job implements Lives {
       this.#roster.noteLeaving(this.localRank);
       if (status === 0) this.control.watch.leave();
     });
+    if (!Bun.isMainThread) this.#endWithWorker(memory, parentMemory === undefined && machineOf.length === 1);
   }
 
   /** This rank's position among the job's ranks on its machine. */
@@ -175,6 +177,16 @@ export class Job implements Lives {
     // A rank that closes on a pending call names itself, and the launcher must still take it for the first failure.
     if (parent && culprit !== undefined && culprit !== this.members.rank)
       this.#parentRoster!.blame(this.members.rank - parent.firstRank, culprit);
+  }
+
+  /** A process may start any number of Workers. Only one that is terminated while it has peers leaves its mapping. */
+  #endWithWorker({ address, bytes }: JobMemory, isAlone: boolean): void {
+    const release = (): void => {
+      this.#roster.release(this.localRank, !isAlone);
+      unmapWithWorker(address, bytes);
+    };
+    if (isAlone) release();
+    else atExit("memory", release);
   }
 
   /** The job's ranks whose flights are recorded together with this one's. */

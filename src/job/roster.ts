@@ -55,7 +55,7 @@ export class Roster {
     return size * ENTRY_BYTES + EXCUSED_BYTES;
   }
 
-  /** The memory must stay mapped for as long as this process lives. */
+  /** The memory must stay mapped until the thread has ended, or has called `release`. */
   constructor(address: number, size: number) {
     this.size = size;
     this.#address = address;
@@ -98,6 +98,12 @@ export class Roster {
   /** This rank is ending by itself, so reports must not say that it may have died. */
   noteLeaving(rank: number): void {
     Atomics.store(this.#words, index(rank, LEAVING), 1);
+  }
+
+  /** Lets go of this rank's mutex, so that the memory may be unmapped. With `isGone`, marks it as the kernel would. */
+  release(rank: number, isGone: boolean): void {
+    libc.raw.pthread_mutex_unlock(this.#mutex(rank));
+    if (isGone) Atomics.store(this.#words, index(rank, MUTEX_OFFSET / 4), LIBC.FUTEX_OWNER_DIED);
   }
 
   /** The launcher's report. It alone knows of a rank that ended before it joined. */
