@@ -8,6 +8,7 @@ const SCRIPT = join(import.meta.dir, "recovery-rank.ts");
 /** Ranks that stop themselves stay so for up to this long, which is time for the others to notice a death. */
 const RESUME_MS = 200;
 const DEADLINE_MS = 120_000;
+const OUTPUT_LINES = 25;
 
 /** Starts no job after `seconds`. With `gpus`, as `onGpus` gives it, the arrays are on a GPU that the ranks share. */
 export async function runRecoveries(settings) {
@@ -40,7 +41,7 @@ export async function runRecoveries(settings) {
       result.spoiled += wrong > 0 ? 1 : 0;
       result.wrong += wrong;
     }
-    if (status !== 0) complaints.push(`status ${status}:\n${stderr}`);
+    if (status !== 0) complaints.push(`status ${status}:\n${stderr.split("\n").slice(-OUTPUT_LINES).join("\n")}`);
     if (complaints.length === 0) return;
     result.failures.push(`Seed ${job.seed} failed: ${complaints.join("; ")}`);
     onFailure?.(result.failures.at(-1));
