@@ -71,7 +71,7 @@ function deviceGroup(script) {
 }
 
 function halo(script) {
-  test("prints the same for any number of ranks", async () => {
+  full.test("prints the same for any number of ranks", async () => {
     const output = await alone([script]);
     // Four hot edges would make the whole plate 100, so by symmetry one brings its mean up towards 25.
     expect(Number(/^\d+ sweeps, mean temperature (.*)\n$/.exec(output)[1])).toBeWithin(24, 25);

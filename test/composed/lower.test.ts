@@ -35,7 +35,7 @@ test("a fence is pipelined through, and each level carries what it must", () => 
   expect(schedule.phases[0].steps.filter(({ transport }) => transport === "mpi").length).toBe(32);
 });
 
-test("what is left out is chosen so that all NICs are busy", () => {
+full.test("what is left out is chosen so that all NICs are busy", () => {
   const broadcast = standard(32, "broadcast");
   expect(broadcast).toMatchObject({ hierarchy: [4, 8], stripes: 8, ring: 4 });
   expect(2 ** 28 / broadcast.microseconds / 1000).toBeGreaterThan(0.6 * 200);

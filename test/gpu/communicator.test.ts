@@ -45,7 +45,7 @@ onGpus("a Communicator", (gpus, isReal) => {
     test("makes transfers", () => pass(transfers, { memory: "gpu", long: isReal ? 16e6 : 2e6 }));
     full.test("makes asynchronous calls", () => pass(asynchrony, { memory: "gpu" }));
 
-    test("orders calls after earlier work, and reads and frees after them, on any stream", async () => {
+    full.test("orders calls after earlier work, and reads and frees after them, on any stream", async () => {
       await pass(async ({ rank, transport }) => {
         using comm = await init({ transport });
         const { gpu, size } = comm;

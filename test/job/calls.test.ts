@@ -15,7 +15,7 @@ describe.each([2, 3])("on %i ranks", (size) => {
   test("values and split", async () => expect(sortedLines(await passJob(size, control))).toHaveLength(size));
 });
 
-test("a stream of short messages keeps its order, and a sender may leave before they are read", async () => {
+full.test("a stream of short messages keeps its order, and a sender may leave before they are read", async () => {
   await passJob(2, async ({ rank }) => {
     using comm = await init();
     const arrays = [1, 28, 29, 3000].map((length) => new Int32Array(length));

@@ -20,16 +20,20 @@ import { FULL, sweepScript } from "../support/sweep";
 setDefaultTimeout(120_000);
 
 describe("collectives", () => {
-  test.each([
-    [1, ["host"], ""],
-    [2, ["host", "alloc"], ""],
-    [3, ["host", "alloc"], ""],
-    [5, ["host", "alloc"], ""],
-    [3, ["host"], "portable"],
-  ])("every collective, type, operator and length on %i ranks, in %j %s", async (size, memories, simd) => {
+  const title = "every collective, type, operator and length on %i ranks, in %j %s";
+  const sweep = async (size, memories, simd) => {
     const output = await passJob(size, sweepScript, { data: { memories, settings: FULL }, env: { BUNCCL_SIMD: simd } });
     expect(output).toBe(`${size} ranks, host shm, GPU undefined\n`);
-  });
+  };
+  test.each([
+    [1, ["host"], ""],
+    [3, ["host", "alloc"], ""],
+  ])(title, sweep);
+  full.test.each([
+    [2, ["host", "alloc"], ""],
+    [5, ["host", "alloc"], ""],
+    [3, ["host"], "portable"],
+  ])(title, sweep);
 
   full.test("on more ranks than share a step evenly", async () => {
     const settings = { dtypes: ["int8", "float64"], ops: ["sum"], lengths: [1, 700], long: [9001] };
@@ -40,7 +44,7 @@ describe("collectives", () => {
     await passJob(4, sameBits);
   });
 
-  test("messages that bypass the caches, at odd offsets", async () => {
+  full.test("messages that bypass the caches, at odd offsets", async () => {
     await passJob(3, async () => {
       using comm = await init();
       const length = 2 ** 24 + 77;

@@ -42,7 +42,7 @@ full.test("every type and operator validates", async () => {
   expect((await bench("all_reduce --on host --ranks 3 -b 50K -e 50K -d all -o all -n 1")).rows).toHaveLength(60);
 });
 
-test("several patterns and types share a run, with a file for each pattern", async () => {
+full.test("several patterns and types share a run, with a file for each pattern", async () => {
   const folder = newFolder();
   const flags = `gather,hypercube,reduce --on host --ranks 3 -b 1K -e 1K -d half,int8 --warmup_ms 0 -J ${folder}/r.json`;
   expect(await run(command(flags))).toMatchObject({ status: 5, stderr: expect.stringContaining("power of two") });
@@ -51,14 +51,14 @@ test("several patterns and types share a run, with a file for each pattern", asy
   );
 });
 
-test("broadcast runs every root, in steps, on shared arrays", async () => {
+full.test("broadcast runs every root, in steps, on shared arrays", async () => {
   const { rows } = await bench("broadcast --arrays shared -b 0 -e 32K -i 16K -r all -d half -c 0");
   expect(rows.map((row) => [0, 2, 3, 4, 8].map((i) => row[i]).join(" "))).toEqual(
     [0, 1].flatMap((root) => [0, 16384, 32768].map((size) => `${size} half none ${root} N/A`)),
   );
 });
 
-test("nccl-tests' other flags change the columns as they do there", async () => {
+full.test("nccl-tests' other flags change the columns as they do there", async () => {
   const flags = "-t 1 -D 0 -p 1 -m 2 -N 2 -z 3 -T 60 -C 1 -a 1 -S 1 -u 3 -I 1 -K 1 -c 2";
   const { output, rows } = await bench(`alltoall --on host -b 1K -e 1K -n 4 ${flags}`);
   expect(output).toMatch(/root +cputime +algbw +busbw +#wrong +i_min +i_max +i_p99 +i_cv% +cputime.* timestamp\n/);
@@ -112,7 +112,7 @@ test("--trace writes every rank's calls, and a helper's steps", async () => {
   expect([ranksWith(({ cat }) => cat === "span"), ranksWith(({ args }) => args?.chunk !== undefined)]).toEqual([2, 3]);
 });
 
-test("--trace with a pattern that cannot run says only that, also with a helper", async () => {
+full.test("--trace with a pattern that cannot run says only that, also with a helper", async () => {
   const path = join(newFolder(), "trace.json");
   const { status, stderr } = await run(
     command(`hypercube --on host --ranks 4 --members 0,1,2 --helpers 3 --trace ${path}`),
@@ -120,7 +120,7 @@ test("--trace with a pattern that cannot run says only that, also with a helper"
   expect([status, /power of two/.test(stderr), /Lost/.test(stderr), existsSync(path)]).toEqual([5, true, false, false]);
 });
 
-test("--trace is written when the run is interrupted", async () => {
+full.test("--trace is written when the run is interrupted", async () => {
   const path = join(newFolder(), "trace.json");
   const child = start(command(`sendrecv --on host -b 8 -e 8 -N 0 --trace ${path}`));
   const reader = child.stdout.getReader();
@@ -289,7 +289,7 @@ needs("double", "bench on several GPUs", () => {
     },
   );
 
-  test("ends when nothing reads its table", async () => {
+  full.test("ends when nothing reads its table", async () => {
     const pipe = ["bash", "-c", 'set -o pipefail; timeout 30 "$@" | head -1', "-"];
     const child = start([...pipe, ...command("-g 2 -b 8 -e 8 -N 0 --transport nccl")], { env: doubleEnvironment() });
     expect(await finish(child)).toMatchObject({ status: 141, stderr: "" });

@@ -155,7 +155,7 @@ needs("mpi", "for host arrays", () => {
     expect((await run(command(QUICK), { env: unwritable })).stderr).toMatch(/cannot be written. Set BUNCCL_CACHE/);
   });
 
-  test("it starts mpirun by itself", async () => {
+  full.test("it starts mpirun by itself", async () => {
     const cache = newFolder();
     const env = { ...MPIS[0].env, BUNCCL_CACHE: cache, PATH: `${dirname(MPIS[0].launcher)}:${process.env.PATH}` };
     expect(expectSuccess(await tune(["--on", "host", ...QUICK], env))).toMatch(

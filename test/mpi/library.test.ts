@@ -7,7 +7,7 @@ import { init } from "bunccl";
 import { MpiCommunicator, mpiLibrary } from "bunccl/mpi";
 import { libmpi, MPI_ROOM } from "../../ffi/mpi";
 import { MPIS } from "../support/mpi";
-import { needs } from "../support/needs";
+import { full, needs } from "../support/needs";
 import { expectSuccess, newFolder, passAlone, passMpi, ROOT, run, runMpi, writeFile } from "../support/processes";
 import { assertFails, assertRejects, DTYPES } from "../support/reference";
 import { FULL, sweepCommunicator } from "../support/sweep";
@@ -95,7 +95,7 @@ needs("mpi", "MPI", () => {
       });
     });
 
-    test("runs every collective, type, operator and length through MpiCommunicator", async () => {
+    full.test("runs every collective, type, operator and length through MpiCommunicator", async () => {
       const script = async ({ settings }) => {
         using world = MpiCommunicator.world();
         using reversed = world.split(0, -world.rank);
@@ -123,7 +123,7 @@ needs("mpi", "MPI", () => {
       expect(await passMpi(mpi, 2, script)).toMatch(/^(2147483653|unavailable MPICH.* compares uint32 as signed.*)\n$/);
     });
 
-    test("moves more elements than MPI can count", async () => {
+    full.test("moves more elements than MPI can count", async () => {
       await passMpi(mpi, 2, async ({ rank }) => {
         const world = MpiCommunicator.world();
         const x = new Uint8Array(2 ** 31 + 5);

@@ -3,7 +3,7 @@ import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { init } from "bunccl";
 import { MPIS } from "../support/mpi";
-import { needs } from "../support/needs";
+import { full, needs } from "../support/needs";
 import { passAlone, passMpi, runMpi, sortedLines } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits } from "../support/reference";
 import { asynchrony, control, sameBits, transfers } from "../support/scenarios";
@@ -20,32 +20,33 @@ needs("mpi", "a Communicator", () => {
   describe.each(MPIS)("under $name", (mpi) => {
     const overMpi = { data: { transport: "mpi", memory: "host" } };
 
-    test("runs every collective, type, operator and length over mpi", async () => {
+    full.test("runs every collective, type, operator and length over mpi", async () => {
       const data = { transport: "mpi", memories: ["host"], settings: { ...FULL, long: [1_300_007], exact: true } };
       expect(await passMpi(mpi, mpi.ranks, sweepScript, { data })).toContain(`${mpi.ranks} ranks, host mpi`);
     });
 
-    test("keeps to shared memory on one machine", async () => {
+    full.test("keeps to shared memory on one machine", async () => {
       expect(await passMpi(mpi, 2, sweepScript, { data: { memories: ["alloc"], settings: BRIEF } })).toContain(
         "2 ranks, host shm",
       );
     });
 
     test("makes transfers", () => passMpi(mpi, mpi.ranks, transfers, overMpi));
-    test("makes asynchronous calls", () => passMpi(mpi, mpi.ranks, asynchrony, overMpi));
-    test("has values and split", async () => {
+    full.test("makes asynchronous calls", () => passMpi(mpi, mpi.ranks, asynchrony, overMpi));
+    full.test("has values and split", async () => {
       expect(sortedLines(await passMpi(mpi, mpi.ranks, control, overMpi))).toHaveLength(mpi.ranks);
     });
 
-    test("passes NaN on in min and max, wraps narrow integers, and orders unsigned ones", async () => {
+    full.test("passes NaN on in min and max, wraps narrow integers, and orders unsigned ones", async () => {
       const settings = { names: ["allReduce", "reduce"], ops: ["min", "max", "avg"], lengths: [1000] };
       await passMpi(mpi, 2, sweepScript, { data: { transport: "mpi", memories: ["host"], settings } });
     });
 
-    test("gives every rank the same bits in every run, whoever comes first", () =>
-      passMpi(mpi, mpi.ranks, sameBits, overMpi));
+    full.test("gives every rank the same bits in every run, whoever comes first", () =>
+      passMpi(mpi, mpi.ranks, sameBits, overMpi),
+    );
 
-    test("ends the job at the deadline if a rank leaves before init", async () => {
+    full.test("ends the job at the deadline if a rank leaves before init", async () => {
       const { status, stdout, stderr } = await runMpi(
         mpi,
         2,
@@ -61,7 +62,7 @@ needs("mpi", "a Communicator", () => {
       expect(await passMpi(onPort, 2, async () => console.log((await init()).size))).toBe("2\n2\n");
     });
 
-    test("keeps a wait's deadline while other calls go on", async () => {
+    full.test("keeps a wait's deadline while other calls go on", async () => {
       await passMpi(mpi, 2, async ({ rank }) => {
         using busy = await init({ transport: "mpi" });
         using hasty = await init({ transport: "mpi", timeout: 1000 });
@@ -77,7 +78,7 @@ needs("mpi", "a Communicator", () => {
       });
     });
 
-    test("moves over 2^31 bytes", async () => {
+    full.test("moves over 2^31 bytes", async () => {
       await passMpi(mpi, 2, async ({ rank }) => {
         using comm = await init({ transport: "mpi" });
         const whole = new Uint8Array(2 ** 31 + 8);
@@ -102,7 +103,7 @@ needs("mpi", "a Communicator", () => {
       });
     });
 
-    test("names a rank that has left, and a late one, and the job still ends cleanly", async () => {
+    full.test("names a rank that has left, and a late one, and the job still ends cleanly", async () => {
       await passMpi(mpi, 2, async ({ rank }) => {
         using patient = await init({ transport: "mpi" });
         using hasty = await init({ transport: "mpi", timeout: 1000 });
@@ -112,7 +113,7 @@ needs("mpi", "a Communicator", () => {
       });
     });
 
-    test("refuses a split while an init is pending, and goes on", async () => {
+    full.test("refuses a split while an init is pending, and goes on", async () => {
       await passMpi(mpi, 2, async ({ rank }) => {
         using comm = await init();
         const pending = init();
@@ -124,7 +125,7 @@ needs("mpi", "a Communicator", () => {
       });
     });
 
-    test("ends the job if a rank never gets to MPI's split", async () => {
+    full.test("ends the job if a rank never gets to MPI's split", async () => {
       const body = async ({ rank }) => {
         // MPI's start can take longer than the short deadline.
         await init();
@@ -144,7 +145,7 @@ needs("mpi", "a Communicator", () => {
       expect(status).not.toBe(0);
     });
 
-    test.each([
+    full.test.each([
       ["throws", "throw new Error('on purpose')"],
       ["leaves a promise rejected", "Promise.reject(new Error('on purpose'))"],
     ])("ends the job if a rank %s", async (_, how) => {

@@ -41,7 +41,7 @@ full.describe("every collective, type and operator", () => {
   });
 });
 
-test("16-bit floats are rounded once, however deep the tree", async () => {
+full.test("16-bit floats are rounded once, however deep the tree", async () => {
   await passJob(6, async () => {
     using comm = await init();
     using chain = comm.subset([0, 1, 2, 3, 4], { paths: "0-1-2-5-3-4,4-0-3-1-2" });
@@ -54,7 +54,7 @@ test("16-bit floats are rounded once, however deep the tree", async () => {
   });
 });
 
-test("each link carries what the plan says, and all ranks get the same bits, run after run", async () => {
+full.test("each link carries what the plan says, and all ranks get the same bits, run after run", async () => {
   await passJob(5, async () => {
     using comm = await init({ topology: "dgx1-v100" });
     const [count, digests] = [1_000_003, new Set()];
