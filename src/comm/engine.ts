@@ -178,13 +178,15 @@ export class Engine {
   /** The same for transfers, which progress together. All have ended before the first error is thrown. */
   async startTransfers(requests: readonly Request[]): Promise<void> {
     checkApart(requests);
-    const ends = requests
-      .map((request) => this.#hold(request, true))
-      .map(async (started, i) => {
-        this.#lanes.add(requests[i]!);
-        await started;
-        if (requests[i]!.isOnGpu) await this.#finished(this.#lanes.of(requests[i]!).stream);
-      });
+    const holds = requests.map((request) => this.#hold(request, true));
+    // A lane's transfers finish in order, so only the last one on the GPU waits for its stream.
+    const lasts = new Map(requests.filter(({ isOnGpu }) => isOnGpu).map((each) => [this.#lanes.of(each), each]));
+    const ends = holds.map(async (started, i) => {
+      this.#lanes.add(requests[i]!);
+      await started;
+      const lane = this.#lanes.of(requests[i]!);
+      if (lasts.get(lane) === requests[i]) await this.#finished(lane.stream);
+    });
     drive();
     const site = requests.some(mayFail) ? callSite() : undefined;
     const failed = (await Promise.allSettled(ends)).find((end) => end.status === "rejected");

@@ -30,3 +30,12 @@ function waitForThreads(): void {
   for (const deadline = performance.now() + PARTING_MS; stillRunning().length > 0 && performance.now() < deadline; )
     Bun.sleepSync(1);
 }
+
+/** An abort waits for the rank's kernels, and they may be waiting for a sibling's. */
+export function abortTogether(comms: readonly number[]): void {
+  if (comms.length === 0) return;
+  // NCCL 2.18 opens no group while this thread's job runs.
+  const isGrouped = libnccl.raw.ncclGroupStart() === 0;
+  for (const comm of comms) libnccl.raw.ncclCommAbort(comm);
+  if (isGrouped) libnccl.raw.ncclGroupEnd();
+}

@@ -1,4 +1,4 @@
-import { libnccl, NCCL, ncclConfig_t } from "../../ffi/nccl";
+import { libnccl, NCCL } from "../../ffi/nccl";
 import { stableAddressOf } from "../../ffi/struct";
 import { BuncclError, usageError } from "../core/error";
 import type { Steps } from "../core/operation";
@@ -10,15 +10,15 @@ import type { Stream } from "../cuda/stream";
 import { UsedStreams } from "../cuda/used-streams";
 import type { Supervisor } from "../cuda/wait";
 import { yieldCpu } from "../host/wait";
+import { configOf } from "./config";
 import { type DataCall, Deputy } from "./deputy";
-import { destroyInBackground } from "./destroy";
+import { abortTogether, destroyInBackground } from "./destroy";
 import { exportNcclSettings } from "./environment";
 import { grouped, settleAfterGroup, type Unsettled } from "./group";
 import { emptyJobSlot, hasJobSlots } from "./job-slot";
 import { objectionToAge, prepareSharing } from "./limits";
 import { nccl, ncclError, ncclVersion } from "./status";
 
-const CONFIG_VERSION = 21700;
 /** A deputy that is still inside NCCL after this long is waiting for a peer. */
 const RETURN_MS = 100;
 const HEIR_CONFIG = configOf(true);
@@ -319,25 +319,4 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
       ),
     );
   }
-}
-
-/** An abort waits for the rank's kernels, and they may be waiting for a sibling's. */
-function abortTogether(comms: readonly number[]): void {
-  if (comms.length === 0) return;
-  // NCCL 2.18 opens no group while this thread's job runs.
-  const isGrouped = libnccl.raw.ncclGroupStart() === 0;
-  for (const comm of comms) libnccl.raw.ncclCommAbort(comm);
-  if (isGrouped) libnccl.raw.ncclGroupEnd();
-}
-
-function configOf(blocking: boolean, blocks: number = NCCL.NCCL_CONFIG_UNDEF_INT): Uint8Array {
-  return ncclConfig_t.pack({
-    size: ncclConfig_t.size,
-    magic: NCCL.NCCL_API_MAGIC,
-    version: CONFIG_VERSION,
-    blocking: Number(blocking),
-    cgaClusterSize: NCCL.NCCL_CONFIG_UNDEF_INT,
-    minCTAs: blocks,
-    maxCTAs: blocks,
-  });
 }
