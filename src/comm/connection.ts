@@ -3,6 +3,7 @@ import type { Steps } from "../core/operation";
 import type { TransportName } from "../core/transport";
 import { Device } from "../cuda/device";
 import { freeSafely } from "../cuda/release";
+import { machine, machineName } from "../host/machine";
 import type { Segment } from "../host/segment";
 import type { PartedMemory } from "../job/commons";
 import type { Control } from "../job/control";
@@ -165,6 +166,8 @@ export class Connection {
       );
       if (filter) lazy.gpu.setForNccl("NCCL_SOCKET_IFNAME", filter);
     }
+    // NCCL goes by the host name, and would look for shared memory where there is none.
+    if (machine.hasNamesake && !process.env.NCCL_HOSTID) lazy.gpu.setForNccl("NCCL_HOSTID", machineName());
     return lazy.gpu.factsOf(this.gpu.device, this.control.members.rank, wanted, mpi !== undefined);
   }
 

@@ -1,4 +1,4 @@
-import { readFileSync } from "node:fs";
+import { readFileSync, statSync } from "node:fs";
 
 /** Whether one of this user's processes has that number. */
 export function isAlive(pid: number): boolean {
@@ -32,4 +32,9 @@ export function heeded<Signal extends NodeJS.Signals>(signals: readonly Signal[]
 /** Makes a child inherit `nohup`. Bun starts every child with all signals at their defaults. */
 export function withHangupIgnored(command: readonly string[]): string[] {
   return ignoresHangup() ? ["/bin/sh", "-c", 'trap "" HUP; exec "$@"', "sh", ...command] : [...command];
+}
+
+/** A number that is the same in processes of one kernel whose PIDs mean the same. */
+export function pidNamespace(): number {
+  return statSync("/proc/self/ns/pid", { throwIfNoEntry: false })?.ino ?? 0;
 }

@@ -1,5 +1,5 @@
 // Which way GPU buffers go between some ranks. Every rank works it out from the same facts, so all choose alike.
-import { statSync } from "node:fs";
+
 import { hostname } from "node:os";
 import { libnccl } from "../../ffi/nccl";
 import { BuncclError, showRanks } from "../core/error";
@@ -7,6 +7,7 @@ import type { TransportName } from "../core/transport";
 import { LIMITS } from "../cuda/builtin";
 import { canAccess, Device, uuidOf } from "../cuda/device";
 import { checkArchitecture, compilesFor } from "../cuda/nvrtc";
+import { pidNamespace } from "../host/process";
 import { isCudaAware } from "../mpi/runtime";
 import { ncclUsesBrokenLinks, objectionToLateness } from "../nccl/environment";
 import { isSharingOff, objectionToAge, objectionToSharing } from "../nccl/limits";
@@ -49,7 +50,7 @@ export function factsOf(device: Device, rank: number, wanted: TransportName, has
     unreachable: ordinals.filter((ordinal) => !canAccess(device.ordinal, ordinal)).map(idOf),
     visible: ordinals.map(idOf),
     ncclHost: Bun.hash.crc32(process.env.NCCL_HOSTID ?? hostname()),
-    pidNamespace: statSync("/proc/self/ns/pid", { throwIfNoEntry: false })?.ino ?? 0,
+    pidNamespace: pidNamespace(),
     nccl: wanted !== "ipc" && libnccl.isInstalled() ? ncclVersion() : null,
     ncclIsUnsafe: ncclUsesBrokenLinks(),
     sharingIsOff: isSharingOff(),

@@ -69,7 +69,7 @@ full.test("20 jobs whose ranks are all killed, some in init, leave nothing, and 
     const pids = (await readLines(job, 2)).map(Number);
     // Memory without a name goes with the last process that maps it.
     const shared = pids.flatMap((pid) => readFileSync(`/proc/${pid}/maps`, "utf8").match(/ rw.s .*/g) ?? []);
-    expect(shared.filter((line) => !line.endsWith("/memfd:bunccl (deleted)"))).toEqual([]);
+    expect(shared.filter((line) => !/ \/memfd:bunccl:\w+ \(deleted\)$/.test(line))).toEqual([]);
     for (const pid of pids) process.kill(pid, "SIGSTOP");
     for (const pid of pids) process.kill(pid, "SIGKILL");
     expect(await job.exited).toBe(137);

@@ -190,6 +190,7 @@ needs("containers", "ranks in containers", () => {
 
       test.each([
         ["that are one machine do without CUDA IPC between PID namespaces", [0, 0], /^11 over (nccl|staged)$/],
+        ["that are two machines of one name are two to NCCL", [0, 1], /^11 over nccl$/],
       ])("%s", async (_, hosts, line) => {
         const places = hosts.map((host) => [host, ...named("box"), ...OWN_PIDS]);
         const result = await runIn(places, sumsOnGpus, { env: { ...env, ...doubleEnvironment({ DOUBLE_GPUS: "1" }) } });

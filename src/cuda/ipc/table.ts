@@ -1,16 +1,18 @@
 import { randomInt } from "node:crypto";
+import { writeSync } from "node:fs";
 import { BuncclError, hasCode, usageError } from "../../core/error";
 import { machineName } from "../../host/machine";
 import { collectedViewOf, mapShared } from "../../host/memory";
+import { isAlive, pidNamespace } from "../../host/process";
 import { type FilePlace, SharedFile } from "../../host/shared-file";
 
 export const HANDLE_BYTES = 64;
 
-// Slot 0 has the table's count of retirements. Each other slot has an export's generation while it is
+// Slot 0 has the table's count of retirements, and its owner's PID namespace. Each other slot has an export's generation while it is
 // live, its size and CUDA's handle, and then the keys of those who have it open.
 const SLOT_BYTES = 512;
 const SLOT_WORDS = SLOT_BYTES / 4;
-const RETIREMENTS = 0;
+const [RETIREMENTS, PID_NAMESPACE] = [0, 2];
 const [GENERATION, BYTES, HANDLE, IMPORTERS] = [0, 2, 16, 32];
 
 /** Pages are taken only as slots are used. */
@@ -32,8 +34,9 @@ let own: { readonly table: ExportTable; readonly file: SharedFile } | undefined;
  * What one process has exported, in memory that its importers map. An importer signs in before it opens a handle, and
  * out after closing it. The exporter frees nothing while anyone who is signed in lives.
  *
- * Each mapping holds a lock on one byte of the file, and signs with that byte's number. The kernel drops the lock with the
- * mapping. A PID would not do, as it names another process in another namespace.
+ * An importer signs with its PID, which lasts until the driver has torn down its context. In another PID namespace that
+ * would name some other process, so there it locks a byte of the file, and signs with that byte's negated number. The
+ * kernel drops the lock with the mapping.
  */
 export class ExportTable {
   readonly place: TablePlace;
@@ -46,7 +49,8 @@ export class ExportTable {
       // Anyone may be sent a token, and open it while this thread is busy.
       SharedFile.serve();
       const file = SharedFile.create(TABLE_BYTES);
-      own = { table: ExportTable.open(file.place), file };
+      writeSync(file.fd, Float64Array.of(pidNamespace()), 0, 8, 4 * PID_NAMESPACE);
+      own = { table: new ExportTable(file), file };
     }
     return own.table;
   }
@@ -59,10 +63,13 @@ export class ExportTable {
 
   private constructor(file: SharedFile) {
     this.place = file.place;
-    do this.#key = randomInt(1, 2 ** 31);
-    while (!file.lock(this.#key));
     this.#words = new Int32Array(collectedViewOf(mapShared(0, TABLE_BYTES, file.fd, 0), TABLE_BYTES, TABLE_BYTES));
     this.#numbers = new Float64Array(this.#words.buffer);
+    this.#key = this.#sharesPids ? process.pid : -lockAnyByte(file);
+  }
+
+  get #sharesPids(): boolean {
+    return this.#numbers[PID_NAMESPACE / 2] === pidNamespace();
   }
 
   /** It changes whenever an export is retired. */
@@ -121,7 +128,8 @@ export class ExportTable {
     using opened = this === own?.table ? undefined : openFile(this.place);
     for (const i of importers.keys()) {
       const key = Atomics.load(importers, i);
-      if (key !== 0 && !(opened ?? own!.file).isLocked(key)) Atomics.compareExchange(importers, i, key, 0);
+      const hasDied = key < 0 ? !(opened ?? own!.file).isLocked(-key) : key > 0 && this.#sharesPids && !isAlive(key);
+      if (hasDied) Atomics.compareExchange(importers, i, key, 0);
     }
     return importers.some((_, i) => Atomics.load(importers, i) !== 0);
   }
@@ -141,5 +149,12 @@ function openFile(place: TablePlace, timeout?: number): SharedFile {
       `Process ${place.pid}, which exported this, has ended, or is not one of this user's on ${machineName()}.`,
       { cause },
     );
+  }
+}
+
+function lockAnyByte(file: SharedFile): number {
+  for (;;) {
+    const byte = randomInt(1, 2 ** 31);
+    if (file.lock(byte)) return byte;
   }
 }
