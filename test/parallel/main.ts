@@ -19,7 +19,7 @@ program
     count,
     Math.ceil(availableParallelism() / 2),
   )
-  .option("--on-gpu <n>", "how many at a time with one", count, Math.min(6, Math.ceil(availableParallelism() / 2)))
+  .option("--on-gpu <n>", "how many at a time with one", count, Math.min(8, Math.ceil(availableParallelism() / 2)))
   .option("--update-timings", "save how long each file took, for the order and the sharding of later runs")
   .parse();
 const { onCpu, onGpu, updateTimings } = program.opts();
