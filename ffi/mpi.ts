@@ -128,6 +128,7 @@ export const libmpi = new Library({
     MPI_Send: fn("int", ...SENT, ...PEER_AND_TAG, "MPI_Comm"),
     MPI_Recv: fn("int", ...RECEIVED, ...PEER_AND_TAG, "MPI_Comm", "MPI_Status*"),
 
+    MPI_Ibarrier: fn("int", ...STARTED),
     MPI_Iallreduce: fn("int", ...REDUCED, ...STARTED),
     MPI_Ireduce: fn("int", ...REDUCED, "int", ...STARTED),
     MPI_Ibcast: fn("int", ...RECEIVED, "int", ...STARTED),

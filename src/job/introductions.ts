@@ -4,6 +4,7 @@ import { textOf } from "../../ffi/struct";
 import { atExit } from "../core/exit";
 import { MpiCommunicator } from "../mpi/communicator";
 import { MpiHandle } from "../mpi/handle";
+import { awaitFirstMessages, bridgeHint } from "../mpi/network";
 import { lightFuse } from "./fuse";
 import type { Courier } from "./mail";
 import { MpiCourier } from "./mpi-courier";
@@ -38,13 +39,24 @@ export async function introduce(placement: Placement, card: Card, timeout: numbe
   return meetsThroughMpi(placement) ? throughMpi(card, timeout) : await atRendezvous(placement, card, timeout);
 }
 
-function throughMpi(card: Card, timeout: number): Introductions {
+function startWithin(timeout: number): MpiHandle {
   using _fuse = lightFuse(
     timeout,
     `bunccl: ending the job, because MPI has waited ${timeout} ms for a rank to call init(). Look at the other ranks' output. ` +
       "If that much delay is normal, raise the timeout option or BUNCCL_TIMEOUT.",
   );
-  const handle = MpiHandle.world().duplicate();
+  return MpiHandle.world();
+}
+
+function throughMpi(card: Card, timeout: number): Introductions {
+  const world = startWithin(timeout);
+  using _fuse = lightFuse(
+    timeout,
+    `bunccl: ending the job, because MPI has waited ${timeout} ms for a rank to call init(), or for its first message. ` +
+      `${bridgeHint()}Look at the other ranks' output, and at the network between them.`,
+  );
+  awaitFirstMessages(world);
+  const handle = world.duplicate();
   const all = Buffer.alloc(handle.size * CARD_BYTES);
   const slot = (rank: number): Buffer => all.subarray(rank * CARD_BYTES, (rank + 1) * CARD_BYTES);
   slot(handle.rank).write(JSON.stringify(card));

@@ -13,6 +13,8 @@ export interface Courier {
   readonly outage?: string;
   /** Told that a communicator has failed, after which some rank may never reach its exit. */
   noteFailure?(): void;
+  /** A likely reason why data from another machine does not come, as a sentence and a space. */
+  hint?(): string;
 }
 
 /** A step of a collective; the two directions of a transfer's handshake; a communicator's last words; and a vote on shrinking it. */

@@ -149,7 +149,7 @@ export class Watch {
         late.map((rank) => this.nameOf(rank)),
         this.timeout,
         stall.describe(),
-        hint,
+        this.#networkHint(late) + (hint ?? ""),
       ),
     );
   }
@@ -166,7 +166,7 @@ export class Watch {
     const seconds = (milliseconds: number): number => Number((milliseconds / 1000).toPrecision(2));
     note(
       `Rank ${this.nameOf(rank)} has been waiting ${seconds(waited)} s${whom} in ${stall.describe()}. ` +
-        `It gives up at ${seconds(this.timeout)} s.`,
+        `${this.#networkHint(suspects)}It gives up at ${seconds(this.timeout)} s.`,
     );
   }
 
@@ -233,6 +233,10 @@ export class Watch {
       for (const other of next) reached.add(other);
     }
     return causes.length > 0 ? causes.sort((a, b) => a - b) : awaited;
+  }
+
+  #networkHint(ranks: readonly number[]): string {
+    return (ranks.some((rank) => this.#members.localRankOf(rank) < 0) && this.#mailbox?.courier.hint?.()) || "";
   }
 
   #isHelper(rank: number): boolean {

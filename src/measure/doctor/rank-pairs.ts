@@ -29,7 +29,9 @@ export function probeRankPairs(
       if (pair) found = both.map((i) => readPair(communicatorSubject(pair, memory), ends.indexOf(pairs[i]![0])));
     } catch (error) {
       if (!(error instanceof BuncclError)) throw error;
-      found = both.map(() => ({ error: error.message, isUntried: error.code === "unavailable" }));
+      // The rest of a timeout's message is advice for a script.
+      const message = error.code === "timeout" ? error.message.replace(/(?<=\.) .*/s, "") : error.message;
+      found = both.map(() => ({ error: message, isUntried: error.code === "unavailable" }));
     }
     for (const [i, reading] of comm.broadcastValue(found, { root: ends[0] }).entries()) readings[both[i]!] = reading;
   }

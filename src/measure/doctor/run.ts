@@ -9,6 +9,7 @@ import type { TransportName } from "../../core/transport";
 import { Device } from "../../cuda/device";
 import { machineName } from "../../host/machine";
 import { readPlacement } from "../../job/placement";
+import { bridgeHint } from "../../mpi/network";
 import { showCount } from "../../topology/describe";
 import { loadTopology } from "../../topology/load";
 import { checkRanksFlag, checkTopologyForJob, impliedMemory } from "../flags";
@@ -88,7 +89,7 @@ export async function runDoctor(options: DoctorOptions, format: (data: object) =
     "none was measured",
     "To measure between processes, use --ranks N or a launcher.",
   );
-  const links = matrix?.findings ?? (measures ? [nothing] : []);
+  const links = matrix ? [...matrix.findings, ...examineBridges(comm, matrix)] : measures ? [nothing] : [];
   const findings = [...system, ...links];
 
   const records = matrix ? recordsOf(comm, on, options.devices) : [];
@@ -125,6 +126,19 @@ async function examineJob(comm: Communicator): Promise<Finding[]> {
     }),
   );
   return [...own, ...Array.from(Map.groupBy(others, ({ key }) => key).values(), ([first]) => first!.found)];
+}
+
+/** Only once a pair has failed, since Open MPI's own files may have ruled a bridge out. */
+function examineBridges(comm: Communicator | undefined, { findings }: Matrix): Finding[] {
+  const job = comm?.connection.job;
+  if (!job?.hasMpi || !job.members.spansMachines || !findings.some(({ level }) => level === "failure")) return [];
+  const [cause, cure] =
+    comm!
+      .allGatherValues(bridgeHint())
+      .find(Boolean)
+      ?.trim()
+      .split(/(?<=\.) /) ?? [];
+  return cause ? [finding("failure", "MPI network", cause, cure!)] : [];
 }
 
 function recordsOf(comm: Communicator | undefined, on: string, ordinals: readonly number[] | undefined): RankRecord[] {
