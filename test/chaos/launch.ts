@@ -13,6 +13,8 @@ const DEADLINE_MS = 2 * PATIENCE_MS;
 
 /** The double's NCCL meets in a file, and its NVRTC is a C++ compiler that a kill may interrupt. */
 const DOUBLES_OWN = /^(nccl-|kernel-|cc)/;
+/** Bun keeps the headers of its C compiler in one folder for each user. */
+const BUNS_OWN = /^bun-cc-\d+$/;
 
 /** Where a stop must outlast it: as short as it can be while no sound step takes as long. */
 function timeoutOf({ fault, onGpu, transport }) {
@@ -57,7 +59,9 @@ export async function runJob(job, { gpus, isReal }) {
 
   const processes = await lasting(() => processesOf(launcher.pid));
   for (const pid of processes) process.kill(pid, "SIGKILL");
-  const files = readdirSync(temporary).filter((name) => !(job.onGpu && !isReal && DOUBLES_OWN.test(name)));
+  const files = readdirSync(temporary).filter(
+    (name) => !BUNS_OWN.test(name) && !(job.onGpu && !isReal && DOUBLES_OWN.test(name)),
+  );
   const [output, isLate] = [stdout + stderr, launcher.signalCode === "SIGKILL"];
   const complaints = [
     ...judge(job, { diaries: readDiaries(), status, output, isLate, releasedAt }),
