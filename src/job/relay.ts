@@ -101,6 +101,8 @@ export class Relay {
       const data = Buffer.concat([...held, more]);
       [held, heldBytes] = [[], 0];
       for (let open = destination.open; open && open !== line; open = destination.open) {
+        // While a slow reader holds up the start of that line, its end cannot come.
+        await this.#queue;
         if (!(await settlesWithin(open.promise, PATIENCE_MS)) && destination.open === open)
           destination.open = undefined;
       }

@@ -1,6 +1,8 @@
 // Who is left of a communicator, whose own steps may no longer work. All ranks get the same answers here, because a
 // rank's end is heard of only after all that it said.
+
 import { WaitClock } from "../core/wait-clock";
+import { heedSignalsInWait } from "../host/signals";
 import { nap } from "../host/wait";
 import type { Control } from "./control";
 import { timeoutError } from "./failure";
@@ -49,6 +51,7 @@ function poll(job: Job, control: Control, voters: readonly number[], choices: re
       if (vote !== undefined || hasGone) open.delete(other);
     }
     if (open.size === 0) return votes;
+    heedSignalsInWait();
     const waited = clock.read();
     watch.mention([...open], { describe: () => "shrink()", slack: 0 }, waited);
     if (waited > watch.timeout) {

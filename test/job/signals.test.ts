@@ -135,6 +135,23 @@ needs("full", "a listener", () => {
     expect(await run([...RUN, script])).toEqual({ stdout: "1 3 100\n".repeat(2), stderr: "", status: 0 });
   });
 
+  test("runs while shrink() waits for a survivor", async () => {
+    const script = scriptOf(async ({ rank }) => {
+      using comm = await init({ timeout: 30_000 });
+      let hasHeard = false;
+      process.on("SIGUSR1", () => {
+        hasHeard = true;
+        if (rank === 0) process.kill(pids[1], "SIGUSR1");
+      });
+      const pids = comm.allGatherValues(process.pid);
+      if (rank === 0) process.kill(process.pid, "SIGUSR1");
+      else while (!hasHeard) await Bun.sleep(5);
+      using next = comm.shrink();
+      console.log(next.allGatherValues(rank).join());
+    });
+    expect(await run([...RUN, script])).toEqual({ stdout: "0,1\n0,1\n", stderr: "", status: 0 });
+  });
+
   test("that detaches the waiting call's buffer fails the call", async () => {
     const script = scriptOf(async ({ rank }) => {
       using comm = await init({ timeout: 60_000 });
