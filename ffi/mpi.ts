@@ -106,6 +106,10 @@ export const libmpi = new Library({
     MPI_Comm_rank: fn("int", "MPI_Comm", "int*"),
     MPI_Comm_size: fn("int", "MPI_Comm", "int*"),
     MPI_Comm_split: fn("int", "MPI_Comm", "int", "int", "MPI_Comm*"),
+    MPI_Comm_group: fn("int", "MPI_Comm", "MPI_Group*"),
+    MPI_Group_incl: fn("int", "MPI_Group", "int", "const int*", "MPI_Group*"),
+    MPI_Group_free: fn("int", "MPI_Group*"),
+    MPI_Comm_create_group: fn("int", "MPI_Comm", "MPI_Group", "int", "MPI_Comm*"),
     MPI_Comm_free: fn("int", "MPI_Comm*"),
     MPI_Comm_set_errhandler: fn("int", "MPI_Comm", "MPI_Errhandler"),
 

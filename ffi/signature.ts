@@ -63,6 +63,7 @@ export const SCALARS = {
   // MPICH's handles are ints. Each takes a whole register or stack slot, so a pointer's place serves for both.
   MPI_Comm: "ptr",
   MPI_Datatype: "ptr",
+  MPI_Group: "ptr",
   MPI_Op: "ptr",
   MPI_Errhandler: "ptr",
 } as const;

@@ -1,4 +1,4 @@
-import { BuncclError, showRanks } from "../core/error";
+import { BuncclError, hasCode, showRanks } from "../core/error";
 import type { Steps } from "../core/operation";
 import type { TransportName } from "../core/transport";
 import { Device } from "../cuda/device";
@@ -7,7 +7,7 @@ import { machine, machineName } from "../host/machine";
 import type { Segment } from "../host/segment";
 import type { PartedMemory } from "../job/commons";
 import type { Control } from "../job/control";
-import { mismatchError, survivable } from "../job/failure";
+import { isSurvivable, mismatchError, survivable } from "../job/failure";
 import type { Job } from "../job/job";
 import type { Members } from "../job/members";
 import { shareSegment } from "../job/share";
@@ -55,10 +55,10 @@ export class Connection {
   readonly shm: ShmTransport;
   /** All members, if any data goes through MPI. */
   readonly mpi: MpiHandle | undefined;
-  /** All members, if the job has MPI at all. A composed program may name it for any two ranks. */
-  readonly anyMpi: MpiHandle | undefined;
+  /** All members, if the job has MPI at all or `openMpi` has run. A composed program may name it for any two ranks. */
+  anyMpi: MpiHandle | undefined;
   /** Each machine's first member, if this rank is one and there are several. */
-  readonly speakers: MpiHandle | undefined;
+  speakers: MpiHandle | undefined;
   /** What `bunccl tune` found for host arrays. */
   readonly hostTimings: Timings | undefined;
   /** How many of its spare boards have been used. */
@@ -89,18 +89,12 @@ export class Connection {
     let mpi = parentMpi;
     if (parent === job.control) {
       checkReach(transport, job);
-      if (transport === "mpi" || job.hasMpi) {
+      if (transport === "mpi" || job.hasMpi || (transport === "staged" && job.mpiOnDemand)) {
         yield* parent.together(() => void lazy.mpi.MpiHandle.world());
         mpi = lazy.mpi.MpiHandle.world();
       }
     }
-    // Only MPI gives host arrays a second way. Each new communicator's first rank reads the choice for all.
-    const isTunable = mpi && ["auto", "nccl", "ipc"].includes(transport);
-    const timings = isTunable
-      ? yield* parent.together(() =>
-          members?.rank === 0 && members.size > 1 ? loadTimings(lazy.circumstances.onHost(members)) : undefined,
-        )
-      : [];
+    const timings = mpi ? yield* shareHostTimings(parent, members, transport) : [];
     const locals = members?.locals.map((rank) => ranks[rank]!) ?? [];
     const layout = new Layout(Math.max(1, locals.length));
     const segment = yield* shareSegment(parent, locals, layout.partBytes, "staging");
@@ -121,7 +115,6 @@ export class Connection {
     mpi: MpiHandle | undefined,
     hostTimings: Timings | undefined,
   ) {
-    const { rank, locals, spansMachines } = control.members;
     this.job = job;
     this.settings = settings;
     this.control = control;
@@ -129,9 +122,8 @@ export class Connection {
     this.shm = new ShmTransport(control.board, layout);
     this.anyMpi = mpi;
     this.hostTimings = hostTimings;
-    this.mpi = usesMpi(settings.transport, job, control.members) ? mpi : undefined;
-    this.speakers =
-      spansMachines && !this.prefersMpi ? mpi?.split(rank === locals[0] ? 0 : undefined, rank) : undefined;
+    this.mpi = usesMpi(settings.transport, control.members) ? mpi : undefined;
+    this.#openSpeakers();
     this.#segment = segment;
     settings.device.retain();
   }
@@ -139,6 +131,27 @@ export class Connection {
   /** Whether host memory goes through MPI even within a machine. */
   get prefersMpi(): boolean {
     return this.mpi !== undefined && (this.settings.transport === "mpi" || this.settings.transport === "staged");
+  }
+
+  /** Whether MPI, which the job starts on demand, may be the way that a search for a route did not find. */
+  needsMpiAfter(error: unknown, forHostArrays: boolean): boolean {
+    const hasNoRoute = isSurvivable(error) && hasCode(error, "unavailable") && this.control.members.spansMachines;
+    return hasNoRoute && !this.mpi && !!this.job.mpiOnDemand && (forHostArrays || this.settings.transport === "auto");
+  }
+
+  /** Every member runs it. If the job starts MPI on demand, `anyMpi` is set afterwards. */
+  *openMpi(): Steps {
+    const { mpiOnDemand } = this.job;
+    if (this.anyMpi || !mpiOnDemand) return;
+    yield* this.control.together(() => void mpiOnDemand.start());
+    using _fuse = fuseForSplit(this.control);
+    this.anyMpi = mpiOnDemand.start().among(this.control.members.jobRanks);
+    this.#openSpeakers();
+  }
+
+  #openSpeakers(): void {
+    const { rank, locals, spansMachines } = this.control.members;
+    if (spansMachines && !this.prefersMpi) this.speakers = this.anyMpi?.split(rank === locals[0] ? 0 : undefined, rank);
   }
 
   get gpu(): GpuRank {
@@ -158,6 +171,9 @@ export class Connection {
           "or install NCCL on machines with GPUs. Barriers, values, and communicators split by machine need neither.",
       );
     }
+    // A context on a shared GPU for each of many ranks could fill it, for a script that never asked for one.
+    if (forHostArrays && this.job.mpiOnDemand && !this.settings.device.suits(this.job.members.locals.length))
+      throw new BuncclError("unavailable", "This machine has more ranks than GPUs, so host arrays go through MPI.");
     if (this.job.members.spansMachines) {
       const filter = lazy.gpu.filterForNccl(
         lazy.gpu.ncclSetting("NCCL_SOCKET_IFNAME"),
@@ -181,6 +197,7 @@ export class Connection {
   routeAmong(
     facts: readonly GpuFacts[],
     wishes?: Pick<Circumstances, "wanted" | "prefersIpc">,
+    mpi = this.mpi,
   ): { route: Route; sharesGpus: boolean } {
     const { members, watch } = this.control;
     const all = facts.map((each) => ({ ...each, rank: watch.nameOf(each.rank) }));
@@ -192,7 +209,7 @@ export class Connection {
         wanted: this.settings.transport,
         ...wishes,
         machineOf,
-        hasHostPath: isLocal || this.mpi !== undefined,
+        hasHostPath: isLocal || mpi !== undefined,
       });
       if (route === "nccl" && lazy.gpu.sharers(all, ({ rank, ncclHost }) => `${machineOf(rank)} ${ncclHost}`))
         lazy.gpu.allowSharedGpus();
@@ -212,8 +229,9 @@ export class Connection {
   }
 
   /** Every member runs it, and those of one colour get a connection. */
-  split(wish: Wish, settings = this.settings): Steps<Connection | null> {
-    return Connection.open(this.job, this.control, this.anyMpi, settings, wish);
+  *split(wish: Wish, settings = this.settings): Steps<Connection | null> {
+    if (settings.transport === "mpi" || settings.transport === "staged") yield* this.openMpi();
+    return yield* Connection.open(this.job, this.control, this.anyMpi, settings, wish);
   }
 
   /** One of the spare boards, with a part for each of these members, who are on this machine. */
@@ -252,6 +270,18 @@ export class Connection {
   }
 }
 
+/** Only MPI gives host arrays a second way. Each communicator's first rank reads the choice for all. */
+export function* shareHostTimings(
+  parent: Control,
+  members: Members | undefined,
+  transport: TransportName,
+): Steps<(Timings | undefined)[]> {
+  if (!["auto", "nccl", "ipc"].includes(transport)) return [];
+  return yield* parent.together(() =>
+    members?.rank === 0 && members.size > 1 ? loadTimings(lazy.circumstances.onHost(members)) : undefined,
+  );
+}
+
 /** `calls` has each rank's call, as text. All get the same error if they differ, and the communicator still works. */
 export function checkSame(control: Control, calls: readonly string[]): void {
   if (new Set(calls).size > 1) throw survivable(mismatchError(control.calls, new Map(calls.entries())));
@@ -266,11 +296,13 @@ function fuseForSplit(parent: Control): Disposable {
   );
 }
 
-function usesMpi(transport: TransportName, job: Job, members: Members): boolean {
-  return transport === "mpi" || (job.hasMpi && (members.spansMachines || transport === "staged"));
+function usesMpi(transport: TransportName, members: Members): boolean {
+  return transport === "mpi" || transport === "staged" || members.spansMachines;
 }
 
-function checkReach(transport: TransportName, { members, hasMpi }: Job): void {
+function checkReach(transport: TransportName, job: Job): void {
+  const { members } = job;
+  const hasMpi = job.hasMpi || job.mpiOnDemand;
   if (!members.spansMachines || !(transport === "shm" || transport === "ipc" || (transport === "staged" && !hasMpi)))
     return;
   const reach = transport === "staged" ? "needs mpirun to leave a machine" : "works only within one machine";

@@ -3,19 +3,20 @@ import { BuncclError, note } from "../core/error";
 import type { Steps } from "../core/operation";
 import type { Stream } from "../cuda/stream";
 import { isSurvivable, survivable } from "../job/failure";
+import type { MpiHandle } from "../mpi/handle";
 import { Agreed } from "../transport/agreed";
 import type { GpuFacts, Route } from "../transport/route";
 import type { RankBuffers, Transport } from "../transport/transport";
-import type { Connection } from "./connection";
+import { type Connection, shareHostTimings } from "./connection";
 import { lazy } from "./lazy";
 import type { GpuPath } from "./planned/member";
-import { Choice, winnersOf } from "./tuning/choice";
+import { Choice, type Timings, winnersOf } from "./tuning/choice";
 import { loadTimings, NAMED, whyUsual } from "./tuning/load";
 
 /** The transports that a communicator's collectives take when they are not planned. Each opens when it is first needed. */
 export class DirectPaths implements Disposable {
   /** For host arrays, after the ranks have agreed. There is none between machines without MPI. */
-  readonly hostPath: Transport | undefined;
+  hostPath: Transport | undefined;
   forHost: Transport | undefined;
   forGpu: Transport | undefined;
   /** What GPU buffers take, once it is known. */
@@ -23,14 +24,19 @@ export class DirectPaths implements Disposable {
   /** Where host arrays go through NCCL. */
   hostStream!: Stream;
   readonly #connection: Connection;
-  readonly #hostChoice: Choice<RankBuffers> | undefined;
+  #hostChoice: Choice<RankBuffers> | undefined;
   #gpuChoice: Choice<RankBuffers> | undefined;
   #nccl: Transport | undefined;
   readonly #owned = new DisposableStack();
 
   constructor(connection: Connection) {
-    const { control, shm, mpi, anyMpi, speakers, hostTimings } = connection;
     this.#connection = connection;
+    this.#openHost(connection.mpi, connection.hostTimings);
+  }
+
+  #openHost(mpi: MpiHandle | undefined, hostTimings: Timings | undefined): void {
+    const connection = this.#connection;
+    const { control, shm, anyMpi, speakers } = connection;
     if (mpi && connection.prefersMpi) this.hostPath = new lazy.mpi.MpiTransport(mpi);
     else if (mpi)
       this.hostPath = new lazy.mpi.MachinesTransport(
@@ -78,8 +84,19 @@ export class DirectPaths implements Disposable {
     const connection = this.#connection;
     const { control, settings, anyMpi } = connection;
     const { rank, size } = control.members;
-    const facts = yield* connection.gatherFacts(forHostArrays);
-    const { route, sharesGpus } = connection.routeAmong(facts);
+    const mpi = this.hostPath && this.hostPath !== connection.shm ? anyMpi : undefined;
+    let facts: readonly GpuFacts[];
+    let [route, sharesGpus] = [] as unknown as [Route, boolean];
+    try {
+      facts = yield* connection.gatherFacts(forHostArrays, settings.transport, mpi);
+      ({ route, sharesGpus } = connection.routeAmong(facts, undefined, mpi));
+    } catch (error) {
+      if (mpi || !connection.needsMpiAfter(error, forHostArrays)) throw error;
+      yield* connection.openMpi();
+      const [timings] = yield* shareHostTimings(control, control.members, settings.transport);
+      this.#openHost(connection.anyMpi, timings);
+      return forHostArrays ? undefined : yield* this.open(false);
+    }
     if (forHostArrays) {
       const { device } = connection.gpu;
       const nccl = yield* this.#openNccl();

@@ -7,6 +7,7 @@ import type { Control } from "../job/control";
 import { attributed, survivable } from "../job/failure";
 import { transferNumber } from "../job/flight";
 import { hasQueuedTasks, Track, waitFor } from "../job/track";
+import type { MpiHandle } from "../mpi/handle";
 import type { Route } from "../transport/route";
 import type { GpuTransfers } from "../transport/transfer/gpu";
 import type { Link } from "../transport/transfer/link";
@@ -24,6 +25,7 @@ export class Lane extends Track<Request> {
   readonly #connection: Connection;
   readonly #flightNumber: number;
   #route: Route | undefined;
+  #mpi: MpiHandle | undefined;
   #gpu: GpuTransfers | undefined;
 
   constructor(connection: Connection, peer: number, sends: boolean) {
@@ -32,6 +34,7 @@ export class Lane extends Track<Request> {
     const overMpi = peer !== control.members.rank && (connection.prefersMpi || control.members.localRankOf(peer) < 0);
     this.link = new lazy.link.Link(control, shm.context, layout, peer, sends, overMpi ? mpi : undefined);
     this.control = control;
+    this.#mpi = mpi;
     this.#flightNumber = transferNumber(control.members.jobRanks[peer]!, sends);
     this.#connection = connection;
   }
@@ -72,9 +75,9 @@ export class Lane extends Track<Request> {
     const { link } = this;
     yield* link.announce();
     if (call.count === 0) return;
+    if (!this.#route && (isOnGpu || !link.carriesHostBytes)) yield* this.#findWay(!isOnGpu);
     if (!isOnGpu && link.carriesHostBytes) return yield* link.move(buffers.inputAddress, call.bytes);
 
-    this.#route ??= yield* this.#negotiate(!isOnGpu);
     this.#gpu ??= new lazy.gpu.GpuTransfers(this.#connection.gpu, link);
     sweep();
     if (isOnGpu) {
@@ -82,16 +85,32 @@ export class Lane extends Track<Request> {
       // Closing a stream has waited for its work.
       if (!buffers.stream.closed) this.#gpu.stream.waitFor(buffers.stream);
     }
-    yield* this.#gpu.move(this.#route, buffers);
+    yield* this.#gpu.move(this.#route!, buffers);
+  }
+
+  /** Settles the route or, for host arrays that have none, gives the link MPI. */
+  *#findWay(forHostArrays: boolean): Steps {
+    const { link } = this;
+    try {
+      this.#route = yield* this.#negotiate(forHostArrays);
+    } catch (error) {
+      if (link.carriesHostBytes || !this.#connection.needsMpiAfter(error, forHostArrays)) throw error;
+      // The other members may be busy, so these two make do with the job's handle, and a tag that the receiver picks.
+      const [onDemand, peer] = [this.#connection.job.mpiOnDemand!, this.control.members.jobRanks[link.peer]!];
+      const [, tag] = yield* this.#exchange(() => onDemand.start() && onDemand.newTag(peer));
+      this.#mpi = onDemand.start();
+      link.useMpi(this.#mpi, peer, tag!);
+      if (!forHostArrays) this.#route = yield* this.#negotiate(false);
+    }
   }
 
   *#negotiate(forHostArrays: boolean): Steps<Route> {
     const connection = this.#connection;
-    const facts = yield* this.#exchange(() => connection.gpuFacts(forHostArrays));
+    const facts = yield* this.#exchange(() => connection.gpuFacts(forHostArrays, undefined, this.#mpi));
     // A rank needs no library to copy within its own GPU.
     if (this.link.peer === this.control.members.rank) return "ipc";
-    return connection.routeAmong(yield* lazy.gpu.testPeers(connection.gpu, facts, (action) => this.#exchange(action)))
-      .route;
+    const tested = yield* lazy.gpu.testPeers(connection.gpu, facts, (action) => this.#exchange(action));
+    return connection.routeAmong(tested, undefined, this.#mpi).route;
   }
 
   /** Both ends try `action`, and get the sender's result and then the receiver's, or the same error. */

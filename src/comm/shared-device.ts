@@ -21,6 +21,11 @@ export class SharedDevice {
     return this.#device;
   }
 
+  /** Whether the script has used or chosen a GPU, or else this machine has one for each of its ranks. */
+  suits(ranksHere: number): boolean {
+    return (this.#device ?? this.#choice) !== undefined || Device.count() >= ranksHere;
+  }
+
   retain(): void {
     this.#users++;
   }

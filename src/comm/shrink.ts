@@ -11,7 +11,7 @@ import { Request } from "./request";
 /** Connects the ranks that are left. They meet on a spare board, and take the next if another dies meanwhile. */
 export function shrink(old: Connection): Connection {
   const { job, control, settings } = old;
-  if (job.hasMpi)
+  if (job.hasMpi || job.mpiOnDemand?.hasStarted)
     throw new BuncclError(
       "unavailable",
       "MPI cannot go on without a rank, and its launcher ends the job. To shrink, use `bunccl run --keep-going`.",

@@ -1,18 +1,21 @@
 // How ranks with no parent in common first hear of each other: through MPI, or at a rendezvous.
-import { launchedFor, libmpi } from "../../ffi/mpi";
+import { libmpi } from "../../ffi/mpi";
 import { textOf } from "../../ffi/struct";
 import { atExit } from "../core/exit";
 import { MpiCommunicator } from "../mpi/communicator";
 import { MpiHandle } from "../mpi/handle";
 import { awaitFirstMessages, bridgeHint } from "../mpi/network";
 import { lightFuse } from "./fuse";
-import type { Courier } from "./mail";
+import type { Courier, Mailbox } from "./mail";
+import type { Members } from "./members";
 import { MpiCourier } from "./mpi-courier";
+import { guardMpiStart, MpiOnDemand } from "./mpi-on-demand";
 import type { Placement } from "./placement";
-import { startHubThread } from "./rendezvous/hub-thread";
+import { type HubThread, startHubThread } from "./rendezvous/hub-thread";
 import { Member } from "./rendezvous/member";
-import type { Card } from "./rendezvous/protocol";
+import { type Card, newNonce, REFUSAL } from "./rendezvous/protocol";
 import { jobSecret } from "./rendezvous/secret";
+import { resolveHost } from "./rendezvous/socket";
 import { mayMeanAllAddresses, torchrunCheck } from "./torchrun";
 
 const CARD_BYTES = 512;
@@ -25,18 +28,62 @@ export interface Introductions {
   readonly provenAddress?: string;
   /** Says that the job has turned out to span machines. */
   noteSpread?(): void;
-}
-
-/** srun has MPI if it sets up PMI, and that is worth starting only between machines. */
-function meetsThroughMpi({ launcher, isLocal }: Placement): boolean {
-  return (
-    launcher === "mpirun" || (launcher === "srun" && !isLocal && launchedFor() !== undefined && libmpi.isInstalled())
-  );
+  /** Set if the ranks met without MPI, and could still start it. */
+  readonly openMpiOnDemand?: (members: Members, mailbox: Mailbox) => MpiOnDemand;
 }
 
 /** Waits for every rank. */
 export async function introduce(placement: Placement, card: Card, timeout: number): Promise<Introductions> {
-  return meetsThroughMpi(placement) ? throughMpi(card, timeout) : await atRendezvous(placement, card, timeout);
+  if (placement.launcher === "mpirun") return throughMpi(card, timeout);
+  return await (placement.hasPmi
+    ? withPmi(placement, card, timeout)
+    : atRendezvous(placement, card, timeout, jobSecret()));
+}
+
+/** Only the rendezvous tells of a death, and MPI may not work, so MPI helps only if the ranks cannot meet otherwise. */
+async function withPmi(placement: Placement, card: Card, timeout: number): Promise<Introductions> {
+  const rendezvous = placement.rendezvous!;
+  const startMpi = (why: string): MpiCommunicator => {
+    using _guard = guardMpiStart(timeout, why);
+    return MpiCommunicator.world();
+  };
+  // All must decide alike, and a node often knows its own name even if no other does.
+  const ends = process.env.BUNCCL_RENDEZVOUS ? [] : [rendezvous.host, placement.nodes!.at(-1)!];
+  const nameless = ends.find((host) => !resolves(host));
+  if (nameless && libmpi.isInstalled()) {
+    startMpi(`because ${nameless} has no address, and BUNCCL_RENDEZVOUS gives none`);
+    return throughMpi(card, timeout);
+  }
+  if (process.env.BUNCCL_SECRET) return await atRendezvous(placement, card, timeout, jobSecret());
+
+  let secret = newNonce();
+  try {
+    secret = jobSecret();
+  } catch {
+    // The rendezvous turns this one down, as it does that of a machine with a home folder of its own.
+  }
+  const hub = placement.hosts ? await startHubThread(rendezvous, secret, { canShareSecret: true }) : undefined;
+  try {
+    return await asMember(placement, card, timeout, secret, hub);
+  } catch (error) {
+    if ((error as Error).cause !== REFUSAL.secret || !libmpi.isInstalled()) throw error;
+  }
+  const shared = Buffer.from(newNonce());
+  startMpi(
+    "to share a secret, because BUNCCL_SECRET is not set and ~/.bunccl/secret is not common to the machines",
+  ).broadcast(shared);
+  // Every rank has been turned away by now. Under another name, none can mistake that hub for the next.
+  await hub?.close();
+  const renamed = { ...rendezvous, job: `${rendezvous.job} through MPI` };
+  return await atRendezvous({ ...placement, rendezvous: renamed }, card, timeout, shared.toString());
+}
+
+function resolves(host: string): boolean {
+  try {
+    return resolveHost(host, 0).length > 0;
+  } catch {
+    return false;
+  }
 }
 
 function startWithin(timeout: number): MpiHandle {
@@ -65,16 +112,24 @@ function throughMpi(card: Card, timeout: number): Introductions {
   return { rank: handle.rank, cards, courier: new MpiCourier(handle), throughMpi: true };
 }
 
-async function atRendezvous(placement: Placement, card: Card, timeout: number): Promise<Introductions> {
-  const { rank, size, hosts, attempt } = placement;
-  let rendezvous = placement.rendezvous!;
-  const secret = jobSecret();
-  const check = torchrunCheck(placement);
-  const hub = hosts ? await startHubThread(rendezvous, secret, { widens: mayMeanAllAddresses(placement) }) : undefined;
-  rendezvous = hub?.rendezvous ?? rendezvous;
+async function atRendezvous(placement: Placement, card: Card, timeout: number, secret: string): Promise<Introductions> {
+  const widens = mayMeanAllAddresses(placement);
+  const hub = placement.hosts ? await startHubThread(placement.rendezvous!, secret, { widens }) : undefined;
+  return await asMember(placement, card, timeout, secret, hub);
+}
 
+async function asMember(
+  placement: Placement,
+  card: Card,
+  timeout: number,
+  secret: string,
+  hub: HubThread | undefined,
+): Promise<Introductions> {
+  const { rank, size, attempt } = placement;
+  const rendezvous = hub?.rendezvous ?? placement.rendezvous!;
+  const check = torchrunCheck(placement);
   const member = await Member.join(rendezvous, secret, { room: "rank", rank, size, card, attempt }, timeout, check);
-  let spansMachines = false;
+  let spansMachines = placement.hasPmi ?? false;
   atExit("connections", (status) => {
     member.leave();
     // Other machines may still need the rendezvous, in communicators that this rank is no part of.
@@ -89,5 +144,6 @@ async function atRendezvous(placement: Placement, card: Card, timeout: number): 
     noteSpread: () => {
       spansMachines = true;
     },
+    openMpiOnDemand: placement.hasPmi ? (members, mailbox) => new MpiOnDemand(members, mailbox, timeout) : undefined,
   };
 }

@@ -12,6 +12,7 @@ import type { Introductions } from "./introductions";
 import { JOB_PAYLOAD_BYTES, type JobMemory, jobMemoryBytes, mapJobMemory } from "./job-memory";
 import { Mailroom } from "./mail";
 import { Members } from "./members";
+import type { MpiOnDemand } from "./mpi-on-demand";
 import { type Placement, readPlacement } from "./placement";
 import { reportFlights } from "./report";
 import type { Roster } from "./roster";
@@ -23,6 +24,9 @@ const SPINS = 64;
 /** The number of the communicator in which all ranks meet. */
 const JOB_CONTEXT = 0;
 
+/** The mail about starting MPI belongs to no communicator. */
+const MPI_CONTEXT = Number.POSITIVE_INFINITY;
+
 let joining: Promise<Job> | undefined;
 
 /** This process's membership of its job. It lasts as long as the process, and serves every communicator. */
@@ -32,6 +36,8 @@ export class Job implements Lives {
   readonly members: Members;
   /** Whether the ranks met through MPI, which is then there for data too. */
   readonly hasMpi: boolean;
+  /** Under srun with PMI, starts MPI for the data that has no other way. */
+  readonly mpiOnDemand: MpiOnDemand | undefined;
   /** An address of this machine that another has talked to, if one is known. */
   readonly provenAddress: string | undefined;
   /** Where ranks meet to open communicators. */
@@ -93,6 +99,7 @@ export class Job implements Lives {
     this.#roster = memory.roster;
     this.#parentRoster = parentMemory?.roster;
     this.#mailroom = mailroom;
+    this.mpiOnDemand = met?.openMpiOnDemand?.(this.members, mailroom!.mailbox(MPI_CONTEXT));
     this.#roster.join(this.localRank);
     // The launcher reports a death that no rank has noticed, so where there is one, the records are in its memory.
     this.flight = (this.#parentRoster ?? this.#roster).flightOf(this.#ranksHere.indexOf(rank));
@@ -173,6 +180,7 @@ export class Job implements Lives {
 
   noteFailure(culprit: number | undefined): void {
     this.#mailroom?.courier.noteFailure?.();
+    this.mpiOnDemand?.noteFailure();
     const { parent } = this.placement;
     // A rank that closes on a pending call names itself, and the launcher must still take it for the first failure.
     if (parent && culprit !== undefined && culprit !== this.members.rank)

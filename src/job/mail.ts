@@ -11,6 +11,8 @@ export interface Courier {
   fateOf(rank: number): string | undefined;
   /** Set once no more mail can come from anyone. It says why, as a fate. */
   readonly outage?: string;
+  /** Until the result is disposed, the loss of any rank ends this process with the message. */
+  lightLossFuse?(message: string): Disposable;
   /** Told that a communicator has failed, after which some rank may never reach its exit. */
   noteFailure?(): void;
   /** A likely reason why data from another machine does not come, as a sentence and a space. */

@@ -23,6 +23,10 @@ export interface Placement {
   readonly hosts?: boolean;
   /** Whether the launcher says that all ranks are on this machine. */
   readonly isLocal?: boolean;
+  /** Whether this is a step of srun on several machines, in which MPI could start. */
+  readonly hasPmi?: boolean;
+  /** Slurm's names for the step's nodes. */
+  readonly nodes?: readonly string[];
   /** Under a launcher that restarts its ranks, which of its tries this rank belongs to. */
   readonly attempt?: Attempt;
 }
@@ -128,15 +132,23 @@ function underSrun(): Placement {
   const isLocal = size === 1 || Number(env.SLURM_STEP_NUM_NODES || env.SLURM_NNODES) === 1;
   const job = `srun ${env.SLURM_JOB_ID} ${env.SLURM_STEP_ID} ${env.SLURM_RESTART_COUNT}`;
   const rendezvous = rendezvousAt(isLocal ? "127.0.0.1" : nodes[0], "SLURM_STEP_NODELIST", job);
-  if (!env.SLURM_NODEID || !env.SLURM_LOCALID)
-    return { launcher: "srun", rank, size, rendezvous, hosts: rank === 0, isLocal };
+  const step = {
+    launcher: "srun",
+    rank,
+    size,
+    rendezvous,
+    isLocal,
+    nodes,
+    hasPmi: !isLocal && launchedFor() !== undefined,
+  } as const;
+  if (!env.SLURM_NODEID || !env.SLURM_LOCALID) return { ...step, hosts: rank === 0 };
 
   // The list is sorted, but a heterogeneous step numbers its nodes by component, and some distributions put rank 0
   // on any node. So the node that the address names runs the rendezvous, and node 0 only if it names none.
   const nodeOf = (host: string): string | undefined => nodes.find((node) => `${host}.`.startsWith(`${node}.`));
   const [own, named] = [nodeOf(env.SLURMD_NODENAME || hostname()), nodeOf(rendezvous.host)];
   const isHost = own && named ? own === named : env.SLURM_NODEID === "0";
-  return { launcher: "srun", rank, size, rendezvous, hosts: isHost && env.SLURM_LOCALID === "0", isLocal };
+  return { ...step, hosts: isHost && env.SLURM_LOCALID === "0" };
 }
 
 /** The names in one of Slurm's lists, such as `gpu[007-009,012],login1`. */

@@ -34,6 +34,15 @@ export class MpiHandle {
     return color === undefined ? undefined : new MpiHandle(this.constants, comm);
   }
 
+  /** These ranks, in this order. It blocks until they have called it, and the others need not. It uses tag 0. */
+  among(ranks: readonly number[]): MpiHandle {
+    const all = readAddress((out) => mpi.MPI_Comm_group(this.comm, out));
+    const some = readAddress((out) => mpi.MPI_Group_incl(all, ranks.length, Int32Array.from(ranks), out));
+    const comm = readAddress((out) => mpi.MPI_Comm_create_group(this.comm, some, 0, out));
+    for (const group of [all, some]) mpi.MPI_Group_free(BigUint64Array.of(BigInt(group)));
+    return new MpiHandle(this.constants, comm);
+  }
+
   /** The same ranks, with messages of their own. */
   duplicate(): MpiHandle {
     return this.split(0, this.rank)!;

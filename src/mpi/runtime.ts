@@ -48,8 +48,12 @@ let started: MpiConstants | undefined;
 
 export const hasMpiStarted = (): boolean => started !== undefined;
 
+/** Each runs before MPI starts, and may start it itself. */
+export const beforeMpiStarts: (() => void)[] = [];
+
 /** Starts MPI unless it has started, and returns its constants. It waits for the job's other ranks, with no deadline. */
 export function startMpi(): MpiConstants {
+  if (!started) for (const prepare of beforeMpiStarts) prepare();
   if (!started) {
     refuseOtherLaunchers();
     claimMpi();

@@ -34,16 +34,25 @@ export class MessageStream {
   readonly #peer: number;
   readonly #sends: boolean;
   readonly #window: number;
+  readonly #tag: number;
   readonly #waiting: Message[] = [];
   readonly #pieces: Piece[] = [];
 
   /** Up to `window` pieces are under way. Whoever runs it polls the pool, and abandons that after a failure. */
-  constructor(handle: MpiHandle, pool: RequestPool, peer: number, sends: boolean, window: number) {
+  constructor(
+    handle: MpiHandle,
+    pool: RequestPool,
+    peer: number,
+    sends: boolean,
+    window: number,
+    tag: number = TAG.transfer,
+  ) {
     this.#handle = handle;
     this.#pool = pool;
     this.#peer = peer;
     this.#sends = sends;
     this.#window = window;
+    this.#tag = tag;
   }
 
   /** A send that `confirms` finishes only once its receive has started. `bytes` is not 0. */
@@ -74,9 +83,9 @@ export class MessageStream {
       if (message.unstarted === 0) this.#waiting.shift();
       if (this.#sends) {
         libc.raw.memcpy(block, address, bytes);
-        this.#handle.send(call, block, bytes, this.#peer, TAG.transfer, message.confirms && message.unstarted === 0);
+        this.#handle.send(call, block, bytes, this.#peer, this.#tag, message.confirms && message.unstarted === 0);
       } else {
-        this.#handle.receive(call, block, bytes, this.#peer, TAG.transfer);
+        this.#handle.receive(call, block, bytes, this.#peer, this.#tag);
       }
       this.#pieces.push({ message, address, bytes, block, call });
     }

@@ -106,6 +106,7 @@ export class GpuRank implements Supervisor {
       if (waited < INSPECT_MS || performance.now() - this.#inspectedAt < INSPECT_MS) return;
       this.#inspectedAt = performance.now();
       if (unheard.drains + unheard.polls === 0) heedSignalsInWait();
+      for (const chore of chores) if (chore !== sweep) chore();
       watch.inspect(this.#work, waited);
       for (const handle of this.#handles) if (!handle.closed) handle.check(0);
     } catch (error) {

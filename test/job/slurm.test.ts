@@ -1,6 +1,7 @@
 import { expect, setDefaultTimeout, test } from "bun:test";
 import { full } from "../support/needs";
-import { expectSuccess, newFolder, scriptOf, writeFile } from "../support/processes";
+import { onMachines } from "../support/network";
+import { expectSuccess, newFolder, scriptOf, sortedLines, writeFile } from "../support/processes";
 import { onSlurm, runStep } from "../support/slurm";
 
 setDefaultTimeout(120_000);
@@ -55,20 +56,44 @@ full.needs("slurm", "Slurm itself", () => {
     expect(expectSuccess(result)).toBe("a0\nb0,b1\nc0,c1,c2\n");
   });
 
-  test.each(["none"])("with --mpi=%s, the survivors of a killed rank hear of it and go on", async (mpi) => {
-    const { outputs } = await runStep(
-      (rank) => ["srun", `--mpi=${mpi}`, "-N2", "-n3", "-m", "cyclic", ...rank],
-      async ({ rank }) => {
-        using comm = await init({ timeout: 30_000 });
-        comm.barrier();
-        if (rank === 1) process.kill(process.pid, "SIGKILL");
-        assert.throws(() => comm.barrier(), { code: "peer-lost", ranks: [1] });
-        using rest = comm.shrink();
-        const sum = Int32Array.of(10 ** rank);
-        rest.allReduce(sum);
-        console.log(`sum ${sum}`);
-      },
-    );
-    expect(outputs.map((output) => /sum \d+/.exec(output)?.[0] ?? output)).toEqual(["sum 101", "", "sum 101"]);
+  test.each(["none", "pmi2", "pmix"])(
+    "with --mpi=%s, the survivors of a killed rank hear of it and go on",
+    async (mpi) => {
+      const { outputs } = await runStep(
+        (rank) => ["srun", `--mpi=${mpi}`, "-N2", "-n3", "-m", "cyclic", ...rank],
+        async ({ rank }) => {
+          using comm = await init({ timeout: 30_000 });
+          const work = () => {
+            for (let step = 0; ; step++) {
+              comm.barrier();
+              if (rank === 1 && step === 1) process.kill(process.pid, "SIGKILL");
+            }
+          };
+          assert.throws(work, { code: "peer-lost", ranks: [1] });
+          using rest = comm.shrink();
+          const sum = Int32Array.of(10 ** rank);
+          rest.allReduce(sum);
+          console.log(`sum ${sum}`);
+        },
+      );
+      expect(outputs.map((output) => /sum \d+/.exec(output)?.[0] ?? output)).toEqual(["sum 101", "", "sum 101"]);
+    },
+  );
+});
+
+// The nodes of that Slurm have one address, so a rendezvous on the wrong node would still be found.
+full.needs("netns", "a heterogeneous step's variables", () => {
+  test("bring ranks together on machines with addresses of their own", async () => {
+    const step = "SLURM_JOB_ID=4 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NODELIST=host[0-1] SLURM_LOCALID=0";
+    const own = (rank) => `SLURM_NODEID=${rank} SLURM_PROCID=${rank} RANK=${rank} SLURMD_NODENAME=host${1 - rank}`;
+    const commands = [0, 1].map((rank) => [
+      1 - rank,
+      "env",
+      ...`${step} ${own(rank)}`.split(" "),
+      process.execPath,
+      scriptOf(meet),
+    ]);
+    const result = await onMachines(2, commands, { env: { BUNCCL_TIMEOUT: "30000" } });
+    expect(sortedLines(expectSuccess(result))).toEqual(["0 of 2 on host1: 1", "1 of 2 on host0: 10"]);
   });
 });

@@ -54,6 +54,8 @@ export function* compile(engine: Engine, views: Views, given: unknown): Steps<Pr
   });
   const team = yield* collectives.planned.ownTeam();
   const call = new Call(control.members.size).set(COLLECTIVE.compile);
+  const crossesOnHost = control.members.spansMachines && (!buffers.device || shape.transports.includes("staged"));
+  if (crossesOnHost || shape.transports.includes("mpi")) yield* collectives.planned.within(team, call, team.openMpi());
   if (buffers.device) yield* collectives.planned.within(team, call, team.openGpu());
 
   using unlessCompiled = new DisposableStack();

@@ -87,9 +87,10 @@ export class PlannedCalls {
     else if (!planner) basis = { direct: NO_TOPOLOGY };
     this.#insists = basis === "planned";
     const crew = help?.connection ?? connection;
-    if (typeof basis !== "object" && crew.control.members.spansMachines && !crew.mpi)
+    const getsMpi = crew.job.mpiOnDemand !== undefined && crew.control.members.spansMachines;
+    if (typeof basis !== "object" && crew.control.members.spansMachines && !crew.mpi && !getsMpi)
       this.#onHost = new Chooser(undefined, { direct: "Between machines, plans for host arrays need MPI." });
-    else if (!basis && !mpi && !this.#helped)
+    else if (!basis && !mpi && !getsMpi && !this.#helped)
       this.#onHost = new Chooser(undefined, { direct: "Shared memory joins all these ranks equally." });
     else this.#onHost = new Chooser(typeof basis === "object" ? undefined : menu, basis ?? "predicted");
     this.#onGpu = basis && new Chooser(typeof basis === "object" ? undefined : menu, basis);

@@ -9,7 +9,11 @@ export function routeOfHop(
   pair: readonly GpuFacts[],
   transport = connection.settings.transport,
 ): Route {
-  return connection.routeAmong(pair, { wanted: transport === "shm" ? "staged" : transport, prefersIpc: true }).route;
+  return connection.routeAmong(
+    pair,
+    { wanted: transport === "shm" ? "staged" : transport, prefersIpc: true },
+    connection.anyMpi,
+  ).route;
 }
 
 /**

@@ -42,7 +42,7 @@ export class Team implements Stall, Means {
   readonly #owned = new DisposableStack();
   readonly #parts: (PlannedParts | undefined)[] = [];
   #gpu: { readonly facts: readonly GpuFacts[]; readonly jobs: GpuJobs } | undefined;
-  readonly #pool: RequestPool | undefined;
+  #pool: RequestPool | undefined;
   #usesMpi = false;
   #hasRings = false;
   #nccl: NcclHandle | undefined;
@@ -92,6 +92,7 @@ export class Team implements Stall, Means {
     const { rank } = this.control.members;
     const isOnGpu = (call.marks & ON_GPU) !== 0;
     if (isOnGpu) yield* this.openGpu();
+    else if (this.control.members.spansMachines) yield* this.openMpi();
     const device = isOnGpu ? this.connection.gpu.device : undefined;
     this.#parts[Number(isOnGpu)] ??= this.#owned.use(new PlannedParts(rank, device));
     const parts = this.#parts[Number(isOnGpu)]!;
@@ -117,8 +118,21 @@ export class Team implements Stall, Means {
   /** Every rank runs it before its first part on the GPU. */
   *openGpu(): Steps {
     if (this.#gpu) return;
-    const facts = yield* this.connection.gatherFacts(false, "auto", this.connection.anyMpi);
-    this.#gpu = { facts, jobs: new GpuJobs(this.connection.gpu.device) };
+    const { connection } = this;
+    let facts = yield* connection.gatherFacts(false, "auto", connection.anyMpi);
+    try {
+      if (!connection.anyMpi && connection.job.mpiOnDemand) connection.routeAmong(facts);
+    } catch (error) {
+      if (connection.needsMpiAfter(error, false)) yield* this.openMpi();
+      facts = yield* connection.gatherFacts(false, "auto", connection.anyMpi);
+    }
+    this.#gpu = { facts, jobs: new GpuJobs(connection.gpu.device) };
+  }
+
+  /** Every rank runs it before its first part that may go through MPI. */
+  *openMpi(): Steps {
+    yield* this.connection.openMpi();
+    this.#pool ??= this.connection.anyMpi && new RequestPool();
   }
 
   /** Throws on every rank if NCCL cannot join them. */

@@ -2,6 +2,7 @@ import { BuncclError, showRanks } from "../../core/error";
 import type { Courier } from "../mail";
 import { type Rendezvous, showAddress } from "./address";
 import { interfaceWith, isLoopback } from "./interfaces";
+import { lightLossFuse } from "./loss-fuse";
 import {
   BODY_BYTES,
   type Card,
@@ -156,6 +157,10 @@ export class Member implements Courier {
 
   get outage(): string | undefined {
     return this.#socket.problem && `was cut off with the rendezvous at ${this.#where} (${this.#socket.problem})`;
+  }
+
+  lightLossFuse(message: string): Disposable {
+    return lightLossFuse(this.#socket.fd, message);
   }
 
   /** For a launcher: one of its ranks has ended. */

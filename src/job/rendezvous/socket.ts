@@ -68,6 +68,10 @@ export class PolledSocket implements Disposable {
       libc.raw.setsockopt(this.#fd, level, option, Int32Array.of(value), Int32Array.BYTES_PER_ELEMENT);
   }
 
+  get fd(): number {
+    return this.#fd;
+  }
+
   /** The address that the system chose for this end. */
   get localAddress(): string {
     const [sockaddr, bytes] = [new Uint8Array(LIBC_ROOM.sockaddr_storage), Uint32Array.of(LIBC_ROOM.sockaddr_storage)];

@@ -32,7 +32,7 @@ export class Link implements Stall {
   /** Whether the peer may be counting on this end to finish that transfer. */
   isEngaged = false;
   readonly #rank: number;
-  readonly #mpi: MpiHandle | undefined;
+  #mpi: { handle: MpiHandle; peer: number; tag: number } | undefined;
   readonly #outgoing: Line;
   readonly #incoming: Line;
   readonly #forward: Line;
@@ -72,7 +72,12 @@ export class Link implements Stall {
     this.sends = sends;
     this.hint = sends ? "A send may wait for its recv, so ranks that send to each other need sendRecv or group. " : "";
     this.#rank = members.rank;
-    this.#mpi = mpi;
+    if (mpi) this.useMpi(mpi, peer, TAG.transfer);
+  }
+
+  /** Host bytes go through `handle` from here on, in which the peer has this number. */
+  useMpi(handle: MpiHandle, peer: number, tag: number): void {
+    this.#mpi = { handle, peer, tag };
   }
 
   get carriesHostBytes(): boolean {
@@ -141,14 +146,16 @@ export class Link implements Stall {
     if (this.pipe) return yield* this.move(address, bytes);
     this.#waitingFor = "mpi";
     const requests = new Requests(owner);
-    yield* this.#mpi![this.sends ? "send" : "receive"](requests, address, bytes, this.peer, TAG.transfer).wait();
+    const { handle, peer, tag } = this.#mpi!;
+    yield* handle[this.sends ? "send" : "receive"](requests, address, bytes, peer, tag).wait();
     this.#waitingFor = "gpu";
   }
 
   *#stream(address: number, bytes: number): Steps {
     if (!this.#overMpi) {
       const pool = new RequestPool();
-      this.#overMpi = { pool, stream: new MessageStream(this.#mpi!, pool, this.peer, this.sends, MPI_WINDOW) };
+      const { handle, peer, tag } = this.#mpi!;
+      this.#overMpi = { pool, stream: new MessageStream(handle, pool, peer, this.sends, MPI_WINDOW, tag) };
     }
     const { pool, stream } = this.#overMpi;
     const message = stream.move(address, bytes);
