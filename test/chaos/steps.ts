@@ -48,8 +48,11 @@ export const STEPS = {
   },
 
   async transfers({ messages, memory, seed }, comm, { call, isAsync, odd, buffers, detaches }) {
-    const bytes = messages.reduce((sum, { dtype, length }) => sum + 2 * roomFor(dtype, length + 1), 0);
-    const allocate = buffers.allocator(comm, memory, [bytes]);
+    const bytes = Array(comm.size).fill(MARGIN_BYTES);
+    for (const { from, to, dtype, length } of messages) {
+      for (const rank of [from, to]) bytes[rank] += roomFor(dtype, length + 1);
+    }
+    const allocate = buffers.allocator(comm, memory, [Math.max(...bytes)]);
     const ends = (odd ? messages.with(0, odd) : messages).flatMap((message) => {
       const { from, to, dtype, length } = message;
       const end = (verb, peer) => {
