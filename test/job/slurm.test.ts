@@ -1,10 +1,15 @@
 import { expect, setDefaultTimeout, test } from "bun:test";
+import { readdirSync, readFileSync } from "node:fs";
+import { join } from "node:path";
 import { full } from "../support/needs";
 import { onMachines } from "../support/network";
-import { expectSuccess, newFolder, scriptOf, sortedLines, writeFile } from "../support/processes";
+import { CLI, expectSuccess, newFolder, run, scriptOf, sortedLines, writeFile } from "../support/processes";
 import { onSlurm, runStep } from "../support/slurm";
 
 setDefaultTimeout(120_000);
+
+/** `sbatch --wait` naps for longer and longer. */
+const UNTIL_IDLE = 'while [ -n "$(squeue -h)" ]; do sleep 0.1; done';
 
 const meet = async ({ rank }) => {
   using comm = await init();
@@ -48,12 +53,21 @@ full.needs("slurm", "Slurm itself", () => {
     });
     const batch = '#!/bin/bash\nset -e\n"$@" a\nsrun --exact -N2 -n2 "$@" b &\nsrun --exact -N2 -n3 "$@" c\nwait $!\n';
     const cwd = newFolder();
-    // `sbatch --wait` naps for longer and longer.
-    const submit = 'sbatch -Q -N2 -n6 -o log "$@" && while [ -n "$(squeue -h)" ]; do sleep 0.1; done; sort log';
+    const submit = `sbatch -Q -N2 -n6 -o log "$@" && ${UNTIL_IDLE}; sort log`;
     const result = await onSlurm(["sh", "-c", submit, "sh", writeFile("batch", batch), process.execPath, script], {
       cwd,
     });
     expect(expectSuccess(result)).toBe("a0\nb0,b1\nc0,c1,c2\n");
+  });
+
+  test("runs the scripts of a sweep on host arrays", async () => {
+    const toml =
+      'patterns = ["all_reduce"]\ntransports = ["shm"]\nflags = "-b 8 -e 8"\n[layouts.pair]\nranks = 2\non = "host"';
+    const [scripts, results] = [newFolder(), newFolder()];
+    expectSuccess(await run([...CLI, "sweep", writeFile("sweep.toml", toml), "--slurm", scripts, "-o", results]));
+    expectSuccess(await onSlurm(["sh", "-c", `"$0" && ${UNTIL_IDLE}`, join(scripts, "submit.sh")], { cwd: scripts }));
+    const log = readdirSync(results).find((name) => name.endsWith(".log"));
+    expect(readFileSync(join(results, log), "utf8")).toMatch(/Rank +1 .* on +n1 .*Out of bounds values : 0 OK/s);
   });
 
   test.each(["none", "pmi2", "pmix"])(
