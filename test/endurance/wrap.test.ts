@@ -131,7 +131,7 @@ onGpus("counters that wrap", (gpus, isReal) => {
       using other = new Device(0);
       const { from, poisoned } = arraysOf(comm, "gpu");
       const { fd } = poisoned(1).allocation.export().reference;
-      const [retirements, at] = [Int32Array.of(2 ** 31 - 5), 8];
+      const [retirements, at] = [Int32Array.of(2 ** 31 - 5), 0];
       writeSync(fd, retirements, 0, 4, at);
       const [generations, tokens] = [[], []];
       for (let seed = 0; seed < 10; seed++) {

@@ -167,7 +167,7 @@ describe("memory", () => {
 
   test("opening and closing leaves no descriptor or mapping, and needs no socket or /dev/shm", async () => {
     await passJob(2, async () => {
-      const { readdirSync, readFileSync, readlinkSync } = await import("node:fs");
+      const { existsSync, readdirSync, readFileSync, readlinkSync } = await import("node:fs");
       const maps = () => readFileSync("/proc/self/maps", "utf8");
       const files = () => readdirSync("/proc/self/fd");
       const held = () => [files().length, maps().match(/memfd:bunccl/g).length];
@@ -179,7 +179,12 @@ describe("memory", () => {
         assert(!maps().includes("/dev/shm"));
       }
       assert.deepEqual(held(), before);
-      for (const fd of files().slice(3, -1)) assert(!readlinkSync(`/proc/self/fd/${fd}`).startsWith("socket"));
+      // The listing includes the descriptor that it was read through, which is closed by now.
+      const open = files()
+        .slice(3)
+        .map((fd) => `/proc/self/fd/${fd}`)
+        .filter(existsSync);
+      for (const path of open) assert(!readlinkSync(path).startsWith("socket"));
     });
   });
 
