@@ -43,8 +43,8 @@ function dataParallel(script) {
     expect(sparse.bytesSent / bytesSent).toBeWithin(0.02, 0.03);
   }
 
-  test.each([1, 3, 4])("trains to the same loss on %i ranks", (size) => expectSameAsOneRank(size, []));
-  test("trains on 1% of each gradient", () => expectToTrainSparsely([]));
+  full.test.each([1, 3, 4])("trains to the same loss on %i ranks", (size) => expectSameAsOneRank(size, []));
+  full.test("trains on 1% of each gradient", () => expectToTrainSparsely([]));
 
   full.onGpus("with --gpu", (gpus) => {
     test.each([1, 3, 4])("trains to the host's loss on %i ranks", (size) =>
@@ -106,7 +106,7 @@ function hierarchical(script) {
 }
 
 function lostRank(script) {
-  test.each([2, 4])("the survivors of %i ranks reach the right total", async (size) => {
+  full.test.each([2, 4])("the survivors of %i ranks reach the right total", async (size) => {
     expect(await job(size, ["--keep-going", script])).toBe(
       `lost rank ${size - 1}\n${size - 1} ranks finished with the total ${(9999 * 10000) / 2}\n`,
     );
@@ -122,7 +122,7 @@ function multiPath(script) {
     expect(output).toEndWith(`rank 1 has ${2 ** 20} of ${2 ** 20} values right\n`);
   }
 
-  test("broadcasts through both helpers", () => expectThreePaths([]));
+  full.test("broadcasts through both helpers", () => expectThreePaths([]));
   full.onGpus("with --gpu", (gpus) => {
     test("broadcasts through both helpers on one GPU", () => expectThreePaths(["--gpu"], gpus(1)));
   });

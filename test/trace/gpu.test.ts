@@ -6,7 +6,7 @@ import { dirname, join } from "node:path";
 import { Device, DeviceGroup, init } from "bunccl";
 import { startTrace } from "../../src/measure/trace";
 import { doubleEnvironment } from "../support/double";
-import { includeFolders, needs } from "../support/needs";
+import { full, includeFolders, needs } from "../support/needs";
 import { expectSuccess, newFolder } from "../support/processes";
 import { assertFails } from "../support/reference";
 import { bytesOf, isInside, readTrace, runTraced, runTracing } from "./support";
@@ -51,7 +51,7 @@ needs("double", "a trace on the double's GPUs", () => {
       expect(bytesOf(trace.where({ track: `${names[from]}: steps (to ${names[to]})` }))).toBe(bytes);
   });
 
-  test.each(["ipc", "nccl"])("has a job's calls, steps and graphs over %s", async (transport) => {
+  full.test.each(["ipc", "nccl"])("has a job's calls, steps and graphs over %s", async (transport) => {
     const result = await runTracing(
       async ({ file, transport }) => {
         using comm = await init({ transport });

@@ -74,7 +74,7 @@ onGpus("a list", (gpus) => {
   );
   test("is refused if wrong, and lists that differ are a mismatch", () => passJob(2, misuse, { data, env: gpus(2) }));
 
-  test("is refused inside NCCL's own group, which would put off its sum", async () => {
+  full.test("is refused inside NCCL's own group, which would put off its sum", async () => {
     const script = async () => {
       using comm = await init();
       using gpus = await DeviceGroup.open([0]);

@@ -119,7 +119,7 @@ onGpus("a sparse all-reduce", (gpus, isReal) => {
     }),
   );
 
-  test("keeps its residual from one launch of a graph to the next", async () => {
+  full.test("keeps its residual from one launch of a graph to the next", async () => {
     const script = async ({ root, rank }) => {
       const { CASES, compressing, gradientOf } = await import(`${root}/test/training/reference.ts`);
       const { length, density, momentum, op } = CASES[0];
