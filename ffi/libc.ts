@@ -14,6 +14,8 @@ export const libc = new Library({
     free: fn("void", "void*"),
     memcpy: { ...fn("void*", "void*", "const void*", "size_t"), discards: true },
 
+    open: { ...fn("int", "const char*", "int"), fixed: 2 },
+    flock: fn("int", "int", "int"),
     memfd_create: fn("int", "const char*", "unsigned int"),
     posix_fallocate: fn("int", "int", "off_t", "off_t"),
     mmap: fn("void*", "void*", "size_t", "int", "int", "int", "off_t"),
@@ -85,6 +87,9 @@ export const LIBC = {
   SIGKILL: 9,
   O_ASYNC: 0x2000,
   O_CLOEXEC: 0x80000,
+  LOCK_SH: 1,
+  LOCK_EX: 2,
+  LOCK_NB: 4,
   F_SETFL: 4,
   F_SETOWN: 8,
   F_SETSIG: 10,

@@ -165,6 +165,11 @@ export class Job implements Lives {
       note(reportFlights(roster, this.#ranksHere, message));
   }
 
+  networkHint(): string {
+    if (!this.members.spansMachines || !(this.hasMpi || this.mpiOnDemand?.hasStarted)) return "";
+    return (require("../mpi/network") as typeof import("../mpi/network")).bridgeHint();
+  }
+
   publishAwaited(ranks: readonly number[]): void {
     this.#roster.publishAwaited(this.localRank, ranks);
   }

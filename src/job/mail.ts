@@ -15,8 +15,6 @@ export interface Courier {
   lightLossFuse?(message: string): Disposable;
   /** Told that a communicator has failed, after which some rank may never reach its exit. */
   noteFailure?(): void;
-  /** A likely reason why data from another machine does not come, as a sentence and a space. */
-  hint?(): string;
 }
 
 /** A step of a collective; the two directions of a transfer's handshake; a communicator's last words; and a vote on shrinking it. */

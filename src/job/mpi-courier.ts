@@ -2,7 +2,6 @@ import { libmpi, MPI_ROOM } from "../../ffi/mpi";
 import { readInt, stableAddressOf } from "../../ffi/struct";
 import { LEDGER, openLedger } from "../mpi/ending";
 import type { MpiHandle } from "../mpi/handle";
-import { bridgeHint } from "../mpi/network";
 import { Requests } from "../mpi/requests";
 import { mpi } from "../mpi/runtime";
 import type { Courier } from "./mail";
@@ -53,10 +52,6 @@ export class MpiCourier implements Courier {
   }
 
   fateOf(): undefined {}
-
-  hint(): string {
-    return bridgeHint();
-  }
 
   noteFailure(): void {
     this.#ledger[LEDGER.hasSeenFailure] = 1;

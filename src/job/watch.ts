@@ -21,6 +21,8 @@ export interface Lives {
   noteFailure(culprit: number | undefined): void;
   /** Says where this machine's ranks were, unless that has been said for this failure. */
   report(failure: BuncclError, culprit: number | undefined): void;
+  /** A likely reason why data from another machine does not come, as sentences and a space, or nothing. */
+  networkHint(): string;
   /** Where this rank's calls are recorded. */
   readonly flight: Flight;
   /** A small number by which reports call the communicator that has this context. */
@@ -236,7 +238,7 @@ export class Watch {
   }
 
   #networkHint(ranks: readonly number[]): string {
-    return (ranks.some((rank) => this.#members.localRankOf(rank) < 0) && this.#mailbox?.courier.hint?.()) || "";
+    return ranks.some((rank) => this.#members.localRankOf(rank) < 0) ? this.#lives.networkHint() : "";
   }
 
   #isHelper(rank: number): boolean {

@@ -1,21 +1,21 @@
 // A rank is one thread of one process. Its Workers and children have the launcher's variables too, and must keep out.
-import { LOCKS, locks } from "../../ffi/flock";
 import { errno, LIBC, libc } from "../../ffi/libc";
 import { ancestorsInRank, launchedFor } from "../../ffi/mpi";
 import { usageError } from "../core/error";
 
 /** Locks a process's or thread's own file in /proc, which others can see, and which lasts until the process ends. */
 function lock(task: number | string, kind: number): number | "held" | undefined {
-  const fd = locks.raw.open(`/proc/${task}/environ`, LOCKS.O_CLOEXEC);
+  // Unlike node:fs's descriptors, this one outlasts the Worker that opens it.
+  const fd = libc.raw.open(`/proc/${task}/environ`, LIBC.O_CLOEXEC);
   if (fd < 0) return undefined;
-  if (locks.raw.flock(fd, kind | LOCKS.LOCK_NB) === 0) return fd;
+  if (libc.raw.flock(fd, kind | LIBC.LOCK_NB) === 0) return fd;
   const isHeld = errno() === LIBC.EAGAIN;
   libc.raw.close(fd);
   return isHeld ? "held" : undefined;
 }
 
 function hasClaimed(task: number | string): boolean {
-  const fd = lock(task, LOCKS.LOCK_SH);
+  const fd = lock(task, LIBC.LOCK_SH);
   if (typeof fd === "number") libc.raw.close(fd);
   return fd === "held";
 }
@@ -31,11 +31,11 @@ export function claimMpi(): void {
         "the launcher's variables (OMPI_*, PMI_*, PMIX_* and SLURM_*) from their environment to let them run alone.",
     );
   }
-  if (lock("self", LOCKS.LOCK_EX) === "held") {
+  if (lock("self", LIBC.LOCK_EX) === "held") {
     throw usageError(
       `Another thread of process ${process.pid} has already joined this job through MPI, which serves one thread of a ` +
         "process. Make all of a rank's calls on one thread.",
     );
   }
-  lock("thread-self", LOCKS.LOCK_EX);
+  lock("thread-self", LIBC.LOCK_EX);
 }

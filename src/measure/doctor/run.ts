@@ -9,7 +9,6 @@ import type { TransportName } from "../../core/transport";
 import { Device } from "../../cuda/device";
 import { machineName } from "../../host/machine";
 import { readPlacement } from "../../job/placement";
-import { bridgeHint } from "../../mpi/network";
 import { showCount } from "../../topology/describe";
 import { loadTopology } from "../../topology/load";
 import { checkRanksFlag, checkTopologyForJob, impliedMemory } from "../flags";
@@ -130,11 +129,10 @@ async function examineJob(comm: Communicator): Promise<Finding[]> {
 
 /** Only once a pair has failed, since Open MPI's own files may have ruled a bridge out. */
 function examineBridges(comm: Communicator | undefined, { findings }: Matrix): Finding[] {
-  const job = comm?.connection.job;
-  if (!job?.hasMpi || !job.members.spansMachines || !findings.some(({ level }) => level === "failure")) return [];
+  if (!comm || !findings.some(({ level }) => level === "failure")) return [];
   const [cause, cure] =
-    comm!
-      .allGatherValues(bridgeHint())
+    comm
+      .allGatherValues(comm.connection.job.networkHint())
       .find(Boolean)
       ?.trim()
       .split(/(?<=\.) /) ?? [];
