@@ -105,9 +105,15 @@ export class RequestPool {
   poll(): void {
     const owners = this.#owners;
     if (owners.length === 0) return;
-    const status = libmpi.raw.MPI_Testsome(owners.length, this.#requests, flag, this.#indices, this.#statuses);
+    // Unlike MPI_Testsome, MPI_Test looks again after it has polled, which saves a short message a turn.
+    const name = owners.length === 1 ? "MPI_Test" : "MPI_Testsome";
+    this.#indices[0] = 0;
+    const status =
+      name === "MPI_Test"
+        ? libmpi.raw.MPI_Test(this.#requests, flag, this.#statuses)
+        : libmpi.raw.MPI_Testsome(owners.length, this.#requests, flag, this.#indices, this.#statuses);
     if (flag[0]! > 0) this.#remove(flag[0]!);
-    if (status !== 0) throw mpiError("MPI_Testsome", status);
+    if (status !== 0) throw mpiError(name, status);
   }
 
   /** Gives up on the messages that have not finished. */

@@ -15,7 +15,7 @@ export interface Region {
 
 export const NOWHERE: Region = { address: 0, array: undefined };
 
-/** The collector unmaps it, so it outlasts a message that MPI has not let go of. Pages cost nothing until touched. */
+/** The collector unmaps it. Pages cost nothing until touched. */
 export function allocateOnHost(bytes: number): Region {
   const address = mapPrivate(bytes);
   return { address, array: new Uint8Array(collectedViewOf(address, 1, bytes)) };
