@@ -22,7 +22,7 @@ function* testsOf({ testsuite = [], testcase = [] }, titles) {
 export async function bunTest(paths, pattern, options) {
   const report = join(newFolder(), "junit.xml");
   const flags = ["--only-failures", "--pass-with-no-tests", "--reporter=junit", `--reporter-outfile=${report}`];
-  const command = [process.execPath, "test", "--no-orphans", ...flags, "-t", pattern, ...paths];
+  const command = [process.execPath, "test", ...flags, "-t", pattern, ...paths];
   const { stdout, stderr, status } = await run(command, { cwd: ROOT, timeout: 900_000, ...options });
   const tests = existsSync(report) ? [...testsOf(Bun.XML.parse(readFileSync(report, "utf8")).testsuites, [])] : [];
   const output = (stdout + stderr).replace(/^\(skip\) .*\n/gm, "");
