@@ -5,12 +5,12 @@ import { Command, Option } from "commander";
 import { integer } from "../src/cli/support";
 import { MiB } from "../src/core/size";
 import { hostKernels } from "../src/host/kernels";
-import { parseSize } from "../src/measure/sizes";
-import type { Entry } from "./contender";
-import { hostEntries, mpiCompilers, mpiEntries } from "./entries";
-import { frameworkEntries, gpuEntries, processEntries, thinNcclEntries } from "./gpu-entries";
+import { parseSize } from "../src/measure/timing/sizes";
+import type { Entry } from "./compare/contender";
+import { hostEntries, mpiCompilers, mpiEntries } from "./compare/entries";
+import { frameworkEntries, gpuEntries, processEntries, thinNcclEntries } from "./compare/gpu-entries";
+import { race } from "./compare/race";
 import { micro } from "./micro";
-import { race } from "./race";
 import { scratchFolder } from "./support";
 
 const SIZES = {

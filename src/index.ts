@@ -1,7 +1,5 @@
 import "./measure/trace/on-import";
 
-export type { AsyncCalls } from "./comm/async";
-export { Communicator } from "./comm/communicator";
 export type { CompileOptions, Composition } from "./comm/composed/composition";
 export type { Measurement, MeasureOptions, Statistics } from "./comm/composed/measure";
 export type { Program, ProgramShape, RankMemory } from "./comm/composed/program";
@@ -12,13 +10,15 @@ export {
   type GroupAllToAllOptions,
   type GroupBufferOptions,
   type GroupStreamOption,
-} from "./comm/device-group";
-export type { GroupGraph } from "./comm/group-graph";
-export { type InitOptions, init } from "./comm/init";
-export type { Algorithm, ExplainedCall, ExplainOptions, Explanation } from "./comm/planned/chooser";
-export type { Helper } from "./comm/planned/helper";
-export type { SubsetOptions } from "./comm/planned/subset";
-export type { LinkTraffic } from "./comm/planned/traffic";
+} from "./comm/group/device-group";
+export type { GroupGraph } from "./comm/group/graph";
+export type { AsyncCalls } from "./comm/rank/async";
+export { Communicator } from "./comm/rank/communicator";
+export type { Helper } from "./comm/rank/helper";
+export { type InitOptions, init } from "./comm/rank/init";
+export type { SubsetOptions } from "./comm/rank/subset";
+export type { Algorithm, ExplainedCall, ExplainOptions, Explanation } from "./comm/select/chooser";
+export type { LinkTraffic } from "./comm/select/traffic";
 export type { SparseAllReduce, SparseCallOptions, SparseOptions } from "./comm/sparse/sparse";
 export type {
   AllGatherOptions,

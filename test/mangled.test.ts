@@ -84,7 +84,7 @@ describe("a tuning file", () => {
   test.each(kindsOf([source]))("that is %s gives times, or is ignored with a note", async (_, inputs, numRuns) => {
     const script = async ({ root, texts }) => {
       const { readdirSync, writeFileSync } = await import("node:fs");
-      const { TuningFile } = await import(`${root}/src/comm/tuning/file.ts`);
+      const { TuningFile } = await import(`${root}/src/comm/select/cache.ts`);
       const menu = { options: { members: [0, 1], helpers: [], planner: { topology: { links: [] } } } };
       const file = TuningFile.ofPaths(menu, { hardware: {}, versions: () => ({}) });
       file.store({});

@@ -1,4 +1,4 @@
-// One rank of `bench/failure.ts`. The last rank kills itself, and all print the time at which they knew.
+// One rank of `bench/studies/failure.ts`. The last rank kills itself, and all print the time at which they knew.
 import { writeSync } from "node:fs";
 import { BuncclError, init } from "../../src";
 

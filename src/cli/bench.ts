@@ -1,10 +1,10 @@
 import { Argument, type Command, InvalidArgumentError, Option } from "commander";
 import type { BuncclError } from "../core/error";
 import { formatBytes } from "../core/size";
-import { ALGORITHMS } from "../core/transport";
-import { MAX_RANKS } from "../job/roster";
+import { ALGORITHMS } from "../core/transports";
+import { MAX_RANKS } from "../job/health/rank-table";
 import { BENCH_TRANSPORTS, type BenchOptions, type BenchTransport, STATUS } from "../measure/bench/options";
-import { PATTERNS, type Pattern } from "../measure/patterns";
+import { PATTERNS, type Pattern } from "../measure/timing/patterns";
 import { addTestsFlags } from "./nccl-tests";
 import { addShapeFlags, factors } from "./shape";
 import { gpuList, integer, listOf, runCommand } from "./support";

@@ -2,7 +2,7 @@ import { existsSync, readdirSync } from "node:fs";
 import { join } from "node:path";
 import type { Command } from "commander";
 import { show, usageError } from "../core/error";
-import { readPlacement } from "../job/placement";
+import { readPlacement } from "../job/bootstrap/placement";
 import type { CheckOptions } from "../measure/check/run";
 import { ownCommand } from "./command";
 import { gpuList, integer, listOf, runCommand } from "./support";

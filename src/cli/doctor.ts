@@ -1,6 +1,6 @@
 import { type Command, Option } from "commander";
-import { TRANSPORTS } from "../core/transport";
-import { MAX_RANKS } from "../job/roster";
+import { TRANSPORTS } from "../core/transports";
+import { MAX_RANKS } from "../job/health/rank-table";
 import type { DoctorOptions } from "../measure/doctor/run";
 import { jsonName } from "./nccl-tests";
 import { gpuList, integer, runCommand } from "./support";

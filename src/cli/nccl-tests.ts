@@ -2,10 +2,10 @@
 import { type Command, InvalidArgumentError, Option } from "commander";
 import type { BuncclError } from "../core/error";
 import { MiB } from "../core/size";
-import { MAX_RANKS } from "../job/roster";
+import { MAX_RANKS } from "../job/health/rank-table";
 import { STATUS } from "../measure/bench/options";
-import { CASE_OPS, CASE_TYPES, type CaseType, printedName } from "../measure/elements";
-import { parseSize } from "../measure/sizes";
+import { CASE_OPS, CASE_TYPES, type CaseType, printedName } from "../measure/timing/elements";
+import { parseSize } from "../measure/timing/sizes";
 import { integer, listOf } from "./support";
 
 const MAX_ITERATIONS = 100_000_000;

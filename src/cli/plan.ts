@@ -1,5 +1,5 @@
 import { Argument, type Command, Option } from "commander";
-import { parseSize } from "../measure/sizes";
+import { parseSize } from "../measure/timing/sizes";
 import type { Plan, PlanOptions } from "../plan";
 import { type ShapeFlags, STANDARD_SHAPES, type StandardCollective, shapeIn } from "../plan/compose/standard";
 import { COLLECTIVES, type Collective } from "../plan/schedule/format";

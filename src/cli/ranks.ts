@@ -1,6 +1,6 @@
-import { launch } from "../job/launcher";
-import { becomeMpirun, findMpirun } from "../job/mpirun";
-import { readPlacement } from "../job/placement";
+import { readPlacement } from "../job/bootstrap/placement";
+import { launch } from "../job/launch/launcher";
+import { becomeMpirun, findMpirun } from "../job/launch/mpirun";
 import { ownCommand } from "./command";
 
 /**

@@ -1,10 +1,10 @@
 import type { Command } from "commander";
 import { MAX_JOB_RANKS } from "../core/call";
 import { usageError } from "../core/error";
-import { launch } from "../job/launcher";
-import type { Nodes } from "../job/nodes";
-import { parseAddress } from "../job/rendezvous/address";
-import { MAX_RANKS } from "../job/roster";
+import { parseAddress } from "../job/bootstrap/rendezvous/address";
+import { MAX_RANKS } from "../job/health/rank-table";
+import { launch } from "../job/launch/launcher";
+import type { Nodes } from "../job/launch/nodes";
 import type { JobTrace } from "../measure/trace/job";
 import { DEFAULT_LIMIT, MAX_BUFFER_SCALE, MAX_LIMIT } from "../measure/trace/options";
 import { resolveCommand } from "./command";
@@ -82,6 +82,6 @@ async function joinNodes({ ranks, nodes, nodeRank, rendezvous, jobId }: RunOptio
   if (nodeRank === undefined || rendezvous === undefined)
     throw usageError("--nodes needs --node-rank and --rendezvous too.");
   const job = jobId || process.env.BUNCCL_JOB_ID || "bunccl run";
-  const { Nodes } = await import("../job/nodes");
+  const { Nodes } = await import("../job/launch/nodes");
   return await Nodes.join({ ...parseAddress(rendezvous, "--rendezvous"), job }, nodeRank, nodes, ranks);
 }

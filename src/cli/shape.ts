@@ -1,6 +1,6 @@
 // The flags that `plan` and `bench` share for composed collectives.
 import { type Command, InvalidArgumentError, Option } from "commander";
-import { TRANSPORTS } from "../core/transport";
+import { TRANSPORTS } from "../core/transports";
 import { MAX_PIPELINE } from "../plan/compose/draft";
 import { FORMS } from "../plan/compose/standard";
 import { integer } from "./support";

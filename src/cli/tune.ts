@@ -2,7 +2,7 @@ import { type Command, InvalidArgumentError, Option } from "commander";
 import { DATA_CALLS, type DataCallName, DATA_CALL_NAMES as NAMES } from "../core/call";
 import { usageError } from "../core/error";
 import { MiB } from "../core/size";
-import { MAX_RANKS } from "../job/roster";
+import { MAX_RANKS } from "../job/health/rank-table";
 import type { TuneOptions } from "../measure/tune";
 import { sizeFlag } from "./nccl-tests";
 import { gpuList, integer, listOf, runCommand } from "./support";
@@ -39,9 +39,9 @@ function collectivesFlag(text: string): DataCallName[] {
 /** A choice belongs to the way that ranks are started, so this tunes each way that the machine has. */
 async function tune(flags: Flags): Promise<number> {
   const { tuneGroup, tuneJob } = await import("../measure/tune");
-  const [{ Device }, { init }] = await Promise.all([import("../cuda/device"), import("../comm/init")]);
+  const [{ Device }, { init }] = await Promise.all([import("../cuda/device"), import("../comm/rank/init")]);
   const { checkRanksFlag, impliedMemory } = await import("../measure/flags");
-  const { readPlacement } = await import("../job/placement");
+  const { readPlacement } = await import("../job/bootstrap/placement");
   const { devices, on, maxbytes } = flags;
   impliedMemory([devices && "--devices"], [on === "host" && "--on host"]);
   if (maxbytes < 1024) throw usageError("--maxbytes must be 1K or more.");
@@ -66,7 +66,7 @@ async function tune(flags: Flags): Promise<number> {
     return 0;
   }
 
-  const [{ startRanks }, { findMpirun }] = await Promise.all([import("./ranks"), import("../job/mpirun")]);
+  const [{ startRanks }, { findMpirun }] = await Promise.all([import("./ranks"), import("../job/launch/mpirun")]);
   const size = devices?.length ?? flags.ranks ?? Math.max(2, gpus);
   if (onGpus) await tuneGroup(devices ?? Array.from({ length: size }, (_, rank) => rank % Math.max(1, gpus)), flags);
   const status = onGpus ? (await startRanks(size, false, true))! : 0;

@@ -1,29 +1,29 @@
 // Bun takes about a third of a millisecond to load a module. These load when they are first used, so that importing
 // bunccl is quick, and a job on host arrays never pays for GPUs, MPI or plans. Keep them off hot paths.
 export const lazy = {
-  get engine(): typeof import("./engine") {
-    return require("./engine");
+  get engine(): typeof import("./rank/engine") {
+    return require("./rank/engine");
   },
-  get control(): typeof import("../job/control") {
-    return require("../job/control");
+  get control(): typeof import("../job/control/control-plane") {
+    return require("../job/control/control-plane");
   },
-  get shrink(): typeof import("./shrink") {
-    return require("./shrink");
+  get shrink(): typeof import("./rank/shrink") {
+    return require("./rank/shrink");
   },
   get composition(): typeof import("./composed/composition") {
     return require("./composed/composition");
   },
-  get chooser(): typeof import("./planned/chooser") {
-    return require("./planned/chooser");
+  get chooser(): typeof import("./select/chooser") {
+    return require("./select/chooser");
   },
-  get member(): typeof import("./planned/member") {
-    return require("./planned/member");
+  get member(): typeof import("./rank/planned") {
+    return require("./rank/planned");
   },
-  get subset(): typeof import("./planned/subset") {
-    return require("./planned/subset");
+  get subset(): typeof import("./rank/subset") {
+    return require("./rank/subset");
   },
-  get helper(): typeof import("./planned/helper") {
-    return require("./planned/helper");
+  get helper(): typeof import("./rank/helper") {
+    return require("./rank/helper");
   },
   get fused(): typeof import("./fused/rank") {
     return require("./fused/rank");
@@ -40,13 +40,13 @@ export const lazy = {
   get mpi(): typeof import("./mpi-parts") {
     return require("./mpi-parts");
   },
-  get link(): typeof import("../transport/transfer/link") {
-    return require("../transport/transfer/link");
+  get link(): typeof import("../transport/p2p/peer-connection") {
+    return require("../transport/p2p/peer-connection");
   },
-  get tuningFile(): typeof import("./tuning/file") {
-    return require("./tuning/file");
+  get tuningFile(): typeof import("./select/cache") {
+    return require("./select/cache");
   },
-  get circumstances(): typeof import("./tuning/circumstances") {
-    return require("./tuning/circumstances");
+  get circumstances(): typeof import("./select/tuning-key") {
+    return require("./select/tuning-key");
   },
 };

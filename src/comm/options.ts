@@ -1,13 +1,13 @@
 import * as z from "zod/mini";
 import { resolveTimeout } from "../core/environment";
 import { oneOf, parse, timeoutSchema, wholeNumber } from "../core/settings";
-import { ALGORITHMS } from "../core/transport";
+import { ALGORITHMS } from "../core/transports";
 import { shapeSchema } from "../plan/compose/options";
 import type { Topology } from "../topology/topology";
 import type { CompileOptions } from "./composed/composition";
-import type { GroupSettings } from "./group-paths";
-import type { GroupPathOptions } from "./planned/group-layout";
-import type { SubsetOptions } from "./planned/subset";
+import type { GroupSettings } from "./group/dispatch";
+import type { GroupPathOptions } from "./group/layout";
+import type { SubsetOptions } from "./rank/subset";
 
 const algorithm = z.optional(oneOf(ALGORITHMS));
 const common = {

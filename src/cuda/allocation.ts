@@ -6,7 +6,7 @@ import { formatBytes } from "../core/size";
 import type { Device } from "./device";
 import { Export } from "./ipc/export";
 import { Import } from "./ipc/import";
-import { sweep } from "./ipc/sweep";
+import { sweep } from "./ipc/reclaim";
 import type { Reference } from "./ipc/table";
 import { UseOrder } from "./order";
 import { freeSafely } from "./release";

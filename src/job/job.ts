@@ -4,20 +4,20 @@ import { hostKernels } from "../host/kernels";
 import { machine } from "../host/machine";
 import { unmapWithWorker } from "../host/memory";
 import { type FilePlace, SharedFile } from "../host/shared-file";
-import { Board } from "./board";
-import { Commons, type PartedMemory } from "./commons";
-import { Control } from "./control";
-import type { Flight } from "./flight";
-import type { Introductions } from "./introductions";
-import { JOB_PAYLOAD_BYTES, type JobMemory, jobMemoryBytes, mapJobMemory } from "./job-memory";
-import { Mailroom } from "./mail";
-import { Members } from "./members";
-import type { MpiOnDemand } from "./mpi-on-demand";
-import { type Placement, readPlacement } from "./placement";
-import { reportFlights } from "./report";
-import type { Roster } from "./roster";
-import { joinTether } from "./tether";
-import type { Lives } from "./watch";
+import type { Introductions } from "./bootstrap/bootstrap";
+import { JOB_PAYLOAD_BYTES, type JobMemory, jobMemoryBytes, mapJobMemory } from "./bootstrap/job-memory";
+import type { MpiOnDemand } from "./bootstrap/mpi-on-demand";
+import { Mailroom } from "./bootstrap/oob";
+import { type Placement, readPlacement } from "./bootstrap/placement";
+import { Control } from "./control/control-plane";
+import { Members } from "./control/members";
+import { Commons, type PartedMemory } from "./control/shared-state";
+import { Board } from "./control/step-ring";
+import type { Flight } from "./health/flight-recorder";
+import type { Roster } from "./health/rank-table";
+import { reportFlights } from "./health/report";
+import type { Lives } from "./health/watchdog";
+import { joinTether } from "./launch/die-with-parent";
 
 /** A few microseconds of polling between visits to the scheduler. */
 const SPINS = 64;
@@ -67,7 +67,10 @@ export class Job implements Lives {
     using offered = SharedFile.create(0);
     if (size === 1) return new Job(placement, 0, [0], newJobMemory(offered, 1), parentMemory);
 
-    const [{ introduce }, machines] = await Promise.all([import("./introductions"), import("./machines")]);
+    const [{ introduce }, machines] = await Promise.all([
+      import("./bootstrap/bootstrap"),
+      import("./bootstrap/machines"),
+    ]);
     const met = await introduce(placement, machines.ownCard(offered), timeout);
     const mailroom = new Mailroom(met.courier);
     const found = await machines.findMachines(met.cards, met.rank, mailroom.mailbox(JOB_CONTEXT), timeout);

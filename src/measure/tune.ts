@@ -1,18 +1,19 @@
 // Times the transports against each other, and stores the choice where `auto` will find it.
-import type { Communicator } from "../comm/communicator";
-import { DeviceGroup } from "../comm/device-group";
-import type { Candidate, Timed, Timings } from "../comm/tuning/choice";
-import { onGroupGpus, onHost, onRanksGpus } from "../comm/tuning/circumstances";
-import { type Circumstances, OTHER_CACHE, TuningFile } from "../comm/tuning/file";
+
+import { DeviceGroup } from "../comm/group/device-group";
+import type { Communicator } from "../comm/rank/communicator";
+import { type Circumstances, OTHER_CACHE, TuningFile } from "../comm/select/cache";
+import type { Candidate, Timed, Timings } from "../comm/select/choice";
+import { onGroupGpus, onHost, onRanksGpus } from "../comm/select/tuning-key";
 import type { DataCallName } from "../core/call";
 import { BuncclError, hasCode } from "../core/error";
 import { formatBytes } from "../core/size";
-import { warmUp } from "./measure";
-import { type Case, countFor, sizeOf } from "./patterns";
-import { sizesBetween } from "./sizes";
-import { NoRoomError, Stopwatch } from "./stopwatch";
-import { communicatorSubject, groupSubject, openGpuPath, type Subject, together } from "./subjects";
-import { takeTurns } from "./turns";
+import { warmUp } from "./timing/measure";
+import { type Case, countFor, sizeOf } from "./timing/patterns";
+import { sizesBetween } from "./timing/sizes";
+import { NoRoomError, Stopwatch } from "./timing/stopwatch";
+import { communicatorSubject, groupSubject, openGpuPath, type Subject, together } from "./timing/subjects";
+import { takeTurns } from "./timing/turns";
 
 export interface TuneOptions {
   readonly collectives: readonly DataCallName[];

@@ -4,10 +4,10 @@ import type { Steps } from "../core/operation";
 import type { DeviceArray } from "../cuda/array";
 import { brokenPeers, Device, pairOf } from "../cuda/device";
 import { isSample, newSample, noteBroken, SAMPLE_BYTES, sendSample } from "../cuda/peer-test";
-import type { Members } from "../job/members";
+import type { Members } from "../job/control/members";
 import { avoidPeerAccess, ncclUsesBrokenLinks } from "../nccl/environment";
 import type { GpuRank } from "./gpu-rank";
-import type { GpuFacts } from "./route";
+import type { GpuFacts } from "./select";
 
 /** One step among the ranks under test, which gives each of them all their results. They must be plain and short. */
 type Exchange = <T>(action: () => T) => Steps<T[]>;

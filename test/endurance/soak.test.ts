@@ -41,7 +41,7 @@ full.test("ten million small all-reduces with changing data are all right", asyn
 async function cycles({ root, rank, transport, memory, count, mostResidentMiB }) {
   const { heapStats } = await import("bun:jsc");
   const { readdirSync, readFileSync } = await import("node:fs");
-  const { sweep } = await import(`${root}/src/cuda/ipc/sweep.ts`);
+  const { sweep } = await import(`${root}/src/cuda/ipc/reclaim.ts`);
   using outer = await init({ transport });
 
   /** Four cycles: a communicator, and within it a split, a subset and a program. */
@@ -154,7 +154,7 @@ describe("on the host", () => {
 
   test("a small array gets its result though it moves during the call", async () => {
     const script = async ({ rank, root }) => {
-      const { chores } = await import(`${root}/src/job/track.ts`);
+      const { chores } = await import(`${root}/src/job/progress.ts`);
       using comm = await init();
       const calls = [
         [(x) => comm.allReduce(x), 3],

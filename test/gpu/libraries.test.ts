@@ -2,7 +2,7 @@
 import { expect, setDefaultTimeout, test } from "bun:test";
 import { copyFileSync, mkdirSync } from "node:fs";
 import { join } from "node:path";
-import { filterForNccl } from "../../src/job/rendezvous/interfaces";
+import { filterForNccl } from "../../src/job/bootstrap/rendezvous/interfaces";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
 import { needs } from "../support/needs";

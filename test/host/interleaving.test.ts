@@ -1,18 +1,18 @@
 // Operations never block, so one thread can play all the ranks, in any order that a seed picks.
 import { expect, setDefaultTimeout, test } from "bun:test";
 import * as fc from "fast-check";
-import { Binder, Request } from "../../src/comm/request";
+import { Binder, Request } from "../../src/comm/rank/request";
 import { COLLECTIVE } from "../../src/core/call";
 import { elementType } from "../../src/core/element";
 import { MiB } from "../../src/core/size";
 import { Segment } from "../../src/host/segment";
 import { SharedFile } from "../../src/host/shared-file";
-import { Board } from "../../src/job/board";
-import { Commons } from "../../src/job/commons";
-import { Control } from "../../src/job/control";
-import { FLIGHT_BYTES, Flight } from "../../src/job/flight";
-import { Members } from "../../src/job/members";
-import { MAX_RANKS } from "../../src/job/roster";
+import { Control } from "../../src/job/control/control-plane";
+import { Members } from "../../src/job/control/members";
+import { Commons } from "../../src/job/control/shared-state";
+import { Board } from "../../src/job/control/step-ring";
+import { FLIGHT_BYTES, Flight } from "../../src/job/health/flight-recorder";
+import { MAX_RANKS } from "../../src/job/health/rank-table";
 import { PAYLOAD_BYTES } from "../../src/transport/shm/common";
 import { Layout } from "../../src/transport/shm/layout";
 import { ShmTransport } from "../../src/transport/shm/transport";

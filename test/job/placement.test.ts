@@ -1,6 +1,6 @@
 import { expect, test } from "bun:test";
-import { hostsIn, readPlacement } from "../../src/job/placement";
-import { parseAddress } from "../../src/job/rendezvous/address";
+import { hostsIn, readPlacement } from "../../src/job/bootstrap/placement";
+import { parseAddress } from "../../src/job/bootstrap/rendezvous/address";
 import { assertFails } from "../support/reference";
 
 function placementWith(settings: string) {

@@ -5,11 +5,11 @@ import { chmodSync, readFileSync, statSync, writeFileSync } from "node:fs";
 import { connect, createServer } from "node:net";
 import { join } from "node:path";
 import { init } from "bunccl";
-import { portsFor } from "../../src/job/rendezvous/address";
-import { Hub } from "../../src/job/rendezvous/hub";
-import { filterForNccl, filterInterfaces } from "../../src/job/rendezvous/interfaces";
-import { Member } from "../../src/job/rendezvous/member";
-import { frame, jobDigest, newNonce, PROTOCOL } from "../../src/job/rendezvous/protocol";
+import { portsFor } from "../../src/job/bootstrap/rendezvous/address";
+import { Member } from "../../src/job/bootstrap/rendezvous/client";
+import { filterForNccl, filterInterfaces } from "../../src/job/bootstrap/rendezvous/interfaces";
+import { frame, jobDigest, newNonce, PROTOCOL } from "../../src/job/bootstrap/rendezvous/protocol";
+import { Hub } from "../../src/job/bootstrap/rendezvous/server";
 import { full, needs } from "../support/needs";
 import {
   CLI,
@@ -133,7 +133,8 @@ describe("a member", () => {
 test("the secret's file is made private, read however it was saved, and refused if others can read it", async () => {
   const HOME = newFolder();
   const path = join(HOME, ".bunccl/secret");
-  const show = async ({ root }) => console.log((await import(`${root}/src/job/rendezvous/secret.ts`)).jobSecret());
+  const show = async ({ root }) =>
+    console.log((await import(`${root}/src/job/bootstrap/rendezvous/secret.ts`)).jobSecret());
   const options = { data: { root: ROOT }, env: { HOME, BUNCCL_SECRET: "" } };
   const secrets = await Promise.all([1, 2, 3, 4].map(() => passAlone(show, options)));
   expect([new Set(secrets).size, statSync(path).mode & 0o777, readFileSync(path, "utf8")]).toEqual([
@@ -220,7 +221,7 @@ describe("ranks that torchrun or srun started on one machine", () => {
 
   test("listen only on loopback when the address is localhost", async () => {
     const script = async ({ root }) => {
-      const { startHubThread } = await import(`${root}/src/job/rendezvous/hub-thread.ts`);
+      const { startHubThread } = await import(`${root}/src/job/bootstrap/rendezvous/server-thread.ts`);
       const { rendezvous } = await startHubThread({ host: "localhost", ports: [0], job: "job" }, "secret");
       const port = rendezvous.ports[0].toString(16).toUpperCase().padStart(4, "0");
       console.log((await Bun.file("/proc/net/tcp").text()).includes(` 0100007F:${port} `));

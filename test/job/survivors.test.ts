@@ -165,7 +165,7 @@ onGpus("the survivors", (gpus, isReal) => {
       async (name) => {
         const body = async ({ rank, name, root }) => {
           const { libnccl } = await import(`${root}/ffi/index.ts`);
-          const { Deputy } = await import(`${root}/src/nccl/deputy.ts`);
+          const { Deputy } = await import(`${root}/src/nccl/call-thread.ts`);
           const die = () => process.kill(process.pid, "SIGKILL");
           if (rank === 1) libnccl.raw = Object.create(libnccl.raw, { [name]: { value: die } });
           // The deputy calls by address. Its peers are then inside NCCL, and waiting to connect.

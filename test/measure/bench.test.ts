@@ -5,7 +5,7 @@ import { join } from "node:path";
 import { loadResults } from "bunccl/measure";
 import { marksOf } from "../../src/measure/report/series";
 import { csvLine } from "../../src/measure/results/csv";
-import { parseSize } from "../../src/measure/sizes";
+import { parseSize } from "../../src/measure/timing/sizes";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
 import { full, needs, ON_LOOPBACK } from "../support/needs";

@@ -180,7 +180,7 @@ full.needs("netns", "on the scale model", () => {
       );
       const model = [
         process.execPath,
-        join(ROOT, "bench/scale-model.ts"),
+        join(ROOT, "bench/studies/scale-model.ts"),
         "--ranks",
         "4",
         writeFile("hurt.json", JSON.stringify({ ...dgx1, links })),

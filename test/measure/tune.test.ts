@@ -39,9 +39,9 @@ async function observe({ root, memory, members, transport }) {
   const used = [];
   for (const [file, name, label] of [
     ["shm/transport", "ShmTransport", "shm"],
-    ["mpi", "MpiTransport", "mpi"],
-    ["nccl", "NcclTransport", "nccl"],
-    ["staged", "StagedTransport", "staged"],
+    ["mpi/collectives", "MpiTransport", "mpi"],
+    ["nccl/collectives", "NcclTransport", "nccl"],
+    ["staged/collectives", "StagedTransport", "staged"],
     ["ipc/job", "IpcJobTransport", "ipc"],
     ["ipc/group", "IpcGroupTransport", "ipc"],
   ]) {

@@ -248,7 +248,13 @@ full.needs("netns", "across machines", () => {
         ["dgx1-v100", 4, "0,1", "2,3"],
         ["2xa100-mesh", 6, "0,5", "rest"],
       ]) {
-        const model = [process.execPath, join(ROOT, "bench/scale-model.ts"), "--ranks", String(ranks), topology];
+        const model = [
+          process.execPath,
+          join(ROOT, "bench/studies/scale-model.ts"),
+          "--ranks",
+          String(ranks),
+          topology,
+        ];
         const flags = [
           "--topology",
           topology,

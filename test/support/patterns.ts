@@ -1,7 +1,7 @@
 // Runs in a script of its own: every pattern over one subject, at lengths that are empty, odd and long.
 import assert from "node:assert/strict";
 import { measure, objectionTo } from "../../src/measure";
-import { PATTERNS } from "../../src/measure/patterns";
+import { PATTERNS } from "../../src/measure/timing/patterns";
 
 /** Returns the patterns that the subject has an objection to. */
 export function sweepPatterns(

@@ -2,8 +2,8 @@
 import { Call, COLLECTIVE } from "../../core/call";
 import { showRanks, usageError } from "../../core/error";
 import type { Steps } from "../../core/operation";
-import type { Control } from "../../job/control";
-import { survivable } from "../../job/failure";
+import type { Control } from "../../job/control/control-plane";
+import { survivable } from "../../job/health/failure";
 import { chooseShape } from "../../plan/compose/choose";
 import { Span } from "../../plan/compose/draft";
 import { Lowering } from "../../plan/compose/lower";
@@ -13,11 +13,11 @@ import { GPU_PACE, HOST_PACE, needsWidening, TaskGraph } from "../../plan/schedu
 import { proofsOf } from "../../plan/schedule/verify";
 import { evenTopology } from "../../topology/even";
 import type { Topology } from "../../topology/topology";
-import { Part } from "../../transport/schedule/part";
-import { checkSame } from "../connection";
-import type { Engine } from "../engine";
+import { Part } from "../../transport/schedule/rank-schedule";
 import { parseCompileOptions } from "../options";
-import { gpusOfRanks } from "../planned/member";
+import { checkSame } from "../rank/context";
+import type { Engine } from "../rank/engine";
+import { gpusOfRanks } from "../rank/planned";
 import { type Buffers, nameBuffers, type Views } from "./buffers";
 import type { CompileOptions } from "./composition";
 import { Program, type ProgramShape } from "./program";

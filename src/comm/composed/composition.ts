@@ -2,12 +2,12 @@ import { COLLECTIVE } from "../../core/call";
 import type { DType } from "../../core/element";
 import { elementTypeOf } from "../../core/element";
 import { Procedure } from "../../core/operation";
-import type { TransportName } from "../../core/transport";
+import type { TransportName } from "../../core/transports";
 import { DeviceArray } from "../../cuda/array";
 import type { ShapeOptions } from "../../plan/compose/choose";
 import { Draft } from "../../plan/compose/draft";
-import type { Engine } from "../engine";
-import type { Request } from "../request";
+import type { Engine } from "../rank/engine";
+import type { Request } from "../rank/request";
 import type { AnyBuffer } from "../types";
 import type { Program } from "./program";
 

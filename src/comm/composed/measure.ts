@@ -1,6 +1,6 @@
 import { checkOptionNames, checkWhole } from "../../core/arguments";
 import { narrowed } from "../../plan/schedule/tasks";
-import { Part } from "../../transport/schedule/part";
+import { Part } from "../../transport/schedule/rank-schedule";
 import type { Runner } from "./runner";
 import { Trial } from "./trial";
 

@@ -5,10 +5,10 @@ import { complete, Procedure, type Steps } from "../../core/operation";
 import { DeviceArray } from "../../cuda/array";
 import type { Stream } from "../../cuda/stream";
 import { checkMemoryIsFree, discard } from "../../host/memory";
-import { allocateOnHost, NOWHERE, type Part, type Region } from "../../transport/schedule/part";
-import type { Engine } from "../engine";
-import type { Team } from "../planned/team";
-import type { Request } from "../request";
+import { allocateOnHost, NOWHERE, type Part, type Region } from "../../transport/schedule/rank-schedule";
+import type { Engine } from "../rank/engine";
+import type { Request } from "../rank/request";
+import type { Team } from "../rank/schedule-comm";
 import type { AnyBuffer } from "../types";
 import type { Buffers } from "./buffers";
 

@@ -1,6 +1,6 @@
 import { COLLECTIVE } from "../../core/call";
 import { newArray } from "../../core/size";
-import { checkSame } from "../connection";
+import { checkSame } from "../rank/context";
 import type { AnyBuffer } from "../types";
 import type { Runner } from "./runner";
 

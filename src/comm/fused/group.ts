@@ -1,8 +1,8 @@
 import { COLLECTIVE } from "../../core/call";
 import type { DeviceArray } from "../../cuda/array";
 import type { Device } from "../../cuda/device";
-import type { GroupBinder } from "../group-binder";
-import type { GroupPaths } from "../group-paths";
+import type { GroupBinder } from "../group/binder";
+import type { GroupPaths } from "../group/dispatch";
 import type { ArrayList } from "./list";
 import { GpuPacker } from "./packers";
 

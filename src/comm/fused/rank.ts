@@ -2,9 +2,9 @@ import { COLLECTIVE } from "../../core/call";
 import { complete, Procedure, type Steps } from "../../core/operation";
 import { KiB } from "../../core/size";
 import type { DeviceArray } from "../../cuda/array";
-import type { Collectives } from "../collectives";
-import type { Connection } from "../connection";
-import { Request } from "../request";
+import type { Collectives } from "../rank/collectives";
+import type { Connection } from "../rank/context";
+import { Request } from "../rank/request";
 import type { ArrayList, Bucket } from "./list";
 import { GpuPacker, HostPacker, type Packer } from "./packers";
 

@@ -5,7 +5,7 @@ import type { Device } from "../device";
 import { freeSafely } from "../release";
 import { cudart } from "../runtime";
 import { Export } from "./export";
-import { addSweeper, removeSweeper, type Sweeper, sweep } from "./sweep";
+import { addSweeper, removeSweeper, type Sweeper, sweep } from "./reclaim";
 import { ExportTable, type Reference, type TablePlace } from "./table";
 
 /** Each export is opened once for each GPU, however many views there are of it. */

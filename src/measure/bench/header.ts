@@ -1,11 +1,11 @@
 // What a run of `bunccl bench` says of itself before its first row.
 import { printable } from "../../topology/describe";
 import { gpusOf } from "../../topology/topology";
-import type { Pattern } from "../patterns";
 import type { RankRecord, ResultsHead } from "../results/format";
 import { headOf } from "../results/records";
-import type { Field } from "./field";
+import type { Pattern } from "../timing/patterns";
 import type { BenchOptions } from "./options";
+import type { Field } from "./session";
 import type { Setup } from "./setup";
 
 export function describeRun(

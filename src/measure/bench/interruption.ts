@@ -1,5 +1,5 @@
 import { constants } from "node:os";
-import type { Jury } from "../subjects";
+import type { Jury } from "../timing/subjects";
 
 /** Hears of what should end a run: an output that has closed, and the signals given. A row blocks, so it ends first. */
 export class Interruption implements Disposable {

@@ -1,6 +1,6 @@
-import type { Algorithm } from "../../comm/planned/chooser";
+import type { Algorithm } from "../../comm/select/chooser";
 import type { ShapeFlags } from "../../plan/compose/standard";
-import type { CaseOp, CaseType } from "../elements";
+import type { CaseOp, CaseType } from "../timing/elements";
 
 export const BENCH_TRANSPORTS = ["auto", "shm", "mpi", "ipc", "nccl", "staged", "aggregated"] as const;
 export type BenchTransport = (typeof BENCH_TRANSPORTS)[number];

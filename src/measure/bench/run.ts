@@ -1,28 +1,28 @@
 // The body of `bunccl bench`: every case over every transport, in turn.
-import { init } from "../../comm/init";
+import { init } from "../../comm/rank/init";
 import { hasCode, note } from "../../core/error";
 import { checkCreatable } from "../../core/new-file";
 import { formatBytes } from "../../core/size";
 import { isOutOfMemory } from "../../cuda/runtime";
 import { setForNccl } from "../../nccl/environment";
-import type { Carrier } from "../carriers/carrier";
-import { CASE_OPS } from "../elements";
-import { AVERAGES, BLOCKINGS, type Effort, measure, objectionTo, warmUp } from "../measure";
-import { type Case, countFor, PATTERNS, type Pattern, sizeOf } from "../patterns";
+import type { Carrier } from "../backends/backend";
 import type { ResultsHead, RowRecord } from "../results/format";
 import { recordOf, timestamp } from "../results/records";
 import { Tally } from "../results/tally";
 import { ResultsWriter } from "../results/writer";
-import { sizesBetween } from "../sizes";
-import { NoRoomError } from "../stopwatch";
-import { ALONE, type Subject, together } from "../subjects";
 import { Table, tableFooter } from "../table";
+import { CASE_OPS } from "../timing/elements";
+import { AVERAGES, BLOCKINGS, type Effort, measure, objectionTo, warmUp } from "../timing/measure";
+import { type Case, countFor, PATTERNS, type Pattern, sizeOf } from "../timing/patterns";
+import { sizesBetween } from "../timing/sizes";
+import { NoRoomError } from "../timing/stopwatch";
+import { ALONE, type Subject, together } from "../timing/subjects";
 import type { Trace } from "../trace";
 import { noteTrace } from "../trace/timeline";
-import { type Field, openGpus, openRanks, timeoutOf } from "./field";
 import { describeRun, headerLines } from "./header";
 import { Interruption } from "./interruption";
 import { type BenchOptions, fileFor, STATUS, UNSUITED } from "./options";
+import { type Field, openGpus, openRanks, timeoutOf } from "./session";
 import type { Setup } from "./setup";
 
 /** A case at any size, with the subjects that can run it. */

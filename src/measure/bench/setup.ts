@@ -1,21 +1,21 @@
 // Checks the flags of `bunccl bench` against each other, and works out which ranks and transports they mean.
 import { libcuda } from "../../../ffi/cuda";
-import { assignRoles } from "../../comm/planned/roles";
+import { assignRoles } from "../../comm/select/roles";
 import { checkRank } from "../../core/arguments";
 import { elementType } from "../../core/element";
 import { BuncclError, usageError } from "../../core/error";
 import { hostByteLengthOf } from "../../core/size";
 import { checkOrdinal, Device } from "../../cuda/device";
-import { readPlacement } from "../../job/placement";
-import { MAX_RANKS } from "../../job/roster";
+import { readPlacement } from "../../job/bootstrap/placement";
+import { MAX_RANKS } from "../../job/health/rank-table";
 import { checkShapeFits } from "../../plan/compose/factor";
 import { shapeIn } from "../../plan/compose/standard";
 import { parsePaths } from "../../plan/paths";
 import { loadTopology } from "../../topology/load";
 import { gpusOf, showGpus, type Topology } from "../../topology/topology";
-import { isFp8 } from "../elements";
 import { checkTopologyForJob, impliedMemory } from "../flags";
-import { PATTERNS, type Pattern } from "../patterns";
+import { isFp8 } from "../timing/elements";
+import { PATTERNS, type Pattern } from "../timing/patterns";
 import { readTestsEnvironment, type TestsEnvironment } from "./environment";
 import type { BenchOptions, BenchTransport } from "./options";
 

@@ -3,7 +3,7 @@ import { libnccl } from "../../../ffi/nccl";
 import { BuncclError } from "../../core/error";
 import { architectureOf, canAccess, checkOrdinal, Device } from "../../cuda/device";
 import { checkArchitecture } from "../../cuda/nvrtc";
-import { findMpirun } from "../../job/mpirun";
+import { findMpirun } from "../../job/launch/mpirun";
 import { objectionToAge, objectionToSharing } from "../../nccl/limits";
 import { ncclVersion } from "../../nccl/status";
 

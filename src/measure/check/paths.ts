@@ -1,5 +1,5 @@
 // The paths that `bunccl check` tries. Each is one run of `bunccl bench`, of `bunccl doctor` or of training.ts.
-import type { Pattern } from "../patterns";
+import type { Pattern } from "../timing/patterns";
 import type { Machine } from "./machine";
 
 export interface Path {

@@ -1,12 +1,13 @@
 // The paths of `bunccl check` that `bunccl bench` has no pattern for. It prints FAIL and the cause, or nothing.
 //
 //   bunccl run -n N check training group/fused|ranks/fused|ranks/sparse DEVICES
-import type { Communicator } from "../../comm/communicator";
-import { DeviceGroup } from "../../comm/device-group";
-import { init } from "../../comm/init";
+
+import { DeviceGroup } from "../../comm/group/device-group";
+import type { Communicator } from "../../comm/rank/communicator";
+import { init } from "../../comm/rank/init";
 import type { DeviceArray } from "../../cuda/array";
 import type { Device } from "../../cuda/device";
-import { readPlacement } from "../../job/placement";
+import { readPlacement } from "../../job/bootstrap/placement";
 
 /** More arrays than one launch packs, with odd lengths and an empty one, and one that is too long to be packed. */
 const LENGTHS = [...Array.from({ length: 300 }, (_, i) => (37 * i) % 1025), 2 ** 22 + 3, 5];

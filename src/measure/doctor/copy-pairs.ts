@@ -2,7 +2,7 @@ import { bytesOf } from "../../core/element";
 import { MiB } from "../../core/size";
 import type { DeviceArray } from "../../cuda/array";
 import { Device } from "../../cuda/device";
-import { POISON, TestData } from "../data";
+import { POISON, TestData } from "../timing/data";
 import type { Reading } from "./links";
 
 const BYTES = 64 * MiB;

@@ -1,6 +1,6 @@
 // Bandwidth and latency between every two GPUs, or every two ranks.
 
-import type { Communicator } from "../../comm/communicator";
+import type { Communicator } from "../../comm/rank/communicator";
 import { checkOptionNames } from "../../core/arguments";
 import { BuncclError, usageError } from "../../core/error";
 import { checkOrdinal, Device } from "../../cuda/device";
@@ -8,7 +8,7 @@ import { discoverTopology } from "../../cuda/discovery";
 import { kindName, showFigure } from "../../topology/describe";
 import { evenTopology } from "../../topology/even";
 import { gpuNumber, gpusOf, type Topology } from "../../topology/topology";
-import type { MemoryKind } from "../carriers/own";
+import type { MemoryKind } from "../backends/own";
 import type { MatrixRecord } from "../results/format";
 import { modelScale } from "../results/records";
 import { type Finding, finding, fine } from "./finding";

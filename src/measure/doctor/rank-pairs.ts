@@ -1,9 +1,9 @@
-import type { Communicator } from "../../comm/communicator";
+import type { Communicator } from "../../comm/rank/communicator";
 import { BuncclError } from "../../core/error";
 import { KiB, MiB } from "../../core/size";
-import type { MemoryKind } from "../carriers/own";
-import { timing, warmUp } from "../measure";
-import { communicatorSubject, type Subject } from "../subjects";
+import type { MemoryKind } from "../backends/own";
+import { timing, warmUp } from "../timing/measure";
+import { communicatorSubject, type Subject } from "../timing/subjects";
 import type { Reading } from "./links";
 
 const [SHORTEST, LONGEST] = [256 * KiB, 64 * MiB];

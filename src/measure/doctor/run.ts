@@ -1,14 +1,14 @@
 // The body of `bunccl doctor`.
 
 import { closeSync, writeFileSync } from "node:fs";
-import type { Communicator } from "../../comm/communicator";
-import { init } from "../../comm/init";
+import type { Communicator } from "../../comm/rank/communicator";
+import { init } from "../../comm/rank/init";
 import { BuncclError, note, usageError } from "../../core/error";
 import { checkCreatable, createNew } from "../../core/new-file";
-import type { TransportName } from "../../core/transport";
+import type { TransportName } from "../../core/transports";
 import { Device } from "../../cuda/device";
 import { machineName } from "../../host/machine";
-import { readPlacement } from "../../job/placement";
+import { readPlacement } from "../../job/bootstrap/placement";
 import { showCount } from "../../topology/describe";
 import { loadTopology } from "../../topology/load";
 import { checkRanksFlag, checkTopologyForJob, impliedMemory } from "../flags";
@@ -16,7 +16,7 @@ import type { RankRecord } from "../results/format";
 import { headOf, modelScale, rankRecord, timestamp } from "../results/records";
 import { Tally } from "../results/tally";
 import { ResultsWriter } from "../results/writer";
-import { ALONE, together } from "../subjects";
+import { ALONE, together } from "../timing/subjects";
 import { describeFindings, describeMatrix } from "./describe";
 import { type Finding, finding } from "./finding";
 import { type Matrix, measureGpuMatrix, measureRankMatrix } from "./matrix";

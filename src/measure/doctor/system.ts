@@ -15,8 +15,8 @@ import { checkOrdinal, Device } from "../../cuda/device";
 import { checkArchitecture, nvrtcVersion } from "../../cuda/nvrtc";
 import { cudaVersions } from "../../cuda/runtime";
 import { hostKernels, instructionSets } from "../../host/kernels";
-import { findMpirun } from "../../job/mpirun";
-import type { Placement } from "../../job/placement";
+import type { Placement } from "../../job/bootstrap/placement";
+import { findMpirun } from "../../job/launch/mpirun";
 import { hasMpiStarted, isCudaAware, mpiLibrary } from "../../mpi/runtime";
 import { objectionToAge } from "../../nccl/limits";
 import { ncclVersion } from "../../nccl/status";
@@ -48,7 +48,7 @@ const LIBRARIES: readonly (readonly [
 
 /** A GPU is opened only if it is among `ordinals`, which are all by default. */
 export async function examineSystem(ordinals?: readonly number[]): Promise<Finding[]> {
-  const { launcher } = (await import("../../job/placement")).readPlacement();
+  const { launcher } = (await import("../../job/bootstrap/placement")).readPlacement();
   const libraries = new Map(LIBRARIES.map((library) => [library[0], examineLibrary(...library)]));
   const has = (topic: string): boolean => libraries.get(topic)!.level === "ok";
   const tooOld = has("NCCL") && objectionToAge(ncclVersion());

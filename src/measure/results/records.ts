@@ -10,9 +10,9 @@ import { hostKernels } from "../../host/kernels";
 import { machineName } from "../../host/machine";
 import { hasMpiStarted, mpiLibrary } from "../../mpi/runtime";
 import { ncclVersion } from "../../nccl/status";
-import { printedName } from "../elements";
-import type { Row, Timing } from "../measure";
-import { PATTERNS } from "../patterns";
+import { printedName } from "../timing/elements";
+import type { Row, Timing } from "../timing/measure";
+import { PATTERNS } from "../timing/patterns";
 import {
   type Circumstances,
   type RankRecord,

@@ -1,6 +1,6 @@
 import { usageError } from "../../core/error";
-import type { Row } from "../measure";
-import { type Subject, together } from "../subjects";
+import type { Row } from "../timing/measure";
+import { type Subject, together } from "../timing/subjects";
 import { headOf, rankRecord, recordOf, timestamp } from "./records";
 import { Tally } from "./tally";
 import { ResultsWriter } from "./writer";

@@ -6,7 +6,7 @@ import { oneOf, parse, wholeNumber } from "../../core/settings";
 import { MiB } from "../../core/size";
 import { checkVersion, readStored } from "../../topology/stored";
 import { BENCH_TRANSPORTS } from "../bench/options";
-import { PATTERNS } from "../patterns";
+import { PATTERNS } from "../timing/patterns";
 import blinkGpu from "./blink-gpu.toml" with { type: "text" };
 
 const SWEEP_VERSION = 1;

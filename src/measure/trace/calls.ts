@@ -1,12 +1,12 @@
 // A communicator's calls. Blocking or not, each is an event from when its track starts it until it has finished.
-import { Collectives, Meetings } from "../../comm/collectives";
-import { Lane } from "../../comm/lanes";
-import { Team } from "../../comm/planned/team";
-import type { Request } from "../../comm/request";
+import { Collectives, Meetings } from "../../comm/rank/collectives";
+import { Lane } from "../../comm/rank/p2p";
+import type { Request } from "../../comm/rank/request";
+import { Team } from "../../comm/rank/schedule-comm";
 import { CAPTURED, type Call, COLLECTIVE, FROM_ROOT, HAS_DATA, ON_GPU, REDUCES, TO_ROOT } from "../../core/call";
 import type { Operation, Steps } from "../../core/operation";
 import { OPERATORS } from "../../core/operator";
-import type { Control } from "../../job/control";
+import type { Control } from "../../job/control/control-plane";
 import { type Label, NONE } from "./log";
 import { CALLS, type Probe } from "./probe";
 

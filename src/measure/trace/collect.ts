@@ -1,6 +1,6 @@
 // Brings a communicator's traces to its rank 0. It uses the control plane, which needs neither MPI nor NCCL.
-import type { Communicator } from "../../comm/communicator";
-import { attributed, decodeFailure, encodeFailure } from "../../job/failure";
+import type { Communicator } from "../../comm/rank/communicator";
+import { attributed, decodeFailure, encodeFailure } from "../../job/health/failure";
 import { type Alignment, align, clockName, type Interval, now, ROUNDS, SAME_CLOCK } from "./clock";
 import type { Part } from "./log";
 import { type SavedTrace, Timeline } from "./timeline";

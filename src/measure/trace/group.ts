@@ -1,6 +1,6 @@
 // A DeviceGroup's calls. One thread enqueues each for all members, so it is the same event on every member's track.
-import { DeviceGroup } from "../../comm/device-group";
-import { GroupPaths } from "../../comm/group-paths";
+import { DeviceGroup } from "../../comm/group/device-group";
+import { GroupPaths } from "../../comm/group/dispatch";
 import type { Call } from "../../core/call";
 import type { DeviceArray } from "../../cuda/array";
 import type { Device } from "../../cuda/device";

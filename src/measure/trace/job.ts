@@ -1,7 +1,7 @@
 import { note } from "../../core/error";
 import { SharedFile } from "../../host/shared-file";
-import { decodeValue, encodeValue } from "../../job/control";
-import type { Nodes } from "../../job/nodes";
+import { decodeValue, encodeValue } from "../../job/control/control-plane";
+import type { Nodes } from "../../job/launch/nodes";
 import { align, clockName, type Interval, now, ROUNDS, SAME_CLOCK } from "./clock";
 import type { Part } from "./log";
 import { resolveOptions, type TraceOptions } from "./options";

@@ -1,16 +1,16 @@
 // The steps of planned and composed calls, under each of the three drivers that run a schedule.
-import { Team } from "../../comm/planned/team";
+import { Team } from "../../comm/rank/schedule-comm";
 import { type Call, REDUCES } from "../../core/call";
 import type { Steps } from "../../core/operation";
 import { OPERATORS } from "../../core/operator";
-import type { TransportName } from "../../core/transport";
+import type { TransportName } from "../../core/transports";
 import type { Schedule } from "../../plan/schedule/format";
 import { needsWidening, type Task, TaskGraph } from "../../plan/schedule/tasks";
+import { MpiWire, ShmWire } from "../../transport/p2p/channels";
 import { Executor, type Wire } from "../../transport/schedule/executor";
 import { Interpreter } from "../../transport/schedule/interpreter";
-import { Part } from "../../transport/schedule/part";
+import { Part } from "../../transport/schedule/rank-schedule";
 import { roundChunks } from "../../transport/schedule/rounds";
-import { MpiWire, ShmWire } from "../../transport/schedule/wires";
 import type { GroupCall } from "./group";
 import { type Label, NONE } from "./log";
 import type { Probe } from "./probe";

@@ -1,4 +1,4 @@
-import { Communicator } from "../../comm/communicator";
+import { Communicator } from "../../comm/rank/communicator";
 import { checkOptionNames, checkWhole } from "../../core/arguments";
 import { show, usageError } from "../../core/error";
 import { now, SAME_CLOCK } from "./clock";

@@ -1,7 +1,7 @@
 // Import this on demand: it loads zod.
 import * as z from "zod/mini";
 import { oneOf, parse, wholeNumber } from "../../core/settings";
-import { TRANSPORTS } from "../../core/transport";
+import { TRANSPORTS } from "../../core/transports";
 import { MAX_PIPELINE } from "./draft";
 import type { ComposedPlanOptions } from "./plan";
 

@@ -1,7 +1,7 @@
 import type { Device } from "../../cuda/device";
 import { pin, pinnedAddressOn, unpin } from "../../cuda/pinned";
 import { wholePages } from "../../host/memory";
-import type { Commons } from "../../job/commons";
+import type { Commons } from "../../job/control/shared-state";
 import { FIRST_FLAG, FLAG_BYTES, flagBytes, KINDS } from "./flag-layout";
 import { STATUS } from "./kernels";
 

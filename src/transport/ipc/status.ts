@@ -3,7 +3,7 @@ import type { Device } from "../../cuda/device";
 import type { PinnedArray } from "../../cuda/pinned";
 import type { Stream } from "../../cuda/stream";
 import type { Supervisor } from "../../cuda/wait";
-import { timeoutError } from "../../job/failure";
+import { timeoutError } from "../../job/health/failure";
 import { type Deadline, deadlineOn, STATUS } from "./kernels";
 
 /** The kernels' own deadline names the late rank, so the host's comes a little after it. */

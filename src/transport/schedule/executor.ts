@@ -1,8 +1,8 @@
 // Runs one rank's part in a schedule over any wires. A chunk starts as soon as its own dependencies are met.
 import { FINISHED, type Operation, progress } from "../../core/operation";
 import type { Task } from "../../plan/schedule/tasks";
-import type { Job } from "./local";
-import type { Part, Region } from "./part";
+import type { Job } from "./local-op";
+import type { Part, Region } from "./rank-schedule";
 
 /** One end of an ordered stream of messages between two ranks. */
 export interface Wire {

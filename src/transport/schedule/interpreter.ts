@@ -12,8 +12,8 @@ import { testLinks } from "../group-links";
 import { setDeadline, zeroed } from "../ipc/kernels";
 import { KernelStatus } from "../ipc/status";
 import type { RankBuffers } from "../transport";
-import type { Crew, GroupRunner } from "./crew";
-import { MAX_LANES, Scripts, type Station } from "./script";
+import { MAX_LANES, Scripts, type Station } from "./device-plan";
+import type { Crew, GroupRunner } from "./device-set";
 
 // The layouts of `Doorway` and `Run` in schedule.cu.
 const DOORWAY_BYTES = 8 * LIMITS.MAX_RANKS + 8;

@@ -4,9 +4,9 @@ import type { Stream } from "../../cuda/stream";
 import type { Schedule } from "../../plan/schedule/format";
 import { openTested } from "../group-links";
 import type { RankBuffers } from "../transport";
-import type { Crew, GroupRunner } from "./crew";
-import { GpuJobs } from "./local";
-import { PlannedParts } from "./parts";
+import type { Crew, GroupRunner } from "./device-set";
+import { GpuJobs } from "./local-op";
+import { PlannedParts } from "./rank-schedules";
 import { enqueueRounds, type NcclRank } from "./rounds";
 
 type Rank = Omit<NcclRank, "part" | "stream"> & { readonly parts: PlannedParts };

@@ -3,8 +3,8 @@ import type { Stream } from "../../cuda/stream";
 import { grouped } from "../../nccl/group";
 import type { NcclHandle } from "../../nccl/handle";
 import type { Task } from "../../plan/schedule/tasks";
-import type { GpuJobs } from "./local";
-import type { Part } from "./part";
+import type { GpuJobs } from "./local-op";
+import type { Part } from "./rank-schedule";
 
 /** A rank that this process drives. */
 export interface NcclRank {

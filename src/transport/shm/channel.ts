@@ -1,9 +1,9 @@
 import { KiB, MiB, roundDown } from "../../core/size";
 import { hostKernels } from "../../host/kernels";
 import { viewOf } from "../../host/memory";
-import { NOTE_BYTES } from "../../job/board";
-import { APART, type Commons } from "../../job/commons";
-import type { Letter, Line } from "../line";
+import { APART, type Commons } from "../../job/control/shared-state";
+import { NOTE_BYTES } from "../../job/control/step-ring";
+import type { Letter, Line } from "../p2p/control-channel";
 
 // A cell is laid out as on the board: a stamp, the call, and data that is short enough.
 const [STAMP, CODE, COUNT] = [0, 1, 2];

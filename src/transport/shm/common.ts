@@ -1,7 +1,7 @@
 import { libc } from "../../../ffi/libc";
 import { KiB, MiB } from "../../core/size";
 import { type HostKernels, hostKernels } from "../../host/kernels";
-import type { Board } from "../../job/board";
+import type { Board } from "../../job/control/step-ring";
 import { Windows } from "./windows";
 
 export const LINE = 64;

@@ -1,5 +1,5 @@
 import { KiB, roundUp } from "../../core/size";
-import { Board } from "../../job/board";
+import { Board } from "../../job/control/step-ring";
 import { flagBytes } from "../ipc/flag-layout";
 import { BACK_SHAPE, type ChannelShape, channelBytes, forwardShape } from "./channel";
 import { PAYLOAD_BYTES } from "./common";

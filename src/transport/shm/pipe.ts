@@ -1,6 +1,6 @@
 import type { Operation } from "../../core/operation";
 import { clip, KiB } from "../../core/size";
-import { NOTE_BYTES } from "../../job/board";
+import { NOTE_BYTES } from "../../job/control/step-ring";
 import type { Channel } from "./channel";
 import { type ShmContext, SMALL_BYTES, shareOf } from "./common";
 

@@ -3,18 +3,18 @@ import { type Call, COLLECTIVE, FROM_ROOT, TO_ROOT } from "../../core/call";
 import type { TypedArray } from "../../core/element";
 import { FINISHED, type Operation, type Steps } from "../../core/operation";
 import { KiB, newArray } from "../../core/size";
-import type { Board } from "../../job/board";
-import type { Control } from "../../job/control";
-import { shareSegment } from "../../job/share";
+import type { Control } from "../../job/control/control-plane";
+import { shareSegment } from "../../job/control/share";
+import type { Board } from "../../job/control/step-ring";
 import type { Transport } from "../transport";
-import { SlicedAllReduce } from "./all-reduce";
 import { PipelinedBroadcast } from "./broadcast";
 import { PAYLOAD_BYTES, ShmContext, SMALL_BYTES } from "./common";
 import { Exchange } from "./exchange";
 import type { Layout } from "./layout";
+import { WholeAllReduce, WholeBroadcast, WholeExchange } from "./one-shot";
 import { Slices } from "./slices";
 import { Swap } from "./swap";
-import { WholeAllReduce, WholeBroadcast, WholeExchange } from "./whole";
+import { SlicedAllReduce } from "./two-shot";
 
 /** Reading every peer's whole input saves a step, which pays until it adds up to this much. */
 const WHOLE_READ_BYTES = 8 * KiB;

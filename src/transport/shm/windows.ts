@@ -3,7 +3,7 @@ import type { ElementType, TypedArray } from "../../core/element";
 import { MiB, roundDown } from "../../core/size";
 import { collectedViewOf, makePrivate, wholePages } from "../../host/memory";
 import type { Segment } from "../../host/segment";
-import type { Board } from "../../job/board";
+import type { Board } from "../../job/control/step-ring";
 
 interface Window {
   /** The same on every rank, from 1 up. */

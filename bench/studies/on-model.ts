@@ -1,0 +1,54 @@
+// What the benchmarks on the scale model share.
+import { join } from "node:path";
+import { libmpi, mpiConstants } from "../../ffi/mpi";
+import type { Communicator } from "../../src";
+import { bytesOf } from "../../src/core/element";
+import type { Case, Pattern } from "../../src/measure";
+import { POISON, TestData } from "../../src/measure/timing/data";
+
+/** Starts this script again as every rank of a scale model, and exits with it. In those ranks it returns. */
+export function enterModel(topology: string, scale: number): void {
+  if (process.env.OMPI_COMM_WORLD_SIZE) return;
+  const model = [process.execPath, join(import.meta.dir, "scale-model.ts"), "--scale", String(scale), topology];
+  process.exit(Bun.spawnSync({ cmd: [...model, ...process.argv], stdio: ["ignore", "inherit", "inherit"] }).exitCode);
+}
+
+export const caseOf = (pattern: Pattern, bytes: number): Case => ({
+  pattern,
+  dtype: "float32",
+  count: bytes / 4,
+  op: "sum",
+  root: 0,
+});
+
+/** Returns a function that times one call in place on the slowest rank, in µs, and throws if its result is wrong. */
+export function checkedCall(comm: Communicator, testCase: Case, call: (x: Float32Array) => void): () => number {
+  const x = new Float32Array(testCase.count);
+  return () => {
+    const data = TestData.of(testCase, comm.size);
+    if (testCase.pattern === "broadcast" && comm.rank > 0) bytesOf(x).fill(POISON);
+    else data.fill(x, comm.rank);
+    comm.barrier();
+    const start = Bun.nanoseconds();
+    call(x);
+    const microseconds = (Bun.nanoseconds() - start) / 1e3;
+    // A rank that checked at once would take a core from those that are still being timed.
+    const slowest = Math.max(...comm.allGatherValues(microseconds));
+    if (data.countWrong(x, testCase.pattern === "broadcast" ? 0 : undefined) > 0)
+      throw new Error(`Rank ${comm.rank} has a wrong result.`);
+    return slowest;
+  };
+}
+
+export function ourCall(comm: Communicator, testCase: Case): () => number {
+  return checkedCall(comm, testCase, (x) => (testCase.pattern === "broadcast" ? comm.broadcast(x) : comm.allReduce(x)));
+}
+
+/** MPI's own blocking collective, over the whole job. */
+export function mpiCall(comm: Communicator, testCase: Case): () => number {
+  const { MPI_COMM_WORLD: world, MPI_FLOAT, MPI_IN_PLACE, MPI_SUM } = mpiConstants();
+  return checkedCall(comm, testCase, (x) => {
+    if (testCase.pattern === "broadcast") libmpi.raw.MPI_Bcast(x, x.length, MPI_FLOAT, 0, world);
+    else libmpi.raw.MPI_Allreduce(MPI_IN_PLACE, x, x.length, MPI_FLOAT, MPI_SUM, world);
+  });
+}

@@ -1,0 +1,217 @@
+import { checkShape, overlaps } from "../../core/arguments";
+import {
+  type AnyOptions,
+  bindAllToAll,
+  bindBlocks,
+  bindWhole,
+  type Counts,
+  completeCounts,
+  type Memory,
+  optionChecker,
+  ownCounts,
+} from "../../core/bind";
+import { Call, COLLECTIVE, JOINS, UNEVEN } from "../../core/call";
+import { show, usageError } from "../../core/error";
+import { operatorId } from "../../core/operator";
+import { DeviceArray } from "../../cuda/array";
+import { GpuArrays } from "../../cuda/arrays";
+import type { Device } from "../../cuda/device";
+import { refuseInNcclGroup } from "../../cuda/release";
+import { type Stream, streamOn } from "../../cuda/stream";
+import { RankBuffers } from "../../transport/transport";
+import { ArrayList, checkListsApart } from "../fused/list";
+import type { AnyBuffer } from "../types";
+
+/** One array for each member. Where only the root needs one, it may stand alone, or the rest may be null. */
+export type Arrays = readonly DeviceArray[];
+export type RootArrays = DeviceArray | readonly (DeviceArray | null | undefined)[];
+
+interface GroupOptions extends Pick<AnyOptions, "op" | "root" | "counts"> {
+  readonly out?: Arrays;
+  readonly stream?: readonly Stream[];
+  readonly sendCounts?: readonly Counts[];
+  readonly recvCounts?: readonly Counts[];
+}
+
+const checkOptions = optionChecker("stream");
+
+/** Checks the arguments of a DeviceGroup's call, and fills in the call and every member's buffers. */
+export class GroupBinder {
+  readonly call: Call;
+  readonly all: readonly RankBuffers[];
+  readonly #devices: readonly Device[];
+  readonly #arrays: readonly GpuArrays[];
+  /** The inputs and outputs that were last found to be apart. Programs repeat their calls, and that takes n² steps. */
+  readonly #apart: unknown[] = [];
+
+  constructor(devices: readonly Device[]) {
+    this.call = new Call(devices.length);
+    this.all = devices.map(() => new RankBuffers());
+    this.#devices = devices;
+    this.#arrays = devices.map(
+      (device, rank) => new GpuArrays(device, `Member ${rank}'s array`, `Member ${rank}'s out`),
+    );
+  }
+
+  whole(collective: number, xs: Arrays, options: GroupOptions | undefined): void {
+    checkOptions(collective, options);
+    const outs = options?.out === undefined ? xs : options.out;
+    this.checkList("The first argument", xs);
+    this.checkList("out", outs);
+    for (let rank = 0; rank < xs.length; rank++) {
+      bindWhole(
+        this.#arrays[rank]!,
+        this.call,
+        this.all[rank]!,
+        collective,
+        xs[rank]!,
+        outs[rank]!,
+        options as AnyOptions,
+      );
+      checkShape(this.#arrays[rank]!.inputRole, xs[rank]!.type, xs[rank]!.length, xs[0]!.type, xs[0]!.length);
+    }
+    this.#finish(options);
+  }
+
+  /** For a fused all-reduce. It fills in the operator and the streams. */
+  lists(xs: readonly Arrays[], options: GroupOptions | undefined): ArrayList[] {
+    checkOptions(COLLECTIVE.fused, options);
+    this.checkList("The first argument", xs);
+    const lists = xs.map((arrays, rank) => {
+      const name = `member ${rank}'s list`;
+      if (!Array.isArray(arrays)) throw usageError(`Member 0 has a list of arrays, so member ${rank} needs one too.`);
+      const list = new ArrayList(this.#arrays[rank] as Memory<AnyBuffer>, arrays, undefined, name);
+      for (const array of arrays) this.#checkOwner(rank, array, `An array in ${name}`);
+      return list;
+    });
+    const { type, bytes } = lists[0]!;
+    const odd = lists.findIndex((list) => list.type !== type || !Bun.deepEquals(list.bytes, bytes));
+    if (odd >= 0) throw usageError(`The arrays in member ${odd}'s list must have the type and lengths of member 0's.`);
+    checkListsApart(lists);
+    this.call.set(COLLECTIVE.fused, type, 0, operatorId(options?.op));
+    this.#place(options);
+    return lists;
+  }
+
+  blocks(collective: number, xs: RootArrays, outs: RootArrays, options: GroupOptions | undefined): void {
+    checkOptions(collective, options);
+    const joins = this.call.set(collective).has(JOINS);
+    const isRooted = collective === COLLECTIVE.gather || collective === COLLECTIVE.scatter;
+    const [blocks, wholes] = (joins ? [xs, outs] : [outs, xs]) as [Arrays, RootArrays];
+    this.checkList(joins ? "The first argument" : "out", blocks);
+    if (!(isRooted && wholes instanceof DeviceArray)) this.checkList(joins ? "out" : "The first argument", wholes);
+    for (let rank = 0; rank < blocks.length; rank++) {
+      const arrays = this.#arrays[rank]!;
+      const block = blocks[rank]!;
+      const whole = wholes instanceof DeviceArray ? wholes : wholes[rank];
+      bindBlocks(
+        arrays,
+        this.call,
+        this.all[rank]!,
+        collective,
+        rank,
+        joins ? block : whole,
+        joins ? whole : block,
+        options as AnyOptions,
+      );
+      const length = options?.counts === undefined ? blocks[0]!.length : block.length;
+      checkShape(joins ? arrays.inputRole : arrays.outputRole, block.type, block.length, blocks[0]!.type, length);
+    }
+    this.#finish(options);
+  }
+
+  allToAll(xs: Arrays, outs: Arrays, options: GroupOptions | undefined): void {
+    checkOptions(COLLECTIVE.allToAll, options);
+    this.checkList("The first argument", xs);
+    this.checkList("out", outs);
+    const { sendCounts, recvCounts } = options ?? {};
+    if (sendCounts !== undefined) this.checkList("sendCounts", sendCounts);
+    if (recvCounts !== undefined) this.checkList("recvCounts", recvCounts);
+    const known: Float64Array[] = [];
+    for (let rank = 0; rank < xs.length; rank++) {
+      // What each member gets follows from what all send.
+      const counts = (sendCounts ?? recvCounts) && {
+        sendCounts: sendCounts?.[rank],
+        recvCounts: recvCounts?.[rank] ?? sendCounts?.map((row) => row?.[rank] ?? 0),
+      };
+      const arrays = this.#arrays[rank]!;
+      bindAllToAll(arrays, this.call, this.all[rank]!, rank, xs[rank]!, outs[rank]!, counts);
+      checkShape(arrays.inputRole, xs[rank]!.type, xs[rank]!.length, xs[0]!.type, (counts ? xs[rank] : xs[0])!.length);
+      if (counts) known.push(ownCounts(this.call, rank));
+    }
+    const disagreement = this.call.marks & UNEVEN ? completeCounts(this.call, known) : undefined;
+    if (disagreement) throw usageError(disagreement.text);
+    this.#finish(options);
+  }
+
+  checkList(role: string, list: unknown): void {
+    const size = this.#devices.length;
+    if (Array.isArray(list) && list.length === size) return;
+    const got = Array.isArray(list) ? list.length : show(list);
+    throw usageError(`${role} must be an array with one entry for each of the ${size} members, but got ${got}.`);
+  }
+
+  #finish(options: GroupOptions | undefined): void {
+    this.#place(options);
+    const { all } = this;
+    let isKnown = true;
+    for (let rank = 0; rank < all.length; rank++)
+      isKnown &&= all[rank]!.input === this.#apart[2 * rank] && all[rank]!.output === this.#apart[2 * rank + 1];
+    if (!isKnown) this.#checkApart();
+  }
+
+  #place(options: GroupOptions | undefined): void {
+    refuseInNcclGroup();
+    if (options?.stream !== undefined) this.checkList("stream", options.stream);
+    const { all } = this;
+    for (let rank = 0; rank < all.length; rank++) {
+      const own = all[rank]!;
+      own.stream = streamOn(this.#devices[rank]!, options?.stream?.[rank]);
+      if ((own.stream.capture === undefined) !== (all[0]!.stream.capture === undefined)) {
+        throw usageError("Only some members are being captured. Use the group's capture(), not a device's.");
+      }
+    }
+  }
+
+  #checkApart(): void {
+    const { all } = this;
+    for (let rank = 0; rank < all.length; rank++) {
+      const own = all[rank]!;
+      this.#checkOwner(rank, own.input as DeviceArray | undefined, this.#arrays[rank]!.inputRole);
+      this.#checkOwner(rank, own.output as DeviceArray | undefined, this.#arrays[rank]!.outputRole);
+      for (let other = 0; other < rank; other++) {
+        const theirs = all[other]!;
+        if (clashes(own.input, theirs) || (own.output !== own.input && clashes(own.output, theirs))) {
+          throw usageError(`Members ${other} and ${rank} were given parts of one allocation. Each needs its own.`);
+        }
+      }
+    }
+    for (let rank = 0; rank < all.length; rank++) {
+      this.#apart[2 * rank] = all[rank]!.input;
+      this.#apart[2 * rank + 1] = all[rank]!.output;
+    }
+  }
+
+  /** On a repeated GPU another member's array would work, and then fail on separate ones. */
+  #checkOwner(rank: number, array: DeviceArray | undefined, role: string): void {
+    if (array === undefined || array.device === this.#devices[rank] || !this.#devices.includes(array.device)) return;
+    throw usageError(
+      `${role} is on member ${this.#devices.indexOf(array.device)}'s device. Use devices[${rank}].alloc().`,
+    );
+  }
+}
+
+function clashes(array: unknown, { input, output }: RankBuffers): boolean {
+  return (
+    clash(array as DeviceArray, input as DeviceArray) ||
+    (output !== input && clash(array as DeviceArray, output as DeviceArray))
+  );
+}
+
+function clash(a: DeviceArray | undefined, b: DeviceArray | undefined): boolean {
+  return (
+    a !== undefined &&
+    b !== undefined &&
+    (a.allocation === b.allocation || overlaps(a.address, a.byteLength, b.address, b.byteLength))
+  );
+}

@@ -1,0 +1,344 @@
+import { checkNoOptions, type NoOptions } from "../../core/arguments";
+import type { Counts } from "../../core/bind";
+import { COLLECTIVE } from "../../core/call";
+import { callSite, show, thrownAt, usageError } from "../../core/error";
+import type { DeviceArray } from "../../cuda/array";
+import { Device } from "../../cuda/device";
+import { Graph } from "../../cuda/graph";
+import { meet, type Stream } from "../../cuda/stream";
+import { heedSignals, watchSignals } from "../../host/signals";
+import type { FusedGroupCalls } from "../fused/group";
+import { lazy } from "../lazy";
+import type { ExplainedCall, ExplainOptions, Explanation } from "../select/chooser";
+import type { LinkTraffic } from "../select/traffic";
+import type { CountsOption, OpOption, RootOption } from "../types";
+import type { Arrays, GroupBinder, RootArrays } from "./binder";
+import type { GroupPaths, GroupSettings } from "./dispatch";
+import type { GroupGraph } from "./graph";
+import type { GroupPathOptions } from "./layout";
+import type { GroupTransfers } from "./p2p";
+import type { GroupPlans } from "./planned";
+
+/** How a group moves data. */
+export interface DeviceGroupOptions extends GroupPathOptions {
+  /** `auto` means `nccl` between distinct GPUs, and `ipc` when members share a GPU or NCCL is missing. */
+  readonly transport?: "auto" | "nccl" | "ipc";
+  /** Milliseconds that any one wait may last. The default is `BUNCCL_TIMEOUT`, or 10 minutes. */
+  readonly timeout?: number;
+}
+
+/** What every call of a group's takes. */
+export interface GroupStreamOption {
+  /** For each member, the stream to run on, in place of its device's own. */
+  readonly stream?: readonly Stream[];
+}
+
+/** For the calls that work in place by default. */
+export interface GroupBufferOptions extends GroupStreamOption {
+  /** For each member, where its result goes, in place of its input. */
+  readonly out?: Arrays;
+}
+
+/** For an all-to-all with uneven blocks. */
+export interface GroupAllToAllOptions extends GroupStreamOption {
+  /** For each member, the elements that it sends to each. */
+  readonly sendCounts?: readonly Counts[];
+  /** For each member, the elements that it gets from each. They follow from `sendCounts`, and may be left out. */
+  readonly recvCounts?: readonly Counts[];
+}
+
+/** What a group passes on to those that are split from it. */
+interface Inheritance extends GroupSettings {
+  planPart(devices: readonly Device[]): GroupPlans | undefined;
+}
+
+const ASYNC_CALLS = [
+  "allReduce",
+  "reduce",
+  "broadcast",
+  "allGather",
+  "gather",
+  "reduceScatter",
+  "scatter",
+  "allToAll",
+  "sendRecv",
+  "group",
+  "barrier",
+] as const;
+
+/** A group's calls as promises, which resolve once the work has finished on every member. */
+export type AsyncGroupCalls = {
+  readonly [Name in (typeof ASYNC_CALLS)[number]]: (...args: Parameters<DeviceGroup[Name]>) => Promise<void>;
+};
+
+/**
+ * Several GPUs driven by one process. It has the Communicator's calls, each with one array for every member, and
+ * `root` as a position in `devices`. They are enqueued on the members' streams; `read()` and freeing come after.
+ *
+ * @example
+ * using gpus = await DeviceGroup.open([0, 1]);
+ * const xs = gpus.devices.map((device) => device.alloc("float32", 1024));
+ * gpus.allReduce(xs);
+ */
+export class DeviceGroup implements Disposable {
+  /** The members, in rank order. Each is its own Device with its own stream, even where a GPU repeats. */
+  readonly devices: readonly Device[];
+  /** The number of members, without helpers. */
+  readonly size: number;
+  /** The same calls, as promises. */
+  readonly async: AsyncGroupCalls;
+  readonly #settings: Inheritance;
+  readonly #paths: GroupPaths;
+  readonly #owned: DisposableStack;
+  readonly #binder: GroupBinder;
+  readonly #transfers: GroupTransfers;
+  #fused: FusedGroupCalls | undefined;
+
+  /**
+   * Opens the GPUs with these numbers. No other GPU is touched, except for `helpers` that a plan uses.
+   *
+   * @example using gpus = await DeviceGroup.open([0, 1], { helpers: [2, 3] });
+   */
+  static async open(members: readonly number[], options?: DeviceGroupOptions): Promise<DeviceGroup> {
+    const [{ parseGroupOptions }] = await Promise.all([import("../options"), import("../group-parts")]);
+    const { numbers, pathOptions, ...settings } = parseGroupOptions(members, options);
+    watchSignals();
+    const layouts = pathOptions && (await import("./layout"));
+    const layout = await layouts?.layOutGroup(numbers, pathOptions!);
+    const layOutPart = await layouts?.layOutParts(numbers, pathOptions!, layout!);
+    const { GroupPlans } = layout?.menu ? await import("./planned") : {};
+    using owned = new DisposableStack();
+    const devices = (layout?.members ?? numbers).map((ordinal) => owned.use(new Device(ordinal)));
+    const plans = owned.use(GroupPlans?.open(devices, layout!, settings));
+    const planPart = (part: readonly Device[]): GroupPlans | undefined =>
+      layOutPart && part.length > 1
+        ? GroupPlans!.open(part, layOutPart(part.map((device) => devices.indexOf(device))), settings)
+        : undefined;
+    return new DeviceGroup(
+      devices,
+      { ...settings, planPart },
+      owned.use(new lazy.group.GroupPaths(devices, settings, plans)),
+      owned,
+    );
+  }
+
+  /** Once nothing can fail, it takes over what `owned` holds. */
+  private constructor(devices: Device[], settings: Inheritance, paths: GroupPaths, owned: DisposableStack) {
+    this.devices = Object.freeze(devices);
+    this.size = devices.length;
+    this.#settings = settings;
+    this.#paths = paths;
+    this.#owned = owned.move();
+    this.#binder = new lazy.group.GroupBinder(devices);
+    this.#transfers = new lazy.group.GroupTransfers(devices, settings.timeout);
+    this.async = Object.fromEntries(
+      ASYNC_CALLS.map((name) => [name, (...args: unknown[]) => this.#await(name, args)]),
+    ) as unknown as AsyncGroupCalls;
+  }
+
+  /** The transport of the direct path: `"nccl"` or `"ipc"`. Where `bunccl tune` has chosen the other, see `explain()`. */
+  get transport(): string {
+    return this.#paths.name;
+  }
+
+  /**
+   * Says what a call would run on (the transport, and any planned trees), and why.
+   *
+   * @example console.log(gpus.explain("broadcast", { bytes: 2 ** 26 }).reason);
+   */
+  explain(collective: ExplainedCall = "allReduce", options?: ExplainOptions): Explanation {
+    this.#checkOpen();
+    lazy.chooser.checkExplainOptions(options);
+    return this.#paths.explain(collective, options);
+  }
+
+  /** Waits for the work so far, and returns the bytes that planned calls have moved between each two GPUs. */
+  traffic(options?: NoOptions): LinkTraffic[] {
+    checkNoOptions(options);
+    this.#checkUncaptured("traffic()");
+    return this.#paths.traffic();
+  }
+
+  /** Combines the members' arrays, and gives all the result. With a list of arrays for each member, it fuses them. */
+  allReduce(xs: Arrays | readonly Arrays[], options?: GroupBufferOptions & OpOption): void {
+    if (Array.isArray(xs?.[0])) {
+      const lists = this.#open.lists(xs as readonly Arrays[], options);
+      this.#fused ??= this.#owned.use(new lazy.group.FusedGroupCalls(this.devices));
+      this.#fused.run(lists, this.#binder, this.#paths);
+    } else {
+      this.#open.whole(COLLECTIVE.allReduce, xs as Arrays, options);
+      this.#run();
+    }
+  }
+
+  /** Combines the members' arrays for the root. The others' stay as they were. */
+  reduce(xs: Arrays, options?: GroupBufferOptions & OpOption & RootOption): void {
+    this.#open.whole(COLLECTIVE.reduce, xs, options);
+    this.#run();
+  }
+
+  /** Copies the root's array to every member. */
+  broadcast(xs: Arrays, options?: GroupBufferOptions & RootOption): void {
+    this.#open.whole(COLLECTIVE.broadcast, xs, options);
+    this.#run();
+  }
+
+  /** Gives every member every member's array, packed in order. */
+  allGather(xs: Arrays, outs: Arrays, options?: GroupStreamOption & CountsOption): void {
+    this.#open.blocks(COLLECTIVE.allGather, xs, outs, options);
+    this.#run();
+  }
+
+  /** The same for the root alone, whose `out` need not be in a list. */
+  gather(xs: Arrays, out: RootArrays, options?: GroupStreamOption & CountsOption & RootOption): void {
+    this.#open.blocks(COLLECTIVE.gather, xs, out, options);
+    this.#run();
+  }
+
+  /** Gives member r block r of the combined arrays. */
+  reduceScatter(xs: Arrays, outs: Arrays, options?: GroupStreamOption & CountsOption & OpOption): void {
+    this.#open.blocks(COLLECTIVE.reduceScatter, xs, outs, options);
+    this.#run();
+  }
+
+  /** Gives member r block r of the root's `x`, which need not be in a list. */
+  scatter(x: RootArrays, outs: Arrays, options?: GroupStreamOption & CountsOption & RootOption): void {
+    this.#open.blocks(COLLECTIVE.scatter, x, outs, options);
+    this.#run();
+  }
+
+  /** Block r of a member's array goes to member r, and block r of its `out` comes from it. */
+  allToAll(xs: Arrays, outs: Arrays, options?: GroupAllToAllOptions): void {
+    this.#open.allToAll(xs, outs, options);
+    this.#run();
+  }
+
+  /** Inside `group`: the member that `x` was allocated from sends it. */
+  send(x: DeviceArray, to: number, options?: NoOptions): void {
+    checkNoOptions(options);
+    this.#transfers.add(true, x, to);
+  }
+
+  /** Inside `group`: the member that `x` was allocated from receives into it. */
+  recv(x: DeviceArray, from: number, options?: NoOptions): void {
+    checkNoOptions(options);
+    this.#transfers.add(false, x, from);
+  }
+
+  /** Member r sends `xs[r]` to `to[r]`, and receives `outs[r]` from `from[r]`. */
+  sendRecv(xs: Arrays, to: readonly number[], outs: Arrays, from: readonly number[], options?: NoOptions): void {
+    checkNoOptions(options);
+    for (const [role, list] of Object.entries({ "The first argument": xs, to, out: outs, from }))
+      this.#open.checkList(role, list);
+    this.group(() => {
+      for (const [rank, x] of xs.entries()) this.send(x, to[rank]!);
+      for (const [rank, out] of outs.entries()) this.recv(out, from[rank]!);
+    });
+  }
+
+  /** Enqueues the sends and receives that `calls` makes. Each must have its other half there. */
+  group(calls: () => void, options?: NoOptions): void {
+    checkNoOptions(options);
+    this.#checkUncaptured("A send or recv");
+    this.#transfers.run(calls);
+  }
+
+  /** Makes later work on each member's own stream wait for the work now on all of them. */
+  barrier(options?: NoOptions): void {
+    checkNoOptions(options);
+    this.#checkUncaptured("barrier()");
+    meet(this.devices.map((device) => device.stream));
+  }
+
+  /**
+   * For each member, a new group of those with its colour, ordered by key, or `null` for a `null` colour. The new
+   * groups use this one's devices and options, less its helpers and paths, and close with it at the latest.
+   */
+  split(
+    colors: readonly (number | null)[],
+    keys: readonly number[] = this.devices.map(() => 0),
+    options?: NoOptions,
+  ): (DeviceGroup | null)[] {
+    checkNoOptions(options);
+    this.#open.checkList("The list of colours", colors);
+    this.#open.checkList("The list of keys", keys);
+    const wrong = [...colors.filter((color) => color !== null), ...keys].filter((value) => !Number.isInteger(value));
+    if (wrong.length > 0)
+      throw usageError(`Colours and keys are integers, and a colour may be null, but got ${show(wrong[0])}.`);
+    const groups = new Map<number, DeviceGroup>();
+    const open = (color: number): DeviceGroup => {
+      const ranks = [...colors.keys()].filter((rank) => colors[rank] === color).sort((a, b) => keys[a]! - keys[b]!);
+      const devices = ranks.map((rank) => this.devices[rank]!);
+      using owned = new DisposableStack();
+      const plans = owned.use(this.#settings.planPart(devices));
+      const paths = owned.use(new lazy.group.GroupPaths(devices, this.#settings, plans));
+      return this.#owned.use(new DeviceGroup(devices, this.#settings, paths, owned));
+    };
+    return colors.map((color) => (color === null ? null : groups.getOrInsertComputed(color, open)));
+  }
+
+  /** Records what `work` enqueues on any member, as `device.capture()` does for one. */
+  capture(work: () => void, options?: NoOptions): GroupGraph {
+    checkNoOptions(options);
+    this.#checkOpen();
+    const { devices } = this;
+    if (lazy.group.areDistinct(devices))
+      return new lazy.group.GroupGraph(
+        Graph.capture(
+          devices.map((device) => [device]),
+          work,
+        ),
+      );
+    // Graphs on one GPU may run one after another, so members that share one go in a single graph.
+    if (this.transport === "nccl")
+      throw usageError("NCCL's ranks cannot share a GPU in a graph. Use the ipc transport.");
+    return new lazy.group.GroupGraph(Graph.capture([devices], work));
+  }
+
+  /** Blocks until the work on all the members' streams has finished. */
+  synchronize(options?: NoOptions): void {
+    checkNoOptions(options);
+    this.#checkOpen();
+    for (const device of this.devices) device.synchronize();
+  }
+
+  /** Waits for its work, within the deadline, and closes the members that it opened, with all allocated from them. */
+  close(): void {
+    this.#owned.dispose();
+  }
+
+  /** Closes it at the end of a `using` scope. */
+  [Symbol.dispose](): void {
+    this.close();
+  }
+
+  #checkOpen(): void {
+    if (this.#owned.disposed) throw usageError("This DeviceGroup was used after it was closed.");
+  }
+
+  #checkUncaptured(what: string): void {
+    this.#checkOpen();
+    for (const device of this.devices) device.refuseInCapture(what);
+  }
+
+  get #open(): GroupBinder {
+    heedSignals();
+    this.#checkOpen();
+    return this.#binder;
+  }
+
+  #run(): void {
+    this.#paths.run(this.#binder.call, this.#binder.all);
+  }
+
+  async #await(name: (typeof ASYNC_CALLS)[number], args: unknown[]): Promise<void> {
+    this.#checkUncaptured("An asynchronous call");
+    const { streams } = this.#paths;
+    for (const [rank, device] of this.devices.entries()) streams[rank] = device.stream;
+    (this[name] as (...args: unknown[]) => void)(...args);
+    const site = callSite();
+    await Promise.all(streams.map((stream) => stream.finished())).catch((error) => {
+      throw thrownAt(site, error);
+    });
+  }
+}

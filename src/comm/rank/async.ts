@@ -1,0 +1,127 @@
+import { checkNoOptions, type NoOptions } from "../../core/arguments";
+import { COLLECTIVE } from "../../core/call";
+import type {
+  AllGatherOptions,
+  AllReduceOptions,
+  AllToAllOptions,
+  AnyBuffer,
+  BroadcastOptions,
+  CallOptions,
+  GatherOptions,
+  ReduceOptions,
+  ReduceScatterOptions,
+} from "../types";
+import type { Engine } from "./engine";
+import type { Options, Request } from "./request";
+
+/**
+ * A communicator's calls as promises, which resolve once the work has finished, on the GPU too. Leave the buffers
+ * alone until then; the call keeps them alive.
+ *
+ * Collectives run in the order made, blocking or not. Transfers keep their order only to or from each peer, and all
+ * progress together. They move whenever the event loop runs, or this rank is in any blocking call.
+ */
+export class AsyncCalls {
+  readonly #engine: Engine;
+
+  /** @internal */
+  constructor(engine: Engine) {
+    this.#engine = engine;
+  }
+
+  /** Combines `x`, or each array of a list, over all ranks. */
+  allReduce(x: AnyBuffer | readonly AnyBuffer[], options?: AllReduceOptions): Promise<void> {
+    return Array.isArray(x) ? this.#fused(x, options) : this.#whole(COLLECTIVE.allReduce, x as AnyBuffer, options);
+  }
+
+  /** Combines `x` over all ranks, for the root alone. */
+  reduce(x: AnyBuffer, options?: ReduceOptions): Promise<void> {
+    return this.#whole(COLLECTIVE.reduce, x, options);
+  }
+
+  /** Copies the root's `x` to every rank. */
+  broadcast(x: AnyBuffer, options?: BroadcastOptions): Promise<void> {
+    return this.#whole(COLLECTIVE.broadcast, x, options);
+  }
+
+  /** Gives every rank every rank's `x`, in rank order. */
+  allGather(x: AnyBuffer, out: AnyBuffer, options?: AllGatherOptions): Promise<void> {
+    return this.#blocks(COLLECTIVE.allGather, x, out, options);
+  }
+
+  /** Gives the root every rank's `x`, in rank order. */
+  gather(x: AnyBuffer, out?: AnyBuffer | null, options?: GatherOptions): Promise<void> {
+    return this.#blocks(COLLECTIVE.gather, x, out, options);
+  }
+
+  /** Gives rank r block r of the combined `x`. */
+  reduceScatter(x: AnyBuffer, out: AnyBuffer, options?: ReduceScatterOptions): Promise<void> {
+    return this.#blocks(COLLECTIVE.reduceScatter, x, out, options);
+  }
+
+  /** Gives rank r block r of the root's `x`. */
+  scatter(x: AnyBuffer | null | undefined, out: AnyBuffer, options?: GatherOptions): Promise<void> {
+    return this.#blocks(COLLECTIVE.scatter, x, out, options);
+  }
+
+  /** Block r of `x` goes to rank r, and block r of `out` comes from it. */
+  async allToAll(x: AnyBuffer, out: AnyBuffer, options?: AllToAllOptions): Promise<void> {
+    const engine = this.#engine;
+    await engine.start(engine.lastingBinder.allToAll(engine.newRequest(), x, out, options));
+  }
+
+  /** Resolves once every rank has called it. */
+  async barrier(options?: NoOptions): Promise<void> {
+    checkNoOptions(options);
+    const request = this.#engine.newRequest();
+    request.call.set(COLLECTIVE.barrier);
+    await this.#engine.start(request);
+  }
+
+  /** Resolves once `x` may be reused, which can be only after the peer has received it. */
+  async send(x: AnyBuffer, to: number, options?: CallOptions): Promise<void> {
+    await this.#engine.startTransfers([this.#transfer(true, x, to, options)]);
+  }
+
+  /** Resolves once `x` holds the next message from that rank. */
+  async recv(x: AnyBuffer, from: number, options?: CallOptions): Promise<void> {
+    await this.#engine.startTransfers([this.#transfer(false, x, from, options)]);
+  }
+
+  /** A send and a receive that progress together. */
+  async sendRecv(x: AnyBuffer, to: number, out: AnyBuffer, from: number, options?: CallOptions): Promise<void> {
+    await this.#engine.startTransfers([
+      this.#transfer(true, x, to, options),
+      this.#transfer(false, out, from, options),
+    ]);
+  }
+
+  /** `calls` makes the communicator's blocking sends and receives, as for `group`. */
+  async group(calls: () => void, options?: NoOptions): Promise<void> {
+    checkNoOptions(options);
+    await this.#engine.startTransfers(this.#engine.collect(calls));
+  }
+
+  async #whole(collective: number, x: AnyBuffer, options: Options | undefined): Promise<void> {
+    const engine = this.#engine;
+    await engine.start(engine.lastingBinder.whole(engine.newRequest(), collective, x, options));
+  }
+
+  async #fused(arrays: readonly AnyBuffer[], options: Options | undefined): Promise<void> {
+    await this.#engine.start(this.#engine.fuse(this.#engine.lastingBinder, arrays, options));
+  }
+
+  async #blocks(
+    collective: number,
+    x: AnyBuffer | null | undefined,
+    out: AnyBuffer | null | undefined,
+    options: Options | undefined,
+  ): Promise<void> {
+    const engine = this.#engine;
+    await engine.start(engine.lastingBinder.blocks(engine.newRequest(), collective, x, out, options));
+  }
+
+  #transfer(sends: boolean, x: AnyBuffer, peer: number, options: CallOptions | undefined): Request {
+    return this.#engine.lastingBinder.transfer(this.#engine.newRequest(), sends, x, peer, options);
+  }
+}

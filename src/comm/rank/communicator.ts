@@ -1,0 +1,355 @@
+import { checkNoOptions, checkOptionNames, checkRank, type NoOptions } from "../../core/arguments";
+import { COLLECTIVE } from "../../core/call";
+import { type ArrayOf, type DType, elementType } from "../../core/element";
+import { show, usageError } from "../../core/error";
+import type { Steps } from "../../core/operation";
+import { hostByteLengthOf } from "../../core/size";
+import type { TransportName } from "../../core/transports";
+import type { Device } from "../../cuda/device";
+import { heedSignals } from "../../host/signals";
+import type { Composition } from "../composed/composition";
+import { lazy } from "../lazy";
+import type { ExplainedCall, ExplainOptions, Explanation } from "../select/chooser";
+import type { LinkTraffic } from "../select/traffic";
+import type { SparseAllReduce, SparseOptions } from "../sparse/sparse";
+import type {
+  AllGatherOptions,
+  AllReduceOptions,
+  AllToAllOptions,
+  AnyBuffer,
+  BroadcastOptions,
+  CallOptions,
+  GatherOptions,
+  ReduceOptions,
+  ReduceScatterOptions,
+  RootOption,
+} from "../types";
+import { AsyncCalls } from "./async";
+import type { Connection } from "./context";
+import type { Engine } from "./engine";
+import type { Helper } from "./helper";
+import { pendingInits } from "./init";
+import type { Help } from "./planned";
+import type { Binder, Request } from "./request";
+import type { SubsetOptions } from "./subset";
+
+/**
+ * One rank's end of a job. Get it from `init()`.
+ *
+ * Every rank must make the same collective calls in the same order. A call on host arrays has finished when it
+ * returns, and one on GPU buffers is on its stream. After a `mismatch`, `peer-lost` or `timeout` error, every later
+ * call throws that error again, and the output of the failed call is undefined.
+ */
+export class Communicator implements Disposable {
+  /** From 0 to `size` - 1. */
+  readonly rank: number;
+  /** The number of ranks, on all machines. */
+  readonly size: number;
+  /** This rank's position among the communicator's ranks on its machine. */
+  readonly localRank: number;
+  /** It tells a subset's members from its helpers. */
+  readonly isMember = true;
+  /** The same calls, as promises. The event loop runs while they wait. */
+  readonly async: AsyncCalls;
+  readonly #engine: Engine;
+  readonly #request: Request;
+  readonly #barrier: Request;
+  readonly #pair: readonly [Request, Request];
+
+  /** @internal */
+  constructor(connection: Connection, help?: Help) {
+    const { members } = connection.control;
+    const engine = new lazy.engine.Engine(connection, help);
+    this.rank = members.rank;
+    this.size = members.size;
+    this.localRank = members.localRankOf(members.rank);
+    this.async = new AsyncCalls(engine);
+    this.#engine = engine;
+    this.#request = engine.newRequest();
+    this.#pair = [engine.newRequest(), engine.newRequest()];
+    this.#barrier = this.#requestFor(COLLECTIVE.barrier);
+  }
+
+  /** This rank's GPU, opened on first use. It closes with the last communicator split from the same `init()`. */
+  get gpu(): Device {
+    return this.#engine.device;
+  }
+
+  /** @internal */
+  get connection(): Connection {
+    return this.#engine.connection;
+  }
+
+  /**
+   * The transports that collectives use, except where `bunccl tune` has chosen another: see `explain()`. The one for GPU
+   * buffers is settled by the first call that has any.
+   */
+  get transports(): { readonly host: string | undefined; readonly gpu: string | undefined } {
+    return this.#engine.collectives.direct.usual;
+  }
+
+  /**
+   * Combines `x` over all ranks, element by element. Every rank gets the same bits. A list of arrays of one type is
+   * combined in place, with the small ones fused into buckets.
+   *
+   * @example comm.allReduce(gradients, { op: "avg" });
+   */
+  allReduce(x: AnyBuffer | readonly AnyBuffer[], options?: AllReduceOptions): void {
+    this.#engine.run(
+      Array.isArray(x)
+        ? this.#engine.fuse(this.#binder, x, options)
+        : this.#binder.whole(this.#request, COLLECTIVE.allReduce, x as AnyBuffer, options),
+    );
+  }
+
+  /**
+   * An all-reduce for one float32 gradient that sends only its largest elements, and keeps the rest for later. It is
+   * not collective, but its calls are.
+   *
+   * @example using sparse = comm.sparse({ density: 0.01, momentum: 0.9 });
+   */
+  sparse(options?: SparseOptions): SparseAllReduce {
+    return new lazy.sparse.SparseAllReduce(this.#engine, options);
+  }
+
+  /** The same, but only the root gets the result. The other ranks' buffers stay as they were. */
+  reduce(x: AnyBuffer, options?: ReduceOptions): void {
+    this.#engine.run(this.#binder.whole(this.#request, COLLECTIVE.reduce, x, options));
+  }
+
+  /**
+   * Copies the root's `x` to every rank. The root may reuse `x` on return, which can be before the others have
+   * called; it then hears of a failure in a later call.
+   *
+   * @example comm.broadcast(weights, { root: 0 });
+   */
+  broadcast(x: AnyBuffer, options?: BroadcastOptions): void {
+    this.#engine.run(this.#binder.whole(this.#request, COLLECTIVE.broadcast, x, options));
+  }
+
+  /** Gives every rank every rank's `x`, packed in rank order in `out`. `x` may be this rank's block of `out`. */
+  allGather(x: AnyBuffer, out: AnyBuffer, options?: AllGatherOptions): void {
+    this.#engine.run(this.#binder.blocks(this.#request, COLLECTIVE.allGather, x, out, options));
+  }
+
+  /** The same, but only the root gets them. The other ranks' `out` is ignored. */
+  gather(x: AnyBuffer, out?: AnyBuffer | null, options?: GatherOptions): void {
+    this.#engine.run(this.#binder.blocks(this.#request, COLLECTIVE.gather, x, out, options));
+  }
+
+  /** Combines `x` over all ranks, and gives rank r block r of the result. `out` may be this rank's block of `x`. */
+  reduceScatter(x: AnyBuffer, out: AnyBuffer, options?: ReduceScatterOptions): void {
+    this.#engine.run(this.#binder.blocks(this.#request, COLLECTIVE.reduceScatter, x, out, options));
+  }
+
+  /** Gives rank r block r of the root's `x`. The other ranks' `x` is ignored. */
+  scatter(x: AnyBuffer | null | undefined, out: AnyBuffer, options?: GatherOptions): void {
+    this.#engine.run(this.#binder.blocks(this.#request, COLLECTIVE.scatter, x, out, options));
+  }
+
+  /** Block r of `x` goes to rank r, and block r of `out` comes from it. The two must not overlap. */
+  allToAll(x: AnyBuffer, out: AnyBuffer, options?: AllToAllOptions): void {
+    this.#engine.run(this.#binder.allToAll(this.#request, x, out, options));
+  }
+
+  /** Sends `x` to one rank, whose next `recv` from this one must match it. It may wait for that `recv`. */
+  send(x: AnyBuffer, to: number, options?: CallOptions): void {
+    this.#engine.transfer(this.#bindTransfer(0, true, x, to, options));
+  }
+
+  /** Fills `x` with the next message from one rank. It must have the same type and length, and live in the same way. */
+  recv(x: AnyBuffer, from: number, options?: CallOptions): void {
+    this.#engine.transfer(this.#bindTransfer(0, false, x, from, options));
+  }
+
+  /**
+   * A send and a receive that progress together, so a swap or a ring cannot deadlock. Either peer may be this rank.
+   *
+   * @example comm.sendRecv(edge, (comm.rank + 1) % comm.size, ghost, (comm.rank + comm.size - 1) % comm.size);
+   */
+  sendRecv(x: AnyBuffer, to: number, out: AnyBuffer, from: number, options?: CallOptions): void {
+    const sending = this.#bindTransfer(0, true, x, to, options);
+    const receiving = this.#bindTransfer(1, false, out, from, options);
+    this.#engine.swap(this.#engine.isInGroup ? [sending, receiving] : this.#pair);
+  }
+
+  /** Starts the sends and receives that `calls` makes together, once it has returned. If it throws, none starts. */
+  group(calls: () => void, options?: NoOptions): void {
+    checkNoOptions(options);
+    this.#engine.runTogether(this.#engine.collect(calls));
+  }
+
+  /** Returns once every rank has called it. It does not wait for work on the GPU. */
+  barrier(options?: NoOptions): void {
+    checkNoOptions(options);
+    this.#engine.run(this.#barrier);
+  }
+
+  /** Returns a copy of the root's value, which is anything that `structuredClone` takes. The others' is ignored. */
+  broadcastValue<T>(value: T | undefined, options?: RootOption): T {
+    checkOptionNames(options, ["root"]);
+    const root = checkRank("root", options?.root === undefined ? 0 : options.root, this.size);
+    const own = this.rank === root ? lazy.control.encodeValue(value) : new Uint8Array();
+    return lazy.control.decodeValue(this.#gather(this.#requestFor(COLLECTIVE.broadcastValue, root), own)[root]!);
+  }
+
+  /** Returns a copy of every rank's value, in rank order. */
+  allGatherValues<T>(value: T, options?: NoOptions): T[] {
+    checkNoOptions(options);
+    return this.#gather(this.#requestFor(COLLECTIVE.allGatherValues), lazy.control.encodeValue(value)).map(
+      lazy.control.decodeValue<T>,
+    );
+  }
+
+  /**
+   * An array of zeros that peers on this machine can reach without a copy, which makes large collectives faster. All
+   * ranks call it together, with the same arguments. It is an ordinary typed array: it outlives the communicator, and
+   * the collector frees it.
+   */
+  alloc<D extends DType>(dtype: D, length: number, options?: NoOptions): ArrayOf[D] {
+    checkNoOptions(options);
+    const type = elementType(dtype);
+    hostByteLengthOf(type, length);
+    const request = this.#engine.newRequest();
+    const { shm, control } = this.#engine.connection;
+    return this.#engine.meet(
+      request,
+      shm.alloc(control, request.call.set(COLLECTIVE.alloc, type, length)),
+    ) as ArrayOf[D];
+  }
+
+  /**
+   * A new communicator of the ranks that pass the same colour, ordered by key and then by their rank here. Every rank
+   * calls it; one that passes `null` joins none. Colours and keys are any integers.
+   *
+   * @example using row = comm.split(Math.floor(comm.rank / 4));
+   */
+  split(color: number, key?: number, options?: NoOptions): Communicator;
+  split(color: number | null, key?: number, options?: NoOptions): Communicator | null;
+  split(color: number | null, key = 0, options?: NoOptions): Communicator | null {
+    checkNoOptions(options);
+    if (color !== null && !Number.isInteger(color))
+      throw usageError(`A colour is an integer or null, but got ${show(color)}.`);
+    if (!Number.isInteger(key)) throw usageError(`A key is an integer, but got ${show(key)}.`);
+    const connection = this.#open(COLLECTIVE.split, this.connection.split({ color, key }));
+    return connection && new Communicator(connection);
+  }
+
+  /**
+   * After a lost peer, a new communicator of the ranks that are left, in the same order. Every rank that lives calls it, or
+   * closes this one. It keeps the options and the `gpu`. What the failed call was writing is undefined.
+   *
+   * @example
+   * try { comm.allReduce(x); } catch (error) { if (error.code === "peer-lost") comm = comm.shrink(); }
+   */
+  shrink(options?: NoOptions): Communicator {
+    checkNoOptions(options);
+    this.#engine.settle();
+    return new Communicator(lazy.shrink.shrink(this.connection));
+  }
+
+  /** @internal The same as `split`, with a transport of its own. */
+  splitOver(transport: TransportName, color = 0): Communicator {
+    const steps = this.connection.split({ color, key: 0 }, { ...this.connection.settings, transport });
+    return new Communicator(this.#open(COLLECTIVE.split, steps)!);
+  }
+
+  /**
+   * A communicator of some ranks, in the order given, whose large collectives also go through `helpers`. Every rank
+   * calls it with the same arguments. Those that are not members get an object to `serve()` with.
+   *
+   * @example
+   * using pair = comm.subset([0, 1], { helpers: [2, 3] });
+   * if (pair.isMember) pair.broadcast(x);
+   * else pair.serve();
+   */
+  subset(members: readonly number[], options?: SubsetOptions): Communicator | Helper {
+    const steps = lazy.subset.openSubset(this.#engine.connection, members, options);
+    const { own, ...help } = this.#open(COLLECTIVE.subset, steps);
+    return own ? new Communicator(own, help) : new lazy.helper.Helper(help);
+  }
+
+  /**
+   * Starts a collective of your own, made of multicasts, reductions and fences. Every rank composes the same.
+   *
+   * @example using sum = await comm.compose().reduce(x, y, { from: "all", to: 0 }).compile();
+   */
+  compose(options?: NoOptions): Composition {
+    checkNoOptions(options);
+    return new lazy.composition.Composition(this.#engine);
+  }
+
+  /** Only the ranks of a subset that are not members can serve. */
+  serve(): never {
+    throw usageError("serve() is for the ranks of a subset that are not members. Check isMember.");
+  }
+
+  /**
+   * Says what a call would run on (the transport, and any planned trees), and why. `on` is `"host"` by default. It is not collective.
+   *
+   * @example console.log(pair.explain("broadcast", { bytes: 2 ** 26, on: "gpu" }).reason);
+   */
+  explain(
+    collective: ExplainedCall = "allReduce",
+    options?: ExplainOptions & { readonly on?: "host" | "gpu" },
+  ): Explanation {
+    lazy.chooser.checkExplainOptions(options, "on");
+    const on = options?.on ?? "host";
+    if (on !== "host" && on !== "gpu") throw usageError(`on must be "host" or "gpu", but got ${show(on)}.`);
+    const { planned, direct } = this.#engine.collectives;
+    const call = lazy.chooser.callToExplain(collective, options);
+    return lazy.chooser.withTransport(
+      planned.explain(collective, options, on === "gpu"),
+      direct.explain(call.collective, call.bytes, on),
+    );
+  }
+
+  /** The bytes that this rank has sent to each GPU in planned calls. */
+  traffic(options?: NoOptions): LinkTraffic[] {
+    checkNoOptions(options);
+    return this.#engine.collectives.planned.traffic();
+  }
+
+  /**
+   * Leaves without waiting for any peer to call, once this rank's GPU work has finished. A peer that still needs this
+   * rank gets `peer-lost`, and pending promises reject. It throws only if this rank ran ahead of a call that is now
+   * known to have been a `mismatch`, and it closes even then.
+   */
+  close(): void {
+    this.#engine.close();
+  }
+
+  /** Closes it at the end of a `using` scope. */
+  [Symbol.dispose](): void {
+    this.close();
+  }
+
+  /** A signal's listeners run before the reused requests are filled in, and may not fill them in themselves. */
+  get #binder(): Binder {
+    heedSignals();
+    return this.#engine.binder;
+  }
+
+  #requestFor(collective: number, root = 0): Request {
+    const request = this.#engine.newRequest();
+    request.call.set(collective, undefined, 0, 0, root);
+    return request;
+  }
+
+  /** Both this and `init` block in MPI, so ranks that took them in different orders would wait for each other. */
+  #open<T>(collective: number, steps: Steps<T>): T {
+    if (pendingInits.count > 0 && this.connection.anyMpi)
+      throw usageError("MPI opens one communicator at a time. Await init() before calling split() or subset().");
+    return this.#engine.meet(this.#requestFor(collective), steps);
+  }
+
+  #gather(request: Request, own: Uint8Array): Uint8Array[] {
+    return this.#engine.meet(request, this.#engine.connection.control.gather(own));
+  }
+
+  #bindTransfer(which: 0 | 1, sends: boolean, x: AnyBuffer, peer: number, options: CallOptions | undefined): Request {
+    const engine = this.#engine;
+    if (engine.isInGroup) return engine.lastingBinder.transfer(engine.newRequest(), sends, x, peer, options);
+    return this.#binder.transfer(this.#pair[which], sends, x, peer, options);
+  }
+}

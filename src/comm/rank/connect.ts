@@ -1,0 +1,79 @@
+// The work of `init`.
+
+import { checkChoice, checkOptionNames } from "../../core/arguments";
+import { COLLECTIVE } from "../../core/call";
+import { resolveTimeout } from "../../core/environment";
+import { show, usageError } from "../../core/error";
+import { Procedure } from "../../core/operation";
+import { ALGORITHMS, TRANSPORTS } from "../../core/transports";
+import { Device } from "../../cuda/device";
+import { watchSignals } from "../../host/signals";
+import { Job } from "../../job/job";
+import { drive } from "../../job/progress";
+import type { Planner } from "../../plan/planner";
+import type { Topology } from "../../topology/topology";
+import { Meetings } from "./collectives";
+import { Communicator } from "./communicator";
+import { Connection } from "./context";
+// A Communicator loads this on first use, which is quicker here, with the rest.
+import "./engine";
+import type { InitOptions } from "./init";
+import { Request } from "./request";
+import { SharedDevice } from "./shared-device";
+
+export async function connect(options: InitOptions | undefined): Promise<Communicator> {
+  const { transport, algorithm, topology, timeout, device } = checked(options);
+  watchSignals();
+  const open = async (source: string | Topology): Promise<Planner> =>
+    (await import("../../plan/planner")).Planner.open(source);
+  const given = topology === undefined ? undefined : await open(topology);
+  const job = await Job.join(timeout);
+  const gpus = given && (await import("../../topology/topology")).gpusOf(given.topology).length;
+  if (gpus !== undefined && gpus < job.members.size)
+    throw usageError(`The job has ${job.members.size} ranks, but its topology only ${gpus} GPUs. Rank r is GPU r.`);
+  const planner =
+    given ??
+    (algorithm === "planned"
+      ? await open((await import("../../topology/even")).evenTopology(job.members.machines))
+      : undefined);
+  const shared = [
+    `transport: "${transport}"`,
+    algorithm !== "auto" && `algorithm: "${algorithm}"`,
+    given &&
+      `topology: ${gpus} GPUs whose links hash to ${Bun.hash.crc32(JSON.stringify(given.topology.links)).toString(16)}`,
+  ];
+  const settings = {
+    transport,
+    algorithm,
+    planner,
+    shared: `init({ ${shared.filter(Boolean).join(", ")} })`,
+    timeout,
+    device: new SharedDevice(device, job.localRank),
+  };
+
+  job.control.watch.timeout = timeout;
+  const opening = new Procedure(Connection.open(job, job.control, undefined, settings, { color: 0, key: 0 }));
+  const request = new Request(job.members.size);
+  request.call.set(COLLECTIVE.init);
+  request.operation = opening;
+  await new Promise<void>((resolve) => {
+    request.onDone = resolve;
+    new Meetings(job.control).add(request);
+    drive();
+  });
+  if (request.error) throw request.error;
+  return new Communicator(opening.result!);
+}
+
+/** By hand, since loading zod would take a quarter of a short job's time. */
+function checked(options: InitOptions | undefined): InitOptions & Required<Omit<InitOptions, "topology" | "device">> {
+  checkOptionNames(options, ["transport", "algorithm", "topology", "timeout", "device"]);
+  const { transport = "auto", algorithm = "auto", topology, timeout, device } = options ?? {};
+  checkChoice("init(): transport", transport, TRANSPORTS);
+  checkChoice("init(): algorithm", algorithm, ALGORITHMS);
+  if (topology === null || !["undefined", "string", "object"].includes(typeof topology))
+    throw usageError(`init(): topology must be a preset's name, a file or a topology, but got ${show(topology)}.`);
+  if (!(device === undefined || device instanceof Device || (Number.isInteger(device) && device >= 0)))
+    throw usageError(`init(): device must be a GPU's number, or a Device, but got ${show(device)}.`);
+  return { transport, algorithm, topology, device, timeout: resolveTimeout(timeout) };
+}

@@ -1,0 +1,314 @@
+import { checkExtentsApart, type Extent, overlaps, runSynchronously } from "../../core/arguments";
+import { type BuncclError, callSite, hasCode, thrownAt, usageError } from "../../core/error";
+import { turnIfDue } from "../../core/event-loop";
+import { atExit } from "../../core/exit";
+import { Procedure, type Steps } from "../../core/operation";
+import type { DeviceArray } from "../../cuda/array";
+import type { Device } from "../../cuda/device";
+import { ncclGroups, refuseInNcclGroup } from "../../cuda/release";
+import type { Stream } from "../../cuda/stream";
+import { heedSignals, isPutOff, refuseInListener } from "../../host/signals";
+import type { Commons } from "../../job/control/shared-state";
+import { peerLostError } from "../../job/health/failure";
+import type { Watch } from "../../job/health/watchdog";
+import { drive, pumpAll } from "../../job/progress";
+import type { FusedCalls } from "../fused/rank";
+import { lazy } from "../lazy";
+import type { AnyBuffer } from "../types";
+import { Collectives, lastGpuCollective } from "./collectives";
+import type { Connection } from "./context";
+import { Lanes } from "./p2p";
+import type { Help } from "./planned";
+import { Binder, type Options, Request } from "./request";
+
+/** Runs one communicator's requests, blocking or not, and ends them when it closes. */
+export class Engine {
+  readonly connection: Connection;
+  readonly collectives: Collectives;
+  /** For calls that have finished when they return, and for those that may not have. */
+  readonly binder: Binder;
+  readonly lastingBinder: Binder;
+  /** Compiled programs and the like, which close with it at the latest. */
+  readonly dependents = new Set<Disposable>();
+  readonly #lanes: Lanes;
+  readonly #watch: Watch;
+  readonly #commons: Commons;
+  readonly #cancelExit: () => void;
+  /** The transfers of the group that is open. */
+  #group: Request[] | undefined;
+  #fused: FusedCalls | undefined;
+  #closed = false;
+
+  constructor(connection: Connection, help?: Help) {
+    const { members, watch } = connection.control;
+    this.connection = connection;
+    this.collectives = new Collectives(connection, help);
+    this.binder = new Binder(members.rank, false, () => this.device);
+    this.lastingBinder = new Binder(members.rank, true, () => this.device);
+    this.#lanes = new Lanes(connection);
+    this.#watch = watch;
+    this.#commons = connection.control.board.commons;
+    // To its peers, a rank that ends well without closing has then not died.
+    this.#cancelExit = atExit("communicators", (status) => status === 0 && this.close());
+  }
+
+  get device(): Device {
+    this.#checkOpen();
+    return this.connection.settings.device.get();
+  }
+
+  get isInGroup(): boolean {
+    return this.#group !== undefined;
+  }
+
+  newRequest(): Request {
+    return new Request(this.connection.control.members.size);
+  }
+
+  /** The request for an all-reduce of a list. */
+  fuse(binder: Binder, arrays: readonly AnyBuffer[], options: Options | undefined): Request {
+    this.checkCollective();
+    const request = this.newRequest();
+    const list = binder.list(request, arrays, options);
+    if (!this.#fused) {
+      this.#fused = new lazy.fused.FusedCalls(this.collectives, this.connection);
+      this.dependents.add(this.#fused);
+    }
+    return this.#fused.prepare(request, list);
+  }
+
+  /** Throws unless a collective may be made now. */
+  checkCollective(): void {
+    refuseInListener();
+    if (this.#closed || this.#group !== undefined) this.#refuse();
+  }
+
+  /** Blocks until a collective has finished or, on the GPU, is on its stream. */
+  run(request: Request): void {
+    this.checkCollective();
+    this.#check();
+    if (lastGpuCollective.request !== undefined && this.#launches(request)) request.after = lastGpuCollective.request;
+    this.collectives.run(request);
+    request.clear();
+  }
+
+  /** The same for a collective that moves no arrays. */
+  meet<T>(request: Request, steps: Steps<T>): T {
+    const procedure = new Procedure(steps);
+    request.operation = procedure;
+    this.run(request);
+    return procedure.result;
+  }
+
+  /** Runs a transfer, or adds it to the open group. */
+  transfer(request: Request): void {
+    this.#checkOpen();
+    this.#check();
+    if (this.#group !== undefined) {
+      this.#group.push(request);
+    } else {
+      this.#lanes.run(request);
+      request.clear();
+    }
+  }
+
+  /** The same for a send and a receive. */
+  swap(pair: readonly [Request, Request]): void {
+    checkApart(pair);
+    this.#checkOpen();
+    this.#check();
+    if (this.#group !== undefined) {
+      this.#group.push(...pair);
+    } else {
+      this.#lanes.runTogether(pair);
+      pair[0].clear();
+      pair[1].clear();
+    }
+  }
+
+  /** The transfers that `calls` makes, none of which has started. There are none inside another group. */
+  collect(calls: () => void): Request[] {
+    this.#checkOpen();
+    const outer = this.#group;
+    const requests: Request[] = [];
+    this.#group = requests;
+    try {
+      runSynchronously("group", calls);
+    } finally {
+      this.#group = outer;
+    }
+    if (outer) {
+      for (const request of requests) outer.push(request);
+      return [];
+    }
+    for (const { isOnGpu, buffers } of requests) {
+      if (!isOnGpu) continue;
+      (buffers.input as DeviceArray).allocation.checkOpen();
+      buffers.stream.checkOpen();
+    }
+    checkApart(requests);
+    this.#checkOpen();
+    this.#check();
+    return requests;
+  }
+
+  runTogether(requests: readonly Request[]): void {
+    this.#lanes.runTogether(requests);
+  }
+
+  /** Starts a collective, and resolves once it has finished, on the GPU too. */
+  async start(request: Request): Promise<void> {
+    const started = this.#hold(request, false);
+    if (this.#launches(request)) {
+      request.after = lastGpuCollective.request;
+      lastGpuCollective.request = request;
+    }
+    this.collectives.add(request);
+    drive();
+    const site = mayFail(request) ? callSite() : undefined;
+    try {
+      await started;
+      if (request.isOnGpu) await this.#finished(request.buffers.stream);
+    } catch (error) {
+      throw this.#rejection(site, error);
+    }
+    await turnIfDue();
+  }
+
+  /** The same for transfers, which progress together. All have ended before the first error is thrown. */
+  async startTransfers(requests: readonly Request[]): Promise<void> {
+    checkApart(requests);
+    const holds = requests.map((request) => this.#hold(request, true));
+    // A lane's transfers finish in order, so only the last one on the GPU waits for its stream.
+    const lasts = new Map(requests.filter(({ isOnGpu }) => isOnGpu).map((each) => [this.#lanes.of(each), each]));
+    const ends = holds.map(async (started, i) => {
+      this.#lanes.add(requests[i]!);
+      await started;
+      const lane = this.#lanes.of(requests[i]!);
+      if (lasts.get(lane) === requests[i]) await this.#finished(lane.stream);
+    });
+    drive();
+    const site = requests.some(mayFail) ? callSite() : undefined;
+    const failed = (await Promise.allSettled(ends)).find((end) => end.status === "rejected");
+    if (failed) {
+      for (const request of requests) this.#lanes.orderAfter(request);
+      throw this.#rejection(site, failed.reason);
+    }
+    await turnIfDue();
+  }
+
+  /** Blocks until the collectives that are pending have ended, as they all do at once after a failure. */
+  settle(): void {
+    this.checkCollective();
+    while (this.collectives.queued > 0) pumpAll();
+  }
+
+  close(): void {
+    if (this.#closed || isPutOff(() => this.close())) return;
+    this.#closed = true;
+    this.#cancelExit();
+    const lanes = this.#lanes.all;
+    using stack = new DisposableStack();
+    stack.defer(() => this.connection.close());
+    for (const track of [this.collectives, ...lanes]) stack.defer(() => track.close());
+    for (const dependent of this.dependents) stack.use(dependent);
+    stack.defer(() => this.collectives.closePlanned());
+
+    // A peer may have launched its side of a call that will now never be launched here.
+    const strands = this.collectives.queued > 0 || lanes.some((lane) => lane.queued > 0 && lane.link.isEngaged);
+    const rank = this.#watch.nameOf(this.connection.control.members.rank);
+    if (strands)
+      this.#watch.fail(peerLostError(rank, "closed its communicator", "an asynchronous call that it had started"));
+    const cancelled = usageError("The communicator was closed before this call had finished. Await it first.");
+    for (const track of [this.collectives, ...lanes]) track.cancel(cancelled);
+    const refusal = this.#watch.failure ? undefined : lanes.map(({ link }) => link.refusal()).find(Boolean);
+    const failure = refusal && this.#watch.fail(refusal);
+    this.connection.leave();
+    if (hasCode(failure, "mismatch")) throw failure;
+  }
+
+  #rejection(site: BuncclError | undefined, error: unknown): unknown {
+    this.#watch.letGo();
+    return thrownAt(site, error);
+  }
+
+  /** A failure releases the GPU's waits, so work that has ended since may not have been done. */
+  async #finished(stream: Stream | undefined): Promise<void> {
+    if (stream?.closed === false) await stream.finished();
+    if (this.#watch.failure) throw this.#watch.failure;
+  }
+
+  #launches(request: Request): boolean {
+    return request.isOnGpu || (this.collectives.stagesHostArrays && request.buffers.input !== undefined);
+  }
+
+  /** Keeps other uses of a request's GPU arrays behind it. The promise settles when its track is done with it. */
+  #hold(request: Request, isTransfer: boolean): Promise<void> {
+    this.checkCollective();
+    refuseInNcclGroup();
+    const { input, output, stream } = request.buffers;
+    const orders = request.isOnGpu
+      ? [input, output, ...request.others].flatMap((array) => (array as DeviceArray | undefined)?.order ?? [])
+      : [];
+    if (request.isOnGpu) {
+      stream.device.refuseInCapture("An asynchronous call");
+      stream.device.unstartedCalls++;
+      if (!isTransfer) stream.collectives.add(request);
+    }
+    for (const order of orders) {
+      if (isTransfer) order.transfers.add(request);
+      else order.collective = request;
+    }
+    const { promise, resolve, reject } = Promise.withResolvers<void>();
+    request.onDone = () => {
+      for (const order of orders) {
+        order.transfers.delete(request);
+        if (order.collective === request) order.collective = undefined;
+      }
+      if (request.isOnGpu) {
+        stream.device.unstartedCalls--;
+        stream.collectives.delete(request);
+      }
+      if (lastGpuCollective.request === request) lastGpuCollective.request = undefined;
+      if (request.error) reject(request.error);
+      else resolve();
+    };
+    if (!this.#launches(request)) return promise;
+    // Even one that has started counts until the caller's code yields, so a group() straight after is refused on every rank.
+    ncclGroups.pendingCalls++;
+    return promise.finally(() => ncclGroups.pendingCalls--);
+  }
+
+  #check(): void {
+    heedSignals();
+    refuseInNcclGroup();
+    if (this.#commons.hasFailed) throw this.#watch.tell();
+  }
+
+  #checkOpen(): void {
+    if (this.#closed) throw usageError("This communicator is closed. Call init() for a new one.");
+  }
+
+  #refuse(): never {
+    this.#checkOpen();
+    throw usageError("Only send, recv and sendRecv can be inside group(), in their blocking forms.");
+  }
+}
+
+/** For a request that has been started. */
+function mayFail({ done, error, isOnGpu }: Request): boolean {
+  return !done || isOnGpu || error !== undefined;
+}
+
+/** A blocking sendRecv allocates nothing, so a pair that is apart is passed without a list. */
+function checkApart(requests: readonly Request[]): void {
+  if (requests.length < 2) return;
+  const a = requests[0]!;
+  const b = requests[1]!;
+  if (requests.length > 2 || overlaps(a.buffers.inputAddress, a.call.bytes, b.buffers.inputAddress, b.call.bytes))
+    checkExtentsApart(requests.map(extentOf));
+}
+
+function extentOf({ buffers, call, sends }: Request): Extent {
+  return { address: buffers.inputAddress, bytes: call.bytes, isWritten: !sends };
+}

@@ -1,0 +1,47 @@
+import type { TransportName } from "../../core/transports";
+import type { Device } from "../../cuda/device";
+import type { Topology } from "../../topology/topology";
+import type { Algorithm } from "../select/chooser";
+import type { Communicator } from "./communicator";
+
+/** How a rank joins its job. */
+export interface InitOptions {
+  /** Every rank passes the same. One that cannot carry a kind of buffer leaves that kind to `auto`. */
+  readonly transport?: TransportName;
+  /** `auto` plans large messages where that pays, and `planned` plans all that it can. Every rank passes the same. */
+  readonly algorithm?: Algorithm;
+  /** A preset, a file or an object, as for `bunccl plan`. Rank r is its GPU r. Every rank passes the same. */
+  readonly topology?: string | Topology;
+  /** Milliseconds that any one wait may last. The default is `BUNCCL_TIMEOUT`, or 10 minutes. */
+  readonly timeout?: number;
+  /** This rank's GPU. By default the ranks of a machine take the GPUs that they can see in turn. */
+  readonly device?: number | Device;
+}
+
+/**
+ * The latest call of `init`, which the next waits for. Calls take different times to get ready, so they would
+ * otherwise overtake each other on some ranks, and join the wrong communicators.
+ */
+let latest: Promise<void> = Promise.resolve();
+
+/** The calls of `init` that have not ended. */
+export const pendingInits = { count: 0 };
+
+/**
+ * Waits for every rank of the job to call it, and connects them. It works under `bunccl run`, mpirun, srun and
+ * torchrun. A script that runs alone is a job of one rank.
+ *
+ * @example using comm = await init();
+ */
+export async function init(options?: InitOptions): Promise<Communicator> {
+  const [earlier, { promise, resolve }] = [latest, Promise.withResolvers<void>()];
+  latest = promise;
+  pendingInits.count++;
+  try {
+    await earlier;
+    return await (await import("./connect")).connect(options);
+  } finally {
+    pendingInits.count--;
+    resolve();
+  }
+}

@@ -1,0 +1,73 @@
+import { checkRank } from "../../core/arguments";
+import { note, usageError } from "../../core/error";
+import type { Steps } from "../../core/operation";
+import { survivable } from "../../job/health/failure";
+import { NO_TOPOLOGY } from "../select/chooser";
+import { Menu } from "../select/plan-catalog";
+import { assignRoles, type PathOptions } from "../select/roles";
+import { type Connection, checkSame, type Wish } from "./context";
+import { gpusOfRanks, type Help } from "./planned";
+
+/** Its numbers are ranks of the communicator that `subset` is called on. */
+export interface SubsetOptions extends PathOptions {
+  /** The ranks that relay for the members. `"rest"` is all the others. */
+  readonly helpers?: readonly number[] | "rest";
+}
+
+/** A member has its own connection. A member or a helper has the team's, if there are helpers. */
+interface SubsetRole extends Help {
+  readonly own: Connection | null;
+}
+
+/** Checks the arguments, and returns the steps that every rank of `parent` takes to open the subset. */
+export function openSubset(parent: Connection, ranks: unknown, given: unknown): Steps<SubsetRole> {
+  const { parseSubset } = require("../options") as typeof import("../options");
+  const { members, ...options } = parseSubset(ranks, given);
+  const { control, settings } = parent;
+  const { rank, size, jobRanks } = control.members;
+  const rest = [...jobRanks.keys()].filter((other) => !members.includes(other));
+  const { helpers, picked } = assignRoles(
+    members,
+    options.helpers === "rest" ? rest : options.helpers,
+    options,
+    "rank",
+  );
+  for (const member of members) checkRank("The member", member, size);
+  for (const helper of helpers) checkRank("The helper", helper, size);
+  const algorithm = options.algorithm ?? (picked && settings.algorithm === "direct" ? "auto" : settings.algorithm);
+  if (algorithm === "planned" && !picked && !settings.planner)
+    throw usageError("To plan, a subset needs paths, or a communicator from init({ topology }).");
+
+  const gpus = (some: readonly number[]): number[] =>
+    gpusOfRanks(
+      parent,
+      some.map((each) => jobRanks[each]!),
+    );
+  const menu = new Menu({
+    members: gpus(members),
+    helpers: gpus(helpers),
+    planner: settings.planner,
+    picked: picked && { ...picked, paths: picked.paths.map(gpus) },
+  });
+  const wish = (list: readonly number[]): Wish => ({ color: list.includes(rank) ? 0 : null, key: list.indexOf(rank) });
+  const mayPlan = members.length > 1 && algorithm !== "direct";
+
+  return (function* (): Steps<SubsetRole> {
+    const call = `subset(${JSON.stringify(members)}, ${JSON.stringify({ helpers, ...picked, algorithm })})`;
+    checkSame(control, yield* control.together(() => call));
+    if (mayPlan && settings.planner && (helpers.length > 0 || algorithm === "planned")) {
+      const { lack } = menu.offer("broadcast", 0);
+      if (lack) throw survivable(lack);
+    } else if (mayPlan && helpers.length > 0 && !picked && rank === members[0]) {
+      note(`${NO_TOPOLOGY} The helpers are left idle: pass init() a topology, or subset() some paths.`);
+    }
+    using unlessOpened = new DisposableStack();
+    const own = yield* parent.split(wish(members), { ...settings, algorithm });
+    unlessOpened.defer(() => own?.close());
+    const connection = (helpers.length > 0 && (yield* parent.split(wish([...members, ...helpers])))) || undefined;
+    for (const each of [own, connection]) if (each) each.control.watch.names = [...members, ...helpers];
+    if (connection) connection.control.watch.helpers = helpers.length;
+    unlessOpened.move();
+    return { own, connection, menu };
+  })();
+}

@@ -1,0 +1,26 @@
+import { note } from "../../core/error";
+import { lazy } from "../lazy";
+import type { Circumstances } from "./cache";
+import type { Timings } from "./choice";
+
+export const NAMED = "The transport was named.";
+
+/** Why `auto` takes a transport that no measurement has chosen. */
+export function whyUsual(name: string, sharesGpus = false): string {
+  const where =
+    name === "nccl" ? "between distinct GPUs" : sharesGpus && name === "ipc" ? "where ranks share a GPU" : "here";
+  return `${name} is the default ${where}, and \`bunccl tune\` has chosen nothing for this call.`;
+}
+
+/** Every split and every group looks for its file. */
+const noted = new Set<string>();
+
+function noteOnce(text: string): void {
+  if (!noted.has(text)) note(text);
+  noted.add(text);
+}
+
+/** What `bunccl tune` stored for these circumstances. */
+export function loadTimings(circumstances: Circumstances): Timings | undefined {
+  return lazy.tuningFile.TuningFile.ofTransports(circumstances).load(noteOnce);
+}

@@ -1,0 +1,46 @@
+// What the times of each kind of run depend on. `bunccl tune` stores them under these, and `auto` looks there.
+import { cpus } from "node:os";
+import { libnccl } from "../../../ffi/nccl";
+import type { Device } from "../../cuda/device";
+import { cudaVersions } from "../../cuda/runtime";
+import type { Members } from "../../job/control/members";
+import { mpiLibrary } from "../../mpi/runtime";
+import { ncclVersion } from "../../nccl/status";
+import type { GpuFacts } from "../../transport/select";
+import type { Circumstances } from "./cache";
+
+const ranksByMachine = ({ machines }: Members): number[] => machines.map(({ length }) => length);
+
+/** Host arrays, in a job with MPI. */
+export function onHost(members: Members): Circumstances {
+  const all = cpus();
+  return {
+    hardware: { memory: "host", cpu: all[0]?.model ?? "", cpus: all.length, ranks: ranksByMachine(members) },
+    versions: () => ({ mpi: mpiLibrary().version }),
+  };
+}
+
+/** GPU buffers, with a process for each rank. */
+export function onRanksGpus(members: Members, facts: readonly GpuFacts[], hasMpi: boolean): Circumstances {
+  return {
+    hardware: { memory: "gpu", gpus: facts.map(({ gpu }) => gpu), ranks: ranksByMachine(members), hasMpi },
+    versions: () => ({
+      ...cudaVersions(),
+      nccl: facts[0]!.nccl?.text ?? null,
+      mpi: hasMpi ? mpiLibrary().version : null,
+    }),
+  };
+}
+
+/** The GPUs of a DeviceGroup. */
+export function onGroupGpus(devices: readonly Device[]): Circumstances {
+  return {
+    hardware: { memory: "gpu", gpus: devices.map(({ uuid }) => uuid) },
+    versions: () => ({ ...cudaVersions(), nccl: libnccl.isInstalled() ? ncclVersion().text : null }),
+  };
+}
+
+/** The same, for plans that are timed against a direct path and run over a transport of their own. */
+export function withPaths({ hardware, versions }: Circumstances, transports: readonly string[]): Circumstances {
+  return { hardware: { ...hardware, transports }, versions };
+}

@@ -1,0 +1,59 @@
+import { libmpi, MPI_ROOM } from "../../../ffi/mpi";
+import { readInt, stableAddressOf } from "../../../ffi/struct";
+import { LEDGER, openLedger } from "../../mpi/ending";
+import type { MpiHandle } from "../../mpi/handle";
+import { Requests } from "../../mpi/requests";
+import { mpi } from "../../mpi/runtime";
+import type { Courier } from "./oob";
+
+/** Mail through MPI. It never knows of a death: MPI's launchers end the whole job for one. */
+export class MpiCourier implements Courier {
+  readonly #handle: MpiHandle;
+  readonly #status = new Int32Array(MPI_ROOM.MPI_Status / 4);
+  readonly #flag = new Int32Array(1);
+  readonly #ledger: Int32Array;
+  #sending: Requests[] = [];
+
+  /** Takes over the handle. */
+  constructor(handle: MpiHandle) {
+    this.#handle = handle;
+    this.#ledger = openLedger(handle.comm, handle.size);
+  }
+
+  send(to: readonly number[], message: Uint8Array): void {
+    const { comm, constants } = this.#handle;
+    const [requests, address] = [new Requests(message), stableAddressOf(message)];
+    for (const rank of to) {
+      requests.start("MPI_Isend", (request) =>
+        libmpi.raw.MPI_Isend(address, message.length, constants.MPI_BYTE, rank, 0, comm, request),
+      );
+      this.#ledger[LEDGER.sentTo + rank]!++;
+    }
+    this.#sending.push(requests);
+    this.isFlushed();
+  }
+
+  isFlushed(): boolean {
+    if (this.#sending.length > 0) this.#sending = this.#sending.filter((requests) => !requests.test());
+    return this.#sending.length === 0;
+  }
+
+  receive(): { from: number; message: Uint8Array } | undefined {
+    const { comm, constants } = this.#handle;
+    // The process is exiting over this Worker, and its main thread has taken MPI. Every wait comes by here.
+    if (Atomics.load(this.#ledger, LEDGER.isClosed)) Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0);
+    mpi.MPI_Iprobe(constants.MPI_ANY_SOURCE, 0, comm, this.#flag, this.#status);
+    if (this.#flag[0] === 0) return undefined;
+    const from = this.#status[constants.MPI_SOURCE / 4]!;
+    const message = new Uint8Array(readInt((out) => mpi.MPI_Get_count(this.#status, constants.MPI_BYTE, out)));
+    mpi.MPI_Recv(message, message.length, constants.MPI_BYTE, from, 0, comm, this.#status);
+    this.#ledger[LEDGER.received]!++;
+    return { from, message };
+  }
+
+  fateOf(): undefined {}
+
+  noteFailure(): void {
+    this.#ledger[LEDGER.hasSeenFailure] = 1;
+  }
+}

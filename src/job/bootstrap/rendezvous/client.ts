@@ -1,0 +1,274 @@
+import { BuncclError, showRanks } from "../../../core/error";
+import type { Courier } from "../oob";
+import { type Rendezvous, showAddress } from "./address";
+import { interfaceWith, isLoopback } from "./interfaces";
+import { lightLossFuse } from "./kill-on-loss";
+import {
+  BODY_BYTES,
+  type Card,
+  type Claim,
+  FrameReader,
+  type FromHub,
+  frame,
+  fromHubSchema,
+  isSameProof,
+  jobDigest,
+  MEMBER_FRAME_BYTES,
+  newNonce,
+  PROTOCOL,
+  proofOf,
+  REFUSAL,
+  type ToHub,
+} from "./protocol";
+import { type Endpoint, PolledSocket, resolveHost } from "./socket";
+
+/** How long one try waits for the hub to speak. Tries run side by side, and are repeated until the deadline. */
+const GREETING_MS = 3000;
+const PARTING_MS = 1000;
+
+/** One connection to the rendezvous. */
+export class Member implements Courier {
+  /** Every member's card, once all have come. */
+  cards: readonly Card[] = [];
+  /** An address of this machine that another has talked to, if there is one. */
+  provenAddress: string | undefined;
+  readonly #endpoint: Endpoint;
+  readonly #socket: PolledSocket;
+  readonly #reader = new FrameReader(fromHubSchema);
+  readonly #where: string;
+  readonly #timeout: number;
+  readonly #fates = new Map<number, string>();
+  readonly #unfinished = new Map<number, Uint8Array[]>();
+
+  /**
+   * Connects, proves itself, and waits for all of its room. The hub may start later than its members. `check` is called
+   * while it waits, and may throw. The error for a refusal has the reason as its `cause`.
+   */
+  static async join(
+    rendezvous: Rendezvous,
+    secret: string,
+    claim: Claim,
+    timeout: number,
+    check = (): void => {},
+  ): Promise<Member> {
+    for (const deadline = performance.now() + timeout; ; ) {
+      const { member, nonce } = await Member.#find(rendezvous, claim, timeout, deadline, check);
+      let isAdmitted = false;
+      try {
+        check();
+        await member.#prove(secret, claim, nonce, deadline);
+        isAdmitted = true;
+        await member.#awaitOthers(claim, deadline, check);
+        return member;
+      } catch (error) {
+        // After a restart, the last attempt's hub may still answer, or end halfway through the handshake.
+        const { cause } = error as Error;
+        const wasLeftOver = cause === REFUSAL.over || (!cause && !isAdmitted && member.#socket.problem);
+        member.#socket[Symbol.dispose]();
+        if (!(claim.attempt && wasLeftOver)) throw error;
+      }
+    }
+  }
+
+  static async #find(
+    { host, ports, job }: Rendezvous,
+    claim: Claim,
+    timeout: number,
+    deadline: number,
+    check: () => void,
+  ): Promise<{ member: Member; nonce: string }> {
+    const problems = new Map<string, string>();
+    let found: { member: Member; nonce: string } | undefined;
+
+    const keepTrying = async (port: number): Promise<void> => {
+      for (let pause = 5; !found && performance.now() < deadline; pause = Math.min(250, 2 * pause)) {
+        check();
+        let endpoints: Endpoint[] = [];
+        try {
+          endpoints = resolveHost(host, port);
+        } catch (error) {
+          problems.set(host, (error as Error).message);
+        }
+        await Promise.all(endpoints.map((endpoint) => tryOnce(endpoint, port)));
+        if (!found) await Bun.sleep(pause);
+      }
+    };
+    const tryOnce = async (endpoint: Endpoint, port: number): Promise<void> => {
+      const member = new Member(endpoint, showAddress(host, [port]), timeout);
+      const from = interfaceWith(member.#socket.localAddress);
+      const end = Math.min(deadline, performance.now() + GREETING_MS);
+      const head = await member.#nextHead(() => Boolean(found) || performance.now() > end);
+      const problem = head ? objectionTo(head, job) : (member.#socket.problem ?? "no answer");
+      if (!found && !problem && head?.type === "bunccl") found = { member, nonce: head.nonce };
+      else member.#socket[Symbol.dispose]();
+      const where = `${showAddress(endpoint.address, [port])}${from ? ` through ${from}` : ""}`;
+      if (problem && !(problem === "no answer" && end === deadline && problems.has(where)))
+        problems.set(where, problem);
+    };
+    await Promise.all(ports.map(keepTrying));
+    if (found) return found;
+
+    const tried = [...Map.groupBy(problems, ([, problem]) => problem)].map(
+      ([problem, [first]]) => `${first![0]}: ${problem}`,
+    );
+    throw new BuncclError(
+      "timeout",
+      `${nameOf(claim)} tried for ${timeout} ms to reach the rendezvous at ${showAddress(host, ports)} (${tried.join("; ")}). ` +
+        "Check that the first machine has started, that this is its address, and that no firewall is in the way.",
+      { ranks: claim.room === "rank" ? [0] : [] },
+    );
+  }
+
+  private constructor(endpoint: Endpoint, where: string, timeout: number) {
+    this.#endpoint = endpoint;
+    this.#socket = new PolledSocket(endpoint);
+    this.#where = where;
+    this.#timeout = timeout;
+  }
+
+  send(to: readonly number[], message: Uint8Array): void {
+    for (let done = 0; done < message.length; done += BODY_BYTES) {
+      const more = done + BODY_BYTES < message.length;
+      this.#say({ type: "mail", to: [...to], more }, message.subarray(done, done + BODY_BYTES));
+    }
+  }
+
+  isFlushed(): boolean {
+    return true;
+  }
+
+  receive(): { from: number; message: Uint8Array } | undefined {
+    for (let next = this.#next(); next; next = this.#next()) {
+      const { head, body } = next;
+      if (head.type === "gone") this.#fates.set(head.rank, head.fate);
+      if (head.type !== "mail") continue;
+      const pieces = this.#unfinished.getOrInsert(head.from, []);
+      pieces.push(body);
+      if (head.more) continue;
+      this.#unfinished.delete(head.from);
+      return { from: head.from, message: Buffer.concat(pieces) };
+    }
+    return undefined;
+  }
+
+  fateOf(rank: number): string | undefined {
+    return this.#fates.get(rank);
+  }
+
+  get outage(): string | undefined {
+    return this.#socket.problem && `was cut off with the rendezvous at ${this.#where} (${this.#socket.problem})`;
+  }
+
+  lightLossFuse(message: string): Disposable {
+    return lightLossFuse(this.#socket.fd, message);
+  }
+
+  /** For a launcher: one of its ranks has ended. */
+  reportEnd(rank: number, fate: string): void {
+    this.#say({ type: "ended", rank, fate });
+  }
+
+  leave(): void {
+    this.#socket.part(PARTING_MS);
+  }
+
+  /** Returns the nonce by which the hub knows it. A machine never falls silent to itself. */
+  async #openKeepalive(deadline: number): Promise<string | undefined> {
+    if (isLoopback(this.#endpoint.address)) return undefined;
+    const second = new Member(this.#endpoint, this.#where, this.#timeout);
+    this.#socket.keepalive = second.#socket;
+    const head = await second.#nextHead(() => performance.now() > deadline + GREETING_MS);
+    if (head?.type === "bunccl") return head.nonce;
+    this.#socket.problem ??= second.#socket.problem ?? "no answer";
+    return undefined;
+  }
+
+  async #prove(secret: string, claim: Claim, hubNonce: string, deadline: number): Promise<void> {
+    const [nonce, keepalive] = [newNonce(), await this.#openKeepalive(deadline)];
+    this.#say({ type: "join", claim, nonce, keepalive, proof: proofOf(secret, "member", hubNonce, nonce, claim) });
+    const head = await this.#nextHead(() => performance.now() > deadline + GREETING_MS);
+    if (head?.type === "welcome" && isSameProof(head.proof, proofOf(secret, "hub", hubNonce, nonce, claim))) {
+      this.#reader.limit = MEMBER_FRAME_BYTES;
+      return;
+    }
+    const reason =
+      head?.type === "refused" ? head.reason : head ? "it does not hold the job's secret" : this.#socket.problem;
+    throw this.#refusal(claim, reason ?? "no answer", head !== undefined);
+  }
+
+  #refusal(claim: Claim, reason: string, wasAnswered = true): BuncclError {
+    const message = `${nameOf(claim)} cannot join the rendezvous at ${this.#where}: ${reason}.`;
+    return new BuncclError("unavailable", message, wasAnswered ? { cause: reason } : {});
+  }
+
+  async #awaitOthers(claim: Claim, deadline: number, check: () => void): Promise<void> {
+    const { room } = claim;
+    const named = (ranks: number[]): string => showRanks(ranks).replace("rank", room);
+    const details = (ranks: number[]): { ranks: number[] } => ({ ranks: room === "rank" ? ranks : [] });
+    let head = await this.#nextHead(() => {
+      check();
+      return performance.now() > deadline;
+    });
+    if (!head) {
+      this.#say({ type: "ask-missing" });
+      head = await this.#nextHead(() => performance.now() > deadline + GREETING_MS);
+    }
+    if (head?.type === "start") {
+      const { localAddress } = this.#socket;
+      this.cards = head.cards;
+      this.provenAddress = head.calledAt && interfaceWith(head.calledAt) ? head.calledAt : localAddress;
+      if (isLoopback(this.provenAddress)) this.provenAddress = undefined;
+      return;
+    }
+    if (head?.type === "refused") throw this.#refusal(claim, head.reason);
+    const where = `at the rendezvous at ${this.#where}`;
+    if (head?.type === "gone") {
+      const message = `Lost ${named([head.rank])}: it ${head.fate} while others waited for it ${where}. Look at its output for the cause.`;
+      throw new BuncclError("peer-lost", message, details([head.rank]));
+    }
+    if (head?.type === "missing") {
+      const message = `Waited ${this.#timeout} ms for ${named(head.ranks)} ${where}. If that much delay is normal, raise BUNCCL_TIMEOUT.`;
+      throw new BuncclError("timeout", message, details(head.ranks));
+    }
+    throw new BuncclError(
+      "peer-lost",
+      `Lost ${named([0])}: it ${this.outage ?? `stopped answering ${where}`}.`,
+      details([0]),
+    );
+  }
+
+  #say(head: ToHub, body?: Uint8Array): void {
+    this.#socket.write(frame(head, body), this.#timeout);
+  }
+
+  #next(): { head: FromHub; body: Uint8Array } | undefined {
+    try {
+      for (;;) {
+        const next = this.#reader.next();
+        const chunk = next ? undefined : this.#socket.read();
+        if (!chunk) return next;
+        this.#reader.push(chunk);
+      }
+    } catch {
+      this.#socket.problem ??= "it does not speak bunccl's protocol";
+      return undefined;
+    }
+  }
+
+  async #nextHead(givesUp: () => boolean): Promise<FromHub | undefined> {
+    for (;;) {
+      const next = this.#next();
+      if (next || this.#socket.problem || givesUp()) return next?.head;
+      await Bun.sleep(1);
+    }
+  }
+}
+
+function objectionTo(head: FromHub, job: string): string | undefined {
+  if (head.type !== "bunccl" || head.protocol !== PROTOCOL) return "it runs another version of bunccl";
+  return head.job === jobDigest(job) ? undefined : "it belongs to another job";
+}
+
+function nameOf({ room, rank }: Claim): string {
+  return `${room === "rank" ? "Rank" : "Node"} ${rank}`;
+}

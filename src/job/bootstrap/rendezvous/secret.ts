@@ -1,0 +1,44 @@
+import { existsSync, linkSync, mkdirSync, readFileSync, rmSync, statSync, writeFileSync } from "node:fs";
+import { homedir } from "node:os";
+import { dirname, join } from "node:path";
+import { BuncclError } from "../../../core/error";
+import { KiB } from "../../../core/size";
+
+const MAX_BYTES = 64 * KiB;
+
+/** What a job's members prove that they hold: `BUNCCL_SECRET`, or a private file that is made on first use. */
+export function jobSecret(): string {
+  const given = process.env.BUNCCL_SECRET?.trim();
+  if (given) return given;
+
+  const path = join(homedir(), ".bunccl", "secret");
+  try {
+    if (!existsSync(path)) create(path);
+    const { mode, size } = statSync(path);
+    if (mode & 0o077) throw new Error(`other users have access to it. Run: chmod 600 ${path}`);
+    if (size > MAX_BYTES) throw new Error("it is over 64 KiB");
+    const secret = readFileSync(path, "utf8").trim();
+    if (!secret) throw new Error("it is empty. Delete it to get a new one");
+    return secret;
+  } catch (cause) {
+    throw new BuncclError(
+      "unavailable",
+      `Cannot use the job's secret in ${path}: ${(cause as Error).message}. Or set BUNCCL_SECRET for every rank.`,
+      { cause },
+    );
+  }
+}
+
+/** Many ranks get here at once, on several machines. A link is made whole or not at all, even over NFS. */
+function create(path: string): void {
+  const draft = `${path}.${crypto.randomUUID()}`;
+  mkdirSync(dirname(path), { recursive: true, mode: 0o700 });
+  writeFileSync(draft, `${crypto.getRandomValues(new Uint8Array(32)).toHex()}\n`, { mode: 0o600 });
+  try {
+    linkSync(draft, path);
+  } catch (error) {
+    if ((error as NodeJS.ErrnoException).code !== "EEXIST") throw error;
+  } finally {
+    rmSync(draft);
+  }
+}

@@ -1,0 +1,264 @@
+import { createServer, type Server, type Socket } from "node:net";
+import { BuncclError } from "../../../core/error";
+import { isLoopback, plainAddress } from "./interfaces";
+import {
+  type Card,
+  type Claim,
+  FrameReader,
+  type FromHub,
+  frame,
+  isSameProof,
+  jobDigest,
+  MEMBER_FRAME_BYTES,
+  newNonce,
+  PROTOCOL,
+  proofOf,
+  REFUSAL,
+  type ToHub,
+  toHubSchema,
+} from "./protocol";
+
+/** How long a connection may take to prove itself. A rank that is cut off tries again. */
+const HANDSHAKE_MS = 10_000;
+const BACKLOG = 4096;
+
+/** How long ranks that are all on this machine have to meet, before a hub that `widens` listens for others. */
+const WIDEN_MS = 2000;
+
+export interface HubOptions {
+  /** The address to listen on, or undefined for all of them. */
+  readonly address: string | undefined;
+  /** It takes the first that is free. */
+  readonly ports: readonly number[];
+  readonly job: string;
+  readonly secret: string;
+  /** Whether it goes on to listen on all addresses if members are missing. */
+  readonly widens?: boolean;
+  /** Whether members can get a secret elsewhere. If one comes with another secret, all are then sent away to do so. */
+  readonly canShareSecret?: boolean;
+}
+
+class Room {
+  size: number | undefined;
+  readonly cards = new Map<number, Card>();
+  readonly sockets = new Map<number, Socket>();
+  readonly fates = new Map<number, string>();
+  /** The agent of each member that has one, and the latest count that each agent's ranks have brought. */
+  readonly agents = new Map<number, string>();
+  readonly counts = new Map<string, number>();
+
+  get hasStarted(): boolean {
+    return this.cards.size === this.size;
+  }
+
+  tell(head: FromHub): void {
+    const data = frame(head);
+    for (const socket of this.sockets.values()) socket.write(data);
+  }
+
+  /** Before the start, frees a member's place as if it had never come. */
+  dismiss(rank: number, reason: string): void {
+    this.sockets.get(rank)?.end(frame({ type: "refused", reason }));
+    for (const map of [this.cards, this.sockets, this.agents]) map.delete(rank);
+  }
+
+  lose(rank: number, fate: string): void {
+    if (this.fates.has(rank)) return;
+    this.fates.set(rank, fate);
+    this.sockets.delete(rank);
+    this.tell({ type: "gone", rank, fate });
+  }
+}
+
+/**
+ * The rendezvous. It admits those that prove they hold the job's secret, introduces them once all have come, passes
+ * their mail on, and tells them who has gone. Whatever else connects is dropped, and changes nothing.
+ */
+export class Hub implements Disposable {
+  /** Called when all members have come, and the last has left. */
+  onEmpty = (): void => {};
+  readonly #options: HubOptions;
+  readonly port: number;
+  #server: Server;
+  #secretsDiffer = false;
+  readonly #rooms = { rank: new Room(), node: new Room() };
+  readonly #sockets = new Set<Socket>();
+  /** By its nonce, how to make a connection that has not joined the keepalive connection of one that has. */
+  readonly #spares = new Map<string, (main: Socket) => void>();
+  /** The address at which another machine reached this one. */
+  #calledAt: string | undefined;
+
+  static async open(options: HubOptions): Promise<Hub> {
+    const { address, ports } = options;
+    let problem = "";
+    for (const port of ports) {
+      const server = newServer();
+      const error = await new Promise<NodeJS.ErrnoException | undefined>((done) => {
+        server.on("error", done).listen({ host: address, port, backlog: BACKLOG }, () => done(undefined));
+      });
+      if (!error) return new Hub(options, server);
+      problem = error.code === "EADDRINUSE" ? "another program or job holds it" : error.message;
+    }
+    throw new BuncclError(
+      "unavailable",
+      `The rendezvous cannot listen on ${address ?? "this machine"}, port ${ports.join(" or ")}: ${problem}. ` +
+        "Give every machine another port, with --rendezvous or BUNCCL_RENDEZVOUS.",
+    );
+  }
+
+  private constructor(options: HubOptions, server: Server) {
+    this.#options = options;
+    this.#server = server.on("connection", (socket) => this.#greet(socket));
+    this.port = (server.address() as { port: number }).port;
+    if (options.widens) setTimeout(() => this.#widen(), WIDEN_MS).unref();
+  }
+
+  [Symbol.dispose](): void {
+    this.#server.close();
+    for (const socket of this.#sockets) socket.destroy();
+  }
+
+  #widen(): void {
+    if (this.#rooms.rank.hasStarted || !this.#server.listening) return;
+    this.#server.close();
+    const listen = (host: string | undefined): Server =>
+      newServer()
+        .on("connection", (socket) => this.#greet(socket))
+        .on("error", () => {
+          // Another program has this port on another address.
+          if (!host) this.#server = listen(this.#options.address);
+        })
+        .listen({ host, port: this.port, backlog: BACKLOG });
+    this.#server = listen(undefined);
+  }
+
+  #greet(socket: Socket): void {
+    const [reader, nonce] = [new FrameReader(toHubSchema), newNonce()];
+    const deadline = setTimeout(() => socket.destroy(), HANDSHAKE_MS);
+    let member: Claim | undefined;
+    let isRefused = false;
+    let fate = "died or exited";
+    this.#sockets.add(socket);
+    this.#spares.set(nonce, (main) => {
+      clearTimeout(deadline);
+      // If it merely closes, the other may still have the member's last mail to deliver.
+      socket.on("error", (error) => isSilence(error) && main.destroy(error));
+      main.on("close", () => socket.destroy());
+    });
+
+    socket.on("data", (chunk: Buffer) => {
+      if (isRefused) return;
+      try {
+        reader.push(chunk);
+        for (let next = reader.next(); next && !isRefused; next = reader.next()) {
+          if (member) {
+            this.#serve(member, socket, next.head, next.body);
+            continue;
+          }
+          member = this.#admit(socket, next.head, nonce);
+          isRefused = !member;
+          if (member) clearTimeout(deadline);
+          if (member) reader.limit = MEMBER_FRAME_BYTES;
+        }
+      } catch {
+        socket.destroy();
+      }
+    });
+    socket.on("error", (error) => {
+      if (isSilence(error)) fate = "went silent with its machine";
+      socket.destroy();
+    });
+    socket.on("close", () => {
+      this.#spares.delete(nonce);
+      clearTimeout(deadline);
+      this.#sockets.delete(socket);
+      if (!member || this.#rooms[member.room].sockets.get(member.rank) !== socket) return;
+      this.#rooms[member.room].lose(member.rank, fate);
+      const rooms = Object.values(this.#rooms);
+      if (rooms.some((room) => room.hasStarted) && rooms.every((room) => room.sockets.size === 0)) this.onEmpty();
+    });
+    socket.write(frame({ type: "bunccl", protocol: PROTOCOL, job: jobDigest(this.#options.job), nonce }));
+  }
+
+  #admit(socket: Socket, head: ToHub, hubNonce: string): Claim | undefined {
+    if (head.type !== "join") throw new Error("it has not joined");
+    const { claim, nonce, proof, keepalive = "" } = head;
+    const { secret } = this.#options;
+    const room = this.#rooms[claim.room];
+    const isProven = !this.#secretsDiffer && isSameProof(proof, proofOf(secret, "member", hubNonce, nonce, claim));
+    if (!isProven && this.#options.canShareSecret && !room.hasStarted) {
+      this.#secretsDiffer = true;
+      for (const rank of room.sockets.keys()) room.dismiss(rank, REFUSAL.secret);
+    }
+    const reason = isProven ? (this.#weighAttempt(room, claim) ?? this.#objectionTo(claim)) : REFUSAL.secret;
+    if (reason) return void socket.end(frame({ type: "refused", reason }));
+
+    this.#spares.delete(hubNonce);
+    this.#spares.get(keepalive)?.(socket);
+    this.#spares.delete(keepalive);
+    if (claim.attempt) room.agents.set(claim.rank, claim.attempt.agent);
+    room.size = claim.size;
+    room.cards.set(claim.rank, claim.card);
+    room.sockets.set(claim.rank, socket);
+    const [here, there] = [plainAddress(socket.localAddress ?? ""), plainAddress(socket.remoteAddress ?? "")];
+    if (here !== there && !isLoopback(there)) this.#calledAt ??= here;
+
+    socket.write(frame({ type: "welcome", proof: proofOf(secret, "hub", hubNonce, nonce, claim) }));
+    for (const [rank, fate] of room.fates) socket.write(frame({ type: "gone", rank, fate }));
+    if (room.hasStarted) {
+      const cards = Array.from({ length: claim.size }, (_, rank) => room.cards.get(rank)!);
+      room.tell({ type: "start", cards, calledAt: this.#calledAt });
+    }
+    return claim;
+  }
+
+  /** Keeps the attempts of a job apart. Returns why the claim is refused, if it is. */
+  #weighAttempt(room: Room, { attempt }: Claim): string | undefined {
+    if (!attempt) return undefined;
+    const { agent, count } = attempt;
+    const latest = room.counts.get(agent) ?? count;
+    if (count < latest) return REFUSAL.stale;
+    room.counts.set(agent, count);
+    const stale = count > latest ? [...room.agents.keys()].filter((rank) => room.agents.get(rank) === agent) : [];
+    // Rank 0 runs this hub. The next attempt's rank 0 will start another, which members must be able to find.
+    if (room.fates.size > 0 || (stale.length > 0 && room.hasStarted) || stale.includes(0)) {
+      this.#server.close();
+      return REFUSAL.over;
+    }
+    for (const rank of stale) room.dismiss(rank, REFUSAL.stale);
+    return undefined;
+  }
+
+  #objectionTo({ room: name, rank, size }: Claim): string | undefined {
+    const room = this.#rooms[name];
+    if (rank >= size || size !== (room.size ?? size))
+      return `it counts ${size} ${name}s, but the job has ${room.size ?? "more"}`;
+    const holder = room.cards.get(rank);
+    return holder && `process ${holder.pid} on ${holder.host} has already joined as ${name} ${rank}`;
+  }
+
+  #serve(member: Claim, socket: Socket, head: ToHub, body: Uint8Array): void {
+    const room = this.#rooms[member.room];
+    if (head.type === "mail") {
+      const data = frame({ type: "mail", from: member.rank, more: head.more }, body);
+      for (const rank of head.to) room.sockets.get(rank)?.write(data);
+    } else if (head.type === "ask-missing") {
+      const ranks = Array.from({ length: member.size }, (_, rank) => rank).filter((rank) => !room.cards.has(rank));
+      socket.write(frame({ type: "missing", ranks }));
+    } else if (head.type === "ended" && member.room === "node") {
+      // One that joined is lost through its own socket, after its last mail.
+      if (!this.#rooms.rank.cards.has(head.rank)) this.#rooms.rank.lose(head.rank, head.fate);
+    } else {
+      throw new Error("it may not send that");
+    }
+  }
+}
+
+/** Whether the kernel has given up a connection, as the other machine has not answered its keepalives for 20 s. */
+function isSilence({ code }: NodeJS.ErrnoException): boolean {
+  return /^E(TIMEDOUT|(HOST|NET)(UNREACH|DOWN))$/.test(code ?? "");
+}
+
+function newServer(): Server {
+  return createServer({ noDelay: true, keepAlive: true, keepAliveInitialDelay: 10_000 });
+}

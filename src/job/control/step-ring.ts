@@ -1,0 +1,211 @@
+import { describeCall } from "../../core/call";
+import type { BuncclError } from "../../core/error";
+import { roundUp } from "../../core/size";
+import { hostKernels } from "../../host/kernels";
+import { mismatchError } from "../health/failure";
+import { APART, COMMONS_BYTES, type Commons } from "./shared-state";
+
+/** How many steps a rank that only sends may be ahead of what it has checked. */
+const LEAD = 16;
+/** A peer may lag by LEAD steps, and have LEAD more still to check, so a cell is free after twice that. */
+const CELLS = 2 * LEAD;
+
+// A cell starts with a line of words, so that a stamp, its call and a little data arrive in one cache miss.
+const [STAMP, CODE, COUNT] = [0, 1, 2];
+const NOTE_OFFSET = 16;
+/** Data up to this size travels in the cell. */
+export const NOTE_BYTES = 112;
+const CELL_WORDS = APART / 4;
+
+// Each rank's part goes on with its cells, and as many buffers for the data that does not fit a cell.
+const CELLS_OFFSET = COMMONS_BYTES;
+const BUFFERS_OFFSET = CELLS_OFFSET + CELLS * APART;
+
+/**
+ * The shared memory through which the ranks of one machine keep step. Every collective is a series of steps.
+ * In each, every rank posts a cell with the step's number, the call that it is making and some data; a step has
+ * arrived once all ranks' cells are there and agree on the call. Nothing here waits: see `Track`.
+ *
+ * Data posted with a step may be read from its arrival until the reader posts its next step.
+ */
+export class Board {
+  readonly rank: number;
+  readonly size: number;
+  readonly commons: Commons;
+  /** The most data that one step can carry. */
+  readonly payloadBytes: number;
+  readonly #publish = hostKernels().publish;
+  readonly #fetch = hostKernels().fetch;
+  readonly #poll = hostKernels().poll;
+  readonly #address: number;
+  readonly #words: Int32Array;
+  readonly #numbers: Float64Array;
+  /** These two count in words from the start of the mapping. */
+  readonly #parts: Int32Array;
+  readonly #ownCells: number;
+  readonly #bufferBytes: number;
+  /** The buffer that the next step with data uses, and how many parts along from its own each rank finds it. */
+  #buffer = 0;
+  #turn = 0;
+
+  /** Step numbers wrap at 32 bits, and are compared only by their difference. */
+  #posted: number;
+  #checked: number;
+  /** The first rank whose cell for the step after `#checked` has not been seen. */
+  #awaited = 0;
+  #disagreed = false;
+
+  #calls = 0;
+  #code = 0;
+  #count = 0;
+  // This rank's side of each cell, kept in private memory because the shared line has moved to a peer's cache.
+  readonly #ownCodes = new Int32Array(CELLS);
+  readonly #ownCounts = new Float64Array(CELLS);
+  readonly #ownCalls = new Float64Array(CELLS);
+
+  static partBytes(payloadBytes: number): number {
+    return BUFFERS_OFFSET + CELLS * bufferBytes(payloadBytes);
+  }
+
+  /** The memory starts as zeros, so `lastStep` must not be within `CELLS` below 0. */
+  constructor(commons: Commons, payloadBytes: number, lastStep = 0) {
+    const { rank } = commons;
+    this.rank = rank;
+    this.size = commons.size;
+    this.commons = commons;
+    this.payloadBytes = payloadBytes;
+    this.#address = commons.address;
+    this.#words = commons.words;
+    this.#numbers = commons.numbers;
+    this.#parts = commons.parts;
+    this.#ownCells = this.#parts[rank]! + CELLS_OFFSET / 4;
+    this.#bufferBytes = bufferBytes(payloadBytes);
+    this.#posted = this.#checked = lastStep;
+  }
+
+  /** Starts a collective. The steps posted from now on carry its code and signature. */
+  begin(callNumber: number, code: number, signature: number): void {
+    this.#calls = callNumber;
+    this.#code = code;
+    this.#count = signature;
+  }
+
+  /**
+   * Where a rank puts `bytes` of data for the next step. This rank may write its own once it `hasRoom`, and read
+   * its peers' once the step has `arrived`.
+   */
+  box(rank: number, bytes: number): number {
+    if (bytes <= NOTE_BYTES) return this.#address + 4 * this.#cell(rank, (this.#posted + 1) | 0) + NOTE_OFFSET;
+    const part = rank + this.#turn < this.size ? rank + this.#turn : rank + this.#turn - this.size;
+    return this.#address + (4 * this.#parts[part]! + BUFFERS_OFFSET + this.#buffer * this.#bufferBytes);
+  }
+
+  /** Sends number `i` of six with the next step. They share their place with data that is short enough. */
+  setNote(i: number, value: number): void {
+    this.#numbers[((this.#cell(this.rank, this.#posted + 1) + NOTE_OFFSET / 4) >> 1) + i] = value;
+  }
+
+  note(rank: number, i: number): number {
+    return this.#numbers[((this.#cell(rank, this.#posted) + NOTE_OFFSET / 4) >> 1) + i]!;
+  }
+
+  /** Whether the next step may be posted now. It always may after `arrived`. */
+  hasRoom(): boolean {
+    return ((this.#posted - this.#checked) | 0) < LEAD ? this.commons.mayStep() : this.#makeRoom();
+  }
+
+  /** Every rank passes the `bytes` that it gave to `box`, whether or not it had any to send. */
+  post(bytes = 0): void {
+    const words = this.#words;
+    const step = (this.#posted + 1) | 0;
+    const slot = step & (CELLS - 1);
+    const cell = this.#ownCells + slot * CELL_WORDS;
+    words[cell + CODE] = this.#ownCodes[slot] = this.#code;
+    this.#numbers[(cell + COUNT) >> 1] = this.#ownCounts[slot] = this.#count;
+    this.#publish(words, cell + STAMP, step, this.#ownCells + ((slot + 1) & (CELLS - 1)) * CELL_WORDS);
+    this.#ownCalls[slot] = this.#calls;
+    this.#posted = step;
+    if (bytes > NOTE_BYTES) this.#nextBuffer();
+    this.commons.wake(cell + STAMP);
+  }
+
+  /** Whether all ranks have posted every step that this one has. Throws `mismatch` if they disagreed on one. */
+  arrived(spins = this.commons.spins): boolean {
+    while (this.#checked !== this.#posted) {
+      const step = (this.#checked + 1) | 0;
+      const slot = step & (CELLS - 1);
+      for (let peer = this.#awaited; peer < this.size; peer++) {
+        if (peer === this.rank) continue;
+        const cell = this.#parts[peer]! + CELLS_OFFSET / 4 + slot * CELL_WORDS;
+        if (this.#poll(this.#words, cell + STAMP, step, spins) === 0) return this.#stopAt(peer, cell, step);
+        if (this.size > 2 && peer === (this.rank === 0 ? 1 : 0)) this.#fetchCells(step);
+        const agrees =
+          this.#words[cell + CODE] === this.#ownCodes[slot] &&
+          this.#numbers[(cell + COUNT) >> 1] === this.#ownCounts[slot];
+        if (!agrees) this.#disagreed = true;
+      }
+      if (this.#disagreed) throw this.#mismatch(step);
+      this.#awaited = 0;
+      this.#checked = step;
+    }
+    return this.commons.mayStep();
+  }
+
+  /** The step that `arrived` stopped at. The members below serve whoever waits for it. */
+  get pendingStep(): number {
+    return (this.#checked + 1) | 0;
+  }
+
+  /** The ranks that have yet to post it. There are none if this rank is not waiting for a step. */
+  missing(): number[] {
+    const step = this.pendingStep;
+    if (this.#checked === this.#posted) return [];
+    const isMissing = (rank: number): boolean => this.#poll(this.#words, this.#cell(rank, step) + STAMP, step, 0) === 0;
+    return Array.from({ length: this.size }, (_, rank) => rank).filter(isMissing);
+  }
+
+  /** The call of that step or, if every step has arrived, of the last. */
+  describePending(): string {
+    const slot = (this.#checked === this.#posted ? this.#posted : this.pendingStep) & (CELLS - 1);
+    return `call ${this.#ownCalls[slot]}, ${describeCall(this.#ownCodes[slot]!, this.#ownCounts[slot]!)}`;
+  }
+
+  /** Once one peer has posted, the rest probably have too, and their misses can overlap. */
+  #fetchCells(step: number): void {
+    for (let peer = 1; peer < this.size; peer++) this.#fetch(this.#address + 4 * this.#cell(peer, step), 1);
+  }
+
+  #stopAt(peer: number, cell: number, step: number): false {
+    this.#awaited = peer;
+    return this.commons.expect(cell + STAMP, step, peer);
+  }
+
+  #cell(rank: number, step: number): number {
+    return this.#parts[rank]! + CELLS_OFFSET / 4 + (step & (CELLS - 1)) * CELL_WORDS;
+  }
+
+  /** Checks every step that has come, so that their cache misses overlap. */
+  #makeRoom(): boolean {
+    return this.arrived(0) || ((this.#posted - this.#checked) | 0) < LEAD || (this.commons.spins > 0 && this.arrived());
+  }
+
+  /** Each lap, ranks pass their buffers on. A rank then writes lines that it read last, and still has in cache. */
+  #nextBuffer(): void {
+    this.#buffer = (this.#buffer + 1) & (CELLS - 1);
+    if (this.#buffer === 0) this.#turn = (this.#turn + 1) % this.size;
+  }
+
+  #mismatch(step: number): BuncclError {
+    const calls = new Map<number, string>();
+    for (let rank = 0; rank < this.size; rank++) {
+      const cell = this.#cell(rank, step);
+      calls.set(rank, describeCall(this.#words[cell + CODE]!, this.#numbers[(cell + COUNT) >> 1]!));
+    }
+    return mismatchError(this.#ownCalls[step & (CELLS - 1)]!, calls);
+  }
+}
+
+/** The gap keeps the starts of the buffers from sharing cache sets. */
+function bufferBytes(payloadBytes: number): number {
+  return roundUp(payloadBytes, APART) + APART;
+}

@@ -1,0 +1,177 @@
+// Patterns over bunccl's own calls: a Communicator, a DeviceGroup, or a composed program.
+
+import type { CompileOptions } from "../../comm/composed/composition";
+import type { DeviceGroup } from "../../comm/group/device-group";
+import type { Communicator } from "../../comm/rank/communicator";
+import type { Explanation } from "../../comm/select/chooser";
+import type { AnyBuffer } from "../../comm/types";
+import type { Op } from "../../core/operator";
+import type { DeviceArray } from "../../cuda/array";
+import { STANDARD_SHAPES, type StandardCollective, type StandardOptions } from "../../plan/compose/standard";
+import { showCount } from "../../topology/describe";
+import { showGpus } from "../../topology/topology";
+import { isFp8, storageOf } from "../timing/elements";
+import { type Case, PATTERNS, sizeOf } from "../timing/patterns";
+import { type Carrier, inTurn, type Message, type Seat } from "./backend";
+
+/** Where a rank's buffers live. `"shared"` is host memory from `comm.alloc`. */
+export type MemoryKind = "host" | "shared" | "gpu";
+
+/** What a Communicator and a DeviceGroup have in common. `B` is a buffer, or one for each member. */
+type Collectives<B> = Record<"allReduce" | "reduce" | "broadcast", (x: B, options: never) => void> &
+  Record<"allGather" | "gather" | "reduceScatter" | "scatter" | "allToAll", (x: B, out: B, options: never) => void>;
+
+const isCollective = ({ pattern }: Case): boolean => pattern in STANDARD_SHAPES || pattern === "alltoallv";
+
+function collectiveCall<B>(on: Collectives<B>, { pattern, op, root }: Case, x: B, out: B, more: object): () => void {
+  const { reduces, rooted, inBlocks } = PATTERNS[pattern];
+  const options = { ...more, ...(reduces && { op }), ...(rooted && { root }), ...(!inBlocks && { out }) } as never;
+  if (pattern === "all_reduce") return () => on.allReduce(x, options);
+  if (pattern === "reduce") return () => on.reduce(x, options);
+  if (pattern === "broadcast") return () => on.broadcast(x, options);
+  if (pattern === "all_gather") return () => on.allGather(x, out, options);
+  if (pattern === "gather") return () => on.gather(x, out, options);
+  if (pattern === "reduce_scatter") return () => on.reduceScatter(x, out, options);
+  if (pattern === "scatter") return () => on.scatter(x, out, options);
+  return () => on.allToAll(x, out, options);
+}
+
+const countsOf = ({ rounds }: Seat, sending: boolean): number[] =>
+  rounds[0]!.flatMap(({ sends, buffer }) => (sends === sending ? buffer.length : []));
+
+function commonObjection(testCase: Case, transport: string, inGraph: boolean): string | undefined {
+  const { pattern, dtype, op } = testCase;
+  if (PATTERNS[pattern].reduces && (isFp8(dtype) || op === "mulsum"))
+    return `Only NCCL has ${op === "mulsum" ? op : `reductions of ${dtype}`}. Use --transport nccl.`;
+  const canCapture = /^(auto|ipc|nccl)$/.test(transport) && pattern in STANDARD_SHAPES;
+  return inGraph && !canCapture ? "A graph holds only even collectives over ipc, and anything over nccl." : undefined;
+}
+
+type Chooser = Pick<DeviceGroup, "explain" | "size">;
+
+function choiceFor(on: Chooser, testCase: Case, more: object): Explanation | undefined {
+  const { pattern, root = 0 } = testCase;
+  const bytes = sizeOf(testCase, on.size);
+  return pattern in STANDARD_SHAPES && bytes > 0
+    ? on.explain(pattern as StandardCollective, { bytes, root, ...more })
+    : undefined;
+}
+
+function describeChoice(on: Chooser, testCase: Case, more: object, name: string): string {
+  if (!isCollective(testCase)) return `messages over ${name}`;
+  const { trees = [], helpers = [], transport = name } = choiceFor(on, testCase, more) ?? {};
+  const through = helpers.length > 0 ? ` through ${showGpus(helpers)}` : "";
+  return `${trees.length > 0 ? showCount(trees.length, "tree") : "direct"}${through} over ${transport}`;
+}
+
+/** With `near`, a communicator of this rank's machine, it is the leader-aggregated form. */
+export function communicatorCarrier(comm: Communicator, memory: MemoryKind, near?: Communicator): Carrier {
+  const { control, settings } = comm.connection;
+  const on = memory === "gpu" ? "gpu" : "host";
+  const roundCall = (messages: readonly Message[], options: object): (() => void) => {
+    const via = messages[0]!.isNear ? near! : comm;
+    const calls = messages.map(({ peer, sends, buffer, isNear }) => {
+      const other = isNear ? control.members.localRankOf(peer) : peer;
+      return sends ? (): void => via.send(buffer, other, options) : (): void => via.recv(buffer, other, options);
+    });
+    const all = inTurn(calls);
+    return calls.length === 1 ? all : () => via.group(all);
+  };
+  return {
+    transport: near ? "aggregated" : settings.transport,
+    size: comm.size,
+    machines: control.members.machines,
+    aggregates: near !== undefined,
+    ranks: [comm.rank],
+    devices: memory === "gpu" ? [comm.gpu] : [],
+    objection(testCase, inGraph) {
+      if (near && testCase.pattern !== "multi_pingpong") return "Only multi_pingpong has an aggregated form.";
+      return commonObjection(testCase, on === "gpu" ? (comm.transports.gpu ?? "auto") : "host", inGraph);
+    },
+    algorithm(testCase) {
+      const name = comm.transports[on] ?? settings.transport;
+      return near
+        ? `leaders over ${name}, the rest over ${near.transports[on]}`
+        : describeChoice(comm, testCase, { on }, name);
+    },
+    reason: (testCase) => choiceFor(comm, testCase, { on })?.reason ?? "",
+    bind(testCase, [seat]) {
+      const options = { dtype: storageOf(testCase.dtype) };
+      if (!isCollective(testCase))
+        return inTurn(seat!.rounds.flatMap((messages) => (messages.length > 0 ? roundCall(messages, options) : [])));
+      const counts = testCase.pattern === "alltoallv" && {
+        sendCounts: countsOf(seat!, true),
+        recvCounts: countsOf(seat!, false),
+      };
+      return collectiveCall<AnyBuffer>(comm, testCase, seat!.input, seat!.output, { ...options, ...counts });
+    },
+    ...(memory === "shared" && { allocate: (_, dtype, length) => comm.alloc(dtype, length) }),
+    capture: (work) => comm.gpu.capture(work),
+  };
+}
+
+/** How `communicatorSubject` composes and compiles each case. With `{}`, everything is chosen for it. */
+export interface ComposedOptions extends CompileOptions, Pick<StandardOptions, "form"> {}
+
+/** The standard compositions, compiled for each case. */
+export function composedCarrier(comm: Communicator, memory: MemoryKind, { form, ...shape }: ComposedOptions): Carrier {
+  const plain = communicatorCarrier(comm, memory);
+  const chosen = new Map<number, string>();
+  return {
+    ...plain,
+    objection(testCase, inGraph) {
+      if (inGraph) return "A composed program cannot be part of a graph.";
+      if (testCase.pattern in STANDARD_SHAPES) return plain.objection(testCase, false);
+      return `These can be composed: ${Object.keys(STANDARD_SHAPES).join(", ")}.`;
+    },
+    algorithm: ({ count }) => chosen.get(count) ?? "composed",
+    reason: () =>
+      Object.entries({ ...shape, form })
+        .map(([name, value]) => `${name}: ${value ?? "auto"}`)
+        .join(" "),
+    needsSeparateBuffers: ({ pattern }) => PATTERNS[pattern].inBlocks === true,
+    bind({ pattern, dtype, count, op, root }, [seat], owned) {
+      const draft = comm
+        .compose()
+        .add(pattern as StandardCollective, seat!.input, seat!.output, { op: op as Op, root, form });
+      const program = owned.use(draft.compileNow({ ...shape, dtype: storageOf(dtype) }));
+      const { hierarchy, transports, stripes, ring, pipeline } = program.shape;
+      chosen.set(
+        count,
+        `composed ${hierarchy.join("x")} over ${transports.join()}, stripes ${stripes}, ring ${ring}, pipeline ${pipeline}`,
+      );
+      return () => program.run();
+    },
+  };
+}
+
+/** `name` is what the caller asked for. */
+export function groupCarrier(gpus: DeviceGroup, name: string): Carrier {
+  const ranks = [...gpus.devices.keys()];
+  return {
+    transport: name,
+    size: gpus.size,
+    machines: [ranks],
+    ranks,
+    devices: gpus.devices,
+    objection: (testCase, inGraph) => commonObjection(testCase, gpus.transport, inGraph),
+    algorithm: (testCase) =>
+      isCollective(testCase) ? describeChoice(gpus, testCase, {}, gpus.transport) : "peer copies",
+    reason: (testCase) => choiceFor(gpus, testCase, {})?.reason ?? "",
+    bind(testCase, seats) {
+      const [xs, outs] = (["input", "output"] as const).map((which) => seats.map((seat) => seat[which] as DeviceArray));
+      const counts = testCase.pattern === "alltoallv" ? { sendCounts: seats.map((seat) => countsOf(seat, true)) } : {};
+      if (isCollective(testCase)) return collectiveCall<readonly DeviceArray[]>(gpus, testCase, xs!, outs!, counts);
+      return inTurn(
+        seats[0]!.rounds.map((_, round) => {
+          const messages = seats.flatMap(({ rounds }) => rounds[round]!);
+          const all = (): void => {
+            for (const { peer, sends, buffer } of messages) gpus[sends ? "send" : "recv"](buffer as DeviceArray, peer);
+          };
+          return () => gpus.group(all);
+        }),
+      );
+    },
+    capture: (work) => gpus.capture(work),
+  };
+}

@@ -1,0 +1,172 @@
+// Times and verifies one case.
+import { checkOptionNames, checkRank } from "../../core/arguments";
+import { BuncclError, show, usageError } from "../../core/error";
+import { KiB } from "../../core/size";
+import { CASE_OPS, CASE_TYPES } from "./elements";
+import { type Case, countFor, PATTERNS, sizeOf } from "./patterns";
+import { Stopwatch } from "./stopwatch";
+import { type Subject, together } from "./subjects";
+
+/** How the processes' times become one, in the order of nccl-tests' `-a`. */
+export const AVERAGES = ["first", "mean", "min", "max"] as const;
+/** What follows each call, in the order of its `-z`. With `"apart"`, the barrier follows each iteration, untimed. */
+export const BLOCKINGS = ["nothing", "barrier", "wait", "apart"] as const;
+
+/** How a case is timed and verified. Every process of a subject passes the same. */
+export interface Effort {
+  /** The default is 20. */
+  readonly iterations?: number;
+  /** Iterations that are not timed. The default is 1. */
+  readonly warmups?: number;
+  /** How many times the result is verified, in runs that are not timed. The default is 1. */
+  readonly checks?: number;
+  /** The calls of one iteration, which NCCL gets as a group. The default is 1. */
+  readonly calls?: number;
+  readonly blocking?: (typeof BLOCKINGS)[number];
+  /** The default is the slowest. */
+  readonly average?: (typeof AVERAGES)[number];
+  /** If above 0, the iterations are captured in a graph, which is launched this many times. */
+  readonly graphLaunches?: number;
+  /** Also times each iteration by itself. */
+  readonly samples?: boolean;
+  /** Shifts the buffers by this many elements. */
+  readonly unalign?: number;
+}
+
+/** Times are in microseconds for one call, and bandwidths in GB/s. */
+export interface Timing {
+  readonly microseconds: number;
+  /** Until the call returned, which on a GPU is before its work has finished. */
+  readonly cpuMicroseconds: number;
+  readonly algorithmBandwidth: number;
+  readonly busBandwidth: number;
+  /** Wrong elements over all ranks. Undefined if the results were not checked. */
+  readonly wrong: number | undefined;
+  /** Each iteration alone, after a barrier, on the slowest rank. */
+  readonly samples?: readonly number[] | undefined;
+}
+
+/** A case with its results, as one line of nccl-tests' table. `bytes` is that table's size. */
+export interface Row extends Case {
+  readonly bytes: number;
+  readonly transport: string;
+  readonly algorithm: string;
+  readonly outOfPlace: Timing;
+  /** A pattern with no form in place is timed a second time, and not checked again. */
+  readonly inPlace: Timing;
+}
+
+/** Why a subject cannot run a case, or undefined if it can. Every process gets the same answer. */
+export function objectionTo({ carrier, jury }: Subject, testCase: Case, effort: Effort = {}): string | undefined {
+  const { pattern, dtype, count, op = "sum", root = 0 } = testCase;
+  const inGraph = Boolean(effort.graphLaunches);
+  return together(jury, () => {
+    for (const [value, known] of [
+      [pattern, Object.keys(PATTERNS)],
+      [dtype, CASE_TYPES],
+      [op, CASE_OPS],
+    ] as [string, readonly string[]][])
+      if (!known.includes(value)) throw usageError(`${show(value)} is not one of: ${known.join(", ")}.`);
+    if (!(Number.isSafeInteger(count) && count >= 0))
+      throw usageError(`count must be a whole number, not ${show(count)}.`);
+    for (const name of ["iterations", "warmups", "checks", "calls", "graphLaunches", "unalign"] as const) {
+      const [value = 1, least] = [effort[name], Number(name === "iterations" || name === "calls")];
+      if (!(Number.isSafeInteger(value) && value >= least))
+        throw usageError(`${name} must be a whole number, ${least} or more, not ${show(value)}.`);
+    }
+    checkOptionNames(effort, [
+      "iterations",
+      "warmups",
+      "checks",
+      "calls",
+      "graphLaunches",
+      "unalign",
+      "blocking",
+      "average",
+      "samples",
+    ]);
+    checkRank("The root", root, carrier.size);
+    if (inGraph && carrier.devices.length === 0) return "Graphs are for GPUs.";
+    return PATTERNS[pattern].objection?.(testCase, carrier) ?? carrier.objection(testCase, inGraph);
+  }).find(Boolean);
+}
+
+/**
+ * Times and verifies one case, out of place and in place. Every process of the subject calls it, and gets the same row.
+ * It throws `unavailable` in all of them if the subject cannot run the case, or the buffers do not fit.
+ *
+ * @example measure(communicatorSubject(comm), { pattern: "pingpong", dtype: "uint8", count: 8 }, { samples: true });
+ */
+export function measure(subject: Subject, testCase: Case, effort: Effort = {}): Row {
+  const { carrier } = subject;
+  const objection = objectionTo(subject, testCase, effort);
+  if (objection)
+    throw new BuncclError("unavailable", `${testCase.pattern} cannot run over ${carrier.transport}. ${objection}`);
+  const outOfPlace = timing(subject, testCase, effort, false);
+  const inPlace = hasInPlace(subject, testCase)
+    ? timing(subject, testCase, effort, true)
+    : timing(subject, testCase, { ...effort, checks: 0 }, false);
+  const [bytes, algorithm] = [sizeOf(testCase, carrier.size), carrier.algorithm(testCase)];
+  return { ...testCase, bytes, transport: carrier.transport, algorithm, outOfPlace, inPlace };
+}
+
+/** Makes calls of a few short lengths, so that connections are open and the JIT has compiled them before any is timed. */
+export function warmUp(subject: Subject, testCase: Omit<Case, "count">, milliseconds = 300): void {
+  const { pattern, dtype } = testCase;
+  for (const bytes of [16, KiB, 64 * KiB]) {
+    const sized = {
+      ...testCase,
+      count: countFor(
+        pattern,
+        dtype,
+        bytes * (PATTERNS[pattern].inBlocks ? subject.carrier.size : 1),
+        subject.carrier.size,
+      ),
+    };
+    for (const inPlace of hasInPlace(subject, sized) ? [false, true] : [false]) {
+      using stopwatch = new Stopwatch(subject, sized, { calls: 1 }, inPlace);
+      // The first call may connect, and does not count.
+      stopwatch.time(1);
+      for (let calls = 1, spent = 0; calls <= 4096 && spent < (1000 * milliseconds) / 6; calls *= 2)
+        spent += stopwatch.time(calls)[0];
+    }
+  }
+}
+
+function hasInPlace({ carrier }: Subject, testCase: Case): boolean {
+  const { overlay } = PATTERNS[testCase.pattern].role(testCase, carrier.ranks[0]!, carrier);
+  return overlay !== undefined && !carrier.needsSeparateBuffers?.(testCase);
+}
+
+/** One half of a row. */
+export function timing(subject: Subject, testCase: Case, effort: Effort, inPlace: boolean): Timing {
+  const { iterations = 20, warmups = 1, checks = 1, calls = 1, graphLaunches = 0, blocking } = effort;
+  const { carrier } = subject;
+  const { returns, algorithmFactor, busFactor } = PATTERNS[testCase.pattern];
+  const perCall = (microseconds: number): number => microseconds / calls / (returns ? 2 : 1);
+  const mean = (times: readonly number[]): number => times.reduce((a, b) => a + b) / times.length;
+
+  using stopwatch = new Stopwatch(subject, testCase, effort, inPlace);
+  stopwatch.time(warmups);
+  const apart = effort.samples || blocking === "apart" ? stopwatch.timeEach(iterations) : [];
+  const [total, cpu] =
+    graphLaunches > 0
+      ? stopwatch.timeGraph(iterations, graphLaunches).map((time) => time / iterations / graphLaunches)
+      : blocking === "apart"
+        ? [0, 1].map((which) => mean(apart.map((times) => times[which]!)))
+        : stopwatch.time(iterations).map((time) => time / iterations);
+  let wrong: number | undefined;
+  for (let pass = 0; pass < checks; pass++) wrong = (wrong ?? 0) + stopwatch.check();
+
+  const microseconds = perCall(total!);
+  const algorithmBandwidth =
+    (sizeOf(testCase, carrier.size) * (algorithmFactor?.(testCase, carrier) ?? 1)) / microseconds / 1e3;
+  return {
+    microseconds,
+    cpuMicroseconds: perCall(cpu!),
+    algorithmBandwidth,
+    busBandwidth: algorithmBandwidth * (busFactor?.(testCase, carrier) ?? 1),
+    wrong,
+    samples: effort.samples ? apart.map(([time]) => perCall(time!)) : undefined,
+  };
+}

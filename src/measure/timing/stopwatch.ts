@@ -1,0 +1,122 @@
+import { BuncclError, hasCode } from "../../core/error";
+import type { Effort } from "./measure";
+import type { Case } from "./patterns";
+import { type Subject, together } from "./subjects";
+import { Trial } from "./trial";
+
+/** Microseconds until the work had finished, and until the last call had returned. */
+type Lap = readonly [finished: number, returned: number];
+
+/** A case's buffers do not fit. Every process gets it. */
+export class NoRoomError extends BuncclError {}
+
+/** A case that is ready to run in every process of a subject. Each method is collective, and gives all the same. */
+export class Stopwatch implements Disposable {
+  readonly #subject: Subject;
+  readonly #effort: Effort;
+  readonly #trial: Trial;
+  readonly #call: () => void;
+  readonly #iteration: () => void;
+
+  constructor(subject: Subject, testCase: Case, effort: Effort, inPlace: boolean) {
+    const { carrier, jury } = subject;
+    const { calls = 1, blocking, graphLaunches, unalign = 0 } = effort;
+    using unlessReady = new DisposableStack();
+    let trial!: Trial;
+    try {
+      together(jury, () => {
+        trial = unlessReady.use(new Trial(carrier, testCase, inPlace, unalign));
+      });
+    } catch (error) {
+      if (!hasCode(error, "unavailable")) throw error;
+      throw new NoRoomError(error.code, error.message);
+    }
+    this.#subject = subject;
+    this.#effort = effort;
+    this.#trial = trial;
+    trial.reset();
+    const call = carrier.bind(testCase, trial.seats, trial.owned);
+    this.#call = call;
+    unlessReady.move();
+
+    const blocks = !graphLaunches && (blocking === "wait" || blocking === "barrier");
+    const inARow = (): void => {
+      for (let i = 0; i < calls; i++) {
+        call();
+        if (blocks) this.#finish();
+        if (blocks && blocking === "barrier") jury.barrier();
+      }
+    };
+    // The rounds of one call follow each other, which they would not in a group.
+    const groups = calls > 1 && !blocks && carrier.group && trial.seats[0]!.rounds.length < 2;
+    this.#iteration = groups ? (): void => carrier.group!(inARow) : calls > 1 || blocks ? inARow : call;
+  }
+
+  /** Some iterations in a row. */
+  time(iterations: number): Lap {
+    return this.#combine([this.#lap(this.#iteration, iterations)])[0]!;
+  }
+
+  /** Each iteration by itself, after a barrier. */
+  timeEach(iterations: number): Lap[] {
+    return this.#combine(Array.from({ length: iterations }, () => this.#lap(this.#iteration, 1)));
+  }
+
+  timeGraph(iterations: number, launches: number): Lap {
+    this.#finish();
+    using graph = this.#subject.carrier.capture!(() => {
+      for (let i = 0; i < iterations; i++) this.#iteration();
+    });
+    const launch = (): void => graph.launch();
+    this.#lap(launch, 1);
+    return this.#combine([this.#lap(launch, launches)])[0]!;
+  }
+
+  /**
+   * Runs one call on fresh data, and counts the wrong elements of all ranks. If graphs are timed, the call is a graph's
+   * second launch, since the first would pass with barriers that work only once.
+   */
+  check(): number {
+    this.#finish();
+    using graph = this.#effort.graphLaunches ? this.#subject.carrier.capture!(this.#call) : undefined;
+    const call = graph ? (): void => graph.launch() : this.#call;
+    if (graph) this.#lap(call, 1);
+    this.#trial.reset();
+    this.#lap(call, 1);
+    return this.#subject.jury.allGatherValues(this.#trial.countWrong()).reduce((a, b) => a + b);
+  }
+
+  [Symbol.dispose](): void {
+    this.#trial[Symbol.dispose]();
+  }
+
+  #lap(step: () => void, times: number): Lap {
+    this.#finish();
+    this.#subject.jury.barrier();
+    const start = Bun.nanoseconds();
+    for (let i = 0; i < times; i++) step();
+    const returned = Bun.nanoseconds();
+    this.#finish();
+    return [(Bun.nanoseconds() - start) / 1e3, (returned - start) / 1e3];
+  }
+
+  #finish(): void {
+    const { carrier } = this.#subject;
+    carrier.finish?.();
+    // A collective's side streams have joined the device's own.
+    for (let i = 0; i < carrier.devices.length; i++) carrier.devices[i]!.stream.synchronize();
+  }
+
+  /** Processes with no part in the pattern do not count. */
+  #combine(own: readonly Lap[]): Lap[] {
+    const gathered = this.#subject.jury.allGatherValues(this.#trial.isIdle ? undefined : own);
+    const busy = gathered.filter((laps) => laps !== undefined);
+    const all = busy.length > 0 ? busy : this.#subject.jury.allGatherValues(own);
+    const { average = "max" } = this.#effort;
+    const over = (times: readonly number[]): number => {
+      if (average === "mean") return times.reduce((a, b) => a + b) / times.length;
+      return average === "first" ? times[0]! : times.reduce((a, b) => Math[average](a, b));
+    };
+    return own.map((_, i) => [over(all.map((laps) => laps[i]![0])), over(all.map((laps) => laps[i]![1]))]);
+  }
+}

@@ -1,0 +1,87 @@
+import type { Call } from "../../core/call";
+import { type Operation, Procedure, type Steps } from "../../core/operation";
+import { OPERATORS } from "../../core/operator";
+import { MiB, roundUp } from "../../core/size";
+import { DeviceArray } from "../../cuda/array";
+import { launchLocal, loadBuiltin } from "../../cuda/builtin";
+import type { Device } from "../../cuda/device";
+import type { Stream } from "../../cuda/stream";
+import { MpiCollectives } from "../../mpi/collectives";
+import type { MpiHandle } from "../../mpi/handle";
+import { ALIGNMENT, HostWorkspace, type Workspace } from "../../mpi/workspace";
+import type { RankBuffers, Transport } from "../transport";
+
+/** Host arrays through MPI or, given a device, GPU memory through an MPI that is known to take it. */
+export class MpiTransport implements Transport {
+  readonly name = "mpi";
+  readonly #collectives: MpiCollectives;
+  readonly #onGpu: GpuWorkspace | undefined;
+
+  constructor(handle: MpiHandle, device?: Device) {
+    this.#onGpu = device && new GpuWorkspace(device);
+    this.#collectives = new MpiCollectives(handle, this.#onGpu ?? new HostWorkspace());
+  }
+
+  start(call: Call, buffers: RankBuffers): Operation {
+    this.#onGpu?.useOn(buffers.stream);
+    return new Procedure(this.#collectives.run(call, buffers));
+  }
+
+  close(): void {
+    this.#onGpu?.close();
+  }
+}
+
+class GpuWorkspace implements Workspace {
+  readonly isHost = false;
+  /** Each round waits for the stream, so rounds are long. */
+  readonly sliceBytes = 4 * MiB;
+  readonly #device: Device;
+  #memory: DeviceArray | undefined;
+  #stream: Stream;
+
+  constructor(device: Device) {
+    this.#device = device;
+    this.#stream = device.stream;
+  }
+
+  useOn(stream: Stream): void {
+    this.#stream = stream;
+  }
+
+  /** It grows in few steps, as freeing waits for the GPU. */
+  take(bytes: number): number {
+    if (!this.#memory || this.#memory.byteLength < bytes) {
+      this.close();
+      this.#memory = DeviceArray.scratch(this.#device, roundUp(bytes, 16 * MiB));
+    }
+    this.#memory.order.startOn(this.#stream);
+    return this.#memory.address;
+  }
+
+  release(): void {}
+
+  park(): void {
+    this.#memory?.allocation.park();
+    this.#memory = undefined;
+  }
+
+  copy(to: number, from: number, bytes: number): void {
+    this.#stream.copy(to, from, bytes);
+  }
+
+  fold({ type, op, size }: Call, to: number, from: number, bytes: number, rank: number, own: number): void {
+    const [module] = loadBuiltin([this.#device], "local.cu", "fold", [type.name, OPERATORS[op]!]);
+    this.copy(from + rank * roundUp(bytes, ALIGNMENT), own, bytes);
+    launchLocal(module!, this.#stream, to, from, bytes / type.bytes, size);
+  }
+
+  settle(): Steps {
+    return this.#stream.passed();
+  }
+
+  close(): void {
+    this.#memory?.close();
+    this.#memory = undefined;
+  }
+}

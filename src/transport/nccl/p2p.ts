@@ -1,0 +1,80 @@
+import { NCCL } from "../../../ffi/nccl";
+import type { Steps } from "../../core/operation";
+import type { Stream } from "../../cuda/stream";
+import { NcclHandle } from "../../nccl/handle";
+import type { GpuRank } from "../gpu-rank";
+import type { Link } from "../p2p/peer-connection";
+
+/** Few enough that a rank's transfers to and from all its neighbours fit a GPU together. */
+const BLOCKS = 8;
+
+/** A transfer's place in the order of all transfers. Until it is agreed, `time` is the earliest that it can be. */
+interface Ticket {
+  time: number;
+  /** The sender's rank in the job, which breaks ties. */
+  readonly sender: number;
+}
+
+let clock = 0;
+const tickets = new Set<Ticket>();
+
+/**
+ * Transfers from one rank to another through NCCL. Other ranks take no part, so the two have a communicator of their
+ * own.
+ *
+ * Kernels that wait for each other can deadlock unless all processes launch them in one order. The two ends agree on
+ * a time for each transfer that is later than any that either has launched, and every process launches by that time.
+ */
+export class NcclMover {
+  readonly #gpu: GpuRank;
+  readonly #link: Link;
+  #handle: NcclHandle | undefined;
+
+  constructor(gpu: GpuRank, link: Link) {
+    this.#gpu = gpu;
+    this.#link = link;
+  }
+
+  *move(stream: Stream, address: number, bytes: number): Steps {
+    const link = this.#link;
+    const { jobRanks, rank } = this.#gpu.control.members;
+    const ticket = { time: 0, sender: jobRanks[link.sends ? rank : link.peer]! };
+    try {
+      let id: string | undefined;
+      if (link.sends) {
+        yield* link.tell(null);
+        const proposed = yield* link.hear<number>();
+        ticket.time = clock = Math.max(clock + 1, proposed);
+        tickets.add(ticket);
+        id = this.#handle ? undefined : NcclHandle.uniqueId().toBase64();
+        yield* link.tell({ time: ticket.time, id });
+      } else {
+        // A proposal holds up this process's later transfers, so it is made only to a sender that is ready.
+        yield* link.hear();
+        ticket.time = ++clock;
+        tickets.add(ticket);
+        yield* link.tell(ticket.time);
+        ({ time: ticket.time, id } = yield* link.hear<{ time: number; id?: string }>());
+        clock = Math.max(clock, ticket.time);
+      }
+      while (tickets.values().some(({ time, sender }) => (time - ticket.time || sender - ticket.sender) < 0)) yield;
+
+      const own = link.sends ? 0 : 1;
+      this.#handle ??= this.#gpu.openNccl({
+        id: Uint8Array.fromBase64(id!),
+        rank: own,
+        size: 2,
+        polled: true,
+        blocks: BLOCKS,
+      });
+      const handle = this.#handle;
+      while (!handle.isSettled()) yield;
+      const name = link.sends ? "ncclSend" : "ncclRecv";
+      stream.device.activate();
+      handle.call(name, address, bytes, NCCL.ncclUint8, 1 - own, handle.comm, handle.on(stream));
+      while (!handle.isSettled()) yield;
+    } finally {
+      tickets.delete(ticket);
+    }
+  }
+}
