@@ -85,8 +85,8 @@ describe("a tuning file", () => {
     const script = async ({ root, texts }) => {
       const { readdirSync, writeFileSync } = await import("node:fs");
       const { TuningFile } = await import(`${root}/src/comm/select/cache.ts`);
-      const menu = { options: { members: [0, 1], helpers: [], planner: { topology: { links: [] } } } };
-      const file = TuningFile.ofPaths(menu, { hardware: {}, versions: () => ({}) });
+      const catalog = { options: { members: [0, 1], helpers: [], planner: { topology: { links: [] } } } };
+      const file = TuningFile.ofPaths(catalog, { hardware: {}, versions: () => ({}) });
       file.store({});
       const folder = `${process.env.BUNCCL_CACHE}/tuning`;
       const loaded = (await Bun.file(texts).json()).map((text) => {

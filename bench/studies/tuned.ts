@@ -33,14 +33,14 @@ for (const transport of ["auto", ...names[where]] as const) {
   }
 }
 
-const { carrier } = subjects.get("auto")!;
-const say = (...cells: string[]): unknown => carrier.ranks[0] === 0 && printRow([12, 10], ...cells);
+const { backend } = subjects.get("auto")!;
+const say = (...cells: string[]): unknown => backend.ranks[0] === 0 && printRow([12, 10], ...cells);
 say("µs", "size", ...subjects.keys(), "auto ÷ best", "auto takes");
 for (const pattern of PATTERNS) {
   for (const subject of subjects.values()) warmUp(subject, { pattern, dtype: "float32" }, 100);
   for (const bytes of SIZES) {
     using stack = new DisposableStack();
-    const testCase = { pattern, dtype: "float32", count: countFor(pattern, "float32", bytes, carrier.size) } as const;
+    const testCase = { pattern, dtype: "float32", count: countFor(pattern, "float32", bytes, backend.size) } as const;
     const stopwatches = [...subjects.values()].map((subject) => stack.use(new Stopwatch(subject, testCase, {}, false)));
     if (stopwatches.some((stopwatch) => stopwatch.check() > 0)) throw new Error(`${pattern} gave a wrong result.`);
     const times = takeTurns(stopwatches, TURNS);
@@ -50,7 +50,7 @@ for (const pattern of PATTERNS) {
       formatBytes(bytes),
       ...times.map((time) => time.toFixed(2)),
       ratio,
-      carrier.algorithm(testCase).split(" ").at(-1)!,
+      backend.algorithm(testCase).split(" ").at(-1)!,
     );
   }
 }

@@ -3,7 +3,7 @@ import type { BuncclError } from "../core/error";
 import { formatBytes } from "../core/size";
 import { ALGORITHMS } from "../core/transports";
 import { MAX_RANKS } from "../job/health/rank-table";
-import { BENCH_TRANSPORTS, type BenchOptions, type BenchTransport, STATUS } from "../measure/bench/options";
+import { BENCH_TRANSPORTS, type BenchOptions, type BenchTransport, EXIT_STATUS } from "../measure/bench/options";
 import { PATTERNS, type Pattern } from "../measure/timing/patterns";
 import { addTestsFlags } from "./nccl-tests";
 import { addShapeFlags, factors } from "./shape";
@@ -11,7 +11,7 @@ import { gpuList, integer, listOf, runCommand } from "./support";
 
 export function addBench(program: Command): void {
   benchFlags(program.command("bench"))
-    .exitOverride(({ exitCode }) => process.exit(exitCode === 1 ? STATUS.misuse : exitCode))
+    .exitOverride(({ exitCode }) => process.exit(exitCode === 1 ? EXIT_STATUS.misuse : exitCode))
     .action((patterns: Pattern[], options: BenchOptions, command: Command) => {
       checkSizes(command);
       return runCommand("bench", () => bench(patterns, options), statusOf);
@@ -22,7 +22,7 @@ export function addBench(program: Command): void {
 export function checkSizes(command: Command): void {
   const { minbytes, maxbytes } = command.opts<BenchOptions>();
   const sizes = `-b (${formatBytes(minbytes)}) is above -e (${formatBytes(maxbytes)}). Both are 32M by default.`;
-  if (minbytes > maxbytes) command.error(`error: ${sizes}`, { exitCode: STATUS.badFlag });
+  if (minbytes > maxbytes) command.error(`error: ${sizes}`, { exitCode: EXIT_STATUS.badFlag });
 }
 
 /** `bunccl sweep` checks its files with these too. */
@@ -81,10 +81,10 @@ async function bench(patterns: readonly Pattern[], options: BenchOptions): Promi
 }
 
 function statusOf({ code, native }: BuncclError): number {
-  if (code === "usage") return STATUS.misuse;
-  if (code === "timeout" || code === "unavailable") return STATUS[code];
-  if (native?.function.startsWith("nccl")) return STATUS.nccl;
-  return native?.function.startsWith("cu") ? STATUS.cuda : STATUS.internal;
+  if (code === "usage") return EXIT_STATUS.misuse;
+  if (code === "timeout" || code === "unavailable") return EXIT_STATUS[code];
+  if (native?.function.startsWith("nccl")) return EXIT_STATUS.nccl;
+  return native?.function.startsWith("cu") ? EXIT_STATUS.cuda : EXIT_STATUS.internal;
 }
 
 function patternFlag(text: string): Pattern {

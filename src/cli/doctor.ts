@@ -26,10 +26,10 @@ export function addDoctor(program: Command): void {
 }
 
 async function doctor(options: DoctorOptions): Promise<number> {
-  const { checkFlags, runDoctor } = await import("../measure/doctor/run");
+  const { checkDoctorFlags, runDoctor } = await import("../measure/doctor/run");
   const { startRanks } = await import("./ranks");
   const { ranks } = options;
-  checkFlags(options);
+  checkDoctorFlags(options);
   const status = ranks && (await startRanks(ranks, /mpi|staged/.test(options.transport), options.on !== "host"));
   const { formatJson } = await import("./output");
   return status ?? (await runDoctor(options, formatJson));

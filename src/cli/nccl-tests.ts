@@ -3,7 +3,7 @@ import { type Command, InvalidArgumentError, Option } from "commander";
 import type { BuncclError } from "../core/error";
 import { MiB } from "../core/size";
 import { MAX_RANKS } from "../job/health/rank-table";
-import { STATUS } from "../measure/bench/options";
+import { EXIT_STATUS } from "../measure/bench/options";
 import { CASE_OPS, CASE_TYPES, type CaseType, printedName } from "../measure/timing/elements";
 import { parseSize } from "../measure/timing/sizes";
 import { integer, listOf } from "./support";
@@ -28,7 +28,7 @@ export function addTestsFlags(command: Command): Command {
     new Option(flags, help).argParser(sizeFlag).default(bytes, `${bytes / MiB}M`);
   const threads = "bunccl drives GPUs from one thread. Use -g for several GPUs, or --processes for a process for each.";
   return command
-    .addOption(refused("-t, --nthreads <N>", "1", threads, STATUS.unavailable))
+    .addOption(refused("-t, --nthreads <N>", "1", threads, EXIT_STATUS.unavailable))
     .option("-g, --ngpus <N>", "the GPUs of each process", integer(1, MAX_RANKS))
     .addOption(size("-b, --minbytes <size>", "the first size", 32 * MiB))
     .addOption(size("-e, --maxbytes <size>", "the last size", 32 * MiB))
@@ -67,8 +67,8 @@ export function addTestsFlags(command: Command): Command {
       0,
     )
     .option("-x, --cta_policy <0-2>", "NCCL's policy: 0 default, 1 efficiency, 2 zero", integer(0, 2))
-    .addOption(refused("-D, --device_implementation <N>", "0", DEVICE_API, STATUS.badFlag))
-    .addOption(refused("-V, --device_cta_count <N>", undefined, DEVICE_API, STATUS.badFlag))
+    .addOption(refused("-D, --device_implementation <N>", "0", DEVICE_API, EXIT_STATUS.badFlag))
+    .addOption(refused("-V, --device_cta_count <N>", undefined, DEVICE_API, EXIT_STATUS.badFlag))
     .option("-S, --report_timestamps <0|1>", "add the time of day to each row", integer(0, 1), 0)
     .option("-J, --output_file <file>", "also write the results as JSON", jsonName)
     .option("-M, --memory <0|1>", "add the GPU's memory in use to the footer", integer(0, 1), 0)
@@ -86,7 +86,7 @@ export function sizeFlag(text: string): number {
   try {
     return parseSize(text);
   } catch (error) {
-    throw refusal((error as BuncclError).message, STATUS.badFlag);
+    throw refusal((error as BuncclError).message, EXIT_STATUS.badFlag);
   }
 }
 

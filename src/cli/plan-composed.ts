@@ -8,7 +8,7 @@ import { evenTopology } from "../topology/even";
 import { gpusOf, showGpus, type Topology } from "../topology/topology";
 import { formatJson, printNotes, writeOutput } from "./output";
 import type { PlanFlags } from "./plan";
-import { topologyFrom } from "./topo";
+import { topologyOrLocal } from "./topo";
 
 const ELEMENT_BYTES = 4;
 const MANY_MESSAGES = 500_000;
@@ -20,7 +20,7 @@ export async function planStandard(collective: StandardCollective, bytes: number
   const ranks = hierarchy?.reduce((a, b) => a * b);
   if (ranks !== undefined) checkProgramSize(ranks);
   const topology =
-    flags.topology === undefined && hierarchy ? assumed(hierarchy[0]!, ranks!) : await topologyFrom(flags.topology);
+    flags.topology === undefined && hierarchy ? assumed(hierarchy[0]!, ranks!) : await topologyOrLocal(flags.topology);
   printNotes(topology.notes);
   const all = gpusOf(topology);
   const gpus = flags.members ?? all;

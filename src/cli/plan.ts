@@ -5,7 +5,7 @@ import { type ShapeFlags, STANDARD_SHAPES, type StandardCollective, shapeIn } fr
 import { COLLECTIVES, type Collective } from "../plan/schedule/format";
 import { addShapeFlags } from "./shape";
 import { gpuList, integer, runCommand } from "./support";
-import { SOURCE_HELP, topologyFrom } from "./topo";
+import { SOURCE_HELP, topologyOrLocal } from "./topo";
 
 export interface PlanFlags extends Omit<PlanOptions, "bytes">, ShapeFlags {
   readonly bytes: string;
@@ -51,7 +51,7 @@ async function plan(name: StandardCollective, flags: PlanFlags): Promise<number>
     await (await import("./plan-composed")).planStandard(name, options.bytes, flags);
     return 0;
   }
-  const topology = await topologyFrom(source);
+  const topology = await topologyOrLocal(source);
   printNotes(topology.notes);
 
   const planner = await Planner.open(topology);

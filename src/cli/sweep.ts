@@ -62,7 +62,7 @@ async function sweep(source: string, { output, slurm, list, print }: SweepFlags)
 
 /** A mistake is found before the first run, and not in the queue. */
 async function checkRun({ title, args }: SweepRun): Promise<void> {
-  const { checkFlags } = await import("../measure/bench/setup");
+  const { checkBenchFlags } = await import("../measure/bench/setup");
   const command = benchFlags(new Command())
     .exitOverride()
     .helpOption(false)
@@ -70,7 +70,7 @@ async function checkRun({ title, args }: SweepRun): Promise<void> {
   try {
     command.parse(args, { from: "user" });
     checkSizes(command);
-    checkFlags(command.processedArgs[0], command.opts());
+    checkBenchFlags(command.processedArgs[0], command.opts());
     if (command.getOptionValue("run_cycles") === 0) throw usageError("-N 0 never ends, so the sweep would not go on.");
   } catch (error) {
     throw usageError(`The flags of ${show(title)} are wrong: ${(error as Error).message.replace(/^error: /, "")}`);

@@ -22,7 +22,7 @@ export function addTopo(program: Command): void {
 }
 
 /** The topology that a command names, or else this machine's. */
-export async function topologyFrom(source: string | undefined): Promise<Topology> {
+export async function topologyOrLocal(source: string | undefined): Promise<Topology> {
   if (source !== undefined) return await (await import("../topology/load")).loadTopology(source);
   try {
     return (await import("../cuda/discovery")).discoverTopology();
@@ -39,7 +39,7 @@ async function topo(source: string | undefined, { json, svg }: TopoFlags): Promi
   const { checkOutputs, formatJson, printNotes, svgOutput, writeOutput } = await import("./output");
   const { describeTopology } = await import("../topology/describe");
   await checkOutputs([svgOutput(svg)]);
-  const topology = await topologyFrom(source);
+  const topology = await topologyOrLocal(source);
   if (svg !== undefined) writeOutput(svg, await (await import("../topology/picture")).drawTopology(topology));
   console.log(json ? formatJson(topology) : describeTopology(topology));
   printNotes(topology.notes);

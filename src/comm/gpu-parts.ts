@@ -8,6 +8,6 @@ export { GpuRank } from "../transport/gpu-rank";
 export { IpcJobTransport } from "../transport/ipc/job";
 export { forOneRank, NcclTransport } from "../transport/nccl/collectives";
 export { GpuTransfers } from "../transport/p2p/gpu";
-export { testPeers } from "../transport/peer-test";
+export { testRankPeers } from "../transport/peer-test";
 export { chooseRoute, factsOf, sharers } from "../transport/select";
 export { StagedTransport } from "../transport/staged/collectives";

@@ -16,7 +16,7 @@ export const lazy = {
   get chooser(): typeof import("./select/chooser") {
     return require("./select/chooser");
   },
-  get member(): typeof import("./rank/planned") {
+  get planned(): typeof import("./rank/planned") {
     return require("./rank/planned");
   },
   get subset(): typeof import("./rank/subset") {
@@ -40,13 +40,13 @@ export const lazy = {
   get mpi(): typeof import("./mpi-parts") {
     return require("./mpi-parts");
   },
-  get link(): typeof import("../transport/p2p/peer-connection") {
+  get peerConnection(): typeof import("../transport/p2p/peer-connection") {
     return require("../transport/p2p/peer-connection");
   },
   get tuningFile(): typeof import("./select/cache") {
     return require("./select/cache");
   },
-  get circumstances(): typeof import("./select/tuning-key") {
+  get tuningKey(): typeof import("./select/tuning-key") {
     return require("./select/tuning-key");
   },
 };

@@ -1,6 +1,6 @@
 // Turns a caller's arguments into a `Call` and addresses, for any kind of memory. It throws before anything is sent.
 import { checkAliasing, checkOptionNames, checkRank, checkShape, overlaps } from "./arguments";
-import { type Call, COLLECTIVE, type Collective } from "./call";
+import { type Call, type CallName, COLLECTIVE } from "./call";
 import type { DType, ElementType } from "./element";
 import { show, usageError } from "./error";
 import { type Op, operatorId } from "./operator";
@@ -42,7 +42,7 @@ export interface AnyOptions {
   readonly recvCounts?: Counts;
 }
 
-const OPTION_NAMES: Partial<Record<Collective, string[]>> = {
+const OPTION_NAMES: Partial<Record<CallName, string[]>> = {
   allReduce: ["op", "out"],
   reduce: ["root", "op", "out"],
   broadcast: ["root", "out"],
@@ -57,7 +57,7 @@ const OPTION_NAMES: Partial<Record<Collective, string[]>> = {
 
 /** Returns a check of option names by collective. `common` are those that this API takes for all of them. */
 export function optionChecker(...common: string[]): (collective: number, options: object | undefined) => void {
-  const names = Object.keys(COLLECTIVE).map((name) => [...(OPTION_NAMES[name as Collective] ?? []), ...common]);
+  const names = Object.keys(COLLECTIVE).map((name) => [...(OPTION_NAMES[name as CallName] ?? []), ...common]);
   return (collective, options) => checkOptionNames(options, names[collective]!);
 }
 

@@ -5,9 +5,9 @@ import { OPERATORS } from "./operator";
 export const HAS_DATA = 1;
 export const REDUCES = 2;
 /** The input holds a block for each rank. */
-export const SPLITS = 4;
+export const SCATTERS = 4;
 /** The output holds a block from each rank. */
-export const JOINS = 8;
+export const GATHERS = 8;
 export const FROM_ROOT = 16;
 export const TO_ROOT = 32;
 
@@ -19,11 +19,11 @@ const TRAITS = {
   allReduce: HAS_DATA | REDUCES,
   reduce: HAS_DATA | REDUCES | TO_ROOT,
   broadcast: HAS_DATA | FROM_ROOT,
-  allGather: HAS_DATA | JOINS,
-  gather: HAS_DATA | JOINS | TO_ROOT,
-  reduceScatter: HAS_DATA | REDUCES | SPLITS,
-  scatter: HAS_DATA | SPLITS | FROM_ROOT,
-  allToAll: HAS_DATA | SPLITS | JOINS,
+  allGather: HAS_DATA | GATHERS,
+  gather: HAS_DATA | GATHERS | TO_ROOT,
+  reduceScatter: HAS_DATA | REDUCES | SCATTERS,
+  scatter: HAS_DATA | SCATTERS | FROM_ROOT,
+  allToAll: HAS_DATA | SCATTERS | GATHERS,
   transfer: HAS_DATA,
   broadcastValue: FROM_ROOT,
   allGatherValues: 0,
@@ -39,14 +39,14 @@ const TRAITS = {
   sparse: HAS_DATA | REDUCES,
 };
 
-export type Collective = keyof typeof TRAITS;
+export type CallName = keyof typeof TRAITS;
 
-const NAMES = Object.keys(TRAITS) as Collective[];
+const NAMES = Object.keys(TRAITS) as CallName[];
 const TRAITS_BY_ID = Int32Array.from(Object.values(TRAITS));
 
 /** Each collective's number in a `Call`. */
 export const COLLECTIVE = Object.freeze(Object.fromEntries(NAMES.map((name, id) => [name, id]))) as Readonly<
-  Record<Collective, number>
+  Record<CallName, number>
 >;
 
 /** The calls that move arrays, by nccl-tests' names, which commands and stored files use too. */
@@ -65,7 +65,7 @@ export const DATA_CALL_NAMES = Object.keys(DATA_CALLS) as readonly DataCallName[
 
 export const collectiveNamed = (name: DataCallName): number => COLLECTIVE[DATA_CALLS[name]];
 
-// A call's marks, at their places in its code.
+// A call's flags, at their places in its code.
 export const ON_GPU = 1 << 12;
 export const CAPTURED = 1 << 13;
 export const UNEVEN = 1 << 14;
@@ -104,7 +104,7 @@ export class Call {
   /** A position in `OPERATORS`. */
   op = 0;
   root = 0;
-  marks = 0;
+  flags = 0;
   #blocks: Blocks | undefined;
 
   constructor(size: number) {
@@ -118,14 +118,14 @@ export class Call {
     this.count = this.signature = count;
     this.op = op;
     this.root = root;
-    this.marks = 0;
+    this.flags = 0;
     return this;
   }
 
   /** `counts` has an entry for each rank or, for allToAll, a row for each sender. */
   setCounts(counts: Float64Array): this {
     const [inputStarts, outputStarts] = [new Float64Array(counts.length), new Float64Array(counts.length)];
-    const row = this.has(SPLITS) ? this.size : 1;
+    const row = this.has(SCATTERS) ? this.size : 1;
     for (let i = 1; i < counts.length; i++) {
       if (i % row > 0) inputStarts[i] = inputStarts[i - 1]! + counts[i - 1]!;
       if (i >= row) outputStarts[i] = outputStarts[i - row]! + counts[i - row]!;
@@ -134,7 +134,7 @@ export class Call {
     this.count = counts.reduce((a, b) => Math.max(a, b));
     // In an allToAll each rank starts with its own part of the counts, and they are compared pair by pair.
     this.signature = this.collective === COLLECTIVE.allToAll ? 0 : Number(Bun.hash(counts) >> 16n);
-    this.marks |= UNEVEN;
+    this.flags |= UNEVEN;
     return this;
   }
 
@@ -149,7 +149,7 @@ export class Call {
   setToPiece(whole: Call, first: number, count: number): this {
     const clipped = (length: number): number => Math.max(0, Math.min(count, length - first));
     this.set(whole.collective, whole.type, clipped(whole.count), whole.op, whole.root);
-    return whole.marks & UNEVEN ? this.setCounts(whole.#blocks!.counts.map(clipped)) : this;
+    return whole.flags & UNEVEN ? this.setCounts(whole.#blocks!.counts.map(clipped)) : this;
   }
 
   /** Whether it has any of these traits. */
@@ -163,12 +163,12 @@ export class Call {
 
   /** The size of the longer of a rank's two buffers, if the blocks are even. */
   get wholeBytes(): number {
-    return this.has(SPLITS | JOINS) ? this.bytes * this.size : this.bytes;
+    return this.has(SCATTERS | GATHERS) ? this.bytes * this.size : this.bytes;
   }
 
   /** Everything but the counts, in one word that ranks can compare. */
   get code(): number {
-    return this.collective | (this.type.id << 5) | (this.op << 9) | this.marks | (this.root << ROOT_SHIFT);
+    return this.collective | (this.type.id << 5) | (this.op << 9) | this.flags | (this.root << ROOT_SHIFT);
   }
 
   sends(rank: number): boolean {
@@ -182,33 +182,33 @@ export class Call {
   /** How much of one rank's input goes to another's output, where it is copied or combined. */
   bytesBetween(from: number, to: number): number {
     if (!this.sends(from) || !this.receives(to)) return 0;
-    return (this.marks & UNEVEN ? this.#blocks!.counts[this.#index(from, to)]! : this.count) * this.type.bytes;
+    return (this.flags & UNEVEN ? this.#blocks!.counts[this.#index(from, to)]! : this.count) * this.type.bytes;
   }
 
   /** Where those bytes start in the sender's input. */
   inputOffset(from: number, to: number): number {
-    if ((this.traits & SPLITS) === 0) return 0;
+    if ((this.traits & SCATTERS) === 0) return 0;
     return (
-      (this.marks & UNEVEN ? this.#blocks!.inputStarts[this.#index(from, to)]! : to * this.count) * this.type.bytes
+      (this.flags & UNEVEN ? this.#blocks!.inputStarts[this.#index(from, to)]! : to * this.count) * this.type.bytes
     );
   }
 
   /** Where they start in the receiver's output. */
   outputOffset(from: number, to: number): number {
-    if ((this.traits & JOINS) === 0) return 0;
-    const start = this.marks & UNEVEN ? this.#blocks!.outputStarts[this.#index(from, to)]! : from * this.count;
+    if ((this.traits & GATHERS) === 0) return 0;
+    const start = this.flags & UNEVEN ? this.#blocks!.outputStarts[this.#index(from, to)]! : from * this.count;
     return start * this.type.bytes;
   }
 
   #index(from: number, to: number): number {
-    return this.traits & SPLITS ? (this.traits & JOINS ? from * this.size + to : to) : from;
+    return this.traits & SCATTERS ? (this.traits & GATHERS ? from * this.size + to : to) : from;
   }
 }
 
 /** Spells out the data of a call from its `code` and `signature`, such as `100 × float32 on the GPU`. */
 export function describeData(code: number, signature: number): string {
   const type = ELEMENT_TYPES[(code >>> 5) & 15]!.name;
-  const blocks = TRAITS_BY_ID[code & 31]! & (SPLITS | JOINS) ? "blocks of " : "";
+  const blocks = TRAITS_BY_ID[code & 31]! & (SCATTERS | GATHERS) ? "blocks of " : "";
   const digest = signature === 0 ? "" : ` whose counts hash to ${signature.toString(16)}`;
   let data = code & UNEVEN ? `uneven blocks of ${type}${digest}` : `${blocks}${signature} × ${type}`;
   if ((code & 31) === COLLECTIVE.fused)

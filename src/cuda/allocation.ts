@@ -6,7 +6,7 @@ import { formatBytes } from "../core/size";
 import type { Device } from "./device";
 import { Export } from "./ipc/export";
 import { Import } from "./ipc/import";
-import { sweep } from "./ipc/reclaim";
+import { reclaim } from "./ipc/reclaim";
 import type { Reference } from "./ipc/table";
 import { UseOrder } from "./order";
 import { freeSafely } from "./release";
@@ -38,7 +38,7 @@ export class Allocation extends Resource {
   static allocate(device: Device, bytes: number): Allocation {
     const out = new BigUint64Array(1);
     const attempt = (mayWait: boolean): number => {
-      sweep(mayWait);
+      reclaim(mayWait);
       device.activate();
       return bytes === 0 ? 0 : libcudart.raw.cudaMalloc(out, bytes);
     };

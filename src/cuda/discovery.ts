@@ -6,7 +6,7 @@ import { NVML } from "../../ffi/nvml";
 import { readInt, textOf } from "../../ffi/struct";
 import { checkOptionNames } from "../core/arguments";
 import { BuncclError } from "../core/error";
-import { assemble, type Bundle, type Gpu, normalBusId } from "../topology/inventory";
+import { type Bundle, type Gpu, normalBusId, topologyFrom } from "../topology/inventory";
 import { findNics, locate } from "../topology/sysfs";
 import { showGpus, type Topology } from "../topology/topology";
 import { type Found, type Identity, readNvml } from "./nvml";
@@ -68,7 +68,7 @@ export function discoverTopology(options: DiscoveryOptions = {}): Topology {
       `This process cannot use ${showGpus([...hidden])}. Check CUDA_VISIBLE_DEVICES, and that the CUDA runtime is installed.`,
     );
   }
-  return assemble({ gpus, nics: findNics(sysfs), notes });
+  return topologyFrom({ gpus, nics: findNics(sysfs), notes });
 }
 
 /** CUDA's numbers for the GPUs on which NVML shows no other process. One that it cannot tell about is not idle. */

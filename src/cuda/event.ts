@@ -11,7 +11,7 @@ import { openScopes } from "./release";
 import { Resource } from "./resource";
 import { checkRelease, cudart } from "./runtime";
 import { type Stream, streamOn } from "./stream";
-import { block, isReady, type Supervisor, untilReady } from "./wait";
+import { block, isReady, type StreamWatchdog, untilReady } from "./wait";
 
 /** For `device.createEvent()`. Asking for both throws `usage`. */
 export interface EventOptions {
@@ -63,8 +63,8 @@ export class Event extends Resource {
   }
 
   /** @internal */
-  get supervisors(): Set<Supervisor> {
-    return this.#stream?.supervisors ?? new Set();
+  get watchdogs(): Set<StreamWatchdog> {
+    return this.#stream?.watchdogs ?? new Set();
   }
 
   /** @internal The graph being captured that holds its last `record`. */
@@ -92,7 +92,7 @@ export class Event extends Resource {
   /** Blocks until the event is `done`. */
   synchronize(options?: NoOptions): void {
     checkNoOptions(options);
-    block(untilReady(() => this.done, this.supervisors));
+    block(untilReady(() => this.done, this.watchdogs));
   }
 
   /** The milliseconds from an earlier event to this one. It waits for both. */

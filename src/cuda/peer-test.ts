@@ -40,7 +40,7 @@ export function sendSample(sample: DeviceArray, stream: Stream, address: number)
   let beside: Stream | undefined;
   let localCopy: Steps | undefined;
   let [overtakings, copiedAt] = [0, 0];
-  stream.supervise({
+  stream.addWatchdog({
     closed: false,
     check(waited) {
       isLate ||= overtakings >= OVERTAKINGS || waited > BUSY_MS;
@@ -49,7 +49,7 @@ export function sendSample(sample: DeviceArray, stream: Stream, address: number)
       if (localCopy) overtakings++;
       if (!beside) {
         beside = stream.device.createStream();
-        beside.supervise({ closed: false, check: giveUpIfLate });
+        beside.addWatchdog({ closed: false, check: giveUpIfLate });
       }
       beside.copy(sample.address + SAMPLE_BYTES, sample.address, 1);
       [localCopy, copiedAt] = [beside.passed(), waited];
@@ -71,7 +71,7 @@ export function noteBroken(pairs: readonly string[]): void {
 }
 
 /** Tries each pair of these GPUs that claims peer access, once in a process. Returns whether any is newly found broken. */
-export function testPeers(devices: readonly Device[]): boolean {
+export function testDevicePeers(devices: readonly Device[]): boolean {
   const failed: string[] = [];
   for (const from of devices) {
     for (const to of devices) {

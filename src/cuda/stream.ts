@@ -10,7 +10,7 @@ import type { Unstarted } from "./order";
 import { dependentStreams, freeSafely, isStuck, waitOrMarkStuck } from "./release";
 import { Resource } from "./resource";
 import { cudart } from "./runtime";
-import { block, isReady, poll, type Supervisor, unheard, untilReady } from "./wait";
+import { block, isReady, poll, type StreamWatchdog, unreported, untilReady } from "./wait";
 
 /** Up to twice this much work may be outstanding on a stream that waits for peers. CUDA's own queue holds about 1,000. */
 const BATCH = 128;
@@ -18,7 +18,7 @@ const BATCH = 128;
 /** A queue of GPU work, which runs in order. Get one from `device.stream` or `device.createStream()`. */
 export class Stream extends Resource {
   /** @internal Those that watch over work on this stream, or work that it waits for. */
-  readonly supervisors = new Set<Supervisor>();
+  readonly watchdogs = new Set<StreamWatchdog>();
   /** @internal The graph that its work goes to, in place of the GPU. */
   capture: Graph | undefined;
   /** @internal The collectives that will be enqueued here. Closing waits for them. */
@@ -55,15 +55,15 @@ export class Stream extends Resource {
   /** Blocks until everything enqueued so far has finished. It throws if a collective on this stream failed. */
   synchronize(options?: NoOptions): void {
     checkNoOptions(options);
-    block(untilReady(() => this.idle, this.supervisors));
+    block(untilReady(() => this.idle, this.watchdogs));
     // Nothing here waits for a peer now, so a long kernel of the caller's own has no deadline to meet.
-    this.supervisors.clear();
+    this.watchdogs.clear();
   }
 
   /** The same as `synchronize`, with the event loop running. */
   async finished(options?: NoOptions): Promise<void> {
     checkNoOptions(options);
-    await poll(this.passed(), this.supervisors);
+    await poll(this.passed(), this.watchdogs);
   }
 
   /** Makes later work on this stream wait for an event, or for everything now on another stream. */
@@ -84,14 +84,14 @@ export class Stream extends Resource {
       if (what instanceof Stream) what.#markers.push(event);
     }
     event.capture?.adopt(this);
-    for (const supervisor of event.supervisors) this.supervise(supervisor);
+    for (const watchdog of event.watchdogs) this.addWatchdog(watchdog);
   }
 
   /** @internal */
-  supervise(supervisor: Supervisor): void {
-    if (this.supervisors.has(supervisor)) return;
+  addWatchdog(watchdog: StreamWatchdog): void {
+    if (this.watchdogs.has(watchdog)) return;
     this.checkOpen();
-    this.supervisors.add(supervisor);
+    this.watchdogs.add(watchdog);
     dependentStreams.set(this.#handle, () => this.drain());
   }
 
@@ -100,7 +100,7 @@ export class Stream extends Resource {
    * reaches, so a host that is far ahead waits here instead. Set the current device afterwards.
    */
   admit(): number {
-    if (this.supervisors.size > 0 && !this.device.capturing && ++this.#admitted >= BATCH) this.#endBatch();
+    if (this.watchdogs.size > 0 && !this.device.capturing && ++this.#admitted >= BATCH) this.#endBatch();
     return this.unsafeHandle;
   }
 
@@ -120,7 +120,7 @@ export class Stream extends Resource {
 
   /** @internal Whether a failure that is already known has cut its work short, and that work has run out. */
   outlastFailure(): boolean {
-    if (!this.supervisors.values().some(({ closed, failure }) => !closed && failure)) return false;
+    if (!this.watchdogs.values().some(({ closed, failure }) => !closed && failure)) return false;
     this.drain();
     return this.idle;
   }
@@ -128,13 +128,13 @@ export class Stream extends Resource {
   /** @internal Waits before something that the work uses is freed. A failure is for a wait or a call to report. */
   drain(): void {
     if (this.closed || this.device.capturing || isStuck(this.#handle)) return;
-    unheard.drains++;
+    unreported.drains++;
     try {
       this.synchronize();
     } catch {
       waitOrMarkStuck(this.#handle);
     } finally {
-      unheard.drains--;
+      unreported.drains--;
     }
   }
 
@@ -162,7 +162,7 @@ export class Stream extends Resource {
   *#untilDone(marker: Event): Steps {
     try {
       // Closing has waited for the work.
-      yield* untilReady(() => marker.closed || this.closed || marker.done, this.supervisors);
+      yield* untilReady(() => marker.closed || this.closed || marker.done, this.watchdogs);
       progress.count++;
     } finally {
       this.#markers.push(marker);

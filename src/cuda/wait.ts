@@ -10,27 +10,27 @@ import { cudaError } from "./runtime";
 const AWAKE_MS = 50;
 
 /** Watches over GPU work that depends on peers, and so could fail, or never end. */
-export interface Supervisor {
+export interface StreamWatchdog {
   readonly closed: boolean;
   /** Throws if the work has failed, or is overdue after the host has waited this many milliseconds. */
   check(waited: number): void;
   /** What has cut the work short, if it may let later waits pass. */
   readonly failure?: BuncclError | undefined;
   /** Whether it does so, because the caller knows. */
-  readonly isTold?: boolean;
+  readonly isSurfaced?: boolean;
 }
 
 /** The waits under way whose failure does not reach the caller there and then: before freeing, and behind a promise. */
-export const unheard = { drains: 0, polls: 0 };
+export const unreported = { drains: 0, polls: 0 };
 
 /** Polls until GPU work is ready. CUDA's own blocking waits cannot be given a deadline. */
-export function* untilReady(isReady: () => boolean, supervisors: Set<Supervisor>): Steps {
+export function* untilReady(isReady: () => boolean, watchdogs: Set<StreamWatchdog>): Steps {
   for (const clock = new WaitClock(); ; yield) {
     const ready = isReady();
     const waited = ready ? 0 : clock.read();
-    for (const supervisor of supervisors) {
-      if (supervisor.closed) supervisors.delete(supervisor);
-      else supervisor.check(waited);
+    for (const watchdog of watchdogs) {
+      if (watchdog.closed) watchdogs.delete(watchdog);
+      else watchdog.check(waited);
     }
     if (ready) return;
   }
@@ -45,14 +45,14 @@ export function block(wait: Steps): void {
 }
 
 /** The same, with the event loop running. It throws a failure that came meanwhile, even if another wait has too. */
-export async function poll(wait: Steps, supervisors: Set<Supervisor>): Promise<void> {
-  const concerned = [...supervisors].filter(({ closed, isTold }) => !closed && !isTold);
+export async function poll(wait: Steps, watchdogs: Set<StreamWatchdog>): Promise<void> {
+  const concerned = [...watchdogs].filter(({ closed, isSurfaced }) => !closed && !isSurfaced);
   const isDone = (): boolean | undefined => {
-    unheard.polls++;
+    unreported.polls++;
     try {
       return wait.next().done;
     } finally {
-      unheard.polls--;
+      unreported.polls--;
     }
   };
   const start = performance.now();

@@ -5,8 +5,8 @@ import { type Operation, progress } from "../core/operation";
 import { WaitClock } from "../core/wait-clock";
 import { hasSignal, heedSignalsInWait } from "../host/signals";
 import { nap, yieldCpu } from "../host/wait";
-import type { Commons } from "./control/shared-state";
-import type { Stall, Watch } from "./health/watchdog";
+import type { SharedState } from "./control/shared-state";
+import type { WaitInfo, Watchdog } from "./health/watchdog";
 
 /** Waking from a sleep takes tens of microseconds, so a waiter stays awake for many times that. */
 const AWAKE_MS = 2;
@@ -16,15 +16,15 @@ const DORMANT_MS = 100;
 const INSPECT_MS = 1;
 /** How long asynchronous work may keep the event loop waiting, if its operations allow. */
 const TURN_MS = 0.5;
-/** Rounds of polling between visits to the scheduler, while several tracks are blocked on. */
+/** Rounds of polling between visits to the scheduler, while several queues are blocked on. */
 const SPIN_ROUNDS = 64;
 
-/** One call's place on a track. */
-export abstract class Task {
+/** One call's place in a queue. */
+export abstract class QueuedOp {
   done = true;
   error: unknown;
-  /** A task on another track that must finish before this one starts. */
-  after: Task | undefined;
+  /** An operation in another queue that must finish before this one starts. */
+  after: QueuedOp | undefined;
   onDone: (() => void) | undefined;
 
   abstract measureBuffers(): void;
@@ -33,103 +33,103 @@ export abstract class Task {
   abstract checkBuffers(): void;
 }
 
-/** The tracks that have tasks queued, in every communicator of this process. */
-const active: Track<Task>[] = [];
-let isPumping = false;
+/** The queues that are not empty, in every communicator of this process. */
+const active: OpQueue<QueuedOp>[] = [];
+let isProgressing = false;
 let isDriven = false;
 
 /** Things to do whenever a wait has gone on for a while. A peer may be waiting for one of them. */
-export const chores = new Set<() => void>();
+export const idleHooks = new Set<() => void>();
 
-/** A queue of tasks that run one after another: a communicator's collectives, or its transfers to or from one peer. */
-export abstract class Track<T extends Task> {
-  protected readonly watch: Watch;
-  readonly #commons: Commons;
-  readonly #queue: T[] = [];
+/** Operations that run one after another: a communicator's collectives, or its transfers to or from one peer. */
+export abstract class OpQueue<T extends QueuedOp> {
+  protected readonly watchdog: Watchdog;
+  readonly #shared: SharedState;
+  readonly #ops: T[] = [];
   #operation: Operation | undefined;
   #lastPosition = Number.NaN;
-  /** The part of `progress` that this track's operations made. Another's must not put off its deadline. */
+  /** The part of `progress` that this queue's operations made. Another's must not put off its deadline. */
   #ownProgress = 0;
   readonly #stalled = new WaitClock();
   #inspectedAt = 0;
 
-  protected constructor(watch: Watch, commons: Commons) {
-    this.watch = watch;
-    this.#commons = commons;
+  protected constructor(watchdog: Watchdog, shared: SharedState) {
+    this.watchdog = watchdog;
+    this.#shared = shared;
   }
 
-  protected abstract start(task: T): Operation;
+  protected abstract start(op: T): Operation;
 
   /** A number that changes whenever the current operation has moved in shared memory. */
   protected abstract get position(): number;
 
-  protected abstract get stall(): Stall;
+  protected abstract get waitInfo(): WaitInfo;
 
   get queued(): number {
-    return this.#queue.length;
+    return this.#ops.length;
   }
 
-  /** Blocks the thread until the task, and all before it, have finished. */
-  run(task: T): void {
+  /** Blocks the thread until the operation, and all before it, have finished. */
+  run(op: T): void {
     if (active.length > 0) {
-      this.add(task);
-      waitFor(task);
-      if (task.error) throw this.watch.tell(task.error);
+      this.add(op);
+      waitFor(op);
+      if (op.error) throw this.watchdog.surface(op.error);
       return;
     }
-    task.after = undefined;
+    op.after = undefined;
     let operation: Operation | undefined;
     try {
-      operation = this.start(task);
-      if (!operation.advance()) this.#wait(task, operation);
+      operation = this.start(op);
+      if (!operation.advance()) this.#wait(op, operation);
     } catch (error) {
-      throw this.watch.tell(this.#giveUp(operation, error));
+      throw this.watchdog.surface(this.#giveUp(operation, error));
     }
   }
 
-  /** Queues the task. It moves during `waitFor`, or once `drive` has been called. */
-  add(task: T): void {
-    task.done = false;
-    task.error = undefined;
-    if (this.#queue.push(task) === 1) active.push(this as Track<Task>);
+  /** Queues the operation. It moves during `waitFor`, or once `drive` has been called. */
+  add(op: T): void {
+    op.done = false;
+    op.error = undefined;
+    if (this.#ops.push(op) === 1) active.push(this as OpQueue<QueuedOp>);
   }
 
-  /** Ends every queued task with this error. */
+  /** Ends every queued operation with this error. */
   cancel(error: unknown): void {
     this.#operation?.abandon?.();
-    while (this.#queue.length > 0) this.#end(error);
+    while (this.#ops.length > 0) this.#end(error);
   }
 
   /** Does what can be done without waiting, and returns the milliseconds for which nothing has moved. */
-  pump(paced: boolean, looks: boolean): number {
-    const commons = this.#commons;
-    const { spins } = commons;
-    commons.spins = 0;
-    commons.isPaced = paced;
+  progress(paced: boolean, looks: boolean): number {
+    const shared = this.#shared;
+    const { spins } = shared;
+    shared.spins = 0;
+    shared.isPaced = paced;
     try {
-      while (this.#queue.length > 0) {
-        const task = this.#queue[0]!;
-        if (task.after?.done === false) return Number.POSITIVE_INFINITY;
-        task.checkBuffers();
-        if (!this.#operation) this.watch.check();
-        this.#operation ??= this.start(task);
-        if (!this.#advance(this.#operation)) return looks ? this.#inspect(task) : 0;
+      while (this.#ops.length > 0) {
+        const op = this.#ops[0]!;
+        if (op.after?.done === false) return Number.POSITIVE_INFINITY;
+        op.checkBuffers();
+        if (!this.#operation) this.watchdog.check();
+        this.#operation ??= this.start(op);
+        if (!this.#advance(this.#operation)) return looks ? this.#inspect(op) : 0;
         this.#end(undefined);
       }
     } catch (error) {
       this.#end(this.#giveUp(this.#operation, error));
     } finally {
-      commons.spins = spins;
-      commons.isPaced = false;
+      shared.spins = spins;
+      shared.isPaced = false;
     }
     return 0;
   }
 
-  #wait(task: T, operation: Operation): void {
+  #wait(op: T, operation: Operation): void {
     this.#lastPosition = Number.NaN;
     do {
-      const idle = this.#inspect(task);
-      if (!this.#commons.rest(idle > AWAKE_MS)) rest(idle, this.stall.isSlow);
+      const idle = this.#inspect(op);
+      if (!this.#shared.rest(idle > AWAKE_MS)) rest(idle, this.waitInfo.isSlow);
     } while (!this.#advance(operation));
   }
 
@@ -141,7 +141,7 @@ export abstract class Track<T extends Task> {
   }
 
   /** Returns the milliseconds for which the operation has not moved, and throws if it never will. */
-  #inspect(task: T): number {
+  #inspect(op: T): number {
     const position = this.position + this.#ownProgress;
     if (position !== this.#lastPosition) {
       this.#lastPosition = position;
@@ -152,84 +152,84 @@ export abstract class Track<T extends Task> {
     const idle = this.#stalled.read();
     if (idle - this.#inspectedAt > INSPECT_MS) {
       this.#inspectedAt = idle;
-      for (const chore of chores) chore();
-      if (hasSignal()) this.#heedSignals(task);
-      const { stall } = this;
-      (stall.watch ?? this.watch).inspect(stall, idle);
+      for (const hook of idleHooks) hook();
+      if (hasSignal()) this.#heedSignals(op);
+      const { waitInfo } = this;
+      (waitInfo.watchdog ?? this.watchdog).inspect(waitInfo, idle);
     }
     return idle;
   }
 
   /** A listener is the script's own code, which may take away the buffers even of a blocking call. */
-  #heedSignals(task: T): void {
-    for (const each of [task, ...active.flatMap((track) => track.#queue)]) {
+  #heedSignals(op: T): void {
+    for (const each of [op, ...active.flatMap((queue) => queue.#ops)]) {
       each.checkBuffers();
       each.measureBuffers();
     }
     heedSignalsInWait();
-    task.checkBuffers();
+    op.checkBuffers();
   }
 
   #giveUp(operation: Operation | undefined, error: unknown): unknown {
-    const failure = this.watch.fail(error);
+    const failure = this.watchdog.fail(error);
     operation?.abandon?.();
     return failure;
   }
 
   #end(error: unknown): void {
-    const task = this.#queue.shift()!;
-    if (this.#queue.length === 0) {
-      active.copyWithin(active.indexOf(this as Track<Task>), active.indexOf(this as Track<Task>) + 1);
+    const op = this.#ops.shift()!;
+    if (this.#ops.length === 0) {
+      active.copyWithin(active.indexOf(this as OpQueue<QueuedOp>), active.indexOf(this as OpQueue<QueuedOp>) + 1);
       active.pop();
     }
     this.#operation = undefined;
     this.#lastPosition = Number.NaN;
-    task.done = true;
-    task.error = error;
-    task.after = undefined;
-    task.onDone?.();
+    op.done = true;
+    op.error = error;
+    op.after = undefined;
+    op.onDone?.();
   }
 }
 
-/** Whether the code that runs is a queued task's, whose errors may wait long in a promise. */
-export function isInQueuedTask(): boolean {
-  return isPumping;
+/** Whether the code that runs is a queued operation's, whose errors may wait long in a promise. */
+export function isInQueuedOp(): boolean {
+  return isProgressing;
 }
 
-export function hasQueuedTasks(): boolean {
+export function hasQueuedOps(): boolean {
   return active.length > 0;
 }
 
-/** Gives every track a turn. Returns the milliseconds for which none has moved. */
-export function pumpAll(paced = false, looks = true): number {
+/** Gives every queue a turn. Returns the milliseconds for which none has moved. */
+export function progressAll(paced = false, looks = true): number {
   // An operation may itself wait for a GPU, and that wait must not re-enter it.
-  if (isPumping) return 0;
-  isPumping = true;
+  if (isProgressing) return 0;
+  isProgressing = true;
   let idle = Number.POSITIVE_INFINITY;
   try {
     for (let i = 0; i < active.length; ) {
-      const track = active[i]!;
-      idle = Math.min(idle, track.pump(paced, looks));
-      if (active[i] === track) i++;
+      const queue = active[i]!;
+      idle = Math.min(idle, queue.progress(paced, looks));
+      if (active[i] === queue) i++;
     }
   } finally {
-    isPumping = false;
+    isProgressing = false;
   }
   return idle;
 }
 
-/** Blocks the thread until a queued task has finished, whether or not it failed. Every other track moves too. */
-export function waitFor(task: Task, spins = false): void {
-  for (let round = 1; !task.done; round++) {
+/** Blocks the thread until a queued operation has finished, whether or not it failed. Every other queue moves too. */
+export function waitFor(op: QueuedOp, spins = false): void {
+  for (let round = 1; !op.done; round++) {
     const looks = !spins || round % SPIN_ROUNDS === 0;
-    const idle = pumpAll(false, looks);
-    if (looks && !task.done) rest(idle);
+    const idle = progressAll(false, looks);
+    if (looks && !op.done) rest(idle);
   }
 }
 
-/** Starts the queued tasks, and keeps them moving between turns of the event loop until none is left. */
+/** Starts the queued operations, and keeps them moving between turns of the event loop until none is left. */
 export function drive(): void {
-  pumpAll(true);
+  progressAll(true);
   if (isDriven || active.length === 0) return;
   isDriven = true;
   setImmediate(turn);
@@ -241,7 +241,7 @@ function turn(): void {
   let [idle, before] = [0, 0];
   do {
     before = progress.count;
-    idle = pumpAll(true);
+    idle = progressAll(true);
   } while (active.length > 0 && (idle === 0 || progress.count !== before) && performance.now() < end);
   isDriven = active.length > 0;
   if (!isDriven) return;

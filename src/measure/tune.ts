@@ -2,8 +2,8 @@
 
 import { DeviceGroup } from "../comm/group/device-group";
 import type { Communicator } from "../comm/rank/communicator";
-import { type Circumstances, OTHER_CACHE, TuningFile } from "../comm/select/cache";
-import type { Candidate, Timed, Timings } from "../comm/select/choice";
+import { OTHER_CACHE, TuningFile, type TuningKey } from "../comm/select/cache";
+import type { Timed, Timings, TunableName } from "../comm/select/choice";
 import { onGroupGpus, onHost, onRanksGpus } from "../comm/select/tuning-key";
 import type { DataCallName } from "../core/call";
 import { BuncclError, hasCode } from "../core/error";
@@ -12,7 +12,7 @@ import { warmUp } from "./timing/measure";
 import { type Case, countFor, sizeOf } from "./timing/patterns";
 import { sizesBetween } from "./timing/sizes";
 import { NoRoomError, Stopwatch } from "./timing/stopwatch";
-import { communicatorSubject, groupSubject, openGpuPath, type Subject, together } from "./timing/subjects";
+import { allGatherResults, communicatorSubject, groupSubject, openGpuPath, type Subject } from "./timing/subjects";
 import { takeTurns } from "./timing/turns";
 
 export interface TuneOptions {
@@ -27,7 +27,7 @@ const MARGIN = 1.03;
 /** The transports that can run here, with the default first. */
 class Race implements Disposable {
   readonly owned = new DisposableStack();
-  readonly #subjects = new Map<Candidate, Subject>();
+  readonly #subjects = new Map<TunableName, Subject>();
   readonly #title: string;
   readonly #speaks: boolean;
 
@@ -36,7 +36,7 @@ class Race implements Disposable {
     this.#speaks = speaks;
   }
 
-  async enter(name: Candidate, open: () => Subject | Promise<Subject>): Promise<void> {
+  async enter(name: TunableName, open: () => Subject | Promise<Subject>): Promise<void> {
     try {
       if (!this.#subjects.has(name)) this.#subjects.set(name, await open());
     } catch (error) {
@@ -46,13 +46,13 @@ class Race implements Disposable {
   }
 
   /** Every process runs it. What was stored for other collectives, and for larger sizes, stays. */
-  run(circumstances: Circumstances, { collectives, maxbytes }: TuneOptions): void {
+  run(tuningKey: TuningKey, { collectives, maxbytes }: TuneOptions): void {
     const names = [...this.#subjects.keys()];
     const say = (text: string): unknown => this.#speaks && console.log(text);
     if (names.length < 2) return void say(`${this.#title}: there is nothing to choose, with only ${names}.`);
 
-    const { carrier, jury } = this.#subjects.get(names[0]!)!;
-    const file = TuningFile.ofTransports(circumstances);
+    const { backend, timingGroup } = this.#subjects.get(names[0]!)!;
+    const file = TuningFile.ofTransports(tuningKey);
     const timings: Partial<Record<DataCallName, readonly Timed[]>> = { ...(this.#speaks && file.load(() => {})) };
     say(`${this.#title}: timing ${names.join(", ")}`);
     for (const pattern of collectives) {
@@ -60,8 +60,8 @@ class Race implements Disposable {
       const sizes: Timed[] = [];
       try {
         for (const bytes of sizesBetween(4, maxbytes, 0, 2)) {
-          const count = countFor(pattern, "float32", bytes, carrier.size);
-          if (count > 0) sizes.push(this.#time({ pattern, dtype: "float32", count }, carrier.size, sizes.at(-1)));
+          const count = countFor(pattern, "float32", bytes, backend.size);
+          if (count > 0) sizes.push(this.#time({ pattern, dtype: "float32", count }, backend.size, sizes.at(-1)));
         }
       } catch (error) {
         if (!(error instanceof NoRoomError)) throw error;
@@ -71,7 +71,7 @@ class Race implements Disposable {
       timings[pattern] = [...sizes, ...larger];
       say(`  ${pattern.padEnd(15)} ${summarize(sizes, names[0]!)}`);
     }
-    together(jury, () => {
+    allGatherResults(timingGroup, () => {
       if (this.#speaks && !file.save(timings as Timings, true))
         throw new BuncclError("unavailable", `${file.path} cannot be written. ${OTHER_CACHE}`);
     });
@@ -102,7 +102,7 @@ class Race implements Disposable {
 }
 
 /** Such as `ipc from 4 B (up to 2.1× nccl), nccl from 4 MiB`. */
-function summarize(sizes: readonly Timed[], usual: Candidate): string {
+function summarize(sizes: readonly Timed[], usual: TunableName): string {
   const starts = [...sizes.keys()].filter((i) => sizes[i]!.transport !== sizes[i - 1]?.transport);
   const describe = (start: number, i: number): string => {
     const { transport, bytes } = sizes[start]!;
@@ -128,12 +128,12 @@ export async function tuneGroup(members: readonly number[], options: TuneOptions
 
 /** For the job of `comm`, whose transport is `auto`. Every rank calls it. */
 export async function tuneJob(comm: Communicator, on: "host" | "gpu", options: TuneOptions): Promise<void> {
-  const { control, anyMpi } = comm.connection;
+  const { control, anyMpi } = comm.context;
   const title = `${on === "gpu" ? "GPU buffers" : "Host arrays"} of ${comm.size} processes${anyMpi ? " under MPI" : ""}`;
   using race = new Race(title, comm.rank === 0);
   if (on === "gpu") openGpuPath(comm);
-  const usual = (on === "gpu" ? comm.transports.gpu : "shm") as Candidate;
-  const others: Candidate[] = on === "gpu" ? ["nccl", "ipc", "staged"] : [];
+  const usual = (on === "gpu" ? comm.transports.gpu : "shm") as TunableName;
+  const others: TunableName[] = on === "gpu" ? ["nccl", "ipc", "staged"] : [];
   for (const name of [usual, ...others, ...(anyMpi ? (["mpi"] as const) : [])]) {
     await race.enter(name, () => {
       // On one machine `auto` stages through shared memory, even in a job with MPI.
@@ -142,6 +142,6 @@ export async function tuneJob(comm: Communicator, on: "host" | "gpu", options: T
       return communicatorSubject(named, on);
     });
   }
-  const facts = on === "gpu" && together(comm, () => comm.connection.gpuFacts(false));
+  const facts = on === "gpu" && allGatherResults(comm, () => comm.context.gpuFacts(false));
   race.run(facts ? onRanksGpus(control.members, facts, !!anyMpi) : onHost(control.members), options);
 }

@@ -1,7 +1,7 @@
 import { libc } from "../../ffi/libc";
 import { mpiAbi } from "../../ffi/mpi";
 import type { Buffers } from "../core/bind";
-import { type Call, COLLECTIVE, REDUCES, SPLITS, UNEVEN } from "../core/call";
+import { type Call, COLLECTIVE, REDUCES, SCATTERS, UNEVEN } from "../core/call";
 import { ELEMENT_TYPES, type TypedArray } from "../core/element";
 import { BuncclError, usageError } from "../core/error";
 import { OPERATORS } from "../core/operator";
@@ -38,10 +38,10 @@ export class BlockingCollectives {
     const reduction = this.#reductions[call.type.id]![call.op];
     const isAllToAll = call.collective === COLLECTIVE.allToAll;
     let longest = call.wholeBytes / call.type.bytes;
-    if (call.marks & UNEVEN) {
+    if (call.flags & UNEVEN) {
       const [sent, received] = [endOf(call, rank, true), endOf(call, rank, false)];
       // The other collectives' counts are the same on all ranks, which so all take one way.
-      longest = isAllToAll ? Math.max(sent, received) : endOf(call, call.root, call.has(SPLITS));
+      longest = isAllToAll ? Math.max(sent, received) : endOf(call, call.root, call.has(SCATTERS));
       if (isAllToAll && longest > MAX_COUNT)
         throw usageError(`MPI_Alltoallv takes at most ${MAX_COUNT} elements on each rank. Use init() for more.`);
     }

@@ -1,6 +1,6 @@
 import { libmpi } from "../../ffi/mpi";
 import type { Buffers } from "../core/bind";
-import { type Call, COLLECTIVE, REDUCES, SPLITS, UNEVEN } from "../core/call";
+import { type Call, COLLECTIVE, REDUCES, SCATTERS, UNEVEN } from "../core/call";
 import type { Steps } from "../core/operation";
 import { clip, KiB, MiB, roundDown, roundUp } from "../core/size";
 import { type MpiHandle, TAG } from "./handle";
@@ -88,11 +88,11 @@ export class MpiCollectives {
   #roundsOf(call: Call, input: number, output: number): Rounds {
     const { isHost } = this.#workspace;
     if (call.collective === COLLECTIVE.broadcast) return this.#broadcast(call, input, output);
-    if (call.collective === COLLECTIVE.allGather && isHost && !(call.marks & UNEVEN))
+    if (call.collective === COLLECTIVE.allGather && isHost && !(call.flags & UNEVEN))
       return this.#allGather(call, input, output);
     if (!call.has(REDUCES) || call.size === 1) return this.#exchange(call, input, output);
     const isShort = call.bytes < call.size * SLICED_BYTES;
-    const native = isHost && isShort && !call.has(SPLITS) ? this.#native[call.type.id]![call.op] : undefined;
+    const native = isHost && isShort && !call.has(SCATTERS) ? this.#native[call.type.id]![call.op] : undefined;
     return native ? this.#reduceNatively(call, native, input, output) : this.#reduceBySlices(call, input, output);
   }
 
@@ -157,7 +157,7 @@ export class MpiCollectives {
     const source = (round: number, to: number): number => input + call.inputOffset(rank, to) + round * slice;
     const target = (round: number, from: number): number => output + call.outputOffset(from, rank) + round * slice;
     // An input that is not split goes to all from one copy.
-    const stride = call.has(SPLITS) ? slice : 0;
+    const stride = call.has(SCATTERS) ? slice : 0;
     return {
       count: Math.ceil(call.bytes / slice),
       boxBytes: size * slice,
@@ -215,7 +215,7 @@ export class MpiCollectives {
   #reduceBySlices(call: Call, input: number, output: number): Rounds {
     const { rank, size } = this.#handle;
     const workspace = this.#workspace;
-    const scatters = call.has(SPLITS);
+    const scatters = call.has(SCATTERS);
     const share = scatters ? call.bytes : call.bytes / size;
     const slice = this.#sliceOf(share);
     const offset = (round: number, owner: number): number => (scatters ? round : round * size + owner) * slice;

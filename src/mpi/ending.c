@@ -15,7 +15,7 @@
 
 static int rank, size, owner;
 static volatile int is_ending, *ledger;
-static long mail, mutex[8];
+static long oob, mutex[8];
 
 static void give_up(int signal) {
   static const char text[] = "bunccl: ending the job, because some ranks did not reach their exit after a failure.\n";
@@ -23,25 +23,25 @@ static void give_up(int signal) {
   CALL(_exit)(1);
 }
 
-// MPI must not be finalized with mail under way, so ranks add up what was sent to each, and take it all.
+// MPI must not be finalized with messages under way, so ranks add up what was sent to each, and take it all.
 static void drain(void) {
   long request, status[STATUS_BYTES / 8];
-  int is_added = 0, has_mail, bytes;
-  CALL(MPI_Iallreduce)(MPI_IN_PLACE, ledger + sentTo, size, MPI_INT32_T, MPI_SUM, mail, &request);
+  int is_added = 0, has_message, bytes;
+  CALL(MPI_Iallreduce)(MPI_IN_PLACE, ledger + sentTo, size, MPI_INT32_T, MPI_SUM, oob, &request);
   while (!is_added || ledger[sentTo + rank] != ledger[received]) {
     if (!is_added) CALL(MPI_Test)(&request, &is_added, status);
-    CALL(MPI_Iprobe)(MPI_ANY_SOURCE, 0, mail, &has_mail, status);
-    if (!has_mail) {
+    CALL(MPI_Iprobe)(MPI_ANY_SOURCE, 0, oob, &has_message, status);
+    if (!has_message) {
       CALL(usleep)(50);
       continue;
     }
     CALL(MPI_Get_count)(status, MPI_BYTE, &bytes);
     void* message = ((void* (*)(long))FIND(malloc))(bytes);
-    CALL(MPI_Recv)(message, bytes, MPI_BYTE, *(int*)((char*)status + MPI_SOURCE), 0, mail, status);
+    CALL(MPI_Recv)(message, bytes, MPI_BYTE, *(int*)((char*)status + MPI_SOURCE), 0, oob, status);
     CALL(free)(message);
     ledger[received]++;
   }
-  CALL(MPI_Barrier)(mail);
+  CALL(MPI_Barrier)(oob);
 }
 
 void end(int status) {
@@ -87,7 +87,7 @@ void arm(void) {
   CALL(__cxa_at_quick_exit)(on_exit, 0L);
 }
 
-void set_mail(long comm, int* words) {
-  mail = comm;
+void set_oob(long comm, int* words) {
+  oob = comm;
   ledger = words;
 }

@@ -9,12 +9,12 @@ import { mapPrivate, viewOf } from "../host/memory";
 // @ts-ignore
 import source from "./ending.c" with { type: "text" };
 
-/** The words of a mail ledger. `sentTo` is the first of one for each rank. */
+/** The words of a ledger of out-of-band messages. `sentTo` is the first of one for each rank. */
 export const LEDGER = { received: 0, hasSeenFailure: 1, isClosed: 2, sentTo: 3 } as const;
 
 const SYMBOLS = {
   arm: { args: [], returns: "void" },
-  set_mail: { args: ["i64", "ptr"], returns: "void" },
+  set_oob: { args: ["i64", "ptr"], returns: "void" },
   end: { args: ["i32"], returns: "void" },
 } as const;
 
@@ -36,10 +36,10 @@ export function endMpiAtExit(constants: MpiConstants): void {
   atExit("connections", compiled.symbols.end);
 }
 
-/** Where the mail on a communicator of all ranks is counted, so that what is left can be taken before MPI ends. */
+/** Where the messages on a communicator of all ranks are counted, so that what is left can be taken before MPI ends. */
 export function openLedger(comm: number, size: number): Int32Array {
   const bytes = 4 * (LEDGER.sentTo + size);
   const address = mapPrivate(bytes);
-  compiled?.symbols.set_mail(comm, address as Pointer);
+  compiled?.symbols.set_oob(comm, address as Pointer);
   return new Int32Array(viewOf(address, bytes));
 }

@@ -48,12 +48,12 @@ const SERVE = `
     end = performance.now() + 0.5;
   }`;
 
-const idle: Deputy[] = [];
-const stuck: Deputy[] = [];
+const idle: NcclCallThread[] = [];
+const stuck: NcclCallThread[] = [];
 
 /** A thread that makes a group of NCCL calls, while its owner watches the peers. */
-export class Deputy {
-  readonly #desk = {
+export class NcclCallThread {
+  readonly #shared = {
     pending: new Int32Array(new SharedArrayBuffer(4)),
     calls: new Float64Array(new SharedArrayBuffer(8)),
     long: new BigUint64Array(new SharedArrayBuffer(8 * LONG_WORDS)),
@@ -71,24 +71,24 @@ export class Deputy {
 
   /** Starts a thread ahead of its first calls. */
   static prepare(): void {
-    if (idle.length === 0) idle.push(new Deputy());
+    if (idle.length === 0) idle.push(new NcclCallThread());
   }
 
   /** One that has no calls, with a group open on this GPU. */
-  static hire(ordinal: number): Deputy {
-    const deputy = idle.pop() ?? new Deputy();
-    deputy.#count = 0;
-    deputy.add("cudaSetDevice", ordinal);
-    deputy.add("ncclGroupStart");
-    return deputy;
+  static acquire(ordinal: number): NcclCallThread {
+    const thread = idle.pop() ?? new NcclCallThread();
+    thread.#count = 0;
+    thread.add("cudaSetDevice", ordinal);
+    thread.add("ncclGroupStart");
+    return thread;
   }
 
   private constructor() {
-    startThread(SERVE, this.#desk);
+    startThread(SERVE, this.#shared);
   }
 
   get isBusy(): boolean {
-    return Atomics.load(this.#desk.pending, 0) !== 0;
+    return Atomics.load(this.#shared.pending, 0) !== 0;
   }
 
   add(
@@ -127,7 +127,7 @@ export class Deputy {
     const words = [libnccl.addressOf("ncclCommInitRankConfig"), ...this.#longArguments].map((value) =>
       BigInt(ArrayBuffer.isView(value) ? stableAddressOf(value as NodeJS.TypedArray) : (value as number | bigint)),
     );
-    this.#desk.long.set(words);
+    this.#shared.long.set(words);
     this.add("ncclCommInitRankConfig");
   }
 
@@ -155,7 +155,7 @@ export class Deputy {
 
   /** Takes back calls that the thread has not begun, and waits up to this long for any that it has. */
   recall(milliseconds: number): boolean {
-    Atomics.compareExchange(this.#desk.pending, 0, this.#count, 0);
+    Atomics.compareExchange(this.#shared.pending, 0, this.#count, 0);
     for (const end = performance.now() + milliseconds; this.isBusy && performance.now() < end; ) yieldCpu();
     return !this.isBusy;
   }
@@ -170,20 +170,20 @@ export class Deputy {
     return undefined;
   }
 
-  /** One that NCCL still holds may yet write to its calls, so it is kept, but never hired again. */
-  dismiss(): void {
+  /** One that NCCL still holds may yet write to its calls, so it is kept, but never used again. */
+  release(): void {
     (this.isBusy ? stuck : idle).push(this);
   }
 
   #offer(): void {
-    Atomics.store(this.#desk.pending, 0, this.#count);
-    Atomics.notify(this.#desk.pending, 0);
+    Atomics.store(this.#shared.pending, 0, this.#count);
+    Atomics.notify(this.#shared.pending, 0);
   }
 
   #grow(): void {
     const calls = new Float64Array(2 * this.#calls.length + 16 * WORDS);
     calls.set(this.#calls);
     this.#calls = calls;
-    this.#desk.calls[0] = stableAddressOf(calls);
+    this.#shared.calls[0] = stableAddressOf(calls);
   }
 }

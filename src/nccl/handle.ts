@@ -8,9 +8,9 @@ import type { Graph } from "../cuda/graph";
 import { Resource } from "../cuda/resource";
 import type { Stream } from "../cuda/stream";
 import { UsedStreams } from "../cuda/used-streams";
-import type { Supervisor } from "../cuda/wait";
+import type { StreamWatchdog } from "../cuda/wait";
 import { yieldCpu } from "../host/wait";
-import { type DataCall, Deputy } from "./call-thread";
+import { type DataCall, NcclCallThread } from "./call-thread";
 import { configOf } from "./config";
 import { abortTogether, destroyInBackground } from "./destroy";
 import { exportNcclSettings } from "./environment";
@@ -19,9 +19,9 @@ import { emptyJobSlot, hasJobSlots } from "./job-slot";
 import { objectionToAge, prepareSharing } from "./limits";
 import { nccl, ncclError, ncclVersion } from "./status";
 
-/** A deputy that is still inside NCCL after this long is waiting for a peer. */
+/** A call thread that is still inside NCCL after this long is waiting for a peer. */
 const RETURN_MS = 100;
-const HEIR_CONFIG = configOf(true);
+const NEXT_CONFIG = configOf(true);
 
 export interface HandleOptions {
   readonly id: Uint8Array;
@@ -34,11 +34,11 @@ export interface HandleOptions {
   /** How many thread blocks NCCL may use. */
   readonly blocks?: number;
   /** With one, the constructor does not wait for NCCL to start. */
-  readonly overseer?: Overseer;
+  readonly watchdog?: NcclWatchdog;
 }
 
 /** Knows the ranks, which NCCL's own errors do not name. */
-interface Overseer {
+interface NcclWatchdog {
   /** Called while the host waits for NCCL. It throws, and aborts the communicator, if a peer is lost. */
   check(waited: number): void;
   /** Given an error that NCCL found in the background, returns the one to throw. */
@@ -46,14 +46,14 @@ interface Overseer {
 }
 
 /** Owns an `ncclComm_t`, and watches over the streams that it has work on. */
-export class NcclHandle extends Resource implements Supervisor, Unsettled {
+export class NcclHandle extends Resource implements StreamWatchdog, Unsettled {
   readonly rank: number;
   readonly size: number;
   readonly #timeout: number;
-  readonly #overseer: Overseer | undefined;
+  readonly #watchdog: NcclWatchdog | undefined;
   readonly #settlesItself: boolean;
   readonly #hasJobSlots: boolean;
-  /** Whether its jobs start on a deputy, whose slot is free. The rank makes other NCCL calls while they run. */
+  /** Whether its jobs start on a call thread, whose slot is free. The rank makes other NCCL calls while they run. */
   readonly #borrowsSlots: boolean;
   /** NCCL writes here until a grouped start has ended, so it is memory that cannot move. */
   readonly #slot = new BigUint64Array(new ArrayBuffer(8));
@@ -66,11 +66,11 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
   /** The ranks in this process, which must be aborted together. */
   #siblings: readonly NcclHandle[] = [this];
   /** Where NCCL puts the blocking communicator that will replace this one. */
-  readonly #heir = new BigUint64Array(new ArrayBuffer(8));
+  readonly #next = new BigUint64Array(new ArrayBuffer(8));
   #delegates = false;
-  #deputy: Deputy | undefined;
-  /** The deputy in whose slot its job is. */
-  #lender: Deputy | undefined;
+  #thread: NcclCallThread | undefined;
+  /** The call thread in whose slot its job is. */
+  #lender: NcclCallThread | undefined;
   #comm = 0;
   #failure: BuncclError | undefined;
 
@@ -107,7 +107,7 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
     return handles;
   }
 
-  constructor(device: Device, { id, rank, size, timeout, blocking, polled = false, blocks, overseer }: HandleOptions) {
+  constructor(device: Device, { id, rank, size, timeout, blocking, polled = false, blocks, watchdog }: HandleOptions) {
     device.activate();
     const objection = objectionToAge(ncclVersion());
     if (objection) throw objection;
@@ -115,21 +115,21 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
     this.rank = rank;
     this.size = size;
     this.#timeout = timeout;
-    this.#overseer = overseer;
+    this.#watchdog = watchdog;
     this.#settlesItself = !blocking && !polled;
     this.#hasJobSlots = hasJobSlots();
-    this.#borrowsSlots = this.#hasJobSlots && !blocking && overseer !== undefined;
+    this.#borrowsSlots = this.#hasJobSlots && !blocking && watchdog !== undefined;
     exportNcclSettings();
     const config = configOf(blocking, blocks);
     try {
       if (this.#borrowsSlots) {
-        this.#lender = Deputy.hire(device.ordinal);
+        this.#lender = NcclCallThread.acquire(device.ordinal);
         this.#lender.addInit(this.#slot, size, id, rank, config);
         this.#lender.run();
         return;
       }
       const status = libnccl.raw.ncclCommInitRankConfig(this.#slot, size, id, rank, config);
-      if (!overseer || (status !== 0 && status !== NCCL.ncclInProgress)) this.accept("ncclCommInitRankConfig", status);
+      if (!watchdog || (status !== 0 && status !== NCCL.ncclInProgress)) this.accept("ncclCommInitRankConfig", status);
     } catch (error) {
       this.#slot[0] = 0n;
       this.#returnSlot();
@@ -154,29 +154,29 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
   /** Readies a stream for a call, and returns its handle. */
   on(stream: Stream): number {
     if (stream.capture) this.#runIn(stream.capture);
-    else if (!stream.supervisors.has(this) || stream !== this.#lastStream) this.#watch(stream);
+    else if (!stream.watchdogs.has(this) || stream !== this.#lastStream) this.#watch(stream);
     return stream.admit();
   }
 
   /**
-   * Replaces a non-blocking communicator, whose start could be watched, with a blocking one whose calls a deputy makes.
+   * Replaces a non-blocking communicator, whose start could be watched, with a blocking one whose calls a thread makes.
    * Every rank runs it, before its first call.
    */
   *delegate(): Steps {
-    if (!this.#borrowsSlots) Deputy.prepare();
+    if (!this.#borrowsSlots) NcclCallThread.prepare();
     while (!this.isSettled()) yield;
     this.device.activate();
-    this.#launch("ncclCommSplit", this.comm, 0, this.rank, stableAddressOf(this.#heir), stableAddressOf(HEIR_CONFIG));
-    while (!this.isSettled() || this.#heir[0] === 0n) yield;
+    this.#launch("ncclCommSplit", this.comm, 0, this.rank, stableAddressOf(this.#next), stableAddressOf(NEXT_CONFIG));
+    while (!this.isSettled() || this.#next[0] === 0n) yield;
     destroyInBackground(this.comm);
-    [this.#comm, this.#heir[0], this.#delegates] = [Number(this.#heir[0]), 0n, true];
+    [this.#comm, this.#next[0], this.#delegates] = [Number(this.#next[0]), 0n, true];
   }
 
   /** Makes a call, whose arguments are as in nccl.h. */
   call(name: DataCall, a: number, b: number, c: number, d: number, e: number, f: number, g = 0, h = 0): void {
     if (this.#delegates) {
-      this.#deputy ??= Deputy.hire(this.device.ordinal);
-      this.#deputy.add(name, a, b, c, d, e, f, g, h);
+      this.#thread ??= NcclCallThread.acquire(this.device.ordinal);
+      this.#thread.add(name, a, b, c, d, e, f, g, h);
       settleAfterGroup(this);
     } else {
       this.#launch(name, a, b, c, d, e, f, g, h);
@@ -197,22 +197,22 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
   }
 
   settle(): void {
-    const deputy = this.#deputy;
+    const thread = this.#thread;
     this.#clock.restart();
     try {
-      if (this.isAlive) deputy?.start();
-      for (let waited = 0; deputy?.isBusy || this.#poll(waited) === NCCL.ncclInProgress; ) {
-        if (deputy?.isBusy) this.#poll(waited);
-        this.#overseer?.check(waited);
+      if (this.isAlive) thread?.start();
+      for (let waited = 0; thread?.isBusy || this.#poll(waited) === NCCL.ncclInProgress; ) {
+        if (thread?.isBusy) this.#poll(waited);
+        this.#watchdog?.check(waited);
         yieldCpu();
         waited = this.#clock.read();
       }
-      const error = deputy?.error;
+      const error = thread?.error;
       if (error) throw this.#fail(error);
       this.#endJob();
     } finally {
-      this.#deputy = undefined;
-      deputy?.dismiss();
+      this.#thread = undefined;
+      thread?.release();
     }
   }
 
@@ -228,13 +228,13 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
       handle.#failure = reason;
       for (const graph of handle.#graphs) graph.close();
     }
-    if (live.includes(this)) this.#recallDeputy(this.#comm);
+    if (live.includes(this)) this.#recallThread(this.#comm);
     // NCCL 2.18 stops a job only if it is in the aborting thread's slot.
     if (this.#lender && comms.length > 0) this.#lender.abort(comms[0]!);
     else abortTogether(comms);
     this.#returnSlot();
-    if (this.#heir[0] !== 0n) libnccl.raw.ncclCommAbort(Number(this.#heir[0]));
-    this.#heir[0] = 0n;
+    if (this.#next[0] !== 0n) libnccl.raw.ncclCommAbort(Number(this.#next[0]));
+    this.#next[0] = 0n;
     return this.#failure ?? reason;
   }
 
@@ -262,7 +262,7 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
     h = 0,
   ): void {
     if (this.#borrowsSlots) {
-      this.#lender = Deputy.hire(this.device.ordinal);
+      this.#lender = NcclCallThread.acquire(this.device.ordinal);
       this.#lender.add(name, a, b, c, d, e, f, g, h);
       this.#lender.run();
       return;
@@ -279,23 +279,23 @@ export class NcclHandle extends Resource implements Supervisor, Unsettled {
   }
 
   #returnSlot(): void {
-    this.#lender?.dismiss();
+    this.#lender?.release();
     this.#lender = undefined;
   }
 
   #fail(error: BuncclError): BuncclError {
-    return this.abort(this.#overseer?.diagnose(error) ?? error);
+    return this.abort(this.#watchdog?.diagnose(error) ?? error);
   }
 
-  /** An abort frees the communicator, so the deputy must be out of it first. Before NCCL 2.28.7, only an abort gets it out. */
-  #recallDeputy(comm: number): void {
-    if (!this.#deputy || this.#deputy.recall(RETURN_MS) || !libnccl.has("ncclCommRevoke")) return;
+  /** An abort frees the communicator, so the thread must be out of it first. Before NCCL 2.28.7, only an abort gets it out. */
+  #recallThread(comm: number): void {
+    if (!this.#thread || this.#thread.recall(RETURN_MS) || !libnccl.has("ncclCommRevoke")) return;
     libnccl.raw.ncclCommRevoke(comm, 0);
-    this.#deputy.recall(10 * RETURN_MS);
+    this.#thread.recall(10 * RETURN_MS);
   }
 
   #watch(stream: Stream): void {
-    stream.supervise(this);
+    stream.addWatchdog(this);
     this.#streams.add(stream);
     this.#lastStream = stream;
   }

@@ -13,7 +13,7 @@ const count = new Int32Array(1);
 export function emptyJobSlot(comm: number): number {
   // From 2.19, a call that readies the communicator does it, on any thread.
   const status = libnccl.raw.ncclCommCount(comm, count);
-  // In 2.18 the start of a group does, for its own thread. A deputy's calls always begin with one.
+  // In 2.18 the start of a group does, for its own thread. A call thread always begins with one.
   if (libnccl.raw.ncclGroupStart() === 0) libnccl.raw.ncclGroupEnd();
   return status;
 }

@@ -1,6 +1,6 @@
 // A plan as SVG: the machine once with its links' loads, and once more for each tree.
 import { showCount, showFigure } from "../topology/describe";
-import { type Layout, layOutFast, layOutSlow, originalId, type Point } from "../topology/layout";
+import { type GraphLayout, layOutFast, layOutSlow, originalId, type Point } from "../topology/layout";
 import {
   COLORS,
   drawLinks,
@@ -84,7 +84,7 @@ function loadColors({ trees, rate, collective }: Plan): (link: Link) => string {
 }
 
 /** Arrows go from GPU to GPU. One that leaves the drawn links is bent, so that it is not taken for them. */
-function drawTree({ at, links }: Layout, tree: PlanTree, color: string): string {
+function drawTree({ at, links }: GraphLayout, tree: PlanTree, color: string): string {
   const drawn = new Set(links.map(({ a, b }) => pairKey(a, b)));
   const stroke = `stroke="${color}" stroke-width="2.5" fill="none"`;
   const arrows = hopsOf(tree).map(({ from, to, via }) => {

@@ -4,7 +4,7 @@ import { loadTopology } from "../topology/load";
 import { isFast, type Link, showGpus, type Topology } from "../topology/topology";
 import { isPerMember, type PlanTree, scheduleTrees } from "./lower";
 import { Network } from "./network";
-import type { parseRequest, Request } from "./request";
+import type { PlanRequest, parseRequest } from "./request";
 import type { Collective, Schedule } from "./schedule/format";
 import { Pacer } from "./time/pace";
 import { type CostModel, Traffic } from "./time/traffic";
@@ -28,7 +28,7 @@ export interface PlanOptions {
 }
 
 /** A collective's trees and their schedule. Rates are GB/s of all the data, with unlimited pipelining. */
-export interface Plan extends Request {
+export interface Plan extends PlanRequest {
   /** The links that it may use, which are all of them if the fast ones do not connect the members. */
   readonly links: "fast" | "all";
   readonly rate: number;
@@ -139,7 +139,7 @@ export class Planner {
     };
   }
 
-  #search(request: Request): Search {
+  #search(request: PlanRequest): Search {
     const { collective, members, helpers, root } = request;
     const network = this.#network(members, helpers, request.links);
     const lost = network.unreachable().map((rank) => members[rank]!);

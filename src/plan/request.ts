@@ -29,7 +29,7 @@ const modelSchema = z.partial(
   z.strictObject({ startup: microseconds, message: microseconds, latency: microseconds, efficiency: fraction }),
 );
 
-export interface Request {
+export interface PlanRequest {
   readonly collective: Collective;
   readonly members: readonly number[];
   readonly helpers: readonly number[];
@@ -42,7 +42,7 @@ export function parseModel(model: unknown): Partial<CostModel> {
   return parse(modelSchema, model, "The cost model");
 }
 
-export function parseRequest(topology: Topology, name: unknown, options: unknown): Request {
+export function parseRequest(topology: Topology, name: unknown, options: unknown): PlanRequest {
   const collective = parse(oneOf(COLLECTIVES), name, "The collective");
   const { bytes, links, ...given } = parse(optionsSchema, options, "plan()");
   const gpus = gpusOf(topology);

@@ -20,7 +20,7 @@ export const printable = (text: string): string => text.toWellFormed().replace(/
 
 export const kindName = (kind: string): string => LINK_KINDS.get(kind) ?? kind;
 
-export function summarize({ nodes }: Topology): string {
+export function describeNodes({ nodes }: Topology): string {
   const count = (kind: string): number => nodes.filter((node) => node.kind === kind).length;
   const models = new Set(nodes.filter(({ kind }) => kind === "gpu").flatMap(({ name }) => name ?? []));
   const machines = new Set(nodes.flatMap(({ machine }) => machine ?? [])).size;
@@ -42,7 +42,7 @@ export function linksByNode(links: readonly Link[]): Map<string, Link[]> {
 
 /** The text of `bunccl topo`: a summary, each GPU's fast links, and the PCIe tree. It leaves out the notes. */
 export function describeTopology(topology: Topology): string {
-  const sections = [[summarize(topology)], describeFastLinks(topology), describeOtherLinks(topology)];
+  const sections = [[describeNodes(topology)], describeFastLinks(topology), describeOtherLinks(topology)];
   return sections
     .filter((lines) => lines.length > 0)
     .map((lines) => lines.map(printable).join("\n"))

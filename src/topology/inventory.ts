@@ -103,7 +103,7 @@ class Graph {
 
 const busIdOf = (key: string): { busId?: string } => (BUS_ID.test(key) ? { busId: key } : {});
 
-export function assemble(inventory: Inventory): Topology {
+export function topologyFrom(inventory: Inventory): Topology {
   const gpus = inventory.gpus.toSorted((a, b) => a.number - b.number);
   const graph = new Graph();
   for (const { number, key, details } of gpus) {

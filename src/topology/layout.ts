@@ -8,7 +8,7 @@ export interface Point {
   readonly y: number;
 }
 
-export interface Layout {
+export interface GraphLayout {
   readonly nodes: readonly TopologyNode[];
   readonly links: readonly Link[];
   readonly at: ReadonlyMap<string, Point>;
@@ -16,7 +16,7 @@ export interface Layout {
   readonly height: number;
 }
 
-type Graph = Pick<Layout, "nodes" | "links">;
+type Graph = Pick<GraphLayout, "nodes" | "links">;
 
 const MAX_DRAWN_NODES = 2500;
 const MAX_DRAWN_LINKS = 4000;
@@ -24,7 +24,7 @@ const MAX_ON_CIRCLE = 16;
 const MARGIN = 40;
 
 /** All the GPUs, with their NVLinks or xGMI links. A machine's GPUs stand on a circle around its switch. */
-export async function layOutFast(topology: Topology): Promise<Layout> {
+export async function layOutFast(topology: Topology): Promise<GraphLayout> {
   const graph = subgraph(topology, topology.links.filter(isFast));
   const parts = componentsOf(graph);
   // GPUs that only PCIe joins still belong together.
@@ -50,7 +50,7 @@ export async function layOutFast(topology: Topology): Promise<Layout> {
 }
 
 /** PCIe and the network, as a tree for each machine. Each machine gets its own copy of a node that they all share. */
-export async function layOutSlow(topology: Topology): Promise<Layout> {
+export async function layOutSlow(topology: Topology): Promise<GraphLayout> {
   const byId = new Map(topology.nodes.map((node) => [node.id, node]));
   const near = (id: string, other: string): string => {
     const [node, { machine }] = [byId.get(id)!, byId.get(other)!];
@@ -131,7 +131,7 @@ async function placeByGraphviz({ nodes, links }: Graph, engine: "dot" | "neato")
 }
 
 /** Sets separately placed parts in rows. */
-function arrange(graph: Graph, parts: readonly ReadonlyMap<string, Point>[], columns: number): Layout {
+function arrange(graph: Graph, parts: readonly ReadonlyMap<string, Point>[], columns: number): GraphLayout {
   const at = new Map<string, Point>();
   let [left, top, width, height] = [0, 0, 0, 0];
   for (const [i, part] of parts.entries()) {

@@ -1,7 +1,6 @@
 // The XML that NCCL and RCCL read from NCCL_TOPO_FILE and write to NCCL_TOPO_DUMP_FILE.
 import { reasonOf, show, usageError } from "../core/error";
 import {
-  assemble,
   type Bundle,
   type Gpu,
   type Nic,
@@ -10,6 +9,7 @@ import {
   type Plugged,
   type Port,
   pcieLink,
+  topologyFrom,
 } from "./inventory";
 import { checkGraphSize, type Topology } from "./topology";
 
@@ -66,7 +66,7 @@ export function readNcclXml(text: string): Topology {
         `in the file's order. ${advice}`,
     );
   }
-  return assemble({ gpus, nics: [...nics.values()], notes: [...notes] });
+  return topologyFrom({ gpus, nics: [...nics.values()], notes: [...notes] });
 }
 
 function parseSystem(text: string): Element {

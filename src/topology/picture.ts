@@ -1,11 +1,11 @@
 // Pictures of a machine, as SVG.
-import { kindName, printable, showFigure, summarize } from "./describe";
-import { type Layout, layOutFast, layOutSlow, originalId, type Point } from "./layout";
+import { describeNodes, kindName, printable, showFigure } from "./describe";
+import { type GraphLayout, layOutFast, layOutSlow, originalId, type Point } from "./layout";
 import { gpuNumber, type Link, type Topology, type TopologyNode } from "./topology";
 
 export interface Panel {
   readonly title: string;
-  readonly layout: Layout;
+  readonly layout: GraphLayout;
   readonly body: string;
 }
 
@@ -29,7 +29,7 @@ export function line(a: Point, b: Point, attributes: string): string {
 }
 
 /** Wider for a faster link. Faint ones go underneath. */
-export function drawLinks({ links, at }: Layout, colorOf: (link: Link) => string): string {
+export function drawLinks({ links, at }: GraphLayout, colorOf: (link: Link) => string): string {
   const fastest = Math.max(...links.map(({ bandwidth }) => bandwidth));
   const strokeOf = (link: Link): string =>
     `stroke="${colorOf(link)}" stroke-width="${round(Math.max(1, (4 * link.bandwidth) / fastest))}"`;
@@ -40,7 +40,7 @@ export function drawLinks({ links, at }: Layout, colorOf: (link: Link) => string
 }
 
 export function drawNodes(
-  { nodes, at }: Layout,
+  { nodes, at }: GraphLayout,
   styleOf: (node: TopologyNode) => string = ({ kind }) => `fill="${FILLS[kind]}"`,
 ): string {
   return nodes
@@ -87,7 +87,8 @@ export function page(title: string, captions: readonly string[], panels: readonl
   ].join("\n");
 }
 
-export const kindsIn = ({ links }: Layout): string => [...new Set(links.map(({ kind }) => kindName(kind)))].join(", ");
+export const kindsIn = ({ links }: GraphLayout): string =>
+  [...new Set(links.map(({ kind }) => kindName(kind)))].join(", ");
 
 /** The GPUs' own links in one panel, and PCIe and the network in another. */
 export async function drawTopology(topology: Topology): Promise<string> {
@@ -116,7 +117,7 @@ export async function drawTopology(topology: Topology): Promise<string> {
     };
   });
   return page(
-    summarize(topology),
+    describeNodes(topology),
     ["Circles are GPUs. Speeds are for each direction, and a faster link is wider."],
     panels,
   );

@@ -1,5 +1,5 @@
 // Well-known machines, at their nominal link speeds.
-import { assemble, type Bundle, type Gpu, type Nic, type Plugged, pcieLink } from "./inventory";
+import { type Bundle, type Gpu, type Nic, type Plugged, pcieLink, topologyFrom } from "./inventory";
 import type { Topology } from "./topology";
 
 interface Design {
@@ -78,5 +78,5 @@ export function preset(name: Preset): Topology {
     (_, i): Nic => ({ ...spread(i, design.nics), details: { bandwidth: design.nicBandwidth } }),
   );
   // Every speed of a preset is nominal, so none is worth a note.
-  return { ...assemble({ gpus, nics, notes: [] }), notes: [] };
+  return { ...topologyFrom({ gpus, nics, notes: [] }), notes: [] };
 }

@@ -1,6 +1,6 @@
 // The matrix of `nvidia-smi topo -m`, as people paste it.
 import { show, usageError } from "../core/error";
-import { assemble, type Bundle, type Gpu, type Nic, type Plugged } from "./inventory";
+import { type Bundle, type Gpu, type Nic, type Plugged, topologyFrom } from "./inventory";
 import { groupsOf, showGpus, type Topology } from "./topology";
 
 /** How far apart two devices are on PCIe. SOC is the old name of SYS. */
@@ -85,7 +85,7 @@ export function readSmiMatrix(text: string): Topology {
   const nics = matrix.columns
     .filter((label) => !GPU.test(label))
     .map((label): Nic => ({ ...plugged(label), details: { name: names.get(`${label}:`) ?? label } }));
-  return assemble({ gpus, nics, notes });
+  return topologyFrom({ gpus, nics, notes });
 }
 
 const numberOf = (label: string): number => Number(label.slice("GPU".length));

@@ -1,21 +1,21 @@
 import type { Call } from "../core/call";
 import type { Operation } from "../core/operation";
-import type { Control } from "../job/control/control-plane";
+import type { ControlPlane } from "../job/control/control-plane";
 import type { RankBuffers, Transport } from "./transport";
 
 /**
  * Runs another transport once every rank has reached the same call. MPI and NCCL compare nothing and wait without
  * end, so they are never given a call that a peer has not made.
  */
-export class Agreed implements Transport, Operation {
-  readonly #control: Control;
+export class MatchedTransport implements Transport, Operation {
+  readonly #control: ControlPlane;
   readonly #inner: Transport;
   #call!: Call;
   #buffers!: RankBuffers;
   #operation!: Operation;
-  #hasAgreed = false;
+  #hasMatched = false;
 
-  constructor(control: Control, inner: Transport) {
+  constructor(control: ControlPlane, inner: Transport) {
     this.#control = control;
     this.#inner = inner;
   }
@@ -27,15 +27,15 @@ export class Agreed implements Transport, Operation {
   start(call: Call, buffers: RankBuffers): this {
     this.#call = call;
     this.#buffers = buffers;
-    this.#operation = this.#control.agree();
-    this.#hasAgreed = false;
+    this.#operation = this.#control.matchCall();
+    this.#hasMatched = false;
     return this;
   }
 
   advance(): boolean {
-    if (!this.#hasAgreed) {
+    if (!this.#hasMatched) {
       if (!this.#operation.advance()) return false;
-      this.#hasAgreed = true;
+      this.#hasMatched = true;
       this.#operation = this.#inner.start(this.#call, this.#buffers);
     }
     return this.#operation.advance();

@@ -10,7 +10,7 @@ import type { GpuRank } from "./gpu-rank";
 import type { GpuFacts } from "./select";
 
 /** One step among the ranks under test, which gives each of them all their results. They must be plain and short. */
-type Exchange = <T>(action: () => T) => Steps<T[]>;
+type Gather = <T>(action: () => T) => Steps<T[]>;
 
 /**
  * One rank's end of the test. It has a Device of its own, because the caller's may be capturing a graph. It frees nothing
@@ -38,9 +38,9 @@ export class Prober implements Disposable {
   /** Whether the copy to a rank finished, or null if it could not be tried. */
   send(to: number, token: string): boolean | null {
     return this.#sent.getOrInsertComputed(to, () => {
-      const box = unlessRefused(() => this.#device.importArray(Uint8Array.fromBase64(token)));
-      return box
-        ? sendSample(this.#sample, this.#device.createStream(), this.#slot(box, this.#members.rank).address)
+      const inbox = unlessRefused(() => this.#device.importArray(Uint8Array.fromBase64(token)));
+      return inbox
+        ? sendSample(this.#sample, this.#device.createStream(), this.#slot(inbox, this.#members.rank).address)
         : null;
     });
   }
@@ -53,15 +53,15 @@ export class Prober implements Disposable {
     this.#device.close();
   }
 
-  #slot(box: DeviceArray, sender: number): DeviceArray {
+  #slot(inbox: DeviceArray, sender: number): DeviceArray {
     const start = this.#members.localRankOf(sender) * SAMPLE_BYTES;
-    return box.subarray(start, start + SAMPLE_BYTES);
+    return inbox.subarray(start, start + SAMPLE_BYTES);
   }
 }
 
 /** The ranks that the facts are of all run it, and get them back with the pairs that failed as unreachable. */
-export function* testPeers(gpu: GpuRank, all: readonly GpuFacts[], exchange: Exchange): Steps<readonly GpuFacts[]> {
-  const { members, watch } = gpu.control;
+export function* testRankPeers(gpu: GpuRank, all: readonly GpuFacts[], exchange: Gather): Steps<readonly GpuFacts[]> {
+  const { members, watchdog } = gpu.control;
   const machineOf = new Map(members.machines.flatMap((ranks, m) => ranks.map((rank) => [rank, m])));
   const machines = Map.groupBy(all.keys(), (i) => machineOf.get(all[i]!.rank));
   const targetsOf = (from: number): number[] => {
@@ -88,7 +88,7 @@ export function* testPeers(gpu: GpuRank, all: readonly GpuFacts[], exchange: Exc
 
   const cutFrom = (one: number): number[] =>
     pairs.flatMap(([a, b]) => (a === one ? all[b]!.gpu : b === one ? all[a]!.gpu : []));
-  const nameOf = (i: number): number => watch.nameOf(all[i]!.rank);
+  const nameOf = (i: number): number => watchdog.nameOf(all[i]!.rank);
   if (own === 0) noteBroken(pairs.map(([from, to]) => `rank ${nameOf(from)}'s GPU to rank ${nameOf(to)}'s`));
   for (const peer of cutFrom(own)) brokenPeers.add(pairOf(gpu.device.ordinal, all[own]!.visible.indexOf(peer)));
   avoidPeerAccess();

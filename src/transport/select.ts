@@ -15,7 +15,7 @@ import { ncclVersion } from "../nccl/status";
 
 export type Route = "nccl" | "ipc" | "mpi" | "staged";
 
-/** What one rank knows of its GPU and libraries. It is short enough for a letter. */
+/** What one rank knows of its GPU and libraries. It is short enough for a control message. */
 export interface GpuFacts {
   readonly rank: number;
   /** Stands for the GPU's UUID, which unlike its number is the same in every process. */
@@ -59,7 +59,7 @@ export function factsOf(device: Device, rank: number, wanted: TransportName, has
   };
 }
 
-export interface Circumstances {
+export interface RouteRequest {
   readonly wanted: TransportName;
   /** A number for each rank's machine. */
   machineOf(rank: number): number;
@@ -78,7 +78,7 @@ export function sharers(all: readonly GpuFacts[], hostOf: (facts: GpuFacts) => u
 /** Throws `unavailable` if there is no way. */
 export function chooseRoute(
   all: readonly GpuFacts[],
-  { wanted, machineOf, hasHostPath, prefersIpc }: Circumstances,
+  { wanted, machineOf, hasHostPath, prefersIpc }: RouteRequest,
 ): Route {
   const throughHost = all.every(({ mpiTakesGpu }) => mpiTakesGpu) && wanted !== "staged" ? "mpi" : "staged";
   const notNccl = objectionToNccl(all, machineOf);

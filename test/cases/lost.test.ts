@@ -31,7 +31,7 @@ async function killedInClose({ root, rank, transport, memory, file, owner, metho
 }
 
 const MOMENTS = [
-  ["before", { file: "job/control/shared-state.ts", owner: "Commons", method: "markClosed" }],
+  ["before", { file: "job/control/shared-state.ts", owner: "SharedState", method: "markClosed" }],
   ["after", { file: "host/segment.ts", owner: "Segment", method: "unmap" }],
 ];
 

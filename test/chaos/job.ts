@@ -116,15 +116,15 @@ class StepWriter {
   #addSplit(group) {
     const dice = this.#dice;
     const { members } = this.#job.groups[group];
-    const wishes = members.map(() => [dice.pick([0, 0, 0, 1, 1, -7, null]), dice.below(5) - 2]);
-    const byKey = upTo(members.length).sort((a, b) => wishes[a][1] - wishes[b][1]);
+    const splitKeys = members.map(() => [dice.pick([0, 0, 0, 1, 1, -7, null]), dice.below(5) - 2]);
+    const byKey = upTo(members.length).sort((a, b) => splitKeys[a][1] - splitKeys[b][1]);
     const made = [];
-    for (const [color, ranks] of Map.groupBy(byKey, (rank) => wishes[rank][0])) {
+    for (const [color, ranks] of Map.groupBy(byKey, (rank) => splitKeys[rank][0])) {
       if (color === null) continue;
       made.push(this.#newGroup({ members: ranks.map((r) => members[r]), helpers: [], names: upTo(ranks.length) }));
     }
     this.#open.push(...made);
-    this.add(group, { kind: "split", wishes, made });
+    this.add(group, { kind: "split", splitKeys, made });
   }
 
   /** Helpers can do nothing else while they serve, so a subset's whole life is written at once. */

@@ -92,7 +92,7 @@ export const STEPS = {
       assertSameBits(collect(), widened("after", buffer), `buffer ${buffer} of program ${seed}`);
   },
 
-  split: ({ wishes }, comm, { call, keep }) => call(() => keep(comm.split(...wishes[comm.rank]))),
+  split: ({ splitKeys }, comm, { call, keep }) => call(() => keep(comm.split(...splitKeys[comm.rank]))),
   subset: ({ members, options }, comm, { call, keep }) => call(() => keep(comm.subset(members, options))),
   serve: (_, helper, { call }) => call(() => helper.serve()),
   close: (_, comm, { call }) => call(() => comm.close()),

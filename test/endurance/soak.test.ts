@@ -15,7 +15,7 @@ setDefaultTimeout(timeout);
 full.test("ten million small all-reduces with changing data are all right", async () => {
   const script = async ({ rank }) => {
     using comm = await init();
-    // The longest is just too long to ride in a cell.
+    // The longest is just too long to ride in a slot.
     const inputs = [1, 2, 7, 28, 29].map((length) => new Int32Array(length));
     const outputs = inputs.map((x) => ({ out: x.slice() }));
     const valueAt = (r, call, i) => Math.imul(call + 1, r === 0 ? 0x9e3779b1 : 0x85ebca6b) ^ (i << (8 * r));
@@ -41,7 +41,7 @@ full.test("ten million small all-reduces with changing data are all right", asyn
 async function cycles({ root, rank, transport, memory, count, mostResidentMiB }) {
   const { heapStats } = await import("bun:jsc");
   const { readdirSync, readFileSync } = await import("node:fs");
-  const { sweep } = await import(`${root}/src/cuda/ipc/reclaim.ts`);
+  const { reclaim } = await import(`${root}/src/cuda/ipc/reclaim.ts`);
   using outer = await init({ transport });
 
   /** Four cycles: a communicator, and within it a split, a subset and a program. */
@@ -71,7 +71,7 @@ async function cycles({ root, rank, transport, memory, count, mostResidentMiB })
     // Exported memory goes in two moves: the importer's, and then the owner's.
     for (let move = 0; move < 3; move++) {
       outer.barrier();
-      sweep(true);
+      reclaim(true);
     }
     // NCCL's communicators are destroyed in the background.
     await Bun.sleep(transport === "nccl" ? 2000 : 0);
@@ -154,7 +154,7 @@ describe("on the host", () => {
 
   test("a small array gets its result though it moves during the call", async () => {
     const script = async ({ rank, root }) => {
-      const { chores } = await import(`${root}/src/job/progress.ts`);
+      const { idleHooks } = await import(`${root}/src/job/progress.ts`);
       using comm = await init();
       const calls = [
         [(x) => comm.allReduce(x), 3],
@@ -170,9 +170,9 @@ describe("on the host", () => {
         const move = () => x.buffer.byteLength;
         comm.barrier();
         if (rank === 1) Bun.sleepSync(50);
-        chores.add(move);
+        idleHooks.add(move);
         call(x);
-        chores.delete(move);
+        idleHooks.delete(move);
         assert.equal(x[0], expected, `${call}`);
       }
     };

@@ -1,15 +1,15 @@
-// Counters are put just short of their end, and used across it. The board's steps are in host/interleaving.test.ts.
+// Counters are put just short of their end, and used across it. The step ring's steps are in host/interleaving.test.ts.
 import { expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { Device, DeviceGroup, init } from "bunccl";
 import { stableAddressOf } from "../../ffi/struct";
 import { Segment } from "../../src/host/segment";
 import { SharedFile } from "../../src/host/shared-file";
-import { Commons } from "../../src/job/control/shared-state";
-import { Board } from "../../src/job/control/step-ring";
+import { SharedState } from "../../src/job/control/shared-state";
+import { StepRing } from "../../src/job/control/step-ring";
 import { BACK_SHAPE, Channel, forwardShape } from "../../src/transport/shm/channel";
 import { PAYLOAD_BYTES, ShmContext } from "../../src/transport/shm/common";
-import { Layout } from "../../src/transport/shm/layout";
+import { ShmLayout } from "../../src/transport/shm/layout";
 import { Pipe } from "../../src/transport/shm/pipe";
 import { slowFill } from "../support/gpu";
 import { has, onGpus } from "../support/needs";
@@ -25,15 +25,15 @@ const ENDS = [2 ** 31, 2 ** 32];
 test.each(ENDS.flatMap((end) => [BACK_SHAPE, forwardShape(2), forwardShape(100)].map((shape) => [shape, end])))(
   "pipes through a channel of %j keep their order and bytes across message %d",
   (shape, end) => {
-    const partBytes = Segment.partBytes(new Layout(2).partBytes);
+    const partBytes = Segment.partBytes(new ShmLayout(2).partBytes);
     using file = SharedFile.create(2 * partBytes);
     using stack = new DisposableStack();
     const [sender, receiver] = [0, 1].map((rank) => {
       const segment = stack.adopt(new Segment(file, rank, 2, partBytes), (each) => each.unmap());
-      const commons = new Commons(segment, rank);
-      const address = commons.addressIn(1, new Layout(2).forwardFrom(0));
-      const channel = new Channel(commons, address, shape, 1 - rank);
-      const shm = new ShmContext(new Board(commons, PAYLOAD_BYTES));
+      const shared = new SharedState(segment, rank);
+      const address = shared.addressIn(1, new ShmLayout(2).forwardFrom(0));
+      const channel = new Channel(shared, address, shape, 1 - rank);
+      const shm = new ShmContext(new StepRing(shared, PAYLOAD_BYTES));
       return {
         channel,
         pipe: new Pipe(shm, channel, rank === 0, (code) => new Error(`Message ${code} came instead.`)),
@@ -47,8 +47,8 @@ test.each(ENDS.flatMap((end) => [BACK_SHAPE, forwardShape(2), forwardShape(100)]
       receiver.channel.release();
       expect(sender.channel.hasRoom()).toBe(true);
     }
-    // No cell may still hold the zeros that it began with, which would pass for the stamp of message 2^32.
-    const random = randomSource(shape.cells);
+    // No slot may still hold the zeros that it began with, which would pass for the stamp of message 2^32.
+    const random = randomSource(shape.slots);
     const lengths = Array.from({ length: 200 }, (_, i) => (i < 20 ? 1 : [0, 5, 112, 113, 5000, 70_001][i % 6]));
     const sent = lengths.map((length, seed) => inputOf("uint8", length + 1, 0, { seed }));
     const got = lengths.map((length) => new Uint8Array(length + 1).fill(POISON));

@@ -7,14 +7,14 @@ import { elementType } from "../../src/core/element";
 import { MiB } from "../../src/core/size";
 import { Segment } from "../../src/host/segment";
 import { SharedFile } from "../../src/host/shared-file";
-import { Control } from "../../src/job/control/control-plane";
+import { ControlPlane } from "../../src/job/control/control-plane";
 import { Members } from "../../src/job/control/members";
-import { Commons } from "../../src/job/control/shared-state";
-import { Board } from "../../src/job/control/step-ring";
-import { FLIGHT_BYTES, Flight } from "../../src/job/health/flight-recorder";
+import { SharedState } from "../../src/job/control/shared-state";
+import { StepRing } from "../../src/job/control/step-ring";
+import { FlightRecorder, RECORDER_BYTES } from "../../src/job/health/flight-recorder";
 import { MAX_RANKS } from "../../src/job/health/rank-table";
 import { PAYLOAD_BYTES } from "../../src/transport/shm/common";
-import { Layout } from "../../src/transport/shm/layout";
+import { ShmLayout } from "../../src/transport/shm/layout";
 import { ShmTransport } from "../../src/transport/shm/transport";
 import { full } from "../support/needs";
 import { ARRAYS, DTYPES, GUARD, guardedView, OPS, randomSource } from "../support/reference";
@@ -65,9 +65,9 @@ function* play(control, shm, program) {
       control.begin(call);
       const operation = shm.start(call, buffers);
       for (let done = false; !done; yield) {
-        control.board.commons.isPaced = isPaced;
+        control.ring.shared.isPaced = isPaced;
         done = operation.advance();
-        control.board.commons.isPaced = false;
+        control.ring.shared.isPaced = false;
         if (!done) continue;
         check();
         // A rank that has returned may do as it likes with its arrays.
@@ -82,17 +82,17 @@ full.test("any program gives the reference's bits under any interleaving, also a
   const program = fc.array(step, { minLength: 1, maxLength: 8 });
   await fc.assert(
     fc.property(fc.integer({ min: 1, max: 6 }), program, lastStep, fc.nat(), (size, program, lastStep, seed) => {
-      const layout = new Layout(size);
+      const layout = new ShmLayout(size);
       const partBytes = Segment.partBytes(layout.partBytes);
       using file = SharedFile.create(size * partBytes);
       const segments = Array.from({ length: size }, (_, rank) => new Segment(file, rank, size, partBytes));
       const running = segments.map((segment, rank) => {
         const members = new Members([...segments.keys()], rank, Array(size).fill(0));
-        const board = new Board(new Commons(segment, rank), PAYLOAD_BYTES, lastStep);
-        const flight = new Flight(new Float64Array(FLIGHT_BYTES / 8));
+        const ring = new StepRing(new SharedState(segment, rank), PAYLOAD_BYTES, lastStep);
+        const recorder = new FlightRecorder(new Float64Array(RECORDER_BYTES / 8));
         return play(
-          new Control(members, board, { flight, labelOf: () => 1 }),
-          new ShmTransport(board, layout),
+          new ControlPlane(members, ring, { recorder, labelOf: () => 1 }),
+          new ShmTransport(ring, layout),
           program,
         );
       });
@@ -112,6 +112,6 @@ full.test("any program gives the reference's bits under any interleaving, also a
 });
 
 test("staging is at most 8 MiB a rank, for any number of ranks", () => {
-  const sizes = Array.from({ length: MAX_RANKS }, (_, i) => Segment.partBytes(new Layout(i + 1).partBytes));
+  const sizes = Array.from({ length: MAX_RANKS }, (_, i) => Segment.partBytes(new ShmLayout(i + 1).partBytes));
   expect(Math.max(...sizes)).toBeLessThanOrEqual(8 * MiB);
 });

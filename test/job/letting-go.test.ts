@@ -34,7 +34,7 @@ describe("a peer that reaches a comm.alloc array after the call has failed", () 
     let array = whole;
     if (rank === 0) {
       while (!/\) T/.test(await Bun.file(`/proc/${pid}/stat`).text())) await Bun.sleep(1);
-      if (ending === "timeout") comm.connection.control.watch.timeout = 50;
+      if (ending === "timeout") comm.context.control.watchdog.timeout = 50;
       if (ending === "close") comm.close();
       if (ending === "transfer") array = new Int32Array(whole.buffer.transfer());
       if (ending === "discard") whole.buffer.transfer(0);
@@ -90,7 +90,7 @@ needs("full", "a GPU array", () => {
         await call();
         comm.gpu.synchronize();
         comm.barrier();
-        comm.connection.control.watch.timeout = 300;
+        comm.context.control.watchdog.timeout = 300;
         if (rank === 0) Bun.spawn(["sh", "-c", `sleep 0.1; kill -STOP ${pid}`]);
         try {
           for (;;) {

@@ -6,10 +6,10 @@ import { connect, createServer } from "node:net";
 import { join } from "node:path";
 import { init } from "bunccl";
 import { portsFor } from "../../src/job/bootstrap/rendezvous/address";
-import { Member } from "../../src/job/bootstrap/rendezvous/client";
+import { RendezvousClient } from "../../src/job/bootstrap/rendezvous/client";
 import { filterForNccl, filterInterfaces } from "../../src/job/bootstrap/rendezvous/interfaces";
 import { frame, jobDigest, newNonce, PROTOCOL } from "../../src/job/bootstrap/rendezvous/protocol";
-import { Hub } from "../../src/job/bootstrap/rendezvous/server";
+import { RendezvousServer } from "../../src/job/bootstrap/rendezvous/server";
 import { full, needs } from "../support/needs";
 import {
   CLI,
@@ -28,19 +28,19 @@ import { assertFails, assertRejects, randomSource } from "../support/reference";
 setDefaultTimeout(120_000);
 
 const SECRET = "a test's own secret";
-const openHub = () => Hub.open({ address: "127.0.0.1", ports: [0], job: "job", secret: SECRET });
+const openServer = () => RendezvousServer.open({ address: "127.0.0.1", ports: [0], job: "job", secret: SECRET });
 const claimOf = (rank, size) => ({
   room: "rank",
   rank,
   size,
-  card: { host: "here", pid: 100 + rank, fd: 3, ranks: 1 },
+  info: { host: "here", pid: 100 + rank, fd: 3, ranks: 1 },
 });
 
-function joinHub({ port }, rank, { size = 2, secret = SECRET, job = "job", timeout = 20_000 } = {}) {
-  return Member.join({ host: "127.0.0.1", ports: [port], job }, secret, claimOf(rank, size), timeout);
+function joinServer({ port }, rank, { size = 2, secret = SECRET, job = "job", timeout = 20_000 } = {}) {
+  return RendezvousClient.join({ host: "127.0.0.1", ports: [port], job }, secret, claimOf(rank, size), timeout);
 }
 
-async function expectMail(from, to, rank) {
+async function expectMessage(from, to, rank) {
   const message = Uint8Array.from({ length: 5000 }, (_, i) => i);
   from.send([rank], message);
   let got = to.receive();
@@ -48,58 +48,58 @@ async function expectMail(from, to, rank) {
   expect(new Uint8Array(got.message)).toEqual(message);
 }
 
-describe("the hub", () => {
+describe("the rendezvous server", () => {
   test("admits only those that hold the secret, belong to the job, and claim a free place", async () => {
-    using hub = await openHub();
-    const first = joinHub(hub, 0);
+    using server = await openServer();
+    const first = joinServer(server, 0);
     await assertRejects(
-      joinHub(hub, 1, { secret: "another" }),
+      joinServer(server, 1, { secret: "another" }),
       "unavailable",
       /Rank 1 cannot join .*127.0.0.1:\d+: its secret differs/,
     );
     await assertRejects(
-      joinHub(hub, 1, { job: "other", timeout: 300 }),
+      joinServer(server, 1, { job: "other", timeout: 300 }),
       "timeout",
       /127.0.0.1:\d+ through lo: it belongs to another job/,
     );
-    await assertRejects(joinHub(hub, 1, { size: 3 }), "unavailable", /counts 3 ranks, but the job has 2/);
-    await assertRejects(joinHub(hub, 0), "unavailable", /process 100 on here has already joined as rank 0/);
-    const members = await Promise.all([first, joinHub(hub, 1)]);
-    expect(members[0].cards.map(({ pid }) => pid)).toEqual([100, 101]);
-    await expectMail(...members, 1);
+    await assertRejects(joinServer(server, 1, { size: 3 }), "unavailable", /counts 3 ranks, but the job has 2/);
+    await assertRejects(joinServer(server, 0), "unavailable", /process 100 on here has already joined as rank 0/);
+    const clients = await Promise.all([first, joinServer(server, 1)]);
+    expect(clients[0].peers.map(({ pid }) => pid)).toEqual([100, 101]);
+    await expectMessage(...clients, 1);
   });
 
   test("names those that have not come", async () => {
-    using hub = await openHub();
-    const tries = [0, 2].map((rank) => joinHub(hub, rank, { size: 4, timeout: 300 * (1 + 5 * rank) }));
+    using server = await openServer();
+    const tries = [0, 2].map((rank) => joinServer(server, rank, { size: 4, timeout: 300 * (1 + 5 * rank) }));
     tries[1].catch(() => {});
     expect((await assertRejects(tries[0], "timeout", /300 ms for ranks 1, 3 at the rendezvous/)).ranks).toEqual([1, 3]);
   });
 
   test("drops what is malformed or too long, and the job goes on", async () => {
-    using hub = await openHub();
-    const first = joinHub(hub, 0);
+    using server = await openServer();
+    const first = joinServer(server, 0);
     const random = randomSource(1);
     const inputs = [
       Buffer.from("GET / HTTP/1.1\r\n\r\n"),
       Buffer.alloc(8, 0xff),
       Buffer.alloc(8),
       Buffer.from(Array.from({ length: 100_000 }, () => random() * 256)),
-      frame({ type: "mail", to: [0], more: false }, Buffer.from("before joining")),
+      frame({ type: "message", to: [0], more: false }, Buffer.from("before joining")),
       frame({ type: "join", claim: claimOf(-1, 2), nonce: newNonce(), proof: newNonce() }),
       frame({ type: "join", claim: claimOf(1, 2), nonce: newNonce(), proof: newNonce() }),
       frame({ type: "join", claim: claimOf(1, 2) }, Buffer.alloc(5000)),
     ];
     for (const input of inputs) {
-      const socket = connect(hub.port, "127.0.0.1").on("error", () => {});
+      const socket = connect(server.port, "127.0.0.1").on("error", () => {});
       socket.resume().write(input);
       await new Promise((closed) => socket.on("close", closed));
     }
-    await expectMail(...(await Promise.all([first, joinHub(hub, 1)])), 1);
+    await expectMessage(...(await Promise.all([first, joinServer(server, 1)])), 1);
   });
 });
 
-describe("a member", () => {
+describe("a rendezvous client", () => {
   async function withServer(onConnection, body) {
     const server = createServer((socket) => onConnection(socket.on("error", () => {}))).listen(0, "127.0.0.1");
     await once(server, "listening");
@@ -114,18 +114,18 @@ describe("a member", () => {
     let received = 0;
     const greet = (socket) => socket.on("data", ({ length }) => (received += length)).write("SSH-2.0-a test's own\r\n");
     await withServer(greet, (server) =>
-      assertRejects(joinHub(server, 1, { timeout: 300 }), "timeout", /does not speak bunccl's protocol/),
+      assertRejects(joinServer(server, 1, { timeout: 300 }), "timeout", /does not speak bunccl's protocol/),
     );
     expect(received).toBe(0);
   });
 
-  test("refuses a hub that does not hold the secret", async () => {
+  test("refuses a server that does not hold the secret", async () => {
     const pretend = (socket) => {
       socket.write(frame({ type: "bunccl", protocol: PROTOCOL, job: jobDigest("job"), nonce: newNonce() }));
       socket.on("data", () => socket.write(frame({ type: "welcome", proof: newNonce() })));
     };
     await withServer(pretend, (server) =>
-      assertRejects(joinHub(server, 1), "unavailable", /does not hold the job's secret/),
+      assertRejects(joinServer(server, 1), "unavailable", /does not hold the job's secret/),
     );
   });
 });
@@ -221,8 +221,8 @@ describe("ranks that torchrun or srun started on one machine", () => {
 
   test("listen only on loopback when the address is localhost", async () => {
     const script = async ({ root }) => {
-      const { startHubThread } = await import(`${root}/src/job/bootstrap/rendezvous/server-thread.ts`);
-      const { rendezvous } = await startHubThread({ host: "localhost", ports: [0], job: "job" }, "secret");
+      const { startServerThread } = await import(`${root}/src/job/bootstrap/rendezvous/server-thread.ts`);
+      const { rendezvous } = await startServerThread({ host: "localhost", ports: [0], job: "job" }, "secret");
       const port = rendezvous.ports[0].toString(16).toUpperCase().padStart(4, "0");
       console.log((await Bun.file("/proc/net/tcp").text()).includes(` 0100007F:${port} `));
     };

@@ -16,7 +16,7 @@ async function outlast({ rank, silent, bytes }) {
   comm.barrier();
   comm.barrier();
   if (rank === 2 * silent) {
-    // It waits until every rank has had its mail.
+    // It waits until every rank has had its messages.
     while (![0, 1, 2, 3, 4, 5].every((other) => other === rank || existsSync(`${mark}${other}`))) await Bun.sleep(10);
     assert(
       Bun.spawnSync(["nsenter", "--net=/proc/1/ns/net", "ip", "link", "set", `port${silent}`, "nomaster"]).success,
@@ -60,13 +60,15 @@ needs("full", "in the full tier", () =>
       "that falls silent with %s in flight (machine %d, %s) is lost, and those that reach the rendezvous go on",
       async (_, silent, launcher, bytes, left) => {
         const { stdout, stderr } = await onMachines(3, launchers[launcher](scriptOf(outlast, { silent, bytes })));
-        const fates = [0, 1, 2, 3, 4, 5].map((rank) => `${rank} ${left.includes(rank) ? `with ${left}` : CUT_OFF}`);
-        expect(sortedLines(stdout), stderr).toEqual(fates);
+        const exitReasons = [0, 1, 2, 3, 4, 5].map(
+          (rank) => `${rank} ${left.includes(rank) ? `with ${left}` : CUT_OFF}`,
+        );
+        expect(sortedLines(stdout), stderr).toEqual(exitReasons);
       },
     );
 
     test.concurrent.each([0, 1])(
-      "%d is not lost while it is suspended, with mail for it backed up",
+      "%d is not lost while it is suspended, with messages for it backed up",
       async (stopped) => {
         const body = async ({ rank, stopped }) => {
           using comm = await init();

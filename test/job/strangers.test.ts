@@ -5,9 +5,9 @@ import { chmodSync, readdirSync, readlinkSync } from "node:fs";
 import { connect, createServer } from "node:net";
 import { BuncclError, init } from "bunccl";
 import * as fc from "fast-check";
-import { Member } from "../../src/job/bootstrap/rendezvous/client";
+import { RendezvousClient } from "../../src/job/bootstrap/rendezvous/client";
 import { frame, jobDigest, PROTOCOL } from "../../src/job/bootstrap/rendezvous/protocol";
-import { Hub } from "../../src/job/bootstrap/rendezvous/server";
+import { RendezvousServer } from "../../src/job/bootstrap/rendezvous/server";
 import { mangledJson, mangledText } from "../support/mangle";
 import { needs } from "../support/needs";
 import { CLI, freePort, newFolder, passAlone, scriptOf, start, writeFile } from "../support/processes";
@@ -17,7 +17,7 @@ import { readLines, stop, sumsUntilStopped } from "../support/running";
 setDefaultTimeout(120_000);
 
 const DIGEST = "0123456789abcdef".repeat(4);
-const claimOf = (rank) => ({ room: "rank", rank, size: 2, card: { host: "here", pid: 100 + rank, fd: 3, ranks: 1 } });
+const claimOf = (rank) => ({ room: "rank", rank, size: 2, info: { host: "here", pid: 100 + rank, fd: 3, ranks: 1 } });
 
 function framed(head) {
   const prefix = Buffer.alloc(8);
@@ -37,14 +37,14 @@ function mangledFrames(heads) {
   );
 }
 
-const TO_HUB = mangledFrames([
+const TO_SERVER = mangledFrames([
   { type: "join", claim: claimOf(1), nonce: DIGEST, proof: DIGEST },
-  { type: "mail", to: [0, 1], more: false },
+  { type: "message", to: [0, 1], more: false },
   { type: "ask-missing" },
-  { type: "ended", rank: 1, fate: "exited with status 1" },
+  { type: "ended", rank: 1, exitReason: "exited with status 1" },
 ]);
 
-/** Sends some bytes after the hub's greeting. Returns all that it said before the connection closed. */
+/** Sends some bytes after the server's greeting. Returns all that it said before the connection closed. */
 async function answerTo(port, bytes) {
   let answer = "";
   const socket = connect(port, "127.0.0.1").on("error", () => {});
@@ -53,9 +53,9 @@ async function answerTo(port, bytes) {
   return answer;
 }
 
-/** Tries mangled messages on a hub, which must greet each, and tell it nothing but a refusal. */
+/** Tries mangled messages on a server, which must greet each, and tell it nothing but a refusal. */
 function sendMangled(port, seed, after = () => {}) {
-  const property = fc.asyncProperty(TO_HUB, async (bytes) => {
+  const property = fc.asyncProperty(TO_SERVER, async (bytes) => {
     const types = (await answerTo(port, bytes)).match(/(?<="type":")\w+/g);
     expect(types.filter((type) => type !== "refused")).toEqual(["bunccl"]);
     await after();
@@ -81,24 +81,24 @@ test("garbage sent to a running job's rendezvous leaves its results right", asyn
   silent.destroy();
 });
 
-test("the hub drops mangled messages, before and after its members have met, and their mail still arrives", async () => {
-  using hub = await Hub.open({ address: "127.0.0.1", ports: [0], job: "job", secret: "secret" });
+test("the server drops mangled messages, before and after its clients have met, and their own still arrive", async () => {
+  using server = await RendezvousServer.open({ address: "127.0.0.1", ports: [0], job: "job", secret: "secret" });
   const join = (rank) =>
-    Member.join({ host: "127.0.0.1", ports: [hub.port], job: "job" }, "secret", claimOf(rank), 1e5);
+    RendezvousClient.join({ host: "127.0.0.1", ports: [server.port], job: "job" }, "secret", claimOf(rank), 1e5);
   const first = join(0);
-  await sendMangled(hub.port, 2);
+  await sendMangled(server.port, 2);
   const [from, to] = await Promise.all([first, join(1)]);
   let sent = 0;
-  await sendMangled(hub.port, 3, () => from.send([1], Buffer.from(`${sent++}`)));
+  await sendMangled(server.port, 3, () => from.send([1], Buffer.from(`${sent++}`)));
   for (let i = 0; i < sent; i++) {
     let got = to.receive();
     for (; !got && !to.outage; got = to.receive()) await Bun.sleep(1);
     expect([got.from, `${got.message}`]).toEqual([0, `${i}`]);
   }
-  expect([from.fateOf(1), to.fateOf(0)]).toEqual([undefined, undefined]);
+  expect([from.exitReasonOf(1), to.exitReasonOf(0)]).toEqual([undefined, undefined]);
 });
 
-test("a member that is sent mangled messages fails with an error of ours", async () => {
+test("a client that is sent mangled messages fails with an error of ours", async () => {
   const greeting = { type: "bunccl", protocol: PROTOCOL, job: jobDigest("job"), nonce: DIGEST };
   const replies = mangledFrames([greeting, { type: "welcome", proof: DIGEST }, { type: "refused", reason: "no" }]);
   const property = fc.asyncProperty(fc.boolean(), replies, async (greets, bytes) => {
@@ -106,7 +106,7 @@ test("a member that is sent mangled messages fails with an error of ours", async
     const server = createServer((socket) => say(socket.on("error", () => {}))).listen(0, "127.0.0.1");
     await once(server, "listening");
     const rendezvous = { host: "127.0.0.1", ports: [server.address().port], job: "job" };
-    const outcome = await Member.join(rendezvous, "secret", claimOf(1), 10).catch((error) => error);
+    const outcome = await RendezvousClient.join(rendezvous, "secret", claimOf(1), 10).catch((error) => error);
     server.close();
     expect(outcome).toBeInstanceOf(BuncclError);
   });

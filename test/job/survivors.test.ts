@@ -165,12 +165,12 @@ onGpus("the survivors", (gpus, isReal) => {
       async (name) => {
         const body = async ({ rank, name, root }) => {
           const { libnccl } = await import(`${root}/ffi/index.ts`);
-          const { Deputy } = await import(`${root}/src/nccl/call-thread.ts`);
+          const { NcclCallThread } = await import(`${root}/src/nccl/call-thread.ts`);
           const die = () => process.kill(process.pid, "SIGKILL");
           if (rank === 1) libnccl.raw = Object.create(libnccl.raw, { [name]: { value: die } });
-          // The deputy calls by address. Its peers are then inside NCCL, and waiting to connect.
-          const { add } = Deputy.prototype;
-          Deputy.prototype.add = function (...args) {
+          // The call thread calls by address. Its peers are then inside NCCL, and waiting to connect.
+          const { add } = NcclCallThread.prototype;
+          NcclCallThread.prototype.add = function (...args) {
             if (rank === 1 && args[0] === name) Bun.sleepSync(300) ?? die();
             add.apply(this, args);
           };

@@ -13,7 +13,7 @@ needs("full", "time in which a rank does not wait", () => {
   test("does not count while it computes", async () => {
     await passJob(2, async ({ rank }) => {
       using comm = await init();
-      comm.connection.control.watch.timeout = 2000;
+      comm.context.control.watchdog.timeout = 2000;
       const x = new Int32Array(2 ** 20).fill(rank + 1);
       const done = comm.async.allReduce(x);
       await Bun.sleep(5);
@@ -27,7 +27,7 @@ needs("full", "time in which a rank does not wait", () => {
   test.each(["allReduce", "recv", "shrink"])("does not count while the job is suspended in %s", async (name) => {
     const body = async ({ rank, name, suspend }) => {
       using comm = await init();
-      comm.connection.control.watch.timeout = 2000;
+      comm.context.control.watchdog.timeout = 2000;
       const pids = comm.allGatherValues(process.pid);
       const x = Int32Array.of(rank + 1);
       if (rank === 0) new Function(`return ${suspend}`)()(pids, 3);

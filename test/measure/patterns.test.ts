@@ -126,7 +126,7 @@ describe("test data", () => {
 
 test("a wrong element is counted, in each half", async () => {
   using comm = await init();
-  const { carrier, jury } = communicatorSubject(comm);
+  const { backend, timingGroup } = communicatorSubject(comm);
   const bind =
     (_, [{ input, output }]) =>
     () => {
@@ -134,7 +134,7 @@ test("a wrong element is counted, in each half", async () => {
       output.fill(99, -3);
     };
   const row = measure(
-    { carrier: { ...carrier, bind }, jury },
+    { backend: { ...backend, bind }, timingGroup },
     { pattern: "broadcast", dtype: "float32", count: 10_000 },
   );
   expect([row.outOfPlace.wrong, row.inPlace.wrong]).toEqual([3, 3]);
@@ -142,7 +142,7 @@ test("a wrong element is counted, in each half", async () => {
 
 test("what a transport kept of the call before does not pass a check", async () => {
   using comm = await init();
-  const { carrier, jury } = communicatorSubject(comm);
+  const { backend, timingGroup } = communicatorSubject(comm);
   const bind = (_, [{ input, output }]) => {
     let staged = input.slice();
     return () => {
@@ -151,18 +151,21 @@ test("what a transport kept of the call before does not pass a check", async () 
     };
   };
   const testCase = { pattern: "sendrecv", dtype: "int32", count: 100 };
-  expect(measure({ carrier: { ...carrier, bind }, jury }, testCase, { checks: 2 }).outOfPlace.wrong).toBe(200);
+  expect(measure({ backend: { ...backend, bind }, timingGroup }, testCase, { checks: 2 }).outOfPlace.wrong).toBe(200);
 });
 
 test("only a failure to allocate counts as buffers that do not fit", async () => {
   using comm = await init();
-  const { carrier, jury } = communicatorSubject(comm);
+  const { backend, timingGroup } = communicatorSubject(comm);
   const lacksRoom = (method) => {
     const fail = () => {
       throw new BuncclError("unavailable", "It is missing.");
     };
     try {
-      measure({ carrier: { ...carrier, [method]: fail }, jury }, { pattern: "broadcast", dtype: "int8", count: 1 });
+      measure(
+        { backend: { ...backend, [method]: fail }, timingGroup },
+        { pattern: "broadcast", dtype: "int8", count: 1 },
+      );
     } catch (error) {
       return error instanceof NoRoomError;
     }

@@ -22,7 +22,7 @@ async function resumesLate({ rank, root, cases, transport, memory }) {
   ]) {
     const original = prototype[method];
     prototype[method] = function (...args) {
-      // Mail between machines is sent in this way too.
+      // Out-of-band messages between machines are sent in this way too.
       const moment = args[0] === "MPI_Isend" ? undefined : stopsAt;
       if (moment) stopsAt = "";
       if (moment === "before") process.kill(process.pid, "SIGSTOP");
@@ -71,7 +71,7 @@ async function resumesLate({ rank, root, cases, transport, memory }) {
     if (rank === 0) {
       while (!/\) T/.test(await Bun.file(`/proc/${pid}/stat`).text())) await Bun.sleep(1);
       await Bun.sleep(10);
-      if (ending === "timeout") comm.connection.control.watch.timeout = 50;
+      if (ending === "timeout") comm.context.control.watchdog.timeout = 50;
       if (ending === "close") comm.close();
       if (ending === "transfer") [x, out] = [x, out].map(({ buffer }) => new Int32Array(buffer.transfer()));
       if (ending === "resize") for (const { buffer } of [x, out]) buffer.resize(0);

@@ -130,11 +130,11 @@ needs("mpi", "a Communicator", () => {
         // MPI's start can take longer than the short deadline.
         await init();
         const comm = await init({ timeout: 2000 });
-        const { control } = comm.connection;
-        const { together } = control;
+        const { control } = comm.context;
+        const { allGatherResults } = control;
         let steps = 0;
-        control.together = function* (action) {
-          const results = yield* together.call(control, action);
+        control.allGatherResults = function* (action) {
+          const results = yield* allGatherResults.call(control, action);
           if (++steps === 4 && rank === 1) Bun.sleepSync(60_000);
           return results;
         };

@@ -6,7 +6,7 @@ import { join } from "node:path";
 import { DeviceGroup, init } from "bunccl";
 import { Planner } from "bunccl/plan";
 import { Chooser } from "../../src/comm/select/chooser";
-import { Menu } from "../../src/comm/select/plan-catalog";
+import { PlanCatalog } from "../../src/comm/select/plan-catalog";
 import { doubleEnvironment, nvmlStub } from "../support/double";
 import { adder, slowFill } from "../support/gpu";
 import { MPIS } from "../support/mpi";
@@ -288,14 +288,18 @@ full.needs("double", "a machine of several GPUs", () => {
   });
 
   test("gives another root a plan as fast as the one that was timed", async () => {
-    const menu = new Menu({ members: [0, 1, 4, 5], helpers: [2, 3], planner: await Planner.open("dgx1-v100") });
-    const { trees, depth, rate } = menu.offer("broadcast", 0).candidates.find((each) => each.rate === 75);
+    const catalog = new PlanCatalog({
+      members: [0, 1, 4, 5],
+      helpers: [2, 3],
+      planner: await Planner.open("dgx1-v100"),
+    });
+    const { trees, depth, rate } = catalog.plansFor("broadcast", 0).candidates.find((each) => each.rate === 75);
     const planned = { trees: trees.length, depth, microseconds: 70 };
-    const chooser = new Chooser(menu, { broadcast: [{ bytes: 1 << 18, direct: 100, planned }] });
+    const chooser = new Chooser(catalog, { broadcast: [{ bytes: 1 << 18, direct: 100, planned }] });
     for (const root of [1, 2, 3]) {
       const { schedule, reason } = chooser.explain("broadcast", { root }, 4);
       expect(
-        menu.offer("broadcast", root).candidates.find((each) => each.schedule === schedule).rate,
+        catalog.plansFor("broadcast", root).candidates.find((each) => each.schedule === schedule).rate,
       ).toBeGreaterThanOrEqual(rate);
       expect(reason).toContain("from the first member");
     }

@@ -8,7 +8,7 @@ export function sweepPatterns(
   subject,
   { counts = [0, 5, 70_001], effort = {}, only = Object.keys(PATTERNS), kinds } = {},
 ) {
-  const root = subject.carrier.size - 1;
+  const root = subject.backend.size - 1;
   return only.filter((pattern) => {
     if (objectionTo(subject, { pattern, dtype: "int32", count: 0, root }, effort)) return true;
     for (const [i, count] of counts.entries()) {

@@ -25,7 +25,7 @@ export interface Views {
 }
 
 /** One rank's memory for a program. */
-export interface Buffers {
+export interface ProgramBuffers {
   readonly type: ElementType;
   /** Undefined on the host. */
   readonly device: Device | undefined;
@@ -44,7 +44,7 @@ export function nameBuffers(
   { primitives, sample }: Views,
   { input, output, dtype }: Named,
   openDevice: () => Device,
-): Buffers {
+): ProgramBuffers {
   if ((input === undefined) !== (output === undefined)) throw usageError("Name both input and output, or neither.");
   const views = new Set([
     ...(input ? [output!, input] : []),

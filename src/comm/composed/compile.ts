@@ -2,33 +2,33 @@
 import { Call, COLLECTIVE } from "../../core/call";
 import { showRanks, usageError } from "../../core/error";
 import type { Steps } from "../../core/operation";
-import type { Control } from "../../job/control/control-plane";
+import type { ControlPlane } from "../../job/control/control-plane";
 import { survivable } from "../../job/health/failure";
 import { chooseShape } from "../../plan/compose/choose";
 import { Span } from "../../plan/compose/draft";
 import { Lowering } from "../../plan/compose/lower";
 import type { Move } from "../../plan/compose/overlaps";
-import { checkShape } from "../../plan/schedule/shape";
+import { checkWellFormed } from "../../plan/schedule/shape";
 import { GPU_PACE, HOST_PACE, needsWidening, TaskGraph } from "../../plan/schedule/tasks";
 import { proofsOf } from "../../plan/schedule/verify";
 import { evenTopology } from "../../topology/even";
 import type { Topology } from "../../topology/topology";
-import { Part } from "../../transport/schedule/rank-schedule";
+import { RankSchedule } from "../../transport/schedule/rank-schedule";
 import { parseCompileOptions } from "../options";
 import { checkSame } from "../rank/context";
 import type { Engine } from "../rank/engine";
 import { gpusOfRanks } from "../rank/planned";
-import { type Buffers, nameBuffers, type Views } from "./buffers";
+import { nameBuffers, type ProgramBuffers, type Views } from "./buffers";
 import type { CompileOptions } from "./composition";
 import { Program, type ProgramShape } from "./program";
-import { Runner } from "./runner";
+import { ProgramRunner } from "./runner";
 
 export function* compile(engine: Engine, views: Views, given: unknown): Steps<Program> {
-  const { connection, collectives } = engine;
-  const { control } = connection;
+  const { context, collectives } = engine;
+  const { control } = context;
   const number = control.calls;
-  let [options, buffers] = [] as unknown as [CompileOptions, Buffers];
-  const summaries = yield* control.together(() => {
+  let [options, buffers] = [] as unknown as [CompileOptions, ProgramBuffers];
+  const summaries = yield* control.allGatherResults(() => {
     options = parseCompileOptions(given);
     buffers = nameBuffers(views, options, () => engine.device);
     return { call: describeCompile(options, buffers), digest: Bun.hash(JSON.stringify(buffers.moves)) };
@@ -39,29 +39,29 @@ export function* compile(engine: Engine, views: Views, given: unknown): Steps<Pr
     summaries.map(({ call }) => call),
   );
 
-  let [part, shape] = [] as unknown as [Part, ProgramShape];
-  yield* control.together(() => {
+  let [rankSchedule, shape] = [] as unknown as [RankSchedule, ProgramShape];
+  yield* control.allGatherResults(() => {
     const { rank, jobRanks, machines } = control.members;
     const { moves, type, device, arrays } = buffers;
     const place = {
       rank,
       machines,
-      gpus: gpusOfRanks(connection, jobRanks),
-      topology: connection.settings.planner?.topology,
+      gpus: gpusOfRanks(context, jobRanks),
+      topology: context.settings.planner?.topology,
     };
     const declared = Array.from(arrays, ([name, { length }]) => new Span(name, length));
-    ({ part, shape } = lowerFor(place, { moves, type, declared, isOnGpu: device !== undefined }, options));
+    ({ rankSchedule, shape } = lowerFor(place, { moves, type, declared, isOnGpu: device !== undefined }, options));
   });
-  const team = yield* collectives.planned.ownTeam();
+  const comm = yield* collectives.planned.ownComm();
   const call = new Call(control.members.size).set(COLLECTIVE.compile);
   const crossesOnHost = control.members.spansMachines && (!buffers.device || shape.transports.includes("staged"));
-  if (crossesOnHost || shape.transports.includes("mpi")) yield* collectives.planned.within(team, call, team.openMpi());
-  if (buffers.device) yield* collectives.planned.within(team, call, team.openGpu());
+  if (crossesOnHost || shape.transports.includes("mpi")) yield* collectives.planned.within(comm, call, comm.openMpi());
+  if (buffers.device) yield* collectives.planned.within(comm, call, comm.openGpu());
 
   using unlessCompiled = new DisposableStack();
-  let runner!: Runner;
-  yield* control.together(() => {
-    runner = unlessCompiled.use(new Runner(engine, team, part, buffers, shape.transports, number));
+  let runner!: ProgramRunner;
+  yield* control.allGatherResults(() => {
+    runner = unlessCompiled.use(new ProgramRunner(engine, comm, rankSchedule, buffers, shape.transports, number));
   });
   unlessCompiled.move();
   return new Program(runner, shape);
@@ -74,7 +74,7 @@ interface RankPlace {
   readonly topology: Topology | undefined;
 }
 
-interface Source extends Pick<Buffers, "moves" | "type"> {
+interface Source extends Pick<ProgramBuffers, "moves" | "type"> {
   readonly declared: readonly Span[];
   readonly isOnGpu: boolean;
 }
@@ -84,7 +84,7 @@ export function lowerFor(
   { rank, machines, gpus, topology }: RankPlace,
   { moves, type, declared, isOnGpu }: Source,
   options: CompileOptions,
-): { part: Part; shape: ProgramShape } {
+): { rankSchedule: RankSchedule; shape: ProgramShape } {
   const forGpus = options.transports?.find((name) => name === "ipc" || name === "nccl" || name === "staged");
   const pace = isOnGpu ? GPU_PACE : HOST_PACE;
   const { shape, schedule } = chooseShape(new Lowering(moves, gpus, declared), options, {
@@ -97,17 +97,17 @@ export function lowerFor(
   if (forGpus && !isOnGpu)
     throw usageError(`The ${forGpus} transport is for GPU buffers, and this program has host arrays. Use shm or mpi.`);
   // Every rank has the same schedule, so they share out its proof.
-  for (const [i, prove] of [() => checkShape(schedule), ...proofsOf(schedule)].entries())
+  for (const [i, prove] of [() => checkWellFormed(schedule), ...proofsOf(schedule)].entries())
     if (i % gpus.length === rank) prove();
   const spare = Math.min(pace.spare, Math.floor((options.pipeline ?? Number.POSITIVE_INFINITY) / 8));
   const graph = new TaskGraph(schedule, { widens: needsWidening(type, "sum"), spare, rank });
   const pipeline = options.pipeline ?? graph.pipelineFor(type.bytes, pace);
-  return { part: new Part(graph, rank).cut(type, 0, 1, pipeline), shape: { ...shape, pipeline } };
+  return { rankSchedule: new RankSchedule(graph, rank).cut(type, 0, 1, pipeline), shape: { ...shape, pipeline } };
 }
 
 function describeCompile(
   { input, output, dtype: _, ...shape }: CompileOptions,
-  { type, device, isOne }: Buffers,
+  { type, device, isOne }: ProgramBuffers,
 ): string {
   const named = input
     ? `, with ${isOne ? "an input that is its output," : `an input of ${input.length} and an output`} of ${output!.length}`
@@ -116,8 +116,10 @@ function describeCompile(
 }
 
 /** Finds the first move on which ranks differ, and throws a mismatch that spells it out. */
-function* refuseDifference(control: Control, moves: readonly Move[]): Steps {
-  const all = yield* control.together(() => Uint32Array.from(moves, (move) => Bun.hash.crc32(JSON.stringify(move))));
+function* refuseDifference(control: ControlPlane, moves: readonly Move[]): Steps {
+  const all = yield* control.allGatherResults(() =>
+    Uint32Array.from(moves, (move) => Bun.hash.crc32(JSON.stringify(move))),
+  );
   let first = 0;
   while (first < all[0]!.length && all.every((digests) => digests[first] === all[0]![first])) first++;
   const showSpan = ({ buffer, offset, length }: Span): string => `${length} elements at ${offset} of ${buffer}`;
@@ -125,7 +127,7 @@ function* refuseDifference(control: Control, moves: readonly Move[]): Steps {
     `compile() of a different program, whose call ${number}, after ${epoch} fences, is a ${op ? `reduce (${op})` : "multicast"} of ` +
     `${showSpan(source)} on ${showRanks(from)} to ${showSpan(target)} on ${showRanks(to)}`;
   const move = moves[first];
-  const texts = yield* control.together(() =>
+  const texts = yield* control.allGatherResults(() =>
     move ? showMove(move) : "compile() of a different program, which ends sooner",
   );
   // Long lists of ranks are cut short, and may differ only after that.

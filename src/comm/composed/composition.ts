@@ -32,7 +32,7 @@ export class Composition extends Draft<AnyBuffer> {
 
   /** @internal */
   constructor(engine: Engine) {
-    super(engine.connection.control.members.size);
+    super(engine.context.control.members.size);
     this.#engine = engine;
   }
 

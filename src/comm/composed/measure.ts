@@ -1,8 +1,8 @@
 import { checkOptionNames, checkWhole } from "../../core/arguments";
 import { narrowed } from "../../plan/schedule/tasks";
-import { Part } from "../../transport/schedule/rank-schedule";
-import type { Runner } from "./runner";
-import { Trial } from "./trial";
+import { RankSchedule } from "../../transport/schedule/rank-schedule";
+import type { ProgramRunner } from "./runner";
+import { ProgramTrial } from "./trial";
 
 /** For `program.measure()`. Every rank passes the same, or all get a `mismatch`. */
 export interface MeasureOptions {
@@ -27,32 +27,34 @@ export interface Measurement extends Statistics {
   readonly steps?: readonly Statistics[];
 }
 
-export function measureProgram(runner: Runner, options: MeasureOptions | undefined): Measurement {
+export function measureProgram(runner: ProgramRunner, options: MeasureOptions | undefined): Measurement {
   const { warmups = 2, iterations = 10, steps = false } = options ?? {};
-  using trial = new Trial(runner, () => {
+  using trial = new ProgramTrial(runner, () => {
     checkOptionNames(options, ["warmups", "iterations", "steps"]);
     checkWhole("warmups", warmups, 0);
     checkWhole("iterations", iterations, 1);
     return `measure(${JSON.stringify({ warmups, iterations, steps: Boolean(steps) })})`;
   });
-  const time = (part: Part): Statistics => {
-    for (let i = 0; i < warmups; i++) trial.run(part);
+  const time = (rankSchedule: RankSchedule): Statistics => {
+    for (let i = 0; i < warmups; i++) trial.run(rankSchedule);
     const own = Array.from({ length: iterations }, () => {
-      trial.together(() => {});
+      trial.allGatherResults(() => {});
       const start = Bun.nanoseconds();
-      trial.run(part);
+      trial.run(rankSchedule);
       return (Bun.nanoseconds() - start) / 1e3;
     });
-    const all = trial.together(() => own);
+    const all = trial.allGatherResults(() => own);
     return statisticsOf(own.map((_, i) => Math.max(...all.map((times) => times[i]!))));
   };
 
-  const { graph, rank, type, chunks } = runner.part;
-  const whole = time(runner.part);
+  const { graph, rank, type, chunks } = runner.rankSchedule;
+  const whole = time(runner.rankSchedule);
   if (!steps) return whole;
   const each = graph.schedule.phases.flatMap((phase, p) => {
     const stages = [...new Set(phase.steps.map(({ stage }) => stage))].sort((a, b) => a - b);
-    return stages.map((stage) => time(new Part(graph, rank, narrowed(graph.phases, p, stage)).cut(type, 0, 1, chunks)));
+    return stages.map((stage) =>
+      time(new RankSchedule(graph, rank, narrowed(graph.phases, p, stage)).cut(type, 0, 1, chunks)),
+    );
   });
   return { ...whole, steps: each };
 }

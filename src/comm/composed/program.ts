@@ -6,7 +6,7 @@ import type { Shape } from "../../plan/compose/factor";
 import type { Schedule } from "../../plan/schedule/format";
 import type { AnyBuffer } from "../types";
 import { type Measurement, type MeasureOptions, measureProgram } from "./measure";
-import type { Binding, Runner } from "./runner";
+import type { Binding, ProgramRunner } from "./runner";
 import { validateProgram } from "./validate";
 
 /** How a program is laid over the ranks, and into how many chunks each range is cut. */
@@ -33,12 +33,12 @@ export class Program implements Disposable {
   readonly schedule: Schedule;
   /** `run` as a promise. The event loop runs while it waits. */
   readonly async: { run(...args: RunArguments): Promise<void> };
-  readonly #runner: Runner;
+  readonly #runner: ProgramRunner;
 
   /** @internal */
-  constructor(runner: Runner, shape: ProgramShape) {
+  constructor(runner: ProgramRunner, shape: ProgramShape) {
     this.shape = shape;
-    this.schedule = runner.part.graph.schedule;
+    this.schedule = runner.rankSchedule.graph.schedule;
     this.async = { run: async (...args) => runner.start(...this.#bind(args)) };
     this.#runner = runner;
   }
@@ -67,12 +67,12 @@ export class Program implements Disposable {
 
   /** What it takes on each rank. It is not collective. */
   memory(): RankMemory[] {
-    const { part, buffers, closed } = this.#runner;
+    const { rankSchedule, buffers, closed } = this.#runner;
     const elements = this.schedule.buffers.reduce((sum, { length }) => sum + length, 0);
     return this.schedule.gpus.map((_, rank) => ({
       rank,
       buffers: elements * buffers.type.bytes,
-      scratch: closed ? 0 : part.scratchBytesOf(rank),
+      scratch: closed ? 0 : rankSchedule.scratchBytesOf(rank),
     }));
   }
 

@@ -5,12 +5,12 @@ import { complete, Procedure, type Steps } from "../../core/operation";
 import { DeviceArray } from "../../cuda/array";
 import type { Stream } from "../../cuda/stream";
 import { checkMemoryIsFree, discard } from "../../host/memory";
-import { allocateOnHost, NOWHERE, type Part, type Region } from "../../transport/schedule/rank-schedule";
+import { allocateOnHost, NOWHERE, type RankSchedule, type Region } from "../../transport/schedule/rank-schedule";
 import type { Engine } from "../rank/engine";
 import type { Request } from "../rank/request";
-import type { Team } from "../rank/schedule-comm";
+import type { ScheduleComm } from "../rank/schedule-comm";
 import type { AnyBuffer } from "../types";
-import type { Buffers } from "./buffers";
+import type { ProgramBuffers } from "./buffers";
 
 /** One run's memory. */
 export interface Binding {
@@ -21,33 +21,47 @@ export interface Binding {
 }
 
 /** Runs one rank's part in a compiled program as a collective of its communicator, and owns its scratch. */
-export class Runner implements Disposable {
+export class ProgramRunner implements Disposable {
   readonly engine: Engine;
-  readonly part: Part;
-  readonly buffers: Buffers;
+  readonly rankSchedule: RankSchedule;
+  readonly buffers: ProgramBuffers;
   closed = false;
-  readonly #team: Team;
+  readonly #comm: ScheduleComm;
   readonly #number: number;
   readonly #isAllNccl: boolean;
   #scratch: Region;
   #pending = 0;
 
   /** `number` is the call that compiled it. It throws if a transport cannot reach a peer. */
-  constructor(engine: Engine, team: Team, part: Part, buffers: Buffers, transports: readonly string[], number: number) {
-    const own = engine.connection.settings.transport;
+  constructor(
+    engine: Engine,
+    comm: ScheduleComm,
+    rankSchedule: RankSchedule,
+    buffers: ProgramBuffers,
+    transports: readonly string[],
+    number: number,
+  ) {
+    const own = engine.context.settings.transport;
     this.engine = engine;
-    this.part = part;
+    this.rankSchedule = rankSchedule;
     this.buffers = buffers;
-    this.#team = team;
+    this.#comm = comm;
     this.#number = number;
     this.#isAllNccl =
       buffers.device !== undefined && transports.every((name) => (name === "auto" ? own : name) === "nccl");
-    if (this.#isAllNccl) team.checkNccl();
-    for (const { sender, receiver, transport } of this.#isAllNccl ? [] : part.phases.flatMap(({ tasks }) => tasks)) {
+    if (this.#isAllNccl) comm.checkNccl();
+    for (const { sender, receiver, transport } of this.#isAllNccl
+      ? []
+      : rankSchedule.phases.flatMap(({ tasks }) => tasks)) {
       if (sender !== receiver)
-        team.wire(sender + receiver - part.rank, sender === part.rank, transport, buffers.device !== undefined);
+        comm.channel(
+          sender + receiver - rankSchedule.rank,
+          sender === rankSchedule.rank,
+          transport,
+          buffers.device !== undefined,
+        );
     }
-    this.#scratch = this.#allocate(part.scratchBytes);
+    this.#scratch = this.#allocate(rankSchedule.scratchBytes);
     engine.dependents.add(this);
   }
 
@@ -55,14 +69,14 @@ export class Runner implements Disposable {
     if (this.closed) throw usageError("This program was used after it, or its communicator, was closed.");
   }
 
-  run(binding: Binding, stream: Stream | undefined, part = this.part): void {
-    const request = this.#request(binding, stream, part);
+  run(binding: Binding, stream: Stream | undefined, rankSchedule = this.rankSchedule): void {
+    const request = this.#request(binding, stream, rankSchedule);
     for (const array of stream ? request.others : []) (array as DeviceArray).order.collective?.wait();
     this.engine.run(request);
   }
 
   async start(binding: Binding, stream: Stream | undefined): Promise<void> {
-    const request = this.#request(binding, stream, this.part);
+    const request = this.#request(binding, stream, this.rankSchedule);
     request.measureBuffers();
     this.#pending++;
     try {
@@ -78,21 +92,21 @@ export class Runner implements Disposable {
     this.closed = true;
     this.engine.dependents.delete(this);
     if (this.#pending > 0) return;
-    this.#release(this.#scratch, this.part.scratchBytes);
-    this.#scratch = this.part.scratch = NOWHERE;
+    this.#release(this.#scratch, this.rankSchedule.scratchBytes);
+    this.#scratch = this.rankSchedule.scratch = NOWHERE;
   }
 
-  #request(binding: Binding, stream: Stream | undefined, part: Part): Request {
+  #request(binding: Binding, stream: Stream | undefined, rankSchedule: RankSchedule): Request {
     this.checkOpen();
     const request = this.engine.newRequest();
     request.call.set(COLLECTIVE.run, undefined, this.#number);
     request.others = [...binding.arrays, ...(binding.copied ? [binding.copied.from] : [])];
     if (stream) {
       stream.device.refuseInCapture("A composed program");
-      request.call.marks = ON_GPU;
+      request.call.flags = ON_GPU;
       request.buffers.stream = stream;
     }
-    request.operation = new Procedure(this.#steps(request, binding, stream, part));
+    request.operation = new Procedure(this.#steps(request, binding, stream, rankSchedule));
     return request;
   }
 
@@ -100,10 +114,10 @@ export class Runner implements Disposable {
     { call, buffers, others }: Request,
     { arrays, copied }: Binding,
     stream: Stream | undefined,
-    part: Part,
+    rankSchedule: RankSchedule,
   ): Steps {
-    const { collectives, connection } = this.engine;
-    yield* complete(connection.control.agree());
+    const { collectives, context } = this.engine;
+    yield* complete(context.control.matchCall());
     if (stream) collectives.orderOnGpu(buffers);
     for (const array of stream ? others : []) (array as DeviceArray).order.startOn(stream!);
     const regions = arrays.map((array): Region => ({ array, address: this.buffers.memory.addressOf(array) }));
@@ -117,15 +131,15 @@ export class Runner implements Disposable {
         if (stream) stream.copy(target, source, from.byteLength);
         else libc.raw.memcpy(target, source, from.byteLength);
       }
-      [part.buffers, part.scratch] = [regions, this.#scratch];
-      const team = this.#team;
+      [rankSchedule.buffers, rankSchedule.scratch] = [regions, this.#scratch];
+      const comm = this.#comm;
       yield* collectives.planned.within(
-        team,
+        comm,
         call,
-        this.#isAllNccl ? team.enqueue(part, stream!) : team.run(part, stream),
+        this.#isAllNccl ? comm.enqueue(rankSchedule, stream!) : comm.run(rankSchedule, stream),
       );
     } finally {
-      part.buffers = [];
+      rankSchedule.buffers = [];
       this.#release(copy, copied?.from.byteLength ?? 0);
     }
   }

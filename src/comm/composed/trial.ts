@@ -2,28 +2,28 @@ import { COLLECTIVE } from "../../core/call";
 import { newArray } from "../../core/size";
 import { checkSame } from "../rank/context";
 import type { AnyBuffer } from "../types";
-import type { Runner } from "./runner";
+import type { ProgramRunner } from "./runner";
 
 /** Buffers like a program's own, so that validating and measuring leave the caller's data alone. */
-export class Trial implements Disposable {
+export class ProgramTrial implements Disposable {
   arrays: readonly AnyBuffer[] = [];
-  readonly #runner: Runner;
+  readonly #runner: ProgramRunner;
   readonly #owned = new DisposableStack();
 
   /** Every rank makes one together. `purpose` checks its arguments, and returns the call that all must be making. */
-  constructor(runner: Runner, purpose: () => string) {
+  constructor(runner: ProgramRunner, purpose: () => string) {
     runner.checkOpen();
     const { type, device } = runner.buffers;
     this.#runner = runner;
     try {
-      const all = this.together(() => {
+      const all = this.allGatherResults(() => {
         const text = purpose();
-        this.arrays = runner.part.graph.schedule.buffers.map(({ length }) =>
+        this.arrays = runner.rankSchedule.graph.schedule.buffers.map(({ length }) =>
           device ? this.#owned.use(device.alloc(type.name, length)) : newArray(type.name, length),
         );
         return text;
       });
-      checkSame(runner.engine.connection.control, all);
+      checkSame(runner.engine.context.control, all);
     } catch (error) {
       this.#owned.dispose();
       throw error;
@@ -31,18 +31,18 @@ export class Trial implements Disposable {
   }
 
   /** Runs the program, or a part of it, to its end. */
-  run(part = this.#runner.part): void {
+  run(rankSchedule = this.#runner.rankSchedule): void {
     const stream = this.#runner.buffers.device?.stream;
-    this.#runner.run({ arrays: this.arrays }, stream, part);
+    this.#runner.run({ arrays: this.arrays }, stream, rankSchedule);
     stream?.synchronize();
   }
 
   /** Gives every rank what `action` returned on each, or the first error. */
-  together<T>(action: () => T): T[] {
+  allGatherResults<T>(action: () => T): T[] {
     const { engine } = this.#runner;
     const request = engine.newRequest();
     request.call.set(COLLECTIVE.trial);
-    return engine.meet(request, engine.connection.control.together(action));
+    return engine.meet(request, engine.context.control.allGatherResults(action));
   }
 
   [Symbol.dispose](): void {

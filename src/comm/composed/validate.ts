@@ -8,8 +8,8 @@ import { DeviceArray } from "../../cuda/array";
 import { hostKernels } from "../../host/kernels";
 import type { Expression, Value } from "../../plan/schedule/symbolic";
 import { expectedMemory } from "../../plan/schedule/verify";
-import type { Runner } from "./runner";
-import { Trial } from "./trial";
+import type { ProgramRunner } from "./runner";
+import { ProgramTrial } from "./trial";
 
 /** Data repeats after a prime number of elements. So does every result, which makes the reference quick at any size. */
 const PERIOD = 1021;
@@ -65,9 +65,9 @@ class Reference {
   }
 }
 
-export function validateProgram(runner: Runner): number {
-  using trial = new Trial(runner, () => "validate()");
-  const { rank, graph } = runner.part;
+export function validateProgram(runner: ProgramRunner): number {
+  using trial = new ProgramTrial(runner, () => "validate()");
+  const { rank, graph } = runner.rankSchedule;
   const { buffers } = graph.schedule;
   const { type, moves } = runner.buffers;
   const reference = new Reference(
@@ -101,7 +101,7 @@ export function validateProgram(runner: Runner): number {
       offset += run.length;
     }
   }
-  const all = trial.together(() => wrong);
+  const all = trial.allGatherResults(() => wrong);
   const ranks = [...all.keys()].filter((each) => all[each]! > 0);
   if (ranks.length === 0) return all.length * buffers.reduce((sum, { length }) => sum + length, 0);
   throw new BuncclError(

@@ -5,7 +5,7 @@ import { roundUp } from "../../core/size";
 import type { AnyBuffer } from "../types";
 
 /** Each array starts at a multiple of this in its bucket, so that a GPU copies whole vectors. */
-export const ALIGNMENT = 16;
+export const ARRAY_ALIGNMENT = 16;
 
 /** Arrays that go in one all-reduce, by their positions in the list. One that is alone is not copied. */
 export interface Bucket {
@@ -47,8 +47,8 @@ export class ArrayList {
       if (bytes === 0) continue;
       if (bytes > aloneBytes) {
         buckets.push({ positions: [i], bytes });
-      } else if (open && roundUp(open.bytes, ALIGNMENT) + bytes <= bucketBytes) {
-        open.bytes = roundUp(open.bytes, ALIGNMENT) + bytes;
+      } else if (open && roundUp(open.bytes, ARRAY_ALIGNMENT) + bytes <= bucketBytes) {
+        open.bytes = roundUp(open.bytes, ARRAY_ALIGNMENT) + bytes;
         open.positions.push(i);
       } else {
         open = { positions: [i], bytes };

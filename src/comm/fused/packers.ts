@@ -10,7 +10,7 @@ import { compilesFor } from "../../cuda/nvrtc";
 import type { Stream } from "../../cuda/stream";
 import { hostKernels } from "../../host/kernels";
 import type { RankBuffers } from "../../transport/transport";
-import { ALIGNMENT, type ArrayList, type Bucket } from "./list";
+import { ARRAY_ALIGNMENT, type ArrayList, type Bucket } from "./list";
 
 export abstract class Packer {
   protected abstract readonly memory: Sized;
@@ -33,7 +33,7 @@ export abstract class Packer {
     let at = this.address;
     for (const i of positions) {
       this.copyOne(packs ? at : addresses[i]!, packs ? addresses[i]! : at, bytes[i]!, stream);
-      at += roundUp(bytes[i]!, ALIGNMENT);
+      at += roundUp(bytes[i]!, ARRAY_ALIGNMENT);
     }
   }
 
@@ -69,7 +69,7 @@ export class GpuPacker extends Packer implements Disposable {
   constructor(device: Device) {
     super();
     this.#kernel = compilesFor(device.architecture)
-      ? loadBuiltin([device], "pack.cu", "pack", [ALIGNMENT])[0]
+      ? loadBuiltin([device], "pack.cu", "pack", [ARRAY_ALIGNMENT])[0]
       : undefined;
     this.memory = DeviceArray.scratch(device, GpuPacker.BYTES);
     this.#shape.blockX = THREADS;
@@ -109,12 +109,12 @@ export class GpuPacker extends Packer implements Disposable {
         const i = positions[first + entry]!;
         parameters.set(ENTRIES + 2 * entry, addresses[i]!);
         parameters.set(ENTRIES + 2 * entry + 1, at + bytes[i]!);
-        at += roundUp(bytes[i]!, ALIGNMENT);
+        at += roundUp(bytes[i]!, ARRAY_ALIGNMENT);
       }
       parameters.values.fill(0, 2 * (ENTRIES + 2 * count));
       parameters.set(START, start);
       parameters.set(ARRAYS, count);
-      this.#shape.gridX = Math.ceil((at - start) / ALIGNMENT / THREADS);
+      this.#shape.gridX = Math.ceil((at - start) / ARRAY_ALIGNMENT / THREADS);
       kernel.launch(stream, this.#shape, parameters);
     }
   }

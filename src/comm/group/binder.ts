@@ -10,7 +10,7 @@ import {
   optionChecker,
   ownCounts,
 } from "../../core/bind";
-import { Call, COLLECTIVE, JOINS, UNEVEN } from "../../core/call";
+import { Call, COLLECTIVE, GATHERS, UNEVEN } from "../../core/call";
 import { show, usageError } from "../../core/error";
 import { operatorId } from "../../core/operator";
 import { DeviceArray } from "../../cuda/array";
@@ -95,11 +95,11 @@ export class GroupBinder {
 
   blocks(collective: number, xs: RootArrays, outs: RootArrays, options: GroupOptions | undefined): void {
     checkOptions(collective, options);
-    const joins = this.call.set(collective).has(JOINS);
+    const gathers = this.call.set(collective).has(GATHERS);
     const isRooted = collective === COLLECTIVE.gather || collective === COLLECTIVE.scatter;
-    const [blocks, wholes] = (joins ? [xs, outs] : [outs, xs]) as [Arrays, RootArrays];
-    this.checkList(joins ? "The first argument" : "out", blocks);
-    if (!(isRooted && wholes instanceof DeviceArray)) this.checkList(joins ? "out" : "The first argument", wholes);
+    const [blocks, wholes] = (gathers ? [xs, outs] : [outs, xs]) as [Arrays, RootArrays];
+    this.checkList(gathers ? "The first argument" : "out", blocks);
+    if (!(isRooted && wholes instanceof DeviceArray)) this.checkList(gathers ? "out" : "The first argument", wholes);
     for (let rank = 0; rank < blocks.length; rank++) {
       const arrays = this.#arrays[rank]!;
       const block = blocks[rank]!;
@@ -110,12 +110,12 @@ export class GroupBinder {
         this.all[rank]!,
         collective,
         rank,
-        joins ? block : whole,
-        joins ? whole : block,
+        gathers ? block : whole,
+        gathers ? whole : block,
         options as AnyOptions,
       );
       const length = options?.counts === undefined ? blocks[0]!.length : block.length;
-      checkShape(joins ? arrays.inputRole : arrays.outputRole, block.type, block.length, blocks[0]!.type, length);
+      checkShape(gathers ? arrays.inputRole : arrays.outputRole, block.type, block.length, blocks[0]!.type, length);
     }
     this.#finish(options);
   }
@@ -139,7 +139,7 @@ export class GroupBinder {
       checkShape(arrays.inputRole, xs[rank]!.type, xs[rank]!.length, xs[0]!.type, (counts ? xs[rank] : xs[0])!.length);
       if (counts) known.push(ownCounts(this.call, rank));
     }
-    const disagreement = this.call.marks & UNEVEN ? completeCounts(this.call, known) : undefined;
+    const disagreement = this.call.flags & UNEVEN ? completeCounts(this.call, known) : undefined;
     if (disagreement) throw usageError(disagreement.text);
     this.#finish(options);
   }

@@ -106,7 +106,7 @@ export class DeviceGroup implements Disposable {
     const layouts = pathOptions && (await import("./layout"));
     const layout = await layouts?.layOutGroup(numbers, pathOptions!);
     const layOutPart = await layouts?.layOutParts(numbers, pathOptions!, layout!);
-    const { GroupPlans } = layout?.menu ? await import("./planned") : {};
+    const { GroupPlans } = layout?.catalog ? await import("./planned") : {};
     using owned = new DisposableStack();
     const devices = (layout?.members ?? numbers).map((ordinal) => owned.use(new Device(ordinal)));
     const plans = owned.use(GroupPlans?.open(devices, layout!, settings));

@@ -14,7 +14,7 @@ import { takeTurn } from "../launch-order";
 import { Choice, winnersOf } from "../select/choice";
 import { Chooser, callToExplain, type ExplainOptions, type Explanation, withTransport } from "../select/chooser";
 import { loadTimings, NAMED, whyUsual } from "../select/load";
-import type { Candidate } from "../select/plan-catalog";
+import type { RunnablePlan } from "../select/plan-catalog";
 import type { LinkTraffic } from "../select/traffic";
 import { onGroupGpus } from "../select/tuning-key";
 import type { GroupPlans } from "./planned";
@@ -102,7 +102,7 @@ export class GroupPaths implements Disposable {
     this.#owned?.dispose();
   }
 
-  #launch(call: Call, all: readonly RankBuffers[], plan: Candidate | undefined): void {
+  #launch(call: Call, all: readonly RankBuffers[], plan: RunnablePlan | undefined): void {
     const direct = (!all[0]!.stream.capture && this.#choice) || this.#usual;
     if (!plan && direct instanceof BuncclError) {
       if (call.count === 0) return;

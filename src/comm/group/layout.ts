@@ -7,7 +7,7 @@ import { Network } from "../../plan/network";
 import { Planner } from "../../plan/planner";
 import { evenTopology } from "../../topology/even";
 import { gpuNumber, gpusOf, isFast, showGpus, type Topology } from "../../topology/topology";
-import { Menu } from "../select/plan-catalog";
+import { PlanCatalog } from "../select/plan-catalog";
 import { assignRoles, type PathOptions } from "../select/roles";
 
 export interface GroupPathOptions extends PathOptions {
@@ -24,7 +24,7 @@ export interface GroupLayout {
   readonly members: readonly number[];
   readonly helpers: readonly number[];
   /** Undefined if nothing is to be planned. */
-  readonly menu: Menu | undefined;
+  readonly catalog: PlanCatalog | undefined;
   /** Whether plans run without being timed. */
   readonly insists: boolean;
 }
@@ -32,10 +32,10 @@ export interface GroupLayout {
 export async function layOutGroup(members: readonly number[], options: GroupPathOptions): Promise<GroupLayout> {
   const layout = await (options.rehearse ? rehearsal : onRealGpus)(members, options);
   const ranks = layout.members.length + layout.helpers.length;
-  if (options.algorithm === "direct" || members.length < 2) return { ...layout, helpers: [], menu: undefined };
+  if (options.algorithm === "direct" || members.length < 2) return { ...layout, helpers: [], catalog: undefined };
   if (ranks > LIMITS.MAX_RANKS)
     throw usageError(`One process runs plans on up to ${LIMITS.MAX_RANKS} members and helpers, not ${ranks}.`);
-  const { lack } = layout.menu!.offer("broadcast", 0);
+  const { lack } = layout.catalog!.plansFor("broadcast", 0);
   if (lack && (layout.insists || (layout.helpers.length > 0 && typeof options.helpers !== "string"))) throw lack;
   if (lack && layout.helpers.length > 0) note(`The helpers are left idle. ${lack.message}`);
   return layout;
@@ -47,14 +47,14 @@ export async function layOutParts(
   { algorithm, topology, rehearse, paths }: GroupPathOptions,
   whole: GroupLayout,
 ): Promise<((ranks: readonly number[]) => GroupLayout) | undefined> {
-  if (!whole.menu || !(algorithm === "planned" || topology !== undefined)) return undefined;
-  const { menu, insists } =
+  if (!whole.catalog || !(algorithm === "planned" || topology !== undefined)) return undefined;
+  const { catalog, insists } =
     paths === undefined || rehearse ? whole : await onRealGpus(members, { algorithm, topology });
-  const { members: numbers, planner, reaches } = menu!.options;
+  const { members: numbers, planner, reaches } = catalog!.options;
   return (ranks) => ({
     members: ranks.map((rank) => whole.members[rank]!),
     helpers: [],
-    menu: new Menu({ members: ranks.map((rank) => numbers[rank]!), helpers: [], planner, reaches }),
+    catalog: new PlanCatalog({ members: ranks.map((rank) => numbers[rank]!), helpers: [], planner, reaches }),
     insists,
   });
 }
@@ -68,8 +68,8 @@ async function rehearsal(members: readonly number[], options: GroupPathOptions):
   const named = typeof options.helpers === "string" ? gpus.filter((gpu) => !members.includes(gpu)) : options.helpers;
   const { helpers, picked } = assignRoles(members, named, options, "GPU");
   checkDescribed(planner.topology, [...members, ...helpers]);
-  const menu = new Menu({ members, helpers, planner, picked });
-  return { members: members.map(() => 0), helpers: helpers.map(() => 0), menu, insists: true };
+  const catalog = new PlanCatalog({ members, helpers, planner, picked });
+  return { members: members.map(() => 0), helpers: helpers.map(() => 0), catalog, insists: true };
 }
 
 async function onRealGpus(members: readonly number[], options: GroupPathOptions): Promise<GroupLayout> {
@@ -82,8 +82,12 @@ async function onRealGpus(members: readonly number[], options: GroupPathOptions)
         "A GPU that repeats cannot go with helpers, paths or a topology. To run a plan on one GPU, use rehearse.",
       );
     const ranks = [...members.keys()];
-    const menu = new Menu({ members: ranks, helpers: [], planner: await Planner.open(evenTopology([ranks])) });
-    return { members, helpers: [], menu, insists };
+    const catalog = new PlanCatalog({
+      members: ranks,
+      helpers: [],
+      planner: await Planner.open(evenTopology([ranks])),
+    });
+    return { members, helpers: [], catalog, insists };
   }
 
   const others = (ordinals: number[]): number[] => ordinals.filter((ordinal) => !members.includes(ordinal));
@@ -95,7 +99,12 @@ async function onRealGpus(members: readonly number[], options: GroupPathOptions)
   for (const ordinal of roles.helpers) checkOrdinal(ordinal, " to be a helper");
   const connects = (a: number, b: number): boolean => canAccess(a, b) && canAccess(b, a);
   if (roles.picked)
-    return { members, helpers: roles.helpers, insists, menu: new Menu({ members, ...roles, reaches: connects }) };
+    return {
+      members,
+      helpers: roles.helpers,
+      insists,
+      catalog: new PlanCatalog({ members, ...roles, reaches: connects }),
+    };
 
   const planner = await Planner.open(source ?? discoverTopology());
   const { topology } = planner;
@@ -105,14 +114,14 @@ async function onRealGpus(members: readonly number[], options: GroupPathOptions)
   };
   const isChosen = typeof wanted === "string";
   const described = roles.helpers.filter((ordinal) => !isChosen || gpusOf(topology).includes(numberOf(ordinal)));
-  const crew = [...members, ...described];
-  checkDescribed(topology, crew.map(numberOf));
+  const involved = [...members, ...described];
+  checkDescribed(topology, involved.map(numberOf));
 
-  const network = new Network(topology, crew.map(numberOf), [], isFast);
+  const network = new Network(topology, involved.map(numberOf), [], isFast);
   const helpers = described.filter((helper) => {
-    const cut = crew.filter((other) => !connects(helper, other));
-    const linked = cut.filter((other) => network.directRoute(crew.indexOf(helper), crew.indexOf(other)));
-    if (linked.length === 0 && cut.length < crew.length - 1) return true;
+    const cut = involved.filter((other) => !connects(helper, other));
+    const linked = cut.filter((other) => network.directRoute(involved.indexOf(helper), involved.indexOf(other)));
+    if (linked.length === 0 && cut.length < involved.length - 1) return true;
     if (isChosen) return false;
     throw new BuncclError(
       "unavailable",
@@ -122,14 +131,14 @@ async function onRealGpus(members: readonly number[], options: GroupPathOptions)
   });
   if (isChosen && helpers.length === 0)
     note(`No other GPU is ${wanted === "idle" ? "idle and " : ""}in reach, so the group has no helpers.`);
-  const ordinals = new Map(crew.map((ordinal) => [numberOf(ordinal), ordinal]));
-  const menu = new Menu({
+  const ordinals = new Map(involved.map((ordinal) => [numberOf(ordinal), ordinal]));
+  const catalog = new PlanCatalog({
     members: members.map(numberOf),
     helpers: helpers.map(numberOf),
     planner,
     reaches: (a, b) => connects(ordinals.get(a)!, ordinals.get(b)!),
   });
-  return { members, helpers, menu, insists };
+  return { members, helpers, catalog, insists };
 }
 
 function checkDescribed(topology: Topology, gpus: readonly number[]): void {

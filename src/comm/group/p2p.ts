@@ -2,7 +2,7 @@ import { checkExtentsApart, checkRank, checkShape, type Extent, runSynchronously
 import { BuncclError, show, usageError } from "../../core/error";
 import { DeviceArray } from "../../cuda/array";
 import type { Device } from "../../cuda/device";
-import type { Supervisor } from "../../cuda/wait";
+import type { StreamWatchdog } from "../../cuda/wait";
 
 interface Halves {
   readonly sent: DeviceArray[];
@@ -12,7 +12,7 @@ interface Halves {
 /** Pairs the sends and receives of a DeviceGroup. One thread makes both halves, so each pair becomes one copy. */
 export class GroupTransfers {
   readonly #devices: readonly Device[];
-  readonly #deadline: Supervisor;
+  readonly #deadline: StreamWatchdog;
   /** While a group is open, the halves so far between each sender and receiver. */
   #open: Map<string, Halves> | undefined;
 
@@ -61,14 +61,14 @@ export class GroupTransfers {
     });
     checkExtentsApart(pairs.flatMap(({ source, target }) => [extentOf(source, false), extentOf(target, true)]));
     for (const { source, target } of pairs) {
-      if (source.device.ordinal !== target.device.ordinal) target.device.stream.supervise(this.#deadline);
+      if (source.device.ordinal !== target.device.ordinal) target.device.stream.addWatchdog(this.#deadline);
       target.copyFrom(source);
     }
   }
 }
 
 /** Once it has passed, no wait on those streams is tried again, so closing does not hang either. */
-function deadlineForCopies(timeout: number): Supervisor {
+function deadlineForCopies(timeout: number): StreamWatchdog {
   let hasPassed = false;
   return {
     closed: false,

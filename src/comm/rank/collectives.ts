@@ -4,16 +4,16 @@ import { BuncclError, usageError } from "../../core/error";
 import { complete, type Operation, Procedure, type Steps } from "../../core/operation";
 import type { DeviceArray } from "../../cuda/array";
 import type { Graph } from "../../cuda/graph";
-import { sweep } from "../../cuda/ipc/reclaim";
+import { reclaim } from "../../cuda/ipc/reclaim";
 import type { Stream } from "../../cuda/stream";
-import type { Control } from "../../job/control/control-plane";
+import type { ControlPlane } from "../../job/control/control-plane";
 import { survivable } from "../../job/health/failure";
-import type { Stall } from "../../job/health/watchdog";
-import { Track } from "../../job/progress";
+import type { WaitInfo } from "../../job/health/watchdog";
+import { OpQueue } from "../../job/progress";
 import type { RankBuffers, Transport } from "../../transport/transport";
 import { takeTurn } from "../launch-order";
 import { lazy } from "../lazy";
-import type { Connection } from "./context";
+import type { CommContext } from "./context";
 import { DirectPaths } from "./direct-paths";
 import type { DirectPath, GpuPath, Help, PlannedCalls } from "./planned";
 import { Request } from "./request";
@@ -22,51 +22,51 @@ import { Request } from "./request";
 const CALLS_BETWEEN_LOOKS = 64;
 
 /** Collective calls that bring their own operation, in the order made. */
-export class Meetings extends Track<Request> {
-  readonly control: Control;
+export class ControlQueue extends OpQueue<Request> {
+  readonly control: ControlPlane;
 
-  constructor(control: Control) {
-    super(control.watch, control.board.commons);
+  constructor(control: ControlPlane) {
+    super(control.watchdog, control.ring.shared);
     this.control = control;
   }
 
   start(request: Request): Operation {
     this.control.begin(request.call);
-    return request.operation ?? this.control.agree();
+    return request.operation ?? this.control.matchCall();
   }
 
   protected get position(): number {
-    return this.control.board.pendingStep;
+    return this.control.ring.pendingStep;
   }
 
-  protected get stall(): Stall {
+  protected get waitInfo(): WaitInfo {
     return this.control;
   }
 }
 
 /** All of a communicator's collectives, each over the transport that suits its buffers. */
-export class Collectives extends Meetings implements DirectPath {
+export class Collectives extends ControlQueue implements DirectPath {
   readonly direct: DirectPaths;
   readonly #fewestPlanned: number;
   readonly #hasHelpers: boolean;
   #parts = 0;
-  readonly #connection: Connection;
+  readonly #context: CommContext;
   #planned: PlannedCalls | undefined;
   readonly #streams: Stream[] = [];
   readonly #replays = new WeakMap<Graph, Request>();
 
-  constructor(connection: Connection, help?: Help) {
-    super(connection.control);
-    this.#connection = connection;
-    this.direct = new DirectPaths(connection);
-    if (help || connection.settings.planner) this.#planned = new lazy.member.PlannedCalls(connection, this, help);
-    this.#hasHelpers = help?.connection !== undefined;
+  constructor(context: CommContext, help?: Help) {
+    super(context.control);
+    this.#context = context;
+    this.direct = new DirectPaths(context);
+    if (help || context.settings.planner) this.#planned = new lazy.planned.PlannedCalls(context, this, help);
+    this.#hasHelpers = help?.context !== undefined;
     this.#fewestPlanned = this.#planned?.fewestElements ?? Number.POSITIVE_INFINITY;
   }
 
   /** With nothing to plan on, it is made only to explain that, or to run a composed program. */
   get planned(): PlannedCalls {
-    this.#planned ??= new lazy.member.PlannedCalls(this.#connection, this, undefined);
+    this.#planned ??= new lazy.planned.PlannedCalls(this.#context, this, undefined);
     return this.#planned;
   }
 
@@ -92,17 +92,17 @@ export class Collectives extends Meetings implements DirectPath {
   startPart(request: Request): Operation {
     const { call } = request;
     if (this.#hasHelpers && ++this.#parts % CALLS_BETWEEN_LOOKS === 0) this.planned.lookAtHelpers();
-    if (call.traits === 0) return this.control.agree();
+    if (call.traits === 0) return this.control.matchCall();
     return (call.count >= this.#fewestPlanned && this.planned.start(request)) || this.startDirect(request);
   }
 
-  protected override get stall(): Stall {
+  protected override get waitInfo(): WaitInfo {
     return this.#planned?.busy ?? this.control;
   }
 
   startDirect(request: Request): Operation {
     const { call } = request;
-    return call.marks === 0 && this.direct.hostPath !== undefined
+    return call.flags === 0 && this.direct.hostPath !== undefined
       ? this.direct.forHost!.start(call, request.buffers)
       : this.#startOther(request);
   }
@@ -123,7 +123,7 @@ export class Collectives extends Meetings implements DirectPath {
   #startOther(request: Request): Operation {
     const { call } = request;
     const transport = request.isOnGpu ? this.direct.forGpu : this.direct.forHost;
-    const isReady = transport !== undefined && !(call.marks & CAPTURED) && !needsCounts(call);
+    const isReady = transport !== undefined && !(call.flags & CAPTURED) && !needsCounts(call);
     return isReady ? this.#startOn(transport, request) : new Procedure(this.#prepareAndRun(request));
   }
 
@@ -132,8 +132,8 @@ export class Collectives extends Meetings implements DirectPath {
     if (needsCounts(call)) yield* this.#shareCounts(call);
     yield* this.openPath(isOnGpu);
     const route = this.direct.gpuPath?.route;
-    if (call.marks & CAPTURED && (route === "mpi" || route === "staged")) {
-      yield* complete(this.control.agree());
+    if (call.flags & CAPTURED && (route === "mpi" || route === "staged")) {
+      yield* complete(this.control.matchCall());
       throw survivable(
         usageError(`The ${route} transport works on the host, so it cannot be part of a graph. Use nccl or ipc.`),
       );
@@ -159,10 +159,10 @@ export class Collectives extends Meetings implements DirectPath {
   }
 
   #enter(stream: Stream): void {
-    sweep();
+    reclaim();
     this.#streams[0] = stream;
     takeTurn(this.#streams);
-    if (!stream.capture) this.#connection.gpu.watch(stream);
+    if (!stream.capture) this.#context.gpu.watch(stream);
   }
 
   /** A launch is a collective too, so that no rank's kernels wait for a peer that has gone, or launched another graph. */
@@ -170,8 +170,8 @@ export class Collectives extends Meetings implements DirectPath {
     const { calls, members } = this.control;
     const replay = this.#replays.getOrInsertComputed(graph, () => new Request(members.size));
     replay.call.set(COLLECTIVE.replay, undefined, (replay.call.count || calls * REPLAY_CALLS) + 1);
-    graph.dependOn(this.#connection.gpu, (stream) => {
-      this.control.watch.check();
+    graph.dependOn(this.#context.gpu, (stream) => {
+      this.control.watchdog.check();
       replay.after = lastGpuCollective.request;
       this.run(replay);
       this.#enter(stream);
@@ -189,8 +189,8 @@ export class Collectives extends Meetings implements DirectPath {
   }
 }
 
-function needsCounts({ marks, collective }: Call): boolean {
-  return (marks & UNEVEN) !== 0 && collective === COLLECTIVE.allToAll;
+function needsCounts({ flags, collective }: Call): boolean {
+  return (flags & UNEVEN) !== 0 && collective === COLLECTIVE.allToAll;
 }
 
 /**

@@ -25,7 +25,7 @@ import type {
   RootOption,
 } from "../types";
 import { AsyncCalls } from "./async";
-import type { Connection } from "./context";
+import type { CommContext } from "./context";
 import type { Engine } from "./engine";
 import type { Helper } from "./helper";
 import { pendingInits } from "./init";
@@ -57,9 +57,9 @@ export class Communicator implements Disposable {
   readonly #pair: readonly [Request, Request];
 
   /** @internal */
-  constructor(connection: Connection, help?: Help) {
-    const { members } = connection.control;
-    const engine = new lazy.engine.Engine(connection, help);
+  constructor(context: CommContext, help?: Help) {
+    const { members } = context.control;
+    const engine = new lazy.engine.Engine(context, help);
     this.rank = members.rank;
     this.size = members.size;
     this.localRank = members.localRankOf(members.rank);
@@ -76,8 +76,8 @@ export class Communicator implements Disposable {
   }
 
   /** @internal */
-  get connection(): Connection {
-    return this.#engine.connection;
+  get context(): CommContext {
+    return this.#engine.context;
   }
 
   /**
@@ -211,7 +211,7 @@ export class Communicator implements Disposable {
     const type = elementType(dtype);
     hostByteLengthOf(type, length);
     const request = this.#engine.newRequest();
-    const { shm, control } = this.#engine.connection;
+    const { shm, control } = this.#engine.context;
     return this.#engine.meet(
       request,
       shm.alloc(control, request.call.set(COLLECTIVE.alloc, type, length)),
@@ -231,8 +231,8 @@ export class Communicator implements Disposable {
     if (color !== null && !Number.isInteger(color))
       throw usageError(`A colour is an integer or null, but got ${show(color)}.`);
     if (!Number.isInteger(key)) throw usageError(`A key is an integer, but got ${show(key)}.`);
-    const connection = this.#open(COLLECTIVE.split, this.connection.split({ color, key }));
-    return connection && new Communicator(connection);
+    const context = this.#open(COLLECTIVE.split, this.context.split({ color, key }));
+    return context && new Communicator(context);
   }
 
   /**
@@ -245,12 +245,12 @@ export class Communicator implements Disposable {
   shrink(options?: NoOptions): Communicator {
     checkNoOptions(options);
     this.#engine.settle();
-    return new Communicator(lazy.shrink.shrink(this.connection));
+    return new Communicator(lazy.shrink.shrink(this.context));
   }
 
   /** @internal The same as `split`, with a transport of its own. */
   splitOver(transport: TransportName, color = 0): Communicator {
-    const steps = this.connection.split({ color, key: 0 }, { ...this.connection.settings, transport });
+    const steps = this.context.split({ color, key: 0 }, { ...this.context.settings, transport });
     return new Communicator(this.#open(COLLECTIVE.split, steps)!);
   }
 
@@ -264,7 +264,7 @@ export class Communicator implements Disposable {
    * else pair.serve();
    */
   subset(members: readonly number[], options?: SubsetOptions): Communicator | Helper {
-    const steps = lazy.subset.openSubset(this.#engine.connection, members, options);
+    const steps = lazy.subset.openSubset(this.#engine.context, members, options);
     const { own, ...help } = this.#open(COLLECTIVE.subset, steps);
     return own ? new Communicator(own, help) : new lazy.helper.Helper(help);
   }
@@ -338,13 +338,13 @@ export class Communicator implements Disposable {
 
   /** Both this and `init` block in MPI, so ranks that took them in different orders would wait for each other. */
   #open<T>(collective: number, steps: Steps<T>): T {
-    if (pendingInits.count > 0 && this.connection.anyMpi)
+    if (pendingInits.count > 0 && this.context.anyMpi)
       throw usageError("MPI opens one communicator at a time. Await init() before calling split() or subset().");
     return this.#engine.meet(this.#requestFor(collective), steps);
   }
 
   #gather(request: Request, own: Uint8Array): Uint8Array[] {
-    return this.#engine.meet(request, this.#engine.connection.control.gather(own));
+    return this.#engine.meet(request, this.#engine.context.control.gather(own));
   }
 
   #bindTransfer(which: 0 | 1, sends: boolean, x: AnyBuffer, peer: number, options: CallOptions | undefined): Request {

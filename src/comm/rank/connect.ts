@@ -12,9 +12,9 @@ import { Job } from "../../job/job";
 import { drive } from "../../job/progress";
 import type { Planner } from "../../plan/planner";
 import type { Topology } from "../../topology/topology";
-import { Meetings } from "./collectives";
+import { ControlQueue } from "./collectives";
 import { Communicator } from "./communicator";
-import { Connection } from "./context";
+import { CommContext } from "./context";
 // A Communicator loads this on first use, which is quicker here, with the rest.
 import "./engine";
 import type { InitOptions } from "./init";
@@ -51,14 +51,14 @@ export async function connect(options: InitOptions | undefined): Promise<Communi
     device: new SharedDevice(device, job.localRank),
   };
 
-  job.control.watch.timeout = timeout;
-  const opening = new Procedure(Connection.open(job, job.control, undefined, settings, { color: 0, key: 0 }));
+  job.control.watchdog.timeout = timeout;
+  const opening = new Procedure(CommContext.open(job, job.control, undefined, settings, { color: 0, key: 0 }));
   const request = new Request(job.members.size);
   request.call.set(COLLECTIVE.init);
   request.operation = opening;
   await new Promise<void>((resolve) => {
     request.onDone = resolve;
-    new Meetings(job.control).add(request);
+    new ControlQueue(job.control).add(request);
     drive();
   });
   if (request.error) throw request.error;

@@ -5,7 +5,7 @@ import { Device } from "../../cuda/device";
 import { freeSafely } from "../../cuda/release";
 import { machine, machineName } from "../../host/machine";
 import type { Segment } from "../../host/segment";
-import type { Control } from "../../job/control/control-plane";
+import type { ControlPlane } from "../../job/control/control-plane";
 import type { Members } from "../../job/control/members";
 import { shareSegment } from "../../job/control/share";
 import type { PartedMemory } from "../../job/control/shared-state";
@@ -15,9 +15,9 @@ import type { MpiHandle } from "../../mpi/handle";
 import type { NcclHandle } from "../../nccl/handle";
 import type { Planner } from "../../plan/planner";
 import type { GpuRank } from "../../transport/gpu-rank";
-import type { Circumstances, GpuFacts, Route } from "../../transport/select";
+import type { GpuFacts, Route, RouteRequest } from "../../transport/select";
 import { PAYLOAD_BYTES } from "../../transport/shm/common";
-import { Layout } from "../../transport/shm/layout";
+import { ShmLayout } from "../../transport/shm/layout";
 import { ShmTransport } from "../../transport/shm/transport";
 import { lazy } from "../lazy";
 import type { Timings } from "../select/choice";
@@ -41,77 +41,77 @@ interface Settings {
 }
 
 /** Which new communicator a rank wants to be in, and where in it. */
-export interface Wish {
+export interface SplitKey {
   readonly color: number | null;
   readonly key: number;
 }
 
 /** What one rank of a communicator owns: its control plane, its shared memory, and its hold on MPI and a GPU. */
-export class Connection {
+export class CommContext {
   readonly job: Job;
   readonly settings: Settings;
-  readonly control: Control;
-  readonly layout: Layout;
+  readonly control: ControlPlane;
+  readonly layout: ShmLayout;
   readonly shm: ShmTransport;
   /** All members, if any data goes through MPI. */
   readonly mpi: MpiHandle | undefined;
   /** All members, if the job has MPI at all or `openMpi` has run. A composed program may name it for any two ranks. */
   anyMpi: MpiHandle | undefined;
   /** Each machine's first member, if this rank is one and there are several. */
-  speakers: MpiHandle | undefined;
+  leaders: MpiHandle | undefined;
   /** What `bunccl tune` found for host arrays. */
   readonly hostTimings: Timings | undefined;
-  /** How many of its spare boards have been used. */
+  /** How many of its spare step rings have been used. */
   shrinks = 0;
   readonly #segment: Segment;
   #gpu: GpuRank | undefined;
 
-  /** Every rank of `parent` runs it, and those of one colour get one connection. `init` splits the job in this way. */
+  /** Every rank of `parent` runs it, and those of one colour share a context. `init` splits the job in this way. */
   static *open(
     job: Job,
-    parent: Control,
+    parent: ControlPlane,
     parentMpi: MpiHandle | undefined,
     settings: Settings,
-    wish: Wish,
-  ): Steps<Connection | null> {
+    splitKey: SplitKey,
+  ): Steps<CommContext | null> {
     const { transport, shared } = settings;
-    const all = yield* parent.together(() => ({ ...wish, shared, context: job.newContext() }));
+    const all = yield* parent.allGatherResults(() => ({ ...splitKey, shared, commId: job.newCommId() }));
     checkSame(
       parent,
       all.map((other) => other.shared),
     );
     const ranks = [...all.keys()]
-      .filter((rank) => wish.color !== null && all[rank]!.color === wish.color)
+      .filter((rank) => splitKey.color !== null && all[rank]!.color === splitKey.color)
       .sort((a, b) => all[a]!.key - all[b]!.key);
     const members =
-      wish.color === null ? undefined : job.membersOf(ranks.map((rank) => parent.members.jobRanks[rank]!));
+      splitKey.color === null ? undefined : job.membersOf(ranks.map((rank) => parent.members.jobRanks[rank]!));
 
     let mpi = parentMpi;
     if (parent === job.control) {
       checkReach(transport, job);
       if (transport === "mpi" || job.hasMpi || (transport === "staged" && job.mpiOnDemand)) {
-        yield* parent.together(() => void lazy.mpi.MpiHandle.world());
+        yield* parent.allGatherResults(() => void lazy.mpi.MpiHandle.world());
         mpi = lazy.mpi.MpiHandle.world();
       }
     }
     const timings = mpi ? yield* shareHostTimings(parent, members, transport) : [];
     const locals = members?.locals.map((rank) => ranks[rank]!) ?? [];
-    const layout = new Layout(Math.max(1, locals.length));
+    const layout = new ShmLayout(Math.max(1, locals.length));
     const segment = yield* shareSegment(parent, locals, layout.partBytes, "staging");
     // MPI's splits block. Every rank has just taken the same step, but one may have been stopped since.
-    using _fuse = mpi && fuseForSplit(parent);
+    using _killTimer = mpi && killTimerForSplit(parent);
     mpi = mpi?.split(members && ranks[0], members?.rank ?? 0);
     if (!members || !segment) return null;
-    const control = job.newControl(members, segment, PAYLOAD_BYTES, all[ranks[0]!]!.context, settings.timeout);
-    return new Connection(job, settings, control, segment, layout, mpi, timings[ranks[0]!]);
+    const control = job.newControl(members, segment, PAYLOAD_BYTES, all[ranks[0]!]!.commId, settings.timeout);
+    return new CommContext(job, settings, control, segment, layout, mpi, timings[ranks[0]!]);
   }
 
   private constructor(
     job: Job,
     settings: Settings,
-    control: Control,
+    control: ControlPlane,
     segment: Segment,
-    layout: Layout,
+    layout: ShmLayout,
     mpi: MpiHandle | undefined,
     hostTimings: Timings | undefined,
   ) {
@@ -119,11 +119,11 @@ export class Connection {
     this.settings = settings;
     this.control = control;
     this.layout = layout;
-    this.shm = new ShmTransport(control.board, layout);
+    this.shm = new ShmTransport(control.ring, layout);
     this.anyMpi = mpi;
     this.hostTimings = hostTimings;
     this.mpi = usesMpi(settings.transport, control.members) ? mpi : undefined;
-    this.#openSpeakers();
+    this.#openLeaders();
     this.#segment = segment;
     settings.device.retain();
   }
@@ -143,15 +143,15 @@ export class Connection {
   *openMpi(): Steps {
     const { mpiOnDemand } = this.job;
     if (this.anyMpi || !mpiOnDemand) return;
-    yield* this.control.together(() => void mpiOnDemand.start());
-    using _fuse = fuseForSplit(this.control);
+    yield* this.control.allGatherResults(() => void mpiOnDemand.start());
+    using _killTimer = killTimerForSplit(this.control);
     this.anyMpi = mpiOnDemand.start().among(this.control.members.jobRanks);
-    this.#openSpeakers();
+    this.#openLeaders();
   }
 
-  #openSpeakers(): void {
+  #openLeaders(): void {
     const { rank, locals, spansMachines } = this.control.members;
-    if (spansMachines && !this.prefersMpi) this.speakers = this.anyMpi?.split(rank === locals[0] ? 0 : undefined, rank);
+    if (spansMachines && !this.prefersMpi) this.leaders = this.anyMpi?.split(rank === locals[0] ? 0 : undefined, rank);
   }
 
   get gpu(): GpuRank {
@@ -188,26 +188,28 @@ export class Connection {
   }
 
   /** Every member runs it, and gets all their facts, with the peer access that they claim put to the test. */
-  *gatherFacts(...wishes: Parameters<Connection["gpuFacts"]>): Steps<readonly GpuFacts[]> {
-    const facts = yield* this.control.together(() => this.gpuFacts(...wishes));
-    return yield* lazy.gpu.testPeers(this.gpu, facts, (action) => this.control.together(action));
+  *gatherFacts(...preferences: Parameters<CommContext["gpuFacts"]>): Steps<readonly GpuFacts[]> {
+    const facts = yield* this.control.allGatherResults(() => this.gpuFacts(...preferences));
+    return yield* lazy.gpu.testRankPeers(this.gpu, facts, (action) => this.control.allGatherResults(action));
   }
 
   /** The route between the ranks that these facts came from. All of them get the same, or the same error. */
   routeAmong(
     facts: readonly GpuFacts[],
-    wishes?: Pick<Circumstances, "wanted" | "prefersIpc">,
+    preferences?: Pick<RouteRequest, "wanted" | "prefersIpc">,
     mpi = this.mpi,
   ): { route: Route; sharesGpus: boolean } {
-    const { members, watch } = this.control;
-    const all = facts.map((each) => ({ ...each, rank: watch.nameOf(each.rank) }));
-    const machineByRank = new Map(members.machines.flatMap((ranks, m) => ranks.map((rank) => [watch.nameOf(rank), m])));
+    const { members, watchdog } = this.control;
+    const all = facts.map((each) => ({ ...each, rank: watchdog.nameOf(each.rank) }));
+    const machineByRank = new Map(
+      members.machines.flatMap((ranks, m) => ranks.map((rank) => [watchdog.nameOf(rank), m])),
+    );
     const machineOf = (rank: number): number => machineByRank.get(rank)!;
     const isLocal = all.every(({ rank }) => machineOf(rank) === machineOf(all[0]!.rank));
     try {
       const route = lazy.gpu.chooseRoute(all, {
         wanted: this.settings.transport,
-        ...wishes,
+        ...preferences,
         machineOf,
         hasHostPath: isLocal || mpi !== undefined,
       });
@@ -222,29 +224,29 @@ export class Connection {
   /** Every member runs it. */
   *openNccl(): Steps<NcclHandle> {
     const { rank, size } = this.control.members;
-    const [id] = yield* this.control.together(() => (rank === 0 ? lazy.gpu.NcclHandle.uniqueId() : undefined));
+    const [id] = yield* this.control.allGatherResults(() => (rank === 0 ? lazy.gpu.NcclHandle.uniqueId() : undefined));
     const handle = this.gpu.openNccl({ id: id!, rank, size });
     if (size > 1) yield* handle.delegate();
     return handle;
   }
 
-  /** Every member runs it, and those of one colour get a connection. */
-  *split(wish: Wish, settings = this.settings): Steps<Connection | null> {
+  /** Every member runs it, and those of one colour get a new communicator's context. */
+  *split(splitKey: SplitKey, settings = this.settings): Steps<CommContext | null> {
     if (settings.transport === "mpi" || settings.transport === "staged") yield* this.openMpi();
-    return yield* Connection.open(this.job, this.control, this.anyMpi, settings, wish);
+    return yield* CommContext.open(this.job, this.control, this.anyMpi, settings, splitKey);
   }
 
-  /** One of the spare boards, with a part for each of these members, who are on this machine. */
-  spareBoard(index: number, ranks: readonly number[]): PartedMemory {
+  /** One of the spare step rings, with a part for each of these members, who are on this machine. */
+  spareRing(index: number, ranks: readonly number[]): PartedMemory {
     const { address, bytes, parts } = this.#segment;
-    const offset = this.layout.spareBoard(index);
+    const offset = this.layout.spareRing(index);
     return { address, bytes, parts: ranks.map((rank) => parts[this.control.members.localRankOf(rank)]! + offset) };
   }
 
   /** After a failure, frees the GPU of this communicator's work. */
   retireGpu(): void {
-    if (!this.control.board.commons.hasFailed) return;
-    this.control.watch.tell();
+    if (!this.control.ring.shared.hasFailed) return;
+    this.control.watchdog.surface();
     this.#gpu?.retire();
   }
 
@@ -265,31 +267,31 @@ export class Connection {
     stack.defer(() => (this.#gpu ? freeSafely("munmap", unmap) : void unmap()));
     stack.defer(() => this.#gpu?.close());
     // MPI would give a later communicator the same context, and with it any message that was left behind.
-    const handles = this.control.board.commons.hasFailed ? [] : [this.anyMpi, this.speakers];
+    const handles = this.control.ring.shared.hasFailed ? [] : [this.anyMpi, this.leaders];
     for (const handle of handles) stack.defer(() => handle?.free());
   }
 }
 
 /** Only MPI gives host arrays a second way. Each communicator's first rank reads the choice for all. */
 export function* shareHostTimings(
-  parent: Control,
+  parent: ControlPlane,
   members: Members | undefined,
   transport: TransportName,
 ): Steps<(Timings | undefined)[]> {
   if (!["auto", "nccl", "ipc"].includes(transport)) return [];
-  return yield* parent.together(() =>
-    members?.rank === 0 && members.size > 1 ? loadTimings(lazy.circumstances.onHost(members)) : undefined,
+  return yield* parent.allGatherResults(() =>
+    members?.rank === 0 && members.size > 1 ? loadTimings(lazy.tuningKey.onHost(members)) : undefined,
   );
 }
 
 /** `calls` has each rank's call, as text. All get the same error if they differ, and the communicator still works. */
-export function checkSame(control: Control, calls: readonly string[]): void {
+export function checkSame(control: ControlPlane, calls: readonly string[]): void {
   if (new Set(calls).size > 1) throw survivable(mismatchError(control.calls, new Map(calls.entries())));
 }
 
-function fuseForSplit(parent: Control): Disposable {
-  const timeout = parent.watch.timeout + SPLIT_SLACK_MS;
-  return lazy.mpi.lightFuse(
+function killTimerForSplit(parent: ControlPlane): Disposable {
+  const timeout = parent.watchdog.timeout + SPLIT_SLACK_MS;
+  return lazy.mpi.armKillTimer(
     timeout,
     `bunccl: ending the job, because MPI has waited ${timeout} ms for a rank in ${parent.describe()}. Look for one that ` +
       "is stopped. If that much delay is normal, raise the timeout option or BUNCCL_TIMEOUT.",

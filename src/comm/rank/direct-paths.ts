@@ -4,13 +4,13 @@ import type { Steps } from "../../core/operation";
 import type { Stream } from "../../cuda/stream";
 import { isSurvivable, survivable } from "../../job/health/failure";
 import type { MpiHandle } from "../../mpi/handle";
-import { Agreed } from "../../transport/matched";
+import { MatchedTransport } from "../../transport/matched";
 import type { GpuFacts, Route } from "../../transport/select";
 import type { RankBuffers, Transport } from "../../transport/transport";
 import { lazy } from "../lazy";
 import { Choice, type Timings, winnersOf } from "../select/choice";
 import { loadTimings, NAMED, whyUsual } from "../select/load";
-import { type Connection, shareHostTimings } from "./context";
+import { type CommContext, shareHostTimings } from "./context";
 import type { GpuPath } from "./planned";
 
 /** The transports that a communicator's collectives take when they are not planned. Each opens when it is first needed. */
@@ -23,32 +23,35 @@ export class DirectPaths implements Disposable {
   gpuPath: GpuPath | undefined;
   /** Where host arrays go through NCCL. */
   hostStream!: Stream;
-  readonly #connection: Connection;
+  readonly #context: CommContext;
   #hostChoice: Choice<RankBuffers> | undefined;
   #gpuChoice: Choice<RankBuffers> | undefined;
   #nccl: Transport | undefined;
   readonly #owned = new DisposableStack();
 
-  constructor(connection: Connection) {
-    this.#connection = connection;
-    this.#openHost(connection.mpi, connection.hostTimings);
+  constructor(context: CommContext) {
+    this.#context = context;
+    this.#openHost(context.mpi, context.hostTimings);
   }
 
   #openHost(mpi: MpiHandle | undefined, hostTimings: Timings | undefined): void {
-    const connection = this.#connection;
-    const { control, shm, anyMpi, speakers } = connection;
-    if (mpi && connection.prefersMpi) this.hostPath = new lazy.mpi.MpiTransport(mpi);
+    const context = this.#context;
+    const { control, shm, anyMpi, leaders } = context;
+    if (mpi && context.prefersMpi) this.hostPath = new lazy.mpi.MpiTransport(mpi);
     else if (mpi)
-      this.hostPath = new lazy.mpi.MachinesTransport(
+      this.hostPath = new lazy.mpi.HierarchicalTransport(
         control.members,
         shm,
         new lazy.mpi.MpiTransport(mpi),
-        speakers && new lazy.mpi.MpiTransport(speakers),
+        leaders && new lazy.mpi.MpiTransport(leaders),
       );
     else if (!control.members.spansMachines) this.hostPath = shm;
-    this.forHost = this.hostPath === shm ? shm : this.hostPath && new Agreed(control, this.hostPath);
+    this.forHost = this.hostPath === shm ? shm : this.hostPath && new MatchedTransport(control, this.hostPath);
     if (!hostTimings) return;
-    const all = new Map([["shm", this.forHost!]]).set("mpi", new Agreed(control, new lazy.mpi.MpiTransport(anyMpi!)));
+    const all = new Map([["shm", this.forHost!]]).set(
+      "mpi",
+      new MatchedTransport(control, new lazy.mpi.MpiTransport(anyMpi!)),
+    );
     this.#hostChoice = new Choice(this.forHost!, all, hostTimings);
     if (winnersOf(hostTimings).has("mpi")) this.forHost = this.#hostChoice;
   }
@@ -73,43 +76,43 @@ export class DirectPaths implements Disposable {
         transport,
         reason: `The ranks settle the transport together, in their first call on ${on === "gpu" ? "GPU buffers" : "host arrays"}. Ask after that.`,
       };
-    if (transport === this.#connection.settings.transport) return { transport, reason: NAMED };
-    if (on === "host" && !this.#connection.anyMpi)
+    if (transport === this.#context.settings.transport) return { transport, reason: NAMED };
+    if (on === "host" && !this.#context.anyMpi)
       return { transport, reason: `Without MPI, ${transport} is the only transport for these host arrays.` };
     return { transport, reason: whyUsual(transport, this.gpuPath?.sharesGpus) };
   }
 
   /** Every rank runs it, for GPU buffers or for host arrays that have no other way. */
   *open(forHostArrays: boolean): Steps {
-    const connection = this.#connection;
-    const { control, settings, anyMpi } = connection;
+    const context = this.#context;
+    const { control, settings, anyMpi } = context;
     const { rank, size } = control.members;
-    const mpi = this.hostPath && this.hostPath !== connection.shm ? anyMpi : undefined;
+    const mpi = this.hostPath && this.hostPath !== context.shm ? anyMpi : undefined;
     let facts: readonly GpuFacts[];
     let [route, sharesGpus] = [] as unknown as [Route, boolean];
     try {
-      facts = yield* connection.gatherFacts(forHostArrays, settings.transport, mpi);
-      ({ route, sharesGpus } = connection.routeAmong(facts, undefined, mpi));
+      facts = yield* context.gatherFacts(forHostArrays, settings.transport, mpi);
+      ({ route, sharesGpus } = context.routeAmong(facts, undefined, mpi));
     } catch (error) {
-      if (mpi || !connection.needsMpiAfter(error, forHostArrays)) throw error;
-      yield* connection.openMpi();
+      if (mpi || !context.needsMpiAfter(error, forHostArrays)) throw error;
+      yield* context.openMpi();
       const [timings] = yield* shareHostTimings(control, control.members, settings.transport);
-      this.#openHost(connection.anyMpi, timings);
+      this.#openHost(context.anyMpi, timings);
       return forHostArrays ? undefined : yield* this.open(false);
     }
     if (forHostArrays) {
-      const { device } = connection.gpu;
+      const { device } = context.gpu;
       const nccl = yield* this.#openNccl();
       this.hostStream = this.#owned.use(device.createStream());
-      this.forHost = this.#agreed(new lazy.gpu.StagedTransport(device, rank, "gpu", nccl));
+      this.forHost = this.#matched(new lazy.gpu.StagedTransport(device, rank, "gpu", nccl));
       return;
     }
 
     const usual = yield* this.#openRoute(route, sharesGpus);
     const [timings] =
       settings.transport === "auto" && size > 1
-        ? yield* control.together(() =>
-            rank === 0 ? loadTimings(lazy.circumstances.onRanksGpus(control.members, facts, !!anyMpi)) : undefined,
+        ? yield* control.allGatherResults(() =>
+            rank === 0 ? loadTimings(lazy.tuningKey.onRanksGpus(control.members, facts, !!anyMpi)) : undefined,
           )
         : [];
     const opened = new Map<string, Transport>([[route, usual]]);
@@ -133,27 +136,27 @@ export class DirectPaths implements Disposable {
 
   /** A link may have broken since it was timed, and a GPU may be hidden. All ranks throw, or none. */
   *#checked(route: Route, facts: readonly GpuFacts[]): Steps<Route> {
-    const connection = this.#connection;
+    const context = this.#context;
     const canTake = (): boolean => {
-      if (route === "mpi") return connection.anyMpi !== undefined && lazy.mpi.isCudaAware();
+      if (route === "mpi") return context.anyMpi !== undefined && lazy.mpi.isCudaAware();
       if (route === "staged") return this.hostPath !== undefined;
-      const wishes = route === "nccl" ? { wanted: route } : ({ wanted: "auto", prefersIpc: true } as const);
-      return connection.routeAmong(facts, wishes).route === route;
+      const preferences = route === "nccl" ? { wanted: route } : ({ wanted: "auto", prefersIpc: true } as const);
+      return context.routeAmong(facts, preferences).route === route;
     };
-    if ((yield* connection.control.together(canTake)).every(Boolean)) return route;
+    if ((yield* context.control.allGatherResults(canTake)).every(Boolean)) return route;
     throw survivable(new BuncclError("unavailable", "It cannot join these GPUs now. See `bunccl doctor`."));
   }
 
   *#openRoute(route: Route, sharesGpus: boolean): Steps<Transport> {
-    const { control, gpu, anyMpi } = this.#connection;
-    if (route === "nccl") return new Agreed(control, yield* this.#openNccl());
+    const { control, gpu, anyMpi } = this.#context;
+    if (route === "nccl") return new MatchedTransport(control, yield* this.#openNccl());
     if (route === "ipc") return this.#own(yield* lazy.gpu.IpcJobTransport.open(gpu, sharesGpus));
-    if (route === "mpi") return this.#agreed(new lazy.mpi.MpiTransport(anyMpi!, gpu.device));
-    return this.#agreed(new lazy.gpu.StagedTransport(gpu.device, control.members.rank, "pinned", this.hostPath!));
+    if (route === "mpi") return this.#matched(new lazy.mpi.MpiTransport(anyMpi!, gpu.device));
+    return this.#matched(new lazy.gpu.StagedTransport(gpu.device, control.members.rank, "pinned", this.hostPath!));
   }
 
   *#openNccl(): Steps<Transport> {
-    this.#nccl ??= this.#own(lazy.gpu.forOneRank(new lazy.gpu.NcclTransport([yield* this.#connection.openNccl()])));
+    this.#nccl ??= this.#own(lazy.gpu.forOneRank(new lazy.gpu.NcclTransport([yield* this.#context.openNccl()])));
     return this.#nccl;
   }
 
@@ -161,7 +164,7 @@ export class DirectPaths implements Disposable {
     return this.#owned.adopt(transport, () => transport.close());
   }
 
-  #agreed(transport: Transport): Transport {
-    return new Agreed(this.#connection.control, this.#own(transport));
+  #matched(transport: Transport): Transport {
+    return new MatchedTransport(this.#context.control, this.#own(transport));
   }
 }

@@ -8,53 +8,53 @@ import type { Device } from "../../cuda/device";
 import { ncclGroups, refuseInNcclGroup } from "../../cuda/release";
 import type { Stream } from "../../cuda/stream";
 import { heedSignals, isPutOff, refuseInListener } from "../../host/signals";
-import type { Commons } from "../../job/control/shared-state";
+import type { SharedState } from "../../job/control/shared-state";
 import { peerLostError } from "../../job/health/failure";
-import type { Watch } from "../../job/health/watchdog";
-import { drive, pumpAll } from "../../job/progress";
+import type { Watchdog } from "../../job/health/watchdog";
+import { drive, progressAll } from "../../job/progress";
 import type { FusedCalls } from "../fused/rank";
 import { lazy } from "../lazy";
 import type { AnyBuffer } from "../types";
 import { Collectives, lastGpuCollective } from "./collectives";
-import type { Connection } from "./context";
-import { Lanes } from "./p2p";
+import type { CommContext } from "./context";
+import { P2pQueues } from "./p2p";
 import type { Help } from "./planned";
 import { Binder, type Options, Request } from "./request";
 
 /** Runs one communicator's requests, blocking or not, and ends them when it closes. */
 export class Engine {
-  readonly connection: Connection;
+  readonly context: CommContext;
   readonly collectives: Collectives;
   /** For calls that have finished when they return, and for those that may not have. */
   readonly binder: Binder;
   readonly lastingBinder: Binder;
   /** Compiled programs and the like, which close with it at the latest. */
   readonly dependents = new Set<Disposable>();
-  readonly #lanes: Lanes;
-  readonly #watch: Watch;
-  readonly #commons: Commons;
+  readonly #p2p: P2pQueues;
+  readonly #watchdog: Watchdog;
+  readonly #shared: SharedState;
   readonly #cancelExit: () => void;
   /** The transfers of the group that is open. */
   #group: Request[] | undefined;
   #fused: FusedCalls | undefined;
   #closed = false;
 
-  constructor(connection: Connection, help?: Help) {
-    const { members, watch } = connection.control;
-    this.connection = connection;
-    this.collectives = new Collectives(connection, help);
+  constructor(context: CommContext, help?: Help) {
+    const { members, watchdog } = context.control;
+    this.context = context;
+    this.collectives = new Collectives(context, help);
     this.binder = new Binder(members.rank, false, () => this.device);
     this.lastingBinder = new Binder(members.rank, true, () => this.device);
-    this.#lanes = new Lanes(connection);
-    this.#watch = watch;
-    this.#commons = connection.control.board.commons;
+    this.#p2p = new P2pQueues(context);
+    this.#watchdog = watchdog;
+    this.#shared = context.control.ring.shared;
     // To its peers, a rank that ends well without closing has then not died.
     this.#cancelExit = atExit("communicators", (status) => status === 0 && this.close());
   }
 
   get device(): Device {
     this.#checkOpen();
-    return this.connection.settings.device.get();
+    return this.context.settings.device.get();
   }
 
   get isInGroup(): boolean {
@@ -62,7 +62,7 @@ export class Engine {
   }
 
   newRequest(): Request {
-    return new Request(this.connection.control.members.size);
+    return new Request(this.context.control.members.size);
   }
 
   /** The request for an all-reduce of a list. */
@@ -71,7 +71,7 @@ export class Engine {
     const request = this.newRequest();
     const list = binder.list(request, arrays, options);
     if (!this.#fused) {
-      this.#fused = new lazy.fused.FusedCalls(this.collectives, this.connection);
+      this.#fused = new lazy.fused.FusedCalls(this.collectives, this.context);
       this.dependents.add(this.#fused);
     }
     return this.#fused.prepare(request, list);
@@ -107,7 +107,7 @@ export class Engine {
     if (this.#group !== undefined) {
       this.#group.push(request);
     } else {
-      this.#lanes.run(request);
+      this.#p2p.run(request);
       request.clear();
     }
   }
@@ -120,7 +120,7 @@ export class Engine {
     if (this.#group !== undefined) {
       this.#group.push(...pair);
     } else {
-      this.#lanes.runTogether(pair);
+      this.#p2p.runTogether(pair);
       pair[0].clear();
       pair[1].clear();
     }
@@ -153,7 +153,7 @@ export class Engine {
   }
 
   runTogether(requests: readonly Request[]): void {
-    this.#lanes.runTogether(requests);
+    this.#p2p.runTogether(requests);
   }
 
   /** Starts a collective, and resolves once it has finished, on the GPU too. */
@@ -179,19 +179,19 @@ export class Engine {
   async startTransfers(requests: readonly Request[]): Promise<void> {
     checkApart(requests);
     const holds = requests.map((request) => this.#hold(request, true));
-    // A lane's transfers finish in order, so only the last one on the GPU waits for its stream.
-    const lasts = new Map(requests.filter(({ isOnGpu }) => isOnGpu).map((each) => [this.#lanes.of(each), each]));
+    // A queue's transfers finish in order, so only the last one on the GPU waits for its stream.
+    const lasts = new Map(requests.filter(({ isOnGpu }) => isOnGpu).map((each) => [this.#p2p.of(each), each]));
     const ends = holds.map(async (started, i) => {
-      this.#lanes.add(requests[i]!);
+      this.#p2p.add(requests[i]!);
       await started;
-      const lane = this.#lanes.of(requests[i]!);
-      if (lasts.get(lane) === requests[i]) await this.#finished(lane.stream);
+      const queue = this.#p2p.of(requests[i]!);
+      if (lasts.get(queue) === requests[i]) await this.#finished(queue.stream);
     });
     drive();
     const site = requests.some(mayFail) ? callSite() : undefined;
     const failed = (await Promise.allSettled(ends)).find((end) => end.status === "rejected");
     if (failed) {
-      for (const request of requests) this.#lanes.orderAfter(request);
+      for (const request of requests) this.#p2p.orderAfter(request);
       throw this.#rejection(site, failed.reason);
     }
     await turnIfDue();
@@ -200,49 +200,52 @@ export class Engine {
   /** Blocks until the collectives that are pending have ended, as they all do at once after a failure. */
   settle(): void {
     this.checkCollective();
-    while (this.collectives.queued > 0) pumpAll();
+    while (this.collectives.queued > 0) progressAll();
   }
 
   close(): void {
     if (this.#closed || isPutOff(() => this.close())) return;
     this.#closed = true;
     this.#cancelExit();
-    const lanes = this.#lanes.all;
+    const queues = this.#p2p.all;
     using stack = new DisposableStack();
-    stack.defer(() => this.connection.close());
-    for (const track of [this.collectives, ...lanes]) stack.defer(() => track.close());
+    stack.defer(() => this.context.close());
+    for (const queue of [this.collectives, ...queues]) stack.defer(() => queue.close());
     for (const dependent of this.dependents) stack.use(dependent);
     stack.defer(() => this.collectives.closePlanned());
 
     // A peer may have launched its side of a call that will now never be launched here.
-    const strands = this.collectives.queued > 0 || lanes.some((lane) => lane.queued > 0 && lane.link.isEngaged);
-    const rank = this.#watch.nameOf(this.connection.control.members.rank);
+    const strands =
+      this.collectives.queued > 0 || queues.some((queue) => queue.queued > 0 && queue.connection.isEngaged);
+    const rank = this.#watchdog.nameOf(this.context.control.members.rank);
     if (strands)
-      this.#watch.fail(peerLostError(rank, "closed its communicator", "an asynchronous call that it had started"));
+      this.#watchdog.fail(peerLostError(rank, "closed its communicator", "an asynchronous call that it had started"));
     const cancelled = usageError("The communicator was closed before this call had finished. Await it first.");
-    for (const track of [this.collectives, ...lanes]) track.cancel(cancelled);
-    const refusal = this.#watch.failure ? undefined : lanes.map(({ link }) => link.refusal()).find(Boolean);
-    const failure = refusal && this.#watch.fail(refusal);
-    this.connection.leave();
+    for (const queue of [this.collectives, ...queues]) queue.cancel(cancelled);
+    const refusal = this.#watchdog.failure
+      ? undefined
+      : queues.map(({ connection }) => connection.refusal()).find(Boolean);
+    const failure = refusal && this.#watchdog.fail(refusal);
+    this.context.leave();
     if (hasCode(failure, "mismatch")) throw failure;
   }
 
   #rejection(site: BuncclError | undefined, error: unknown): unknown {
-    this.#watch.letGo();
+    this.#watchdog.letGo();
     return thrownAt(site, error);
   }
 
   /** A failure releases the GPU's waits, so work that has ended since may not have been done. */
   async #finished(stream: Stream | undefined): Promise<void> {
     if (stream?.closed === false) await stream.finished();
-    if (this.#watch.failure) throw this.#watch.failure;
+    if (this.#watchdog.failure) throw this.#watchdog.failure;
   }
 
   #launches(request: Request): boolean {
     return request.isOnGpu || (this.collectives.stagesHostArrays && request.buffers.input !== undefined);
   }
 
-  /** Keeps other uses of a request's GPU arrays behind it. The promise settles when its track is done with it. */
+  /** Keeps other uses of a request's GPU arrays behind it. The promise settles when its queue is done with it. */
   #hold(request: Request, isTransfer: boolean): Promise<void> {
     this.checkCollective();
     refuseInNcclGroup();
@@ -282,7 +285,7 @@ export class Engine {
   #check(): void {
     heedSignals();
     refuseInNcclGroup();
-    if (this.#commons.hasFailed) throw this.#watch.tell();
+    if (this.#shared.hasFailed) throw this.#watchdog.surface();
   }
 
   #checkOpen(): void {

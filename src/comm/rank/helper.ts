@@ -4,26 +4,26 @@ import { atExit } from "../../core/exit";
 import { Procedure, type Steps } from "../../core/operation";
 import { isPutOff } from "../../host/signals";
 import { isSurvivable } from "../../job/health/failure";
-import type { Stall } from "../../job/health/watchdog";
-import type { Menu } from "../select/plan-catalog";
+import type { WaitInfo } from "../../job/health/watchdog";
+import type { PlanCatalog } from "../select/plan-catalog";
 import { type LinkTraffic, linkTraffic } from "../select/traffic";
-import { takeOrder } from "./announce";
-import { Meetings } from "./collectives";
+import { awaitCall } from "./announce";
+import { ControlQueue } from "./collectives";
 import { Communicator } from "./communicator";
 import type { Help } from "./planned";
 import { Request } from "./request";
-import { Team } from "./schedule-comm";
+import { ScheduleComm } from "./schedule-comm";
 
-class Service extends Meetings {
-  readonly team: Team;
+class Service extends ControlQueue {
+  readonly comm: ScheduleComm;
 
-  constructor(team: Team) {
-    super(team.control);
-    this.team = team;
+  constructor(comm: ScheduleComm) {
+    super(comm.control);
+    this.comm = comm;
   }
 
-  protected override get stall(): Stall {
-    return this.team;
+  protected override get waitInfo(): WaitInfo {
+    return this.comm;
   }
 }
 
@@ -31,15 +31,15 @@ class Service extends Meetings {
 export class Helper implements Disposable {
   /** It tells a subset's helpers from its members. */
   readonly isMember = false;
-  readonly #menu: Menu;
+  readonly #catalog: PlanCatalog;
   readonly #service: Service | undefined;
   readonly #cancelExit: () => void;
   #closed = false;
 
   /** @internal */
-  constructor({ menu, connection }: Help) {
-    this.#menu = menu;
-    this.#service = connection && new Service(new Team(connection));
+  constructor({ catalog, context }: Help) {
+    this.#catalog = catalog;
+    this.#service = context && new Service(new ScheduleComm(context));
     this.#cancelExit = atExit("communicators", (status) => status === 0 && this.close());
   }
 
@@ -48,19 +48,19 @@ export class Helper implements Disposable {
     checkNoOptions(options);
     if (this.#closed) throw usageError("This subset is closed.");
     if (!this.#service) return;
-    const { team } = this.#service;
-    team.watch.check();
-    const request = new Request(team.meeting.size);
-    request.call.set(team.meeting.collective);
-    request.operation = new Procedure(this.#relay(team));
+    const { comm } = this.#service;
+    comm.watchdog.check();
+    const request = new Request(comm.standingCall.size);
+    request.call.set(comm.standingCall.collective);
+    request.operation = new Procedure(this.#relay(comm));
     this.#service.run(request);
   }
 
   /** The bytes that this rank has relayed to each GPU. */
   traffic(options?: NoOptions): LinkTraffic[] {
     checkNoOptions(options);
-    const team = this.#service?.team;
-    return team ? linkTraffic(this.#menu, team.control.members.rank, team.sent) : [];
+    const comm = this.#service?.comm;
+    return comm ? linkTraffic(this.#catalog, comm.control.members.rank, comm.sent) : [];
   }
 
   /** Leaves without waiting. Members that still need this rank get `peer-lost`. */
@@ -68,7 +68,7 @@ export class Helper implements Disposable {
     if (this.#closed || isPutOff(() => this.close())) return;
     this.#closed = true;
     this.#cancelExit();
-    this.#service?.team.close();
+    this.#service?.comm.close();
   }
 
   /** Closes it at the end of a `using` scope. */
@@ -76,16 +76,16 @@ export class Helper implements Disposable {
     this.close();
   }
 
-  *#relay(team: Team): Steps {
-    for (let order = yield* takeOrder(team, this.#menu); order; order = yield* takeOrder(team, this.#menu)) {
-      team.call = order.call;
+  *#relay(comm: ScheduleComm): Steps {
+    for (let next = yield* awaitCall(comm, this.#catalog); next; next = yield* awaitCall(comm, this.#catalog)) {
+      comm.call = next.call;
       try {
-        yield* team.runPlanned(order.schedule, order.call, undefined);
+        yield* comm.runPlanned(next.schedule, next.call, undefined);
       } catch (error) {
         // The members have been told the same, and may go on.
         if (!isSurvivable(error)) throw error;
       }
-      team.call = undefined;
+      comm.call = undefined;
     }
   }
 }

@@ -19,13 +19,13 @@ import type { Device } from "../../cuda/device";
 import { refuseInNcclGroup } from "../../cuda/release";
 import { type Stream, streamOn } from "../../cuda/stream";
 import { HostArrays } from "../../host/arrays";
-import { Task, waitFor } from "../../job/progress";
+import { QueuedOp, waitFor } from "../../job/progress";
 import { RankBuffers } from "../../transport/transport";
 import { ArrayList, checkListsApart } from "../fused/list";
 import type { AnyBuffer, CallOptions } from "../types";
 
 /** One call whose arguments have been checked. Blocking calls reuse theirs, so that they allocate nothing. */
-export class Request extends Task {
+export class Request extends QueuedOp {
   readonly call: Call;
   readonly buffers = new RankBuffers();
   /** For a call that moves no arrays, the work itself. */
@@ -45,7 +45,7 @@ export class Request extends Task {
   }
 
   get isOnGpu(): boolean {
-    return (this.call.marks & ON_GPU) !== 0;
+    return (this.call.flags & ON_GPU) !== 0;
   }
 
   wait(): void {
@@ -176,6 +176,6 @@ export class Binder {
 
   #placeOnGpu({ call, buffers }: Request, stream: Stream | undefined): void {
     buffers.stream = streamOn(this.#gpu!.device, stream);
-    call.marks |= buffers.stream.capture ? ON_GPU | CAPTURED : ON_GPU;
+    call.flags |= buffers.stream.capture ? ON_GPU | CAPTURED : ON_GPU;
   }
 }

@@ -3,9 +3,9 @@ import { note, usageError } from "../../core/error";
 import type { Steps } from "../../core/operation";
 import { survivable } from "../../job/health/failure";
 import { NO_TOPOLOGY } from "../select/chooser";
-import { Menu } from "../select/plan-catalog";
+import { PlanCatalog } from "../select/plan-catalog";
 import { assignRoles, type PathOptions } from "../select/roles";
-import { type Connection, checkSame, type Wish } from "./context";
+import { type CommContext, checkSame, type SplitKey } from "./context";
 import { gpusOfRanks, type Help } from "./planned";
 
 /** Its numbers are ranks of the communicator that `subset` is called on. */
@@ -14,13 +14,13 @@ export interface SubsetOptions extends PathOptions {
   readonly helpers?: readonly number[] | "rest";
 }
 
-/** A member has its own connection. A member or a helper has the team's, if there are helpers. */
+/** A member has its own context. If there are helpers, it shares another with them. */
 interface SubsetRole extends Help {
-  readonly own: Connection | null;
+  readonly own: CommContext | null;
 }
 
 /** Checks the arguments, and returns the steps that every rank of `parent` takes to open the subset. */
-export function openSubset(parent: Connection, ranks: unknown, given: unknown): Steps<SubsetRole> {
+export function openSubset(parent: CommContext, ranks: unknown, given: unknown): Steps<SubsetRole> {
   const { parseSubset } = require("../options") as typeof import("../options");
   const { members, ...options } = parseSubset(ranks, given);
   const { control, settings } = parent;
@@ -43,31 +43,34 @@ export function openSubset(parent: Connection, ranks: unknown, given: unknown): 
       parent,
       some.map((each) => jobRanks[each]!),
     );
-  const menu = new Menu({
+  const catalog = new PlanCatalog({
     members: gpus(members),
     helpers: gpus(helpers),
     planner: settings.planner,
     picked: picked && { ...picked, paths: picked.paths.map(gpus) },
   });
-  const wish = (list: readonly number[]): Wish => ({ color: list.includes(rank) ? 0 : null, key: list.indexOf(rank) });
+  const splitKey = (list: readonly number[]): SplitKey => ({
+    color: list.includes(rank) ? 0 : null,
+    key: list.indexOf(rank),
+  });
   const mayPlan = members.length > 1 && algorithm !== "direct";
 
   return (function* (): Steps<SubsetRole> {
     const call = `subset(${JSON.stringify(members)}, ${JSON.stringify({ helpers, ...picked, algorithm })})`;
-    checkSame(control, yield* control.together(() => call));
+    checkSame(control, yield* control.allGatherResults(() => call));
     if (mayPlan && settings.planner && (helpers.length > 0 || algorithm === "planned")) {
-      const { lack } = menu.offer("broadcast", 0);
+      const { lack } = catalog.plansFor("broadcast", 0);
       if (lack) throw survivable(lack);
     } else if (mayPlan && helpers.length > 0 && !picked && rank === members[0]) {
       note(`${NO_TOPOLOGY} The helpers are left idle: pass init() a topology, or subset() some paths.`);
     }
     using unlessOpened = new DisposableStack();
-    const own = yield* parent.split(wish(members), { ...settings, algorithm });
+    const own = yield* parent.split(splitKey(members), { ...settings, algorithm });
     unlessOpened.defer(() => own?.close());
-    const connection = (helpers.length > 0 && (yield* parent.split(wish([...members, ...helpers])))) || undefined;
-    for (const each of [own, connection]) if (each) each.control.watch.names = [...members, ...helpers];
-    if (connection) connection.control.watch.helpers = helpers.length;
+    const context = (helpers.length > 0 && (yield* parent.split(splitKey([...members, ...helpers])))) || undefined;
+    for (const each of [own, context]) if (each) each.control.watchdog.names = [...members, ...helpers];
+    if (context) context.control.watchdog.helpers = helpers.length;
     unlessOpened.move();
-    return { own, connection, menu };
+    return { own, context, catalog };
   })();
 }

@@ -1,5 +1,5 @@
 // Times the direct path against the plans, since hardware does not always deliver what its links promise.
-import { Call, collectiveNamed, JOINS, ON_GPU, SPLITS } from "../../core/call";
+import { Call, collectiveNamed, GATHERS, ON_GPU, SCATTERS } from "../../core/call";
 import { elementType } from "../../core/element";
 import type { Steps } from "../../core/operation";
 import { formatBytes, MiB } from "../../core/size";
@@ -9,7 +9,7 @@ import { COLLECTIVES, type Collective } from "../../plan/schedule/format";
 import { RING_BYTES } from "../../plan/schedule/tasks";
 import type { RankBuffers } from "../../transport/transport";
 import { LARGE_BYTES } from "./chooser";
-import type { Candidate, Menu } from "./plan-catalog";
+import type { PlanCatalog, RunnablePlan } from "./plan-catalog";
 
 /** It holds from `bytes` up to the next range. Times are in microseconds. */
 interface MeasuredRange {
@@ -22,7 +22,7 @@ interface MeasuredRange {
 export type Tuning = { readonly [C in Collective]?: readonly MeasuredRange[] | undefined };
 
 /** The microseconds that each of some calls in a row takes on the slowest rank. Every rank gets the same answer. */
-type Stopwatch = (call: Call, plan: Candidate | undefined, calls: number) => Steps<number>;
+type TimeCalls = (call: Call, plan: RunnablePlan | undefined, calls: number) => Steps<number>;
 
 /** Each member lends this much GPU memory to the trials. */
 export const TRIAL_BYTES = 64 * MiB;
@@ -34,18 +34,21 @@ const MARGIN = 1.03;
 const LONG_MICROSECONDS = 10_000;
 
 /** The plans worth timing: a few, from the smallest to the largest. */
-function contenders(menu: Menu, collective: Collective): Candidate[] {
-  const useful = menu.offer(collective, 0).candidates.filter(({ helpers }) => helpers.length > 0 || !menu.isEven);
+function contenders(catalog: PlanCatalog, collective: Collective): RunnablePlan[] {
+  const useful = catalog
+    .plansFor(collective, 0)
+    .candidates.filter(({ helpers }) => helpers.length > 0 || !catalog.isEven);
   if (useful.length <= MAX_TIMED) return useful;
   return Array.from({ length: MAX_TIMED }, (_, i) => useful[Math.round((i * (useful.length - 1)) / (MAX_TIMED - 1))]!);
 }
 
-export const hasContenders = (menu: Menu): boolean => COLLECTIVES.some((name) => contenders(menu, name).length > 0);
+export const hasContenders = (catalog: PlanCatalog): boolean =>
+  COLLECTIVES.some((name) => contenders(catalog, name).length > 0);
 
-export function* measure(menu: Menu, stopwatch: Stopwatch): Steps<Tuning> {
-  const size = menu.options.members.length;
+export function* measurePlans(catalog: PlanCatalog, stopwatch: TimeCalls): Steps<Tuning> {
+  const size = catalog.options.members.length;
   const float32 = elementType("float32");
-  function* time(call: Call, plan?: Candidate): Steps<number> {
+  function* time(call: Call, plan?: RunnablePlan): Steps<number> {
     yield* stopwatch(call, plan, 1);
     let best = yield* stopwatch(call, plan, 1);
     const calls = Math.min(8, Math.floor(LONG_MICROSECONDS / best));
@@ -55,12 +58,12 @@ export function* measure(menu: Menu, stopwatch: Stopwatch): Steps<Tuning> {
 
   const tuning: Partial<Record<Collective, MeasuredRange[]>> = {};
   for (const collective of COLLECTIVES) {
-    const plans = contenders(menu, collective);
+    const plans = contenders(catalog, collective);
     for (let bytes = LARGE_BYTES, slowest = 0; plans.length > 0 && bytes <= TRIAL_BYTES; bytes *= 4) {
       if (slowest > LONG_MICROSECONDS) break;
       const count = Math.floor(bytes / float32.bytes / (isPerMember(collective) ? size : 1));
       const call = new Call(size).set(collectiveNamed(collective), float32, count);
-      call.marks = ON_GPU;
+      call.flags = ON_GPU;
       let range: MeasuredRange = { bytes, direct: yield* time(call) };
       for (const plan of plans) {
         const microseconds = yield* time(call, plan);
@@ -77,8 +80,8 @@ export function* measure(menu: Menu, stopwatch: Stopwatch): Steps<Tuning> {
 /** Points a rank's buffers at its trial memory, for a call in place. */
 export function bindTrial(buffers: RankBuffers, call: Call, rank: number, memory: DeviceArray): RankBuffers {
   buffers.input = buffers.output = memory;
-  buffers.inputAddress = memory.address + (call.has(JOINS) ? rank * call.bytes : 0);
-  buffers.outputAddress = memory.address + (call.has(SPLITS) ? rank * call.bytes : 0);
+  buffers.inputAddress = memory.address + (call.has(GATHERS) ? rank * call.bytes : 0);
+  buffers.outputAddress = memory.address + (call.has(SCATTERS) ? rank * call.bytes : 0);
   buffers.stream = memory.device.stream;
   return buffers;
 }

@@ -11,8 +11,8 @@ import { saveWhole, storePath } from "../../core/store";
 import { COLLECTIVES } from "../../plan/schedule/format";
 import { checkVersion, parseJson } from "../../topology/stored";
 import type { Tuning } from "./autotune";
-import { CANDIDATES, type Timings } from "./choice";
-import type { Menu } from "./plan-catalog";
+import { type Timings, TUNABLE } from "./choice";
+import type { PlanCatalog } from "./plan-catalog";
 
 const TUNING_VERSION = 1;
 const MAX_FILE_BYTES = MiB;
@@ -23,46 +23,46 @@ const each = <T>(names: readonly string[], schema: z.ZodMiniType<T>): z.ZodMiniT
 const planned = z.strictObject({ trees: wholeNumber(1), depth: wholeNumber(1), microseconds: time });
 const pathRange = z.strictObject({ bytes: wholeNumber(1), direct: time, planned: z.optional(planned) });
 const transportRange = z
-  .strictObject({ bytes: wholeNumber(1), transport: oneOf(CANDIDATES), microseconds: each(CANDIDATES, time) })
+  .strictObject({ bytes: wholeNumber(1), transport: oneOf(TUNABLE), microseconds: each(TUNABLE, time) })
   .check(z.refine(({ transport, microseconds }) => transport in microseconds, "must have its transport's time"));
 
 /** What some times depend on. */
-export interface Circumstances {
+export interface TuningKey {
   /** The machine, and the ranks on it. */
   readonly hardware: object;
   /** By library. It is called only if there is a file, as it may have to load them. */
   versions(): object;
 }
 
-/** The one file for some circumstances. Those of other versions stay beside it, for the programs that use them. */
+/** The one file for a key. Those of other versions stay beside it, for the programs that use them. */
 export class TuningFile<T> {
   readonly #schema: z.ZodMiniType<T>;
-  readonly #circumstances: Circumstances;
+  readonly #tuningKey: TuningKey;
   readonly #remedy: string;
   readonly #stem: string;
   #isDamaged = false;
 
   /** For the choice between the direct path and a set of plans. */
   static ofPaths(
-    { options: { members, helpers, planner } }: Menu,
-    { hardware, versions }: Circumstances,
+    { options: { members, helpers, planner } }: PlanCatalog,
+    { hardware, versions }: TuningKey,
   ): TuningFile<Tuning> {
     const topology = digest(planner!.topology.links);
-    const circumstances = { hardware: { ...hardware, members, helpers, topology }, versions };
-    return new TuningFile(each(COLLECTIVES, z.array(pathRange)), circumstances, "the paths are timed again");
+    const tuningKey = { hardware: { ...hardware, members, helpers, topology }, versions };
+    return new TuningFile(each(COLLECTIVES, z.array(pathRange)), tuningKey, "the paths are timed again");
   }
 
   /** For the choice between transports. */
-  static ofTransports(circumstances: Circumstances): TuningFile<Timings> {
+  static ofTransports(tuningKey: TuningKey): TuningFile<Timings> {
     const schema = each(DATA_CALL_NAMES, z.array(transportRange));
-    return new TuningFile(schema, circumstances, "the defaults hold until `bunccl tune` is run again");
+    return new TuningFile(schema, tuningKey, "the defaults hold until `bunccl tune` is run again");
   }
 
-  private constructor(schema: z.ZodMiniType<T>, circumstances: Circumstances, remedy: string) {
+  private constructor(schema: z.ZodMiniType<T>, tuningKey: TuningKey, remedy: string) {
     this.#schema = schema;
-    this.#circumstances = circumstances;
+    this.#tuningKey = tuningKey;
     this.#remedy = remedy;
-    this.#stem = storePath("tuning", `${digest(circumstances.hardware)}-`);
+    this.#stem = storePath("tuning", `${digest(tuningKey.hardware)}-`);
   }
 
   get path(): string {
@@ -107,7 +107,7 @@ export class TuningFile<T> {
   }
 
   get #key(): { versions: object } {
-    const { hardware, versions } = this.#circumstances;
+    const { hardware, versions } = this.#tuningKey;
     return { ...hardware, versions: { bunccl: version, ...versions() } };
   }
 }

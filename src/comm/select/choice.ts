@@ -3,14 +3,14 @@ import type { Operation } from "../../core/operation";
 import { formatBytes } from "../../core/size";
 import type { Transport } from "../../transport/transport";
 
-export const CANDIDATES = ["shm", "nccl", "ipc", "staged", "mpi"] as const;
-export type Candidate = (typeof CANDIDATES)[number];
+export const TUNABLE = ["shm", "nccl", "ipc", "staged", "mpi"] as const;
+export type TunableName = (typeof TUNABLE)[number];
 
 /** The transports' times at one size, which is that of a rank's longer buffer, and the one that was chosen. */
 export interface Timed {
   readonly bytes: number;
-  readonly transport: Candidate;
-  readonly microseconds: { readonly [C in Candidate]?: number | undefined };
+  readonly transport: TunableName;
+  readonly microseconds: { readonly [C in TunableName]?: number | undefined };
 }
 
 export type Timings = { readonly [C in DataCallName]?: readonly Timed[] | undefined };
@@ -23,7 +23,7 @@ const STEADY_POWER = 24;
 const powerOf = (bytes: number): number => Math.round(Math.log2(Math.max(1, bytes)));
 
 /** The transports that win at some size. */
-export function winnersOf(timings: Timings | undefined): Set<Candidate> {
+export function winnersOf(timings: Timings | undefined): Set<TunableName> {
   return new Set(Object.values(timings ?? {}).flatMap((sizes) => sizes?.map(({ transport }) => transport) ?? []));
 }
 
@@ -68,7 +68,7 @@ export class Choice<B> implements Transport<B> {
 
   transportOf(call: Call): Transport<B> {
     return (
-      (call.marks & CAPTURED ? undefined : this.#rowOf(call.collective, call.wholeBytes))?.transport ?? this.#usual
+      (call.flags & CAPTURED ? undefined : this.#rowOf(call.collective, call.wholeBytes))?.transport ?? this.#usual
     );
   }
 

@@ -14,7 +14,7 @@ import type { ALGORITHMS } from "../../core/transports";
 import { isRooted, type PlanTree } from "../../plan/lower";
 import { COLLECTIVES, type Collective, type Schedule } from "../../plan/schedule/format";
 import type { Tuning } from "./autotune";
-import type { Candidate, Menu } from "./plan-catalog";
+import type { PlanCatalog, RunnablePlan } from "./plan-catalog";
 
 /** Whether large calls go direct, over planned trees, or whichever way is faster. */
 export type Algorithm = (typeof ALGORITHMS)[number];
@@ -33,7 +33,7 @@ export type Basis = "planned" | "predicted" | Tuning | { readonly direct: string
 
 interface Verdict {
   /** The direct path has none. */
-  readonly plan?: Candidate | undefined;
+  readonly plan?: RunnablePlan | undefined;
   readonly reason: string;
   /** Set if the caller named helpers that cannot help with this collective. */
   readonly warning?: string | undefined;
@@ -72,13 +72,13 @@ export const NO_TOPOLOGY = "No topology was given, so all links count as equal."
 
 /** Picks the direct path or a plan for each call. The choice depends on the collective, root and power of two alone. */
 export class Chooser {
-  readonly #menu: Menu | undefined;
+  readonly #catalog: PlanCatalog | undefined;
   readonly #basis: Basis;
   readonly #verdicts = new Map<number, Verdict>();
 
-  /** There is no menu only if the basis is `direct`. */
-  constructor(menu: Menu | undefined, basis: Basis) {
-    this.#menu = menu;
+  /** There is no catalog only if the basis is `direct`. */
+  constructor(catalog: PlanCatalog | undefined, basis: Basis) {
+    this.#catalog = catalog;
     this.#basis = basis;
   }
 
@@ -108,7 +108,7 @@ export class Chooser {
   #verdictOn(collective: number, root: number, bytes: number): Verdict {
     const name = NAMES[collective];
     if (name === undefined) return UNPLANNED;
-    if (bytes < LARGE_BYTES && this.#basis !== "planned" && this.#menu !== undefined) return SMALL;
+    if (bytes < LARGE_BYTES && this.#basis !== "planned" && this.#catalog !== undefined) return SMALL;
     const power = Math.floor(Math.log2(bytes));
     const key = (root * 64 + power) * 32 + collective;
     return (
@@ -118,9 +118,9 @@ export class Chooser {
   }
 
   #decide(collective: Collective, root: number, bytes: number): Verdict {
-    const [menu, basis] = [this.#menu!, this.#basis];
+    const [catalog, basis] = [this.#catalog!, this.#basis];
     if (typeof basis === "object" && "direct" in basis) return { reason: basis.direct };
-    const { lack, wastesHelpers } = menu.offer(collective, root);
+    const { lack, wastesHelpers } = catalog.plansFor(collective, root);
     if (lack) return { reason: lack.message };
     const warning = wastesHelpers
       ? `The helpers cannot speed up ${collective} on this topology, so they are left idle.`
@@ -130,12 +130,12 @@ export class Chooser {
   }
 
   #pick(collective: Collective, root: number, bytes: number): Verdict {
-    const [menu, basis] = [this.#menu!, this.#basis as Exclude<Basis, { direct: string }>];
-    if (typeof basis === "object") return measuredVerdict(menu, basis, collective, root, bytes);
-    const plan = menu.predicted(collective, root, bytes)!;
-    if (menu.options.picked) return { plan, reason: "The paths were picked by hand." };
+    const [catalog, basis] = [this.#catalog!, this.#basis as Exclude<Basis, { direct: string }>];
+    if (typeof basis === "object") return measuredVerdict(catalog, basis, collective, root, bytes);
+    const plan = catalog.predicted(collective, root, bytes)!;
+    if (catalog.options.picked) return { plan, reason: "The paths were picked by hand." };
     const predicted = `${describeTrees(plan)} at this size, for ${Number(plan.rate!.toPrecision(4))} GB/s on the topology's links`;
-    if (basis === "planned" || plan.helpers.length > 0 || !menu.isEven)
+    if (basis === "planned" || plan.helpers.length > 0 || !catalog.isEven)
       return { plan, reason: `The planner chooses ${predicted}.` };
     return { reason: "The members' links are even, and at this size no plan with helpers is predicted to be faster." };
   }
@@ -143,7 +143,7 @@ export class Chooser {
 
 /** All the data of a call, or 0 if its blocks are uneven or it is part of a graph. */
 function plannedBytes(call: Call): number {
-  return call.marks & (UNEVEN | CAPTURED) ? 0 : call.wholeBytes;
+  return call.flags & (UNEVEN | CAPTURED) ? 0 : call.wholeBytes;
 }
 
 export function callToExplain(
@@ -170,24 +170,30 @@ export function checkExplainOptions(options: object | undefined, ...more: string
   checkOptionNames(options, ["bytes", "root", ...more]);
 }
 
-const describeTrees = ({ trees }: Candidate): string => `${trees.length} ${trees.length === 1 ? "tree" : "trees"}`;
+const describeTrees = ({ trees }: RunnablePlan): string => `${trees.length} ${trees.length === 1 ? "tree" : "trees"}`;
 
 /**
  * Plans were timed from the first member. Another root gets its smallest plan that is as fast on paper, or else its
  * fastest, if that would still have won.
  */
-function measuredVerdict(menu: Menu, tuning: Tuning, collective: Collective, root: number, bytes: number): Verdict {
+function measuredVerdict(
+  catalog: PlanCatalog,
+  tuning: Tuning,
+  collective: Collective,
+  root: number,
+  bytes: number,
+): Verdict {
   const range = tuning[collective]?.findLast((measured) => measured.bytes <= bytes);
   if (!range) return { reason: "No plan has been measured to beat the direct path on this machine." };
   const { direct, planned } = range;
   const when = `Timed on this machine at ${formatBytes(range.bytes)}${root > 0 ? " from the first member" : ""}`;
-  const winner = menu
-    .offer(collective, 0)
+  const winner = catalog
+    .plansFor(collective, 0)
     .candidates.find(({ trees, depth }) => trees.length === planned?.trees && depth === planned.depth);
   if (!winner) return { reason: `${when}, the direct path took ${direct} µs, and no plan paid.` };
   const reason = `${when}, ${describeTrees(winner)} took ${planned!.microseconds} µs, and the direct path ${direct} µs.`;
   if (root === 0) return { plan: winner, reason };
-  const { candidates } = menu.offer(collective, root);
+  const { candidates } = catalog.plansFor(collective, root);
   const plan =
     candidates.find(({ rate }) => rate! >= winner.rate!) ?? candidates.reduce((a, b) => (b.rate! > a.rate! ? b : a));
   return (planned!.microseconds * winner.rate!) / plan.rate! < direct

@@ -1,6 +1,6 @@
 import { note } from "../../core/error";
 import { lazy } from "../lazy";
-import type { Circumstances } from "./cache";
+import type { TuningKey } from "./cache";
 import type { Timings } from "./choice";
 
 export const NAMED = "The transport was named.";
@@ -20,7 +20,7 @@ function noteOnce(text: string): void {
   noted.add(text);
 }
 
-/** What `bunccl tune` stored for these circumstances. */
-export function loadTimings(circumstances: Circumstances): Timings | undefined {
-  return lazy.tuningFile.TuningFile.ofTransports(circumstances).load(noteOnce);
+/** What `bunccl tune` stored under this key. */
+export function loadTimings(tuningKey: TuningKey): Timings | undefined {
+  return lazy.tuningFile.TuningFile.ofTransports(tuningKey).load(noteOnce);
 }

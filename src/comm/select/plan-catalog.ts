@@ -8,7 +8,7 @@ import { MAX_INPUTS } from "../../plan/schedule/tasks";
 import { gpuNumber } from "../../topology/topology";
 
 /** A way to run a collective over trees. GPUs go by their numbers in the topology. */
-export interface Candidate {
+export interface RunnablePlan {
   /** Its position among the candidates for its collective and root, which is the same on every rank. */
   readonly index: number;
   readonly trees: readonly PlanTree[];
@@ -21,7 +21,7 @@ export interface Candidate {
   readonly schedule: Schedule;
 }
 
-interface MenuOptions {
+interface CatalogOptions {
   readonly members: readonly number[];
   readonly helpers: readonly number[];
   /** The paths win, if there are both. */
@@ -31,9 +31,9 @@ interface MenuOptions {
   readonly reaches?: (from: number, to: number) => boolean;
 }
 
-interface Offer {
+interface PlanSet {
   /** With the fewest trees first. */
-  readonly candidates: readonly Candidate[];
+  readonly candidates: readonly RunnablePlan[];
   /** Whether there are helpers, but no plan with them has a better rate. No candidate uses them then. */
   readonly wastesHelpers: boolean;
   /** Why there are no candidates, if there are none. */
@@ -41,12 +41,12 @@ interface Offer {
 }
 
 /** The plans that some members and helpers can run. Ranks that build it from the same options get the same plans. */
-export class Menu {
-  readonly options: MenuOptions;
-  readonly #offers = new Map<string, Offer>();
+export class PlanCatalog {
+  readonly options: CatalogOptions;
+  readonly #sets = new Map<string, PlanSet>();
   #isEven: boolean | undefined;
 
-  constructor(options: MenuOptions) {
+  constructor(options: CatalogOptions) {
     this.options = options;
   }
 
@@ -58,8 +58,8 @@ export class Menu {
   }
 
   /** `root` is a position among the members. */
-  offer(collective: Collective, root: number): Offer {
-    return this.#offers.getOrInsertComputed(`${collective} ${root}`, () => {
+  plansFor(collective: Collective, root: number): PlanSet {
+    return this.#sets.getOrInsertComputed(`${collective} ${root}`, () => {
       try {
         return this.#build(collective, root);
       } catch (error) {
@@ -70,13 +70,13 @@ export class Menu {
   }
 
   /** The candidate that the planner expects to finish first. `bytes` is all the data. */
-  predicted(collective: Collective, root: number, bytes: number): Candidate | undefined {
-    const { candidates, wastesHelpers } = this.offer(collective, root);
+  predicted(collective: Collective, root: number, bytes: number): RunnablePlan | undefined {
+    const { candidates, wastesHelpers } = this.plansFor(collective, root);
     if (candidates.length < 2) return candidates[0];
     const request = { ...this.#group(collective, root, !wastesHelpers), bytes };
     const { schedule } = this.options.planner!.plan(collective, request);
     const plans = this.options.planner!.candidates(collective, request);
-    const planOf = ({ index }: Candidate): Plan => plans[index]!;
+    const planOf = ({ index }: RunnablePlan): Plan => plans[index]!;
     return (
       candidates.find((candidate) => planOf(candidate).schedule === schedule) ??
       candidates.reduce((best, next) => (planOf(next).estimate < planOf(best).estimate ? next : best))
@@ -88,7 +88,7 @@ export class Menu {
     return { members, helpers: isHelped ? helpers : [], ...(isRooted(collective) && { root: members[root]! }) };
   }
 
-  #build(collective: Collective, root: number): Offer {
+  #build(collective: Collective, root: number): PlanSet {
     const { planner, picked, helpers } = this.options;
     const group = this.#group(collective, root, true);
     if (picked) {
@@ -113,10 +113,10 @@ export class Menu {
   #runnable(
     plans: readonly (Pick<Plan, "trees" | "depth" | "schedule"> & Partial<Plan>)[],
     wastesHelpers: boolean,
-  ): Offer {
+  ): PlanSet {
     const { helpers, reaches = () => true } = this.options;
     let why = "";
-    const candidates = plans.flatMap(({ trees, depth, rate, schedule }, index): Candidate[] => {
+    const candidates = plans.flatMap(({ trees, depth, rate, schedule }, index): RunnablePlan[] => {
       const hops = trees.flatMap(hopsOf).map(({ from, to }) => [gpuNumber(from), gpuNumber(to)] as const);
       const cut = hops.find(([from, to]) => !reaches(from, to));
       const isTooWide = schedule.phases[0]!.steps.some((step) => sourcesOf(step).length > MAX_INPUTS);

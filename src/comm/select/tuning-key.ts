@@ -7,12 +7,12 @@ import type { Members } from "../../job/control/members";
 import { mpiLibrary } from "../../mpi/runtime";
 import { ncclVersion } from "../../nccl/status";
 import type { GpuFacts } from "../../transport/select";
-import type { Circumstances } from "./cache";
+import type { TuningKey } from "./cache";
 
 const ranksByMachine = ({ machines }: Members): number[] => machines.map(({ length }) => length);
 
 /** Host arrays, in a job with MPI. */
-export function onHost(members: Members): Circumstances {
+export function onHost(members: Members): TuningKey {
   const all = cpus();
   return {
     hardware: { memory: "host", cpu: all[0]?.model ?? "", cpus: all.length, ranks: ranksByMachine(members) },
@@ -21,7 +21,7 @@ export function onHost(members: Members): Circumstances {
 }
 
 /** GPU buffers, with a process for each rank. */
-export function onRanksGpus(members: Members, facts: readonly GpuFacts[], hasMpi: boolean): Circumstances {
+export function onRanksGpus(members: Members, facts: readonly GpuFacts[], hasMpi: boolean): TuningKey {
   return {
     hardware: { memory: "gpu", gpus: facts.map(({ gpu }) => gpu), ranks: ranksByMachine(members), hasMpi },
     versions: () => ({
@@ -33,7 +33,7 @@ export function onRanksGpus(members: Members, facts: readonly GpuFacts[], hasMpi
 }
 
 /** The GPUs of a DeviceGroup. */
-export function onGroupGpus(devices: readonly Device[]): Circumstances {
+export function onGroupGpus(devices: readonly Device[]): TuningKey {
   return {
     hardware: { memory: "gpu", gpus: devices.map(({ uuid }) => uuid) },
     versions: () => ({ ...cudaVersions(), nccl: libnccl.isInstalled() ? ncclVersion().text : null }),
@@ -41,6 +41,6 @@ export function onGroupGpus(devices: readonly Device[]): Circumstances {
 }
 
 /** The same, for plans that are timed against a direct path and run over a transport of their own. */
-export function withPaths({ hardware, versions }: Circumstances, transports: readonly string[]): Circumstances {
+export function withPaths({ hardware, versions }: TuningKey, transports: readonly string[]): TuningKey {
   return { hardware: { ...hardware, transports }, versions };
 }

@@ -126,19 +126,19 @@ export class SparseAllReduce implements Disposable {
     const { collectives } = this.#engine;
     const { control } = collectives;
     const { rank, size } = control.members;
-    yield* complete(control.agree());
+    yield* complete(control.matchCall());
     if (entries === 0) return;
     // If there is no way, the gradient and the residual are still whole.
     yield* collectives.openPath(isOnGpu);
 
     const part = this.#engine.newRequest();
-    part.call.set(COLLECTIVE.allGather, elementType("uint64"), entries).marks = call.marks;
+    part.call.set(COLLECTIVE.allGather, elementType("uint64"), entries).flags = call.flags;
     part.buffers.input = part.buffers.output = records.array;
     part.buffers.inputAddress = records.address + rank * entries * ENTRY_BYTES;
     part.buffers.outputAddress = records.address;
     part.buffers.stream = buffers.stream;
     const density = new Call(size).set(COLLECTIVE.density, undefined, entries);
-    density.marks = call.marks;
+    density.flags = call.flags;
     control.begin(density);
     compressor.pick(buffers, this.#momentum, records, rank * entries, entries);
     yield collectives.startPart(part);

@@ -1,7 +1,7 @@
 import { BuncclError } from "../../core/error";
 import type { Device } from "../device";
 import { cudart } from "../runtime";
-import { addSweeper, removeSweeper, type Sweeper, sweep } from "./reclaim";
+import { addReclaimer, type Reclaimer, reclaim, removeReclaimer } from "./reclaim";
 import { ExportTable, HANDLE_BYTES, type Reference, SLOTS } from "./table";
 
 /** By slot, this process's exports that have not been freed. */
@@ -12,9 +12,9 @@ let generations = 0;
 /** Those whose owner has closed them, with how to free each. */
 const retired = new Map<Export, () => void>();
 
-const reaper: Sweeper = {
+const reaper: Reclaimer = {
   isDue: () => retired.keys().some((each) => !ExportTable.own().hasImporters(each.reference.slot)),
-  sweep() {
+  reclaim() {
     for (const [each, free] of retired) {
       const { slot } = each.reference;
       if (ExportTable.own().hasImporters(slot)) continue;
@@ -23,7 +23,7 @@ const reaper: Sweeper = {
       freeSlots.push(slot);
       free();
     }
-    if (retired.size === 0) removeSweeper(reaper);
+    if (retired.size === 0) removeReclaimer(reaper);
   },
 };
 
@@ -79,7 +79,7 @@ export class Export {
   retire(free: () => void): void {
     ExportTable.own().retire(this.reference.slot);
     retired.set(this, free);
-    addSweeper(reaper, false);
-    sweep(true);
+    addReclaimer(reaper, false);
+    reclaim(true);
   }
 }

@@ -5,7 +5,7 @@ import type { Device } from "../device";
 import { freeSafely } from "../release";
 import { cudart } from "../runtime";
 import { Export } from "./export";
-import { addSweeper, removeSweeper, type Sweeper, sweep } from "./reclaim";
+import { addReclaimer, type Reclaimer, reclaim, removeReclaimer } from "./reclaim";
 import { ExportTable, type Reference, type TablePlace } from "./table";
 
 /** Each export is opened once for each GPU, however many views there are of it. */
@@ -66,7 +66,7 @@ export class Import {
         signOut();
         return status;
       });
-      if (own) sweep();
+      if (own) reclaim();
     };
   }
 
@@ -77,7 +77,7 @@ export class Import {
 }
 
 /** One peer's memory, mapped on first use and kept until the peer frees it. */
-export class PeerMemory implements Sweeper, Disposable {
+export class PeerMemory implements Reclaimer, Disposable {
   readonly #device: Device;
   readonly #table: ExportTable;
   readonly #bySlot = new Map<number, Import>();
@@ -86,7 +86,7 @@ export class PeerMemory implements Sweeper, Disposable {
   constructor(device: Device, place: TablePlace, timeout: number) {
     this.#device = device;
     this.#table = ExportTable.open(place, timeout);
-    addSweeper(this, true);
+    addReclaimer(this, true);
   }
 
   /** Where an export starts in this process. A slot is not used again until this side has let go of it. */
@@ -102,13 +102,13 @@ export class PeerMemory implements Sweeper, Disposable {
     return this.#retirements !== this.#table.retirements;
   }
 
-  sweep(): void {
+  reclaim(): void {
     this.#retirements = this.#table.retirements;
     this.#release(({ slot, generation }) => !this.#table.isLive(slot, generation));
   }
 
   [Symbol.dispose](): void {
-    removeSweeper(this);
+    removeReclaimer(this);
     this.#release(() => true);
   }
 

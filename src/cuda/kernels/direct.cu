@@ -60,7 +60,7 @@ template <int RANKS> __device__ bool barrier(const Meeting<RANKS>& meeting, uint
 // Reduces the inputs in rank order, in packs of N elements, and writes each result to every output. One thread
 // reads and writes each position, so an output may be its input. A single input is copied bit for bit.
 template <class T, class Op, int INPUTS, int N, int UNROLL, int WIDTH>
-__device__ void sweep(const Task<WIDTH>& task, uint64 begin, uint64 end) {
+__device__ void process(const Task<WIDTH>& task, uint64 begin, uint64 end) {
   using P = Pack<T, N>;
   const uint64 packs = (end - begin) / N;
   const uint64 stride = task.workers * gridDim.x * THREADS;
@@ -115,9 +115,9 @@ __global__ void __launch_bounds__(THREADS, 2)
     if (task.worker == task.workers) continue;
     // Four loads in flight for each thread fill the memory system.
     constexpr int UNROLL = INPUTS >= 4 ? 1 : 4 / INPUTS;
-    sweep<T, Op, INPUTS, 16 / sizeof(T), UNROLL>(task, task.head, task.tail);
-    sweep<T, Op, INPUTS, 1, UNROLL>(task, 0, task.head);
-    sweep<T, Op, INPUTS, 1, 1>(task, task.tail, task.count);
+    process<T, Op, INPUTS, 16 / sizeof(T), UNROLL>(task, task.head, task.tail);
+    process<T, Op, INPUTS, 1, UNROLL>(task, 0, task.head);
+    process<T, Op, INPUTS, 1, 1>(task, task.tail, task.count);
   }
   if (!meeting.waits) return;
 

@@ -2,18 +2,18 @@ import { bind } from "../../../ffi/bind";
 import type { Functions, Signature } from "../../../ffi/signature";
 import { mapExecutable } from "../memory";
 import { type Form, INSTRUCTIONS, type Mnemonic } from "./instructions";
-import type { Label, Memory, Operand, Register } from "./operands";
+import type { JumpLabel, MemoryOperand, Register, X86Operand } from "./operands";
 
 /** `asm("add", rax, 8)` emits an instruction, destination first, and `asm(label)` places a label. */
-export type Asm = (head: Mnemonic | Label, ...operands: Operand[]) => void;
+export type Asm = (head: Mnemonic | JumpLabel, ...operands: X86Operand[]) => void;
 
 /** A function of the System V ABI: arguments in rdi, rsi, rdx, rcx, r8 and r9, and the result in rax. */
 export type Routine = (asm: Asm) => void;
 
 export function assemble(routine: Routine): Uint8Array {
   const code: number[] = [];
-  const labels = new Map<Operand, number>();
-  const jumps: { end: number; target: Operand }[] = [];
+  const labels = new Map<X86Operand, number>();
+  const jumps: { end: number; target: X86Operand }[] = [];
   routine((head, ...operands) => {
     if (typeof head !== "string") return void labels.set(head, code.length);
     const forms: readonly Form[] = INSTRUCTIONS[head];
@@ -29,11 +29,11 @@ export function assemble(routine: Routine): Uint8Array {
 }
 
 /** Assembles a routine and makes it callable. */
-export function compile<S extends Signature>(routine: Routine, signature: S): Functions<{ f: S }>["f"] {
+export function makeCallable<S extends Signature>(routine: Routine, signature: S): Functions<{ f: S }>["f"] {
   return bind(mapExecutable(assemble(routine)), signature);
 }
 
-function fits(role: string, operand: Operand): boolean {
+function fits(role: string, operand: X86Operand): boolean {
   if (typeof operand === "number") return role === "b" || role === "d";
   if (typeof operand === "bigint") return role === "q";
   if (operand.kind === "label") return role === "j";
@@ -44,15 +44,15 @@ function littleEndian(value: number | bigint, bytes: number): number[] {
   return Array.from({ length: bytes }, (_, i) => Number(BigInt.asUintN(8, BigInt(value) >> BigInt(8 * i))));
 }
 
-function encode([roles, encoding]: Form, operands: Operand[]): number[] {
+function encode([roles, encoding]: Form, operands: X86Operand[]): number[] {
   const words = encoding.split(" ");
   const bytes = words.filter((word) => /^[0-9A-F]{2}$/.test(word)).map((word) => Number.parseInt(word, 16));
   const digit = Number(words.find((word) => word.startsWith("/"))?.slice(1) ?? 0);
-  const operand = <T extends Operand>(role: string): T | undefined => operands[roles.indexOf(role)] as T | undefined;
+  const operand = <T extends X86Operand>(role: string): T | undefined => operands[roles.indexOf(role)] as T | undefined;
   const registers = operands.filter((o): o is Register => typeof o === "object" && "number" in o);
 
   const reg = operand<Register>("r")?.number ?? digit;
-  const rm = operand<Register | Memory>("m") ?? operand<Register>("o");
+  const rm = operand<Register | MemoryOperand>("m") ?? operand<Register>("o");
   const base = rm?.kind === "memory" ? rm.base : rm;
   const index = rm?.kind === "memory" ? rm.index : undefined;
   // The fourth bit of each register number travels in the prefix, as R, X and B.
@@ -86,7 +86,7 @@ function encode([roles, encoding]: Form, operands: Operand[]): number[] {
 }
 
 /** Memory always takes a SIB byte and a 32-bit offset: one shape, free of special registers and EVEX's scaling. */
-function modRM(reg: number, rm: Register | Memory): number[] {
+function modRM(reg: number, rm: Register | MemoryOperand): number[] {
   if (rm.kind !== "memory") return [0xc0 | (reg << 3) | (rm.number & 7)];
   const NO_INDEX = 4;
   const sib = (Math.log2(rm.scale ?? 1) << 6) | (((rm.index?.number ?? NO_INDEX) & 7) << 3) | (rm.base.number & 7);

@@ -1,5 +1,5 @@
 import { fn } from "../../../ffi/signature";
-import { compile, type Routine } from "./assembler";
+import { makeCallable, type Routine } from "./assembler";
 import { at, r8, r9, rax, rbx, rcx, rdi, rsi, sized } from "./operands";
 
 /** `(leaf, out)` stores eax, ebx and ecx of CPUID's subleaf 0. */
@@ -24,7 +24,7 @@ export const savedStateRoutine: Routine = (asm) => {
 /** The width in bytes of the widest vectors that our kernels can use here: 64, 32, or 0 without AVX2. */
 export function vectorBytes(): number {
   if (process.arch !== "x64") return 0;
-  const native = compile(cpuidRoutine, fn("void", "int", "int*"));
+  const native = makeCallable(cpuidRoutine, fn("void", "int", "int*"));
   const cpuid = (leaf: number): { eax: number; ebx: number; ecx: number } => {
     const out = new Int32Array(3);
     native(leaf, out);
@@ -34,7 +34,7 @@ export function vectorBytes(): number {
 
   const [OSXSAVE, AVX, F16C] = [27, 28, 29];
   if (cpuid(0).eax < 7 || !has(cpuid(1).ecx, OSXSAVE, AVX, F16C)) return 0;
-  const saved = compile(savedStateRoutine, fn("int"))();
+  const saved = makeCallable(savedStateRoutine, fn("int"))();
   const { ebx } = cpuid(7);
   const [AVX2, AVX512F, AVX512DQ, AVX512BW] = [5, 16, 17, 30];
   if (!has(saved, 1, 2) || !has(ebx, AVX2)) return 0;

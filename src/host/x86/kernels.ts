@@ -2,7 +2,7 @@ import { fn } from "../../../ffi/signature";
 import { ELEMENT_TYPES } from "../../core/element";
 import { OPERATORS } from "../../core/operator";
 import type { HostKernels, InstructionSet, Reducer } from "../kernels";
-import { compile } from "./assembler";
+import { makeCallable } from "./assembler";
 import {
   addressRoutine,
   copyRoutine,
@@ -23,16 +23,16 @@ export function x86Kernels(name: InstructionSet, width: number): HostKernels {
     name,
     reducer(type, op, claims) {
       const index = 2 * (type.id * OPERATORS.length + op) + (claims ? 1 : 0);
-      reducers[index] ??= compile(reduceRoutine(type, OPERATORS[op]!, width, claims), REDUCE);
+      reducers[index] ??= makeCallable(reduceRoutine(type, OPERATORS[op]!, width, claims), REDUCE);
       return reducers[index];
     },
-    copy: compile(copyRoutine(width, false), COPY),
-    stream: compile(copyRoutine(width, true), COPY),
-    relay: compile(relayRoutine(width), fn("void", "void*", "void*", "void*", "size_t")),
-    fetch: compile(prefetchRoutine("prefetcht0"), HINT),
-    claim: compile(prefetchRoutine("prefetchw"), HINT),
-    publish: compile(publishRoutine, fn("void", "typed array", "size_t", "int", "size_t")),
-    poll: compile(pollRoutine, fn("int", "typed array", "size_t", "int", "int")),
-    addressOf: compile(addressRoutine, fn("double", "typed array")),
+    copy: makeCallable(copyRoutine(width, false), COPY),
+    stream: makeCallable(copyRoutine(width, true), COPY),
+    relay: makeCallable(relayRoutine(width), fn("void", "void*", "void*", "void*", "size_t")),
+    fetch: makeCallable(prefetchRoutine("prefetcht0"), HINT),
+    claim: makeCallable(prefetchRoutine("prefetchw"), HINT),
+    publish: makeCallable(publishRoutine, fn("void", "typed array", "size_t", "int", "size_t")),
+    poll: makeCallable(pollRoutine, fn("int", "typed array", "size_t", "int", "int")),
+    addressOf: makeCallable(addressRoutine, fn("double", "typed array")),
   };
 }

@@ -3,7 +3,7 @@
 import type { ElementType } from "../../core/element";
 import { type Op, OVERFLOW_SCALE } from "../../core/operator";
 import type { Asm } from "./assembler";
-import { at, k1, type Memory, type Register, rax, rdx, rsi, rsp, sized, vector } from "./operands";
+import { at, k1, type MemoryOperand, type Register, rax, rdx, rsi, rsp, sized, vector } from "./operands";
 
 const [FLIP, NAN, DIVISOR, ONES, ROUNDING, SCALE] = [10, 11, 12, 13, 14, 15];
 const UNORDERED = 3;
@@ -63,7 +63,7 @@ export class Lanes {
   }
 
   /** Loads `bytes` of elements: enough to fill `x`, or exactly one. */
-  load(x: Register, from: Memory, bytes: number): void {
+  load(x: Register, from: MemoryOperand, bytes: number): void {
     const asm = this.#asm;
     const single = bytes === this.#type.bytes;
     if (single) loadElement(asm, x, from, bytes);
@@ -113,7 +113,7 @@ export class Lanes {
   }
 
   /** Adds the elements at `from` to `sum`, scaled so that it cannot overflow. */
-  addScaled(sum: Register, from: Memory, bytes: number): void {
+  addScaled(sum: Register, from: MemoryOperand, bytes: number): void {
     const [term] = scratch(sum);
     this.load(term, from, bytes);
     this.#asm(`vmul${this.#packed}`, term, term, vector(SCALE, sum.bytes));
@@ -280,14 +280,14 @@ function scratch({ bytes }: Register): [Register, Register] {
 }
 
 /** Loads one element into the low lane, and zeroes the rest. Uses rax. */
-export function loadElement(asm: Asm, x: Register, from: Memory, bytes: number): void {
+export function loadElement(asm: Asm, x: Register, from: MemoryOperand, bytes: number): void {
   const eax = sized(rax, 4);
   if (bytes < 4) asm(bytes === 1 ? "movzxb" : "movzxw", eax, from);
   asm(bytes === 8 ? "vmovsd" : "vmovd", x, bytes < 4 ? eax : from);
 }
 
 /** Stores the low `bytes` of a register: one element, or all of it. */
-export function store(asm: Asm, to: Memory, x: Register, bytes: number): void {
+export function store(asm: Asm, to: MemoryOperand, x: Register, bytes: number): void {
   if (bytes < 4) asm(bytes === 1 ? "vpextrb" : "vpextrw", to, x, 0);
   else asm(bytes === 4 ? "vmovd" : bytes === 8 ? "vmovsd" : "vmovups", to, x);
 }

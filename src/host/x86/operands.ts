@@ -7,7 +7,7 @@ export interface Register {
 }
 
 /** `[base + index * scale + offset]` */
-export interface Memory {
+export interface MemoryOperand {
   readonly kind: "memory";
   readonly base: Register;
   readonly index?: Register;
@@ -15,12 +15,12 @@ export interface Memory {
   readonly offset: number;
 }
 
-export interface Label {
+export interface JumpLabel {
   readonly kind: "label";
 }
 
 /** A number is an immediate of up to 32 bits, and a BigInt one of 64. */
-export type Operand = Register | Memory | Label | number | bigint;
+export type X86Operand = Register | MemoryOperand | JumpLabel | number | bigint;
 
 const general = (number: number): Register => ({ kind: "general", number, bytes: 8 });
 
@@ -47,10 +47,10 @@ export function sized(register: Register, bytes: number): Register {
   return { ...register, bytes };
 }
 
-export function at(base: Register, offset = 0, index?: Register, scale?: Memory["scale"]): Memory {
+export function at(base: Register, offset = 0, index?: Register, scale?: MemoryOperand["scale"]): MemoryOperand {
   return { kind: "memory", base, offset, index, scale };
 }
 
-export function label(): Label {
+export function label(): JumpLabel {
   return { kind: "label" };
 }

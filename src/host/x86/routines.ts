@@ -4,7 +4,7 @@ import type { Op } from "../../core/operator";
 import type { Asm, Routine } from "./assembler";
 import { INPUT_COUNT, Lanes, loadElement, store } from "./lanes";
 import type { Register } from "./operands";
-import { at, label, type Memory, r8, r9, r10, r11, rax, rcx, rdi, rdx, rsi, sized, vector } from "./operands";
+import { at, label, type MemoryOperand, r8, r9, r10, r11, rax, rcx, rdi, rdx, rsi, sized, vector } from "./operands";
 
 const LINE = 64;
 const UNROLL = 4;
@@ -19,7 +19,7 @@ interface Turn {
   readonly registers: readonly Register[];
   readonly bytes: number;
   /** Where piece `i` is, in the buffer that `base` points to. */
-  piece(base: Register, i: number): Memory;
+  piece(base: Register, i: number): MemoryOperand;
   prefetch(kind: "prefetcht0" | "prefetchw", base: Register): void;
 }
 
@@ -60,7 +60,7 @@ function partner(x: Register): Register {
   return vector(x.number + UNROLL, x.bytes);
 }
 
-function loadBytes(asm: Asm, x: Register, from: Memory, bytes: number): void {
+function loadBytes(asm: Asm, x: Register, from: MemoryOperand, bytes: number): void {
   if (bytes === x.bytes) asm("vmovups", x, from);
   else loadElement(asm, x, from, bytes);
 }

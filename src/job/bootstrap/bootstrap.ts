@@ -6,42 +6,42 @@ import { MpiCommunicator } from "../../mpi/communicator";
 import { MpiHandle } from "../../mpi/handle";
 import { awaitFirstMessages, bridgeHint } from "../../mpi/network";
 import type { Members } from "../control/members";
-import { lightFuse } from "./kill-timer";
+import { armKillTimer } from "./kill-timer";
 import { guardMpiStart, MpiOnDemand } from "./mpi-on-demand";
-import { MpiCourier } from "./mpi-oob";
-import type { Courier, Mailbox } from "./oob";
+import { MpiOob } from "./mpi-oob";
+import type { OobChannel, OobTransport } from "./oob";
 import type { Placement } from "./placement";
-import { Member } from "./rendezvous/client";
-import { type Card, newNonce, REFUSAL } from "./rendezvous/protocol";
+import { RendezvousClient } from "./rendezvous/client";
+import { newNonce, type PeerInfo, REFUSAL } from "./rendezvous/protocol";
 import { jobSecret } from "./rendezvous/secret";
-import { type HubThread, startHubThread } from "./rendezvous/server-thread";
+import { type ServerThread, startServerThread } from "./rendezvous/server-thread";
 import { resolveHost } from "./rendezvous/socket";
 import { mayMeanAllAddresses, torchrunCheck } from "./torchrun";
 
-const CARD_BYTES = 512;
+const INFO_BYTES = 512;
 
-export interface Introductions {
+export interface Bootstrap {
   readonly rank: number;
-  readonly cards: readonly Card[];
-  readonly courier: Courier;
+  readonly peers: readonly PeerInfo[];
+  readonly transport: OobTransport;
   readonly throughMpi: boolean;
   readonly provenAddress?: string;
   /** Says that the job has turned out to span machines. */
   noteSpread?(): void;
   /** Set if the ranks met without MPI, and could still start it. */
-  readonly openMpiOnDemand?: (members: Members, mailbox: Mailbox) => MpiOnDemand;
+  readonly openMpiOnDemand?: (clients: Members, oob: OobChannel) => MpiOnDemand;
 }
 
 /** Waits for every rank. */
-export async function introduce(placement: Placement, card: Card, timeout: number): Promise<Introductions> {
-  if (placement.launcher === "mpirun") return throughMpi(card, timeout);
+export async function bootstrap(placement: Placement, info: PeerInfo, timeout: number): Promise<Bootstrap> {
+  if (placement.launcher === "mpirun") return throughMpi(info, timeout);
   return await (placement.hasPmi
-    ? withPmi(placement, card, timeout)
-    : atRendezvous(placement, card, timeout, jobSecret()));
+    ? withPmi(placement, info, timeout)
+    : atRendezvous(placement, info, timeout, jobSecret()));
 }
 
 /** Only the rendezvous tells of a death, and MPI may not work, so MPI helps only if the ranks cannot meet otherwise. */
-async function withPmi(placement: Placement, card: Card, timeout: number): Promise<Introductions> {
+async function withPmi(placement: Placement, info: PeerInfo, timeout: number): Promise<Bootstrap> {
   const rendezvous = placement.rendezvous!;
   const startMpi = (why: string): MpiCommunicator => {
     using _guard = guardMpiStart(timeout, why);
@@ -52,9 +52,9 @@ async function withPmi(placement: Placement, card: Card, timeout: number): Promi
   const nameless = ends.find((host) => !resolves(host));
   if (nameless && libmpi.isInstalled()) {
     startMpi(`because ${nameless} has no address, and BUNCCL_RENDEZVOUS gives none`);
-    return throughMpi(card, timeout);
+    return throughMpi(info, timeout);
   }
-  if (process.env.BUNCCL_SECRET) return await atRendezvous(placement, card, timeout, jobSecret());
+  if (process.env.BUNCCL_SECRET) return await atRendezvous(placement, info, timeout, jobSecret());
 
   let secret = newNonce();
   try {
@@ -62,9 +62,9 @@ async function withPmi(placement: Placement, card: Card, timeout: number): Promi
   } catch {
     // The rendezvous turns this one down, as it does that of a machine with a home folder of its own.
   }
-  const hub = placement.hosts ? await startHubThread(rendezvous, secret, { canShareSecret: true }) : undefined;
+  const server = placement.hosts ? await startServerThread(rendezvous, secret, { canShareSecret: true }) : undefined;
   try {
-    return await asMember(placement, card, timeout, secret, hub);
+    return await asClient(placement, info, timeout, secret, server);
   } catch (error) {
     if ((error as Error).cause !== REFUSAL.secret || !libmpi.isInstalled()) throw error;
   }
@@ -72,10 +72,10 @@ async function withPmi(placement: Placement, card: Card, timeout: number): Promi
   startMpi(
     "to share a secret, because BUNCCL_SECRET is not set and ~/.bunccl/secret is not common to the machines",
   ).broadcast(shared);
-  // Every rank has been turned away by now. Under another name, none can mistake that hub for the next.
-  await hub?.close();
+  // Every rank has been turned away by now. Under another name, none can mistake that server for the next.
+  await server?.close();
   const renamed = { ...rendezvous, job: `${rendezvous.job} through MPI` };
-  return await atRendezvous({ ...placement, rendezvous: renamed }, card, timeout, shared.toString());
+  return await atRendezvous({ ...placement, rendezvous: renamed }, info, timeout, shared.toString());
 }
 
 function resolves(host: string): boolean {
@@ -87,7 +87,7 @@ function resolves(host: string): boolean {
 }
 
 function startWithin(timeout: number): MpiHandle {
-  using _fuse = lightFuse(
+  using _killTimer = armKillTimer(
     timeout,
     `bunccl: ending the job, because MPI has waited ${timeout} ms for a rank to call init(). Look at the other ranks' output. ` +
       "If that much delay is normal, raise the timeout option or BUNCCL_TIMEOUT.",
@@ -95,55 +95,61 @@ function startWithin(timeout: number): MpiHandle {
   return MpiHandle.world();
 }
 
-function throughMpi(card: Card, timeout: number): Introductions {
+function throughMpi(info: PeerInfo, timeout: number): Bootstrap {
   const world = startWithin(timeout);
-  using _fuse = lightFuse(
+  using _killTimer = armKillTimer(
     timeout,
     `bunccl: ending the job, because MPI has waited ${timeout} ms for a rank to call init(), or for its first message. ` +
       `${bridgeHint()}Look at the other ranks' output, and at the network between them.`,
   );
   awaitFirstMessages(world);
   const handle = world.duplicate();
-  const all = Buffer.alloc(handle.size * CARD_BYTES);
-  const slot = (rank: number): Buffer => all.subarray(rank * CARD_BYTES, (rank + 1) * CARD_BYTES);
-  slot(handle.rank).write(JSON.stringify(card));
+  const all = Buffer.alloc(handle.size * INFO_BYTES);
+  const slot = (rank: number): Buffer => all.subarray(rank * INFO_BYTES, (rank + 1) * INFO_BYTES);
+  slot(handle.rank).write(JSON.stringify(info));
   MpiCommunicator.world().allGather(slot(handle.rank), all);
-  const cards = Array.from({ length: handle.size }, (_, rank) => JSON.parse(textOf(slot(rank))) as Card);
-  return { rank: handle.rank, cards, courier: new MpiCourier(handle), throughMpi: true };
+  const peers = Array.from({ length: handle.size }, (_, rank) => JSON.parse(textOf(slot(rank))) as PeerInfo);
+  return { rank: handle.rank, peers, transport: new MpiOob(handle), throughMpi: true };
 }
 
-async function atRendezvous(placement: Placement, card: Card, timeout: number, secret: string): Promise<Introductions> {
+async function atRendezvous(placement: Placement, info: PeerInfo, timeout: number, secret: string): Promise<Bootstrap> {
   const widens = mayMeanAllAddresses(placement);
-  const hub = placement.hosts ? await startHubThread(placement.rendezvous!, secret, { widens }) : undefined;
-  return await asMember(placement, card, timeout, secret, hub);
+  const server = placement.hosts ? await startServerThread(placement.rendezvous!, secret, { widens }) : undefined;
+  return await asClient(placement, info, timeout, secret, server);
 }
 
-async function asMember(
+async function asClient(
   placement: Placement,
-  card: Card,
+  info: PeerInfo,
   timeout: number,
   secret: string,
-  hub: HubThread | undefined,
-): Promise<Introductions> {
+  server: ServerThread | undefined,
+): Promise<Bootstrap> {
   const { rank, size, attempt } = placement;
-  const rendezvous = hub?.rendezvous ?? placement.rendezvous!;
+  const rendezvous = server?.rendezvous ?? placement.rendezvous!;
   const check = torchrunCheck(placement);
-  const member = await Member.join(rendezvous, secret, { room: "rank", rank, size, card, attempt }, timeout, check);
+  const client = await RendezvousClient.join(
+    rendezvous,
+    secret,
+    { room: "rank", rank, size, info, attempt },
+    timeout,
+    check,
+  );
   let spansMachines = placement.hasPmi ?? false;
   atExit("connections", (status) => {
-    member.leave();
+    client.leave();
     // Other machines may still need the rendezvous, in communicators that this rank is no part of.
-    if (status === 0 && spansMachines) hub?.outlastMembers();
+    if (status === 0 && spansMachines) server?.outlastClients();
   });
   return {
     rank,
-    cards: member.cards,
-    courier: member,
+    peers: client.peers,
+    transport: client,
     throughMpi: false,
-    provenAddress: member.provenAddress,
+    provenAddress: client.provenAddress,
     noteSpread: () => {
       spansMachines = true;
     },
-    openMpiOnDemand: placement.hasPmi ? (members, mailbox) => new MpiOnDemand(members, mailbox, timeout) : undefined,
+    openMpiOnDemand: placement.hasPmi ? (clients, oob) => new MpiOnDemand(clients, oob, timeout) : undefined,
   };
 }

@@ -3,24 +3,24 @@ import { KiB } from "../../core/size";
 import { mapShared, wholePages } from "../../host/memory";
 import type { SharedFile } from "../../host/shared-file";
 import type { PartedMemory } from "../control/shared-state";
-import { Board } from "../control/step-ring";
-import { Roster } from "../health/rank-table";
+import { StepRing } from "../control/step-ring";
+import { RankTable } from "../health/rank-table";
 
-/** The data that one step can carry on a job's own board. */
+/** The data that one step can carry on a job's own step ring. */
 export const JOB_PAYLOAD_BYTES = 4 * KiB;
 
-const PART_BYTES = Board.partBytes(JOB_PAYLOAD_BYTES);
+const PART_BYTES = StepRing.partBytes(JOB_PAYLOAD_BYTES);
 
-/** What a job's ranks on one machine share: the roster, and a board on which they meet to open communicators. */
+/** What a job's ranks on one machine share: the rank table, and a step ring for opening communicators. */
 export interface JobMemory extends PartedMemory {
-  readonly roster: Roster;
+  readonly rankTable: RankTable;
 }
 
 export function jobMemoryBytes(size: number): number {
-  return wholePages(Roster.bytes(size) + size * PART_BYTES);
+  return wholePages(RankTable.bytes(size) + size * PART_BYTES);
 }
 
-/** The mapping must outlast a thread that has joined its roster, because the kernel writes to it when that dies. */
+/** The mapping must outlast a thread that has joined its rank table, because the kernel writes to it when that dies. */
 export function mapJobMemory(file: SharedFile, size: number): JobMemory {
   const bytes = jobMemoryBytes(size);
   if (file.bytes !== bytes) {
@@ -31,6 +31,6 @@ export function mapJobMemory(file: SharedFile, size: number): JobMemory {
     );
   }
   const address = mapShared(0, bytes, file.fd, 0);
-  const parts = Array.from({ length: size }, (_, rank) => address + Roster.bytes(size) + rank * PART_BYTES);
-  return { roster: new Roster(address, size), address, bytes, parts };
+  const parts = Array.from({ length: size }, (_, rank) => address + RankTable.bytes(size) + rank * PART_BYTES);
+  return { rankTable: new RankTable(address, size), address, bytes, parts };
 }

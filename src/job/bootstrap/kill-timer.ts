@@ -1,8 +1,8 @@
 import { LONGEST_GAP_MS } from "../../core/wait-clock";
 import { startThread } from "../../host/thread";
 
-/** The count of turns is odd while the fuse burns. It burns in short waits, so that a suspension counts as one. */
-const BURN = `
+/** The count of turns is odd while the timer is armed. It runs in short waits, so a suspension counts as one. */
+const COUNT_DOWN = `
   const { turns, milliseconds, text } = shared;
   ready();
   for (;;) {
@@ -18,28 +18,28 @@ const BURN = `
 const TEXT_BYTES = 1024;
 
 /** A thread takes many times as long to start as the calls that it guards, so one serves them all. */
-let fuse: { turns: Int32Array; milliseconds: Float64Array; text: Uint8Array } | undefined;
+let timer: { turns: Int32Array; milliseconds: Float64Array; text: Uint8Array } | undefined;
 
 /**
  * A deadline for a blocking native call that nothing can interrupt. Unless it is disposed in time, it ends the
- * process. Only one burns at a time.
+ * process. Only one is armed at a time.
  */
-export function lightFuse(milliseconds: number, message: string): Disposable {
-  if (!fuse) {
-    fuse = {
+export function armKillTimer(milliseconds: number, message: string): Disposable {
+  if (!timer) {
+    timer = {
       turns: new Int32Array(new SharedArrayBuffer(4)),
       milliseconds: new Float64Array(new SharedArrayBuffer(8)),
       text: new Uint8Array(new SharedArrayBuffer(TEXT_BYTES)),
     };
-    startThread(BURN, fuse);
+    startThread(COUNT_DOWN, timer);
   }
-  const { turns } = fuse;
+  const { turns } = timer;
   const turn = (): void => {
     Atomics.add(turns, 0, 1);
     Atomics.notify(turns, 0);
   };
-  fuse.milliseconds[0] = milliseconds;
-  fuse.text.set(Buffer.from(`${message}\n\0`));
+  timer.milliseconds[0] = milliseconds;
+  timer.text.set(Buffer.from(`${message}\n\0`));
   turn();
   return { [Symbol.dispose]: turn };
 }

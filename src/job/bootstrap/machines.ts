@@ -7,8 +7,8 @@ import { SharedFile } from "../../host/shared-file";
 import { nap } from "../../host/wait";
 import { peerLostError, timeoutError } from "../health/failure";
 import { MAX_RANKS } from "../health/rank-table";
-import { KIND, type Mailbox } from "./oob";
-import type { Card } from "./rendezvous/protocol";
+import { KIND, type OobChannel } from "./oob";
+import type { PeerInfo } from "./rendezvous/protocol";
 
 const UNSETTLED = -1;
 /** Ranks have just met, so an answer is usually here within this many naps, and sooner than a timer's. */
@@ -17,7 +17,7 @@ const QUICK_LOOKS = 100;
 const SLACK_MS = 1000;
 
 /** What a rank tells the others. `offered` serves as its machine's memory, if it is the first there. */
-export function ownCard(offered: SharedFile): Card {
+export function ownInfo(offered: SharedFile): PeerInfo {
   const boot = orNothing(() => readFileSync("/proc/sys/kernel/random/boot_id", "utf8"));
   const kernel = Bun.hash(boot + (process.env.BUNCCL_HOSTID ?? "")).toString(36);
   const network = orNothing(() => readlinkSync("/proc/self/ns/net"));
@@ -26,7 +26,7 @@ export function ownCard(offered: SharedFile): Card {
 }
 
 /** Whether it is worth a try. A network and a name of its own make a container a machine, to its user as to MPI. */
-function mayShare(a: Card, b: Card): boolean {
+function mayShare(a: PeerInfo, b: PeerInfo): boolean {
   return a.memory!.kernel === b.memory!.kernel && (a.memory!.network === b.memory!.network || a.host === b.host);
 }
 
@@ -37,13 +37,13 @@ function mayShare(a: Card, b: Card): boolean {
  * itself. So there is one round, unless ranks are hidden from each other in /proc or belong to several users.
  */
 export async function findMachines(
-  cards: readonly Card[],
+  peers: readonly PeerInfo[],
   rank: number,
-  mailbox: Mailbox,
+  oob: OobChannel,
   timeout: number,
 ): Promise<{ machineOf: number[]; file: SharedFile }> {
-  const gather = (own: number): Promise<number[]> => allGather(mailbox, rank, cards.length, own, timeout);
-  let machineOf = cards.map(() => UNSETTLED);
+  const gather = (own: number): Promise<number[]> => allGather(oob, rank, peers.length, own, timeout);
+  let machineOf = peers.map(() => UNSETTLED);
   let file: SharedFile | undefined;
   using unlessFound = new DisposableStack();
   unlessFound.defer(() => file?.[Symbol.dispose]());
@@ -56,31 +56,31 @@ export async function findMachines(
     }
     let first = machineOf[rank]!;
     if (first === UNSETTLED) {
-      first = cards.findIndex((card, other) => machineOf[other] === UNSETTLED && mayShare(card, cards[rank]!));
+      first = peers.findIndex((info, other) => machineOf[other] === UNSETTLED && mayShare(info, peers[rank]!));
       file?.[Symbol.dispose]();
       file = undefined;
-      file = openOffer(cards[first]!, first === rank, timeout);
+      file = openOffer(peers[first]!, first === rank, timeout);
     }
     const firsts = await gather(file ? first : UNSETTLED);
     machineOf = firsts.map((each) => (firsts[each] === each ? each : UNSETTLED));
   }
   for (const [first, { length }] of Map.groupBy(machineOf, (each) => each)) {
     if (length > MAX_RANKS)
-      throw new BuncclError("unavailable", `${cards[first]!.host} has ${length} ranks, and the limit is ${MAX_RANKS}.`);
+      throw new BuncclError("unavailable", `${peers[first]!.host} has ${length} ranks, and the limit is ${MAX_RANKS}.`);
   }
   unlessFound.move();
   return { machineOf, file: file! };
 }
 
 /** A machine goes by its first rank's host name, with a number if an earlier machine has that name too. */
-export function nameOfMachine(cards: readonly Card[], machineOf: readonly number[], rank: number): string {
+export function nameOfMachine(peers: readonly PeerInfo[], machineOf: readonly number[], rank: number): string {
   const first = machineOf[rank]!;
-  const { host } = cards[first]!;
-  const namesakes = cards.filter((card, other) => other < first && machineOf[other] === other && card.host === host);
+  const { host } = peers[first]!;
+  const namesakes = peers.filter((info, other) => other < first && machineOf[other] === other && info.host === host);
   return namesakes.length === 0 ? host : `${host}#${namesakes.length + 1}`;
 }
 
-function openOffer({ pid, fd, memory }: Card, isOwn: boolean, timeout: number): SharedFile | undefined {
+function openOffer({ pid, fd, memory }: PeerInfo, isOwn: boolean, timeout: number): SharedFile | undefined {
   try {
     return SharedFile.open({ pid, fd, id: memory!.id }, timeout);
   } catch (error) {
@@ -89,37 +89,31 @@ function openOffer({ pid, fd, memory }: Card, isOwn: boolean, timeout: number): 
   }
 }
 
-/** Gives every rank every rank's number. There are no boards yet, so it goes by mail, through rank 0. */
-async function allGather(
-  mailbox: Mailbox,
-  rank: number,
-  size: number,
-  own: number,
-  timeout: number,
-): Promise<number[]> {
-  const { courier } = mailbox;
+/** Gives every rank every rank's number. There are no step rings yet, so it goes out of band, through rank 0. */
+async function allGather(oob: OobChannel, rank: number, size: number, own: number, timeout: number): Promise<number[]> {
+  const { transport } = oob;
   const peers = rank === 0 ? Array.from({ length: size - 1 }, (_, i) => i + 1) : [0];
-  const tell = (numbers: number[]): void => mailbox.send(KIND.step, peers, Buffer.from(JSON.stringify(numbers)));
+  const send = (numbers: number[]): void => oob.send(KIND.step, peers, Buffer.from(JSON.stringify(numbers)));
   const waitFor = async (missing: () => number[]): Promise<void> => {
     for (let looks = 0, clock = new WaitClock(); missing().length > 0; looks++) {
       for (let other = 0; other < size; other++) {
-        const fate = courier.fateOf(other) ?? courier.outage;
-        if (fate && other !== rank) throw peerLostError(other, fate, "init()");
+        const exitReason = transport.exitReasonOf(other) ?? transport.outage;
+        if (exitReason && other !== rank) throw peerLostError(other, exitReason, "init()");
       }
       if (clock.read() > timeout + (rank > 0 ? SLACK_MS : 0)) throw timeoutError(missing(), timeout, "init()");
       if (looks < QUICK_LOOKS) nap();
       else await Bun.sleep(1);
-      mailbox.collect();
+      oob.collect();
     }
   };
 
-  if (rank > 0) tell([own]);
-  await waitFor(() => peers.filter((from) => !mailbox.has(KIND.step, from)));
-  const heard = peers.flatMap((from): number[] => JSON.parse(new TextDecoder().decode(mailbox.take(KIND.step, from))));
-  if (rank > 0) return heard;
-  tell([own, ...heard]);
-  await waitFor(() => (courier.isFlushed() ? [] : peers));
-  return [own, ...heard];
+  if (rank > 0) send([own]);
+  await waitFor(() => peers.filter((from) => !oob.has(KIND.step, from)));
+  const received = peers.flatMap((from): number[] => JSON.parse(new TextDecoder().decode(oob.take(KIND.step, from))));
+  if (rank > 0) return received;
+  send([own, ...received]);
+  await waitFor(() => (transport.isFlushed() ? [] : peers));
+  return [own, ...received];
 }
 
 function orNothing(read: () => string): string {

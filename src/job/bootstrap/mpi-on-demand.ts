@@ -9,9 +9,9 @@ import { MpiHandle } from "../../mpi/handle";
 import { beforeMpiStarts, hasMpiStarted, mpiLibrary } from "../../mpi/runtime";
 import type { Members } from "../control/members";
 import { peerLostError, timeoutError } from "../health/failure";
-import { chores } from "../progress";
-import { lightFuse } from "./kill-timer";
-import { KIND, type Mailbox } from "./oob";
+import { idleHooks } from "../progress";
+import { armKillTimer } from "./kill-timer";
+import { KIND, type OobChannel } from "./oob";
 
 /** What a rank tells all the others, once each. */
 const VOTE = { ready: 0, lacksMpi: 1, exits: 2 } as const;
@@ -30,7 +30,7 @@ const WHY = "which arrays need between machines unless there is NCCL and a GPU f
  */
 export class MpiOnDemand {
   readonly #members: Members;
-  readonly #mailbox: Mailbox;
+  readonly #oob: OobChannel;
   readonly #timeout: number;
   readonly #tags = new Map<number, number>();
   #world: MpiHandle | undefined;
@@ -40,12 +40,12 @@ export class MpiOnDemand {
   #hasSeenFailure = false;
 
   /** `members` are all of the job's ranks. */
-  constructor(members: Members, mailbox: Mailbox, timeout: number) {
+  constructor(members: Members, oob: OobChannel, timeout: number) {
     this.#members = members;
-    this.#mailbox = mailbox;
+    this.#oob = oob;
     this.#timeout = timeout;
     const answer = (): void => this.#answer();
-    chores.add(answer);
+    idleHooks.add(answer);
     setInterval(answer, LOOK_MS).unref();
     beforeMpiStarts.push(() => void (this.#isStarting || this.start()));
     atExit("communicators", (status) => status === 0 && this.#stay());
@@ -65,7 +65,7 @@ export class MpiOnDemand {
       this.#awaitAll();
       this.#isStarting = true;
       using _guard = guardMpiStart(this.#timeout, WHY);
-      using _fuse = this.#mailbox.courier.lightLossFuse?.(
+      using _killTimer = this.#oob.transport.armKillOnLoss?.(
         `bunccl: ending the job, because a rank was lost in ${STARTING}.`,
       );
       this.#world = MpiHandle.world().split(0, this.#members.rank)!;
@@ -100,11 +100,11 @@ export class MpiOnDemand {
     this.#vote(VOTE.ready);
     for (const clock = new WaitClock(); ; nap()) {
       heedSignalsInWait();
-      this.#mailbox.collect();
+      this.#oob.collect();
       const lacking = this.#ranks((rank) => this.#hasVoted(rank, VOTE.lacksMpi));
       if (lacking.length > 0) throw lackError(lacking);
-      const [lost] = this.#ranks((rank) => this.#fateOf(rank) !== undefined);
-      if (lost !== undefined) throw peerLostError(lost, this.#fateOf(lost)!, STARTING);
+      const [lost] = this.#ranks((rank) => this.#exitReasonOf(rank) !== undefined);
+      if (lost !== undefined) throw peerLostError(lost, this.#exitReasonOf(lost)!, STARTING);
       const late = this.#ranks((rank) => !this.#hasVoted(rank, VOTE.ready));
       if (late.length === 0) return;
       if (clock.read() > this.#timeout) {
@@ -117,8 +117,8 @@ export class MpiOnDemand {
   /** Takes part if another rank has asked. */
   #answer(): void {
     if (this.#world || this.#failure) return;
-    this.#mailbox.collect();
-    if (this.#mailbox.votes.size === 0) return;
+    this.#oob.collect();
+    if (this.#oob.votes.size === 0) return;
     const isReady = (rank: number): boolean => this.#hasVoted(rank, VOTE.ready);
     const { jobRanks } = this.#members;
     // A rank that has waited in vain once does not hold up its script again.
@@ -135,7 +135,8 @@ export class MpiOnDemand {
     this.#vote(VOTE.exits);
     this.#waitAtExit(() => {
       this.#answer();
-      const isOver = (rank: number): boolean => Boolean(this.#fateOf(rank)) || this.#hasVoted(rank, VOTE.lacksMpi);
+      const isOver = (rank: number): boolean =>
+        Boolean(this.#exitReasonOf(rank)) || this.#hasVoted(rank, VOTE.lacksMpi);
       const { jobRanks } = this.#members;
       return (
         this.hasStarted ||
@@ -147,7 +148,7 @@ export class MpiOnDemand {
     if (!this.hasStarted) return;
     // MPI_Finalize would wait for ever for a rank that has died. Throwing aborts the job instead.
     const missing = (): number[] => this.#ranks((rank) => !this.#hasVoted(rank, VOTE.exits));
-    this.#waitAtExit(() => missing().every((rank) => this.#fateOf(rank)));
+    this.#waitAtExit(() => missing().every((rank) => this.#exitReasonOf(rank)));
     const ranks = missing();
     if (ranks.length > 0)
       throw new BuncclError(
@@ -159,14 +160,14 @@ export class MpiOnDemand {
 
   #waitAtExit(isDone: () => boolean): void {
     const deadline = this.#hasSeenFailure ? performance.now() + PARTING_MS : Number.POSITIVE_INFINITY;
-    for (; !isDone() && performance.now() < deadline; this.#mailbox.collect()) Bun.sleepSync(1);
+    for (; !isDone() && performance.now() < deadline; this.#oob.collect()) Bun.sleepSync(1);
   }
 
   #vote(vote: number): void {
     const { rank } = this.#members;
     if (this.#hasVoted(rank, vote)) return;
-    this.#mailbox.file(KIND.vote, rank, Uint8Array.of(vote));
-    this.#mailbox.send(
+    this.#oob.deliver(KIND.vote, rank, Uint8Array.of(vote));
+    this.#oob.send(
       KIND.vote,
       this.#ranks((other) => other !== rank),
       Uint8Array.of(vote),
@@ -174,12 +175,12 @@ export class MpiOnDemand {
   }
 
   #hasVoted(rank: number, vote: number): boolean {
-    return ((this.#mailbox.votes.get(rank) ?? 0) & (1 << vote)) !== 0;
+    return ((this.#oob.votes.get(rank) ?? 0) & (1 << vote)) !== 0;
   }
 
-  #fateOf(rank: number): string | undefined {
-    const { courier } = this.#mailbox;
-    return rank === this.#members.rank ? undefined : (courier.fateOf(rank) ?? courier.outage);
+  #exitReasonOf(rank: number): string | undefined {
+    const { transport } = this.#oob;
+    return rank === this.#members.rank ? undefined : (transport.exitReasonOf(rank) ?? transport.outage);
   }
 
   #ranks(matches: (rank: number) => boolean): number[] {
@@ -212,6 +213,6 @@ export function guardMpiStart(timeout: number, why: string): Disposable {
     witness.unref();
     stack.defer(() => witness.kill("SIGKILL"));
   }
-  stack.use(lightFuse(timeout, `bunccl: ending the job, because MPI has not started within ${timeout} ms.`));
+  stack.use(armKillTimer(timeout, `bunccl: ending the job, because MPI has not started within ${timeout} ms.`));
   return stack;
 }

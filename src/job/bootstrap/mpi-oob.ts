@@ -4,10 +4,10 @@ import { LEDGER, openLedger } from "../../mpi/ending";
 import type { MpiHandle } from "../../mpi/handle";
 import { Requests } from "../../mpi/requests";
 import { mpi } from "../../mpi/runtime";
-import type { Courier } from "./oob";
+import type { OobTransport } from "./oob";
 
-/** Mail through MPI. It never knows of a death: MPI's launchers end the whole job for one. */
-export class MpiCourier implements Courier {
+/** Out-of-band messages through MPI. It never knows of a death: MPI's launchers end the whole job for one. */
+export class MpiOob implements OobTransport {
   readonly #handle: MpiHandle;
   readonly #status = new Int32Array(MPI_ROOM.MPI_Status / 4);
   readonly #flag = new Int32Array(1);
@@ -51,7 +51,7 @@ export class MpiCourier implements Courier {
     return { from, message };
   }
 
-  fateOf(): undefined {}
+  exitReasonOf(): undefined {}
 
   noteFailure(): void {
     this.#ledger[LEDGER.hasSeenFailure] = 1;

@@ -1,23 +1,23 @@
-// Small control messages between machines. Collective data never comes this way.
+// Small out-of-band (OOB) messages between machines. Collective data never comes this way.
 
 /** Carries messages between the ranks of a job, in order from each to each. */
-export interface Courier {
+export interface OobTransport {
   send(to: readonly number[], message: Uint8Array): void;
   /** Whether everything sent will arrive without more help from this process. */
   isFlushed(): boolean;
   /** The next message that has come, if any. It never waits. */
   receive(): { readonly from: number; readonly message: Uint8Array } | undefined;
   /** How a rank ended, if `receive` has passed its last message and it is known to be gone. */
-  fateOf(rank: number): string | undefined;
-  /** Set once no more mail can come from anyone. It says why, as a fate. */
+  exitReasonOf(rank: number): string | undefined;
+  /** Set once no more messages can come from anyone. It says why, as an exit reason. */
   readonly outage?: string;
   /** Until the result is disposed, the loss of any rank ends this process with the message. */
-  lightLossFuse?(message: string): Disposable;
+  armKillOnLoss?(message: string): Disposable;
   /** Told that a communicator has failed, after which some rank may never reach its exit. */
   noteFailure?(): void;
 }
 
-/** A step of a collective; the two directions of a transfer's handshake; a communicator's last words; and a vote on shrinking it. */
+/** A step of a collective; the two directions of a transfer's handshake; a failure; a close; a vote on shrinking. */
 export const KIND = { step: 0, forward: 1, back: 2, failed: 3, closed: 4, vote: 5 } as const;
 const KINDS = Object.keys(KIND).length;
 
@@ -25,32 +25,32 @@ const KINDS = Object.keys(KIND).length;
 const HEADER_BYTES = 9;
 
 /** One communicator's messages. Ranks are the job's. */
-export class Mailbox {
-  readonly courier: Courier;
+export class OobChannel {
+  readonly transport: OobTransport;
   /** The first failure that another machine reported. */
   failure: Uint8Array | undefined;
   readonly closedRanks = new Set<number>();
   /** Each rank's votes, a bit for each. */
   readonly votes = new Map<number, number>();
-  readonly #room: Mailroom;
-  readonly #context: number;
+  readonly #router: OobRouter;
+  readonly #commId: number;
   readonly #queues = new Map<number, Uint8Array[]>();
 
-  constructor(room: Mailroom, context: number) {
-    this.courier = room.courier;
-    this.#room = room;
-    this.#context = context;
+  constructor(router: OobRouter, commId: number) {
+    this.transport = router.transport;
+    this.#router = router;
+    this.#commId = commId;
   }
 
   send(kind: number, to: readonly number[], body: Uint8Array = new Uint8Array()): void {
     const header = Buffer.alloc(HEADER_BYTES, kind);
-    header.writeDoubleLE(this.#context, 1);
-    this.courier.send(to, Buffer.concat([header, body]));
+    header.writeDoubleLE(this.#commId, 1);
+    this.transport.send(to, Buffer.concat([header, body]));
   }
 
-  /** Files whatever has come, for every communicator. */
+  /** Delivers whatever has come, for every communicator. */
   collect(): void {
-    this.#room.collect();
+    this.#router.collect();
   }
 
   has(kind: number, from: number): boolean {
@@ -61,7 +61,7 @@ export class Mailbox {
     return this.#queues.get(from * KINDS + kind)?.shift();
   }
 
-  file(kind: number, from: number, body: Uint8Array): void {
+  deliver(kind: number, from: number, body: Uint8Array): void {
     if (kind === KIND.failed) this.failure ??= body;
     else if (kind === KIND.closed) this.closedRanks.add(from);
     else if (kind === KIND.vote) this.votes.set(from, (this.votes.get(from) ?? 0) | (1 << body[0]!));
@@ -69,34 +69,34 @@ export class Mailbox {
   }
 
   close(): void {
-    this.#room.discard(this.#context);
+    this.#router.discard(this.#commId);
   }
 }
 
 /** Sorts a job's messages by communicator. One may come before this rank has opened its communicator. */
-export class Mailroom {
-  readonly courier: Courier;
-  readonly #boxes = new Map<number, Mailbox>();
+export class OobRouter {
+  readonly transport: OobTransport;
+  readonly #channels = new Map<number, OobChannel>();
   readonly #discarded = new Set<number>();
 
-  constructor(courier: Courier) {
-    this.courier = courier;
+  constructor(transport: OobTransport) {
+    this.transport = transport;
   }
 
-  mailbox(context: number): Mailbox {
-    return this.#boxes.getOrInsertComputed(context, () => new Mailbox(this, context));
+  channel(commId: number): OobChannel {
+    return this.#channels.getOrInsertComputed(commId, () => new OobChannel(this, commId));
   }
 
   collect(): void {
-    for (let next = this.courier.receive(); next; next = this.courier.receive()) {
+    for (let next = this.transport.receive(); next; next = this.transport.receive()) {
       const { from, message } = next;
-      const context = new DataView(message.buffer, message.byteOffset).getFloat64(1, true);
-      if (!this.#discarded.has(context)) this.mailbox(context).file(message[0]!, from, message.subarray(HEADER_BYTES));
+      const commId = new DataView(message.buffer, message.byteOffset).getFloat64(1, true);
+      if (!this.#discarded.has(commId)) this.channel(commId).deliver(message[0]!, from, message.subarray(HEADER_BYTES));
     }
   }
 
-  discard(context: number): void {
-    this.#boxes.delete(context);
-    this.#discarded.add(context);
+  discard(commId: number): void {
+    this.#channels.delete(commId);
+    this.#discarded.add(commId);
   }
 }

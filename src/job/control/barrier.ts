@@ -1,13 +1,13 @@
 import type { Operation } from "../../core/operation";
-import type { Board } from "./step-ring";
+import type { StepRing } from "./step-ring";
 
 /** One step with no data. */
 export class Barrier implements Operation {
-  readonly #board: Board;
+  readonly #ring: StepRing;
   #posted = false;
 
-  constructor(board: Board) {
-    this.#board = board;
+  constructor(ring: StepRing) {
+    this.#ring = ring;
   }
 
   start(): this {
@@ -17,10 +17,10 @@ export class Barrier implements Operation {
 
   advance(): boolean {
     if (!this.#posted) {
-      if (!this.#board.hasRoom()) return false;
-      this.#board.post();
+      if (!this.#ring.hasRoom()) return false;
+      this.#ring.post();
       this.#posted = true;
     }
-    return this.#board.arrived();
+    return this.#ring.arrived();
   }
 }

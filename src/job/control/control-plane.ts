@@ -3,14 +3,14 @@ import { type Call, describeCall } from "../../core/call";
 import { usageError } from "../../core/error";
 import { type Operation, Procedure, progress, type Steps } from "../../core/operation";
 import { formatBytes, MiB } from "../../core/size";
-import { KIND, type Mailbox } from "../bootstrap/oob";
+import { KIND, type OobChannel } from "../bootstrap/oob";
 import { attributed, decodeFailure, encodeFailure, mismatchError, survivable } from "../health/failure";
-import type { Flight } from "../health/flight-recorder";
-import { type Lives, type Stall, Watch } from "../health/watchdog";
+import type { FlightRecorder } from "../health/flight-recorder";
+import { type Liveness, type WaitInfo, Watchdog } from "../health/watchdog";
 import { Barrier } from "./barrier";
-import { gatherOnBoard, pack, unpack } from "./gather";
+import { gatherOnRing, pack, unpack } from "./gather";
 import type { Members } from "./members";
-import type { Board } from "./step-ring";
+import type { StepRing } from "./step-ring";
 
 /** Values go through the control plane, and every rank holds all of them at once. */
 const MAX_VALUE_BYTES = 256 * MiB;
@@ -42,42 +42,42 @@ export function decodeValue<T>(bytes: Uint8Array): T {
 /**
  * A communicator's control plane: the steps in which its ranks compare their calls and exchange small data.
  *
- * On one machine, a step is one on the board. Across machines it has three parts: each machine gathers on its board,
- * the machines' first ranks mail that to each other, and they put what they got on their boards.
+ * On one machine, a step is one of the step ring's. Across machines it has three parts: each machine gathers on its
+ * ring, the machines' leaders send that to each other out of band, and they put what they got on their rings.
  */
-export class Control implements Stall {
+export class ControlPlane implements WaitInfo {
   readonly members: Members;
-  readonly board: Board;
-  readonly watch: Watch;
-  readonly mailbox: Mailbox | undefined;
+  readonly ring: StepRing;
+  readonly watchdog: Watchdog;
+  readonly oob: OobChannel | undefined;
   /** A number that no other communicator of the job has. */
-  readonly context: number;
-  readonly flight: Flight;
+  readonly commId: number;
+  readonly recorder: FlightRecorder;
   readonly label: number;
   slack = 0;
   readonly #barrier: Barrier;
   #calls = 0;
   #code = 0;
   #signature = 0;
-  /** The machines whose mail this rank is waiting for. */
-  #unheard: readonly (readonly number[])[] = [];
+  /** The machines whose messages this rank is waiting for. */
+  #lateMachines: readonly (readonly number[])[] = [];
 
   constructor(
     members: Members,
-    board: Board,
-    lives: Lives,
-    mailbox: Mailbox | undefined,
+    ring: StepRing,
+    liveness: Liveness,
+    oob: OobChannel | undefined,
     timeout: number,
-    context: number,
+    commId: number,
   ) {
-    this.context = context;
-    this.flight = lives.flight;
-    this.label = lives.labelOf(context);
+    this.commId = commId;
+    this.recorder = liveness.recorder;
+    this.label = liveness.labelOf(commId);
     this.members = members;
-    this.board = board;
-    this.mailbox = mailbox;
-    this.watch = new Watch(members, board.commons, lives, mailbox, timeout);
-    this.#barrier = new Barrier(this.board);
+    this.ring = ring;
+    this.oob = oob;
+    this.watchdog = new Watchdog(members, ring.shared, liveness, oob, timeout);
+    this.#barrier = new Barrier(this.ring);
   }
 
   /** The number of the current call, from 1 up. */
@@ -88,10 +88,10 @@ export class Control implements Stall {
   /** Starts a collective, which every step from now on stands for. */
   begin(call: Call): void {
     const { code, signature } = call;
-    this.flight.record(this.label, ++this.#calls, code, signature);
+    this.recorder.record(this.label, ++this.#calls, code, signature);
     // Across machines, calls are compared in `gather`, where every rank sees them all.
-    if (this.mailbox === undefined) {
-      this.board.begin(this.#calls, code, signature);
+    if (this.oob === undefined) {
+      this.ring.begin(this.#calls, code, signature);
     } else {
       this.#code = code;
       this.#signature = signature;
@@ -99,27 +99,27 @@ export class Control implements Stall {
   }
 
   /** One step with no data. Once it has finished, every rank has reached the same call. */
-  agree(): Operation {
-    return this.mailbox ? new Procedure(this.gather(NOTHING)) : this.#barrier.start();
+  matchCall(): Operation {
+    return this.oob ? new Procedure(this.gather(NOTHING)) : this.#barrier.start();
   }
 
   /** One step, which gives every rank every rank's bytes. */
   *gather(own: Uint8Array): Steps<Uint8Array[]> {
-    if (!this.mailbox) return yield* gatherOnBoard(this.board, own);
+    if (!this.oob) return yield* gatherOnRing(this.ring, own);
     const { machines, locals, rank, size } = this.members;
     const call = new Uint8Array(Float64Array.of(this.#code, this.#signature).buffer);
-    const here = yield* gatherOnBoard(this.board, Buffer.concat([call, own]));
+    const here = yield* gatherOnRing(this.ring, Buffer.concat([call, own]));
     const others = machines.filter((machine) => machine !== locals);
 
-    const mail = rank === locals[0] ? pack(yield* this.#swap(pack(here), others)) : NOTHING;
+    const remote = rank === locals[0] ? pack(yield* this.#swap(pack(here), others)) : NOTHING;
     this.slack = 2 * SLACK_MS;
-    const parcels = unpack((yield* gatherOnBoard(this.board, mail))[0]!);
+    const batches = unpack((yield* gatherOnRing(this.ring, remote))[0]!);
     this.slack = 0;
 
     const records = Array<Uint8Array>(size);
     for (const [i, member] of locals.entries()) records[member] = here[i]!;
     for (const [m, machine] of others.entries()) {
-      for (const [i, record] of unpack(parcels[m]!).entries()) records[machine[i]!] = record;
+      for (const [i, record] of unpack(batches[m]!).entries()) records[machine[i]!] = record;
     }
     if (records.some((record) => call.some((byte, i) => byte !== record[i]))) {
       const described = records.map((record, member): [number, string] => {
@@ -135,15 +135,15 @@ export class Control implements Stall {
    * One step, in which each rank first tries `action`. All get every rank's result or, if any threw, the lowest such
    * rank's error, after which the communicator still works.
    */
-  *together<T>(action: () => T): Steps<T[]> {
+  *allGatherResults<T>(action: () => T): Steps<T[]> {
     let outcome: { value?: T; failure?: Uint8Array };
     try {
       outcome = { value: action() };
     } catch (error) {
-      outcome = { failure: encodeFailure(attributed(error, this.watch.nameOf(this.members.rank))) };
+      outcome = { failure: encodeFailure(attributed(error, this.watchdog.nameOf(this.members.rank))) };
     }
     // Peers that gave up on this rank have left their part of the step behind, so it would finish alone.
-    this.watch.checkAll();
+    this.watchdog.checkAll();
     const outcomes = (yield* this.gather(encodeValue(outcome))).map(decodeValue<typeof outcome>);
     const failure = outcomes.find((each) => each.failure)?.failure;
     if (failure) throw survivable(decodeFailure(failure));
@@ -152,14 +152,12 @@ export class Control implements Stall {
 
   awaited(): number[] {
     const { locals, jobRanks } = this.members;
-    const unheard = this.#unheard.filter(([first]) => !this.mailbox!.has(KIND.step, jobRanks[first!]!));
-    return [...this.board.missing().map((localRank) => locals[localRank]!), ...unheard.flat()];
+    const late = this.#lateMachines.filter(([first]) => !this.oob!.has(KIND.step, jobRanks[first!]!));
+    return [...this.ring.missing().map((localRank) => locals[localRank]!), ...late.flat()];
   }
 
   describe(): string {
-    return this.mailbox
-      ? `call ${this.#calls}, ${describeCall(this.#code, this.#signature)}`
-      : this.board.describePending();
+    return this.oob ? `call ${this.#calls}, ${describeCall(this.#code, this.#signature)}` : this.ring.describePending();
   }
 
   /**
@@ -167,28 +165,28 @@ export class Control implements Stall {
    * leave may be the first to see a mismatch.
    */
   leave(): void {
-    this.watch.leave();
+    this.watchdog.leave();
     try {
-      if (!this.watch.failure) this.board.arrived(0);
+      if (!this.watchdog.failure) this.ring.arrived(0);
     } catch (error) {
-      throw this.watch.fail(error);
+      throw this.watchdog.fail(error);
     }
-    const { commons } = this.board;
-    const published = !this.watch.failure && commons.hasFailed ? commons.firstFailure() : undefined;
+    const { shared } = this.ring;
+    const published = !this.watchdog.failure && shared.hasFailed ? shared.firstFailure() : undefined;
     if (published?.code === "mismatch" && published.ranks.includes(this.members.rank)) throw published;
   }
 
-  /** Sends this machine's parcel to the others, and returns theirs. */
-  *#swap(parcel: Uint8Array, others: readonly (readonly number[])[]): Steps<Uint8Array[]> {
-    const mailbox = this.mailbox!;
-    const speakers = others.map(([first]) => this.members.jobRanks[first!]!);
-    mailbox.send(KIND.step, speakers, parcel);
-    this.#unheard = others;
+  /** Sends this machine's batch of records to the others, and returns theirs. */
+  *#swap(batch: Uint8Array, others: readonly (readonly number[])[]): Steps<Uint8Array[]> {
+    const oob = this.oob!;
+    const leaders = others.map(([first]) => this.members.jobRanks[first!]!);
+    oob.send(KIND.step, leaders, batch);
+    this.#lateMachines = others;
     this.slack = SLACK_MS;
-    for (mailbox.collect(); !speakers.every((from) => mailbox.has(KIND.step, from)); mailbox.collect()) yield;
-    this.#unheard = [];
+    for (oob.collect(); !leaders.every((from) => oob.has(KIND.step, from)); oob.collect()) yield;
+    this.#lateMachines = [];
     progress.count++;
-    while (!mailbox.courier.isFlushed()) yield;
-    return speakers.map((from) => mailbox.take(KIND.step, from)!);
+    while (!oob.transport.isFlushed()) yield;
+    return leaders.map((from) => oob.take(KIND.step, from)!);
   }
 }

@@ -1,24 +1,24 @@
 import type { Steps } from "../../core/operation";
 import { clip } from "../../core/size";
 import { viewOf } from "../../host/memory";
-import type { Board } from "./step-ring";
+import type { StepRing } from "./step-ring";
 
-/** Gives every rank on a board every rank's bytes, of any length. It is for values and set-up, not for bulk data. */
-export function* gatherOnBoard(board: Board, own: Uint8Array): Steps<Uint8Array[]> {
-  const piece = board.payloadBytes;
+/** Gives every rank on a step ring every rank's bytes, of any length. It is for values and set-up, not bulk data. */
+export function* gatherOnRing(ring: StepRing, own: Uint8Array): Steps<Uint8Array[]> {
+  const piece = ring.payloadBytes;
   let all: Uint8Array[] = [];
   for (let offset = 0; offset === 0 || all.some(({ length }) => length > offset); offset += piece) {
-    while (!board.hasRoom()) yield;
-    const boxes = Array.from({ length: board.size }, (_, rank) => board.box(rank, piece));
-    const boxOf = (rank: number, bytes: number): Uint8Array => new Uint8Array(viewOf(boxes[rank]!, bytes));
-    if (offset < own.length) boxOf(board.rank, piece).set(own.subarray(offset, offset + piece));
-    board.setNote(0, own.length);
-    board.post(piece);
-    while (!board.arrived()) yield;
+    while (!ring.hasRoom()) yield;
+    const payloads = Array.from({ length: ring.size }, (_, rank) => ring.payload(rank, piece));
+    const payloadOf = (rank: number, bytes: number): Uint8Array => new Uint8Array(viewOf(payloads[rank]!, bytes));
+    if (offset < own.length) payloadOf(ring.rank, piece).set(own.subarray(offset, offset + piece));
+    ring.setInline(0, own.length);
+    ring.post(piece);
+    while (!ring.arrived()) yield;
 
-    if (offset === 0) all = boxes.map((_, rank) => new Uint8Array(board.note(rank, 0)));
+    if (offset === 0) all = payloads.map((_, rank) => new Uint8Array(ring.inline(rank, 0)));
     for (const [rank, bytes] of all.entries()) {
-      if (offset < bytes.length) bytes.set(boxOf(rank, clip(offset, piece, bytes.length)), offset);
+      if (offset < bytes.length) bytes.set(payloadOf(rank, clip(offset, piece, bytes.length)), offset);
     }
   }
   return all;

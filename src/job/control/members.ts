@@ -4,7 +4,7 @@ export class Members {
   readonly size: number;
   /** Each member's rank in the job. */
   readonly jobRanks: readonly number[];
-  /** The members on each machine, in order. The first speaks for its machine. */
+  /** The members on each machine, in order. The first is its machine's leader. */
   readonly machines: readonly (readonly number[])[];
   /** The members on this machine. */
   readonly locals: readonly number[];

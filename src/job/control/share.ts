@@ -3,14 +3,14 @@ import type { Steps } from "../../core/operation";
 import { checkMemoryIsFree } from "../../host/memory";
 import { Segment } from "../../host/segment";
 import { SharedFile } from "../../host/shared-file";
-import type { Control } from "./control-plane";
+import type { ControlPlane } from "./control-plane";
 
 /**
  * Gives each of `sharers` a part of at least `bytes`, full of zeros, in new memory that they all map. Every rank of
  * `control` runs it, each with the ranks on its machine that it shares with, or with none.
  */
 export function* shareSegment(
-  control: Control,
+  control: ControlPlane,
   sharers: readonly number[],
   bytes: number,
   purpose: string,
@@ -20,7 +20,7 @@ export function* shareSegment(
   using files = new DisposableStack();
   using unlessShared = new DisposableStack();
 
-  const places = yield* control.together(() => {
+  const places = yield* control.allGatherResults(() => {
     if (position !== 0) return undefined;
     checkMemoryIsFree(sharers.length * partBytes, `${purpose} for all ${sharers.length} ranks`);
     return files.use(SharedFile.create(sharers.length * partBytes)).place;
@@ -31,7 +31,7 @@ export function* shareSegment(
     if (position < 0 || segment) return true;
     let file: SharedFile;
     try {
-      file = files.use(SharedFile.open(places[sharers[0]!]!, control.watch.timeout));
+      file = files.use(SharedFile.open(places[sharers[0]!]!, control.watchdog.timeout));
     } catch (error) {
       if (mayMiss && hasCode(error, "unavailable")) return false;
       throw error;
@@ -41,10 +41,12 @@ export function* shareSegment(
     return true;
   };
   // Serving takes a thread, so it starts only once a rank has been unable to do without.
-  const haveMapped = yield* control.together(() => map(true));
+  const haveMapped = yield* control.allGatherResults(() => map(true));
   if (haveMapped.includes(false)) {
-    yield* control.together(() => position === 0 && sharers.some((rank) => !haveMapped[rank]) && SharedFile.serve());
-    yield* control.together(() => map(false));
+    yield* control.allGatherResults(
+      () => position === 0 && sharers.some((rank) => !haveMapped[rank]) && SharedFile.serve(),
+    );
+    yield* control.allGatherResults(() => map(false));
   }
   unlessShared.move();
   return segment;

@@ -8,7 +8,7 @@ export const APART = 128;
 
 // Each rank's part starts with a line of words, and then its failure record. Two of the words count only in rank 0's.
 const [CLOSED, CPU, FIRST_FAILURE, SLEEPERS, VOTES] = [0, 1, 2, 3, 4];
-export const COMMONS_BYTES = APART + FAILURE_BYTES;
+export const SHARED_STATE_BYTES = APART + FAILURE_BYTES;
 
 /** How many steps an asynchronous operation may take before the event loop gets a turn. */
 const PACED_STEPS = 32;
@@ -21,10 +21,10 @@ export interface PartedMemory {
 }
 
 /**
- * The memory that a communicator's ranks on one machine share, and what its board and channels have in common: who
+ * The memory that a communicator's ranks on one machine share, and what its step ring and channels have in common: who
  * has closed, what failed first, and how to sleep until a peer writes. Ranks are numbered within the machine.
  */
-export class Commons {
+export class SharedState {
   readonly rank: number;
   readonly size: number;
   readonly address: number;
@@ -34,7 +34,7 @@ export class Commons {
   readonly parts: Int32Array;
   /** How long to spin on a missing word. It is 0 where that would keep a peer, or other work, off the CPU. */
   spins = 0;
-  readonly #shared: number;
+  readonly #firstPart: number;
   /** The steps left in this turn, or -1 while the caller is blocked anyway. */
   #allowance = -1;
   #awaitedWord = 0;
@@ -48,7 +48,7 @@ export class Commons {
     this.words = new Int32Array(viewOf(memory.address, memory.bytes));
     this.numbers = new Float64Array(this.words.buffer);
     this.parts = Int32Array.from(memory.parts, (part) => (part - memory.address) / 4);
-    this.#shared = this.parts[0]!;
+    this.#firstPart = this.parts[0]!;
   }
 
   /** The address that lies `offset` bytes into a rank's part. */
@@ -72,7 +72,7 @@ export class Commons {
 
   /** Call after publishing a word. */
   wake(word: number): void {
-    if (this.words[this.#shared + SLEEPERS] !== 0) wakeAll(this.address + 4 * word);
+    if (this.words[this.#firstPart + SLEEPERS] !== 0) wakeAll(this.address + 4 * word);
   }
 
   /** Notes, for `rest`, that nothing can go on until `rank` writes a word. It should come to hold `value`. */
@@ -90,10 +90,10 @@ export class Commons {
     this.#awaitedRank = -1;
     // Two ranks that yield to each other stay on one CPU. One that sleeps is woken on an idle one.
     if (tired || (this.spins > 0 && this.#sharesCpuWith(rank))) {
-      Atomics.add(this.words, this.#shared + SLEEPERS, 1);
+      Atomics.add(this.words, this.#firstPart + SLEEPERS, 1);
       const seen = Atomics.load(this.words, this.#awaitedWord);
       if (((seen - this.#awaitedValue) | 0) < 0) sleepOn(this.address + 4 * this.#awaitedWord, seen);
-      Atomics.sub(this.words, this.#shared + SLEEPERS, 1);
+      Atomics.sub(this.words, this.#firstPart + SLEEPERS, 1);
     } else {
       yieldCpu();
     }
@@ -102,23 +102,23 @@ export class Commons {
 
   /** Whether any rank has published a failure. It costs one read of a line that nobody writes. */
   get hasFailed(): boolean {
-    return this.words[this.#shared + FIRST_FAILURE] !== 0;
+    return this.words[this.#firstPart + FIRST_FAILURE] !== 0;
   }
 
   /** The same, ordered after this rank's earlier reads of a peer's memory. */
   hasFailedBefore(): boolean {
-    return Atomics.or(this.words, this.#shared + FIRST_FAILURE, 0) !== 0;
+    return Atomics.or(this.words, this.#firstPart + FIRST_FAILURE, 0) !== 0;
   }
 
   firstFailure(): BuncclError {
-    return decodeFailure(this.#failureRecord(Atomics.load(this.words, this.#shared + FIRST_FAILURE) - 1));
+    return decodeFailure(this.#failureRecord(Atomics.load(this.words, this.#firstPart + FIRST_FAILURE) - 1));
   }
 
   /** Publishes a failure, and returns whether it was the first. A rank that dies here holds no lock. */
   publishFailure(error: BuncclError): boolean {
     if (this.hasFailed) return false;
     this.#failureRecord(this.rank).set(encodeFailure(error));
-    return Atomics.compareExchange(this.words, this.#shared + FIRST_FAILURE, 0, this.rank + 1) === 0;
+    return Atomics.compareExchange(this.words, this.#firstPart + FIRST_FAILURE, 0, this.rank + 1) === 0;
   }
 
   /** Says how far this rank has got with shrinking. Each vote is a bit, and stays. */

@@ -3,35 +3,35 @@ import type { BuncclError } from "../../core/error";
 import { roundUp } from "../../core/size";
 import { hostKernels } from "../../host/kernels";
 import { mismatchError } from "../health/failure";
-import { APART, COMMONS_BYTES, type Commons } from "./shared-state";
+import { APART, SHARED_STATE_BYTES, type SharedState } from "./shared-state";
 
 /** How many steps a rank that only sends may be ahead of what it has checked. */
 const LEAD = 16;
-/** A peer may lag by LEAD steps, and have LEAD more still to check, so a cell is free after twice that. */
-const CELLS = 2 * LEAD;
+/** A peer may lag by LEAD steps, and have LEAD more still to check, so a slot is free after twice that. */
+const SLOTS = 2 * LEAD;
 
-// A cell starts with a line of words, so that a stamp, its call and a little data arrive in one cache miss.
+// A slot starts with a line of words, so that a stamp, its call and a little data arrive in one cache miss.
 const [STAMP, CODE, COUNT] = [0, 1, 2];
-const NOTE_OFFSET = 16;
-/** Data up to this size travels in the cell. */
-export const NOTE_BYTES = 112;
-const CELL_WORDS = APART / 4;
+const INLINE_OFFSET = 16;
+/** Data up to this size travels in the slot. */
+export const INLINE_BYTES = 112;
+const SLOT_WORDS = APART / 4;
 
-// Each rank's part goes on with its cells, and as many buffers for the data that does not fit a cell.
-const CELLS_OFFSET = COMMONS_BYTES;
-const BUFFERS_OFFSET = CELLS_OFFSET + CELLS * APART;
+// Each rank's part goes on with its slots, and as many buffers for the data that does not fit a slot.
+const SLOTS_OFFSET = SHARED_STATE_BYTES;
+const BUFFERS_OFFSET = SLOTS_OFFSET + SLOTS * APART;
 
 /**
  * The shared memory through which the ranks of one machine keep step. Every collective is a series of steps.
- * In each, every rank posts a cell with the step's number, the call that it is making and some data; a step has
- * arrived once all ranks' cells are there and agree on the call. Nothing here waits: see `Track`.
+ * In each, every rank posts a slot with the step's number, the call that it is making and some data; a step has
+ * arrived once all ranks' slots are there and agree on the call. Nothing here waits: see `OpQueue`.
  *
  * Data posted with a step may be read from its arrival until the reader posts its next step.
  */
-export class Board {
+export class StepRing {
   readonly rank: number;
   readonly size: number;
-  readonly commons: Commons;
+  readonly shared: SharedState;
   /** The most data that one step can carry. */
   readonly payloadBytes: number;
   readonly #publish = hostKernels().publish;
@@ -42,7 +42,7 @@ export class Board {
   readonly #numbers: Float64Array;
   /** These two count in words from the start of the mapping. */
   readonly #parts: Int32Array;
-  readonly #ownCells: number;
+  readonly #ownSlots: number;
   readonly #bufferBytes: number;
   /** The buffer that the next step with data uses, and how many parts along from its own each rank finds it. */
   #buffer = 0;
@@ -51,34 +51,34 @@ export class Board {
   /** Step numbers wrap at 32 bits, and are compared only by their difference. */
   #posted: number;
   #checked: number;
-  /** The first rank whose cell for the step after `#checked` has not been seen. */
+  /** The first rank whose slot for the step after `#checked` has not been seen. */
   #awaited = 0;
   #disagreed = false;
 
   #calls = 0;
   #code = 0;
   #count = 0;
-  // This rank's side of each cell, kept in private memory because the shared line has moved to a peer's cache.
-  readonly #ownCodes = new Int32Array(CELLS);
-  readonly #ownCounts = new Float64Array(CELLS);
-  readonly #ownCalls = new Float64Array(CELLS);
+  // This rank's side of each slot, kept in private memory because the shared line has moved to a peer's cache.
+  readonly #ownCodes = new Int32Array(SLOTS);
+  readonly #ownCounts = new Float64Array(SLOTS);
+  readonly #ownCalls = new Float64Array(SLOTS);
 
   static partBytes(payloadBytes: number): number {
-    return BUFFERS_OFFSET + CELLS * bufferBytes(payloadBytes);
+    return BUFFERS_OFFSET + SLOTS * bufferBytes(payloadBytes);
   }
 
-  /** The memory starts as zeros, so `lastStep` must not be within `CELLS` below 0. */
-  constructor(commons: Commons, payloadBytes: number, lastStep = 0) {
-    const { rank } = commons;
+  /** The memory starts as zeros, so `lastStep` must not be within `SLOTS` below 0. */
+  constructor(shared: SharedState, payloadBytes: number, lastStep = 0) {
+    const { rank } = shared;
     this.rank = rank;
-    this.size = commons.size;
-    this.commons = commons;
+    this.size = shared.size;
+    this.shared = shared;
     this.payloadBytes = payloadBytes;
-    this.#address = commons.address;
-    this.#words = commons.words;
-    this.#numbers = commons.numbers;
-    this.#parts = commons.parts;
-    this.#ownCells = this.#parts[rank]! + CELLS_OFFSET / 4;
+    this.#address = shared.address;
+    this.#words = shared.words;
+    this.#numbers = shared.numbers;
+    this.#parts = shared.parts;
+    this.#ownSlots = this.#parts[rank]! + SLOTS_OFFSET / 4;
     this.#bufferBytes = bufferBytes(payloadBytes);
     this.#posted = this.#checked = lastStep;
   }
@@ -94,61 +94,61 @@ export class Board {
    * Where a rank puts `bytes` of data for the next step. This rank may write its own once it `hasRoom`, and read
    * its peers' once the step has `arrived`.
    */
-  box(rank: number, bytes: number): number {
-    if (bytes <= NOTE_BYTES) return this.#address + 4 * this.#cell(rank, (this.#posted + 1) | 0) + NOTE_OFFSET;
+  payload(rank: number, bytes: number): number {
+    if (bytes <= INLINE_BYTES) return this.#address + 4 * this.#slot(rank, (this.#posted + 1) | 0) + INLINE_OFFSET;
     const part = rank + this.#turn < this.size ? rank + this.#turn : rank + this.#turn - this.size;
     return this.#address + (4 * this.#parts[part]! + BUFFERS_OFFSET + this.#buffer * this.#bufferBytes);
   }
 
   /** Sends number `i` of six with the next step. They share their place with data that is short enough. */
-  setNote(i: number, value: number): void {
-    this.#numbers[((this.#cell(this.rank, this.#posted + 1) + NOTE_OFFSET / 4) >> 1) + i] = value;
+  setInline(i: number, value: number): void {
+    this.#numbers[((this.#slot(this.rank, this.#posted + 1) + INLINE_OFFSET / 4) >> 1) + i] = value;
   }
 
-  note(rank: number, i: number): number {
-    return this.#numbers[((this.#cell(rank, this.#posted) + NOTE_OFFSET / 4) >> 1) + i]!;
+  inline(rank: number, i: number): number {
+    return this.#numbers[((this.#slot(rank, this.#posted) + INLINE_OFFSET / 4) >> 1) + i]!;
   }
 
   /** Whether the next step may be posted now. It always may after `arrived`. */
   hasRoom(): boolean {
-    return ((this.#posted - this.#checked) | 0) < LEAD ? this.commons.mayStep() : this.#makeRoom();
+    return ((this.#posted - this.#checked) | 0) < LEAD ? this.shared.mayStep() : this.#makeRoom();
   }
 
-  /** Every rank passes the `bytes` that it gave to `box`, whether or not it had any to send. */
+  /** Every rank passes the `bytes` that it gave to `payload`, whether or not it had any to send. */
   post(bytes = 0): void {
     const words = this.#words;
     const step = (this.#posted + 1) | 0;
-    const slot = step & (CELLS - 1);
-    const cell = this.#ownCells + slot * CELL_WORDS;
-    words[cell + CODE] = this.#ownCodes[slot] = this.#code;
-    this.#numbers[(cell + COUNT) >> 1] = this.#ownCounts[slot] = this.#count;
-    this.#publish(words, cell + STAMP, step, this.#ownCells + ((slot + 1) & (CELLS - 1)) * CELL_WORDS);
-    this.#ownCalls[slot] = this.#calls;
+    const index = step & (SLOTS - 1);
+    const slot = this.#ownSlots + index * SLOT_WORDS;
+    words[slot + CODE] = this.#ownCodes[index] = this.#code;
+    this.#numbers[(slot + COUNT) >> 1] = this.#ownCounts[index] = this.#count;
+    this.#publish(words, slot + STAMP, step, this.#ownSlots + ((index + 1) & (SLOTS - 1)) * SLOT_WORDS);
+    this.#ownCalls[index] = this.#calls;
     this.#posted = step;
-    if (bytes > NOTE_BYTES) this.#nextBuffer();
-    this.commons.wake(cell + STAMP);
+    if (bytes > INLINE_BYTES) this.#nextBuffer();
+    this.shared.wake(slot + STAMP);
   }
 
   /** Whether all ranks have posted every step that this one has. Throws `mismatch` if they disagreed on one. */
-  arrived(spins = this.commons.spins): boolean {
+  arrived(spins = this.shared.spins): boolean {
     while (this.#checked !== this.#posted) {
       const step = (this.#checked + 1) | 0;
-      const slot = step & (CELLS - 1);
+      const index = step & (SLOTS - 1);
       for (let peer = this.#awaited; peer < this.size; peer++) {
         if (peer === this.rank) continue;
-        const cell = this.#parts[peer]! + CELLS_OFFSET / 4 + slot * CELL_WORDS;
-        if (this.#poll(this.#words, cell + STAMP, step, spins) === 0) return this.#stopAt(peer, cell, step);
-        if (this.size > 2 && peer === (this.rank === 0 ? 1 : 0)) this.#fetchCells(step);
+        const slot = this.#parts[peer]! + SLOTS_OFFSET / 4 + index * SLOT_WORDS;
+        if (this.#poll(this.#words, slot + STAMP, step, spins) === 0) return this.#stopAt(peer, slot, step);
+        if (this.size > 2 && peer === (this.rank === 0 ? 1 : 0)) this.#fetchSlots(step);
         const agrees =
-          this.#words[cell + CODE] === this.#ownCodes[slot] &&
-          this.#numbers[(cell + COUNT) >> 1] === this.#ownCounts[slot];
+          this.#words[slot + CODE] === this.#ownCodes[index] &&
+          this.#numbers[(slot + COUNT) >> 1] === this.#ownCounts[index];
         if (!agrees) this.#disagreed = true;
       }
       if (this.#disagreed) throw this.#mismatch(step);
       this.#awaited = 0;
       this.#checked = step;
     }
-    return this.commons.mayStep();
+    return this.shared.mayStep();
   }
 
   /** The step that `arrived` stopped at. The members below serve whoever waits for it. */
@@ -160,48 +160,48 @@ export class Board {
   missing(): number[] {
     const step = this.pendingStep;
     if (this.#checked === this.#posted) return [];
-    const isMissing = (rank: number): boolean => this.#poll(this.#words, this.#cell(rank, step) + STAMP, step, 0) === 0;
+    const isMissing = (rank: number): boolean => this.#poll(this.#words, this.#slot(rank, step) + STAMP, step, 0) === 0;
     return Array.from({ length: this.size }, (_, rank) => rank).filter(isMissing);
   }
 
   /** The call of that step or, if every step has arrived, of the last. */
   describePending(): string {
-    const slot = (this.#checked === this.#posted ? this.#posted : this.pendingStep) & (CELLS - 1);
-    return `call ${this.#ownCalls[slot]}, ${describeCall(this.#ownCodes[slot]!, this.#ownCounts[slot]!)}`;
+    const index = (this.#checked === this.#posted ? this.#posted : this.pendingStep) & (SLOTS - 1);
+    return `call ${this.#ownCalls[index]}, ${describeCall(this.#ownCodes[index]!, this.#ownCounts[index]!)}`;
   }
 
   /** Once one peer has posted, the rest probably have too, and their misses can overlap. */
-  #fetchCells(step: number): void {
-    for (let peer = 1; peer < this.size; peer++) this.#fetch(this.#address + 4 * this.#cell(peer, step), 1);
+  #fetchSlots(step: number): void {
+    for (let peer = 1; peer < this.size; peer++) this.#fetch(this.#address + 4 * this.#slot(peer, step), 1);
   }
 
-  #stopAt(peer: number, cell: number, step: number): false {
+  #stopAt(peer: number, slot: number, step: number): false {
     this.#awaited = peer;
-    return this.commons.expect(cell + STAMP, step, peer);
+    return this.shared.expect(slot + STAMP, step, peer);
   }
 
-  #cell(rank: number, step: number): number {
-    return this.#parts[rank]! + CELLS_OFFSET / 4 + (step & (CELLS - 1)) * CELL_WORDS;
+  #slot(rank: number, step: number): number {
+    return this.#parts[rank]! + SLOTS_OFFSET / 4 + (step & (SLOTS - 1)) * SLOT_WORDS;
   }
 
   /** Checks every step that has come, so that their cache misses overlap. */
   #makeRoom(): boolean {
-    return this.arrived(0) || ((this.#posted - this.#checked) | 0) < LEAD || (this.commons.spins > 0 && this.arrived());
+    return this.arrived(0) || ((this.#posted - this.#checked) | 0) < LEAD || (this.shared.spins > 0 && this.arrived());
   }
 
   /** Each lap, ranks pass their buffers on. A rank then writes lines that it read last, and still has in cache. */
   #nextBuffer(): void {
-    this.#buffer = (this.#buffer + 1) & (CELLS - 1);
+    this.#buffer = (this.#buffer + 1) & (SLOTS - 1);
     if (this.#buffer === 0) this.#turn = (this.#turn + 1) % this.size;
   }
 
   #mismatch(step: number): BuncclError {
     const calls = new Map<number, string>();
     for (let rank = 0; rank < this.size; rank++) {
-      const cell = this.#cell(rank, step);
-      calls.set(rank, describeCall(this.#words[cell + CODE]!, this.#numbers[(cell + COUNT) >> 1]!));
+      const slot = this.#slot(rank, step);
+      calls.set(rank, describeCall(this.#words[slot + CODE]!, this.#numbers[(slot + COUNT) >> 1]!));
     }
-    return mismatchError(this.#ownCalls[step & (CELLS - 1)]!, calls);
+    return mismatchError(this.#ownCalls[step & (SLOTS - 1)]!, calls);
   }
 }
 

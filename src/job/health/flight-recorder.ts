@@ -5,10 +5,10 @@ const KEPT = 16;
 const [LABEL, NUMBER, CODE, SIGNATURE, FIELDS] = [0, 1, 2, 3, 4];
 /** The records follow a line that says which is the oldest. */
 const HEAD = 16;
-export const FLIGHT_BYTES = 8 * (HEAD + KEPT * FIELDS);
+export const RECORDER_BYTES = 8 * (HEAD + KEPT * FIELDS);
 
 /** One rank's records. Only that rank writes them, and others read them only after a failure. */
-export class Flight {
+export class FlightRecorder {
   readonly #numbers: Float64Array;
   #next = 0;
 

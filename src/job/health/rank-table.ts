@@ -4,7 +4,7 @@ import { MAX_JOB_RANKS } from "../../core/call";
 import { usageError } from "../../core/error";
 import { viewOf } from "../../host/memory";
 import { cpuMask, cpusIn } from "../../host/wait";
-import { FLIGHT_BYTES, Flight } from "./flight-recorder";
+import { FlightRecorder, RECORDER_BYTES } from "./flight-recorder";
 
 /** The most ranks on one machine. */
 export const MAX_RANKS = 512;
@@ -18,8 +18,8 @@ const MUTEX_OFFSET = 64;
 const MASK_OFFSET = 128;
 const AWAITED = (MASK_OFFSET + LIBC_ROOM.cpu_set_t) / 4;
 const MAX_AWAITED = 32;
-const FLIGHT_OFFSET = 4 * (AWAITED + MAX_AWAITED);
-const ENTRY_BYTES = FLIGHT_OFFSET + FLIGHT_BYTES;
+const RECORDER_OFFSET = 4 * (AWAITED + MAX_AWAITED);
+const ENTRY_BYTES = RECORDER_OFFSET + RECORDER_BYTES;
 /** After the entries, a bit for each rank of the whole job. */
 const EXCUSED_BYTES = MAX_JOB_RANKS / 8;
 
@@ -46,7 +46,7 @@ export function describeExit(exit: Exit): string {
  * Each rank holds a robust mutex for life. The kernel marks it as soon as the holder dies, long before a
  * large process has been torn down and its parent told.
  */
-export class Roster {
+export class RankTable {
   readonly size: number;
   readonly #address: number;
   readonly #words: Int32Array;
@@ -59,7 +59,7 @@ export class Roster {
   constructor(address: number, size: number) {
     this.size = size;
     this.#address = address;
-    this.#words = new Int32Array(viewOf(address, Roster.bytes(size)));
+    this.#words = new Int32Array(viewOf(address, RankTable.bytes(size)));
   }
 
   /** Takes this rank's place. */
@@ -86,7 +86,7 @@ export class Roster {
   }
 
   /** How the rank ended, or undefined while it lives. */
-  fateOf(rank: number): string | undefined {
+  exitReasonOf(rank: number): string | undefined {
     if (Atomics.load(this.#words, index(rank, EXITED))) return describeExit(this.#words[index(rank, EXIT)]!);
 
     // A mutex starts with the word that the kernel marks. Trying the lock is not safe: if the caller died in the act,
@@ -136,8 +136,10 @@ export class Roster {
     return (Atomics.load(this.#words, index(this.size, rank >> 5)) & (1 << (rank & 31))) !== 0;
   }
 
-  flightOf(rank: number): Flight {
-    return new Flight(new Float64Array(this.#words.buffer, rank * ENTRY_BYTES + FLIGHT_OFFSET, FLIGHT_BYTES / 8));
+  recorderOf(rank: number): FlightRecorder {
+    return new FlightRecorder(
+      new Float64Array(this.#words.buffer, rank * ENTRY_BYTES + RECORDER_OFFSET, RECORDER_BYTES / 8),
+    );
   }
 
   /** Whether the caller is the first on this machine to report a failure with this key. */

@@ -6,22 +6,22 @@ import { dirname, join } from "node:path";
 import { showRanks } from "../../core/error";
 import { saveWhole, storePath } from "../../core/store";
 import { machineName } from "../../host/machine";
-import type { Roster } from "./rank-table";
+import type { RankTable } from "./rank-table";
 
 /** Older files are deleted, so that a job that fails again and again fills no disk. */
 const KEPT_FILES = 50;
 const SHOWN_GROUPS = 12;
 
 /** Writes every rank's last calls to a private file, and returns a summary. `ranks` has the job's number for each. */
-export function reportFlights(roster: Roster, ranks: readonly number[], cause: string): string {
-  const flights = ranks.map((rank, local) => {
-    const [calls, fate] = [roster.flightOf(local).read(), roster.fateOf(local)];
-    return { rank, calls, place: `${calls.at(-1) ?? "no call yet"}${fate ? `; it ${fate}` : ""}` };
+export function reportLastCalls(rankTable: RankTable, ranks: readonly number[], cause: string): string {
+  const records = ranks.map((rank, local) => {
+    const [calls, exitReason] = [rankTable.recorderOf(local).read(), rankTable.exitReasonOf(local)];
+    return { rank, calls, place: `${calls.at(-1) ?? "no call yet"}${exitReason ? `; it ${exitReason}` : ""}` };
   });
-  const groups = [...Map.groupBy(flights, ({ place }) => place)].sort(([, a], [, b]) => a.length - b.length);
+  const groups = [...Map.groupBy(records, ({ place }) => place)].sort(([, a], [, b]) => a.length - b.length);
   const lines = groups.map(([place, some]) => `  ${showRanks(some.map(({ rank }) => rank))}: ${place}`);
   const title = `The last call that each of the job's ranks on ${machineName()} had started:`;
-  const histories = flights.map(
+  const histories = records.map(
     ({ rank, calls }) => `\nRank ${rank}, oldest first:\n${calls.map((call) => `  ${call}\n`).join("")}`,
   );
 

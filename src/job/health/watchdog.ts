@@ -1,16 +1,16 @@
 import { type BuncclError, hasCode, note, showRanks } from "../../core/error";
 import { WaitClock } from "../../core/wait-clock";
 import { heedSignalsBefore } from "../../host/signals";
-import { KIND, type Mailbox } from "../bootstrap/oob";
+import { KIND, type OobChannel } from "../bootstrap/oob";
 import type { Members } from "../control/members";
-import type { Commons } from "../control/shared-state";
+import type { SharedState } from "../control/shared-state";
 import { attributed, decodeFailure, encodeFailure, isSurvivable, peerLostError, timeoutError } from "./failure";
-import type { Flight } from "./flight-recorder";
+import type { FlightRecorder } from "./flight-recorder";
 
 /** What a job knows of its ranks, by their numbers in the job. */
-export interface Lives {
+export interface Liveness {
   /** How a rank ended, or undefined while it lives. */
-  fateOf(rank: number): string | undefined;
+  exitReasonOf(rank: number): string | undefined;
   /** Says which ranks this one has long been waiting for. */
   publishAwaited(ranks: readonly number[]): void;
   /** What a rank on this machine has said of that within some milliseconds. */
@@ -24,13 +24,13 @@ export interface Lives {
   /** A likely reason why data from another machine does not come, as sentences and a space, or nothing. */
   networkHint(): string;
   /** Where this rank's calls are recorded. */
-  readonly flight: Flight;
+  readonly recorder: FlightRecorder;
   /** A small number by which reports call the communicator that has this context. */
-  labelOf(context: number): number;
+  labelOf(commId: number): number;
 }
 
 /** What an operation is stalled on. */
-export interface Stall {
+export interface WaitInfo {
   /** The ranks that it cannot go on without. It is empty where a library is doing the waiting. */
   awaited(): number[];
   /** The call, for messages. */
@@ -44,7 +44,7 @@ export interface Stall {
   /** Whether it moves so slowly that a nap between looks costs nothing. */
   readonly isSlow?: boolean;
   /** Where its ranks are watched, if they are not those of the communicator that waits. */
-  readonly watch?: Watch;
+  readonly watchdog?: Watchdog;
 }
 
 /** A wait says who it is for after this long, or half its deadline, and again each time that it has doubled. */
@@ -53,7 +53,7 @@ const LONG_WAIT_MS = 30_000;
 const LAST_NOTE = 0.9;
 
 /** Sees to it that no wait of a communicator outlasts its peers or its deadline, and that all ranks hear why. */
-export class Watch {
+export class Watchdog {
   /** Milliseconds that any one wait may last. */
   timeout: number;
   /** Run once, when this rank first hears of a failure. They release whatever waits on a GPU. */
@@ -64,22 +64,22 @@ export class Watch {
   names: readonly number[] | undefined;
   helpers = 0;
   /** Whether a blocking call has thrown the failure at the caller, who so knows that unfinished results are undefined. */
-  isTold = false;
+  isSurfaced = false;
   readonly #members: Members;
-  readonly #commons: Commons;
-  readonly #lives: Lives;
-  readonly #mailbox: Mailbox | undefined;
+  readonly #shared: SharedState;
+  readonly #liveness: Liveness;
+  readonly #oob: OobChannel | undefined;
   #failure: BuncclError | undefined;
   /** For each rank that has been seen to leave, the time since. */
   readonly #gone = new Map<number, WaitClock>();
 
-  /** There is a mailbox if the members span machines. */
-  constructor(members: Members, commons: Commons, lives: Lives, mailbox: Mailbox | undefined, timeout: number) {
+  /** There is an out-of-band channel if the members span machines. */
+  constructor(members: Members, shared: SharedState, liveness: Liveness, oob: OobChannel | undefined, timeout: number) {
     this.timeout = timeout;
     this.#members = members;
-    this.#commons = commons;
-    this.#lives = lives;
-    this.#mailbox = mailbox;
+    this.#shared = shared;
+    this.#liveness = liveness;
+    this.#oob = oob;
   }
 
   /** The failure that this rank has thrown, if any. */
@@ -89,22 +89,22 @@ export class Watch {
 
   /** Throws the first failure that has been published on this machine. */
   check(): void {
-    if (this.#commons.hasFailed) throw this.#adopt();
+    if (this.#shared.hasFailed) throw this.#adopt();
   }
 
-  /** The same, after reading the mail from other machines. */
+  /** The same, after reading the messages from other machines. */
   checkAll(): void {
-    this.#mailbox?.collect();
-    if (this.#mailbox?.failure) this.#commons.publishFailure(decodeFailure(this.#mailbox.failure));
+    this.#oob?.collect();
+    if (this.#oob?.failure) this.#shared.publishFailure(decodeFailure(this.#oob.failure));
     this.check();
   }
 
   /** Returns an error, which is about to be thrown at the caller. It is by default the failure that has been published. */
-  tell(error: unknown = this.#adopt()): unknown {
+  surface(error: unknown = this.#adopt()): unknown {
     if (error !== this.#failure) return error;
     // It may have been found in another call, or from the event loop.
-    if (!this.isTold) Error.captureStackTrace(error as BuncclError, this.tell);
-    this.isTold = true;
+    if (!this.isSurfaced) Error.captureStackTrace(error as BuncclError, this.surface);
+    this.isSurfaced = true;
     this.letGo();
     heedSignalsBefore(error);
     return error;
@@ -120,54 +120,54 @@ export class Watch {
     if (isSurvivable(error)) return error;
     const isAboutPeers = hasCode(error, "mismatch", "timeout");
     const own = isAboutPeers ? error : attributed(error, this.nameOf(this.#members.rank));
-    if (this.#failure || !this.#commons.publishFailure(own)) return this.#adopt();
-    this.#tellOtherMachines(KIND.failed, encodeFailure(own));
+    if (this.#failure || !this.#shared.publishFailure(own)) return this.#adopt();
+    this.#notifyOtherMachines(KIND.failed, encodeFailure(own));
     return this.#adopt(own);
   }
 
   /** Throws if an operation that has not moved for `waited` milliseconds never will. */
-  inspect(stall: Stall, waited: number): void {
+  inspect(waitInfo: WaitInfo, waited: number): void {
     this.checkAll();
-    const awaited = stall.awaited();
+    const awaited = waitInfo.awaited();
     for (let rank = 0; rank < this.#members.size; rank++) {
-      const fate = this.#fateOf(rank, awaited);
-      if (!fate) continue;
+      const exitReason = this.#exitReasonOf(rank, awaited);
+      if (!exitReason) continue;
       const isNews = !this.#gone.has(rank);
       const goneFor = this.#gone.getOrInsertComputed(rank, () => new WaitClock()).read();
       // It may have done its part, and then left, since the operation last looked.
-      const hasDoneIt = awaited.length > 0 ? !stall.awaited().includes(rank) && awaited.includes(rank) : isNews;
-      if (hasDoneIt || goneFor < (stall.linger ?? 0)) continue;
-      const told = this.#isHelper(rank) ? `was a helper, and ${fate}` : fate;
-      throw this.fail(peerLostError(this.nameOf(rank), told, stall.describe()));
+      const hasDoneIt = awaited.length > 0 ? !waitInfo.awaited().includes(rank) && awaited.includes(rank) : isNews;
+      if (hasDoneIt || goneFor < (waitInfo.linger ?? 0)) continue;
+      const told = this.#isHelper(rank) ? `was a helper, and ${exitReason}` : exitReason;
+      throw this.fail(peerLostError(this.nameOf(rank), told, waitInfo.describe()));
     }
     if (waited <= this.#long / 4) return;
     const suspects = awaited.length > 0 ? awaited : this.#openPeers();
-    this.mention(suspects, stall, waited);
-    if (waited <= this.timeout + stall.slack) return;
+    this.mention(suspects, waitInfo, waited);
+    if (waited <= this.timeout + waitInfo.slack) return;
     const late = this.#causesOf(suspects);
-    const hint = late.some((rank) => this.#isHelper(rank)) ? "Every helper must be in serve(). " : stall.hint;
+    const hint = late.some((rank) => this.#isHelper(rank)) ? "Every helper must be in serve(). " : waitInfo.hint;
     throw this.fail(
       timeoutError(
         late.map((rank) => this.nameOf(rank)),
         this.timeout,
-        stall.describe(),
+        waitInfo.describe(),
         this.#networkHint(late) + (hint ?? ""),
       ),
     );
   }
 
   /** Tells the other ranks whom a long wait is for. If it has a deadline, one rank of the machine tells the user too. */
-  mention(suspects: readonly number[], stall: Pick<Stall, "describe" | "slack">, waited: number): void {
+  mention(suspects: readonly number[], waitInfo: Pick<WaitInfo, "describe" | "slack">, waited: number): void {
     const { jobRanks, rank } = this.#members;
     if (waited <= this.#long / 4) return;
-    this.#lives.publishAwaited(suspects.map((other) => jobRanks[other]!));
-    const isDue = waited > this.#long && waited < LAST_NOTE * this.timeout && Number.isFinite(stall.slack);
-    if (!isDue || !this.#lives.claimNote(Math.max(this.#long, waited / 2))) return;
+    this.#liveness.publishAwaited(suspects.map((other) => jobRanks[other]!));
+    const isDue = waited > this.#long && waited < LAST_NOTE * this.timeout && Number.isFinite(waitInfo.slack);
+    if (!isDue || !this.#liveness.claimNote(Math.max(this.#long, waited / 2))) return;
     const causes = this.#causesOf(suspects).map((cause) => this.nameOf(cause));
     const whom = causes.length > 0 ? ` for ${showRanks(causes)}` : "";
     const seconds = (milliseconds: number): number => Number((milliseconds / 1000).toPrecision(2));
     note(
-      `Rank ${this.nameOf(rank)} has been waiting ${seconds(waited)} s${whom} in ${stall.describe()}. ` +
+      `Rank ${this.nameOf(rank)} has been waiting ${seconds(waited)} s${whom} in ${waitInfo.describe()}. ` +
         `${this.#networkHint(suspects)}It gives up at ${seconds(this.timeout)} s.`,
     );
   }
@@ -175,8 +175,8 @@ export class Watch {
   /** Fails the communicator if a member has died, so that ranks which wait in it for this one stop. */
   noticeDeaths(call: string): void {
     for (const [rank, jobRank] of this.#members.jobRanks.entries()) {
-      const fate = rank !== this.#members.rank && !this.hasClosed(rank) && this.#lives.fateOf(jobRank);
-      if (fate) this.fail(peerLostError(this.nameOf(rank), fate, call));
+      const exitReason = rank !== this.#members.rank && !this.hasClosed(rank) && this.#liveness.exitReasonOf(jobRank);
+      if (exitReason) this.fail(peerLostError(this.nameOf(rank), exitReason, call));
     }
   }
 
@@ -188,26 +188,26 @@ export class Watch {
   hasClosed(rank: number): boolean {
     const localRank = this.#members.localRankOf(rank);
     return localRank >= 0
-      ? this.#commons.hasClosed(localRank)
-      : this.#mailbox!.closedRanks.has(this.#members.jobRanks[rank]!);
+      ? this.#shared.hasClosed(localRank)
+      : this.#oob!.closedRanks.has(this.#members.jobRanks[rank]!);
   }
 
   /** Tells the peers that this rank is gone. */
   leave(): void {
-    this.#commons.markClosed();
-    this.#tellOtherMachines(KIND.closed);
-    this.#mailbox?.close();
+    this.#shared.markClosed();
+    this.#notifyOtherMachines(KIND.closed);
+    this.#oob?.close();
   }
 
   /** How a rank left, if that dooms the wait. One that closed has done all that it started. */
-  #fateOf(rank: number, awaited: readonly number[]): string | undefined {
+  #exitReasonOf(rank: number, awaited: readonly number[]): string | undefined {
     const localRank = this.#members.localRankOf(rank);
     const jobRank = this.#members.jobRanks[rank]!;
     const isAwaited = awaited.includes(rank);
     if (rank === this.#members.rank || (localRank >= 0 && !isAwaited && awaited.length > 0)) return undefined;
-    const fate = this.#lives.fateOf(jobRank);
+    const exitReason = this.#liveness.exitReasonOf(jobRank);
     if (this.hasClosed(rank)) return isAwaited ? "closed its communicator or exited" : undefined;
-    return fate;
+    return exitReason;
   }
 
   get #long(): number {
@@ -215,7 +215,7 @@ export class Watch {
   }
 
   #awaitedBy(jobRank: number): number[] {
-    return this.#lives.awaitedBy(jobRank, this.#long / 2);
+    return this.#liveness.awaitedBy(jobRank, this.#long / 2);
   }
 
   #openPeers(): number[] {
@@ -238,16 +238,16 @@ export class Watch {
   }
 
   #networkHint(ranks: readonly number[]): string {
-    return ranks.some((rank) => this.#members.localRankOf(rank) < 0) ? this.#lives.networkHint() : "";
+    return ranks.some((rank) => this.#members.localRankOf(rank) < 0) ? this.#liveness.networkHint() : "";
   }
 
   #isHelper(rank: number): boolean {
     return rank >= this.#members.size - this.helpers;
   }
 
-  #tellOtherMachines(kind: number, body?: Uint8Array): void {
+  #notifyOtherMachines(kind: number, body?: Uint8Array): void {
     const { jobRanks } = this.#members;
-    this.#mailbox?.send(
+    this.#oob?.send(
       kind,
       jobRanks.filter((_, rank) => this.#members.localRankOf(rank) < 0),
       body,
@@ -256,16 +256,16 @@ export class Watch {
 
   #adopt(own?: BuncclError): BuncclError {
     if (!this.#failure) {
-      this.#failure = own ?? this.#commons.firstFailure();
+      this.#failure = own ?? this.#shared.firstFailure();
       const lost = this.#failure.code === "peer-lost" ? this.#failure.ranks[0] : undefined;
       const named = this.#members.jobRanks.filter((_, rank) => this.nameOf(rank) === lost);
-      const culprit = named.find((jobRank) => this.#lives.fateOf(jobRank)) ?? named[0];
-      this.#lives.noteFailure(culprit);
+      const culprit = named.find((jobRank) => this.#liveness.exitReasonOf(jobRank)) ?? named[0];
+      this.#liveness.noteFailure(culprit);
       for (const release of this.onFailure) release(this.#failure);
       // A rank that has closed has said why itself.
       const hasClosed = culprit !== undefined && this.hasClosed(this.#members.jobRanks.indexOf(culprit));
       if (/^(mismatch|timeout|peer-lost)$/.test(this.#failure.code) && !hasClosed)
-        this.#lives.report(this.#failure, culprit);
+        this.#liveness.report(this.#failure, culprit);
     }
     return this.#failure;
   }

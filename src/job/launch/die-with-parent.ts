@@ -7,8 +7,8 @@ import { LIBC, libc, libcFailure } from "../../../ffi/libc";
 import { nativeError } from "../../core/error";
 
 /** The launcher's end. */
-export class Tether implements Disposable {
-  /** What a rank needs for `joinTether`. */
+export class ParentPipe implements Disposable {
+  /** What a rank needs for `dieWithParent`. */
   readonly environment: Record<string, string>;
   readonly #fd: number;
 
@@ -40,7 +40,7 @@ export class Tether implements Disposable {
 }
 
 /** Ties a rank that the launcher's command started in turn, as a shell script does. */
-export function joinTether(launcher: number): void {
+export function dieWithParent(launcher: number): void {
   if (process.ppid === launcher) return;
   const [path = "", pipe] = process.env.BUNCCL_TETHER?.split(" ") ?? [];
   // From another user or PID namespace the launcher's end is out of reach, but a reading end may have been inherited.

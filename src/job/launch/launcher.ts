@@ -3,11 +3,11 @@ import { BuncclError } from "../../core/error";
 import { heeded, isInForeground, withHangupIgnored } from "../../host/process";
 import { SharedFile } from "../../host/shared-file";
 import { jobMemoryBytes, mapJobMemory } from "../bootstrap/job-memory";
-import { describeExit, type Exit, type Failure, type Roster } from "../health/rank-table";
-import { reportFlights } from "../health/report";
-import { Tether } from "./die-with-parent";
+import { describeExit, type Exit, type Failure, type RankTable } from "../health/rank-table";
+import { reportLastCalls } from "../health/report";
+import { ParentPipe } from "./die-with-parent";
 import type { Nodes } from "./nodes";
-import { Relay, settlesWithin } from "./stdio";
+import { StdioForwarder, settlesWithin } from "./stdio";
 
 /** After a failure, ranks get this long to report and leave before SIGTERM, and again before SIGKILL. */
 const GRACE_MS = 3000;
@@ -52,9 +52,9 @@ export async function launch(
   { nodes, environment, files = [], keepGoing = false }: LaunchOptions = {},
 ): Promise<number> {
   using file = SharedFile.create(jobMemoryBytes(size));
-  using tether = new Tether();
+  using parentPipe = new ParentPipe();
   using cleanup = new DisposableStack();
-  const job = new RunningJob(mapJobMemory(file, size).roster, tether, [file.fd, ...files], nodes, keepGoing);
+  const job = new RunningJob(mapJobMemory(file, size).rankTable, parentPipe, [file.fd, ...files], nodes, keepGoing);
   cleanup.defer(() => job.end());
   for (const signal of heeded([...ENDING_SIGNALS, ...OTHER_SIGNALS])) {
     const pass = (): void => (signal.startsWith("SIGUSR") ? job.signal(signal) : job.stop(signal));
@@ -66,17 +66,17 @@ export async function launch(
     BUNCCL_SIZE: String(size),
     BUNCCL_LOCAL_SIZE: String(size),
     ...nodes?.environment,
-    ...tether.environment,
+    ...parentPipe.environment,
     ...environment,
   });
 }
 
 class RunningJob {
-  readonly #roster: Roster;
-  readonly #tether: Tether;
+  readonly #rankTable: RankTable;
+  readonly #parentPipe: ParentPipe;
   /** Ranks inherit these, as one in a container could not find them through /proc. */
   readonly #files: readonly number[];
-  readonly #relay = new Relay((error, to) => this.#loseOutput(error, to.fd));
+  readonly #stdio = new StdioForwarder((error, to) => this.#loseOutput(error, to.fd));
   readonly #alive = new Set<Bun.Subprocess>();
   readonly #nodes: Nodes | undefined;
   /** The job's ranks that failed by themselves, in the order that this launcher heard of them. */
@@ -89,20 +89,26 @@ class RunningJob {
   #isKilling = false;
   #hasLostOutput = false;
 
-  constructor(roster: Roster, tether: Tether, files: readonly number[], nodes: Nodes | undefined, keepGoing: boolean) {
+  constructor(
+    rankTable: RankTable,
+    parentPipe: ParentPipe,
+    files: readonly number[],
+    nodes: Nodes | undefined,
+    keepGoing: boolean,
+  ) {
     this.#keepsGoing = keepGoing;
     if (nodes) nodes.keepsGoing = keepGoing;
-    this.#announced = Array.from({ length: roster.size }, () => Promise.withResolvers<void>());
-    this.#roster = roster;
-    this.#tether = tether;
+    this.#announced = Array.from({ length: rankTable.size }, () => Promise.withResolvers<void>());
+    this.#rankTable = rankTable;
+    this.#parentPipe = parentPipe;
     this.#files = files;
     this.#nodes = nodes;
   }
 
   async run(command: string[], environment: Record<string, string>): Promise<number> {
-    const children = Array.from({ length: this.#roster.size }, (_, i) => this.#start(i, command, environment));
+    const children = Array.from({ length: this.#rankTable.size }, (_, i) => this.#start(i, command, environment));
     const ranks = Promise.all(children.map((child, i) => this.#follow(i, child)));
-    const ownEnd = ranks.then(() => this.#relay.finish());
+    const ownEnd = ranks.then(() => this.#stdio.finish());
     const isOver = (): boolean => this.#stoppedBy !== undefined;
     await Promise.all([ownEnd, this.#nodes?.follow(ownEnd, (failure) => void this.#fail(failure), isOver)]);
 
@@ -140,14 +146,14 @@ class RunningJob {
     const env = { ...process.env, ...environment, BUNCCL_RANK: String(rank), BUNCCL_LOCAL_RANK: String(localRank) };
     const input = rank === 0 ? "inherit" : "ignore";
     try {
-      const child = this.#tether.tie((fd) =>
+      const child = this.#parentPipe.tie((fd) =>
         Bun.spawn({ cmd, env, stdio: [input, "pipe", "pipe", ...SPARE_FDS, fd, ...this.#files] }),
       );
       this.#alive.add(child);
       return child;
     } catch (cause) {
       const { code = "", message } = cause as NodeJS.ErrnoException;
-      const reason = SHORTAGES[code]?.(this.#roster.size) ?? `${cmd[0]} cannot be run (${message}).`;
+      const reason = SHORTAGES[code]?.(this.#rankTable.size) ?? `${cmd[0]} cannot be run (${message}).`;
       throw new BuncclError("unavailable", `Cannot start rank ${rank}: ${reason}`, { cause });
     }
   }
@@ -157,17 +163,17 @@ class RunningJob {
     const prompts = rank === 0;
     let hold: Promise<unknown> | undefined;
     const gate = (): typeof hold => (hold ??= this.#holdFor(localRank));
-    this.#relay.add({ from: child.stdout, to: process.stdout, prompts });
-    const errors = this.#relay.add({ from: child.stderr, to: process.stderr, prompts, gate });
+    this.#stdio.add({ from: child.stdout, to: process.stdout, prompts });
+    const errors = this.#stdio.add({ from: child.stderr, to: process.stderr, prompts, gate });
     await child.exited;
     this.#alive.delete(child);
 
     const exit = child.exitCode ?? exitBy(child.signalCode!);
-    this.#roster.recordExit(localRank, exit);
+    this.#rankTable.recordExit(localRank, exit);
     this.#nodes?.reportEnd(rank, describeExit(exit));
     if (exit !== 0 && !this.#isKilling) {
       // A signal is no reply to another rank's failure.
-      const blames = exit < 0 ? undefined : this.#roster.blamedBy(localRank);
+      const blames = exit < 0 ? undefined : this.#rankTable.blamedBy(localRank);
       const failure = { rank, exit, text: `rank ${rank} ${describeExit(exit)}`, blames };
       this.#nodes?.reportFailure(failure);
       await this.#fail(failure, errors);
@@ -183,13 +189,13 @@ class RunningJob {
     if (!this.#keepsGoing) this.#windDown();
     await settlesWithin(errors, HOLD_MS);
     if (this.#stoppedBy || (blames !== undefined && this.#failures.has(blames))) return;
-    const ranks = Array.from({ length: this.#roster.size }, (_, i) => (this.#nodes?.firstRank ?? 0) + i);
-    const reports = errors && exit < 0 && this.#roster.claimReport(`rank ${rank}`);
-    await this.#say(reports ? `${text}. ${reportFlights(this.#roster, ranks, text)}` : text);
+    const ranks = Array.from({ length: this.#rankTable.size }, (_, i) => (this.#nodes?.firstRank ?? 0) + i);
+    const reports = errors && exit < 0 && this.#rankTable.claimReport(`rank ${rank}`);
+    await this.#say(reports ? `${text}. ${reportLastCalls(this.#rankTable, ranks, text)}` : text);
   }
 
   #holdFor(localRank: number): Promise<unknown> | undefined {
-    const culprit = this.#roster.blamedBy(localRank);
+    const culprit = this.#rankTable.blamedBy(localRank);
     const announced = culprit === undefined ? undefined : this.#announced[culprit - (this.#nodes?.firstRank ?? 0)];
     return announced && settlesWithin(announced.promise, HOLD_MS);
   }
@@ -205,7 +211,7 @@ class RunningJob {
   }
 
   #say(text: string): Promise<void> {
-    return this.#relay.say(`bunccl run: ${text}`);
+    return this.#stdio.say(`bunccl run: ${text}`);
   }
 
   #windDown(): void {
@@ -224,7 +230,7 @@ class RunningJob {
   /** A survivor can exit before the rank that it lost has been torn down, so the order of exits is not enough. */
   #firstFailure(): Failure | undefined {
     const failures = [...this.#failures.values()].filter(
-      ({ rank }) => !(this.#keepsGoing && this.#roster.isExcused(rank)),
+      ({ rank }) => !(this.#keepsGoing && this.#rankTable.isExcused(rank)),
     );
     return failures.find(({ blames }) => !this.#failures.has(blames ?? -1)) ?? failures[0];
   }

@@ -5,20 +5,20 @@ import { resolveTimeout } from "../../core/environment";
 import { usageError } from "../../core/error";
 import { nap } from "../../host/wait";
 import { type Rendezvous, showAddress } from "../bootstrap/rendezvous/address";
-import { Member } from "../bootstrap/rendezvous/client";
+import { RendezvousClient } from "../bootstrap/rendezvous/client";
 import { jobSecret } from "../bootstrap/rendezvous/secret";
-import { type HubThread, startHubThread } from "../bootstrap/rendezvous/server-thread";
+import { type ServerThread, startServerThread } from "../bootstrap/rendezvous/server-thread";
 import type { Failure } from "../health/rank-table";
 
 const POLL_MS = 10;
 /** After a failure, how long the first machine keeps the rendezvous open for the others to wind down. */
 const PARTING_MS = 10_000;
 
-/** And how long after its own end, so that they get its last mail. */
+/** And how long after its own end, so that they get its last message. */
 const LAST_WORDS_MS = 1000;
 
-/** Starts a parcel. News is JSON, which never starts so. */
-const PARCEL = 0;
+/** Starts a blob. News is JSON, which never starts so. */
+const BLOB = 0;
 
 const newsSchema = z.union([
   z.literal("finished"),
@@ -33,9 +33,9 @@ export class Nodes implements Disposable {
   readonly environment: Record<string, string>;
   /** The other launchers' node numbers. */
   readonly others: readonly number[];
-  readonly #member: Member;
-  readonly #parcels = new Map<number, Uint8Array[]>();
-  readonly #hub: HubThread | undefined;
+  readonly #client: RendezvousClient;
+  readonly #blobs = new Map<number, Uint8Array[]>();
+  readonly #server: ServerThread | undefined;
   /** If the survivors of a failure go on, so must the rendezvous. */
   keepsGoing = false;
   #failedAt = Number.POSITIVE_INFINITY;
@@ -43,35 +43,40 @@ export class Nodes implements Disposable {
   /** Waits for every machine's launcher. Each may start a different number of ranks. */
   static async join(rendezvous: Rendezvous, node: number, nodes: number, ranks: number): Promise<Nodes> {
     const secret = jobSecret();
-    const hub = node === 0 ? await startHubThread(rendezvous, secret) : undefined;
-    const reachable = hub?.rendezvous ?? rendezvous;
-    const card = { host: hostname(), pid: process.pid, fd: 0, ranks };
-    const member = await Member.join(
+    const server = node === 0 ? await startServerThread(rendezvous, secret) : undefined;
+    const reachable = server?.rendezvous ?? rendezvous;
+    const info = { host: hostname(), pid: process.pid, fd: 0, ranks };
+    const client = await RendezvousClient.join(
       reachable,
       secret,
-      { room: "node", rank: node, size: nodes, card },
+      { room: "node", rank: node, size: nodes, info },
       resolveTimeout(undefined),
     );
-    return new Nodes(reachable, node, member, hub);
+    return new Nodes(reachable, node, client, server);
   }
 
-  private constructor({ host, ports, job }: Rendezvous, node: number, member: Member, hub: HubThread | undefined) {
-    this.#member = member;
-    this.others = [...member.cards.keys()].filter((other) => other !== node);
+  private constructor(
+    { host, ports, job }: Rendezvous,
+    node: number,
+    client: RendezvousClient,
+    server: ServerThread | undefined,
+  ) {
+    this.#client = client;
+    this.others = [...client.peers.keys()].filter((other) => other !== node);
     this.firstRank = this.#firstRankOf(node);
-    const size = this.#firstRankOf(member.cards.length);
+    const size = this.#firstRankOf(client.peers.length);
     if (size > MAX_JOB_RANKS) throw usageError(`The job has ${size} ranks, and the limit is ${MAX_JOB_RANKS}.`);
     this.environment = { BUNCCL_SIZE: String(size), BUNCCL_RENDEZVOUS: showAddress(host, ports), BUNCCL_JOB_ID: job };
-    this.#hub = hub;
+    this.#server = server;
   }
 
-  reportEnd(rank: number, fate: string): void {
-    this.#member.reportEnd(rank, fate);
+  reportEnd(rank: number, exitReason: string): void {
+    this.#client.reportEnd(rank, exitReason);
   }
 
   reportFailure(failure: Failure): void {
     this.#failedAt = Math.min(this.#failedAt, performance.now());
-    this.#tell(failure);
+    this.#broadcast(failure);
   }
 
   /** Passes on the other machines' failures, until they have finished and so has `ownEnd`. */
@@ -88,7 +93,7 @@ export class Nodes implements Disposable {
     let hasEnded = false;
     const finish = (): void => {
       hasEnded = true;
-      if (!isStopped()) this.#tell("finished");
+      if (!isStopped()) this.#broadcast("finished");
     };
     ownEnd.then(finish, finish);
 
@@ -100,13 +105,13 @@ export class Nodes implements Disposable {
         else fail(news);
       }
       for (const node of running) {
-        const fate = this.#member.fateOf(node) ?? this.#member.outage;
-        if (!fate) continue;
+        const exitReason = this.#client.exitReasonOf(node) ?? this.#client.outage;
+        if (!exitReason) continue;
         running.delete(node);
         fail({
           rank: this.#firstRankOf(node),
           exit: 1,
-          text: `the launcher of node ${node} (${this.#member.cards[node]!.host}) ${fate}`,
+          text: `the launcher of node ${node} (${this.#client.peers[node]!.host}) ${exitReason}`,
         });
       }
     } while (
@@ -115,37 +120,37 @@ export class Nodes implements Disposable {
     );
   }
 
-  sendParcel(node: number, parcel: Uint8Array): void {
-    this.#member.send([node], Buffer.concat([Uint8Array.of(PARCEL), parcel]));
+  sendBlob(node: number, blob: Uint8Array): void {
+    this.#client.send([node], Buffer.concat([Uint8Array.of(BLOB), blob]));
   }
 
-  /** Once the job has ended, blocks for a launcher's next parcel. There is none if it has gone, or is too late. */
-  takeParcel(node: number, timeout: number): Uint8Array | undefined {
+  /** Once the job has ended, blocks for a launcher's next blob. There is none if it has gone, or is too late. */
+  takeBlob(node: number, timeout: number): Uint8Array | undefined {
     for (const deadline = performance.now() + timeout; ; nap()) {
       while (this.#nextNews());
-      const parcel = this.#parcels.get(node)?.shift();
-      if (parcel || this.#member.fateOf(node) || this.#member.outage || performance.now() > deadline) return parcel;
+      const blob = this.#blobs.get(node)?.shift();
+      if (blob || this.#client.exitReasonOf(node) || this.#client.outage || performance.now() > deadline) return blob;
     }
   }
 
   [Symbol.dispose](): void {
-    this.#member.leave();
-    this.#hub?.outlastMembers(LAST_WORDS_MS);
+    this.#client.leave();
+    this.#server?.outlastClients(LAST_WORDS_MS);
   }
 
-  /** A launcher that has finished may send parcels while this one still follows, so they are put aside. */
-  #nextNews(): ReturnType<Member["receive"]> {
-    let next = this.#member.receive();
-    for (; next?.message[0] === PARCEL; next = this.#member.receive())
-      this.#parcels.getOrInsert(next.from, []).push(next.message.subarray(1));
+  /** A launcher that has finished may send blobs while this one still follows, so they are put aside. */
+  #nextNews(): ReturnType<RendezvousClient["receive"]> {
+    let next = this.#client.receive();
+    for (; next?.message[0] === BLOB; next = this.#client.receive())
+      this.#blobs.getOrInsert(next.from, []).push(next.message.subarray(1));
     return next;
   }
 
-  #tell(news: z.infer<typeof newsSchema>): void {
-    this.#member.send(this.others, Buffer.from(JSON.stringify(news)));
+  #broadcast(news: z.infer<typeof newsSchema>): void {
+    this.#client.send(this.others, Buffer.from(JSON.stringify(news)));
   }
 
   #firstRankOf(node: number): number {
-    return this.#member.cards.slice(0, node).reduce((sum, { ranks }) => sum + ranks, 0);
+    return this.#client.peers.slice(0, node).reduce((sum, { ranks }) => sum + ranks, 0);
   }
 }

@@ -39,7 +39,7 @@ class Destination {
 }
 
 /** Merges the ranks' output, whole lines at a time. It adds only a newline where two writers' text would run together. */
-export class Relay {
+export class StdioForwarder {
   readonly #onFailure: (error: NodeJS.ErrnoException, to: Stream) => void;
   readonly #destinations = new Map<Stream, Destination>();
   /** One queue for both outputs, because they are often the same pipe. */
@@ -73,11 +73,11 @@ export class Relay {
 
   /** Call once every rank has ended. Resolves when all their output is out. */
   async finish(): Promise<void> {
-    const sweep = setInterval(() => {
+    const reaper = setInterval(() => {
       for (const [reader, since] of this.#idle) if (performance.now() - since > LINGER_MS) reader.cancel();
     }, LINGER_MS);
     await Promise.all(this.#copies);
-    clearInterval(sweep);
+    clearInterval(reaper);
     for (const [to, { hasParted, unfinishedBy }] of this.#destinations)
       if (hasParted && unfinishedBy) void this.#write(to, Buffer.alloc(0), undefined, false);
     await this.#queue;

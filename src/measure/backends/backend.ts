@@ -4,7 +4,7 @@ import type { Device } from "../../cuda/device";
 import type { Case, Role, World } from "../timing/patterns";
 
 /** One rank of this process, with its buffers for a case. */
-export interface Seat {
+export interface RankData {
   readonly rank: number;
   readonly role: Role;
   readonly input: AnyBuffer;
@@ -26,7 +26,7 @@ interface Replay extends Disposable {
 }
 
 /** One way of making a pattern's calls, for the ranks that this process drives. */
-export interface Carrier extends World {
+export interface BenchBackend extends World {
   readonly transport: string;
   readonly ranks: readonly number[];
   /** One for each of those ranks, or none on the host. */
@@ -37,8 +37,8 @@ export interface Carrier extends World {
   algorithm(testCase: Case): string;
   /** Why, or with what options, where there is a choice. */
   reason?(testCase: Case): string;
-  /** Returns one call for all seats. What it needs goes on `owned`. */
-  bind(testCase: Case, seats: readonly Seat[], owned: DisposableStack): () => void;
+  /** Returns one call for all of this process's ranks. What it needs goes on `owned`. */
+  bind(testCase: Case, rankData: readonly RankData[], owned: DisposableStack): () => void;
   /** For memory of a special kind. `position` is among `ranks`. */
   allocate?(position: number, dtype: DType, length: number, owned: DisposableStack): AnyBuffer;
   /** Whether it cannot run a case on buffers that share memory. */

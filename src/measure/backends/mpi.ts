@@ -13,7 +13,7 @@ import { mpiError } from "../../mpi/runtime";
 import { STANDARD_SHAPES } from "../../plan/compose/standard";
 import { bytesPer, storageOf } from "../timing/elements";
 import { type Case, PATTERNS, sizeOf } from "../timing/patterns";
-import { type Carrier, inTurn, type Message, type Seat } from "./backend";
+import { type BenchBackend, inTurn, type Message, type RankData } from "./backend";
 
 /** MPI counts in ints, and some libraries also count a whole collective's bytes in one. */
 const MAX_BYTES = 2 * GiB - 1;
@@ -26,7 +26,7 @@ function check(name: string, status: number): void {
 }
 
 /** `own` is a communicator of the same ranks over MPI. It takes the collectives that MPI lacks, or gets wrong. */
-export function mpiCarrier(handle: MpiHandle, own: Carrier): Carrier {
+export function mpiBackend(handle: MpiHandle, own: BenchBackend): BenchBackend {
   const natives = exactReductions(handle.constants);
   const nativeFor = ({ dtype, op }: Case): NativeReduction | undefined =>
     natives[elementType(storageOf(dtype)).id]![operatorId(op as never)];
@@ -40,10 +40,11 @@ export function mpiCarrier(handle: MpiHandle, own: Carrier): Carrier {
   return {
     ...own,
     algorithm: (testCase) => (isNative(testCase) ? "MPI's own" : own.algorithm(testCase)),
-    bind(testCase, seats, owned) {
-      if (!isNative(testCase)) return own.bind(testCase, seats, owned);
-      if (!(testCase.pattern in STANDARD_SHAPES)) return inTurn(seats[0]!.rounds.flatMap((all) => round(handle, all)));
-      return collective(handle, testCase, seats[0]!, PATTERNS[testCase.pattern].reduces && nativeFor(testCase), own);
+    bind(testCase, rankData, owned) {
+      if (!isNative(testCase)) return own.bind(testCase, rankData, owned);
+      if (!(testCase.pattern in STANDARD_SHAPES))
+        return inTurn(rankData[0]!.rounds.flatMap((all) => round(handle, all)));
+      return collective(handle, testCase, rankData[0]!, PATTERNS[testCase.pattern].reduces && nativeFor(testCase), own);
     },
   };
 }
@@ -51,9 +52,9 @@ export function mpiCarrier(handle: MpiHandle, own: Carrier): Carrier {
 function collective(
   { comm, rank, constants: { MPI_BYTE: BYTE, MPI_IN_PLACE } }: MpiHandle,
   { pattern, dtype, count, root = 0 }: Case,
-  { role, input, output }: Seat,
+  { role, input, output }: RankData,
   native: NativeReduction | undefined,
-  { devices: [device] }: Carrier,
+  { devices: [device] }: BenchBackend,
 ): () => void {
   const { raw } = libmpi;
   const { datatype: type = 0, op = 0 } = native ?? {};

@@ -15,7 +15,7 @@ import type { NcclHandle } from "../../nccl/handle";
 import { nccl, ncclOp, ncclType, ncclVersion } from "../../nccl/status";
 import { bytesPer, type CaseType, encode, isFp8, mulsumFactor, storageOf } from "../timing/elements";
 import { type Case, PATTERNS } from "../timing/patterns";
-import { type Carrier, inTurn, type Seat } from "./backend";
+import { type BenchBackend, inTurn, type RankData } from "./backend";
 
 export interface NcclOptions {
   /** Registers the buffers with NCCL, as they are or as symmetric windows. */
@@ -31,13 +31,13 @@ const typeOf = (dtype: CaseType): number =>
   isFp8(dtype) ? (dtype === "f8e4m3" ? NCCL.ncclFloat8e4m3 : NCCL.ncclFloat8e5m2) : ncclType(elementType(dtype));
 
 /** `handles` are this process's ranks. */
-export function ncclCarrier(
+export function ncclBackend(
   handles: readonly NcclHandle[],
   machines: readonly (readonly number[])[],
   { register, defaultStream }: NcclOptions = {},
-): Carrier {
+): BenchBackend {
   const devices = handles.map(({ device }) => device);
-  const together = (calls: readonly (() => void)[]): (() => void) => {
+  const asGroup = (calls: readonly (() => void)[]): (() => void) => {
     const all = inTurn(calls);
     return calls.length === 1 ? all : () => grouped(all);
   };
@@ -66,12 +66,12 @@ export function ncclCarrier(
       return isFp8(dtype) && !hasFp8 ? `Reducing ${dtype} needs NCCL 2.24 and compute capability 9.0.` : undefined;
     },
     algorithm: () => "NCCL's own",
-    bind(testCase, seats, owned) {
+    bind(testCase, rankData, owned) {
       registerAll(unregistered.splice(0), register === "windows", owned);
-      if (!seats[0]!.role.rounds)
-        return together(seats.map((seat, i) => on(handles[i]!, ...collective(testCase, seat, handles[i]!, owned))));
-      const rounds = seats[0]!.rounds.map((_, round) =>
-        seats.flatMap(({ rounds }, i) =>
+      if (!rankData[0]!.role.rounds)
+        return asGroup(rankData.map((data, i) => on(handles[i]!, ...collective(testCase, data, handles[i]!, owned))));
+      const rounds = rankData[0]!.rounds.map((_, round) =>
+        rankData.flatMap(({ rounds }, i) =>
           rounds[round]!.map(({ peer, sends, buffer }) => {
             const { address, byteLength } = buffer as DeviceArray;
             const name = sends ? "ncclSend" : "ncclRecv";
@@ -80,7 +80,7 @@ export function ncclCarrier(
           }),
         ),
       );
-      return inTurn(rounds.filter(({ length }) => length > 0).map(together));
+      return inTurn(rounds.filter(({ length }) => length > 0).map(asGroup));
     },
     ...(register && {
       allocate(position, dtype, length, owned) {
@@ -119,12 +119,12 @@ function onDefaultStream({ device }: NcclHandle): number {
 
 function collective(
   testCase: Case,
-  seat: Seat,
+  data: RankData,
   handle: NcclHandle,
   owned: DisposableStack,
 ): [name: string, call: (comm: number, stream: number) => number] {
   const { pattern, dtype, count, root = 0 } = testCase;
-  const [x, out] = [(seat.input as DeviceArray).address, (seat.output as DeviceArray).address];
+  const [x, out] = [(data.input as DeviceArray).address, (data.output as DeviceArray).address];
   const { raw } = libnccl;
   const bytes = count * bytesPer(dtype);
   if (pattern === "broadcast") return ["ncclBroadcast", (c, s) => raw.ncclBroadcast(x, out, bytes, BYTES, root, c, s)];

@@ -12,7 +12,7 @@ import { showCount } from "../../topology/describe";
 import { showGpus } from "../../topology/topology";
 import { isFp8, storageOf } from "../timing/elements";
 import { type Case, PATTERNS, sizeOf } from "../timing/patterns";
-import { type Carrier, inTurn, type Message, type Seat } from "./backend";
+import { type BenchBackend, inTurn, type Message, type RankData } from "./backend";
 
 /** Where a rank's buffers live. `"shared"` is host memory from `comm.alloc`. */
 export type MemoryKind = "host" | "shared" | "gpu";
@@ -36,7 +36,7 @@ function collectiveCall<B>(on: Collectives<B>, { pattern, op, root }: Case, x: B
   return () => on.allToAll(x, out, options);
 }
 
-const countsOf = ({ rounds }: Seat, sending: boolean): number[] =>
+const countsOf = ({ rounds }: RankData, sending: boolean): number[] =>
   rounds[0]!.flatMap(({ sends, buffer }) => (sends === sending ? buffer.length : []));
 
 function commonObjection(testCase: Case, transport: string, inGraph: boolean): string | undefined {
@@ -65,8 +65,8 @@ function describeChoice(on: Chooser, testCase: Case, more: object, name: string)
 }
 
 /** With `near`, a communicator of this rank's machine, it is the leader-aggregated form. */
-export function communicatorCarrier(comm: Communicator, memory: MemoryKind, near?: Communicator): Carrier {
-  const { control, settings } = comm.connection;
+export function communicatorBackend(comm: Communicator, memory: MemoryKind, near?: Communicator): BenchBackend {
+  const { control, settings } = comm.context;
   const on = memory === "gpu" ? "gpu" : "host";
   const roundCall = (messages: readonly Message[], options: object): (() => void) => {
     const via = messages[0]!.isNear ? near! : comm;
@@ -95,15 +95,15 @@ export function communicatorCarrier(comm: Communicator, memory: MemoryKind, near
         : describeChoice(comm, testCase, { on }, name);
     },
     reason: (testCase) => choiceFor(comm, testCase, { on })?.reason ?? "",
-    bind(testCase, [seat]) {
+    bind(testCase, [data]) {
       const options = { dtype: storageOf(testCase.dtype) };
       if (!isCollective(testCase))
-        return inTurn(seat!.rounds.flatMap((messages) => (messages.length > 0 ? roundCall(messages, options) : [])));
+        return inTurn(data!.rounds.flatMap((messages) => (messages.length > 0 ? roundCall(messages, options) : [])));
       const counts = testCase.pattern === "alltoallv" && {
-        sendCounts: countsOf(seat!, true),
-        recvCounts: countsOf(seat!, false),
+        sendCounts: countsOf(data!, true),
+        recvCounts: countsOf(data!, false),
       };
-      return collectiveCall<AnyBuffer>(comm, testCase, seat!.input, seat!.output, { ...options, ...counts });
+      return collectiveCall<AnyBuffer>(comm, testCase, data!.input, data!.output, { ...options, ...counts });
     },
     ...(memory === "shared" && { allocate: (_, dtype, length) => comm.alloc(dtype, length) }),
     capture: (work) => comm.gpu.capture(work),
@@ -114,8 +114,12 @@ export function communicatorCarrier(comm: Communicator, memory: MemoryKind, near
 export interface ComposedOptions extends CompileOptions, Pick<StandardOptions, "form"> {}
 
 /** The standard compositions, compiled for each case. */
-export function composedCarrier(comm: Communicator, memory: MemoryKind, { form, ...shape }: ComposedOptions): Carrier {
-  const plain = communicatorCarrier(comm, memory);
+export function composedBackend(
+  comm: Communicator,
+  memory: MemoryKind,
+  { form, ...shape }: ComposedOptions,
+): BenchBackend {
+  const plain = communicatorBackend(comm, memory);
   const chosen = new Map<number, string>();
   return {
     ...plain,
@@ -130,10 +134,10 @@ export function composedCarrier(comm: Communicator, memory: MemoryKind, { form, 
         .map(([name, value]) => `${name}: ${value ?? "auto"}`)
         .join(" "),
     needsSeparateBuffers: ({ pattern }) => PATTERNS[pattern].inBlocks === true,
-    bind({ pattern, dtype, count, op, root }, [seat], owned) {
+    bind({ pattern, dtype, count, op, root }, [data], owned) {
       const draft = comm
         .compose()
-        .add(pattern as StandardCollective, seat!.input, seat!.output, { op: op as Op, root, form });
+        .add(pattern as StandardCollective, data!.input, data!.output, { op: op as Op, root, form });
       const program = owned.use(draft.compileNow({ ...shape, dtype: storageOf(dtype) }));
       const { hierarchy, transports, stripes, ring, pipeline } = program.shape;
       chosen.set(
@@ -146,7 +150,7 @@ export function composedCarrier(comm: Communicator, memory: MemoryKind, { form, 
 }
 
 /** `name` is what the caller asked for. */
-export function groupCarrier(gpus: DeviceGroup, name: string): Carrier {
+export function groupBackend(gpus: DeviceGroup, name: string): BenchBackend {
   const ranks = [...gpus.devices.keys()];
   return {
     transport: name,
@@ -158,13 +162,16 @@ export function groupCarrier(gpus: DeviceGroup, name: string): Carrier {
     algorithm: (testCase) =>
       isCollective(testCase) ? describeChoice(gpus, testCase, {}, gpus.transport) : "peer copies",
     reason: (testCase) => choiceFor(gpus, testCase, {})?.reason ?? "",
-    bind(testCase, seats) {
-      const [xs, outs] = (["input", "output"] as const).map((which) => seats.map((seat) => seat[which] as DeviceArray));
-      const counts = testCase.pattern === "alltoallv" ? { sendCounts: seats.map((seat) => countsOf(seat, true)) } : {};
+    bind(testCase, rankData) {
+      const [xs, outs] = (["input", "output"] as const).map((which) =>
+        rankData.map((data) => data[which] as DeviceArray),
+      );
+      const counts =
+        testCase.pattern === "alltoallv" ? { sendCounts: rankData.map((data) => countsOf(data, true)) } : {};
       if (isCollective(testCase)) return collectiveCall<readonly DeviceArray[]>(gpus, testCase, xs!, outs!, counts);
       return inTurn(
-        seats[0]!.rounds.map((_, round) => {
-          const messages = seats.flatMap(({ rounds }) => rounds[round]!);
+        rankData[0]!.rounds.map((_, round) => {
+          const messages = rankData.flatMap(({ rounds }) => rounds[round]!);
           const all = (): void => {
             for (const { peer, sends, buffer } of messages) gpus[sends ? "send" : "recv"](buffer as DeviceArray, peer);
           };

@@ -5,17 +5,17 @@ import type { RankRecord, ResultsHead } from "../results/format";
 import { headOf } from "../results/records";
 import type { Pattern } from "../timing/patterns";
 import type { BenchOptions } from "./options";
-import type { Field } from "./session";
+import type { BenchSession } from "./session";
 import type { Setup } from "./setup";
 
-export function describeRun(
+export function describeBenchRun(
   pattern: Pattern,
   options: BenchOptions,
   setup: Setup,
-  { subjects, skipped, records }: Field,
+  { subjects, skipped, records }: BenchSession,
 ): ResultsHead {
   const { on, topology, isJob } = setup;
-  const { size } = subjects[0]!.carrier;
+  const { size } = subjects[0]!.backend;
   // In a job, rank r is the topology's GPU r.
   const described = topology ? gpusOf(topology) : [];
   const gpusAt = (some: readonly number[]): readonly number[] => (isJob ? some.map((rank) => described[rank]!) : some);

@@ -1,5 +1,5 @@
 import { constants } from "node:os";
-import type { Jury } from "../timing/subjects";
+import type { TimingGroup } from "../timing/subjects";
 
 /** Hears of what should end a run: an output that has closed, and the signals given. A row blocks, so it ends first. */
 export class Interruption implements Disposable {
@@ -17,9 +17,9 @@ export class Interruption implements Disposable {
   }
 
   /** The status to end with, as a shell reports it, if any process has heard something. All of them call it. */
-  async status(jury: Jury): Promise<number | undefined> {
+  async status(timingGroup: TimingGroup): Promise<number | undefined> {
     await new Promise(setImmediate);
-    const signal = jury.allGatherValues(this.#signal).find(Boolean);
+    const signal = timingGroup.allGatherValues(this.#signal).find(Boolean);
     return signal && 128 + constants.signals[signal];
   }
 

@@ -6,7 +6,7 @@ export const BENCH_TRANSPORTS = ["auto", "shm", "mpi", "ipc", "nccl", "staged", 
 export type BenchTransport = (typeof BENCH_TRANSPORTS)[number];
 
 /** nccl-tests' exit statuses. */
-export const STATUS = {
+export const EXIT_STATUS = {
   internal: 1,
   cuda: 2,
   nccl: 3,

@@ -5,7 +5,7 @@ import { checkCreatable } from "../../core/new-file";
 import { formatBytes } from "../../core/size";
 import { isOutOfMemory } from "../../cuda/runtime";
 import { setForNccl } from "../../nccl/environment";
-import type { Carrier } from "../backends/backend";
+import type { BenchBackend } from "../backends/backend";
 import type { ResultsHead, RowRecord } from "../results/format";
 import { recordOf, timestamp } from "../results/records";
 import { Tally } from "../results/tally";
@@ -16,13 +16,13 @@ import { AVERAGES, BLOCKINGS, type Effort, measure, objectionTo, warmUp } from "
 import { type Case, countFor, PATTERNS, type Pattern, sizeOf } from "../timing/patterns";
 import { sizesBetween } from "../timing/sizes";
 import { NoRoomError } from "../timing/stopwatch";
-import { ALONE, type Subject, together } from "../timing/subjects";
+import { ALONE, allGatherResults, type Subject } from "../timing/subjects";
 import type { Trace } from "../trace";
 import { noteTrace } from "../trace/timeline";
-import { describeRun, headerLines } from "./header";
+import { describeBenchRun, headerLines } from "./header";
 import { Interruption } from "./interruption";
-import { type BenchOptions, fileFor, STATUS, UNSUITED } from "./options";
-import { type Field, openGpus, openRanks, timeoutOf } from "./session";
+import { type BenchOptions, EXIT_STATUS, fileFor, UNSUITED } from "./options";
+import { type BenchSession, openGpus, openRanks, timeoutOf } from "./session";
 import type { Setup } from "./setup";
 
 /** A case at any size, with the subjects that can run it. */
@@ -40,34 +40,35 @@ export async function runBench(patterns: readonly Pattern[], options: BenchOptio
   const interruption = owned.use(new Interruption(trace ? ["SIGINT", "SIGTERM"] : []));
   const job = setup.isJob ? owned.use(await init({ timeout: timeoutOf(options) })) : undefined;
   const rank = job?.rank ?? 0;
-  const run = async (): Promise<[Field | undefined, number]> => {
-    const field = job ? await openRanks(options, setup, job, owned) : await openGpus(options, setup, owned);
-    if (!field) return [undefined, 0];
-    const subjects = field.subjects.map((subject) => (trace ? traced(subject, trace) : subject));
+  const run = async (): Promise<[BenchSession | undefined, number]> => {
+    const session = job ? await openRanks(options, setup, job, owned) : await openGpus(options, setup, owned);
+    if (!session) return [undefined, 0];
+    const subjects = session.subjects.map((subject) => (trace ? traced(subject, trace) : subject));
     let failure = 0;
     for (const pattern of patterns) {
       const own = patterns.length > 1 ? withOwnFiles(options, pattern) : options;
-      const status = await new Run(pattern, own, setup, { ...field, subjects }).sweep(owned, interruption);
-      if (subjects.length === 0 || (status !== 0 && status !== STATUS.wrong && status !== STATUS.unavailable))
-        return [field, status];
+      const status = await new Run(pattern, own, setup, { ...session, subjects }).sweep(owned, interruption);
+      if (subjects.length === 0 || (status !== 0 && status !== EXIT_STATUS.wrong && status !== EXIT_STATUS.unavailable))
+        return [session, status];
       failure = Math.max(failure, status);
     }
-    return [field, failure];
+    return [session, failure];
   };
   if (!trace) {
-    const [field, status] = await run();
+    const [session, status] = await run();
     // A rank that ends with a failure takes the job with it, so none does until all has been printed.
-    field?.jury.barrier();
+    session?.timingGroup.barrier();
     return status;
   }
 
   const file = options.trace!;
-  together(job ?? ALONE, () => rank === 0 && checkCreatable(file));
+  allGatherResults(job ?? ALONE, () => rank === 0 && checkCreatable(file));
   try {
-    const [field, status] = await run();
+    const [session, status] = await run();
     // Helpers serve until the members have closed.
-    if (field?.comm !== job) field?.comm?.close();
-    if (patterns.length === 1 && (job ?? ALONE).allGatherValues(status).includes(STATUS.unavailable)) return status;
+    if (session?.comm !== job) session?.comm?.close();
+    if (patterns.length === 1 && (job ?? ALONE).allGatherValues(status).includes(EXIT_STATUS.unavailable))
+      return status;
     const saved = trace.save(file, job);
     if (rank === 0) noteTrace(saved);
     return status;
@@ -90,13 +91,13 @@ function withOwnFiles(options: BenchOptions, pattern: Pattern): BenchOptions {
 
 /** Calls that go straight to NCCL or MPI pass nothing that a trace watches, so each call becomes a span. */
 function traced(subject: Subject, trace: Trace): Subject {
-  const { carrier } = subject;
-  const bind: Carrier["bind"] = (testCase, ...rest) => {
-    const call = carrier.bind(testCase, ...rest);
-    const details = { bytes: sizeOf(testCase, carrier.size), dtype: testCase.dtype, transport: carrier.transport };
+  const { backend } = subject;
+  const bind: BenchBackend["bind"] = (testCase, ...rest) => {
+    const call = backend.bind(testCase, ...rest);
+    const details = { bytes: sizeOf(testCase, backend.size), dtype: testCase.dtype, transport: backend.transport };
     return () => trace.span(testCase.pattern, call, details);
   };
-  return { ...subject, carrier: { ...carrier, bind } };
+  return { ...subject, backend: { ...backend, bind } };
 }
 
 class Run {
@@ -106,12 +107,12 @@ class Run {
   readonly #effort: Effort;
   readonly #kinds: readonly Kind[];
   /** With only the subjects that can run some case. */
-  readonly #field: Field;
+  readonly #session: BenchSession;
   readonly #tally: Tally;
   readonly #writers: ResultsWriter[] = [];
   #turn = 0;
 
-  constructor(pattern: Pattern, options: BenchOptions, setup: Setup, field: Field) {
+  constructor(pattern: Pattern, options: BenchOptions, setup: Setup, session: BenchSession) {
     this.#pattern = pattern;
     this.#options = options;
     this.#setup = setup;
@@ -133,29 +134,29 @@ class Run {
       if (objection) objections.getOrInsert(subject, objection);
       return !objection;
     };
-    this.#kinds = this.#kindsFor(field)
-      .map((kind) => ({ kind, able: field.subjects.filter((subject) => canRun(subject, kind)) }))
+    this.#kinds = this.#kindsFor(session)
+      .map((kind) => ({ kind, able: session.subjects.filter((subject) => canRun(subject, kind)) }))
       .filter(({ able }) => able.length > 0);
-    const subjects = field.subjects.filter((subject) => this.#kinds.some(({ able }) => able.includes(subject)));
-    const skipped = new Map(field.skipped);
+    const subjects = session.subjects.filter((subject) => this.#kinds.some(({ able }) => able.includes(subject)));
+    const skipped = new Map(session.skipped);
     for (const [subject, why] of objections)
-      if (!subjects.includes(subject)) skipped.set(subject.carrier.transport, why);
-    this.#field = { ...field, subjects, skipped };
+      if (!subjects.includes(subject)) skipped.set(subject.backend.transport, why);
+    this.#session = { ...session, subjects, skipped };
   }
 
   async sweep(owned: DisposableStack, interruption: Interruption): Promise<number> {
-    const { subjects, skipped, broken, speaks, jury } = this.#field;
+    const { subjects, skipped, broken, isLeader, timingGroup } = this.#session;
     const { run_cycles: cycles, report_cputime, report_timestamps } = this.#options;
-    for (const [transport, why] of speaks ? skipped : []) {
+    for (const [transport, why] of isLeader ? skipped : []) {
       const what = broken.has(transport) ? `${transport} failed to open` : `${this.#pattern} ${UNSUITED} ${transport}`;
       console.error(`bunccl bench: ${what}. ${why}`);
     }
-    if (subjects.length === 0) return STATUS.unavailable;
+    if (subjects.length === 0) return EXIT_STATUS.unavailable;
 
-    const head = describeRun(this.#pattern, this.#options, this.#setup, this.#field);
-    together(jury, () => speaks && this.#openFiles(head, owned));
-    const names = subjects.map(({ carrier }) => carrier.transport);
-    if (speaks && this.#options.timeout > 0 && names.includes("mpi") && !this.#setup.plans)
+    const head = describeBenchRun(this.#pattern, this.#options, this.#setup, this.#session);
+    allGatherResults(timingGroup, () => isLeader && this.#openFiles(head, owned));
+    const names = subjects.map(({ backend }) => backend.transport);
+    if (isLeader && this.#options.timeout > 0 && names.includes("mpi") && !this.#setup.plans)
       note("-T does not cover the mpi transport: MPI's own blocking calls have no deadline.");
     const table = new Table(names, {
       cpuTime: report_cputime > 0,
@@ -173,7 +174,7 @@ class Run {
       for (let cycle = 0; cycles === 0 || cycle < cycles; cycle++) {
         for (const line of this.#kinds.values().flatMap((kind) => this.#linesOf(kind))) {
           this.#print(table.line(line));
-          const status = await interruption.status(jury);
+          const status = await interruption.status(timingGroup);
           if (status) return status;
         }
       }
@@ -191,20 +192,20 @@ class Run {
       `# Collective test concluded: ${this.#pattern}_perf`,
       "#",
     );
-    for (const [transport, bandwidth] of speaks && names.length > 1 ? this.#tally.shortfalls() : [])
+    for (const [transport, bandwidth] of isLeader && names.length > 1 ? this.#tally.shortfalls() : [])
       note(`${transport} averages ${bandwidth} GB/s, which is under NCCL_TESTS_MIN_BW.`);
-    const [failed] = jury.allGatherValues(
+    const [failed] = timingGroup.allGatherValues(
       [foot.out_of_bounds, foot.average_bus_bandwidth].some(({ okay }) => okay === "false"),
     );
-    return failed ? STATUS.wrong : 0;
+    return failed ? EXIT_STATUS.wrong : 0;
   }
 
-  #kindsFor({ subjects: [subject], jury }: Field): Kind["kind"][] {
+  #kindsFor({ subjects: [subject], timingGroup }: BenchSession): Kind["kind"][] {
     if (!subject) return [];
     const { datatype, op, peers, pairs, grid } = this.#options;
     const { root, spread } = this.#setup;
     const { reduces, rooted } = PATTERNS[this.#pattern];
-    const smallest = Math.min(...jury.allGatherValues(subject.carrier.size));
+    const smallest = Math.min(...timingGroup.allGatherValues(subject.backend.size));
     const ops = !reduces ? [undefined] : op === "all" ? CASE_OPS : [op];
     const roots = !rooted ? [undefined] : root < 0 ? [...Array(smallest).keys()] : [root];
     return datatype.flatMap((dtype) =>
@@ -221,7 +222,7 @@ class Run {
       const first = this.#turn++ % able.length;
       const line: RowRecord[] = [];
       for (const subject of [...able.slice(first), ...able.slice(0, first)]) {
-        const count = countFor(kind.pattern, kind.dtype, bytes, subject.carrier.size);
+        const count = countFor(kind.pattern, kind.dtype, bytes, subject.backend.size);
         try {
           line.push(recordOf(measure(subject, { ...kind, count }, this.#effort), per_iter_skip));
         } catch (error) {
@@ -251,32 +252,32 @@ class Run {
   }
 
   #describeTransports(): string[] {
-    const { subjects } = this.#field;
+    const { subjects } = this.#session;
     const { maxbytes, arrays } = this.#options;
     const lines = subjects.map((subject) => {
-      const { transport, size, algorithm, reason } = subject.carrier;
+      const { transport, size, algorithm, reason } = subject.backend;
       const { kind } = this.#kinds.find(({ able }) => able.includes(subject))!;
       const largest = { ...kind, count: countFor(kind.pattern, kind.dtype, maxbytes, size) };
       const what = `${algorithm(largest)}. ${(this.#setup.plans && reason?.(largest)) || ""}`;
       return `transport: ${transport} nRanks ${size}${arrays ? ` arrays: ${arrays}` : ""} at ${formatBytes(maxbytes)}: ${what}`;
     });
     return subjects.length > 1
-      ? [`transports: ${subjects.map(({ carrier }) => carrier.transport).join(" ")}`, ...lines]
+      ? [`transports: ${subjects.map(({ backend }) => backend.transport).join(" ")}`, ...lines]
       : lines;
   }
 
   /** The buffers have been freed, so this is what the contexts and the transports hold. */
   #describeMemory(): string[] {
     if (!this.#options.memory) return [];
-    const used = this.#field.subjects[0]!.carrier.devices.map((device) => device.memory()).map(
+    const used = this.#session.subjects[0]!.backend.devices.map((device) => device.memory()).map(
       ({ total, free }) => total - free,
     );
-    const most = Math.max(0, ...this.#field.jury.allGatherValues(used).flat());
+    const most = Math.max(0, ...this.#session.timingGroup.allGatherValues(used).flat());
     return [`# GPU memory usage     : ${formatBytes(most)} on the fullest GPU, without the buffers`];
   }
 
   #print(...lines: string[]): void {
     // console.log would hide that the reader has gone.
-    if (this.#field.speaks) process.stdout.write(`${lines.join("\n")}\n`);
+    if (this.#session.isLeader) process.stdout.write(`${lines.join("\n")}\n`);
   }
 }

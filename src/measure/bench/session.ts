@@ -14,26 +14,26 @@ import { rankRecord } from "../results/records";
 import {
   ALONE,
   aggregatedSubject,
+  allGatherResults,
   communicatorSubject,
   groupSubject,
-  type Jury,
   mpiSubject,
   NOT_CUDA_AWARE,
   ncclSubject,
   openGpuPath,
   type Subject,
-  together,
+  type TimingGroup,
 } from "../timing/subjects";
 import type { BenchOptions, BenchTransport } from "./options";
 import type { Setup } from "./setup";
 
-export interface Field {
+export interface BenchSession {
   /** All the processes that are timed, in every group of a split job. */
-  readonly jury: Jury;
+  readonly timingGroup: TimingGroup;
   /** The same, if this is a job. */
   readonly comm?: Communicator;
   /** Whether this process prints and writes. */
-  readonly speaks: boolean;
+  readonly isLeader: boolean;
   readonly subjects: readonly Subject[];
   /** The transports that are left out, and why. */
   readonly skipped: ReadonlyMap<string, string>;
@@ -53,7 +53,7 @@ async function openEach(
   spansMachines: boolean,
   owned: DisposableStack,
   open: (transport: BenchTransport) => Promise<Subject | undefined>,
-): Promise<Pick<Field, "subjects" | "skipped" | "broken">> {
+): Promise<Pick<BenchSession, "subjects" | "skipped" | "broken">> {
   const [subjects, skipped, broken] = [[] as Subject[], new Map<string, string>(), new Set<string>()];
   for (const transport of transports) {
     if (on === "gpu" ? transport === "shm" : /^(ipc|nccl|staged)$/.test(transport)) {
@@ -76,7 +76,7 @@ async function openEach(
 }
 
 /** All the GPUs in this process. */
-export async function openGpus(options: BenchOptions, setup: Setup, owned: DisposableStack): Promise<Field> {
+export async function openGpus(options: BenchOptions, setup: Setup, owned: DisposableStack): Promise<BenchSession> {
   const { algorithm, rehearse, shares } = options;
   const { members, topology, helpers, paths, plans } = setup;
   const timeout = timeoutOf(options);
@@ -90,8 +90,8 @@ export async function openGpus(options: BenchOptions, setup: Setup, owned: Dispo
     const settings = { transport, timeout, algorithm, topology, helpers, paths, shares, rehearse };
     return groupSubject(owned.use(await DeviceGroup.open(members!, settings)), name);
   });
-  const records = opened.subjects[0]?.carrier.devices.map((device, rank) => rankRecord(rank, 0, device)) ?? [];
-  return { jury: ALONE, speaks: true, ...opened, records };
+  const records = opened.subjects[0]?.backend.devices.map((device, rank) => rankRecord(rank, 0, device)) ?? [];
+  return { timingGroup: ALONE, isLeader: true, ...opened, records };
 }
 
 /** This process's part in a job. A rank that is no member gets nothing, once it has served as a helper. */
@@ -100,7 +100,7 @@ export async function openRanks(
   setup: Setup,
   job: Communicator,
   owned: DisposableStack,
-): Promise<Field | undefined> {
+): Promise<BenchSession | undefined> {
   const { algorithm, shares, form } = options;
   const { on, topology, paths, plans, gpusEach, colorOf } = setup;
   const [timeout, color] = [timeoutOf(options), colorOf?.(job.rank) ?? 0];
@@ -108,13 +108,13 @@ export async function openRanks(
   const shape = shapeIn(options) as CompileOptions | undefined;
   checkRanksFlag(options.ranks, job.size * gpusEach);
   const devices: Device[] = [];
-  together(job, () => {
+  allGatherResults(job, () => {
     for (let i = 0; on === "gpu" && i < gpusEach; i++)
       devices.push(owned.use(new Device(ordinalOf(job, i, options, setup))));
   });
   if (gpusEach > 1 && setup.device === undefined) checkDistinct(job, devices);
 
-  let jury: Communicator | undefined = job;
+  let timingGroup: Communicator | undefined = job;
   const join = async (transport: Exclude<BenchTransport, "aggregated">): Promise<Communicator | undefined> => {
     const all = owned.use(await init({ transport, timeout, topology, algorithm, device: devices[0] }));
     if (colorOf) return owned.use(all.split(color));
@@ -124,8 +124,8 @@ export async function openRanks(
       setup.members ?? [...Array(all.size).keys()].filter((rank) => !(helpers as number[]).includes(rank));
     const part = owned.use(all.subset(members, { helpers, paths, shares }));
     if (!part.isMember) part.serve();
-    jury = part.isMember ? part : undefined;
-    return jury;
+    timingGroup = part.isMember ? part : undefined;
+    return timingGroup;
   };
   const openAmong = (comm: Communicator, name: BenchTransport): Subject => {
     if (name === "aggregated") return aggregatedSubject(comm, memory);
@@ -134,21 +134,27 @@ export async function openRanks(
     if (on === "gpu" && !shape) openGpuPath(comm, name === "mpi");
     return communicatorSubject(comm, memory, shape && { ...shape, form });
   };
-  const opened = await openEach(setup, job.connection.control.members.spansMachines, owned, async (name) => {
-    const comm = await join(name !== "aggregated" ? name : job.connection.anyMpi ? "mpi" : "auto");
+  const opened = await openEach(setup, job.context.control.members.spansMachines, owned, async (name) => {
+    const comm = await join(name !== "aggregated" ? name : job.context.anyMpi ? "mpi" : "auto");
     if (!comm) return undefined;
     let subject!: Subject;
     // The groups of a split job are timed together, so a transport counts only if all of them have it.
-    together(jury!, () => {
+    allGatherResults(timingGroup!, () => {
       subject = owned.use(openAmong(comm, name));
     });
-    return { ...subject, jury: jury! };
+    return { ...subject, timingGroup: timingGroup! };
   });
-  if (!jury) return undefined;
+  if (!timingGroup) return undefined;
   const own = (on === "gpu" ? devices : [undefined]).map((device, i) =>
-    rankRecord(jury!.rank * gpusEach + i, color, device),
+    rankRecord(timingGroup!.rank * gpusEach + i, color, device),
   );
-  return { jury, comm: jury, speaks: jury.rank === 0, ...opened, records: jury.allGatherValues(own).flat() };
+  return {
+    timingGroup,
+    comm: timingGroup,
+    isLeader: timingGroup.rank === 0,
+    ...opened,
+    records: timingGroup.allGatherValues(own).flat(),
+  };
 }
 
 /** A launcher may show each process other GPUs under the same numbers, so only their identities tell. */

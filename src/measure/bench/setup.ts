@@ -41,7 +41,7 @@ export interface Setup extends TestsEnvironment {
 }
 
 export async function setUp(patterns: readonly Pattern[], options: BenchOptions): Promise<Setup> {
-  checkFlags(patterns, options);
+  checkBenchFlags(patterns, options);
   const environment = readTestsEnvironment();
   const launcher = process.env.BUNCCL_OWN_RANKS ? undefined : readPlacement().launcher;
   const { ranks, ngpus, hierarchy, helpers, rehearse } = options;
@@ -128,7 +128,7 @@ function asksForPlans(options: BenchOptions): boolean {
 }
 
 /** Refuses flags that no machine could run. */
-export function checkFlags(patterns: readonly Pattern[], options: BenchOptions): void {
+export function checkBenchFlags(patterns: readonly Pattern[], options: BenchOptions): void {
   const { minbytes, stepbytes, stepfactor, iters, per_iter_skip, per_iter_timing } = options;
   if (stepfactor > 1 ? minbytes === 0 : stepbytes === 0)
     throw usageError(`${stepfactor > 1 ? "-b 0 with a factor" : "-i 0"} would never reach the last size.`);

@@ -14,7 +14,7 @@ export interface Machine {
   /** The GPU of each rank. A single GPU has two. */
   readonly ranks: readonly number[];
   /** Two members, and then the helpers that have peer access to both. Undefined if there are no such helpers. */
-  readonly crew: readonly number[] | undefined;
+  readonly helped: readonly number[] | undefined;
   readonly noNccl: string | undefined;
   /** For NCCL's ranks on one GPU. */
   readonly noSharing: string | undefined;
@@ -34,7 +34,7 @@ export function examineMachine(devices: readonly number[] | undefined): Machine 
   const connects = (a: number, b: number): boolean => canAccess(a, b) && canAccess(b, a);
   const pairs = gpus.flatMap((a, i) => gpus.slice(i + 1).map((b) => [a, b] as const));
   const cut = pairs.find((pair) => !connects(...pair));
-  const crews = pairs
+  const helpedSets = pairs
     .filter((pair) => connects(...pair))
     .map(([a, b]) => [a, b, ...gpus.filter((c) => c !== a && c !== b && connects(a, c) && connects(b, c))]);
   const noKernels = whyNot(() => gpus.map(architectureOf).forEach(checkArchitecture));
@@ -43,7 +43,7 @@ export function examineMachine(devices: readonly number[] | undefined): Machine 
   return {
     gpus,
     ranks: gpus.length > 1 ? gpus : [gpus[0]!, gpus[0]!],
-    crew: crews.find(({ length }) => length > 2)?.slice(0, 2 + MAX_HELPERS),
+    helped: helpedSets.find(({ length }) => length > 2)?.slice(0, 2 + MAX_HELPERS),
     noNccl: gpus.length > 1 ? lacksNccl : noSharing,
     noSharing,
     noKernels,

@@ -32,7 +32,7 @@ const EVERY: readonly Pattern[] = [...EVEN, "alltoallv", "sendrecv"];
 export function pathsOn(machine: Machine, isQuick: boolean): Path[] {
   const { gpus, ranks, noKernels } = machine;
   const [even, planned] = isQuick ? [EVEN.slice(0, 2), PLANNED.slice(0, 2)] : [EVEN, PLANNED];
-  const trio = machine.crew?.slice(0, 3) ?? [0, 1, 2].map((rank) => gpus[rank % gpus.length]);
+  const trio = machine.helped?.slice(0, 3) ?? [0, 1, 2].map((rank) => gpus[rank % gpus.length]);
   const hierarchy = ranks.length > 2 && ranks.length % 2 === 0 ? `2x${ranks.length / 2}` : String(ranks.length);
   const training = (name: string, about: string, processes: number, objection: string | undefined): Path => ({
     name,
@@ -46,7 +46,7 @@ export function pathsOn(machine: Machine, isQuick: boolean): Path[] {
     { name: "links", about: "libraries, and peer copies", patterns: [], flags: `--devices ${gpus}` },
     ...transports("group", machine, isQuick),
     ...graphs("group", machine, even),
-    ...(machine.crew ? plans(machine.crew, machine, planned) : rehearsals(machine, planned)),
+    ...(machine.helped ? plans(machine.helped, machine, planned) : rehearsals(machine, planned)),
     training("group/fused", "a list of arrays, fused", 1, machine.noNccl && machine.noIpc),
     ...transports("ranks", machine, isQuick),
     ...graphs("ranks", machine, even),
@@ -130,13 +130,13 @@ function plan(transport: string, [a, b, ...helpers]: readonly number[], patterns
 }
 
 /** On a switch the planner has no use for helpers, so one is also made to relay by hand. */
-function plans(crew: readonly number[], machine: Machine, patterns: readonly Pattern[]): Path[] {
-  const [[a, b, helper], { noKernels, noNccl }] = [crew, machine];
+function plans(helped: readonly number[], machine: Machine, patterns: readonly Pattern[]): Path[] {
+  const [[a, b, helper], { noKernels, noNccl }] = [helped, machine];
   const common = { objection: noKernels, against: "group/pair" };
   return [
     baseline("group/pair", `NCCL by itself, on GPUs ${a} and ${b}`, patterns, `--devices ${a},${b}`, machine),
-    { ...plan("ipc", crew, patterns), ...common },
-    { ...plan("nccl", crew, patterns), ...common, objection: noKernels ?? noNccl },
+    { ...plan("ipc", helped, patterns), ...common },
+    { ...plan("nccl", helped, patterns), ...common, objection: noKernels ?? noNccl },
     {
       name: "group/paths",
       about: "two paths, one through a helper",

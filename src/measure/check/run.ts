@@ -6,11 +6,11 @@ import { printable } from "../../topology/describe";
 import { fileFor } from "../bench/options";
 import { loadResults } from "../results/load";
 import type { LoadedRun } from "../results/loaded";
-import { Runner } from "../sweep/runner";
+import { CommandRunner } from "../sweep/runner";
 import { examineMachine, type Machine } from "./machine";
 import { type Path, pathsOn } from "./paths";
 import { describeSummary, renderSummary, summarize } from "./summary";
-import { judge, type Verdict } from "./verdict";
+import { judge, type PathVerdict } from "./verdict";
 
 export interface CheckOptions {
   readonly devices?: readonly number[];
@@ -40,14 +40,14 @@ const MAX_WAIT_SECONDS = 120;
  */
 const NOT_PASSED_ON = /^(NCCL_TESTS_.*|RANK|WORLD_SIZE|SLURM_PROCID|PMIX?_(RANK|SIZE|PORT|FD|NAMESPACE))$/;
 
-export interface Check {
+export interface PreparedCheck {
   readonly machine: Machine;
   readonly paths: readonly Path[];
   readonly options: CheckOptions;
 }
 
 /** Throws if there is nothing to check, and writes nothing. */
-export function prepareCheck(options: CheckOptions): Check {
+export function prepareCheck(options: CheckOptions): PreparedCheck {
   const machine = examineMachine(options.devices);
   const all = pathsOn(machine, options.quick ?? false);
   const isNamed = ({ name }: Path, word: string): boolean => name === word || name.split(/[/-]/).includes(word);
@@ -58,15 +58,15 @@ export function prepareCheck(options: CheckOptions): Check {
 }
 
 /** `command` starts bunccl. `folder` has nothing in it but the empty folder `logs`. Returns the exit status. */
-export async function runCheck(check: Check, command: readonly string[], folder: string): Promise<number> {
+export async function runCheck(check: PreparedCheck, command: readonly string[], folder: string): Promise<number> {
   const { machine, paths, options } = check;
   const effort = EFFORTS[options.quick ? "quick" : "full"];
   const deadline = options.timeout ?? effort.deadline;
   const wait = Math.min(MAX_WAIT_SECONDS, Math.ceil(deadline / 2));
   const unset = Object.keys(process.env).flatMap((name) => (NOT_PASSED_ON.test(name) ? [[name, undefined]] : []));
-  using runner = new Runner();
+  using runner = new CommandRunner();
 
-  const perform = async (path: Path): Promise<Verdict> => {
+  const perform = async (path: Path): Promise<PathVerdict> => {
     const { patterns, processes, flags, objection } = path;
     if (objection) return { path, outcome: "skipped", why: objection, runs: [] };
     const stem = path.name.replace("/", "-");
@@ -85,7 +85,7 @@ export async function runCheck(check: Check, command: readonly string[], folder:
     return judge(path, (await Promise.all(files.map(readRuns))).flat(), ending);
   };
 
-  const verdicts: Verdict[] = [];
+  const verdicts: PathVerdict[] = [];
   for (const [i, path] of paths.entries()) {
     process.stderr.write(`[${i + 1}/${paths.length}] ${path.name}: `);
     const start = performance.now();

@@ -5,19 +5,19 @@ import { html, table } from "../report/html";
 import { renderReport } from "../report/page";
 import { hasWrongData } from "../results/loaded";
 import type { Machine } from "./machine";
-import { speedsOf, type Verdict } from "./verdict";
+import { type PathVerdict, speedsOf } from "./verdict";
 
 export interface Summary {
   readonly passed: boolean;
-  readonly verdicts: readonly Verdict[];
+  readonly verdicts: readonly PathVerdict[];
   /** What a reader must know before believing the table. */
   readonly notes: readonly string[];
   readonly conclusion: string;
 }
 
 /** `sizes` says at which the speeds are compared. */
-export function summarize(verdicts: readonly Verdict[], { gpus, noNccl }: Machine, sizes: string): Summary {
-  const named = (outcome: Verdict["outcome"]): string[] =>
+export function summarize(verdicts: readonly PathVerdict[], { gpus, noNccl }: Machine, sizes: string): Summary {
+  const named = (outcome: PathVerdict["outcome"]): string[] =>
     verdicts.filter((each) => each.outcome === outcome).map(({ path }) => path.name);
   const [ok, skipped, failed] = [named("ok"), named("skipped"), named("FAILED")];
   const counts = `${ok.length} ok, ${skipped.length} skipped, ${failed.length} failed`;
@@ -37,7 +37,7 @@ export function summarize(verdicts: readonly Verdict[], { gpus, noNccl }: Machin
   };
 }
 
-const showSpeed = (verdict: Verdict, all: readonly Verdict[], at: 0 | 1): string => {
+const showSpeed = (verdict: PathVerdict, all: readonly PathVerdict[], at: 0 | 1): string => {
   const ratio = speedsOf(verdict, all)?.[at];
   return ratio === undefined ? "" : `${Number(ratio.toPrecision(3))}×`;
 };

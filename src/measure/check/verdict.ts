@@ -1,11 +1,11 @@
 // What became of a path, from how its command ended and from the results that it left.
 import { formatBytes } from "../../core/size";
-import { STATUS, UNSUITED } from "../bench/options";
+import { EXIT_STATUS, UNSUITED } from "../bench/options";
 import { hasWrongData, type LoadedRun } from "../results/loaded";
 import type { Ending } from "../sweep/runner";
 import type { Path } from "./paths";
 
-export interface Verdict {
+export interface PathVerdict {
   readonly path: Path;
   readonly outcome: "ok" | "skipped" | "FAILED";
   /** Why it was skipped or failed, or what limits an `ok`. */
@@ -14,11 +14,11 @@ export interface Verdict {
 }
 
 /** Status 0 is not enough for `ok`: every pattern must have left rows that were verified. */
-export function judge(path: Path, runs: readonly LoadedRun[], ending: Ending): Verdict {
+export function judge(path: Path, runs: readonly LoadedRun[], ending: Ending): PathVerdict {
   const { status, said } = ending;
-  const verdict = (outcome: Verdict["outcome"], why = ""): Verdict => ({ path, outcome, why, runs });
+  const verdict = (outcome: PathVerdict["outcome"], why = ""): PathVerdict => ({ path, outcome, why, runs });
   const unsuited = lineAfter(`bunccl bench: \\w+ ${UNSUITED} \\w+\\. `, said);
-  if (status === STATUS.unavailable && unsuited && runs.length === 0) return verdict("skipped", unsuited);
+  if (status === EXIT_STATUS.unavailable && unsuited && runs.length === 0) return verdict("skipped", unsuited);
 
   const wrong = runs.filter(({ wrongData }) => wrongData);
   const unfinished = path.patterns.find((pattern) => !runs.some((run) => run.pattern === pattern && isVerified(run)));
@@ -58,7 +58,7 @@ function describeEnding({ status, said }: Ending): string {
 }
 
 /** NCCL's time over a path's, at its smallest and its largest size: geometric means over the patterns and types. */
-export function speedsOf(own: Verdict, all: readonly Verdict[]): [small: number, large: number] | undefined {
+export function speedsOf(own: PathVerdict, all: readonly PathVerdict[]): [small: number, large: number] | undefined {
   const baseline = all.find(({ path }) => path.name === own.path.against);
   if (own.outcome !== "ok" || baseline?.outcome !== "ok") return undefined;
   const ratios = own.runs.flatMap(({ pattern, rows }) => {

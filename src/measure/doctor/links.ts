@@ -12,7 +12,7 @@ export type Reading =
   | { readonly error: string; readonly isUntried?: boolean };
 
 /** The ends of the pairs, and what is known of the links between them. */
-export interface Layout {
+export interface PairLayout {
   readonly topology: Topology;
   /** Each end's GPU in it. */
   readonly gpus: readonly number[];
@@ -46,13 +46,13 @@ const upperMedian = (values: readonly number[]): number => values.toSorted((a, b
 export class Survey {
   readonly pairs: readonly Pair[];
   readonly suspects: readonly Suspect[];
-  readonly #layout: Layout;
+  readonly #layout: PairLayout;
   readonly #network: Network;
   /** For each arc, the working pairs that cross it. */
   readonly #crossing: readonly (readonly Pair[])[];
 
   /** `readings` has one for each of `ends`, which are positions in the layout's GPUs. */
-  constructor(layout: Layout, ends: readonly (readonly [number, number])[], readings: readonly Reading[]) {
+  constructor(layout: PairLayout, ends: readonly (readonly [number, number])[], readings: readonly Reading[]) {
     const distinct = [...new Set(layout.gpus)];
     const network = new Network(layout.topology, distinct, [], () => true);
     this.#layout = layout;

@@ -12,7 +12,7 @@ import type { MemoryKind } from "../backends/own";
 import type { MatrixRecord } from "../results/format";
 import { modelScale } from "../results/records";
 import { type Finding, finding, fine } from "./finding";
-import { type Layout, type Pair, type Reading, Survey } from "./links";
+import { type Pair, type PairLayout, type Reading, Survey } from "./links";
 import { probeGpuPairs } from "./probes";
 import { probeRankPairs } from "./rank-pairs";
 
@@ -78,7 +78,7 @@ export async function measureRankMatrix(
 ): Promise<Matrix> {
   checkOptionNames(options, ["topology", "deadline"]);
   const { topology, deadline = DEADLINE_MS } = options;
-  const described = topology ?? evenTopology(comm.connection.control.members.machines);
+  const described = topology ?? evenTopology(comm.context.control.members.machines);
   const gpus = gpusOf(described).slice(0, comm.size);
   if (gpus.length < comm.size)
     throw usageError(`There are ${comm.size} ranks, but the topology has only ${gpus.length} GPUs.`);
@@ -94,7 +94,7 @@ export async function measureRankMatrix(
 }
 
 async function survey(
-  layout: Layout,
+  layout: PairLayout,
   labels: readonly string[],
   probe: (ends: Ends) => Promise<Reading[]>,
   onGpus: boolean,

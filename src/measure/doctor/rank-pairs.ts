@@ -25,7 +25,7 @@ export function probeRankPairs(
     let found: Reading[] | undefined;
     try {
       using _ = pair;
-      if (pair) pair.connection.control.watch.timeout = deadline;
+      if (pair) pair.context.control.watchdog.timeout = deadline;
       if (pair) found = both.map((i) => readPair(communicatorSubject(pair, memory), ends.indexOf(pairs[i]![0])));
     } catch (error) {
       if (!(error instanceof BuncclError)) throw error;

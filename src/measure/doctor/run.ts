@@ -16,7 +16,7 @@ import type { RankRecord } from "../results/format";
 import { headOf, modelScale, rankRecord, timestamp } from "../results/records";
 import { Tally } from "../results/tally";
 import { ResultsWriter } from "../results/writer";
-import { ALONE, together } from "../timing/subjects";
+import { ALONE, allGatherResults } from "../timing/subjects";
 import { describeFindings, describeMatrix } from "./describe";
 import { type Finding, finding } from "./finding";
 import { type Matrix, measureGpuMatrix, measureRankMatrix } from "./matrix";
@@ -38,7 +38,7 @@ export interface DoctorOptions {
 }
 
 /** Refuses flags that would have no effect. */
-export function checkFlags(options: DoctorOptions): void {
+export function checkDoctorFlags(options: DoctorOptions): void {
   const { ranks, devices, transport, topology } = options;
   const { launcher, size } = readPlacement();
   memoryInFlags(options);
@@ -66,7 +66,7 @@ export async function runDoctor(options: DoctorOptions, format: (data: object) =
   const speaks = (comm?.rank ?? 0) === 0;
   const say = (text: string): unknown => speaks && !options.json && console.log(text);
   if (comm) checkRanksFlag(options.ranks, comm.size);
-  together(comm ?? ALONE, () => {
+  allGatherResults(comm ?? ALONE, () => {
     for (const path of [options.save, options.output_file]) if (speaks && path !== undefined) checkCreatable(path);
   });
 
@@ -102,7 +102,7 @@ export async function runDoctor(options: DoctorOptions, format: (data: object) =
     console.log(format({ version: 1, findings, labels: matrix?.labels, pairs: matrix?.pairs }));
 
   // A rank that ends with a failure takes the job with it, so none does until all has been written.
-  together(comm ?? ALONE, () => speaks && writeFiles(options, matrix, records, on, format));
+  allGatherResults(comm ?? ALONE, () => speaks && writeFiles(options, matrix, records, on, format));
   return Number(findings.some(({ level }) => level === "failure" || (options.strict && level === "warning")));
 }
 
@@ -132,7 +132,7 @@ function examineBridges(comm: Communicator | undefined, { findings }: Matrix): F
   if (!comm || !findings.some(({ level }) => level === "failure")) return [];
   const [cause, cure] =
     comm
-      .allGatherValues(comm.connection.job.networkHint())
+      .allGatherValues(comm.context.job.networkHint())
       .find(Boolean)
       ?.trim()
       .split(/(?<=\.) /) ?? [];

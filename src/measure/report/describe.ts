@@ -16,7 +16,7 @@ export function showRanksOf(run: LoadedRun): string {
   return machines > 1 ? `${ranks}, ${machines} machines` : ranks;
 }
 
-export function describeMatrix({ pairs }: MatrixRecord): string {
+export function summarizeMatrix({ pairs }: MatrixRecord): string {
   const failed = pairs.filter(({ bandwidth }) => bandwidth === null).length;
   return `${showCount(pairs.length, "pair")}, ${pairs.filter(({ slow }) => slow).length} slow, ${failed} failed`;
 }
@@ -29,7 +29,7 @@ export function describeRun(run: LoadedRun): string {
     showRanksOf(run),
     run.pattern && `${showCount(run.rows.length, "row")}${sizes}`,
     peak > 0 && `peak busbw ${showFigure(peak)} GB/s`,
-    run.matrix && describeMatrix(run.matrix),
+    run.matrix && summarizeMatrix(run.matrix),
   ];
   const marks = marksOf(run).map((mark) => ` [${mark}]`);
   return printable(`${run.name}: ${facts.filter(Boolean).join(", ")}${marks.join("")}`);

@@ -3,7 +3,7 @@ import { showFigure } from "../../topology/describe";
 import { showGpus } from "../../topology/topology";
 import { hasWrongData, type LoadedRow, type LoadedRun, type LoadedTiming } from "../results/loaded";
 import { type Comparison, exactSize } from "./compare";
-import { describeMatrix, showRanksOf, showSlowdown } from "./describe";
+import { showRanksOf, showSlowdown, summarizeMatrix } from "./describe";
 import { type Column, type Content, html, type Markup, table } from "./html";
 import { marksOf, shortNames } from "./series";
 
@@ -38,7 +38,7 @@ export function runsSection(
 ): Markup {
   const names = shortNames(runs);
   const records = runs.map((run, i) => {
-    const brief = [run.pattern, showRanksOf(run), run.matrix && describeMatrix(run.matrix)].filter(Boolean).join(", ");
+    const brief = [run.pattern, showRanksOf(run), run.matrix && summarizeMatrix(run.matrix)].filter(Boolean).join(", ");
     // A link to what is inside a closed record opens it.
     return html`<details${runs.length === 1 && html` open`}>
 <summary><strong>${names.get(run)}</strong> <span class="aside">${brief}</span>${marksOf(run).map(badge)}</summary>

@@ -1,16 +1,16 @@
 // The parts of the page that show what was measured.
-import { showCount, showFigure, summarize } from "../../topology/describe";
+import { describeNodes, showCount, showFigure } from "../../topology/describe";
 import type { MatrixRecord } from "../results/format";
 import type { LoadedRow, LoadedRun } from "../results/loaded";
 import type { Bounds } from "./bound";
 import { type Comparison, exactSize } from "./compare";
 import { drawCurves, strokeOf } from "./curves";
-import { describeMatrix, showRanksOf, verdictOf } from "./describe";
+import { showRanksOf, summarizeMatrix, verdictOf } from "./describe";
 import { drawHeatMap, isFaulty, MAX_MAPPED } from "./heat-map";
 import { type Content, figures, html, type Markup, table } from "./html";
-import { MAX_DRAWN_GPUS, type Machine } from "./machines";
+import { type DrawnMachine, MAX_DRAWN_GPUS } from "./machines";
 import { badge, type Linker, showValue, slowdownCell } from "./runs";
-import { type Chart, marksOf, type Point, type Series, traitsOf } from "./series";
+import { type Chart, marksOf, type Series, type SeriesPoint, traitsOf } from "./series";
 
 const MEANINGS = new Map([
   ["wrong data", "Results did not verify, so the times are not to be trusted."],
@@ -120,7 +120,7 @@ export async function chartBody(chart: Chart, context: ChartContext): Promise<Ma
   return html`<p class="aside">${remarks.filter(Boolean).join(" ")}</p>${figures(svgs)}${lowest}${legend}`;
 }
 
-const peakOf = ({ points }: Series): Point => points.reduce((a, b) => ((b.busbw ?? 0) > (a.busbw ?? 0) ? b : a));
+const peakOf = ({ points }: Series): SeriesPoint => points.reduce((a, b) => ((b.busbw ?? 0) > (a.busbw ?? 0) ? b : a));
 
 function keyOf(line: number): Markup {
   const { color, dash } = strokeOf(line);
@@ -143,10 +143,10 @@ export async function matrixBody(run: LoadedRun, matrix: MatrixRecord, link: Lin
     labels.length > MAX_MAPPED &&
       ` The maps have ${MAX_MAPPED} of the ${labels.length}, starting with those of faulty pairs.`,
   ];
-  return html`<p class="aside">${link(run)}${marksOf(run).map(badge)}: ${describeMatrix(matrix)}.${remarks}</p>${figures(svgs)}${faulty}`;
+  return html`<p class="aside">${link(run)}${marksOf(run).map(badge)}: ${summarizeMatrix(matrix)}.${remarks}</p>${figures(svgs)}${faulty}`;
 }
 
-export function machineBody({ runs, svg }: Machine, link: Linker): Markup {
-  const tooLarge = `${summarize(runs[0]!.topology!)}. A report draws ${showCount(MAX_DRAWN_GPUS, "GPU")} at most: use bunccl topo --svg.`;
+export function machineBody({ runs, svg }: DrawnMachine, link: Linker): Markup {
+  const tooLarge = `${describeNodes(runs[0]!.topology!)}. A report draws ${showCount(MAX_DRAWN_GPUS, "GPU")} at most: use bunccl topo --svg.`;
   return html`<p class="aside">Of ${someOf(runs, link)}.</p>${svg ? figures([svg]) : html`<p>${tooLarge}</p>`}`;
 }

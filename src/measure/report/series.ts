@@ -2,7 +2,7 @@
 import { printable } from "../../topology/describe";
 import type { LoadedRow, LoadedRun, LoadedTiming } from "../results/loaded";
 
-export interface Point {
+export interface SeriesPoint {
   readonly size: number;
   readonly busbw: number | undefined;
   readonly time: number | undefined;
@@ -14,7 +14,7 @@ export interface Series {
   /** What tells it from the others of its chart. */
   readonly label: string;
   readonly first: LoadedRow;
-  readonly points: readonly Point[];
+  readonly points: readonly SeriesPoint[];
 }
 
 export interface Chart {
@@ -83,7 +83,7 @@ export function chartsOf(runs: readonly LoadedRun[]): Chart[] {
 }
 
 /** A size that was run again, as under -N, gets its median. */
-function pointsOf(rows: readonly LoadedRow[]): Point[] {
+function pointsOf(rows: readonly LoadedRow[]): SeriesPoint[] {
   return [...Map.groupBy(rows, ({ size }) => size)]
     .map(([size, rows]) => ({
       size,

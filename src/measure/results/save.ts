@@ -1,6 +1,6 @@
 import { usageError } from "../../core/error";
 import type { Row } from "../timing/measure";
-import { type Subject, together } from "../timing/subjects";
+import { allGatherResults, type Subject } from "../timing/subjects";
 import { headOf, rankRecord, recordOf, timestamp } from "./records";
 import { Tally } from "./tally";
 import { ResultsWriter } from "./writer";
@@ -9,10 +9,10 @@ import { ResultsWriter } from "./writer";
  * Writes rows of one pattern as `bunccl bench` does: as CSV if the name ends in `.csv`, and otherwise as JSON. Every
  * process of the subject calls it, and gets the path, which has a number added if the file existed.
  */
-export function saveResults(path: string, { carrier, jury }: Subject, rows: readonly Row[]): string {
-  const { ranks, devices, size } = carrier;
-  const records = jury.allGatherValues(ranks.map((rank, i) => rankRecord(rank, 0, devices[i]))).flat();
-  const [written] = together(jury, () => {
+export function saveResults(path: string, { backend, timingGroup }: Subject, rows: readonly Row[]): string {
+  const { ranks, devices, size } = backend;
+  const records = timingGroup.allGatherValues(ranks.map((rank, i) => rankRecord(rank, 0, devices[i]))).flat();
+  const [written] = allGatherResults(timingGroup, () => {
     if (new Set(rows.map(({ pattern }) => pattern)).size !== 1)
       throw usageError("A results file has the rows of one pattern.");
     if (ranks[0] !== 0) return undefined;

@@ -2,17 +2,17 @@
 import { readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { printable, showCount } from "../../topology/describe";
-import { STATUS, UNSUITED } from "../bench/options";
+import { EXIT_STATUS, UNSUITED } from "../bench/options";
 import type { ResultsFoot } from "../results/format";
 import type { SweepRun } from "./file";
-import { Runner } from "./runner";
+import { CommandRunner } from "./runner";
 
 type Outcome = "done" | "done earlier" | "skipped" | "failed";
 
 /** `command` starts bunccl. Runs that have finished in `folder` are left as they are. Returns the exit status. */
 export async function runSweep(runs: readonly SweepRun[], command: readonly string[], folder: string): Promise<number> {
   const counts = new Map<Outcome, number>();
-  using runner = new Runner();
+  using runner = new CommandRunner();
 
   const perform = async ({ name, layout, env, args }: SweepRun): Promise<[Outcome, string]> => {
     if (hasPassed(folder, name)) return ["done earlier", ""];
@@ -35,7 +35,7 @@ export async function runSweep(runs: readonly SweepRun[], command: readonly stri
     if (status === 0) return ["done", `${seconds.toFixed(1)} s${stop ? `. ${stop}` : ""}`];
     const why = /bunccl bench: (.*)/.exec(said)?.[1] ?? `Its status was ${status}.`;
     // The same status also means a missing library, or a lack of memory or disk.
-    return status === STATUS.unavailable && why.includes(UNSUITED)
+    return status === EXIT_STATUS.unavailable && why.includes(UNSUITED)
       ? ["skipped", why]
       : ["failed", `${why} See ${log}.`];
   };

@@ -22,7 +22,7 @@ export interface Ending {
 }
 
 /** Runs commands one at a time, each with a log, and passes on the signals that should end them. */
-export class Runner implements Disposable {
+export class CommandRunner implements Disposable {
   isInterrupted = false;
   readonly #listeners = new DisposableStack();
   #child: Bun.Subprocess | undefined;

@@ -5,7 +5,7 @@ import { KiB } from "../../core/size";
 import { CASE_OPS, CASE_TYPES } from "./elements";
 import { type Case, countFor, PATTERNS, sizeOf } from "./patterns";
 import { Stopwatch } from "./stopwatch";
-import { type Subject, together } from "./subjects";
+import { allGatherResults, type Subject } from "./subjects";
 
 /** How the processes' times become one, in the order of nccl-tests' `-a`. */
 export const AVERAGES = ["first", "mean", "min", "max"] as const;
@@ -57,10 +57,14 @@ export interface Row extends Case {
 }
 
 /** Why a subject cannot run a case, or undefined if it can. Every process gets the same answer. */
-export function objectionTo({ carrier, jury }: Subject, testCase: Case, effort: Effort = {}): string | undefined {
+export function objectionTo(
+  { backend, timingGroup }: Subject,
+  testCase: Case,
+  effort: Effort = {},
+): string | undefined {
   const { pattern, dtype, count, op = "sum", root = 0 } = testCase;
   const inGraph = Boolean(effort.graphLaunches);
-  return together(jury, () => {
+  return allGatherResults(timingGroup, () => {
     for (const [value, known] of [
       [pattern, Object.keys(PATTERNS)],
       [dtype, CASE_TYPES],
@@ -85,9 +89,9 @@ export function objectionTo({ carrier, jury }: Subject, testCase: Case, effort: 
       "average",
       "samples",
     ]);
-    checkRank("The root", root, carrier.size);
-    if (inGraph && carrier.devices.length === 0) return "Graphs are for GPUs.";
-    return PATTERNS[pattern].objection?.(testCase, carrier) ?? carrier.objection(testCase, inGraph);
+    checkRank("The root", root, backend.size);
+    if (inGraph && backend.devices.length === 0) return "Graphs are for GPUs.";
+    return PATTERNS[pattern].objection?.(testCase, backend) ?? backend.objection(testCase, inGraph);
   }).find(Boolean);
 }
 
@@ -98,16 +102,16 @@ export function objectionTo({ carrier, jury }: Subject, testCase: Case, effort: 
  * @example measure(communicatorSubject(comm), { pattern: "pingpong", dtype: "uint8", count: 8 }, { samples: true });
  */
 export function measure(subject: Subject, testCase: Case, effort: Effort = {}): Row {
-  const { carrier } = subject;
+  const { backend } = subject;
   const objection = objectionTo(subject, testCase, effort);
   if (objection)
-    throw new BuncclError("unavailable", `${testCase.pattern} cannot run over ${carrier.transport}. ${objection}`);
+    throw new BuncclError("unavailable", `${testCase.pattern} cannot run over ${backend.transport}. ${objection}`);
   const outOfPlace = timing(subject, testCase, effort, false);
   const inPlace = hasInPlace(subject, testCase)
     ? timing(subject, testCase, effort, true)
     : timing(subject, testCase, { ...effort, checks: 0 }, false);
-  const [bytes, algorithm] = [sizeOf(testCase, carrier.size), carrier.algorithm(testCase)];
-  return { ...testCase, bytes, transport: carrier.transport, algorithm, outOfPlace, inPlace };
+  const [bytes, algorithm] = [sizeOf(testCase, backend.size), backend.algorithm(testCase)];
+  return { ...testCase, bytes, transport: backend.transport, algorithm, outOfPlace, inPlace };
 }
 
 /** Makes calls of a few short lengths, so that connections are open and the JIT has compiled them before any is timed. */
@@ -119,8 +123,8 @@ export function warmUp(subject: Subject, testCase: Omit<Case, "count">, millisec
       count: countFor(
         pattern,
         dtype,
-        bytes * (PATTERNS[pattern].inBlocks ? subject.carrier.size : 1),
-        subject.carrier.size,
+        bytes * (PATTERNS[pattern].inBlocks ? subject.backend.size : 1),
+        subject.backend.size,
       ),
     };
     for (const inPlace of hasInPlace(subject, sized) ? [false, true] : [false]) {
@@ -133,15 +137,15 @@ export function warmUp(subject: Subject, testCase: Omit<Case, "count">, millisec
   }
 }
 
-function hasInPlace({ carrier }: Subject, testCase: Case): boolean {
-  const { overlay } = PATTERNS[testCase.pattern].role(testCase, carrier.ranks[0]!, carrier);
-  return overlay !== undefined && !carrier.needsSeparateBuffers?.(testCase);
+function hasInPlace({ backend }: Subject, testCase: Case): boolean {
+  const { overlay } = PATTERNS[testCase.pattern].role(testCase, backend.ranks[0]!, backend);
+  return overlay !== undefined && !backend.needsSeparateBuffers?.(testCase);
 }
 
 /** One half of a row. */
 export function timing(subject: Subject, testCase: Case, effort: Effort, inPlace: boolean): Timing {
   const { iterations = 20, warmups = 1, checks = 1, calls = 1, graphLaunches = 0, blocking } = effort;
-  const { carrier } = subject;
+  const { backend } = subject;
   const { returns, algorithmFactor, busFactor } = PATTERNS[testCase.pattern];
   const perCall = (microseconds: number): number => microseconds / calls / (returns ? 2 : 1);
   const mean = (times: readonly number[]): number => times.reduce((a, b) => a + b) / times.length;
@@ -160,12 +164,12 @@ export function timing(subject: Subject, testCase: Case, effort: Effort, inPlace
 
   const microseconds = perCall(total!);
   const algorithmBandwidth =
-    (sizeOf(testCase, carrier.size) * (algorithmFactor?.(testCase, carrier) ?? 1)) / microseconds / 1e3;
+    (sizeOf(testCase, backend.size) * (algorithmFactor?.(testCase, backend) ?? 1)) / microseconds / 1e3;
   return {
     microseconds,
     cpuMicroseconds: perCall(cpu!),
     algorithmBandwidth,
-    busBandwidth: algorithmBandwidth * (busFactor?.(testCase, carrier) ?? 1),
+    busBandwidth: algorithmBandwidth * (busFactor?.(testCase, backend) ?? 1),
     wrong,
     samples: effort.samples ? apart.map(([time]) => perCall(time!)) : undefined,
   };

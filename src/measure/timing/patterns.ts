@@ -2,7 +2,7 @@
 import { roundDown } from "../../core/size";
 import type { StandardCollective } from "../../plan/compose/standard";
 import { bytesPer, type CaseOp, type CaseType } from "./elements";
-import { aggregatedMoves, facesOf, gridOf, type Move, sidesOf } from "./routes";
+import { aggregatedMoves, facesOf, gridOf, type PairMove, sidesOf } from "./routes";
 
 /** nccl-tests' programs, and then Blink-GPU's. */
 export type Pattern =
@@ -65,7 +65,7 @@ export interface Role {
   /** What its output must end up holding. */
   readonly results: readonly Stretch[];
   /** The pattern as messages, where it can be that. Those of a round progress together. */
-  readonly rounds?: readonly (readonly Move[])[];
+  readonly rounds?: readonly (readonly PairMove[])[];
 }
 
 interface Definition {
@@ -86,7 +86,7 @@ interface Definition {
 const ranksOf = ({ size }: World): number[] => [...Array(size).keys()];
 const allButOne = (_: Case, { size }: World): number => (size - 1) / size;
 const stretch = (at: number, length: number, from: number, offset = 0): Stretch => ({ at, length, from, offset });
-const move = (from: number, to: number, source: number, target: number, length: number): Move => ({
+const move = (from: number, to: number, source: number, target: number, length: number): PairMove => ({
   from,
   to,
   source,
@@ -96,7 +96,7 @@ const move = (from: number, to: number, source: number, target: number, length: 
 const blocksFrom = (world: World, count: number): Stretch[] => ranksOf(world).map((r) => stretch(r * count, count, r));
 
 /** A rank's role in some rounds of moves, which may include those of other ranks. */
-function exchange(rank: number, input: number, output: number, all: readonly (readonly Move[])[]): Role {
+function exchange(rank: number, input: number, output: number, all: readonly (readonly PairMove[])[]): Role {
   const rounds = all.map((moves) => moves.filter(({ from, to }) => from === rank || to === rank));
   const arrivals = rounds.flat().filter(({ to }) => to === rank);
   return { input, output, rounds, results: arrivals.map((m) => stretch(m.target, m.length, m.from, m.source)) };
@@ -107,7 +107,7 @@ function allToAll(rank: number, lengths: readonly number[]): Role {
   const size = lengths.length;
   const [before, total] = [[0], lengths.reduce((a, b) => a + b)];
   for (let d = 0; d < 2 * size; d++) before.push(before[d]! + lengths[d % size]!);
-  const between = (from: number, to: number): Move => {
+  const between = (from: number, to: number): PairMove => {
     const source = before[size - from + to]! - before[size - from]!;
     const target = before[size + to + 1]! - before[size + to + 1 - from]!;
     return move(from, to, source, target, lengths[(to - from + size) % size]!);
@@ -138,7 +138,7 @@ function objectionToPeers(testCase: Case, world: World): string | undefined {
 }
 
 function pingPong(rank: number, count: number, [near, far]: readonly (readonly number[])[]): Role {
-  const leg = (a: readonly number[], b: readonly number[]): Move[] =>
+  const leg = (a: readonly number[], b: readonly number[]): PairMove[] =>
     a.map((from, i) => move(from, b[i]!, 0, 0, count));
   return exchange(rank, count, count, [leg(near!, far!), leg(far!, near!)]);
 }
@@ -228,7 +228,7 @@ export const PATTERNS: Readonly<Record<Pattern, Definition>> = {
     algorithmFactor: allButOne,
     objection: (_, { size }) => (size & (size - 1) ? `It needs a power of two of ranks, not ${size}.` : undefined),
     role({ count }, rank, world) {
-      const rounds: Move[][] = [[move(rank, rank, 0, rank * count, count)]];
+      const rounds: PairMove[][] = [[move(rank, rank, 0, rank * count, count)]];
       for (let blocks = 1; blocks < world.size; blocks *= 2) {
         const held = (r: number): number => roundDown(r, blocks) * count;
         const ends = [rank, rank ^ blocks];

@@ -1,7 +1,7 @@
 // Who sends to whom in the patterns whose ranks have places: on a grid, or on two sides.
 
 /** One message, from the sender's input to the receiver's output. Positions are in elements. */
-export interface Move {
+export interface PairMove {
   readonly from: number;
   readonly to: number;
   readonly source: number;
@@ -28,15 +28,15 @@ export function sidesOf(machines: readonly (readonly number[])[], pairs = Number
  * Each way, a side's first rank collects its side's messages and sends them as one, and the other's hands them out. A
  * leader's output holds its own result, then what leaves, and then what has arrived.
  */
-export function aggregatedMoves([near, far]: Sides, length: number): Move[][] {
+export function aggregatedMoves([near, far]: Sides, length: number): PairMove[][] {
   const [leaving, arrived] = [length, length * (1 + near.length)];
-  const leg = (senders: readonly number[], receivers: readonly number[]): Move[][] => {
-    const [speaker, listener] = [senders[0]!, receivers[0]!];
+  const leg = (senders: readonly number[], receivers: readonly number[]): PairMove[][] => {
+    const [sender, receiver] = [senders[0]!, receivers[0]!];
     return [
-      senders.map((from, i) => ({ from, to: speaker, source: 0, target: leaving + i * length, length, isNear: true })),
-      [{ from: speaker, to: listener, source: leaving, target: arrived, length: length * near.length, forwards: true }],
+      senders.map((from, i) => ({ from, to: sender, source: 0, target: leaving + i * length, length, isNear: true })),
+      [{ from: sender, to: receiver, source: leaving, target: arrived, length: length * near.length, forwards: true }],
       receivers.map((to, i) => ({
-        from: listener,
+        from: receiver,
         to,
         source: arrived + i * length,
         target: 0,
@@ -58,12 +58,12 @@ export function gridOf(ranks: number): number[] {
 }
 
 /** A round for each axis, in which a rank swaps a face with each neighbour. The grid does not wrap, and x varies fastest. */
-export function facesOf(grid: readonly number[], rank: number, length: number): Move[][] {
+export function facesOf(grid: readonly number[], rank: number, length: number): PairMove[][] {
   return grid.map((ranks, axis) => {
     const stride = grid.slice(0, axis).reduce((a, b) => a * b, 1);
     const position = Math.floor(rank / stride) % ranks;
     const [lower, upper] = [2 * axis * length, (2 * axis + 1) * length];
-    const swap = (below: number, above: number): Move[] => [
+    const swap = (below: number, above: number): PairMove[] => [
       { from: below, to: above, source: upper, target: lower, length },
       { from: above, to: below, source: lower, target: upper, length },
     ];

@@ -1,7 +1,7 @@
 import { BuncclError, hasCode } from "../../core/error";
 import type { Effort } from "./measure";
 import type { Case } from "./patterns";
-import { type Subject, together } from "./subjects";
+import { allGatherResults, type Subject } from "./subjects";
 import { Trial } from "./trial";
 
 /** Microseconds until the work had finished, and until the last call had returned. */
@@ -19,13 +19,13 @@ export class Stopwatch implements Disposable {
   readonly #iteration: () => void;
 
   constructor(subject: Subject, testCase: Case, effort: Effort, inPlace: boolean) {
-    const { carrier, jury } = subject;
+    const { backend, timingGroup } = subject;
     const { calls = 1, blocking, graphLaunches, unalign = 0 } = effort;
     using unlessReady = new DisposableStack();
     let trial!: Trial;
     try {
-      together(jury, () => {
-        trial = unlessReady.use(new Trial(carrier, testCase, inPlace, unalign));
+      allGatherResults(timingGroup, () => {
+        trial = unlessReady.use(new Trial(backend, testCase, inPlace, unalign));
       });
     } catch (error) {
       if (!hasCode(error, "unavailable")) throw error;
@@ -35,7 +35,7 @@ export class Stopwatch implements Disposable {
     this.#effort = effort;
     this.#trial = trial;
     trial.reset();
-    const call = carrier.bind(testCase, trial.seats, trial.owned);
+    const call = backend.bind(testCase, trial.rankData, trial.owned);
     this.#call = call;
     unlessReady.move();
 
@@ -44,12 +44,12 @@ export class Stopwatch implements Disposable {
       for (let i = 0; i < calls; i++) {
         call();
         if (blocks) this.#finish();
-        if (blocks && blocking === "barrier") jury.barrier();
+        if (blocks && blocking === "barrier") timingGroup.barrier();
       }
     };
     // The rounds of one call follow each other, which they would not in a group.
-    const groups = calls > 1 && !blocks && carrier.group && trial.seats[0]!.rounds.length < 2;
-    this.#iteration = groups ? (): void => carrier.group!(inARow) : calls > 1 || blocks ? inARow : call;
+    const groups = calls > 1 && !blocks && backend.group && trial.rankData[0]!.rounds.length < 2;
+    this.#iteration = groups ? (): void => backend.group!(inARow) : calls > 1 || blocks ? inARow : call;
   }
 
   /** Some iterations in a row. */
@@ -64,7 +64,7 @@ export class Stopwatch implements Disposable {
 
   timeGraph(iterations: number, launches: number): Lap {
     this.#finish();
-    using graph = this.#subject.carrier.capture!(() => {
+    using graph = this.#subject.backend.capture!(() => {
       for (let i = 0; i < iterations; i++) this.#iteration();
     });
     const launch = (): void => graph.launch();
@@ -78,12 +78,12 @@ export class Stopwatch implements Disposable {
    */
   check(): number {
     this.#finish();
-    using graph = this.#effort.graphLaunches ? this.#subject.carrier.capture!(this.#call) : undefined;
+    using graph = this.#effort.graphLaunches ? this.#subject.backend.capture!(this.#call) : undefined;
     const call = graph ? (): void => graph.launch() : this.#call;
     if (graph) this.#lap(call, 1);
     this.#trial.reset();
     this.#lap(call, 1);
-    return this.#subject.jury.allGatherValues(this.#trial.countWrong()).reduce((a, b) => a + b);
+    return this.#subject.timingGroup.allGatherValues(this.#trial.countWrong()).reduce((a, b) => a + b);
   }
 
   [Symbol.dispose](): void {
@@ -92,7 +92,7 @@ export class Stopwatch implements Disposable {
 
   #lap(step: () => void, times: number): Lap {
     this.#finish();
-    this.#subject.jury.barrier();
+    this.#subject.timingGroup.barrier();
     const start = Bun.nanoseconds();
     for (let i = 0; i < times; i++) step();
     const returned = Bun.nanoseconds();
@@ -101,17 +101,17 @@ export class Stopwatch implements Disposable {
   }
 
   #finish(): void {
-    const { carrier } = this.#subject;
-    carrier.finish?.();
+    const { backend } = this.#subject;
+    backend.finish?.();
     // A collective's side streams have joined the device's own.
-    for (let i = 0; i < carrier.devices.length; i++) carrier.devices[i]!.stream.synchronize();
+    for (let i = 0; i < backend.devices.length; i++) backend.devices[i]!.stream.synchronize();
   }
 
   /** Processes with no part in the pattern do not count. */
   #combine(own: readonly Lap[]): Lap[] {
-    const gathered = this.#subject.jury.allGatherValues(this.#trial.isIdle ? undefined : own);
+    const gathered = this.#subject.timingGroup.allGatherValues(this.#trial.isIdle ? undefined : own);
     const busy = gathered.filter((laps) => laps !== undefined);
-    const all = busy.length > 0 ? busy : this.#subject.jury.allGatherValues(own);
+    const all = busy.length > 0 ? busy : this.#subject.timingGroup.allGatherValues(own);
     const { average = "max" } = this.#effort;
     const over = (times: readonly number[]): number => {
       if (average === "mean") return times.reduce((a, b) => a + b) / times.length;

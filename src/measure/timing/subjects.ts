@@ -7,35 +7,35 @@ import { resolveTimeout } from "../../core/environment";
 import { BuncclError, hasCode } from "../../core/error";
 import type { Device } from "../../cuda/device";
 import { NcclHandle } from "../../nccl/handle";
-import type { Carrier } from "../backends/backend";
-import { mpiCarrier } from "../backends/mpi";
-import { type NcclOptions, ncclCarrier } from "../backends/nccl";
+import type { BenchBackend } from "../backends/backend";
+import { mpiBackend } from "../backends/mpi";
+import { type NcclOptions, ncclBackend } from "../backends/nccl";
 import {
   type ComposedOptions,
-  communicatorCarrier,
-  composedCarrier,
-  groupCarrier,
+  communicatorBackend,
+  composedBackend,
+  groupBackend,
   type MemoryKind,
 } from "../backends/own";
 
 /** The processes that are timed together. */
-export type Jury = Pick<Communicator, "barrier" | "allGatherValues">;
-export const ALONE: Jury = { barrier: () => {}, allGatherValues: (value) => [value] };
+export type TimingGroup = Pick<Communicator, "barrier" | "allGatherValues">;
+export const ALONE: TimingGroup = { barrier: () => {}, allGatherValues: (value) => [value] };
 
 /** Some ranks and a transport. Disposing of it closes only what it opened itself. */
 export interface Subject extends Disposable {
   /** @internal */
-  readonly carrier: Carrier;
+  readonly backend: BenchBackend;
   /** @internal */
-  readonly jury: Jury;
+  readonly timingGroup: TimingGroup;
 }
 
-function subjectOf(carrier: Carrier, jury: Jury, owned = new DisposableStack()): Subject {
-  return { carrier, jury, [Symbol.dispose]: () => owned.dispose() };
+function subjectOf(backend: BenchBackend, timingGroup: TimingGroup, owned = new DisposableStack()): Subject {
+  return { backend, timingGroup, [Symbol.dispose]: () => owned.dispose() };
 }
 
 /** Runs `action` in every process, and gives all their results. If it throws in any, it throws in all. */
-export function together<T>(jury: Jury, action: () => T): T[] {
+export function allGatherResults<T>(timingGroup: TimingGroup, action: () => T): T[] {
   let outcome: { value: T } | Pick<BuncclError, "code" | "message">;
   try {
     outcome = { value: action() };
@@ -43,7 +43,7 @@ export function together<T>(jury: Jury, action: () => T): T[] {
     if (!hasCode(error, "usage", "unavailable")) throw error;
     outcome = { code: error.code, message: error.message };
   }
-  return jury.allGatherValues(outcome).map((each) => {
+  return timingGroup.allGatherValues(outcome).map((each) => {
     if ("value" in each) return each.value;
     throw new BuncclError(each.code, each.message);
   });
@@ -55,31 +55,31 @@ export function communicatorSubject(
   memory: MemoryKind = "host",
   composed?: ComposedOptions,
 ): Subject {
-  return subjectOf(composed ? composedCarrier(comm, memory, composed) : communicatorCarrier(comm, memory), comm);
+  return subjectOf(composed ? composedBackend(comm, memory, composed) : communicatorBackend(comm, memory), comm);
 }
 
 /** A DeviceGroup's own calls. `name` is what its rows call the transport. */
 export function groupSubject(gpus: DeviceGroup, name: string = gpus.transport): Subject {
-  return subjectOf(groupCarrier(gpus, name), ALONE);
+  return subjectOf(groupBackend(gpus, name), ALONE);
 }
 
 /** The leader-aggregated form of `multi_pingpong`: through `comm` between leaders, and `ipc` or `shm` within a machine. */
 export function aggregatedSubject(comm: Communicator, memory: MemoryKind = "host"): Subject {
   using owned = new DisposableStack();
-  const near = owned.use(comm.splitOver(memory === "gpu" ? "ipc" : "shm", comm.connection.control.members.locals[0]));
-  for (const each of memory === "gpu" ? [comm, near] : []) together(comm, () => openGpuPath(each));
-  return subjectOf(communicatorCarrier(comm, memory, near), comm, owned.move());
+  const near = owned.use(comm.splitOver(memory === "gpu" ? "ipc" : "shm", comm.context.control.members.locals[0]));
+  for (const each of memory === "gpu" ? [comm, near] : []) allGatherResults(comm, () => openGpuPath(each));
+  return subjectOf(communicatorBackend(comm, memory, near), comm, owned.move());
 }
 
 /** MPI's own blocking calls, among the ranks of a communicator whose transport is `mpi`. They have no deadline. */
 export function mpiSubject(comm: Communicator, memory: MemoryKind = "host"): Subject {
-  const { mpi, prefersMpi } = comm.connection;
+  const { mpi, prefersMpi } = comm.context;
   if (!mpi || !prefersMpi) throw new BuncclError("usage", 'mpiSubject() needs init({ transport: "mpi" }).');
   if (memory === "gpu") openGpuPath(comm, true);
   comm.barrier();
   const owned = new DisposableStack();
   const handle = owned.adopt(mpi.duplicate(), (each) => each.free());
-  return subjectOf(mpiCarrier(handle, communicatorCarrier(comm, memory)), comm, owned);
+  return subjectOf(mpiBackend(handle, communicatorBackend(comm, memory)), comm, owned);
 }
 
 /** For `ncclSubject`. The default `timeout` is `BUNCCL_TIMEOUT`, or 10 minutes. */
@@ -95,18 +95,18 @@ export function ncclSubject(devices: readonly Device[], options: NcclSubjectOpti
   checkOptionNames(options, ["comm", "timeout", "register", "defaultStream"]);
   const { comm, timeout } = options;
   const ranksOf = (process: number): number[] => devices.map((_, i) => process * devices.length + i);
-  const connection = comm?.connection;
+  const context = comm?.context;
   let part: Parameters<typeof NcclHandle.openAll>[2];
-  if (comm && connection) {
-    const facts = together(comm, () => connection.gpuFacts(false, "nccl"));
-    connection.routeAmong(facts, { wanted: "nccl" });
-    const [id] = together(comm, () => (comm.rank === 0 ? NcclHandle.uniqueId() : undefined));
+  if (comm && context) {
+    const facts = allGatherResults(comm, () => context.gpuFacts(false, "nccl"));
+    context.routeAmong(facts, { wanted: "nccl" });
+    const [id] = allGatherResults(comm, () => (comm.rank === 0 ? NcclHandle.uniqueId() : undefined));
     part = { id: id!, first: comm.rank * devices.length, size: comm.size * devices.length };
   }
   const owned = new DisposableStack();
   const handles = NcclHandle.openAll(devices, resolveTimeout(timeout), part).map((handle) => owned.use(handle));
-  const machines = (connection?.control.members.machines ?? [[0]]).map((processes) => processes.flatMap(ranksOf));
-  return subjectOf(ncclCarrier(handles, machines, options), comm ?? ALONE, owned);
+  const machines = (context?.control.members.machines ?? [[0]]).map((processes) => processes.flatMap(ranksOf));
+  return subjectOf(ncclBackend(handles, machines, options), comm ?? ALONE, owned);
 }
 
 export const NOT_CUDA_AWARE =

@@ -3,7 +3,7 @@ import { bytesOf } from "../../core/element";
 import { MiB, newArray } from "../../core/size";
 import { DeviceArray } from "../../cuda/array";
 import { checkMemoryIsFree } from "../../host/memory";
-import type { Carrier, Message, Seat } from "../backends/backend";
+import type { BenchBackend, Message, RankData } from "../backends/backend";
 import { PERIOD, POISON, TestData } from "./data";
 import { bytesPer, storageOf } from "./elements";
 import { type Case, PATTERNS, type Role } from "./patterns";
@@ -15,31 +15,31 @@ const STRIDE = 1013;
 
 /** A case's buffers on the ranks of this process. */
 export class Trial implements Disposable {
-  readonly seats: readonly Seat[];
-  /** What the carrier needs for them goes here too. */
+  readonly rankData: readonly RankData[];
+  /** What the backend needs for them goes here too. */
   readonly owned: DisposableStack;
   readonly #data: TestData;
   #start = 0;
 
   /** Buffers start `unalign` elements into their memory. */
-  constructor(carrier: Carrier, testCase: Case, inPlace: boolean, unalign: number) {
+  constructor(backend: BenchBackend, testCase: Case, inPlace: boolean, unalign: number) {
     const dtype = storageOf(testCase.dtype);
-    const neighbours = carrier.machines.find((ranks) => ranks.includes(carrier.ranks[0]!))!.length;
+    const neighbours = backend.machines.find((ranks) => ranks.includes(backend.ranks[0]!))!.length;
     using owned = new DisposableStack();
-    this.#data = TestData.of(testCase, carrier.size);
-    this.seats = carrier.ranks.map((rank, position): Seat => {
-      const role = PATTERNS[testCase.pattern].role(testCase, rank, carrier);
-      const device = carrier.devices[position];
+    this.#data = TestData.of(testCase, backend.size);
+    this.rankData = backend.ranks.map((rank, position): RankData => {
+      const role = PATTERNS[testCase.pattern].role(testCase, rank, backend);
+      const device = backend.devices[position];
       const allocate = (length: number): AnyBuffer => {
         const whole = length + unalign;
-        const array = carrier.allocate?.(position, dtype, whole, owned);
+        const array = backend.allocate?.(position, dtype, whole, owned);
         return (array ?? (device ? owned.use(device.alloc(dtype, whole)) : newArray(dtype, whole))).subarray(unalign);
       };
       if (!device) checkRoom(neighbours * (role.input + role.output) * bytesPer(dtype));
-      if (!inPlace) return seatOf(rank, role, allocate(role.input), allocate(role.output), false);
+      if (!inPlace) return rankDataOf(rank, role, allocate(role.input), allocate(role.output), false);
       const [memory, [from, to]] = [allocate(Math.max(role.input, role.output)), role.overlay!];
       const output = memory.subarray(to, to + role.output);
-      return seatOf(
+      return rankDataOf(
         rank,
         role,
         role.input === role.output ? output : memory.subarray(from, from + role.input),
@@ -52,13 +52,13 @@ export class Trial implements Disposable {
 
   /** Whether no rank of this process has a part. */
   get isIdle(): boolean {
-    return this.seats.every(({ role }) => role.rounds?.flat().length === 0);
+    return this.rankData.every(({ role }) => role.rounds?.flat().length === 0);
   }
 
   /** Poisons the results, and gives each rank a new input, so that what a transport kept of earlier calls is wrong. */
   reset(): void {
     this.#start += STRIDE;
-    for (const { rank, input, output } of this.seats) {
+    for (const { rank, input, output } of this.rankData) {
       if (output instanceof DeviceArray) output.fillBytes(POISON);
       else bytesOf(output).fill(POISON);
       const host = input instanceof DeviceArray ? newArray(input.dtype, Math.min(input.length, PART)) : input;
@@ -70,7 +70,7 @@ export class Trial implements Disposable {
 
   countWrong(): number {
     let wrong = 0;
-    for (const { role, output } of this.seats) {
+    for (const { role, output } of this.rankData) {
       for (const { at, length, from, offset } of role.results) {
         const result = output.subarray(at, at + length);
         for (const part of result instanceof DeviceArray ? partsOf(result) : [result])
@@ -85,7 +85,7 @@ export class Trial implements Disposable {
   }
 }
 
-function seatOf(rank: number, role: Role, input: AnyBuffer, output: AnyBuffer, inPlace: boolean): Seat {
+function rankDataOf(rank: number, role: Role, input: AnyBuffer, output: AnyBuffer, inPlace: boolean): RankData {
   const rounds = (role.rounds ?? []).map((moves) =>
     moves.flatMap(({ from, to, source, target, length, forwards, isNear = false }): Message[] => {
       const sent = {

@@ -1,12 +1,12 @@
-// A communicator's calls. Blocking or not, each is an event from when its track starts it until it has finished.
-import { Collectives, Meetings } from "../../comm/rank/collectives";
-import { Lane } from "../../comm/rank/p2p";
+// A communicator's calls. Blocking or not, each is an event from when its queue starts it until it has finished.
+import { Collectives, ControlQueue } from "../../comm/rank/collectives";
+import { P2pQueue } from "../../comm/rank/p2p";
 import type { Request } from "../../comm/rank/request";
-import { Team } from "../../comm/rank/schedule-comm";
+import { ScheduleComm } from "../../comm/rank/schedule-comm";
 import { CAPTURED, type Call, COLLECTIVE, FROM_ROOT, HAS_DATA, ON_GPU, REDUCES, TO_ROOT } from "../../core/call";
 import type { Operation, Steps } from "../../core/operation";
 import { OPERATORS } from "../../core/operator";
-import type { Control } from "../../job/control/control-plane";
+import type { ControlPlane } from "../../job/control/control-plane";
 import { type Label, NONE } from "./log";
 import { CALLS, type Probe } from "./probe";
 
@@ -20,10 +20,10 @@ export function callLabel(track: string, call: Call, args: object, name = NAMES[
     name,
     category: "call",
     args: {
-      ...(call.has(HAS_DATA) && { dtype: call.type.name, on: call.marks & ON_GPU ? "gpu" : "host" }),
+      ...(call.has(HAS_DATA) && { dtype: call.type.name, on: call.flags & ON_GPU ? "gpu" : "host" }),
       ...(call.has(REDUCES) && { op: OPERATORS[call.op] }),
       ...(call.has(FROM_ROOT | TO_ROOT) && { root: call.root }),
-      ...(call.marks & CAPTURED && { captured: true }),
+      ...(call.flags & CAPTURED && { captured: true }),
       ...args,
     },
   };
@@ -45,7 +45,7 @@ export function traceCalls(probe: Probe): void {
   const { log } = probe;
 
   function follow(
-    track: Meetings | Lane,
+    track: ControlQueue | P2pQueue,
     request: Request,
     start: () => Operation,
     describe: (args: object) => Label,
@@ -60,11 +60,11 @@ export function traceCalls(probe: Probe): void {
     const bytes =
       others.length > 0 && !call.has(HAS_DATA)
         ? Math.max(...others.map(({ byteLength }) => byteLength))
-        : bytesOf(call);
-    const event = log.begin(label, bytes, track instanceof Lane ? NONE : control.calls + 1);
+        : tracedBytes(call);
+    const event = log.begin(label, bytes, track instanceof P2pQueue ? NONE : control.calls + 1);
     if (request.isOnGpu && event !== NONE) probe.streams.add(buffers.stream);
     probe.scheduled.delete(call);
-    const cause = (): unknown => control.watch.failure;
+    const cause = (): unknown => control.watchdog.failure;
     return probe.follow(event, start, cause, () => outcomeOf(probe, call, transport()));
   }
 
@@ -76,7 +76,7 @@ export function traceCalls(probe: Probe): void {
   });
 
   // These are `init`, and a helper's `serve`.
-  probe.wrap(Meetings.prototype, "start", (track, start, request) => {
+  probe.wrap(ControlQueue.prototype, "start", (track, start, request) => {
     const { call } = request;
     const describe = (args: object): Label =>
       call.collective === COLLECTIVE.subset
@@ -85,37 +85,37 @@ export function traceCalls(probe: Probe): void {
     return follow(track, request, start, describe, () => undefined);
   });
 
-  probe.wrap(Lane.prototype, "start", (lane, start, request) => {
-    const { link, control } = lane;
-    const peer = control.members.jobRanks[link.peer];
+  probe.wrap(P2pQueue.prototype, "start", (queue, start, request) => {
+    const { connection, control } = queue;
+    const peer = control.members.jobRanks[connection.peer];
     const describe = (args: object): Label =>
-      callLabel(CALLS, request.call, { ...args, peer }, link.sends ? "send" : "recv");
+      callLabel(CALLS, request.call, { ...args, peer }, connection.sends ? "send" : "recv");
     const transport = (): string | undefined =>
-      request.isOnGpu || !link.carriesHostBytes ? lane.route : link.pipe ? "shm" : "mpi";
-    return follow(lane, request, start, describe, transport);
+      request.isOnGpu || !connection.carriesHostBytes ? queue.route : connection.pipe ? "shm" : "mpi";
+    return follow(queue, request, start, describe, transport);
   });
 
-  function* relay(team: Team, call: Call, steps: Steps): Steps {
-    const describe = (): Label => callLabel(CALLS, call, { ranks: ranksOf(team.control), helper: true });
-    const event = log.begin(probe.note(team, call.code, describe), call.bytes);
+  function* relay(comm: ScheduleComm, call: Call, steps: Steps): Steps {
+    const describe = (): Label => callLabel(CALLS, call, { ranks: ranksOf(comm.control), helper: true });
+    const event = log.begin(probe.note(comm, call.code, describe), call.bytes);
     let isDone = false;
     try {
       yield* steps;
       isDone = true;
     } finally {
-      log.end(event, isDone ? outcomeOf(probe, call, undefined) : probe.failure(team.watch.failure ?? "It failed."));
+      log.end(event, isDone ? outcomeOf(probe, call, undefined) : probe.failure(comm.watchdog.failure ?? "It failed."));
     }
   }
 
-  probe.wrap(Team.prototype, "runPlanned", (team, proceed, _schedule, call, buffers) =>
-    buffers ? proceed() : relay(team, call, proceed()),
+  probe.wrap(ScheduleComm.prototype, "runPlanned", (comm, proceed, _schedule, call, buffers) =>
+    buffers ? proceed() : relay(comm, call, proceed()),
   );
 }
 
-export function bytesOf(call: Call): number {
+export function tracedBytes(call: Call): number {
   return call.has(HAS_DATA) ? call.bytes : NONE;
 }
 
-function ranksOf({ members: { jobRanks, size } }: Control): string {
+function ranksOf({ members: { jobRanks, size } }: ControlPlane): string {
   return size > MAX_LISTED ? `${jobRanks.slice(0, 2)},…,${jobRanks.at(-1)} (${size})` : jobRanks.join();
 }

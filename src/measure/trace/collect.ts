@@ -2,11 +2,11 @@
 import type { Communicator } from "../../comm/rank/communicator";
 import { attributed, decodeFailure, encodeFailure } from "../../job/health/failure";
 import { type Alignment, align, clockName, type Interval, now, ROUNDS, SAME_CLOCK } from "./clock";
-import type { Part } from "./log";
+import type { ProcessTrace } from "./log";
 import { type SavedTrace, Timeline } from "./timeline";
 
 /** Every rank calls it, and all get the same result or error. */
-export function saveTogether(comm: Communicator, file: string, own: Part, startedAt: number): SavedTrace {
+export function saveTogether(comm: Communicator, file: string, own: ProcessTrace, startedAt: number): SavedTrace {
   const ranks = comm.allGatherValues({ clock: clockName(), startedAt });
   const alignments = alignClocks(
     comm,

@@ -5,7 +5,7 @@ import type { Call } from "../../core/call";
 import type { DeviceArray } from "../../cuda/array";
 import type { Device } from "../../cuda/device";
 import { Graph } from "../../cuda/graph";
-import { bytesOf, callLabel, outcomeOf } from "./calls";
+import { callLabel, outcomeOf, tracedBytes } from "./calls";
 import { type Label, NONE } from "./log";
 import { CALLS, type Probe } from "./probe";
 
@@ -33,7 +33,7 @@ export function traceGroups(probe: Probe): () => GroupCall | undefined {
     current = { call, tracks: all.map(({ stream }, rank) => trackOf(stream.device, rank)) };
     const events = current.tracks.map((track, rank) => {
       const label = probe.note(paths, call.code * call.size + rank, () => callLabel(track, call, { on: "gpu" }));
-      const event = log.begin(label, bytesOf(call));
+      const event = log.begin(label, tracedBytes(call));
       if (event !== NONE) probe.streams.add(all[rank]!.stream);
       return event;
     });

@@ -3,7 +3,7 @@ import { SharedFile } from "../../host/shared-file";
 import { decodeValue, encodeValue } from "../../job/control/control-plane";
 import type { Nodes } from "../../job/launch/nodes";
 import { align, clockName, type Interval, now, ROUNDS, SAME_CLOCK } from "./clock";
-import type { Part } from "./log";
+import type { ProcessTrace } from "./log";
 import { resolveOptions, type TraceOptions } from "./options";
 import { mapLog, slotBytes, type TraceOrder } from "./shared-logs";
 import { type SavedTrace, Timeline } from "./timeline";
@@ -66,15 +66,15 @@ export class JobTrace implements Disposable {
     this.#timeline?.[Symbol.dispose]();
   }
 
-  #partOf(localRank: number, firstRank: number, endedAt: number): Part {
+  #partOf(localRank: number, firstRank: number, endedAt: number): ProcessTrace {
     return mapLog(this.#logs, localRank, this.#limit).read(firstRank + localRank, endedAt);
   }
 
   /** Returns whether the node gave all that it has. */
   #fetch(nodes: Nodes, node: number, timeline: Timeline): boolean {
     const ask = <T>(question: Question): T | undefined => {
-      nodes.sendParcel(node, encodeValue(question));
-      const answer = nodes.takeParcel(node, ANSWER_MS);
+      nodes.sendBlob(node, encodeValue(question));
+      const answer = nodes.takeBlob(node, ANSWER_MS);
       return answer && decodeValue<T>(answer);
     };
     const [ours, answers]: [Interval[], Time[]] = [[], []];
@@ -89,7 +89,7 @@ export class JobTrace implements Disposable {
     const theirs = answers.map(({ time }): Interval => [time, time]);
     const alignment = clock === this.#clock ? SAME_CLOCK : align(ours, theirs);
     for (let rank = 0; rank < ranks; rank++) {
-      const part = ask<Part>(rank);
+      const part = ask<ProcessTrace>(rank);
       if (!part) return false;
       timeline.add(part, alignment);
     }
@@ -99,17 +99,17 @@ export class JobTrace implements Disposable {
   #answer(nodes: Nodes): void {
     const endedAt = now();
     for (let question: Question | undefined; question !== this.#ranks - 1; ) {
-      const parcel = nodes.takeParcel(0, TURN_MS);
-      if (!parcel) {
+      const blob = nodes.takeBlob(0, TURN_MS);
+      if (!blob) {
         note("Node 0 did not take this machine's trace: it has gone, or was not given --trace.");
         return;
       }
-      question = decodeValue<Question>(parcel);
-      const answer: Time | Part =
+      question = decodeValue<Question>(blob);
+      const answer: Time | ProcessTrace =
         question === "time"
           ? { time: now(), clock: this.#clock, ranks: this.#ranks }
           : this.#partOf(question, nodes.firstRank, endedAt);
-      nodes.sendParcel(0, encodeValue(answer));
+      nodes.sendBlob(0, encodeValue(answer));
     }
   }
 }

@@ -15,7 +15,7 @@ export interface Label {
 }
 
 /** One process's trace. */
-export interface Part {
+export interface ProcessTrace {
   readonly rank: number;
   readonly host: string;
   /** Events that never finished end here. */
@@ -44,7 +44,7 @@ export interface LoggedEvent {
 /** For an event that was dropped, a note that found no room, and a field that does not apply. */
 export const NONE = -1;
 
-const [COUNT, NOTE_BYTES, DROPPED, LOST, LACK, RANK, ENDED_AT, HEADER] = [0, 1, 2, 3, 4, 5, 6, 8];
+const [COUNT, INLINE_BYTES, DROPPED, LOST, LACK, RANK, ENDED_AT, HEADER] = [0, 1, 2, 3, 4, 5, 6, 8];
 const [START, END, LABEL, BYTES, NUMBER, OUTCOME, RECORD] = [0, 1, 2, 3, 4, 5, 6];
 const NOTES_ROOM = 16 * MiB;
 /** Kept for the reason that GPU events are missing. */
@@ -82,9 +82,9 @@ export class Log {
     const line = `${JSON.stringify(value)}\n`;
     const known = this.#numbers.get(line);
     if (known) return known;
-    const used = this.#header[NOTE_BYTES]!;
+    const used = this.#header[INLINE_BYTES]!;
     if (used + Buffer.byteLength(line) > this.#notesRoom) return NONE;
-    this.#header[NOTE_BYTES] = used + this.#notes.write(line, used);
+    this.#header[INLINE_BYTES] = used + this.#notes.write(line, used);
     return this.#numbers.getOrInsert(line, this.#numbers.size + 1);
   }
 
@@ -123,9 +123,9 @@ export class Log {
   }
 
   /** A copy. `rank` serves if no call has told the rank, and `endedAt` if the log was never closed. */
-  read(rank: number, endedAt = now()): Part {
+  read(rank: number, endedAt = now()): ProcessTrace {
     const header = this.#header;
-    const notes = this.#notes.toString("utf8", 0, header[NOTE_BYTES]);
+    const notes = this.#notes.toString("utf8", 0, header[INLINE_BYTES]);
     return {
       rank: header[RANK] ? header[RANK] - 1 : rank,
       host: hostname(),
@@ -139,7 +139,7 @@ export class Log {
   }
 }
 
-export function eventsOf({ records, notes, endedAt }: Part): LoggedEvent[] {
+export function eventsOf({ records, notes, endedAt }: ProcessTrace): LoggedEvent[] {
   const values = notes.split("\n").map((line) => line && JSON.parse(line));
   return Array.from({ length: records.length / RECORD }, (_, event): LoggedEvent => {
     const field = (offset: number): number => records[event * RECORD + offset]!;

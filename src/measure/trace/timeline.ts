@@ -4,7 +4,7 @@ import { note, show, showRanks, usageError } from "../../core/error";
 import { createNew } from "../../core/new-file";
 import { MiB } from "../../core/size";
 import type { Alignment } from "./clock";
-import { eventsOf, type LoggedEvent, NONE, type Part } from "./log";
+import { eventsOf, type LoggedEvent, NONE, type ProcessTrace } from "./log";
 import { CALLS } from "./probe";
 
 /** Where a timeline was written, and how many events it has and lacks, over all its ranks. */
@@ -53,7 +53,7 @@ export class Timeline implements Disposable {
     this.#origin = origin;
   }
 
-  add(part: Part, { shift, error }: Alignment): void {
+  add(part: ProcessTrace, { shift, error }: Alignment): void {
     const { rank, host, dropped, lost, lack } = part;
     const events = eventsOf(part);
     const pid = ++this.#lastId;

@@ -25,7 +25,7 @@ export function showPlace(place: Place): string {
 
 export const showStep = (phase: number, step: number): string => `step ${step}${phase > 0 ? ` of phase ${phase}` : ""}`;
 
-export function checkShape(schedule: Schedule): void {
+export function checkWellFormed(schedule: Schedule): void {
   const { members, gpus, buffers, phases } = schedule;
   const lengths = new Map(buffers.map(({ name, length }) => [name, length]));
   if (lengths.size < buffers.length) throw fault("malformed", "two buffers have the same name");

@@ -43,7 +43,7 @@ export class PerBuffer<T> {
   }
 }
 
-export class Memory {
+export class ValueMemory {
   readonly #buffers = new PerBuffer<Stretch[]>(({ rank, buffer }) => [
     { of: { rank, buffer }, at: 0, length: Number.POSITIVE_INFINITY, start: 0 },
   ]);

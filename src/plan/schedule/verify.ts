@@ -1,8 +1,8 @@
 import { BuncclError } from "../../core/error";
 import { type BufferPlace, epochsOf, isSlot, type Phase, type Place, type Schedule, stepOrder } from "./format";
 import { checkProgress, checkRaces, type Resolve } from "./ordering";
-import { checkShape, fault, showPlace } from "./shape";
-import { alongside, combine, type Expression, Memory, Numbering, type Run, termsOf, type Value } from "./symbolic";
+import { checkWellFormed, fault, showPlace } from "./shape";
+import { alongside, combine, type Expression, Numbering, type Run, termsOf, type Value, ValueMemory } from "./symbolic";
 
 const CALL_OPERATOR = "op";
 
@@ -12,7 +12,7 @@ const CALL_OPERATOR = "op";
  * else changes. Throws a `usage` error that names the first fault.
  */
 export function verify(schedule: Schedule): void {
-  checkShape(schedule);
+  checkWellFormed(schedule);
   for (const prove of proofsOf(schedule)) prove();
 }
 
@@ -29,7 +29,7 @@ export function proofsOf(schedule: Schedule): (() => void)[] {
   const proofs = (resolve: Resolve): (() => void)[] => [
     () => eachPhase((phase, p, order) => checkRaces(phase, p, order, resolve)),
     () => {
-      const memory = new Memory();
+      const memory = new ValueMemory();
       // With no races, every order that the ranks may take gives what this one does.
       eachPhase((phase, _, order) => execute(phase, order, memory, resolve));
       compare(schedule, memory, expectedMemory(schedule, resolve));
@@ -62,7 +62,7 @@ function sharingMemory({ goal: { collective }, units }: Schedule): Resolve {
 function execute(
   { steps, slots: { length: slotCount } }: Phase,
   order: readonly number[],
-  memory: Memory,
+  memory: ValueMemory,
   resolve: Resolve,
 ): void {
   const slots = Array<Run[]>(slotCount).fill([]);
@@ -84,8 +84,8 @@ function execute(
 }
 
 /** What the goal says that every buffer ends up holding. */
-export function expectedMemory(schedule: Schedule, resolve: Resolve = (place) => place): Memory {
-  const memory = new Memory();
+export function expectedMemory(schedule: Schedule, resolve: Resolve = (place) => place): ValueMemory {
+  const memory = new ValueMemory();
   for (const epoch of epochsOf(schedule)) {
     const results = epoch.map(({ from, length, op = CALL_OPERATOR }) => {
       const sources = from.map((place) => memory.read(resolve(place), length));
@@ -96,7 +96,7 @@ export function expectedMemory(schedule: Schedule, resolve: Resolve = (place) =>
   return memory;
 }
 
-function compare({ members, buffers }: Schedule, actual: Memory, expected: Memory): void {
+function compare({ members, buffers }: Schedule, actual: ValueMemory, expected: ValueMemory): void {
   const [values, bits] = [new Numbering(members, false), new Numbering(members, true)];
   const firstSeen = new Map<Expression, Map<number, Value>>();
   const hasOtherBits = (got: Value, { of, at }: Value): boolean => {

@@ -6,7 +6,7 @@ import { EPSILON } from "./tree";
 const TINY = 1e-13;
 
 /** One tree for each root pays at least `toll` in all, at these prices. */
-export interface Barrier {
+export interface TollBound {
   readonly links: readonly { readonly capacity: number; readonly price: number }[];
   readonly toll: number;
 }
@@ -15,7 +15,7 @@ export interface Barrier {
 export const roomFor = (capacity: number, weight: number): number => Math.floor(capacity / weight + EPSILON);
 
 /** The best rate for each root that gets past a barrier, with `count` equal trees a root, or with any trees. */
-export function ratePast({ links, toll }: Barrier, count?: number): number {
+export function ratePast({ links, toll }: TollBound, count?: number): number {
   const fluid = links.reduce((sum, { capacity, price }) => sum + capacity * price, 0) / toll;
   if (count === undefined) return fluid;
   let weight = fluid / count;
@@ -35,7 +35,7 @@ export function ratePast({ links, toll }: Barrier, count?: number): number {
  */
 export class Cuts {
   /** Those that have limited some rate so far. */
-  readonly barriers: Barrier[];
+  readonly barriers: TollBound[];
   readonly #network: Network;
   readonly #roots: readonly number[];
   readonly #residual: Float64Array;
@@ -69,7 +69,7 @@ export class Cuts {
     return rate;
   }
 
-  #barrierAround(inside: (node: number) => boolean): Barrier {
+  #barrierAround(inside: (node: number) => boolean): TollBound {
     const network = this.#network;
     const leaving = [...network.head.keys()].filter((arc) => inside(network.tail(arc)) && !inside(network.head[arc]!));
     return {

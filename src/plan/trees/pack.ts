@@ -2,7 +2,7 @@
 // few equal trees, to a packing that meets the bound.
 import type { Network } from "../network";
 import { cheapestTrees } from "./cheapest";
-import { type Barrier, Cuts, ratePast } from "./cuts";
+import { Cuts, ratePast, type TollBound } from "./cuts";
 import { grow } from "./grow";
 import { direct, negotiate } from "./negotiate";
 import { type Price, type Solver, TreeProgram } from "./program";
@@ -119,7 +119,7 @@ function optimize(
   problem: Problem,
   seeds: readonly Packing[],
   bound: number,
-): { packing: Packing; barrier?: Barrier } {
+): { packing: Packing; barrier?: TollBound } {
   const { network, roots, duplex } = problem;
   const rounds = network.gpus <= EXACT_GPUS ? 2000 : 300;
   const starts = duplex ? Array.from({ length: network.members }, (_, member) => member) : roots;
@@ -148,7 +148,7 @@ function optimize(
 }
 
 /** Any prices on the links bound an all-reduce. These find the usual limits: the members' ports, the largest switch, or one kind of link. */
-function evidentBarriers(problem: Problem): Barrier[] {
+function evidentBarriers(problem: Problem): TollBound[] {
   const { links, head, out, members } = problem.network;
   const hub = out.reduce((best, arcs, node) => (arcs.length > out[best]!.length ? node : best), 0);
   const spokes = links.map((_, i) => Number(head[2 * i] === hub || head[2 * i + 1] === hub));

@@ -1,7 +1,7 @@
 // The linear program over all trees, by column generation: solve it over the trees found so far, read each link's
 // price from the dual, and add the cheapest tree at those prices until none would help.
 import type { Highs, Model } from "highs";
-import type { Barrier } from "./cuts";
+import type { TollBound } from "./cuts";
 import {
   addLoad,
   costOf,
@@ -104,7 +104,7 @@ export class TreeProgram implements Disposable {
   readonly price: Price = (arc) => this.#dual(arc) + HOP_PRICE;
 
   /** The bound that the present prices give, if no trees are cheaper than these. */
-  barrier(cheapest: readonly Tree[]): Barrier {
+  barrier(cheapest: readonly Tree[]): TollBound {
     const links = Array.from(this.#problem.network.capacity, (capacity, arc) => ({
       capacity,
       price: this.#duals[arc]!,

@@ -7,8 +7,8 @@ export const FLAG_BYTES = 8;
 
 /** Every rank has a flag of each kind for every peer to raise. */
 export const FLAG = { entered: 0, halfway: 1, finished: 2, offered: 3, fetched: 4 } as const;
-export const KINDS = Object.keys(FLAG).length;
+export const FLAG_KINDS = Object.keys(FLAG).length;
 
 export function flagBytes(size: number): number {
-  return FIRST_FLAG + size * KINDS * FLAG_BYTES;
+  return FIRST_FLAG + size * FLAG_KINDS * FLAG_BYTES;
 }

@@ -1,8 +1,8 @@
 import type { Device } from "../../cuda/device";
 import { pin, pinnedAddressOn, unpin } from "../../cuda/pinned";
 import { wholePages } from "../../host/memory";
-import type { Commons } from "../../job/control/shared-state";
-import { FIRST_FLAG, FLAG_BYTES, flagBytes, KINDS } from "./flag-layout";
+import type { SharedState } from "../../job/control/shared-state";
+import { FIRST_FLAG, FLAG_BYTES, FLAG_KINDS, flagBytes } from "./flag-layout";
 import { STATUS } from "./kernels";
 
 /**
@@ -11,21 +11,21 @@ import { STATUS } from "./kernels";
  */
 export class Flags implements Disposable {
   readonly #device: Device;
-  readonly #commons: Commons;
+  readonly #shared: SharedState;
   readonly #offset: number;
   /** By rank, where the GPU sees the areas that have been pinned. */
   readonly #onDevice = new Map<number, number>();
 
   /** Each area starts `offset` bytes into its rank's part, on a page of its own. */
-  constructor(device: Device, commons: Commons, offset: number) {
+  constructor(device: Device, shared: SharedState, offset: number) {
     this.#device = device;
-    this.#commons = commons;
+    this.#shared = shared;
     this.#offset = offset;
   }
 
   /** The GPU's address for the flag that `raiser` raises and `owner` waits for. */
   addressOf(kind: number, owner: number, raiser: number): number {
-    return this.#areaOf(owner) + FIRST_FLAG + (raiser * KINDS + kind) * FLAG_BYTES;
+    return this.#areaOf(owner) + FIRST_FLAG + (raiser * FLAG_KINDS + kind) * FLAG_BYTES;
   }
 
   get statusAddress(): number {
@@ -34,7 +34,7 @@ export class Flags implements Disposable {
 
   /** The ranks that a kernel has given up on, or undefined if nobody has given up. */
   lateRanks(): number[] | undefined {
-    const { words, size } = this.#commons;
+    const { words, size } = this.#shared;
     const status = this.#wordAt(0, 0);
     if (words[status + STATUS.abort] === 0) return undefined;
     return [...Array(Math.min(size, STATUS.words - STATUS.late)).keys()].filter(
@@ -44,25 +44,26 @@ export class Flags implements Disposable {
 
   /** Makes every rank's kernels return, and releases this rank's streams, now and from now on. */
   abort(): void {
-    const { words, rank, size } = this.#commons;
+    const { words, rank, size } = this.#shared;
     Atomics.store(words, this.#wordAt(0, 0) + STATUS.abort, 1);
-    for (let i = 0; i < size * KINDS; i++) Atomics.store(words, this.#wordAt(rank, FIRST_FLAG + i * FLAG_BYTES) + 1, 1);
+    for (let i = 0; i < size * FLAG_KINDS; i++)
+      Atomics.store(words, this.#wordAt(rank, FIRST_FLAG + i * FLAG_BYTES) + 1, 1);
   }
 
   [Symbol.dispose](): void {
-    for (const rank of this.#onDevice.keys()) unpin(() => this.#commons.addressIn(rank, this.#offset));
+    for (const rank of this.#onDevice.keys()) unpin(() => this.#shared.addressIn(rank, this.#offset));
     this.#onDevice.clear();
   }
 
   #wordAt(rank: number, bytes: number): number {
-    return this.#commons.parts[rank]! + (this.#offset + bytes) / 4;
+    return this.#shared.parts[rank]! + (this.#offset + bytes) / 4;
   }
 
   #areaOf(rank: number): number {
     return this.#onDevice.getOrInsertComputed(rank, () => {
-      const address = this.#commons.addressIn(rank, this.#offset);
+      const address = this.#shared.addressIn(rank, this.#offset);
       this.#device.activate();
-      pin(address, wholePages(flagBytes(this.#commons.size)));
+      pin(address, wholePages(flagBytes(this.#shared.size)));
       return pinnedAddressOn(this.#device, address);
     });
   }

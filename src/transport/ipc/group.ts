@@ -70,7 +70,7 @@ export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
     // CUDA may run a graph's branches one after another, so within one graph the ranks meet through its edges.
     const graph = all[0]!.stream.capture;
     const isOneGraph = graph !== undefined && graph === all.at(-1)!.stream.capture;
-    const replay = graph || call.marks & UNEVEN ? undefined : this.#findReplay(call, all);
+    const replay = graph || call.flags & UNEVEN ? undefined : this.#findReplay(call, all);
     if (graph) this.#prepareCapture(all);
     if (isOneGraph) meet(all.map(({ stream }) => stream));
     try {

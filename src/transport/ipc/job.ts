@@ -1,5 +1,5 @@
 import type { Sized } from "../../core/bind";
-import { type Call, COLLECTIVE, REDUCES, SPLITS } from "../../core/call";
+import { type Call, COLLECTIVE, REDUCES, SCATTERS } from "../../core/call";
 import { BuncclError } from "../../core/error";
 import type { Operation, Steps } from "../../core/operation";
 import { clip, KiB, MiB, roundUp } from "../../core/size";
@@ -8,14 +8,14 @@ import { launchLocal, loadBuiltin } from "../../cuda/builtin";
 import { MemoryOps } from "../../cuda/memory-ops";
 import type { Module } from "../../cuda/module";
 import type { Stream } from "../../cuda/stream";
-import type { Board } from "../../job/control/step-ring";
+import type { StepRing } from "../../job/control/step-ring";
 import type { GpuRank } from "../gpu-rank";
 import { StagedTransport } from "../staged/collectives";
 import type { RankBuffers, Transport } from "../transport";
 import { FLAG } from "./flag-layout";
 import { ABORTED_OFFSET, type Deadline, deadlineOn, newSignals, PeerKernels } from "./kernels";
 
-// A call's header has three notes for the input, and three for the output.
+// A call's header has three inline numbers for the input, and three for the output.
 const [SLOT, GENERATION, OFFSET] = [0, 1, 2];
 const [INPUT, OUTPUT] = [0, 3];
 /** In place of a slot. */
@@ -31,7 +31,7 @@ const RELAYED_BYTES = 256 * KiB;
 const SLICE_BYTES = 512;
 
 /**
- * Our own kernels, between the processes of one machine. Each call is one step on the board, in which every rank says
+ * Our own kernels, between the processes of one machine. Each call is one step on the ring, in which every rank says
  * where its buffers are. If any cannot be exported, all go through scratch memory that can.
  *
  * A kernel writes only to its own rank's output and to the peers' inboxes. A rank whose call has failed cannot stop its
@@ -40,12 +40,12 @@ const SLICE_BYTES = 512;
 export class IpcJobTransport implements Transport {
   readonly name = "ipc";
   readonly #gpu: GpuRank;
-  readonly #board: Board;
+  readonly #ring: StepRing;
   readonly #signals: DeviceArray;
   readonly #kernels: PeerKernels;
   readonly #status: number;
   /** Where processes share a GPU, a kernel that spun would hold it for a whole time slice. Their streams wait instead. */
-  readonly #meetings:
+  readonly #barriers:
     | (Readonly<Record<"before" | "halfway" | "after", MemoryOps>> & { readonly fetchAbort: Module })
     | undefined;
   readonly #deadline: Deadline | undefined;
@@ -57,12 +57,12 @@ export class IpcJobTransport implements Transport {
     const { control, device } = gpu;
     using unlessOpened = new DisposableStack();
     let signals!: DeviceArray;
-    const ranks = yield* control.together(() => {
+    const ranks = yield* control.allGatherResults(() => {
       signals = unlessOpened.use(newSignals(device));
       return { ...signals.allocation.export().reference, multiprocessors: device.multiprocessors };
     });
     let transport!: IpcJobTransport;
-    yield* control.together(() => {
+    yield* control.allGatherResults(() => {
       const addresses = ranks.map((rank, r) =>
         r === control.members.rank ? signals.address : gpu.memoryOf(r, rank).addressOf(rank.slot, rank.generation),
       );
@@ -76,26 +76,26 @@ export class IpcJobTransport implements Transport {
 
   private constructor(gpu: GpuRank, signals: DeviceArray, kernels: PeerKernels, sharesGpus: boolean) {
     const { flags, control } = gpu;
-    const { rank, size } = control.board;
+    const { rank, size } = control.ring;
     const peers = [...Array(size).keys()].filter((peer) => peer !== rank);
     // A rank raises a flag again only after a meeting of another kind, and by then its peer has lowered it.
-    const meeting = (kind: number): MemoryOps =>
+    const barrier = (kind: number): MemoryOps =>
       new MemoryOps(
         peers.map((peer) => flags.addressOf(kind, peer, rank)),
         peers.map((peer) => flags.addressOf(kind, rank, peer)),
       );
     this.#gpu = gpu;
-    this.#board = control.board;
+    this.#ring = control.ring;
     this.#signals = signals;
     this.#kernels = kernels;
     this.#status = flags.statusAddress;
-    this.#deadline = sharesGpus ? undefined : deadlineOn(gpu.device, this.#status, control.watch.timeout);
+    this.#deadline = sharesGpus ? undefined : deadlineOn(gpu.device, this.#status, control.watchdog.timeout);
     if (!sharesGpus) return;
     const [fetchAbort] = loadBuiltin([gpu.device], "local.cu", "fetch_flag", ["uint32"]);
-    this.#meetings = {
-      before: meeting(FLAG.entered),
-      halfway: meeting(FLAG.halfway),
-      after: meeting(FLAG.finished),
+    this.#barriers = {
+      before: barrier(FLAG.entered),
+      halfway: barrier(FLAG.halfway),
+      after: barrier(FLAG.finished),
       fetchAbort: fetchAbort!,
     };
   }
@@ -113,7 +113,7 @@ export class IpcJobTransport implements Transport {
 
   /** Posts this rank's header, if there is room. */
   post(call: Call, { input, output, inputAddress, outputAddress }: RankBuffers): boolean {
-    if (!this.#board.hasRoom()) return false;
+    if (!this.#ring.hasRoom()) return false;
     // Compiling takes a while, which the peers had better spend waiting on the host.
     if (call.count > 0 && this.#reduces(call)) this.#kernels.modulesFor(call);
     if (call.count > 0) this.#kernels.pullersFor(call);
@@ -124,34 +124,35 @@ export class IpcJobTransport implements Transport {
     } else {
       this.#describe(OUTPUT, this.#goesInSlices(call) ? output : undefined, outputAddress);
     }
-    this.#board.post();
+    this.#ring.post();
     return true;
   }
 
   get hasArrived(): boolean {
-    return this.#board.arrived();
+    return this.#ring.arrived();
   }
 
   /** Enqueues the call, or returns the operation that will. */
   launch(call: Call, buffers: RankBuffers): Operation | undefined {
-    const board = this.#board;
+    const ring = this.#ring;
     const kernels = this.#kernels;
     if (call.count === 0) return undefined;
-    for (let rank = 0; rank < board.size; rank++) {
-      if (board.note(rank, INPUT + SLOT) !== UNEXPORTABLE && board.note(rank, OUTPUT + SLOT) !== UNEXPORTABLE) continue;
+    for (let rank = 0; rank < ring.size; rank++) {
+      if (ring.inline(rank, INPUT + SLOT) !== UNEXPORTABLE && ring.inline(rank, OUTPUT + SLOT) !== UNEXPORTABLE)
+        continue;
       if (this.#outer.isStaged)
         throw new BuncclError("unavailable", "CUDA refuses to export this process's memory. Use another transport.");
-      this.#staged ??= new StagedTransport(this.#gpu.device, board.rank, "gpu", this);
+      this.#staged ??= new StagedTransport(this.#gpu.device, ring.rank, "gpu", this);
       return this.#staged.start(call, buffers);
     }
-    for (let rank = 0; rank < board.size; rank++) {
-      kernels.inputs[rank] = rank === board.rank ? buffers.inputAddress : this.#addressOf(rank, INPUT);
-      kernels.outputs[rank] = rank === board.rank ? buffers.outputAddress : this.#addressOf(rank, OUTPUT);
+    for (let rank = 0; rank < ring.size; rank++) {
+      kernels.inputs[rank] = rank === ring.rank ? buffers.inputAddress : this.#addressOf(rank, INPUT);
+      kernels.outputs[rank] = rank === ring.rank ? buffers.outputAddress : this.#addressOf(rank, OUTPUT);
     }
     const { stream } = buffers;
-    if (this.#meetings) {
-      this.#meetings.before.enqueue(stream);
-      launchLocal(this.#meetings.fetchAbort, stream, this.#signals.address + ABORTED_OFFSET, this.#status, 1, 1);
+    if (this.#barriers) {
+      this.#barriers.before.enqueue(stream);
+      launchLocal(this.#barriers.fetchAbort, stream, this.#signals.address + ABORTED_OFFSET, this.#status, 1, 1);
     }
     if (this.#usesInbox(call)) this.#throughInbox(call, buffers);
     else if (this.#goesInSlices(call)) this.#inSlices(call, stream);
@@ -160,7 +161,7 @@ export class IpcJobTransport implements Transport {
   }
 
   #reduces(call: Call): boolean {
-    return call.has(REDUCES) && this.#board.size > 1;
+    return call.has(REDUCES) && this.#ring.size > 1;
   }
 
   #usesInbox(call: Call): boolean {
@@ -172,7 +173,7 @@ export class IpcJobTransport implements Transport {
   #goesInSlices(call: Call): boolean {
     const { collective, bytes, size } = call;
     if (collective === COLLECTIVE.allReduce) return size > 1 && bytes > INBOX_BYTES;
-    return collective === COLLECTIVE.broadcast && size > 2 && bytes > RELAYED_BYTES && !this.#meetings;
+    return collective === COLLECTIVE.broadcast && size > 2 && bytes > RELAYED_BYTES && !this.#barriers;
   }
 
   /** A result lies in the inbox as the output does within its vectors, so that it is copied a vector at a time. */
@@ -183,23 +184,23 @@ export class IpcJobTransport implements Transport {
   /** Each rank fetches all that it is to get. */
   #pull(call: Call, stream: Stream): void {
     const kernels = this.#kernels;
-    const { rank } = this.#board;
+    const { rank } = this.#ring;
     if (!this.#reduces(call)) kernels.setPulls(call, rank);
-    else if (call.has(SPLITS)) kernels.setShare(call, rank);
+    else if (call.has(SCATTERS)) kernels.setShare(call, rank);
     else kernels.setReduction(call, rank, 0, call.bytesBetween(rank, rank));
     const [module] = this.#reduces(call) ? kernels.modulesFor(call) : kernels.pullersFor(call);
     kernels.launch(module!, call.bytes, rank, stream, this.#deadline);
-    this.#meetings?.after.enqueue(stream);
+    this.#barriers?.after.enqueue(stream);
   }
 
   /** Each rank puts its share of the result in every inbox. The next call's first meeting frees them again. */
   #throughInbox(call: Call, { outputAddress, stream }: RankBuffers): void {
     const kernels = this.#kernels;
-    const { rank, size } = this.#board;
+    const { rank, size } = this.#ring;
     const inbox = this.#inboxFor(outputAddress);
     kernels.outputs[rank] = inbox;
     kernels.launch(kernels.modulesFor(call)[0]!, kernels.setShare(call, rank), rank, stream, this.#deadline);
-    this.#meetings?.after.enqueue(stream);
+    this.#barriers?.after.enqueue(stream);
     for (let r = 0; r < size; r++) kernels.setCopy(call, rank, r, outputAddress, inbox, r === rank ? call.bytes : 0);
     kernels.launch(kernels.pullersFor(call)[0]!, call.bytes, rank, stream, undefined);
   }
@@ -208,7 +209,7 @@ export class IpcJobTransport implements Transport {
   #inSlices(call: Call, stream: Stream): void {
     const kernels = this.#kernels;
     const { inputs, outputs } = kernels;
-    const { rank, size } = this.#board;
+    const { rank, size } = this.#ring;
     const { bytes, root } = call;
     const slice = roundUp(bytes / size, SLICE_BYTES);
     const [own, ownBytes] = [rank * slice, clip(rank * slice, slice, bytes)];
@@ -218,31 +219,33 @@ export class IpcJobTransport implements Transport {
     for (let r = 0; r < size && !reduces; r++)
       kernels.setCopy(call, rank, r, outputs[rank]! + own, inputs[root]! + own, r === root ? ownBytes : 0);
     kernels.launch(reduces ? kernels.modulesFor(call)[0]! : puller, slice, rank, stream, this.#deadline);
-    this.#meetings?.halfway.enqueue(stream);
+    this.#barriers?.halfway.enqueue(stream);
     for (let r = 0; r < size; r++) {
       const from = !reduces && rank === root ? inputs[root]! : outputs[r]!;
       const missing = r === rank ? 0 : clip(r * slice, slice, bytes);
       kernels.setCopy(call, rank, r, outputs[rank]! + r * slice, from + r * slice, missing);
     }
     kernels.launch(puller, slice, rank, stream, this.#deadline);
-    this.#meetings?.after.enqueue(stream);
+    this.#barriers?.after.enqueue(stream);
   }
 
   #describe(at: number, array: Sized | undefined, address: number): void {
-    const board = this.#board;
-    const isNeeded = array !== undefined && array.length > 0 && board.size > 1;
+    const ring = this.#ring;
+    const isNeeded = array !== undefined && array.length > 0 && ring.size > 1;
     const exported = isNeeded ? (array as DeviceArray).allocation.exportForPeers() : undefined;
-    board.setNote(at + SLOT, exported ? exported.reference.slot : isNeeded ? UNEXPORTABLE : EMPTY);
+    ring.setInline(at + SLOT, exported ? exported.reference.slot : isNeeded ? UNEXPORTABLE : EMPTY);
     if (!exported) return;
-    board.setNote(at + GENERATION, exported.reference.generation);
-    board.setNote(at + OFFSET, address - exported.value);
+    ring.setInline(at + GENERATION, exported.reference.generation);
+    ring.setInline(at + OFFSET, address - exported.value);
   }
 
   #addressOf(rank: number, at: number): number {
-    const board = this.#board;
-    const slot = board.note(rank, at + SLOT);
+    const ring = this.#ring;
+    const slot = ring.inline(rank, at + SLOT);
     if (slot === EMPTY) return 0;
-    return this.#gpu.memoryOf(rank).addressOf(slot, board.note(rank, at + GENERATION)) + board.note(rank, at + OFFSET);
+    return (
+      this.#gpu.memoryOf(rank).addressOf(slot, ring.inline(rank, at + GENERATION)) + ring.inline(rank, at + OFFSET)
+    );
   }
 }
 

@@ -1,4 +1,4 @@
-import { type Call, JOINS, REDUCES, SPLITS } from "../../core/call";
+import { type Call, GATHERS, REDUCES, SCATTERS } from "../../core/call";
 import { OPERATORS } from "../../core/operator";
 import { DeviceArray } from "../../cuda/array";
 import { LIMITS, loadBuiltin } from "../../cuda/builtin";
@@ -118,17 +118,17 @@ export class PeerKernels {
    */
   setShare(call: Call, rank: number): number {
     const size = this.#size;
-    const [splits, joins, copies] = [call.has(SPLITS), call.has(JOINS), this.#copies(call)];
-    const sender = joins ? rank : call.root;
+    const [scatters, gathers, copies] = [call.has(SCATTERS), call.has(GATHERS), this.#copies(call)];
+    const sender = gathers ? rank : call.root;
     for (let r = 0; r < size; r++) {
       const from = copies ? sender : r;
       const source = this.inputs[from]! + call.inputOffset(from, rank);
       const target = this.outputs[r]! + call.outputOffset(rank, r);
       this.#from[r] = source;
-      this.#to[r] = (splits ? r !== rank : !call.receives(r)) || (copies && target === source) ? 0 : target;
+      this.#to[r] = (scatters ? r !== rank : !call.receives(r)) || (copies && target === source) ? 0 : target;
     }
-    if (splits || joins) {
-      this.#setTask(this.#work, size, call, call.bytesBetween(sender, splits ? rank : call.root), 0, 1);
+    if (scatters || gathers) {
+      this.#setTask(this.#work, size, call, call.bytesBetween(sender, scatters ? rank : call.root), 0, 1);
       return call.bytes;
     }
     // A broadcast's root already sends the message once. Its own share would go out again to every peer.

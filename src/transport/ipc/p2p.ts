@@ -4,10 +4,10 @@ import type { Reference } from "../../cuda/ipc/table";
 import { MemoryOps } from "../../cuda/memory-ops";
 import type { Stream } from "../../cuda/stream";
 import type { GpuRank } from "../gpu-rank";
-import type { Link } from "../p2p/peer-connection";
+import type { PeerConnection } from "../p2p/peer-connection";
 import { FLAG } from "./flag-layout";
 
-interface Offer {
+interface ExportedRange {
   readonly reference: Reference;
   readonly offset: number;
   readonly bytes: number;
@@ -18,18 +18,18 @@ interface Offer {
  *
  * A stream is told to wait for a flag only once the peer has enqueued its raising, so transfers cannot deadlock.
  */
-export class IpcMover {
+export class IpcP2pChannel {
   readonly #gpu: GpuRank;
-  readonly #link: Link;
+  readonly #connection: PeerConnection;
   readonly #raise: MemoryOps;
   readonly #await: MemoryOps;
 
-  constructor(gpu: GpuRank, link: Link) {
+  constructor(gpu: GpuRank, connection: PeerConnection) {
     const { flags, control } = gpu;
-    const [own, peer] = [control.board.rank, control.members.localRankOf(link.peer)];
-    const [raised, awaited] = link.sends ? [FLAG.offered, FLAG.fetched] : [FLAG.fetched, FLAG.offered];
+    const [own, peer] = [control.ring.rank, control.members.localRankOf(connection.peer)];
+    const [raised, awaited] = connection.sends ? [FLAG.offered, FLAG.fetched] : [FLAG.fetched, FLAG.offered];
     this.#gpu = gpu;
-    this.#link = link;
+    this.#connection = connection;
     this.#raise = new MemoryOps([flags.addressOf(raised, peer, own)], []);
     this.#await = new MemoryOps([], [flags.addressOf(awaited, own, peer)]);
   }
@@ -42,19 +42,21 @@ export class IpcMover {
     bytes: number,
   ): Steps {
     this.#raise.enqueue(stream);
-    yield* this.#link.tell({ reference, offset: address - value, bytes } satisfies Offer);
-    yield* this.#link.hear();
+    yield* this.#connection.sendControl({ reference, offset: address - value, bytes } satisfies ExportedRange);
+    yield* this.#connection.receiveControl();
     this.#await.enqueue(stream);
   }
 
   *receive(stream: Stream, address: number, total: number): Steps {
     for (let done = 0; done < total; ) {
-      const { reference, offset, bytes } = yield* this.#link.hear<Offer>();
-      const source = this.#gpu.memoryOf(this.#link.peer, reference).addressOf(reference.slot, reference.generation);
+      const { reference, offset, bytes } = yield* this.#connection.receiveControl<ExportedRange>();
+      const source = this.#gpu
+        .memoryOf(this.#connection.peer, reference)
+        .addressOf(reference.slot, reference.generation);
       this.#await.enqueue(stream);
       stream.copy(address + done, source + offset, bytes);
       this.#raise.enqueue(stream);
-      yield* this.#link.tell(null);
+      yield* this.#connection.sendControl(null);
       done += bytes;
     }
   }

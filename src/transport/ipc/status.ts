@@ -2,7 +2,7 @@ import { type BuncclError, usageError } from "../../core/error";
 import type { Device } from "../../cuda/device";
 import type { PinnedArray } from "../../cuda/pinned";
 import type { Stream } from "../../cuda/stream";
-import type { Supervisor } from "../../cuda/wait";
+import type { StreamWatchdog } from "../../cuda/wait";
 import { timeoutError } from "../../job/health/failure";
 import { type Deadline, deadlineOn, STATUS } from "./kernels";
 
@@ -10,7 +10,7 @@ import { type Deadline, deadlineOn, STATUS } from "./kernels";
 const HOST_SLACK_MS = 500;
 
 /** The words through which the host and the waiting kernels of one process tell each other to give up. */
-export class KernelStatus implements Supervisor {
+export class KernelStatus implements StreamWatchdog {
   closed = false;
   readonly #memory: PinnedArray<"uint32">;
   readonly #timeout: number;
@@ -32,7 +32,7 @@ export class KernelStatus implements Supervisor {
 
   watch(rank: number, stream: Stream): void {
     this.#streams[rank] = stream;
-    stream.supervise(this);
+    stream.addWatchdog(this);
   }
 
   /** For a graph's launch. */

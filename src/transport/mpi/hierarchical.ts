@@ -12,7 +12,7 @@ import { RankBuffers, type Transport } from "../transport";
  * Host arrays across machines. An all-reduce or a broadcast uses shared memory inside each machine and MPI between
  * their first ranks, so the network carries it once for each machine. MPI gets the other collectives whole.
  */
-export class MachinesTransport implements Transport {
+export class HierarchicalTransport implements Transport {
   readonly name = "shm+mpi";
   readonly #members: Members;
   readonly #inside: Transport;

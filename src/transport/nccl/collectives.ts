@@ -1,5 +1,5 @@
 import { NCCL } from "../../../ffi/nccl";
-import { type Call, COLLECTIVE, REDUCES, SPLITS, UNEVEN } from "../../core/call";
+import { type Call, COLLECTIVE, REDUCES, SCATTERS, UNEVEN } from "../../core/call";
 import { type ElementType, elementType } from "../../core/element";
 import { FINISHED, type Operation } from "../../core/operation";
 import { OPERATORS, operatorId } from "../../core/operator";
@@ -31,7 +31,7 @@ export class NcclTransport implements Transport<readonly RankBuffers[]> {
 
   start(call: Call, all: readonly RankBuffers[]): Operation {
     if (call.count === 0) return FINISHED;
-    if (needsWidening(call)) {
+    if (widensForNccl(call)) {
       this.#reduceWidened(call, all);
     } else if (this.#handles.length === 1 && isOneCall(call)) {
       enqueue(this.#handles[0]!, call, all[0]!);
@@ -64,11 +64,11 @@ export class NcclTransport implements Transport<readonly RankBuffers[]> {
     const ranks = this.#handles.map((handle, i) => ({ handle, ...all[i]!, scratch: this.#scratch![i]! }));
     for (const { scratch, stream } of ranks) scratch.order.startOn(stream);
 
-    const owners = call.has(SPLITS)
+    const owners = call.has(SCATTERS)
       ? Array(size).keys()
       : [call.collective === COLLECTIVE.reduce ? call.root : EVERYONE];
     for (const owner of owners) {
-      const total = call.has(SPLITS) ? call.bytesBetween(0, owner) / 2 : call.count;
+      const total = call.has(SCATTERS) ? call.bytesBetween(0, owner) / 2 : call.count;
       for (let done = 0; done < total; done += ROUND) {
         const count = clip(done, ROUND, total);
         for (const [i, { stream, scratch, inputAddress }] of ranks.entries()) {
@@ -105,7 +105,7 @@ export class NcclTransport implements Transport<readonly RankBuffers[]> {
 }
 
 /** NCCL has no 16-bit integers, and rounds 16-bit floats at every hop. One hop, or a comparison, rounds no more. */
-function needsWidening(call: Call): boolean {
+function widensForNccl(call: Call): boolean {
   const { type, op, size } = call;
   if (type.bytes !== 2 || !call.has(REDUCES)) return false;
   if (type.kind !== "float" || op === AVG) return true;
@@ -113,9 +113,9 @@ function needsWidening(call: Call): boolean {
 }
 
 /** Whether every NCCL that we support has this collective. */
-function isOneCall({ collective, marks }: Call): boolean {
+function isOneCall({ collective, flags }: Call): boolean {
   const { allToAll, gather, scatter } = COLLECTIVE;
-  return !(marks & UNEVEN) && collective !== allToAll && collective !== gather && collective !== scatter;
+  return !(flags & UNEVEN) && collective !== allToAll && collective !== gather && collective !== scatter;
 }
 
 function enqueue(handle: NcclHandle, call: Call, buffers: RankBuffers): void {

@@ -3,7 +3,7 @@ import type { Steps } from "../../core/operation";
 import type { Stream } from "../../cuda/stream";
 import { NcclHandle } from "../../nccl/handle";
 import type { GpuRank } from "../gpu-rank";
-import type { Link } from "../p2p/peer-connection";
+import type { PeerConnection } from "../p2p/peer-connection";
 
 /** Few enough that a rank's transfers to and from all its neighbours fit a GPU together. */
 const BLOCKS = 8;
@@ -25,41 +25,41 @@ const tickets = new Set<Ticket>();
  * Kernels that wait for each other can deadlock unless all processes launch them in one order. The two ends agree on
  * a time for each transfer that is later than any that either has launched, and every process launches by that time.
  */
-export class NcclMover {
+export class NcclP2pChannel {
   readonly #gpu: GpuRank;
-  readonly #link: Link;
+  readonly #connection: PeerConnection;
   #handle: NcclHandle | undefined;
 
-  constructor(gpu: GpuRank, link: Link) {
+  constructor(gpu: GpuRank, connection: PeerConnection) {
     this.#gpu = gpu;
-    this.#link = link;
+    this.#connection = connection;
   }
 
   *move(stream: Stream, address: number, bytes: number): Steps {
-    const link = this.#link;
+    const connection = this.#connection;
     const { jobRanks, rank } = this.#gpu.control.members;
-    const ticket = { time: 0, sender: jobRanks[link.sends ? rank : link.peer]! };
+    const ticket = { time: 0, sender: jobRanks[connection.sends ? rank : connection.peer]! };
     try {
       let id: string | undefined;
-      if (link.sends) {
-        yield* link.tell(null);
-        const proposed = yield* link.hear<number>();
+      if (connection.sends) {
+        yield* connection.sendControl(null);
+        const proposed = yield* connection.receiveControl<number>();
         ticket.time = clock = Math.max(clock + 1, proposed);
         tickets.add(ticket);
         id = this.#handle ? undefined : NcclHandle.uniqueId().toBase64();
-        yield* link.tell({ time: ticket.time, id });
+        yield* connection.sendControl({ time: ticket.time, id });
       } else {
         // A proposal holds up this process's later transfers, so it is made only to a sender that is ready.
-        yield* link.hear();
+        yield* connection.receiveControl();
         ticket.time = ++clock;
         tickets.add(ticket);
-        yield* link.tell(ticket.time);
-        ({ time: ticket.time, id } = yield* link.hear<{ time: number; id?: string }>());
+        yield* connection.sendControl(ticket.time);
+        ({ time: ticket.time, id } = yield* connection.receiveControl<{ time: number; id?: string }>());
         clock = Math.max(clock, ticket.time);
       }
       while (tickets.values().some(({ time, sender }) => (time - ticket.time || sender - ticket.sender) < 0)) yield;
 
-      const own = link.sends ? 0 : 1;
+      const own = connection.sends ? 0 : 1;
       this.#handle ??= this.#gpu.openNccl({
         id: Uint8Array.fromBase64(id!),
         rank: own,
@@ -69,7 +69,7 @@ export class NcclMover {
       });
       const handle = this.#handle;
       while (!handle.isSettled()) yield;
-      const name = link.sends ? "ncclSend" : "ncclRecv";
+      const name = connection.sends ? "ncclSend" : "ncclRecv";
       stream.device.activate();
       handle.call(name, address, bytes, NCCL.ncclUint8, 1 - own, handle.comm, handle.on(stream));
       while (!handle.isSettled()) yield;

@@ -1,4 +1,4 @@
-// The executor's wires. They are the links that a communicator's transfers use, with several messages under way.
+// The executor's channels, over the connections that transfers use, with several messages under way.
 import { Call, COLLECTIVE, ON_GPU } from "../../core/call";
 import { elementType } from "../../core/element";
 import { type Operation, Procedure, progress, type Steps } from "../../core/operation";
@@ -8,41 +8,41 @@ import type { MpiHandle } from "../../mpi/handle";
 import type { RequestPool } from "../../mpi/requests";
 import { MessageStream } from "../../mpi/stream";
 import type { GpuRank } from "../gpu-rank";
-import type { Wire } from "../schedule/executor";
+import type { P2pChannel } from "../schedule/executor";
 import type { Region } from "../schedule/rank-schedule";
 import type { Route } from "../select";
 import { RankBuffers } from "../transport";
 import { GpuTransfers } from "./gpu";
-import type { Link } from "./peer-connection";
+import type { PeerConnection } from "./peer-connection";
 
 const BYTES = elementType("uint8");
 
 /** Host memory through a ring in shared memory. */
-export class ShmWire implements Wire, Operation {
+export class ShmP2pChannel implements P2pChannel, Operation {
   readonly peer: number;
   readonly window = 1;
-  readonly #link: Link;
+  readonly #connection: PeerConnection;
   readonly #call = new Call(1);
 
-  constructor(link: Link) {
-    this.peer = link.peer;
-    this.#link = link;
+  constructor(connection: PeerConnection) {
+    this.peer = connection.peer;
+    this.#connection = connection;
   }
 
   get isWaiting(): boolean {
-    return this.#link.awaited().length > 0;
+    return this.#connection.awaited().length > 0;
   }
 
   move(address: number, bytes: number): this {
-    this.#link.begin(this.#call.set(COLLECTIVE.transfer, BYTES, bytes));
-    this.#link.pipe!.start(this.#call.code, bytes, address, bytes);
+    this.#connection.begin(this.#call.set(COLLECTIVE.transfer, BYTES, bytes));
+    this.#connection.pipe!.start(this.#call.code, bytes, address, bytes);
     return this;
   }
 
   advance(): boolean {
-    const { position } = this.#link;
-    const isDone = this.#link.pipe!.advance();
-    if (this.#link.position !== position) progress.count++;
+    const { position } = this.#connection;
+    const isDone = this.#connection.pipe!.advance();
+    if (this.#connection.position !== position) progress.count++;
     return isDone;
   }
 }
@@ -51,7 +51,7 @@ export class ShmWire implements Wire, Operation {
 const UNCONFIRMED_BYTES = 256 * KiB;
 
 /** Host memory through MPI's non-blocking messages. */
-export class MpiWire implements Wire {
+export class MpiP2pChannel implements P2pChannel {
   readonly peer: number;
   readonly window = 16;
   readonly isWaiting = true;
@@ -72,22 +72,22 @@ export class MpiWire implements Wire {
 }
 
 /** GPU memory by any route, on a stream of its own. One message is enqueued while the one before it is copied. */
-export class GpuWire implements Wire, Disposable {
+export class GpuP2pChannel implements P2pChannel, Disposable {
   readonly peer: number;
   readonly window = 2;
-  readonly #link: Link;
+  readonly #connection: PeerConnection;
   readonly #route: Route;
   readonly #transfers: GpuTransfers;
-  /** Messages take turns on the link, by their numbers. */
+  /** Messages take turns on the connection, by their numbers. */
   #started = 0;
   #enqueued = 0;
   #finished = 0;
 
-  constructor(gpu: GpuRank, link: Link, route: Route) {
-    this.peer = link.peer;
-    this.#link = link;
+  constructor(gpu: GpuRank, connection: PeerConnection, route: Route) {
+    this.peer = connection.peer;
+    this.#connection = connection;
     this.#route = route;
-    this.#transfers = new GpuTransfers(gpu, link);
+    this.#transfers = new GpuTransfers(gpu, connection);
   }
 
   get stream(): Stream {
@@ -99,7 +99,7 @@ export class GpuWire implements Wire, Disposable {
   }
 
   get isWaiting(): boolean {
-    return this.#started > this.#enqueued && this.#link.awaited().length > 0;
+    return this.#started > this.#enqueued && this.#connection.awaited().length > 0;
   }
 
   move(address: number, bytes: number, { array }: Region): Operation {
@@ -109,8 +109,8 @@ export class GpuWire implements Wire, Disposable {
   *#move(turn: number, address: number, bytes: number, array: Region["array"]): Steps {
     while (turn !== this.#enqueued) yield;
     const call = new Call(1).set(COLLECTIVE.transfer, BYTES, bytes);
-    call.marks = ON_GPU;
-    this.#link.begin(call);
+    call.flags = ON_GPU;
+    this.#connection.begin(call);
     yield* this.#transfers.move(this.#route, Object.assign(new RankBuffers(), { input: array, inputAddress: address }));
     this.#enqueued++;
     yield* this.stream.passed();

@@ -1,37 +1,37 @@
-import type { Mailbox } from "../../job/bootstrap/oob";
+import type { OobChannel } from "../../job/bootstrap/oob";
 
 /** A short message about a transfer. */
-export interface Letter {
+export interface ControlMessage {
   readonly code: number;
   readonly count: number;
   /** Under 1 KiB as JSON. */
-  readonly note?: unknown;
+  readonly body?: unknown;
 }
 
-/** One end of an ordered stream of letters from one rank to another. Nothing here waits. */
-export interface Line {
+/** One end of an ordered stream of control messages from one rank to another. Nothing here waits. */
+export interface ControlChannel {
   hasRoom(spins?: number): boolean;
-  put(letter: Letter): void;
+  put(message: ControlMessage): void;
   /** Whether what was put will arrive without more help from this process. */
   isFlushed(): boolean;
   arrived(spins?: number): boolean;
-  /** These two describe the letter that has arrived. */
+  /** These two describe the message that has arrived. */
   readonly code: number;
   readonly count: number;
-  /** Returns its note. */
+  /** Returns its body. */
   take(): unknown;
 }
 
-/** A line to or from another machine. */
-export class MailLine implements Line {
-  readonly #mailbox: Mailbox;
+/** A control channel to or from another machine. */
+export class OobControlChannel implements ControlChannel {
+  readonly #oob: OobChannel;
   readonly #kind: number;
   readonly #peer: number;
-  #letter: Letter | undefined;
+  #message: ControlMessage | undefined;
 
   /** `peer` is a rank of the job. */
-  constructor(mailbox: Mailbox, kind: number, peer: number) {
-    this.#mailbox = mailbox;
+  constructor(oob: OobChannel, kind: number, peer: number) {
+    this.#oob = oob;
     this.#kind = kind;
     this.#peer = peer;
   }
@@ -40,33 +40,33 @@ export class MailLine implements Line {
     return true;
   }
 
-  put(letter: Letter): void {
-    this.#mailbox.send(this.#kind, [this.#peer], Buffer.from(JSON.stringify(letter)));
+  put(message: ControlMessage): void {
+    this.#oob.send(this.#kind, [this.#peer], Buffer.from(JSON.stringify(message)));
   }
 
   isFlushed(): boolean {
-    return this.#mailbox.courier.isFlushed();
+    return this.#oob.transport.isFlushed();
   }
 
   arrived(): boolean {
-    if (this.#letter) return true;
-    this.#mailbox.collect();
-    const bytes = this.#mailbox.take(this.#kind, this.#peer);
-    if (bytes) this.#letter = JSON.parse(new TextDecoder().decode(bytes));
+    if (this.#message) return true;
+    this.#oob.collect();
+    const bytes = this.#oob.take(this.#kind, this.#peer);
+    if (bytes) this.#message = JSON.parse(new TextDecoder().decode(bytes));
     return bytes !== undefined;
   }
 
   get code(): number {
-    return this.#letter!.code;
+    return this.#message!.code;
   }
 
   get count(): number {
-    return this.#letter!.count;
+    return this.#message!.count;
   }
 
   take(): unknown {
-    const { note } = this.#letter!;
-    this.#letter = undefined;
-    return note;
+    const { body } = this.#message!;
+    this.#message = undefined;
+    return body;
   }
 }

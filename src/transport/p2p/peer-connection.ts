@@ -2,16 +2,16 @@ import { type Call, describeData } from "../../core/call";
 import { BuncclError } from "../../core/error";
 import { complete, progress, type Steps } from "../../core/operation";
 import { KIND } from "../../job/bootstrap/oob";
-import type { Control } from "../../job/control/control-plane";
-import type { Stall } from "../../job/health/watchdog";
+import type { ControlPlane } from "../../job/control/control-plane";
+import type { WaitInfo } from "../../job/health/watchdog";
 import { type MpiHandle, TAG } from "../../mpi/handle";
 import { RequestPool, Requests } from "../../mpi/requests";
 import { MessageStream } from "../../mpi/stream";
 import { BACK_SHAPE, Channel } from "../shm/channel";
 import type { ShmContext } from "../shm/common";
-import type { Layout } from "../shm/layout";
+import type { ShmLayout } from "../shm/layout";
 import { Pipe } from "../shm/pipe";
-import { type Letter, type Line, MailLine } from "./control-channel";
+import { type ControlChannel, type ControlMessage, OobControlChannel } from "./control-channel";
 
 /** How long MPI may still be delivering a message after the other end has closed. */
 export const MPI_LINGER_MS = 5000;
@@ -19,8 +19,8 @@ export const MPI_LINGER_MS = 5000;
 /** The pieces of a transfer that MPI has at once. */
 const MPI_WINDOW = 4;
 
-/** This rank's end of the way from one rank to another: letters in both directions, and host bytes in one. */
-export class Link implements Stall {
+/** This rank's end of the way from one rank to another: control messages in both directions, and host bytes in one. */
+export class PeerConnection implements WaitInfo {
   readonly peer: number;
   readonly sends: boolean;
   /** Set if host bytes go through shared memory. It compares the calls by itself. */
@@ -33,38 +33,38 @@ export class Link implements Stall {
   isEngaged = false;
   readonly #rank: number;
   #mpi: { handle: MpiHandle; peer: number; tag: number } | undefined;
-  readonly #outgoing: Line;
-  readonly #incoming: Line;
-  readonly #forward: Line;
+  readonly #outgoing: ControlChannel;
+  readonly #incoming: ControlChannel;
+  readonly #forward: ControlChannel;
   #overMpi: { readonly pool: RequestPool; readonly stream: MessageStream } | undefined;
-  #waitingFor: "room" | "letter" | "mpi" | "gpu" | undefined;
+  #waitingFor: "room" | "message" | "mpi" | "gpu" | undefined;
 
   /** Host bytes go through `mpi`, if it is given. */
   constructor(
-    control: Control,
+    control: ControlPlane,
     shm: ShmContext,
-    layout: Layout,
+    layout: ShmLayout,
     peer: number,
     sends: boolean,
     mpi: MpiHandle | undefined,
   ) {
-    const { members, mailbox } = control;
-    const { commons } = control.board;
+    const { members, oob } = control;
+    const { shared } = control.ring;
     const localPeer = members.localRankOf(peer);
-    const [sender, receiver] = sends ? [commons.rank, localPeer] : [localPeer, commons.rank];
-    let back: Line;
+    const [sender, receiver] = sends ? [shared.rank, localPeer] : [localPeer, shared.rank];
+    let back: ControlChannel;
     if (localPeer < 0) {
-      this.#forward = new MailLine(mailbox!, KIND.forward, members.jobRanks[peer]!);
-      back = new MailLine(mailbox!, KIND.back, members.jobRanks[peer]!);
+      this.#forward = new OobControlChannel(oob!, KIND.forward, members.jobRanks[peer]!);
+      back = new OobControlChannel(oob!, KIND.back, members.jobRanks[peer]!);
     } else {
       const channel = new Channel(
-        commons,
-        commons.addressIn(receiver, layout.forwardFrom(sender)),
+        shared,
+        shared.addressIn(receiver, layout.forwardFrom(sender)),
         layout.forwardShape,
         localPeer,
       );
       this.#forward = channel;
-      back = new Channel(commons, commons.addressIn(receiver, layout.backTo(sender)), BACK_SHAPE, localPeer);
+      back = new Channel(shared, shared.addressIn(receiver, layout.backTo(sender)), BACK_SHAPE, localPeer);
       if (!mpi) this.pipe = new Pipe(shm, channel, sends, (code, count) => this.#mismatch({ code, count }));
     }
     [this.#outgoing, this.#incoming] = sends ? [this.#forward, back] : [back, this.#forward];
@@ -94,9 +94,9 @@ export class Link implements Stall {
 
   awaited(): number[] {
     if (this.#waitingFor === "gpu") return [];
-    const waitingFor = this.#waitingFor ?? (this.sends ? "room" : "letter");
+    const waitingFor = this.#waitingFor ?? (this.sends ? "room" : "message");
     const canGoOn =
-      waitingFor === "room" ? this.#outgoing.hasRoom(0) : waitingFor === "letter" && this.#incoming.arrived(0);
+      waitingFor === "room" ? this.#outgoing.hasRoom(0) : waitingFor === "message" && this.#incoming.arrived(0);
     return canGoOn ? [] : [this.peer];
   }
 
@@ -108,22 +108,22 @@ export class Link implements Stall {
   /** Starts a transfer that does not go straight through the pipe: the receiver checks that it expects the same. */
   *announce(): Steps {
     if (this.sends) this.isEngaged = true;
-    yield* this.sends ? this.tell(null) : this.hear();
+    yield* this.sends ? this.sendControl(null) : this.receiveControl();
     this.isEngaged = true;
   }
 
-  *tell(note: unknown): Steps {
+  *sendControl(body: unknown): Steps {
     this.#waitingFor = "room";
     while (!this.#outgoing.hasRoom()) yield;
-    this.#outgoing.put({ code: this.call.code, count: this.call.count, note });
+    this.#outgoing.put({ code: this.call.code, count: this.call.count, body });
     this.#waitingFor = "mpi";
     while (!this.#outgoing.isFlushed()) yield;
     this.#waitingFor = "gpu";
     progress.count++;
   }
 
-  *hear<T>(): Steps<T> {
-    this.#waitingFor = "letter";
+  *receiveControl<T>(): Steps<T> {
+    this.#waitingFor = "message";
     while (!this.#incoming.arrived()) yield;
     this.#waitingFor = "gpu";
     progress.count++;
@@ -180,7 +180,12 @@ export class Link implements Stall {
     return found && this.#mismatch(found.sent, found.wanted, this.#rank, this.peer);
   }
 
-  #mismatch(sent: Letter, wanted: Letter = this.call, sender = this.peer, receiver = this.#rank): BuncclError {
+  #mismatch(
+    sent: ControlMessage,
+    wanted: ControlMessage = this.call,
+    sender = this.peer,
+    receiver = this.#rank,
+  ): BuncclError {
     return new BuncclError(
       "mismatch",
       `Rank ${sender} sent ${describeData(sent.code, sent.count)}, but rank ${receiver} expected ` +

@@ -1,23 +1,23 @@
-// Writes a schedule into the GPUs' memory, in the layouts of `Script` and its parts in schedule.cu.
+// Writes a schedule into the GPUs' memory, in the layouts of `DevicePlan` and its parts in schedule.cu.
 import { DeviceArray } from "../../cuda/array";
 import type { Device } from "../../cuda/device";
 import type { Operand, Task, TaskGraph } from "../../plan/schedule/tasks";
 
-export const MAX_LANES = 16;
+export const MAX_STRIPES = 16;
 const WORD = 8;
-/** A task has a counter for each lane, and then the bytes that each has written. */
-const TALLY_WORDS = 2 * MAX_LANES;
+/** A task has a counter for each stripe, and then the bytes that each has written. */
+const COUNTER_WORDS = 2 * MAX_STRIPES;
 
 /** What one rank lends to every schedule. */
-export interface Station {
+export interface RankResources {
   readonly device: Device;
-  readonly doorway: number;
+  readonly barrier: number;
   /** The address of `RING_BYTES`. It is asked for only if the rank has rings. */
   rings(): number;
 }
 
 /** One rank's part in a schedule. */
-interface Script {
+interface DevicePlan {
   readonly rank: number;
   readonly address: number;
   readonly tasks: readonly Task[];
@@ -29,15 +29,15 @@ interface Script {
 type Word = number | readonly Word[];
 
 /** A one-phase schedule of the buffers "input" and "output", ready for the interpreter. It holds no size. */
-export class Scripts implements Disposable {
+export class DevicePlans implements Disposable {
   /** For the ranks that have anything to do. */
-  readonly all: readonly Script[];
+  readonly all: readonly DevicePlan[];
   readonly graph: TaskGraph;
   readonly #owned = new DisposableStack();
-  /** By rank, the tasks that it takes part in, and their tallies. */
-  readonly #tallies = new Map<number, { readonly tasks: readonly Task[]; readonly memory: DeviceArray<"uint8"> }>();
+  /** By rank, the tasks that it takes part in, and their counters. */
+  readonly #counters = new Map<number, { readonly tasks: readonly Task[]; readonly memory: DeviceArray<"uint8"> }>();
 
-  constructor(graph: TaskGraph, stationOf: (rank: number) => Station) {
+  constructor(graph: TaskGraph, resourcesOf: (rank: number) => RankResources) {
     const phase = graph.phases[0]!;
     const { units, members } = graph.schedule;
     const { starts, strides } = graph.layOut(phase, graph.roomiestChunk, Number.POSITIVE_INFINITY);
@@ -45,15 +45,15 @@ export class Scripts implements Disposable {
     this.graph = graph;
     for (const rank of ranks) {
       const tasks = phase.tasks.filter(({ sender, receiver }) => sender === rank || receiver === rank);
-      const memory = this.#upload(stationOf(rank).device, () => Array(tasks.length * TALLY_WORDS).fill(0));
-      this.#tallies.set(rank, { tasks, memory });
+      const memory = this.#upload(resourcesOf(rank).device, () => Array(tasks.length * COUNTER_WORDS).fill(0));
+      this.#counters.set(rank, { tasks, memory });
     }
 
     const operandOf = ({ buffer, at }: Operand, rank: number): Word[] => {
-      if (buffer < 0) return [stationOf(rank).rings() + starts[at]!, strides[at]!, phase.rings[at]!.depth];
+      if (buffer < 0) return [resourcesOf(rank).rings() + starts[at]!, strides[at]!, phase.rings[at]!.depth];
       return [graph.schedule.buffers[buffer]!.name === "input" ? 0 : 1 + rank, at, 0];
     };
-    const waitFor = (task: Task, lag: number, rank: number): Word[] => [this.#tallyOf(task, rank), lag, task.sender];
+    const waitFor = (task: Task, lag: number, rank: number): Word[] => [this.#countersOf(task, rank), lag, task.sender];
     const describe = (task: Task): Word[] => {
       const { sender, receiver, to, from, waits } = task;
       const bitsOf = (flag: "isWide" | "isPartial"): number =>
@@ -64,23 +64,27 @@ export class Scripts implements Disposable {
         [...operandOf(to, receiver), ...from.flatMap((operand) => operandOf(operand, sender))],
         waits.flatMap(({ task: other, lag, rank }) => waitFor(phase.tasks[other]!, lag, rank)),
         waits.length,
-        ...[this.#tallyOf(task, sender), this.#tallyOf(task, receiver), this.#tallyOf(task, sender) + WORD * MAX_LANES],
+        ...[
+          this.#countersOf(task, sender),
+          this.#countersOf(task, receiver),
+          this.#countersOf(task, sender) + WORD * MAX_STRIPES,
+        ],
       ];
     };
 
-    this.all = ranks.map((rank): Script => {
-      const { tasks: shared } = this.#tallies.get(rank)!;
+    this.all = ranks.map((rank): DevicePlan => {
+      const { tasks: shared } = this.#counters.get(rank)!;
       const arrivals = shared.filter(({ sender }) => sender !== rank);
       const isLocal = ({ receiver }: Task): number => Number(receiver === rank);
       const tasks = shared.filter(({ sender }) => sender === rank).sort((a, b) => isLocal(a) - isLocal(b));
       const peers = new Set(shared.flatMap(({ sender, receiver }) => [sender, receiver])).difference(new Set([rank]));
-      const script: Word[] = [
-        ...[rank, units, phase.stages, stationOf(rank).doorway],
-        ...[[...peers].flatMap((peer) => [peer, stationOf(peer).doorway]), peers.size],
+      const plan: Word[] = [
+        ...[rank, units, phase.stages, resourcesOf(rank).barrier],
+        ...[[...peers].flatMap((peer) => [peer, resourcesOf(peer).barrier]), peers.size],
         ...[tasks.flatMap(describe), tasks.length],
         ...[arrivals.flatMap((task) => waitFor(task, 0, rank)), arrivals.length],
       ];
-      const { address } = this.#upload(stationOf(rank).device, (start) => flatten(script, start));
+      const { address } = this.#upload(resourcesOf(rank).device, (start) => flatten(plan, start));
       const targets = new Set([rank, ...tasks.map(({ receiver }) => receiver)]);
       return { rank, address, tasks, targets: [...targets].filter((target) => target < members) };
     });
@@ -88,11 +92,11 @@ export class Scripts implements Disposable {
 
   /** Adds the bytes that each rank's kernels have counted as written to each other. Their streams must be idle. */
   addTraffic(sent: readonly Float64Array[]): void {
-    for (const [rank, { tasks, memory }] of this.#tallies) {
+    for (const [rank, { tasks, memory }] of this.#counters) {
       const words = new BigUint64Array(memory.read().buffer);
       for (const [t, { sender, receiver }] of tasks.entries()) {
         if (sender !== rank || receiver === rank) continue;
-        const written = words.subarray(t * TALLY_WORDS + MAX_LANES, (t + 1) * TALLY_WORDS);
+        const written = words.subarray(t * COUNTER_WORDS + MAX_STRIPES, (t + 1) * COUNTER_WORDS);
         sent[rank]![receiver]! += Number(written.reduce((a, b) => a + b));
       }
     }
@@ -102,9 +106,9 @@ export class Scripts implements Disposable {
     this.#owned.dispose();
   }
 
-  #tallyOf(task: Task, rank: number): number {
-    const { tasks, memory } = this.#tallies.get(rank)!;
-    return memory.address + WORD * TALLY_WORDS * tasks.indexOf(task);
+  #countersOf(task: Task, rank: number): number {
+    const { tasks, memory } = this.#counters.get(rank)!;
+    return memory.address + WORD * COUNTER_WORDS * tasks.indexOf(task);
   }
 
   /** It takes a stream of its own, so that it does not wait for the caller's work. */

@@ -5,7 +5,7 @@ import type { Schedule } from "../../plan/schedule/format";
 import type { RankBuffers } from "../transport";
 
 /** The GPUs of one process that a schedule's ranks stand on. A helper is opened only once a schedule needs it. */
-export class Crew implements Disposable {
+export class DeviceSet implements Disposable {
   readonly members: readonly Device[];
   /** Each rank's GPU: the members', and then the helpers'. */
   readonly ordinals: readonly number[];
@@ -36,7 +36,7 @@ export class Crew implements Disposable {
   }
 }
 
-/** Runs schedules on a crew. `all` has the members' buffers. */
+/** Runs schedules on a `DeviceSet`. `all` has the members' buffers. */
 export interface GroupRunner {
   readonly name: string;
   /** Does whatever may allocate or wait. Returns the streams that the call will run on, the members' first. */
@@ -44,7 +44,7 @@ export interface GroupRunner {
   enqueue(schedule: Schedule, call: Call, all: readonly RankBuffers[]): void;
   /** Throws if an earlier call has failed. */
   check(): void;
-  /** By sender and receiver, the bytes moved so far. The crew must be idle. */
+  /** By sender and receiver, the bytes moved so far. The devices must be idle. */
   traffic(): Float64Array[];
   close(): void;
 }

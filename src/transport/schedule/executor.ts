@@ -1,11 +1,11 @@
-// Runs one rank's part in a schedule over any wires. A chunk starts as soon as its own dependencies are met.
+// Runs one rank's part in a schedule over any channels. A chunk starts as soon as its own dependencies are met.
 import { FINISHED, type Operation, progress } from "../../core/operation";
 import type { Task } from "../../plan/schedule/tasks";
-import type { Job } from "./local-op";
-import type { Part, Region } from "./rank-schedule";
+import type { LocalOp } from "./local-op";
+import type { RankSchedule, Region } from "./rank-schedule";
 
 /** One end of an ordered stream of messages between two ranks. */
-export interface Wire {
+export interface P2pChannel {
   readonly peer: number;
   /** How many messages may be under way. */
   readonly window: number;
@@ -15,12 +15,12 @@ export interface Wire {
   move(address: number, bytes: number, region: Region): Operation;
 }
 
-/** What a part runs on. */
-export interface Means {
-  wire(peer: number, sends: boolean, transport: string | undefined): Wire;
-  /** Starts a job, which holds only until this returns. */
-  perform(job: Job): Operation;
-  /** Called before each look at the wires. */
+/** What a rank's schedule runs on. */
+export interface ExecutorBackend {
+  channel(peer: number, sends: boolean, transport: string | undefined): P2pChannel;
+  /** Starts a local operation, which holds only until this returns. */
+  perform(localOp: LocalOp): Operation;
+  /** Called before each look at the channels. */
   poll(): void;
   /** By peer, the bytes sent so far, which the executor adds to. */
   readonly sent: Float64Array;
@@ -34,9 +34,9 @@ const CHUNKS_IN_A_TURN = 32;
 /** More than a nap takes, so naps alone cannot make a run look slow. */
 const SLOW_CHUNK_MS = 0.2;
 
-/** Tasks whose chunks start in a fixed order: the messages of one wire, or one local task. */
-class Lane {
-  readonly wire: Wire | undefined;
+/** Tasks whose chunks start in a fixed order: the messages of one channel, or one local task. */
+class ChunkQueue {
+  readonly channel: P2pChannel | undefined;
   readonly tasks: number[] = [];
   /** A ring of the chunks under way, each with its task. An empty chunk does nothing, but keeps its place. */
   readonly operations: Operation[];
@@ -47,102 +47,102 @@ class Lane {
   round = 0;
   position = 0;
 
-  constructor(wire: Wire | undefined) {
-    this.wire = wire;
-    this.owners = new Int32Array(wire?.window ?? LOCAL_WINDOW);
+  constructor(channel: P2pChannel | undefined) {
+    this.channel = channel;
+    this.owners = new Int32Array(channel?.window ?? LOCAL_WINDOW);
     this.operations = Array.from(this.owners, () => FINISHED);
   }
 }
 
 export class Executor implements Operation {
-  readonly part: Part;
-  readonly means: Means;
+  readonly rankSchedule: RankSchedule;
+  readonly backend: ExecutorBackend;
   #phase = -1;
   #tasks: readonly Task[] = [];
-  #lanes: readonly Lane[] = [];
+  #queues: readonly ChunkQueue[] = [];
   #rounds = 0;
   /** For each task, how many of its chunks have finished here. */
   #finished = new Int32Array();
   #left = 0;
   #startedAt = 0;
 
-  constructor(part: Part, means: Means) {
-    this.part = part;
-    this.means = means;
+  constructor(rankSchedule: RankSchedule, backend: ExecutorBackend) {
+    this.rankSchedule = rankSchedule;
+    this.backend = backend;
   }
 
   /** Whether chunks finish so seldom that the links, and not the polling, set the pace. */
   get isSlow(): boolean {
-    const finished = this.#tasks.length * this.part.chunks - this.#left;
+    const finished = this.#tasks.length * this.rankSchedule.chunks - this.#left;
     return performance.now() - this.#startedAt > SLOW_CHUNK_MS * (finished + CHUNKS_IN_A_TURN);
   }
 
   /** The peers that it cannot go on without. */
   awaited(): number[] {
-    const waiting = this.#lanes.filter(({ wire, started, finished }) => started > finished && wire?.isWaiting);
-    return [...new Set(waiting.map(({ wire }) => wire!.peer))].sort((a, b) => a - b);
+    const waiting = this.#queues.filter(({ channel, started, finished }) => started > finished && channel?.isWaiting);
+    return [...new Set(waiting.map(({ channel }) => channel!.peer))].sort((a, b) => a - b);
   }
 
   advance(): boolean {
     while (this.#left === 0) if (!this.#beginPhase()) return true;
-    this.means.poll();
-    const lanes = this.#lanes;
+    this.backend.poll();
+    const queues = this.#queues;
     const before = this.#left;
-    // What has just finished may let an earlier lane go on.
+    // What has just finished may let an earlier queue go on.
     for (let left = -1; left !== this.#left && before - this.#left < CHUNKS_IN_A_TURN; ) {
       left = this.#left;
-      for (let i = 0; i < lanes.length; i++) this.#advance(lanes[i]!);
+      for (let i = 0; i < queues.length; i++) this.#advance(queues[i]!);
     }
     progress.count += before - this.#left;
     return this.#left === 0 && this.advance();
   }
 
   abandon(): void {
-    for (const { operations } of this.#lanes) for (const operation of operations) operation.abandon?.();
+    for (const { operations } of this.#queues) for (const operation of operations) operation.abandon?.();
   }
 
   #beginPhase(): boolean {
-    const { rank, chunks, phases } = this.part;
+    const { rank, chunks, phases } = this.rankSchedule;
     const phase = phases[++this.#phase];
     if (!phase) return false;
-    const lanes = new Map<Wire | Task, Lane>();
+    const queues = new Map<P2pChannel | Task, ChunkQueue>();
     for (const [t, task] of phase.tasks.entries()) {
       const { sender, receiver, transport } = task;
-      const wire =
-        sender === receiver ? undefined : this.means.wire(sender + receiver - rank, sender === rank, transport);
-      lanes.getOrInsertComputed(wire ?? task, () => new Lane(wire)).tasks.push(t);
+      const channel =
+        sender === receiver ? undefined : this.backend.channel(sender + receiver - rank, sender === rank, transport);
+      queues.getOrInsertComputed(channel ?? task, () => new ChunkQueue(channel)).tasks.push(t);
     }
     this.#startedAt = performance.now();
     this.#tasks = phase.tasks;
-    this.#lanes = [...lanes.values()];
+    this.#queues = [...queues.values()];
     this.#rounds = phase.stages + chunks - 1;
     this.#finished = new Int32Array(phase.tasks.length);
     this.#left = phase.tasks.length * chunks;
     return true;
   }
 
-  #advance(lane: Lane): void {
-    const { operations, owners } = lane;
+  #advance(queue: ChunkQueue): void {
+    const { operations, owners } = queue;
     const window = owners.length;
-    for (let chunk = this.#nextChunk(lane); chunk >= 0 && lane.started - lane.finished < window; ) {
-      const t = lane.tasks[lane.position]!;
-      owners[lane.started % window] = t;
-      operations[lane.started++ % window] = this.start(lane.wire, this.#tasks[t]!, chunk);
-      step(lane);
-      chunk = this.#nextChunk(lane);
+    for (let chunk = this.#nextChunk(queue); chunk >= 0 && queue.started - queue.finished < window; ) {
+      const t = queue.tasks[queue.position]!;
+      owners[queue.started % window] = t;
+      operations[queue.started++ % window] = this.start(queue.channel, this.#tasks[t]!, chunk);
+      step(queue);
+      chunk = this.#nextChunk(queue);
     }
-    for (; lane.finished < lane.started && operations[lane.finished % window]!.advance(); this.#left--)
-      this.#finished[owners[lane.finished++ % window]!]!++;
+    for (; queue.finished < queue.started && operations[queue.finished % window]!.advance(); this.#left--)
+      this.#finished[owners[queue.finished++ % window]!]!++;
     // The oldest may only be waiting for its last byte, so the next one moves too.
-    if (lane.finished + 1 < lane.started) operations[(lane.finished + 1) % window]!.advance();
+    if (queue.finished + 1 < queue.started) operations[(queue.finished + 1) % window]!.advance();
   }
 
-  /** Moves a lane on to the next chunk that exists. Returns it if it may start, and otherwise -1. */
-  #nextChunk(lane: Lane): number {
-    for (; lane.round < this.#rounds; step(lane)) {
-      const { stage, waits } = this.#tasks[lane.tasks[lane.position]!]!;
-      const chunk = lane.round - stage;
-      if (chunk < 0 || chunk >= this.part.chunks) continue;
+  /** Moves a queue on to the next chunk that exists. Returns it if it may start, and otherwise -1. */
+  #nextChunk(queue: ChunkQueue): number {
+    for (; queue.round < this.#rounds; step(queue)) {
+      const { stage, waits } = this.#tasks[queue.tasks[queue.position]!]!;
+      const chunk = queue.round - stage;
+      if (chunk < 0 || chunk >= this.rankSchedule.chunks) continue;
       for (let i = 0; i < waits.length; i++) if (this.#finished[waits[i]!.task]! <= chunk - waits[i]!.lag) return -1;
       return chunk;
     }
@@ -150,18 +150,22 @@ export class Executor implements Operation {
   }
 
   /** Starts one chunk. A trace wraps this. */
-  start(wire: Wire | undefined, task: Task, chunk: number): Operation {
-    const part = this.part;
-    const bytes = part.bytesOf(task, chunk);
+  start(channel: P2pChannel | undefined, task: Task, chunk: number): Operation {
+    const rankSchedule = this.rankSchedule;
+    const bytes = rankSchedule.bytesOf(task, chunk);
     if (bytes === 0) return FINISHED;
-    if (!wire) return this.means.perform(part.jobOf(this.#phase, task, chunk));
-    const operand = task.sender === part.rank ? task.from[0]! : task.to;
-    if (task.sender === part.rank) this.means.sent[wire.peer]! += bytes;
-    return wire.move(part.addressOf(this.#phase, task, operand, chunk), bytes, part.regionOf(operand));
+    if (!channel) return this.backend.perform(rankSchedule.localOpOf(this.#phase, task, chunk));
+    const operand = task.sender === rankSchedule.rank ? task.from[0]! : task.to;
+    if (task.sender === rankSchedule.rank) this.backend.sent[channel.peer]! += bytes;
+    return channel.move(
+      rankSchedule.addressOf(this.#phase, task, operand, chunk),
+      bytes,
+      rankSchedule.regionOf(operand),
+    );
   }
 }
 
-function step(lane: Lane): void {
-  lane.position = (lane.position + 1) % lane.tasks.length;
-  if (lane.position === 0) lane.round++;
+function step(queue: ChunkQueue): void {
+  queue.position = (queue.position + 1) % queue.tasks.length;
+  if (queue.position === 0) queue.round++;
 }

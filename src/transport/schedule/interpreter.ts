@@ -12,36 +12,36 @@ import { testLinks } from "../group-links";
 import { setDeadline, zeroed } from "../ipc/kernels";
 import { KernelStatus } from "../ipc/status";
 import type { RankBuffers } from "../transport";
-import { MAX_LANES, Scripts, type Station } from "./device-plan";
-import type { Crew, GroupRunner } from "./device-set";
+import { DevicePlans, MAX_STRIPES, type RankResources } from "./device-plan";
+import type { DeviceSet, GroupRunner } from "./device-set";
 
-// The layouts of `Doorway` and `Run` in schedule.cu.
-const DOORWAY_BYTES = 8 * LIMITS.MAX_RANKS + 8;
-const [SCRIPT, CALL, COUNT, CHUNKS, LANES, DEADLINE, INPUT, OUTPUTS] = [0, 1, 2, 3, 4, 5, 8, 9];
+// The layouts of `BarrierFlags` and `Run` in schedule.cu.
+const BARRIER_BYTES = 8 * LIMITS.MAX_RANKS + 8;
+const [PLAN, CALL, COUNT, CHUNKS, STRIPES, DEADLINE, INPUT, OUTPUTS] = [0, 1, 2, 3, 4, 5, 8, 9];
 
 /** An NVLink carries about this much while a block learns that its next chunk is ready. */
 const PACE = { ...GPU_PACE, messageBytes: 128 * KiB };
 /** A block moves this much with one round of loads. */
-const LANE_BYTES = 32 * KiB;
+const STRIPE_BYTES = 32 * KiB;
 
 /** A schedule with all that its launches need. */
 interface Loaded {
-  readonly scripts: Scripts;
-  /** For each script. */
+  readonly plans: DevicePlans;
+  /** For each of `plans`. */
   readonly parameters: readonly ParameterBlock[];
-  /** By type and operator, a kernel for each script. */
+  /** By type and operator, a kernel for each of `plans`. */
   readonly modules: Map<number, readonly Module[]>;
   /** By rank, with the members' filled in for each call. */
   readonly streams: Stream[];
-  readonly mostLanes: number;
+  readonly mostStripes: number;
 }
 
 /** Runs schedules on the GPUs of one process, with one launch for each rank, whatever the number of chunks. */
 export class Interpreter implements GroupRunner {
   readonly name = "ipc";
-  readonly #crew: Crew;
+  readonly #deviceSet: DeviceSet;
   readonly #status: KernelStatus;
-  readonly #stations = new Map<number, Station>();
+  readonly #resources = new Map<number, RankResources>();
   /** For results that are exact or rounded once, and for those that need wide partial results. */
   readonly #loaded = [new Map<Schedule, Loaded>(), new Map<Schedule, Loaded>()] as const;
   readonly #owned = new DisposableStack();
@@ -50,10 +50,13 @@ export class Interpreter implements GroupRunner {
   readonly #blocks: number;
   #calls = 0;
 
-  constructor(crew: Crew, timeout: number) {
-    this.#crew = crew;
-    this.#status = new KernelStatus(crew.members, timeout);
-    this.#blocks = Math.max(1, Math.floor(Math.min(...crew.members.map((d) => d.multiprocessors)) / crew.mostOnOneGpu));
+  constructor(deviceSet: DeviceSet, timeout: number) {
+    this.#deviceSet = deviceSet;
+    this.#status = new KernelStatus(deviceSet.members, timeout);
+    this.#blocks = Math.max(
+      1,
+      Math.floor(Math.min(...deviceSet.members.map((d) => d.multiprocessors)) / deviceSet.mostOnOneGpu),
+    );
     this.#shape.blockX = LIMITS.THREADS;
   }
 
@@ -71,22 +74,22 @@ export class Interpreter implements GroupRunner {
   enqueue(schedule: Schedule, call: Call, all: readonly RankBuffers[]): void {
     const loaded = this.#load(schedule, call);
     const modules = this.#modulesOf(loaded, call);
-    const { graph, all: scripts } = loaded.scripts;
+    const { graph, all: plans } = loaded.plans;
     const chunks = graph.chunksFor(call.bytes, PACE);
-    const lanes = Math.min(loaded.mostLanes, Math.ceil((call.bytes * graph.longestShare) / chunks / LANE_BYTES));
+    const stripes = Math.min(loaded.mostStripes, Math.ceil((call.bytes * graph.longestShare) / chunks / STRIPE_BYTES));
     this.#calls++;
     try {
-      for (let i = 0; i < scripts.length; i++) {
-        const { rank, tasks, targets } = scripts[i]!;
+      for (let i = 0; i < plans.length; i++) {
+        const { rank, tasks, targets } = plans[i]!;
         const parameters = loaded.parameters[i]!;
-        const stream = rank < all.length ? all[rank]!.stream : this.#crew.deviceOf(rank).stream;
+        const stream = rank < all.length ? all[rank]!.stream : this.#deviceSet.deviceOf(rank).stream;
         parameters.set(CALL, this.#calls);
         parameters.set(COUNT, call.count);
         parameters.set(CHUNKS, chunks);
-        parameters.set(LANES, lanes);
+        parameters.set(STRIPES, stripes);
         if (rank < all.length) parameters.set(INPUT, all[rank]!.inputAddress);
         for (let t = 0; t < targets.length; t++) parameters.set(OUTPUTS + targets[t]!, all[targets[t]!]!.outputAddress);
-        this.#shape.gridX = lanes * Math.max(1, Math.min(tasks.length, Math.floor(this.#blocks / lanes)));
+        this.#shape.gridX = stripes * Math.max(1, Math.min(tasks.length, Math.floor(this.#blocks / stripes)));
         this.#status.watch(rank, stream);
         modules[i]!.launch(stream, this.#shape, parameters);
       }
@@ -98,8 +101,8 @@ export class Interpreter implements GroupRunner {
   }
 
   traffic(): Float64Array[] {
-    const sent = this.#crew.ordinals.map(() => new Float64Array(this.#crew.ordinals.length));
-    for (const loaded of this.#loaded) for (const { scripts } of loaded.values()) scripts.addTraffic(sent);
+    const sent = this.#deviceSet.ordinals.map(() => new Float64Array(this.#deviceSet.ordinals.length));
+    for (const loaded of this.#loaded) for (const { plans } of loaded.values()) plans.addTraffic(sent);
     return sent;
   }
 
@@ -115,46 +118,46 @@ export class Interpreter implements GroupRunner {
   }
 
   #write(graph: TaskGraph): Loaded {
-    const crew = this.#crew;
+    const deviceSet = this.#deviceSet;
     for (const { sender, receiver } of graph.phases[0]!.tasks) {
-      testLinks([crew.deviceOf(sender), crew.deviceOf(receiver)]);
-      crew.deviceOf(sender).enablePeerAccess(crew.deviceOf(receiver));
-      crew.deviceOf(receiver).enablePeerAccess(crew.deviceOf(sender));
+      testLinks([deviceSet.deviceOf(sender), deviceSet.deviceOf(receiver)]);
+      deviceSet.deviceOf(sender).enablePeerAccess(deviceSet.deviceOf(receiver));
+      deviceSet.deviceOf(receiver).enablePeerAccess(deviceSet.deviceOf(sender));
     }
-    const scripts = this.#owned.use(new Scripts(graph, (rank) => this.#stationOf(rank)));
-    const parameters = scripts.all.map(({ rank, address }) => {
+    const plans = this.#owned.use(new DevicePlans(graph, (rank) => this.#resourcesOf(rank)));
+    const parameters = plans.all.map(({ rank, address }) => {
       const block = new ParameterBlock([OUTPUTS + LIMITS.MAX_RANKS]);
-      block.set(SCRIPT, address);
-      setDeadline(block, DEADLINE, this.#status.deadlineOn(crew.deviceOf(rank)));
+      block.set(PLAN, address);
+      setDeadline(block, DEADLINE, this.#status.deadlineOn(deviceSet.deviceOf(rank)));
       return block;
     });
-    const busiest = Math.max(...scripts.all.map(({ tasks }) => tasks.length));
+    const busiest = Math.max(...plans.all.map(({ tasks }) => tasks.length));
     return {
-      scripts,
+      plans,
       parameters,
       modules: new Map(),
-      streams: scripts.all.map(({ rank }) => crew.deviceOf(rank).stream),
-      mostLanes: Math.max(1, Math.min(MAX_LANES, Math.floor(this.#blocks / busiest))),
+      streams: plans.all.map(({ rank }) => deviceSet.deviceOf(rank).stream),
+      mostStripes: Math.max(1, Math.min(MAX_STRIPES, Math.floor(this.#blocks / busiest))),
     };
   }
 
-  #modulesOf({ modules, scripts }: Loaded, { type, op, traits }: Call): readonly Module[] {
+  #modulesOf({ modules, plans }: Loaded, { type, op, traits }: Call): readonly Module[] {
     const key = traits & REDUCES ? type.id * OPERATORS.length + op : -type.bytes;
     if (!modules.has(key)) {
-      const devices = scripts.all.map(({ rank }) => this.#crew.deviceOf(rank));
+      const devices = plans.all.map(({ rank }) => this.#deviceSet.deviceOf(rank));
       const what = traits & REDUCES ? [type.name, OPERATORS[op]!] : [`uint${8 * type.bytes}`, "sum"];
       modules.set(key, loadBuiltin(devices, "schedule.cu", "interpret", what));
     }
     return modules.get(key)!;
   }
 
-  #stationOf(rank: number): Station {
-    return this.#stations.getOrInsertComputed(rank, () => {
-      const device = this.#crew.deviceOf(rank);
+  #resourcesOf(rank: number): RankResources {
+    return this.#resources.getOrInsertComputed(rank, () => {
+      const device = this.#deviceSet.deviceOf(rank);
       let rings: DeviceArray | undefined;
       return {
         device,
-        doorway: this.#owned.use(zeroed(device, DOORWAY_BYTES)).address,
+        barrier: this.#owned.use(zeroed(device, BARRIER_BYTES)).address,
         rings: (): number => {
           rings ??= this.#owned.use(DeviceArray.scratch(device, RING_BYTES));
           return rings.address;

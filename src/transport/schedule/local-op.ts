@@ -23,8 +23,8 @@ import { MAX_INPUTS } from "../../plan/schedule/tasks";
 
 const [SUM, AVG] = [operatorId("sum"), operatorId("avg")];
 
-/** One chunk of one step, as `Job` in schedule.cu. With a single input it is a copy. */
-export class Job {
+/** One chunk of one step, as `LocalOp` in schedule.cu. With a single input it is a copy. */
+export class LocalOp {
   type: ElementType = ELEMENT_TYPES[0]!;
   op = 0;
   count = 0;
@@ -49,16 +49,16 @@ export class Job {
 
 const table = new Float64Array(MAX_INPUTS + 1);
 
-export function performOnHost(job: Job): void {
-  const { type, inputs, places, isWide } = job;
-  if (inputs === 1) libc.raw.memcpy(places[0]!, places[1]!, job.copiedBytes);
-  else if (type.kind === "float" && type.bytes === 2 && isWide.lastIndexOf(1, inputs) >= 0) reduceWide(job);
-  else if (type.bytes > 2 && job.scale !== 1) addScaled(job);
-  else reduce(job);
+export function performOnHost(localOp: LocalOp): void {
+  const { type, inputs, places, isWide } = localOp;
+  if (inputs === 1) libc.raw.memcpy(places[0]!, places[1]!, localOp.copiedBytes);
+  else if (type.kind === "float" && type.bytes === 2 && isWide.lastIndexOf(1, inputs) >= 0) reduceWide(localOp);
+  else if (type.bytes > 2 && localOp.scale !== 1) addScaled(localOp);
+  else reduce(localOp);
 }
 
 /** The vector kernels divide an average by the number of their own inputs. */
-function reduce({ type, op, count, inputs, divisor, places }: Job): void {
+function reduce({ type, op, count, inputs, divisor, places }: LocalOp): void {
   const dividesLater = op === AVG && divisor !== inputs;
   for (let i = 0; i < inputs; i++) table[i] = places[1 + i]!;
   table[inputs] = places[0]!;
@@ -78,7 +78,7 @@ function stagingBlocks(): Float32Array {
 }
 
 /** One stage of an average of float32 or float64. */
-function addScaled({ type, count, inputs, divisor, scale, places, isPartial }: Job): void {
+function addScaled({ type, count, inputs, divisor, scale, places, isPartial }: LocalOp): void {
   const [address, bytes] = [stableAddressOf(stagingBlocks()), count * type.bytes];
   const add = hostKernels().reducer(type, SUM);
   for (let done = 0; done < bytes; done += 4 * BLOCK) {
@@ -95,7 +95,7 @@ function addScaled({ type, count, inputs, divisor, scale, places, isPartial }: J
 }
 
 /** The vector kernels take one type, so 16-bit floats are widened on their way in, and narrowed on their way out. */
-function reduceWide({ type, op, count, inputs, divisor, scale, places, isWide }: Job): void {
+function reduceWide({ type, op, count, inputs, divisor, scale, places, isWide }: LocalOp): void {
   const blocks = stagingBlocks();
   const address = stableAddressOf(blocks);
   const combine = hostKernels().reducer(elementType("float32"), op === AVG ? SUM : op);
@@ -120,8 +120,8 @@ function reduceWide({ type, op, count, inputs, divisor, scale, places, isWide }:
 
 const [COUNT, INPUTS, WIDE, PARTIAL, DIVISOR, HEADROOM, PLACES] = [0, 1, 2, 3, 4, 5, 6];
 
-/** Enqueues jobs on one device. */
-export class GpuJobs {
+/** Enqueues local operations on one device. */
+export class GpuLocalOps {
   readonly #device: Device;
   readonly #modules = new Map<number, Module>();
   readonly #shape = new LaunchShape();
@@ -140,10 +140,10 @@ export class GpuJobs {
     );
   }
 
-  enqueue(job: Job, stream: Stream): void {
-    const { type, count, inputs, places, isWide, isPartial } = job;
+  enqueue(localOp: LocalOp, stream: Stream): void {
+    const { type, count, inputs, places, isWide, isPartial } = localOp;
     if (inputs === 1) {
-      stream.copy(places[0]!, places[1]!, job.copiedBytes);
+      stream.copy(places[0]!, places[1]!, localOp.copiedBytes);
       return;
     }
     const parameters = this.#parameters;
@@ -159,9 +159,9 @@ export class GpuJobs {
     parameters.set(INPUTS, inputs);
     parameters.set(WIDE, wide);
     parameters.set(PARTIAL, partial);
-    parameters.set(DIVISOR, job.divisor);
-    parameters.set(HEADROOM, job.headroom);
+    parameters.set(DIVISOR, localOp.divisor);
+    parameters.set(HEADROOM, localOp.headroom);
     this.#shape.gridX = Math.min(LIMITS.MAX_BLOCKS, Math.ceil((count * type.bytes) / (16 * LIMITS.THREADS)));
-    this.load(type, job.op).launch(stream, this.#shape, parameters);
+    this.load(type, localOp.op).launch(stream, this.#shape, parameters);
   }
 }

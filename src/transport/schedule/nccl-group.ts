@@ -4,29 +4,29 @@ import type { Stream } from "../../cuda/stream";
 import type { Schedule } from "../../plan/schedule/format";
 import { openTested } from "../group-links";
 import type { RankBuffers } from "../transport";
-import type { Crew, GroupRunner } from "./device-set";
-import { GpuJobs } from "./local-op";
-import { PlannedParts } from "./rank-schedules";
+import type { DeviceSet, GroupRunner } from "./device-set";
+import { GpuLocalOps } from "./local-op";
+import { RankSchedules } from "./rank-schedules";
 import { enqueueRounds, type NcclRank } from "./rounds";
 
-type Rank = Omit<NcclRank, "part" | "stream"> & { readonly parts: PlannedParts };
+type Rank = Omit<NcclRank, "rankSchedule" | "stream"> & { readonly schedules: RankSchedules };
 
 /** Runs schedules on the GPUs of one process through NCCL's sends and receives. */
 export class NcclRunner implements GroupRunner {
   readonly name = "nccl";
-  readonly #crew: Crew;
+  readonly #deviceSet: DeviceSet;
   readonly #timeout: number;
   readonly #owned = new DisposableStack();
-  /** By the number of ranks: a schedule is for the members alone, or for the whole crew. */
+  /** By the number of ranks: a schedule is for the members alone, or for the helpers too. */
   readonly #ranks = new Map<number, readonly Rank[]>();
-  readonly #parts: PlannedParts[] = [];
+  readonly #schedules: RankSchedules[] = [];
   readonly #sent: readonly Float64Array[];
   #prepared: NcclRank[] = [];
 
-  constructor(crew: Crew, timeout: number) {
-    this.#crew = crew;
+  constructor(deviceSet: DeviceSet, timeout: number) {
+    this.#deviceSet = deviceSet;
     this.#timeout = timeout;
-    this.#sent = crew.ordinals.map(() => new Float64Array(crew.ordinals.length));
+    this.#sent = deviceSet.ordinals.map(() => new Float64Array(deviceSet.ordinals.length));
   }
 
   /** NCCL's communicators throw for themselves. */
@@ -34,16 +34,17 @@ export class NcclRunner implements GroupRunner {
 
   prepare(schedule: Schedule, call: Call, all: readonly RankBuffers[]): readonly Stream[] {
     const ranks = this.#ranks.getOrInsertComputed(schedule.gpus.length, (size) => this.#open(size));
-    this.#prepared = ranks.map(({ parts, ...rest }, rank) => ({
+    this.#prepared = ranks.map(({ schedules, ...rest }, rank) => ({
       ...rest,
-      part: parts.bind(schedule, call, all[rank]),
+      rankSchedule: schedules.bind(schedule, call, all[rank]),
       stream: all[rank]?.stream ?? rest.handle.device.stream,
     }));
     return this.#prepared.map(({ stream }) => stream);
   }
 
   enqueue(): void {
-    for (const { part, stream } of this.#prepared) (part.scratch.array as DeviceArray | undefined)?.order.useOn(stream);
+    for (const { rankSchedule, stream } of this.#prepared)
+      (rankSchedule.scratch.array as DeviceArray | undefined)?.order.useOn(stream);
     enqueueRounds(this.#prepared);
   }
 
@@ -56,13 +57,13 @@ export class NcclRunner implements GroupRunner {
   }
 
   #open(size: number): Rank[] {
-    const devices = Array.from({ length: size }, (_, rank) => this.#crew.deviceOf(rank));
+    const devices = Array.from({ length: size }, (_, rank) => this.#deviceSet.deviceOf(rank));
     return openTested(devices, this.#timeout).map((handle, rank) => {
-      this.#parts[rank] ??= this.#owned.use(new PlannedParts(rank, handle.device));
+      this.#schedules[rank] ??= this.#owned.use(new RankSchedules(rank, handle.device));
       return {
         handle: this.#owned.use(handle),
-        jobs: new GpuJobs(handle.device),
-        parts: this.#parts[rank],
+        localOps: new GpuLocalOps(handle.device),
+        schedules: this.#schedules[rank],
         sent: this.#sent[rank]!,
       };
     });

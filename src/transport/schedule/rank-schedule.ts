@@ -4,7 +4,7 @@ import { operatorId } from "../../core/operator";
 import { collectedViewOf, mapPrivate } from "../../host/memory";
 import { Pieces } from "../../plan/schedule/pieces";
 import type { Operand, RingLayout, Task, TaskGraph, TaskPhase } from "../../plan/schedule/tasks";
-import { Job } from "./local-op";
+import { LocalOp } from "./local-op";
 
 /** Memory that a schedule names, or that holds its rings. */
 export interface Region {
@@ -22,7 +22,7 @@ export function allocateOnHost(bytes: number): Region {
 }
 
 /** One rank's part in a schedule, cut for one call. It says where each chunk of each task is. */
-export class Part {
+export class RankSchedule {
   readonly graph: TaskGraph;
   readonly rank: number;
   /** The graph's own, or some of their tasks. */
@@ -32,7 +32,7 @@ export class Part {
   /** The caller fills these in after `cut`. */
   buffers: readonly Region[] = [];
   scratch = NOWHERE;
-  readonly #job = new Job();
+  readonly #localOp = new LocalOp();
   #count = -1;
   #op = 0;
   #pieces!: Pieces;
@@ -88,21 +88,21 @@ export class Part {
   }
 
   /** One chunk of a local task. It holds until the next call. */
-  jobOf(phase: number, task: Task, chunk: number): Job {
-    const job = this.#job;
-    job.type = this.type;
-    job.op = this.#operatorOf(task);
-    job.count = this.#pieces.bytes(task.offset, task.length, chunk) / this.type.bytes;
-    job.inputs = task.from.length;
-    job.divisor = task.divisor;
-    job.headroom = task.headroom;
-    for (let place = 0; place <= job.inputs; place++) {
+  localOpOf(phase: number, task: Task, chunk: number): LocalOp {
+    const localOp = this.#localOp;
+    localOp.type = this.type;
+    localOp.op = this.#operatorOf(task);
+    localOp.count = this.#pieces.bytes(task.offset, task.length, chunk) / this.type.bytes;
+    localOp.inputs = task.from.length;
+    localOp.divisor = task.divisor;
+    localOp.headroom = task.headroom;
+    for (let place = 0; place <= localOp.inputs; place++) {
       const operand = place === 0 ? task.to : task.from[place - 1]!;
-      job.places[place] = this.addressOf(phase, task, operand, chunk);
-      job.isWide[place] = Number(operand.isWide);
-      job.isPartial[place] = Number(operand.isPartial);
+      localOp.places[place] = this.addressOf(phase, task, operand, chunk);
+      localOp.isWide[place] = Number(operand.isWide);
+      localOp.isPartial[place] = Number(operand.isPartial);
     }
-    return job;
+    return localOp;
   }
 
   #operatorOf({ op }: Task): number {

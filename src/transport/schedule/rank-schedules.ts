@@ -6,13 +6,13 @@ import { DeviceArray } from "../../cuda/array";
 import type { Device } from "../../cuda/device";
 import type { Schedule } from "../../plan/schedule/format";
 import { GPU_PACE, HOST_PACE, needsWidening, RING_BYTES, TaskGraph } from "../../plan/schedule/tasks";
-import { allocateOnHost, NOWHERE, Part, type Region } from "./rank-schedule";
+import { allocateOnHost, NOWHERE, RankSchedule, type Region } from "./rank-schedule";
 
-/** One rank's parts in planned collectives, in one kind of memory, and the rings that they take turns in. */
-export class PlannedParts implements Disposable {
+/** One rank's schedules for planned collectives, in one kind of memory, and the rings that they take turns in. */
+export class RankSchedules implements Disposable {
   readonly #rank: number;
   readonly #device: Device | undefined;
-  readonly #parts = [new Map<Schedule, Part>(), new Map<Schedule, Part>()] as const;
+  readonly #schedules = [new Map<Schedule, RankSchedule>(), new Map<Schedule, RankSchedule>()] as const;
   #rings: Region | undefined;
 
   /** Without a device, the memory is the host's. */
@@ -22,24 +22,24 @@ export class PlannedParts implements Disposable {
   }
 
   /** A helper has no buffers. */
-  bind(schedule: Schedule, { type, op, count, bytes, traits }: Call, buffers: Buffers | undefined): Part {
+  bind(schedule: Schedule, { type, op, count, bytes, traits }: Call, buffers: Buffers | undefined): RankSchedule {
     const pace = this.#device ? GPU_PACE : HOST_PACE;
     const widens = (traits & REDUCES) !== 0 && needsWidening(type, OPERATORS[op]);
-    const part = this.#parts[widens ? 1 : 0].getOrInsertComputed(
+    const rankSchedule = this.#schedules[widens ? 1 : 0].getOrInsertComputed(
       schedule,
-      () => new Part(new TaskGraph(schedule, { widens, spare: pace.spare, rank: this.#rank }), this.#rank),
+      () => new RankSchedule(new TaskGraph(schedule, { widens, spare: pace.spare, rank: this.#rank }), this.#rank),
     );
-    part.cut(type, op, count, part.graph.chunksFor(bytes, pace));
-    if (part.scratchBytes > RING_BYTES)
+    rankSchedule.cut(type, op, count, rankSchedule.graph.chunksFor(bytes, pace));
+    if (rankSchedule.scratchBytes > RING_BYTES)
       throw usageError("This plan has too many trees to run. Name fewer members or helpers.");
-    part.scratch = part.scratchBytes > 0 ? this.rings() : NOWHERE;
-    part.buffers = !buffers
+    rankSchedule.scratch = rankSchedule.scratchBytes > 0 ? this.rings() : NOWHERE;
+    rankSchedule.buffers = !buffers
       ? []
       : [
           { address: buffers.inputAddress, array: buffers.input },
           { address: buffers.outputAddress, array: buffers.output },
         ];
-    return part;
+    return rankSchedule;
   }
 
   [Symbol.dispose](): void {

@@ -3,14 +3,14 @@ import type { Stream } from "../../cuda/stream";
 import { grouped } from "../../nccl/group";
 import type { NcclHandle } from "../../nccl/handle";
 import type { Task } from "../../plan/schedule/tasks";
-import type { GpuJobs } from "./local-op";
-import type { Part } from "./rank-schedule";
+import type { GpuLocalOps } from "./local-op";
+import type { RankSchedule } from "./rank-schedule";
 
 /** A rank that this process drives. */
 export interface NcclRank {
-  readonly part: Part;
+  readonly rankSchedule: RankSchedule;
   readonly handle: NcclHandle;
-  readonly jobs: GpuJobs;
+  readonly localOps: GpuLocalOps;
   readonly stream: Stream;
   /** By peer, the bytes sent so far. */
   readonly sent: Float64Array;
@@ -21,17 +21,18 @@ export interface NcclRank {
  * group move together. A rank waits for its own messages of a round, and for no other rank's.
  */
 export function enqueueRounds(ranks: readonly NcclRank[]): void {
-  for (const { part, jobs } of ranks) for (const op of part.operators) jobs.load(part.type, op);
-  const { chunks, phases } = ranks[0]!.part;
+  for (const { rankSchedule, localOps } of ranks)
+    for (const op of rankSchedule.operators) localOps.load(rankSchedule.type, op);
+  const { chunks, phases } = ranks[0]!.rankSchedule;
   for (const phase of phases.keys()) {
-    const rounds = Math.max(...ranks.map(({ part }) => part.phases[phase]!.stages)) + chunks - 1;
+    const rounds = Math.max(...ranks.map(({ rankSchedule }) => rankSchedule.phases[phase]!.stages)) + chunks - 1;
     for (let round = 0; round < rounds; round++) {
       const forEach = (isMessage: boolean): void => {
         for (const rank of ranks) {
-          for (const task of rank.part.phases[phase]!.tasks) {
+          for (const task of rank.rankSchedule.phases[phase]!.tasks) {
             const chunk = round - task.stage;
             if ((task.sender !== task.receiver) !== isMessage || chunk < 0 || chunk >= chunks) continue;
-            if (rank.part.bytesOf(task, chunk) > 0) roundChunks.enqueue(rank, phase, task, chunk);
+            if (rank.rankSchedule.bytesOf(task, chunk) > 0) roundChunks.enqueue(rank, phase, task, chunk);
           }
         }
       };
@@ -45,15 +46,20 @@ export function enqueueRounds(ranks: readonly NcclRank[]): void {
 export const roundChunks = {
   enqueue(rank: NcclRank, phase: number, task: Task, chunk: number): void {
     if (task.sender !== task.receiver) enqueueMessage(rank, phase, task, chunk);
-    else rank.jobs.enqueue(rank.part.jobOf(phase, task, chunk), rank.stream);
+    else rank.localOps.enqueue(rank.rankSchedule.localOpOf(phase, task, chunk), rank.stream);
   },
 };
 
-function enqueueMessage({ part, handle, stream, sent }: NcclRank, phase: number, task: Task, chunk: number): void {
-  const sends = task.sender === part.rank;
+function enqueueMessage(
+  { rankSchedule, handle, stream, sent }: NcclRank,
+  phase: number,
+  task: Task,
+  chunk: number,
+): void {
+  const sends = task.sender === rankSchedule.rank;
   const [name, peer] = sends ? (["ncclSend", task.receiver] as const) : (["ncclRecv", task.sender] as const);
-  const address = part.addressOf(phase, task, sends ? task.from[0]! : task.to, chunk);
-  const bytes = part.bytesOf(task, chunk);
+  const address = rankSchedule.addressOf(phase, task, sends ? task.from[0]! : task.to, chunk);
+  const bytes = rankSchedule.bytesOf(task, chunk);
   handle.call(name, address, bytes, NCCL.ncclUint8, peer, handle.comm, handle.on(stream));
   if (sends) sent[peer]! += bytes;
 }

@@ -11,7 +11,7 @@ const PIECES = 4;
 
 /**
  * The root posts its data a piece to a step, and the others copy each piece out. The root waits only when it runs
- * out of cells, so it may return before the others have called.
+ * out of slots, so it may return before the others have called.
  *
  * If all ranks pass `comm.alloc` arrays, they share the copying, straight from the root's array.
  */
@@ -23,7 +23,7 @@ export class PipelinedBroadcast implements Operation {
   #bytes = 0;
   #piece = 0;
   #offset = 0;
-  #box = 0;
+  #payload = 0;
   #phase = SEND;
   /** True while the first step, which carries the offers of windows, is under way. */
   #offering = false;
@@ -45,22 +45,22 @@ export class PipelinedBroadcast implements Operation {
   }
 
   advance(): boolean {
-    const { board, windows } = this.#shm;
-    const isRoot = board.rank === this.#root;
+    const { ring, windows } = this.#shm;
+    const isRoot = ring.rank === this.#root;
     for (;;) {
       if (this.#phase === SEND) {
-        if (!board.hasRoom()) return false;
-        this.#box = board.box(this.#root, PAYLOAD_BYTES);
+        if (!ring.hasRoom()) return false;
+        this.#payload = ring.payload(this.#root, PAYLOAD_BYTES);
         const offered = this.#offering && windows.offer(this.#buffers);
         if (isRoot && !offered) {
           this.#offering = false;
           if (this.#send()) return true;
           continue;
         }
-        board.post(PAYLOAD_BYTES);
+        ring.post(PAYLOAD_BYTES);
         this.#phase = this.#offering ? CHOOSE : RECEIVE;
       }
-      if (!board.arrived()) return false;
+      if (!ring.arrived()) return false;
       if (this.#phase === DONE) return true;
 
       const carriesData = this.#phase === RECEIVE || !windows.offeredBy(this.#root);
@@ -82,13 +82,13 @@ export class PipelinedBroadcast implements Operation {
 
   /** Posts the next piece, and returns whether it was the last. */
   #send(): boolean {
-    const { board, kernels } = this.#shm;
+    const { ring, kernels } = this.#shm;
     const { inputAddress, outputAddress } = this.#buffers;
     const bytes = clip(this.#offset, this.#piece, this.#bytes);
     const from = inputAddress + this.#offset;
-    if (bytes === PAYLOAD_BYTES) this.#writer.write(this.#box, from, bytes);
-    else kernels.copy(this.#box, from, bytes);
-    board.post(PAYLOAD_BYTES);
+    if (bytes === PAYLOAD_BYTES) this.#writer.write(this.#payload, from, bytes);
+    else kernels.copy(this.#payload, from, bytes);
+    ring.post(PAYLOAD_BYTES);
     if (outputAddress !== inputAddress) this.#shm.deliver(outputAddress + this.#offset, from, bytes, this.#bytes);
     this.#offset += bytes;
     return this.#offset === this.#bytes;
@@ -96,22 +96,22 @@ export class PipelinedBroadcast implements Operation {
 
   #receive(): boolean {
     const bytes = clip(this.#offset, this.#piece, this.#bytes);
-    this.#shm.deliver(this.#buffers.outputAddress + this.#offset, this.#box, bytes, this.#bytes);
+    this.#shm.deliver(this.#buffers.outputAddress + this.#offset, this.#payload, bytes, this.#bytes);
     this.#offset += bytes;
     return this.#offset === this.#bytes;
   }
 
   /** Each rank copies its share of the root's input to every output. */
   #copyDirectly(): void {
-    const { board, windows } = this.#shm;
+    const { ring, windows } = this.#shm;
     const { inputAddress, outputAddress } = this.#buffers;
-    const source = board.rank === this.#root ? inputAddress : windows.inputOf(this.#root);
-    const share = shareOf(this.#bytes, board.size);
-    const end = Math.min(this.#bytes, (board.rank + 1) * share);
+    const source = ring.rank === this.#root ? inputAddress : windows.inputOf(this.#root);
+    const share = shareOf(this.#bytes, ring.size);
+    const end = Math.min(this.#bytes, (ring.rank + 1) * share);
     // A piece stays in cache while it goes to one output after another.
-    for (let offset = board.rank * share; offset < end; offset += PAYLOAD_BYTES) {
-      for (let r = 0; r < board.size; r++) {
-        const output = r === board.rank ? outputAddress : windows.outputOf(r);
+    for (let offset = ring.rank * share; offset < end; offset += PAYLOAD_BYTES) {
+      for (let r = 0; r < ring.size; r++) {
+        const output = r === ring.rank ? outputAddress : windows.outputOf(r);
         if (output === source) continue;
         this.#shm.deliver(output + offset, source + offset, clip(offset, PAYLOAD_BYTES, end), this.#bytes);
       }

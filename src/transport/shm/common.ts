@@ -1,15 +1,15 @@
 import { libc } from "../../../ffi/libc";
 import { KiB, MiB } from "../../core/size";
 import { type HostKernels, hostKernels } from "../../host/kernels";
-import type { Board } from "../../job/control/step-ring";
+import type { StepRing } from "../../job/control/step-ring";
 import { Windows } from "./windows";
 
 export const LINE = 64;
 
-/** The data that one step can carry on the board. */
+/** The data that one step can carry on the step ring. */
 export const PAYLOAD_BYTES = 64 * KiB;
 
-/** Up to here a message goes whole through the board, wherever it lives. */
+/** Up to here a message goes whole through the step ring, wherever it lives. */
 export const SMALL_BYTES = 8 * KiB;
 
 /** From here on an output would not stay in cache, so it is written straight to memory. */
@@ -17,16 +17,16 @@ const STREAMING_BYTES = 16 * MiB;
 
 /** What the collectives of one `shm` transport share. */
 export class ShmContext {
-  readonly board: Board;
+  readonly ring: StepRing;
   readonly windows: Windows;
   readonly kernels: HostKernels = hostKernels();
   readonly memcpy = libc.raw.memcpy;
   readonly table: Float64Array;
 
-  constructor(board: Board) {
-    this.board = board;
-    this.windows = new Windows(board);
-    this.table = new Float64Array(2 * board.size);
+  constructor(ring: StepRing) {
+    this.ring = ring;
+    this.windows = new Windows(ring);
+    this.table = new Float64Array(2 * ring.size);
   }
 
   /** Copies part of a result of `totalBytes` to the caller's array. */

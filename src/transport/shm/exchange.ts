@@ -1,5 +1,5 @@
 import type { Buffers } from "../../core/bind";
-import { type Call, FROM_ROOT, REDUCES, SPLITS, TO_ROOT } from "../../core/call";
+import { type Call, FROM_ROOT, REDUCES, SCATTERS, TO_ROOT } from "../../core/call";
 import type { Operation } from "../../core/operation";
 import { clip, KiB, roundDown, roundUp } from "../../core/size";
 import { LINE, PAYLOAD_BYTES, type ShmContext, SMALL_BYTES } from "./common";
@@ -27,7 +27,7 @@ export class Exchange implements Operation {
   #piece = 0;
   /** The distance between the pieces for different ranks, or 0 if all read the same one. */
   #stride = 0;
-  #boxBytes = 0;
+  #payloadBytes = 0;
   #offset = 0;
   #phase = SEND;
   #offering = false;
@@ -36,35 +36,36 @@ export class Exchange implements Operation {
   constructor(shm: ShmContext, swap: Swap) {
     this.#swap = swap;
     this.#shm = shm;
-    this.#sources = new Float64Array(shm.board.size);
+    this.#sources = new Float64Array(shm.ring.size);
   }
 
   start(call: Call, buffers: Buffers): this {
     const { bytes } = call;
-    const slots = call.has(SPLITS) ? call.size - 1 : 1;
+    const slots = call.has(SCATTERS) ? call.size - 1 : 1;
     this.#call = call;
     this.#buffers = buffers;
     this.#piece = bytes * slots <= SMALL_BYTES ? bytes : Math.min(bytes, roundDown(PAYLOAD_BYTES / slots, LINE));
     this.#stride = slots === 1 ? 0 : roundUp(this.#piece, this.#piece > LINE ? LINE : call.type.bytes);
-    this.#boxBytes = slots === 1 ? this.#piece : slots * this.#stride;
+    this.#payloadBytes = slots === 1 ? this.#piece : slots * this.#stride;
     this.#offset = 0;
     this.#phase = SEND;
     this.#offering = bytes > SMALL_BYTES && !call.has(FROM_ROOT | TO_ROOT);
-    this.#swaps = this.#offering && bytes >= SWAP_BYTES && !call.has(REDUCES) && (call.has(SPLITS) || call.size === 2);
+    this.#swaps =
+      this.#offering && bytes >= SWAP_BYTES && !call.has(REDUCES) && (call.has(SCATTERS) || call.size === 2);
     return this;
   }
 
   advance(): boolean {
-    const { board, windows } = this.#shm;
+    const { ring, windows } = this.#shm;
     const call = this.#call;
-    const hearsOthers = call.receives(board.rank) && !(call.has(FROM_ROOT) && call.root === board.rank);
+    const hearsOthers = call.receives(ring.rank) && !(call.has(FROM_ROOT) && call.root === ring.rank);
     while (this.#phase !== SWAP) {
       if (this.#phase === SEND) {
-        if (!board.hasRoom()) return false;
+        if (!ring.hasRoom()) return false;
         this.#send((this.#offering && windows.offer(this.#buffers, false)) || this.#swaps);
         this.#phase = this.#offering ? CHOOSE : RECEIVE;
       }
-      if (hearsOthers && !board.arrived()) return false;
+      if (hearsOthers && !ring.arrived()) return false;
       if (this.#phase === DONE) return true;
 
       this.#offering = false;
@@ -84,30 +85,30 @@ export class Exchange implements Operation {
 
   /** A step that only makes an offer carries no data. */
   #send(isOffer: boolean): void {
-    const { board } = this.#shm;
-    const { rank, size } = board;
+    const { ring } = this.#shm;
+    const { rank, size } = ring;
     const call = this.#call;
     const offset = this.#offset;
     const input = this.#buffers.inputAddress + offset;
     for (let from = 0; from < size; from++) {
-      this.#sources[from] = board.box(from, this.#boxBytes) + (rank < from ? rank : rank - 1) * this.#stride;
+      this.#sources[from] = ring.payload(from, this.#payloadBytes) + (rank < from ? rank : rank - 1) * this.#stride;
     }
-    const box = board.box(rank, this.#boxBytes);
-    if (!isOffer && call.has(SPLITS)) {
+    const payload = ring.payload(rank, this.#payloadBytes);
+    if (!isOffer && call.has(SCATTERS)) {
       for (let to = 0; to < size; to++) {
         const bytes = to === rank ? 0 : clip(offset, this.#piece, call.bytesBetween(rank, to));
-        this.#copy(box + (to < rank ? to : to - 1) * this.#stride, input + call.inputOffset(rank, to), bytes);
+        this.#copy(payload + (to < rank ? to : to - 1) * this.#stride, input + call.inputOffset(rank, to), bytes);
       }
     } else if (!isOffer && !(call.has(TO_ROOT) && rank === call.root)) {
-      this.#copy(box, input, clip(offset, this.#piece, call.bytesBetween(rank, call.root)));
+      this.#copy(payload, input, clip(offset, this.#piece, call.bytesBetween(rank, call.root)));
     }
-    board.post(this.#boxBytes);
+    ring.post(this.#payloadBytes);
     // This fills the time that the step takes to arrive.
     if (!isOffer) this.#keepOwn(offset, this.#piece);
   }
 
   #keepOwn(offset: number, piece: number): void {
-    const { rank } = this.#shm.board;
+    const { rank } = this.#shm.ring;
     const call = this.#call;
     const from = this.#buffers.inputAddress + call.inputOffset(rank, rank) + offset;
     const to = this.#buffers.outputAddress + call.outputOffset(rank, rank) + offset;
@@ -116,8 +117,8 @@ export class Exchange implements Operation {
   }
 
   #receive(offset: number, piece: number): void {
-    const { board, table, kernels } = this.#shm;
-    const { rank, size } = board;
+    const { ring, table, kernels } = this.#shm;
+    const { rank, size } = ring;
     const call = this.#call;
     const output = this.#buffers.outputAddress + offset;
     if (call.has(REDUCES)) {
@@ -136,10 +137,10 @@ export class Exchange implements Operation {
 
   /** A last step tells the peers that their inputs are theirs again. */
   #readDirectly(): void {
-    const { board, windows } = this.#shm;
+    const { ring, windows } = this.#shm;
     const call = this.#call;
-    for (let from = 0; from < board.size; from++) {
-      if (from !== board.rank) this.#sources[from] = windows.inputOf(from) + call.inputOffset(from, board.rank);
+    for (let from = 0; from < ring.size; from++) {
+      if (from !== ring.rank) this.#sources[from] = windows.inputOf(from) + call.inputOffset(from, ring.rank);
     }
     this.#keepOwn(0, call.bytes);
     this.#receive(0, call.bytes);

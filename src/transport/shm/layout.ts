@@ -1,5 +1,5 @@
 import { KiB, roundUp } from "../../core/size";
-import { Board } from "../../job/control/step-ring";
+import { StepRing } from "../../job/control/step-ring";
 import { flagBytes } from "../ipc/flag-layout";
 import { BACK_SHAPE, type ChannelShape, channelBytes, forwardShape } from "./channel";
 import { PAYLOAD_BYTES } from "./common";
@@ -8,15 +8,15 @@ import { Slices } from "./slices";
 /** The largest page that Linux uses for ordinary memory. */
 const PAGE_BYTES = 64 * KiB;
 
-/** Boards on which the survivors of a failure meet. Each attempt needs a clean one. */
-export const SPARE_BOARDS = 3;
+/** Step rings on which the survivors of a failure meet. Each attempt needs a clean one. */
+export const SPARE_RINGS = 3;
 export const SPARE_PAYLOAD_BYTES = 256;
-const SPARE_BYTES = Board.partBytes(SPARE_PAYLOAD_BYTES);
+const SPARE_BYTES = StepRing.partBytes(SPARE_PAYLOAD_BYTES);
 
 /** What lies where in each rank's part of a communicator's shared memory. Its size does not depend on the messages. */
-export class Layout {
-  /** They follow the commons and the board. */
-  readonly slices = Board.partBytes(PAYLOAD_BYTES);
+export class ShmLayout {
+  /** They follow the shared state and the step ring. */
+  readonly slices = StepRing.partBytes(PAYLOAD_BYTES);
   readonly forwardShape: ChannelShape;
   /** The words that GPUs wait on, in whole pages. */
   readonly flags: number;
@@ -29,11 +29,11 @@ export class Layout {
     this.forwardShape = forwardShape(size);
     this.#channels = roundUp(this.slices + Slices.partBytes(size), KiB);
     this.#spares = roundUp(this.forwardFrom(size), KiB);
-    this.flags = roundUp(this.spareBoard(SPARE_BOARDS), PAGE_BYTES);
+    this.flags = roundUp(this.spareRing(SPARE_RINGS), PAGE_BYTES);
     this.partBytes = this.flags + roundUp(flagBytes(size), PAGE_BYTES);
   }
 
-  spareBoard(index: number): number {
+  spareRing(index: number): number {
     return this.#spares + index * SPARE_BYTES;
   }
 

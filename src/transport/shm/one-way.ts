@@ -2,7 +2,7 @@ import type { HostKernels } from "../../host/kernels";
 
 /** Below 7 GB/s, taking lines back from the reader costs more than a trip through memory. */
 const SLOW_NS_PER_BYTE = 0.14;
-/** How many more slow copies than quick ones settle it. A lap of the board with cold caches must not. */
+/** How many more slow copies than quick ones settle it. A lap of the step ring with cold caches must not. */
 const EVIDENCE = 48;
 /** Threads move, so after this many pieces the caches get another, shorter, trial. */
 const STREAMED_PIECES = 64;

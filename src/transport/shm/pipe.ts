@@ -1,6 +1,6 @@
 import type { Operation } from "../../core/operation";
 import { clip, KiB } from "../../core/size";
-import { NOTE_BYTES } from "../../job/control/step-ring";
+import { INLINE_BYTES } from "../../job/control/step-ring";
 import type { Channel } from "./channel";
 import { type ShmContext, SMALL_BYTES, shareOf } from "./common";
 
@@ -50,8 +50,8 @@ export class Pipe implements Operation {
       const address = this.#address + this.#offset;
       if (this.#sends) {
         if (!channel.hasRoom()) return false;
-        if (bytes > SMALL_BYTES) shm.kernels.copy(channel.box(bytes), address, bytes);
-        else shm.memcpy(channel.box(bytes), address, bytes);
+        if (bytes > SMALL_BYTES) shm.kernels.copy(channel.payload(bytes), address, bytes);
+        else shm.memcpy(channel.payload(bytes), address, bytes);
         channel.post(this.#code, this.#count);
       } else {
         if (!channel.arrived()) {
@@ -60,18 +60,18 @@ export class Pipe implements Operation {
         }
         if (channel.code !== this.#code || channel.count !== this.#count)
           throw this.#mismatch(channel.code, channel.count);
-        if (bytes > SMALL_BYTES) shm.deliver(address, channel.box(bytes), bytes, this.#bytes);
-        else shm.memcpy(address, channel.box(bytes), bytes);
+        if (bytes > SMALL_BYTES) shm.deliver(address, channel.payload(bytes), bytes, this.#bytes);
+        else shm.memcpy(address, channel.payload(bytes), bytes);
         channel.release();
       }
       this.#offset += bytes;
       if (this.#offset === this.#bytes) {
         // While the peer reads, the sender takes back the lines that its next message will write.
-        if (this.#sends && bytes > NOTE_BYTES && channel.hasRoom(0))
-          shm.kernels.claim(channel.box(bytes), Math.min(bytes, SMALL_BYTES));
+        if (this.#sends && bytes > INLINE_BYTES && channel.hasRoom(0))
+          shm.kernels.claim(channel.payload(bytes), Math.min(bytes, SMALL_BYTES));
         return true;
       }
-    } while (shm.board.commons.mayStep());
+    } while (shm.ring.shared.mayStep());
     return false;
   }
 }

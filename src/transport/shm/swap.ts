@@ -9,7 +9,7 @@ import type { Slices } from "./slices";
  * Long blocks that each have one reader. A pair of ranks has two slots, which trade directions at every step: a rank
  * takes a piece out of a slot and puts its own next piece in, so it writes only lines that it has just fetched.
  *
- * There is an even number of rounds. A rank then starts and ends in its own staging, as `SlicedAllReduce` expects.
+ * There is an even number of rounds. A rank then starts and ends in its own staging, as `TwoShotAllReduce` expects.
  */
 export class Swap implements Operation {
   readonly #shm: ShmContext;
@@ -36,14 +36,14 @@ export class Swap implements Operation {
   }
 
   advance(): boolean {
-    const { board } = this.#shm;
-    const { rank, size } = board;
-    while (board.arrived()) {
+    const { ring } = this.#shm;
+    const { rank, size } = ring;
+    while (ring.arrived()) {
       const round = this.#round++;
       // Each rank starts with a different peer, so that they do not all ask one core at once.
       for (let i = 1; i < size; i++) this.#trade((rank + i) % size, round);
       if (round === this.#rounds) return true;
-      board.post();
+      ring.post();
       this.#keepOwn(round * this.#piece);
     }
     return false;
@@ -51,8 +51,8 @@ export class Swap implements Operation {
 
   /** Takes the peer's piece of the round before, and leaves this round's in its place. */
   #trade(peer: number, round: number): void {
-    const { board, kernels } = this.#shm;
-    const { rank } = board;
+    const { ring, kernels } = this.#shm;
+    const { rank } = ring;
     const call = this.#call;
     const piece = this.#piece;
     const slot = round % 2 === 0 ? this.#slices.at(rank, 0, peer) : this.#slices.at(peer, 0, rank);
@@ -67,7 +67,7 @@ export class Swap implements Operation {
   }
 
   #keepOwn(offset: number): void {
-    const { rank, size } = this.#shm.board;
+    const { rank, size } = this.#shm.ring;
     const call = this.#call;
     const from = this.#buffers.inputAddress + call.inputOffset(rank, rank) + offset;
     const to = this.#buffers.outputAddress + call.outputOffset(rank, rank) + offset;

@@ -26,7 +26,7 @@ const [OFFER, CHOOSE, STAGED, DONE] = [0, 1, 2, 3];
  *
  * With more than two ranks it also serves `reduce`, where only the root collects.
  */
-export class SlicedAllReduce implements Operation {
+export class TwoShotAllReduce implements Operation {
   readonly #shm: ShmContext;
   readonly #slices: Slices;
   readonly #isPair: boolean;
@@ -44,11 +44,11 @@ export class SlicedAllReduce implements Operation {
   constructor(shm: ShmContext, slices: Slices) {
     this.#shm = shm;
     this.#slices = slices;
-    this.#isPair = shm.board.size === 2;
+    this.#isPair = shm.ring.size === 2;
   }
 
   start(call: Call, buffers: Buffers): this {
-    const { size } = this.#shm.board;
+    const { size } = this.#shm.ring;
     this.#call = call;
     this.#buffers = buffers;
     this.#bytes = call.bytes;
@@ -60,14 +60,14 @@ export class SlicedAllReduce implements Operation {
   }
 
   advance(): boolean {
-    const { board, windows } = this.#shm;
+    const { ring, windows } = this.#shm;
     if (this.#phase === OFFER) {
-      if (!board.hasRoom()) return false;
+      if (!ring.hasRoom()) return false;
       if (!windows.offer(this.#buffers)) this.#stage(this.#round++);
-      board.post();
+      ring.post();
       this.#phase = CHOOSE;
     }
-    while (board.arrived()) {
+    while (ring.arrived()) {
       if (this.#phase === DONE) return true;
       if (this.#phase === CHOOSE && windows.offeredByAny()) {
         this.#phase = windows.sharedByAll() ? DONE : STAGED;
@@ -78,7 +78,7 @@ export class SlicedAllReduce implements Operation {
         }
         // Those who hoped to go direct catch up.
         if (this.#round === 0) this.#stage(this.#round++);
-        board.post();
+        ring.post();
       } else {
         this.#phase = STAGED;
         const round = this.#round++;
@@ -89,7 +89,7 @@ export class SlicedAllReduce implements Operation {
         this.#reduceSlice(round - 1);
         if (this.#isPair && round >= 2) this.#collectAndStage(round);
         else this.#stage(round);
-        board.post();
+        ring.post();
         // This fills the time that the step takes to arrive.
         if (!this.#isPair && round >= 2) this.#collect(round - 2);
       }
@@ -102,24 +102,24 @@ export class SlicedAllReduce implements Operation {
   }
 
   #finish(): void {
-    const { board, kernels } = this.#shm;
-    if (!this.#isPair) kernels.claim(this.#resultAt(this.#rounds, board.rank), Math.min(this.#slice, 4 * KiB));
+    const { ring, kernels } = this.#shm;
+    if (!this.#isPair) kernels.claim(this.#resultAt(this.#rounds, ring.rank), Math.min(this.#slice, 4 * KiB));
     this.#collect(this.#rounds - 1);
     this.#earlier = (this.#earlier + this.#rounds) % (2 * BUFFERS);
   }
 
   #stage(round: number): void {
-    const { board, kernels } = this.#shm;
-    for (let owner = 0; owner < board.size && round < this.#rounds; owner++) {
-      if (owner === board.rank) continue;
+    const { ring, kernels } = this.#shm;
+    for (let owner = 0; owner < ring.size && round < this.#rounds; owner++) {
+      if (owner === ring.rank) continue;
       const offset = this.#offsetOf(round, owner);
-      kernels.copy(this.#stagedAt(board.rank, round, owner), this.#buffers.inputAddress + offset, this.#sizeAt(offset));
+      kernels.copy(this.#stagedAt(ring.rank, round, owner), this.#buffers.inputAddress + offset, this.#sizeAt(offset));
     }
   }
 
   #reduceSlice(round: number): void {
-    const { board, table, kernels } = this.#shm;
-    const { rank, size } = board;
+    const { ring, table, kernels } = this.#shm;
+    const { rank, size } = ring;
     const call = this.#call;
     const offset = this.#offsetOf(round, rank);
     const bytes = this.#sizeAt(offset);
@@ -133,14 +133,14 @@ export class SlicedAllReduce implements Operation {
   }
 
   #collect(round: number): void {
-    const { board, kernels } = this.#shm;
-    if (!this.#call.receives(board.rank)) return;
-    for (let owner = 0; owner < board.size && this.#slice <= SHORT_SLICE_BYTES; owner++) {
+    const { ring, kernels } = this.#shm;
+    if (!this.#call.receives(ring.rank)) return;
+    for (let owner = 0; owner < ring.size && this.#slice <= SHORT_SLICE_BYTES; owner++) {
       kernels.fetch(this.#resultAt(round, owner), this.#slice);
     }
     // Each rank starts with a different owner, so that they do not all ask one core at once.
-    for (let i = 1; i < board.size; i++) {
-      const owner = (board.rank + i) % board.size;
+    for (let i = 1; i < ring.size; i++) {
+      const owner = (ring.rank + i) % ring.size;
       const offset = this.#offsetOf(round, owner);
       kernels.copy(this.#buffers.outputAddress + offset, this.#resultAt(round, owner), this.#sizeAt(offset));
     }
@@ -148,10 +148,10 @@ export class SlicedAllReduce implements Operation {
 
   /** For a pair: collects the round before last, and stages this one in its place, in one pass. */
   #collectAndStage(round: number): void {
-    const { board, kernels } = this.#shm;
+    const { ring, kernels } = this.#shm;
     const { inputAddress, outputAddress } = this.#buffers;
-    const peer = 1 - board.rank;
-    const staged = this.#stagedAt(board.rank, round, peer);
+    const peer = 1 - ring.rank;
+    const staged = this.#stagedAt(ring.rank, round, peer);
     const output = outputAddress + this.#offsetOf(round - 2, peer);
     const next = this.#offsetOf(round, peer);
     const both = this.#sizeAt(next);
@@ -161,8 +161,8 @@ export class SlicedAllReduce implements Operation {
   }
 
   #reduceDirectly(): void {
-    const { board, table, windows } = this.#shm;
-    const { rank, size } = board;
+    const { ring, table, windows } = this.#shm;
+    const { rank, size } = ring;
     const share = shareOf(this.#bytes, size);
     const offset = rank * share;
     let outputs = 0;
@@ -176,7 +176,7 @@ export class SlicedAllReduce implements Operation {
 
   /** Where in the message the slice of a round is that `owner` reduces. */
   #offsetOf(round: number, owner: number): number {
-    return (round * this.#shm.board.size + owner) * this.#slice;
+    return (round * this.#shm.ring.size + owner) * this.#slice;
   }
 
   #sizeAt(offset: number): number {

@@ -3,7 +3,7 @@ import type { ElementType, TypedArray } from "../../core/element";
 import { MiB, roundDown } from "../../core/size";
 import { collectedViewOf, makePrivate, wholePages } from "../../host/memory";
 import type { Segment } from "../../host/segment";
-import type { Board } from "../../job/control/step-ring";
+import type { StepRing } from "../../job/control/step-ring";
 
 interface Window {
   /** The same on every rank, from 1 up. */
@@ -29,15 +29,15 @@ const [INPUT_ID, INPUT_OFFSET, OUTPUT_ID, OUTPUT_OFFSET] = [0, 1, 2, 3];
  * and then `withdraw`s its output, and a peer checks for a failure before it vouches for what it has read.
  */
 export class Windows {
-  readonly #board: Board;
+  readonly #ring: StepRing;
   /** Keyed by buffer, never by address: an ordinary array can come to live where a collected one did. */
   readonly #byBuffer = new WeakMap<ArrayBufferLike, Window>();
   #made = 0;
   #input: Window | undefined;
   #output: Window | undefined;
 
-  constructor(board: Board) {
-    this.#board = board;
+  constructor(ring: StepRing) {
+    this.#ring = ring;
   }
 
   /** Gives the segment to the collector, and returns this rank's part. */
@@ -48,24 +48,24 @@ export class Windows {
   }
 
   /**
-   * Notes on the next step where this rank's buffers are, and returns whether they are windows worth using. Unless
-   * peers write to outputs, only the input counts.
+   * Says, inline with the next step, where this rank's buffers are, and returns whether they are windows worth using.
+   * Unless peers write to outputs, only the input counts.
    */
   offer(buffers: Buffers, withOutput = true): boolean {
-    const board = this.#board;
+    const ring = this.#ring;
     const { input, inputAddress } = buffers;
     const output = withOutput ? buffers.output : input;
     const outputAddress = withOutput ? buffers.outputAddress : inputAddress;
     this.#input = this.#made === 0 ? undefined : this.#windowOf(input);
     this.#output = this.#input && (output === input ? this.#input : this.#windowOf(output));
     if (!this.#input || !this.#output) {
-      board.setNote(INPUT_ID, 0);
+      ring.setInline(INPUT_ID, 0);
       return false;
     }
-    board.setNote(INPUT_ID, this.#input.id);
-    board.setNote(INPUT_OFFSET, inputAddress - this.#input.segment.parts[board.rank]!);
-    board.setNote(OUTPUT_ID, this.#output.id);
-    board.setNote(OUTPUT_OFFSET, outputAddress - this.#output.segment.parts[board.rank]!);
+    ring.setInline(INPUT_ID, this.#input.id);
+    ring.setInline(INPUT_OFFSET, inputAddress - this.#input.segment.parts[ring.rank]!);
+    ring.setInline(OUTPUT_ID, this.#output.id);
+    ring.setInline(OUTPUT_OFFSET, outputAddress - this.#output.segment.parts[ring.rank]!);
     return true;
   }
 
@@ -81,28 +81,28 @@ export class Windows {
 
   /** Posts the step that follows this rank's use of its peers' arrays. One that has failed may have reused its own. */
   finish(): void {
-    const { commons } = this.#board;
-    if (commons.hasFailedBefore()) throw commons.firstFailure();
-    this.#board.post();
+    const { shared } = this.#ring;
+    if (shared.hasFailedBefore()) throw shared.firstFailure();
+    this.#ring.post();
   }
 
   // The rest read the step that carried the offers, so every rank reaches the same answers.
 
   offeredBy(rank: number): boolean {
-    return rank === this.#board.rank ? this.#output !== undefined : this.#board.note(rank, INPUT_ID) !== 0;
+    return rank === this.#ring.rank ? this.#output !== undefined : this.#ring.inline(rank, INPUT_ID) !== 0;
   }
 
   offeredByAny(): boolean {
-    for (let rank = 0; rank < this.#board.size; rank++) if (this.offeredBy(rank)) return true;
+    for (let rank = 0; rank < this.#ring.size; rank++) if (this.offeredBy(rank)) return true;
     return false;
   }
 
   sharedByAll(): boolean {
-    const board = this.#board;
+    const ring = this.#ring;
     if (!this.#input || !this.#output) return false;
-    for (let rank = 0; rank < board.size; rank++) {
-      if (rank === board.rank) continue;
-      if (board.note(rank, INPUT_ID) !== this.#input.id || board.note(rank, OUTPUT_ID) !== this.#output.id)
+    for (let rank = 0; rank < ring.size; rank++) {
+      if (rank === ring.rank) continue;
+      if (ring.inline(rank, INPUT_ID) !== this.#input.id || ring.inline(rank, OUTPUT_ID) !== this.#output.id)
         return false;
     }
     return true;
@@ -110,16 +110,16 @@ export class Windows {
 
   /** A peer's input, if `sharedByAll`. */
   inputOf(peer: number): number {
-    return this.#input!.segment.parts[peer]! + this.#board.note(peer, INPUT_OFFSET);
+    return this.#input!.segment.parts[peer]! + this.#ring.inline(peer, INPUT_OFFSET);
   }
 
   outputOf(peer: number): number {
-    return this.#output!.segment.parts[peer]! + this.#board.note(peer, OUTPUT_OFFSET);
+    return this.#output!.segment.parts[peer]! + this.#ring.inline(peer, OUTPUT_OFFSET);
   }
 
   #windowOf(array: Sized | undefined): Window | undefined {
     if (array === undefined || array.byteLength <= MOVABLE_BYTES) return undefined;
-    if (this.#board.commons.isPaced && array.byteLength > UNINTERRUPTED_BYTES) return undefined;
+    if (this.#ring.shared.isPaced && array.byteLength > UNINTERRUPTED_BYTES) return undefined;
     return this.#byBuffer.get((array as TypedArray).buffer);
   }
 }

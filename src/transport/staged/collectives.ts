@@ -1,6 +1,6 @@
 // Runs a call in pieces through scratch memory, for buffers that a transport cannot reach.
 import type { Sized } from "../../core/bind";
-import { Call, FROM_ROOT, JOINS, SPLITS } from "../../core/call";
+import { Call, FROM_ROOT, GATHERS, SCATTERS } from "../../core/call";
 import { complete, type Operation, Procedure, type Steps } from "../../core/operation";
 import { clip, MiB, roundDown } from "../../core/size";
 import { DeviceArray } from "../../cuda/array";
@@ -70,13 +70,14 @@ export class StagedTransport implements Transport {
   *#run(call: Call, { inputAddress, outputAddress, stream }: RankBuffers, isOnHost: boolean): Steps {
     const [rank, scratch] = [this.#rank, this.#scratch];
     const blocks = (trait: number): number[] => (call.has(trait) ? [...Array(call.size).keys()] : [call.root]);
-    const count = roundDown(scratch.slotBytes / (call.has(SPLITS | JOINS) ? call.size : 1), 16) / call.type.bytes;
+    const count = roundDown(scratch.slotBytes / (call.has(SCATTERS | GATHERS) ? call.size : 1), 16) / call.type.bytes;
     const pieces = Math.ceil(call.count / count);
     const skipped = (k: number): number => k * count * call.type.bytes;
-    const keepsInput = call.has(FROM_ROOT) && !call.has(SPLITS) && rank === call.root && inputAddress === outputAddress;
+    const keepsInput =
+      call.has(FROM_ROOT) && !call.has(SCATTERS) && rank === call.root && inputAddress === outputAddress;
     const copyIn = (k: number): Call => {
       const piece = new Call(call.size).setToPiece(call, k * count, count);
-      for (const to of blocks(SPLITS)) {
+      for (const to of blocks(SCATTERS)) {
         const source = inputAddress + call.inputOffset(rank, to) + skipped(k);
         stream.copy(scratch.slot(k % 2) + piece.inputOffset(rank, to), source, piece.bytesBetween(rank, to));
       }
@@ -100,7 +101,7 @@ export class StagedTransport implements Transport {
       };
       yield* complete(this.#inner.start(piece, Object.assign(new RankBuffers(), staged)));
       if (isOnHost) yield* stream.passed();
-      for (const from of keepsInput ? [] : blocks(JOINS)) {
+      for (const from of keepsInput ? [] : blocks(GATHERS)) {
         const target = outputAddress + call.outputOffset(from, rank) + skipped(k);
         stream.copy(target, staged.outputAddress + piece.outputOffset(from, rank), piece.bytesBetween(from, rank));
       }

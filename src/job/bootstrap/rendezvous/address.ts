@@ -3,7 +3,7 @@ import { show, usageError } from "../../../core/error";
 /** Where a job's ranks meet. */
 export interface Rendezvous {
   readonly host: string;
-  /** The hub listens on the first of these that is free, and members try them all. */
+  /** The server listens on the first of these that is free, and clients try them all. */
   readonly ports: readonly number[];
   /** Tells this job from others that meet on the same host. */
   readonly job: string;

@@ -9,7 +9,7 @@ type Fields<F> = { [K in keyof F as undefined extends Checked<F[K]> ? never : K]
 
 export const boolean: Check<boolean> = (value) => typeof value === "boolean";
 
-export function integer(min = 0, max: number = Number.MAX_SAFE_INTEGER): Check<number> {
+export function int(min = 0, max: number = Number.MAX_SAFE_INTEGER): Check<number> {
   return (value): value is number => Number.isInteger(value) && (value as number) >= min && (value as number) <= max;
 }
 

@@ -1,48 +1,48 @@
 import { BuncclError, showRanks } from "../../../core/error";
-import type { Courier } from "../oob";
+import type { OobTransport } from "../oob";
 import { type Rendezvous, showAddress } from "./address";
 import { interfaceWith, isLoopback } from "./interfaces";
-import { lightLossFuse } from "./kill-on-loss";
+import { armKillOnLoss } from "./kill-on-loss";
 import {
   BODY_BYTES,
-  type Card,
+  CLIENT_FRAME_BYTES,
   type Claim,
   FrameReader,
-  type FromHub,
+  type FromServer,
   frame,
-  fromHubSchema,
+  fromServerSchema,
   isSameProof,
   jobDigest,
-  MEMBER_FRAME_BYTES,
   newNonce,
+  type PeerInfo,
   PROTOCOL,
   proofOf,
   REFUSAL,
-  type ToHub,
+  type ToServer,
 } from "./protocol";
 import { type Endpoint, PolledSocket, resolveHost } from "./socket";
 
-/** How long one try waits for the hub to speak. Tries run side by side, and are repeated until the deadline. */
+/** How long one try waits for the server to speak. Tries run side by side, and are repeated until the deadline. */
 const GREETING_MS = 3000;
 const PARTING_MS = 1000;
 
 /** One connection to the rendezvous. */
-export class Member implements Courier {
-  /** Every member's card, once all have come. */
-  cards: readonly Card[] = [];
+export class RendezvousClient implements OobTransport {
+  /** Every client's `PeerInfo`, once all have come. */
+  peers: readonly PeerInfo[] = [];
   /** An address of this machine that another has talked to, if there is one. */
   provenAddress: string | undefined;
   readonly #endpoint: Endpoint;
   readonly #socket: PolledSocket;
-  readonly #reader = new FrameReader(fromHubSchema);
+  readonly #reader = new FrameReader(fromServerSchema);
   readonly #where: string;
   readonly #timeout: number;
-  readonly #fates = new Map<number, string>();
+  readonly #exitReasons = new Map<number, string>();
   readonly #unfinished = new Map<number, Uint8Array[]>();
 
   /**
-   * Connects, proves itself, and waits for all of its room. The hub may start later than its members. `check` is called
-   * while it waits, and may throw. The error for a refusal has the reason as its `cause`.
+   * Connects, proves itself, and waits for all of its room. The server may start later than its clients. `check` is
+   * called while it waits, and may throw. The error for a refusal has the reason as its `cause`.
    */
   static async join(
     rendezvous: Rendezvous,
@@ -50,21 +50,21 @@ export class Member implements Courier {
     claim: Claim,
     timeout: number,
     check = (): void => {},
-  ): Promise<Member> {
+  ): Promise<RendezvousClient> {
     for (const deadline = performance.now() + timeout; ; ) {
-      const { member, nonce } = await Member.#find(rendezvous, claim, timeout, deadline, check);
+      const { client, nonce } = await RendezvousClient.#find(rendezvous, claim, timeout, deadline, check);
       let isAdmitted = false;
       try {
         check();
-        await member.#prove(secret, claim, nonce, deadline);
+        await client.#prove(secret, claim, nonce, deadline);
         isAdmitted = true;
-        await member.#awaitOthers(claim, deadline, check);
-        return member;
+        await client.#awaitOthers(claim, deadline, check);
+        return client;
       } catch (error) {
-        // After a restart, the last attempt's hub may still answer, or end halfway through the handshake.
+        // After a restart, the last attempt's server may still answer, or end halfway through the handshake.
         const { cause } = error as Error;
-        const wasLeftOver = cause === REFUSAL.over || (!cause && !isAdmitted && member.#socket.problem);
-        member.#socket[Symbol.dispose]();
+        const wasLeftOver = cause === REFUSAL.over || (!cause && !isAdmitted && client.#socket.problem);
+        client.#socket[Symbol.dispose]();
         if (!(claim.attempt && wasLeftOver)) throw error;
       }
     }
@@ -76,9 +76,9 @@ export class Member implements Courier {
     timeout: number,
     deadline: number,
     check: () => void,
-  ): Promise<{ member: Member; nonce: string }> {
+  ): Promise<{ client: RendezvousClient; nonce: string }> {
     const problems = new Map<string, string>();
-    let found: { member: Member; nonce: string } | undefined;
+    let found: { client: RendezvousClient; nonce: string } | undefined;
 
     const keepTrying = async (port: number): Promise<void> => {
       for (let pause = 5; !found && performance.now() < deadline; pause = Math.min(250, 2 * pause)) {
@@ -94,13 +94,13 @@ export class Member implements Courier {
       }
     };
     const tryOnce = async (endpoint: Endpoint, port: number): Promise<void> => {
-      const member = new Member(endpoint, showAddress(host, [port]), timeout);
-      const from = interfaceWith(member.#socket.localAddress);
+      const client = new RendezvousClient(endpoint, showAddress(host, [port]), timeout);
+      const from = interfaceWith(client.#socket.localAddress);
       const end = Math.min(deadline, performance.now() + GREETING_MS);
-      const head = await member.#nextHead(() => Boolean(found) || performance.now() > end);
-      const problem = head ? objectionTo(head, job) : (member.#socket.problem ?? "no answer");
-      if (!found && !problem && head?.type === "bunccl") found = { member, nonce: head.nonce };
-      else member.#socket[Symbol.dispose]();
+      const head = await client.#nextHead(() => Boolean(found) || performance.now() > end);
+      const problem = head ? objectionTo(head, job) : (client.#socket.problem ?? "no answer");
+      if (!found && !problem && head?.type === "bunccl") found = { client, nonce: head.nonce };
+      else client.#socket[Symbol.dispose]();
       const where = `${showAddress(endpoint.address, [port])}${from ? ` through ${from}` : ""}`;
       if (problem && !(problem === "no answer" && end === deadline && problems.has(where)))
         problems.set(where, problem);
@@ -129,7 +129,7 @@ export class Member implements Courier {
   send(to: readonly number[], message: Uint8Array): void {
     for (let done = 0; done < message.length; done += BODY_BYTES) {
       const more = done + BODY_BYTES < message.length;
-      this.#say({ type: "mail", to: [...to], more }, message.subarray(done, done + BODY_BYTES));
+      this.#say({ type: "message", to: [...to], more }, message.subarray(done, done + BODY_BYTES));
     }
   }
 
@@ -140,8 +140,8 @@ export class Member implements Courier {
   receive(): { from: number; message: Uint8Array } | undefined {
     for (let next = this.#next(); next; next = this.#next()) {
       const { head, body } = next;
-      if (head.type === "gone") this.#fates.set(head.rank, head.fate);
-      if (head.type !== "mail") continue;
+      if (head.type === "gone") this.#exitReasons.set(head.rank, head.exitReason);
+      if (head.type !== "message") continue;
       const pieces = this.#unfinished.getOrInsert(head.from, []);
       pieces.push(body);
       if (head.more) continue;
@@ -151,31 +151,31 @@ export class Member implements Courier {
     return undefined;
   }
 
-  fateOf(rank: number): string | undefined {
-    return this.#fates.get(rank);
+  exitReasonOf(rank: number): string | undefined {
+    return this.#exitReasons.get(rank);
   }
 
   get outage(): string | undefined {
     return this.#socket.problem && `was cut off with the rendezvous at ${this.#where} (${this.#socket.problem})`;
   }
 
-  lightLossFuse(message: string): Disposable {
-    return lightLossFuse(this.#socket.fd, message);
+  armKillOnLoss(message: string): Disposable {
+    return armKillOnLoss(this.#socket.fd, message);
   }
 
   /** For a launcher: one of its ranks has ended. */
-  reportEnd(rank: number, fate: string): void {
-    this.#say({ type: "ended", rank, fate });
+  reportEnd(rank: number, exitReason: string): void {
+    this.#say({ type: "ended", rank, exitReason });
   }
 
   leave(): void {
     this.#socket.part(PARTING_MS);
   }
 
-  /** Returns the nonce by which the hub knows it. A machine never falls silent to itself. */
+  /** Returns the nonce by which the server knows it. A machine never falls silent to itself. */
   async #openKeepalive(deadline: number): Promise<string | undefined> {
     if (isLoopback(this.#endpoint.address)) return undefined;
-    const second = new Member(this.#endpoint, this.#where, this.#timeout);
+    const second = new RendezvousClient(this.#endpoint, this.#where, this.#timeout);
     this.#socket.keepalive = second.#socket;
     const head = await second.#nextHead(() => performance.now() > deadline + GREETING_MS);
     if (head?.type === "bunccl") return head.nonce;
@@ -183,12 +183,12 @@ export class Member implements Courier {
     return undefined;
   }
 
-  async #prove(secret: string, claim: Claim, hubNonce: string, deadline: number): Promise<void> {
+  async #prove(secret: string, claim: Claim, serverNonce: string, deadline: number): Promise<void> {
     const [nonce, keepalive] = [newNonce(), await this.#openKeepalive(deadline)];
-    this.#say({ type: "join", claim, nonce, keepalive, proof: proofOf(secret, "member", hubNonce, nonce, claim) });
+    this.#say({ type: "join", claim, nonce, keepalive, proof: proofOf(secret, "client", serverNonce, nonce, claim) });
     const head = await this.#nextHead(() => performance.now() > deadline + GREETING_MS);
-    if (head?.type === "welcome" && isSameProof(head.proof, proofOf(secret, "hub", hubNonce, nonce, claim))) {
-      this.#reader.limit = MEMBER_FRAME_BYTES;
+    if (head?.type === "welcome" && isSameProof(head.proof, proofOf(secret, "server", serverNonce, nonce, claim))) {
+      this.#reader.limit = CLIENT_FRAME_BYTES;
       return;
     }
     const reason =
@@ -215,7 +215,7 @@ export class Member implements Courier {
     }
     if (head?.type === "start") {
       const { localAddress } = this.#socket;
-      this.cards = head.cards;
+      this.peers = head.peers;
       this.provenAddress = head.calledAt && interfaceWith(head.calledAt) ? head.calledAt : localAddress;
       if (isLoopback(this.provenAddress)) this.provenAddress = undefined;
       return;
@@ -223,7 +223,7 @@ export class Member implements Courier {
     if (head?.type === "refused") throw this.#refusal(claim, head.reason);
     const where = `at the rendezvous at ${this.#where}`;
     if (head?.type === "gone") {
-      const message = `Lost ${named([head.rank])}: it ${head.fate} while others waited for it ${where}. Look at its output for the cause.`;
+      const message = `Lost ${named([head.rank])}: it ${head.exitReason} while others waited for it ${where}. Look at its output for the cause.`;
       throw new BuncclError("peer-lost", message, details([head.rank]));
     }
     if (head?.type === "missing") {
@@ -237,11 +237,11 @@ export class Member implements Courier {
     );
   }
 
-  #say(head: ToHub, body?: Uint8Array): void {
+  #say(head: ToServer, body?: Uint8Array): void {
     this.#socket.write(frame(head, body), this.#timeout);
   }
 
-  #next(): { head: FromHub; body: Uint8Array } | undefined {
+  #next(): { head: FromServer; body: Uint8Array } | undefined {
     try {
       for (;;) {
         const next = this.#reader.next();
@@ -255,7 +255,7 @@ export class Member implements Courier {
     }
   }
 
-  async #nextHead(givesUp: () => boolean): Promise<FromHub | undefined> {
+  async #nextHead(givesUp: () => boolean): Promise<FromServer | undefined> {
     for (;;) {
       const next = this.#next();
       if (next || this.#socket.problem || givesUp()) return next?.head;
@@ -264,7 +264,7 @@ export class Member implements Courier {
   }
 }
 
-function objectionTo(head: FromHub, job: string): string | undefined {
+function objectionTo(head: FromServer, job: string): string | undefined {
   if (head.type !== "bunccl" || head.protocol !== PROTOCOL) return "it runs another version of bunccl";
   return head.job === jobDigest(job) ? undefined : "it belongs to another job";
 }

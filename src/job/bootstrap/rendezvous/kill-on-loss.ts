@@ -4,8 +4,8 @@ import { startThread } from "../../../host/thread";
 const LOOK_MS = 100;
 const MSG_PEEK = 2;
 
-/** It only peeks, so the member still gets every byte. */
-const BURN = `
+/** It only peeks, so the client still gets every byte. */
+const WATCH = `
   const { fd, recv, isOver, text } = shared;
   const peek = new (require("bun:ffi").CFunction)({ ptr: recv, args: ["i32", "ptr", "usize", "i32"], returns: "i32" });
   const unread = Buffer.alloc(1 << 20);
@@ -21,9 +21,9 @@ const BURN = `
  * For a blocking native call that waits for every rank, and that nothing can interrupt. Until it is disposed, it ends
  * the process if the rendezvous at the other end of `fd` goes, or says that a rank has.
  */
-export function lightLossFuse(fd: number, message: string): Disposable {
+export function armKillOnLoss(fd: number, message: string): Disposable {
   const isOver = new Int32Array(new SharedArrayBuffer(4));
-  startThread(BURN, { fd, recv: libc.addressOf("recv"), isOver, text: `${message}\n` });
+  startThread(WATCH, { fd, recv: libc.addressOf("recv"), isOver, text: `${message}\n` });
   return {
     [Symbol.dispose]: () => {
       Atomics.store(isOver, 0, 1);

@@ -1,4 +1,4 @@
-// What the rendezvous and its members say to each other. A frame is two 32-bit lengths, a JSON head and a body.
+// What the rendezvous server and its clients say to each other. A frame is two 32-bit lengths, a JSON head and a body.
 import { createHmac, timingSafeEqual } from "node:crypto";
 import { MAX_JOB_RANKS } from "../../../core/call";
 import { KiB, MiB } from "../../../core/size";
@@ -8,33 +8,33 @@ export const PROTOCOL = 2;
 
 /** The largest frame before the other side has proved itself, and after. */
 const STRANGER_FRAME_BYTES = 4 * KiB;
-export const MEMBER_FRAME_BYTES = 16 * MiB;
-/** Longer mail goes in several frames. */
+export const CLIENT_FRAME_BYTES = 16 * MiB;
+/** A longer message goes in several frames. */
 export const BODY_BYTES = MiB;
 
 const PREFIX_BYTES = 8;
 
-const rank = is.integer(0, MAX_JOB_RANKS - 1);
+const rank = is.int(0, MAX_JOB_RANKS - 1);
 const ranks = is.array(rank, MAX_JOB_RANKS);
 const text = is.string(1024);
 const digest = is.string(64, /^[0-9a-f]{64}$/);
 
-/** What a member tells the rest about itself. A rank names its machine and its memory, and a launcher its ranks. */
-const cardSchema = is.object({
+/** What a client tells the rest about itself. A rank names its machine and its memory, and a launcher its ranks. */
+const infoSchema = is.object({
   host: is.string(64),
-  pid: is.integer(),
-  fd: is.integer(),
+  pid: is.int(),
+  fd: is.int(),
   ranks: rank,
   /** The name of the file at `pid` and `fd`, and what tells which ranks may be able to open it. */
   memory: is.optional(is.object({ id: is.string(32, /^[0-9a-f]{32}$/), kernel: text, network: text })),
 });
-export type Card = is.Checked<typeof cardSchema>;
+export type PeerInfo = is.Checked<typeof infoSchema>;
 
 /** A launcher's agent on one machine, and how often it has restarted its ranks. Other agents count differently. */
-const attemptSchema = is.object({ agent: text, count: is.integer() });
+const attemptSchema = is.object({ agent: text, count: is.int() });
 export type Attempt = is.Checked<typeof attemptSchema>;
 
-/** Reasons for a refusal that a member acts on. */
+/** Reasons for a refusal that a client acts on. */
 export const REFUSAL = {
   secret: "its secret differs from the rendezvous's. Set BUNCCL_SECRET, or copy ~/.bunccl/secret, on every machine",
   stale: "it is left over from an attempt that torchrun has since restarted",
@@ -45,14 +45,14 @@ export const REFUSAL = {
 const claimSchema = is.object({
   room: is.literal("rank", "node"),
   rank,
-  size: is.integer(1, MAX_JOB_RANKS),
-  card: cardSchema,
+  size: is.int(1, MAX_JOB_RANKS),
+  info: infoSchema,
   attempt: is.optional(attemptSchema),
 });
 export type Claim = is.Checked<typeof claimSchema>;
 
-export const toHubSchema = is.union(
-  // `keepalive` is the nonce with which the hub greeted the member's second connection.
+export const toServerSchema = is.union(
+  // `keepalive` is the nonce with which the server greeted the client's second connection.
   is.object({
     type: is.literal("join"),
     claim: claimSchema,
@@ -60,26 +60,26 @@ export const toHubSchema = is.union(
     proof: digest,
     keepalive: is.optional(digest),
   }),
-  is.object({ type: is.literal("mail"), to: ranks, more: is.boolean }),
+  is.object({ type: is.literal("message"), to: ranks, more: is.boolean }),
   is.object({ type: is.literal("ask-missing") }),
   // From a launcher, which alone knows of a rank that ended before it joined.
-  is.object({ type: is.literal("ended"), rank, fate: text }),
+  is.object({ type: is.literal("ended"), rank, exitReason: text }),
 );
-export type ToHub = is.Checked<typeof toHubSchema>;
+export type ToServer = is.Checked<typeof toServerSchema>;
 
-export const fromHubSchema = is.union(
-  // The hub speaks first, so that nothing is ever sent to another service that happens to hold the port.
-  is.object({ type: is.literal("bunccl"), protocol: is.integer(), job: digest, nonce: digest }),
+export const fromServerSchema = is.union(
+  // The server speaks first, so that nothing is ever sent to another service that happens to hold the port.
+  is.object({ type: is.literal("bunccl"), protocol: is.int(), job: digest, nonce: digest }),
   is.object({ type: is.literal("refused"), reason: text }),
   is.object({ type: is.literal("welcome"), proof: digest }),
-  is.object({ type: is.literal("start"), cards: is.array(cardSchema, MAX_JOB_RANKS), calledAt: is.optional(text) }),
+  is.object({ type: is.literal("start"), peers: is.array(infoSchema, MAX_JOB_RANKS), calledAt: is.optional(text) }),
   is.object({ type: is.literal("missing"), ranks }),
-  is.object({ type: is.literal("mail"), from: rank, more: is.boolean }),
-  is.object({ type: is.literal("gone"), rank, fate: text }),
+  is.object({ type: is.literal("message"), from: rank, more: is.boolean }),
+  is.object({ type: is.literal("gone"), rank, exitReason: text }),
 );
-export type FromHub = is.Checked<typeof fromHubSchema>;
+export type FromServer = is.Checked<typeof fromServerSchema>;
 
-export function frame(head: ToHub | FromHub, body: Uint8Array = new Uint8Array()): Buffer {
+export function frame(head: ToServer | FromServer, body: Uint8Array = new Uint8Array()): Buffer {
   const json = Buffer.from(JSON.stringify(head));
   const prefix = Buffer.alloc(PREFIX_BYTES);
   prefix.writeUInt32LE(json.length, 0);
@@ -136,20 +136,26 @@ export function jobDigest(job: string): string {
 }
 
 /** Shows that one side holds the secret. It is bound to both nonces, so it cannot be replayed or reflected. */
-export function proofOf(secret: string, side: "hub" | "member", hubNonce: string, nonce: string, claim: Claim): string {
-  const { room, rank, size, card } = claim;
+export function proofOf(
+  secret: string,
+  side: "server" | "client",
+  serverNonce: string,
+  nonce: string,
+  claim: Claim,
+): string {
+  const { room, rank, size, info } = claim;
   const signed = [
     side,
-    hubNonce,
+    serverNonce,
     nonce,
     room,
     rank,
     size,
-    card.host,
-    card.pid,
-    card.fd,
-    card.memory?.id,
-    card.ranks,
+    info.host,
+    info.pid,
+    info.fd,
+    info.memory?.id,
+    info.ranks,
     claim.attempt,
   ];
   return createHmac("sha256", secret).update(JSON.stringify(signed)).digest("hex");

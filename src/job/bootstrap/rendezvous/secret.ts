@@ -6,7 +6,7 @@ import { KiB } from "../../../core/size";
 
 const MAX_BYTES = 64 * KiB;
 
-/** What a job's members prove that they hold: `BUNCCL_SECRET`, or a private file that is made on first use. */
+/** What a job's processes prove that they hold: `BUNCCL_SECRET`, or a private file that is made on first use. */
 export function jobSecret(): string {
   const given = process.env.BUNCCL_SECRET?.trim();
   if (given) return given;

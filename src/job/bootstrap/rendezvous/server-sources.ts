@@ -11,7 +11,7 @@ import protocol from "./protocol" with { type: "text" };
 import server from "./server" with { type: "text" };
 
 /** By each file's name, without its folder. */
-export const HUB_SOURCES: Readonly<Record<string, string>> = {
+export const SERVER_SOURCES: Readonly<Record<string, string>> = {
   call,
   checks,
   element,

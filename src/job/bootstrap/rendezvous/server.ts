@@ -2,84 +2,84 @@ import { createServer, type Server, type Socket } from "node:net";
 import { BuncclError } from "../../../core/error";
 import { isLoopback, plainAddress } from "./interfaces";
 import {
-  type Card,
+  CLIENT_FRAME_BYTES,
   type Claim,
   FrameReader,
-  type FromHub,
+  type FromServer,
   frame,
   isSameProof,
   jobDigest,
-  MEMBER_FRAME_BYTES,
   newNonce,
+  type PeerInfo,
   PROTOCOL,
   proofOf,
   REFUSAL,
-  type ToHub,
-  toHubSchema,
+  type ToServer,
+  toServerSchema,
 } from "./protocol";
 
 /** How long a connection may take to prove itself. A rank that is cut off tries again. */
 const HANDSHAKE_MS = 10_000;
 const BACKLOG = 4096;
 
-/** How long ranks that are all on this machine have to meet, before a hub that `widens` listens for others. */
+/** How long ranks that are all on this machine have to meet, before a server that `widens` listens for others. */
 const WIDEN_MS = 2000;
 
-export interface HubOptions {
+export interface ServerOptions {
   /** The address to listen on, or undefined for all of them. */
   readonly address: string | undefined;
   /** It takes the first that is free. */
   readonly ports: readonly number[];
   readonly job: string;
   readonly secret: string;
-  /** Whether it goes on to listen on all addresses if members are missing. */
+  /** Whether it goes on to listen on all addresses if clients are missing. */
   readonly widens?: boolean;
-  /** Whether members can get a secret elsewhere. If one comes with another secret, all are then sent away to do so. */
+  /** Whether clients can get a secret elsewhere. If one comes with another secret, all are then sent away to do so. */
   readonly canShareSecret?: boolean;
 }
 
 class Room {
   size: number | undefined;
-  readonly cards = new Map<number, Card>();
+  readonly peers = new Map<number, PeerInfo>();
   readonly sockets = new Map<number, Socket>();
-  readonly fates = new Map<number, string>();
-  /** The agent of each member that has one, and the latest count that each agent's ranks have brought. */
+  readonly exitReasons = new Map<number, string>();
+  /** The agent of each client that has one, and the latest count that each agent's ranks have brought. */
   readonly agents = new Map<number, string>();
   readonly counts = new Map<string, number>();
 
   get hasStarted(): boolean {
-    return this.cards.size === this.size;
+    return this.peers.size === this.size;
   }
 
-  tell(head: FromHub): void {
+  broadcast(head: FromServer): void {
     const data = frame(head);
     for (const socket of this.sockets.values()) socket.write(data);
   }
 
-  /** Before the start, frees a member's place as if it had never come. */
-  dismiss(rank: number, reason: string): void {
+  /** Before the start, frees a client's place as if it had never come. */
+  evict(rank: number, reason: string): void {
     this.sockets.get(rank)?.end(frame({ type: "refused", reason }));
-    for (const map of [this.cards, this.sockets, this.agents]) map.delete(rank);
+    for (const map of [this.peers, this.sockets, this.agents]) map.delete(rank);
   }
 
-  lose(rank: number, fate: string): void {
-    if (this.fates.has(rank)) return;
-    this.fates.set(rank, fate);
+  lose(rank: number, exitReason: string): void {
+    if (this.exitReasons.has(rank)) return;
+    this.exitReasons.set(rank, exitReason);
     this.sockets.delete(rank);
-    this.tell({ type: "gone", rank, fate });
+    this.broadcast({ type: "gone", rank, exitReason });
   }
 }
 
 /**
- * The rendezvous. It admits those that prove they hold the job's secret, introduces them once all have come, passes
- * their mail on, and tells them who has gone. Whatever else connects is dropped, and changes nothing.
+ * The rendezvous server. It admits those that prove they hold the job's secret, introduces them once all have come,
+ * passes their messages on, and tells them who has gone. Whatever else connects is dropped, and changes nothing.
  */
-export class Hub implements Disposable {
-  /** Called when all members have come, and the last has left. */
+export class RendezvousServer implements Disposable {
+  /** Called when all clients have come, and the last has left. */
   onEmpty = (): void => {};
-  readonly #options: HubOptions;
+  readonly #options: ServerOptions;
   readonly port: number;
-  #server: Server;
+  #listener: Server;
   #secretsDiffer = false;
   readonly #rooms = { rank: new Room(), node: new Room() };
   readonly #sockets = new Set<Socket>();
@@ -88,15 +88,15 @@ export class Hub implements Disposable {
   /** The address at which another machine reached this one. */
   #calledAt: string | undefined;
 
-  static async open(options: HubOptions): Promise<Hub> {
+  static async open(options: ServerOptions): Promise<RendezvousServer> {
     const { address, ports } = options;
     let problem = "";
     for (const port of ports) {
-      const server = newServer();
+      const listener = newServer();
       const error = await new Promise<NodeJS.ErrnoException | undefined>((done) => {
-        server.on("error", done).listen({ host: address, port, backlog: BACKLOG }, () => done(undefined));
+        listener.on("error", done).listen({ host: address, port, backlog: BACKLOG }, () => done(undefined));
       });
-      if (!error) return new Hub(options, server);
+      if (!error) return new RendezvousServer(options, listener);
       problem = error.code === "EADDRINUSE" ? "another program or job holds it" : error.message;
     }
     throw new BuncclError(
@@ -106,42 +106,42 @@ export class Hub implements Disposable {
     );
   }
 
-  private constructor(options: HubOptions, server: Server) {
+  private constructor(options: ServerOptions, listener: Server) {
     this.#options = options;
-    this.#server = server.on("connection", (socket) => this.#greet(socket));
-    this.port = (server.address() as { port: number }).port;
+    this.#listener = listener.on("connection", (socket) => this.#greet(socket));
+    this.port = (listener.address() as { port: number }).port;
     if (options.widens) setTimeout(() => this.#widen(), WIDEN_MS).unref();
   }
 
   [Symbol.dispose](): void {
-    this.#server.close();
+    this.#listener.close();
     for (const socket of this.#sockets) socket.destroy();
   }
 
   #widen(): void {
-    if (this.#rooms.rank.hasStarted || !this.#server.listening) return;
-    this.#server.close();
+    if (this.#rooms.rank.hasStarted || !this.#listener.listening) return;
+    this.#listener.close();
     const listen = (host: string | undefined): Server =>
       newServer()
         .on("connection", (socket) => this.#greet(socket))
         .on("error", () => {
           // Another program has this port on another address.
-          if (!host) this.#server = listen(this.#options.address);
+          if (!host) this.#listener = listen(this.#options.address);
         })
         .listen({ host, port: this.port, backlog: BACKLOG });
-    this.#server = listen(undefined);
+    this.#listener = listen(undefined);
   }
 
   #greet(socket: Socket): void {
-    const [reader, nonce] = [new FrameReader(toHubSchema), newNonce()];
+    const [reader, nonce] = [new FrameReader(toServerSchema), newNonce()];
     const deadline = setTimeout(() => socket.destroy(), HANDSHAKE_MS);
-    let member: Claim | undefined;
+    let client: Claim | undefined;
     let isRefused = false;
-    let fate = "died or exited";
+    let exitReason = "died or exited";
     this.#sockets.add(socket);
     this.#spares.set(nonce, (main) => {
       clearTimeout(deadline);
-      // If it merely closes, the other may still have the member's last mail to deliver.
+      // If it merely closes, the other may still have the client's last message to deliver.
       socket.on("error", (error) => isSilence(error) && main.destroy(error));
       main.on("close", () => socket.destroy());
     });
@@ -151,63 +151,63 @@ export class Hub implements Disposable {
       try {
         reader.push(chunk);
         for (let next = reader.next(); next && !isRefused; next = reader.next()) {
-          if (member) {
-            this.#serve(member, socket, next.head, next.body);
+          if (client) {
+            this.#serve(client, socket, next.head, next.body);
             continue;
           }
-          member = this.#admit(socket, next.head, nonce);
-          isRefused = !member;
-          if (member) clearTimeout(deadline);
-          if (member) reader.limit = MEMBER_FRAME_BYTES;
+          client = this.#admit(socket, next.head, nonce);
+          isRefused = !client;
+          if (client) clearTimeout(deadline);
+          if (client) reader.limit = CLIENT_FRAME_BYTES;
         }
       } catch {
         socket.destroy();
       }
     });
     socket.on("error", (error) => {
-      if (isSilence(error)) fate = "went silent with its machine";
+      if (isSilence(error)) exitReason = "went silent with its machine";
       socket.destroy();
     });
     socket.on("close", () => {
       this.#spares.delete(nonce);
       clearTimeout(deadline);
       this.#sockets.delete(socket);
-      if (!member || this.#rooms[member.room].sockets.get(member.rank) !== socket) return;
-      this.#rooms[member.room].lose(member.rank, fate);
+      if (!client || this.#rooms[client.room].sockets.get(client.rank) !== socket) return;
+      this.#rooms[client.room].lose(client.rank, exitReason);
       const rooms = Object.values(this.#rooms);
       if (rooms.some((room) => room.hasStarted) && rooms.every((room) => room.sockets.size === 0)) this.onEmpty();
     });
     socket.write(frame({ type: "bunccl", protocol: PROTOCOL, job: jobDigest(this.#options.job), nonce }));
   }
 
-  #admit(socket: Socket, head: ToHub, hubNonce: string): Claim | undefined {
+  #admit(socket: Socket, head: ToServer, serverNonce: string): Claim | undefined {
     if (head.type !== "join") throw new Error("it has not joined");
     const { claim, nonce, proof, keepalive = "" } = head;
     const { secret } = this.#options;
     const room = this.#rooms[claim.room];
-    const isProven = !this.#secretsDiffer && isSameProof(proof, proofOf(secret, "member", hubNonce, nonce, claim));
+    const isProven = !this.#secretsDiffer && isSameProof(proof, proofOf(secret, "client", serverNonce, nonce, claim));
     if (!isProven && this.#options.canShareSecret && !room.hasStarted) {
       this.#secretsDiffer = true;
-      for (const rank of room.sockets.keys()) room.dismiss(rank, REFUSAL.secret);
+      for (const rank of room.sockets.keys()) room.evict(rank, REFUSAL.secret);
     }
     const reason = isProven ? (this.#weighAttempt(room, claim) ?? this.#objectionTo(claim)) : REFUSAL.secret;
     if (reason) return void socket.end(frame({ type: "refused", reason }));
 
-    this.#spares.delete(hubNonce);
+    this.#spares.delete(serverNonce);
     this.#spares.get(keepalive)?.(socket);
     this.#spares.delete(keepalive);
     if (claim.attempt) room.agents.set(claim.rank, claim.attempt.agent);
     room.size = claim.size;
-    room.cards.set(claim.rank, claim.card);
+    room.peers.set(claim.rank, claim.info);
     room.sockets.set(claim.rank, socket);
     const [here, there] = [plainAddress(socket.localAddress ?? ""), plainAddress(socket.remoteAddress ?? "")];
     if (here !== there && !isLoopback(there)) this.#calledAt ??= here;
 
-    socket.write(frame({ type: "welcome", proof: proofOf(secret, "hub", hubNonce, nonce, claim) }));
-    for (const [rank, fate] of room.fates) socket.write(frame({ type: "gone", rank, fate }));
+    socket.write(frame({ type: "welcome", proof: proofOf(secret, "server", serverNonce, nonce, claim) }));
+    for (const [rank, exitReason] of room.exitReasons) socket.write(frame({ type: "gone", rank, exitReason }));
     if (room.hasStarted) {
-      const cards = Array.from({ length: claim.size }, (_, rank) => room.cards.get(rank)!);
-      room.tell({ type: "start", cards, calledAt: this.#calledAt });
+      const peers = Array.from({ length: claim.size }, (_, rank) => room.peers.get(rank)!);
+      room.broadcast({ type: "start", peers, calledAt: this.#calledAt });
     }
     return claim;
   }
@@ -220,12 +220,12 @@ export class Hub implements Disposable {
     if (count < latest) return REFUSAL.stale;
     room.counts.set(agent, count);
     const stale = count > latest ? [...room.agents.keys()].filter((rank) => room.agents.get(rank) === agent) : [];
-    // Rank 0 runs this hub. The next attempt's rank 0 will start another, which members must be able to find.
-    if (room.fates.size > 0 || (stale.length > 0 && room.hasStarted) || stale.includes(0)) {
-      this.#server.close();
+    // Rank 0 runs this server. The next attempt's rank 0 will start another, which clients must be able to find.
+    if (room.exitReasons.size > 0 || (stale.length > 0 && room.hasStarted) || stale.includes(0)) {
+      this.#listener.close();
       return REFUSAL.over;
     }
-    for (const rank of stale) room.dismiss(rank, REFUSAL.stale);
+    for (const rank of stale) room.evict(rank, REFUSAL.stale);
     return undefined;
   }
 
@@ -233,21 +233,21 @@ export class Hub implements Disposable {
     const room = this.#rooms[name];
     if (rank >= size || size !== (room.size ?? size))
       return `it counts ${size} ${name}s, but the job has ${room.size ?? "more"}`;
-    const holder = room.cards.get(rank);
+    const holder = room.peers.get(rank);
     return holder && `process ${holder.pid} on ${holder.host} has already joined as ${name} ${rank}`;
   }
 
-  #serve(member: Claim, socket: Socket, head: ToHub, body: Uint8Array): void {
-    const room = this.#rooms[member.room];
-    if (head.type === "mail") {
-      const data = frame({ type: "mail", from: member.rank, more: head.more }, body);
+  #serve(client: Claim, socket: Socket, head: ToServer, body: Uint8Array): void {
+    const room = this.#rooms[client.room];
+    if (head.type === "message") {
+      const data = frame({ type: "message", from: client.rank, more: head.more }, body);
       for (const rank of head.to) room.sockets.get(rank)?.write(data);
     } else if (head.type === "ask-missing") {
-      const ranks = Array.from({ length: member.size }, (_, rank) => rank).filter((rank) => !room.cards.has(rank));
+      const ranks = Array.from({ length: client.size }, (_, rank) => rank).filter((rank) => !room.peers.has(rank));
       socket.write(frame({ type: "missing", ranks }));
-    } else if (head.type === "ended" && member.room === "node") {
-      // One that joined is lost through its own socket, after its last mail.
-      if (!this.#rooms.rank.cards.has(head.rank)) this.#rooms.rank.lose(head.rank, head.fate);
+    } else if (head.type === "ended" && client.room === "node") {
+      // One that joined is lost through its own socket, after its last message.
+      if (!this.#rooms.rank.peers.has(head.rank)) this.#rooms.rank.lose(head.rank, head.exitReason);
     } else {
       throw new Error("it may not send that");
     }

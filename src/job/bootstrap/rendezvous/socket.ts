@@ -59,7 +59,7 @@ export class PolledSocket implements Disposable {
     else if (libc.raw.connect(this.#fd, sockaddr, sockaddr.length) !== 0) this.#failWith(errno());
     for (const [level, option, value] of [
       [LIBC.IPPROTO_TCP, LIBC.TCP_NODELAY, 1],
-      // A machine that loses power says nothing. The kernel then gives it up after 20 s, as it does at the hub.
+      // A machine that loses power says nothing. The kernel then gives it up after 20 s, as it does at the server.
       [LIBC.SOL_SOCKET, LIBC.SO_KEEPALIVE, 1],
       [LIBC.IPPROTO_TCP, LIBC.TCP_KEEPIDLE, 10],
       [LIBC.IPPROTO_TCP, LIBC.TCP_KEEPINTVL, 1],
