@@ -17,7 +17,8 @@ export { Communicator } from "./comm/rank/communicator";
 export type { Helper } from "./comm/rank/helper";
 export { type InitOptions, init } from "./comm/rank/init";
 export type { SubsetOptions } from "./comm/rank/subset";
-export type { Algorithm, ExplainedCall, ExplainOptions, Explanation } from "./comm/select/chooser";
+export type { ExplainedCall, ExplainOptions, Explanation } from "./comm/select/explain";
+export type { Algorithm } from "./comm/select/policy";
 export type { LinkTraffic } from "./comm/select/traffic";
 export type { SparseAllReduce, SparseCallOptions, SparseOptions } from "./comm/sparse/sparse";
 export type {

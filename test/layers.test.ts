@@ -2,6 +2,8 @@ import { expect, setDefaultTimeout, test } from "bun:test";
 import { readFileSync } from "node:fs";
 import { dirname, join, relative } from "node:path";
 import { exports } from "../package.json";
+import { TRANSPORT_INFO, TRANSPORT_NAMES } from "../src/core/transports";
+import { moduleOf } from "../src/transport/registry";
 import { expectSuccess, ROOT, run } from "./support/processes";
 
 setDefaultTimeout(120_000);
@@ -36,6 +38,39 @@ test("imports point one way, types included", () => {
       .map((target) => `${file} → ${target}`),
   );
   expect(wrong).toEqual([]);
+});
+
+/** The files that a file loads, at once or on demand. */
+function loadsOf(file) {
+  const found = new Bun.Transpiler({ loader: "ts" }).scanImports(
+    readFileSync(join(ROOT, file), "utf8").replace(/^#!.*/, ""),
+  );
+  const local = found.filter(({ path }) => path.startsWith("."));
+  return local.map(({ path }) => relative(ROOT, Bun.resolveSync(path, join(ROOT, dirname(file)))));
+}
+
+test("no file of comm, transport or job loads itself through others", () => {
+  const files = sources.filter((file) => ["comm", "transport", "job"].includes(layerOf(file)));
+  const loads = new Map(files.map((file) => [file, loadsOf(file).filter((target) => files.includes(target))]));
+  expect(loads.get("src/transport/registry.ts")).toContain("src/transport/shm/index.ts");
+  const [cycles, done] = [[], new Set()];
+  const visit = (file, path) => {
+    if (path.includes(file)) return cycles.push([...path.slice(path.indexOf(file)), file].join(" → "));
+    if (!done.has(file)) for (const target of loads.get(file)) visit(target, [...path, file]);
+    done.add(file);
+  };
+  for (const file of files) visit(file, []);
+  expect(cycles).toEqual([]);
+});
+
+test("the selector knows neither front end", () => {
+  const imports = sources.filter((file) => file.startsWith("src/comm/select/")).flatMap(importsOf);
+  expect(imports.filter((target) => /^src\/comm\/(rank|group)\//.test(target))).toEqual([]);
+});
+
+test.each(TRANSPORT_NAMES)("the %s transport has the parts that the table says", (name) => {
+  const { memory, onStream } = TRANSPORT_INFO[name];
+  expect(Object.keys(moduleOf(name)).sort()).toEqual([...memory, ...(onStream ? ["group"] : [])].sort());
 });
 
 test("the pure layers import nothing native", () => {

@@ -8,7 +8,7 @@ import { communicatorSubject, countFor, groupSubject, type Pattern, type Subject
 import { formatBytes, KiB, MiB } from "../../src/core/size";
 import { Stopwatch } from "../../src/measure/timing/stopwatch";
 import { openGpuPath } from "../../src/measure/timing/subjects";
-import { takeTurns } from "../../src/measure/timing/turns";
+import { timeInTurns } from "../../src/measure/tune";
 import { printRow } from "../support";
 
 const SIZES = [64, 1.5 * KiB, 20 * KiB, 96 * KiB, 640 * KiB, 3 * MiB, 20 * MiB, 64 * MiB];
@@ -43,7 +43,7 @@ for (const pattern of PATTERNS) {
     const testCase = { pattern, dtype: "float32", count: countFor(pattern, "float32", bytes, backend.size) } as const;
     const stopwatches = [...subjects.values()].map((subject) => stack.use(new Stopwatch(subject, testCase, {}, false)));
     if (stopwatches.some((stopwatch) => stopwatch.check() > 0)) throw new Error(`${pattern} gave a wrong result.`);
-    const times = takeTurns(stopwatches, TURNS);
+    const times = timeInTurns(stopwatches, TURNS);
     const ratio = (times[0]! / Math.min(...times.slice(1))).toFixed(2);
     say(
       pattern,

@@ -56,11 +56,11 @@ async function tune(flags: Flags): Promise<number> {
     if (job.size < 2) throw usageError("One rank has nothing to tune. Start 2 or more.");
     // The first call settles whether host arrays need MPI.
     if (on !== "gpu" && job.context.job.mpiOnDemand) job.allReduce(new Float32Array(1));
-    if (on !== "gpu" && job.context.anyMpi) await tuneJob(job, "host", flags);
+    if (on !== "gpu" && job.context.hasMpi) await tuneJob(job, "host", flags);
     if (job.allGatherValues(onGpus).every(Boolean)) {
       using comm = await init(devices && { device: devices[job.localRank % devices.length]! });
       await tuneJob(comm, "gpu", flags);
-    } else if (!job.context.anyMpi && job.rank === 0) {
+    } else if (!job.context.hasMpi && job.rank === 0) {
       console.log(NO_CHOICE);
     }
     return 0;

@@ -1,7 +1,7 @@
 import * as z from "zod/mini";
 import { resolveTimeout } from "../core/environment";
 import { oneOf, parse, timeoutSchema, wholeNumber } from "../core/settings";
-import { ALGORITHMS } from "../core/transports";
+import { ALGORITHMS, STREAM_TRANSPORTS } from "../core/transports";
 import { shapeSchema } from "../plan/compose/options";
 import type { Topology } from "../topology/topology";
 import type { CompileOptions } from "./composed/composition";
@@ -36,7 +36,7 @@ const paths = {
 const groupSchema = z.strictObject({
   ...common,
   ...paths,
-  transport: z.optional(oneOf(["auto", "nccl", "ipc"])),
+  transport: z.optional(oneOf(["auto", ...STREAM_TRANSPORTS])),
   helpers: z.optional(
     z.union([numbers("GPU numbers"), oneOf(["idle", "rest"])], 'must be an array of GPU numbers, "idle" or "rest"'),
   ),

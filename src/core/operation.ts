@@ -44,11 +44,24 @@ export class Procedure<T> implements Operation {
   }
 }
 
-/** Runs an operation as part of a generator. */
-export function* complete(operation: Operation): Steps {
+/** Runs steps that wait for no other process. */
+export function runNow<T>(steps: Steps<T>): T {
+  const procedure = new Procedure(steps);
+  while (!procedure.advance());
+  return procedure.result;
+}
+
+/** Steps that have nothing to wait for. */
+export function* ready<T>(value: T): Steps<T> {
+  yield* [];
+  return value;
+}
+
+/** Runs an operation as part of a generator. `poll` is called before each of its turns. */
+export function* complete(operation: Operation, poll?: () => void): Steps {
   let finished = false;
   try {
-    while (!operation.advance()) yield;
+    for (poll?.(); !operation.advance(); poll?.()) yield;
     finished = true;
   } finally {
     if (!finished) operation.abandon?.();

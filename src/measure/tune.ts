@@ -3,17 +3,26 @@
 import { DeviceGroup } from "../comm/group/device-group";
 import type { Communicator } from "../comm/rank/communicator";
 import { OTHER_CACHE, TuningFile, type TuningKey } from "../comm/select/cache";
-import type { Timed, Timings, TunableName } from "../comm/select/choice";
+import type { Timed, Timings } from "../comm/select/timings";
 import { onGroupGpus, onHost, onRanksGpus } from "../comm/select/tuning-key";
 import type { DataCallName } from "../core/call";
 import { BuncclError, hasCode } from "../core/error";
+import { ready, runNow } from "../core/operation";
 import { formatBytes } from "../core/size";
+import { takeTurns } from "../core/stats";
+import {
+  carrying,
+  STREAM_TRANSPORTS,
+  type StreamTransportName,
+  TRANSPORT_INFO,
+  type TransportName,
+} from "../core/transports";
+import { chooseHostRoute } from "../transport/select";
 import { warmUp } from "./timing/measure";
 import { type Case, countFor, sizeOf } from "./timing/patterns";
 import { sizesBetween } from "./timing/sizes";
 import { NoRoomError, Stopwatch } from "./timing/stopwatch";
 import { allGatherResults, communicatorSubject, groupSubject, openGpuPath, type Subject } from "./timing/subjects";
-import { takeTurns } from "./timing/turns";
 
 export interface TuneOptions {
   readonly collectives: readonly DataCallName[];
@@ -21,13 +30,20 @@ export interface TuneOptions {
 }
 
 const TURNS = 7;
+const LONGEST_TURN_MICROSECONDS = 100_000;
 /** A transport must gain this much on the last size's winner, or at first on the default, so that noise does not choose. */
 const MARGIN = 1.03;
+
+/** Each one's median microseconds for a call. Every process gets the same. */
+export function timeInTurns(stopwatches: readonly Stopwatch[], turns: number): number[] {
+  const effort = { turns, longestTurn: LONGEST_TURN_MICROSECONDS };
+  return runNow(takeTurns(stopwatches, (stopwatch, calls) => ready(stopwatch.time(calls)[0]), effort));
+}
 
 /** The transports that can run here, with the default first. */
 class Race implements Disposable {
   readonly owned = new DisposableStack();
-  readonly #subjects = new Map<TunableName, Subject>();
+  readonly #subjects = new Map<TransportName, Subject>();
   readonly #title: string;
   readonly #speaks: boolean;
 
@@ -36,7 +52,7 @@ class Race implements Disposable {
     this.#speaks = speaks;
   }
 
-  async enter(name: TunableName, open: () => Subject | Promise<Subject>): Promise<void> {
+  async enter(name: TransportName, open: () => Subject | Promise<Subject>): Promise<void> {
     try {
       if (!this.#subjects.has(name)) this.#subjects.set(name, await open());
     } catch (error) {
@@ -92,7 +108,7 @@ class Race implements Disposable {
       const what = `${testCase.pattern} of ${formatBytes(bytes)} over ${name}`;
       throw new BuncclError("native", `${what} gave wrong results, so nothing is stored. Run \`bunccl doctor\`.`);
     });
-    const times = takeTurns(stopwatches, TURNS);
+    const times = timeInTurns(stopwatches, TURNS);
     const least = Math.min(...times);
     const holder = last ? names.indexOf(last.transport) : 0;
     const winner = least * MARGIN < times[holder]! ? times.indexOf(least) : holder;
@@ -102,7 +118,7 @@ class Race implements Disposable {
 }
 
 /** Such as `ipc from 4 B (up to 2.1× nccl), nccl from 4 MiB`. */
-function summarize(sizes: readonly Timed[], usual: TunableName): string {
+function summarize(sizes: readonly Timed[], usual: TransportName): string {
   const starts = [...sizes.keys()].filter((i) => sizes[i]!.transport !== sizes[i - 1]?.transport);
   const describe = (start: number, i: number): string => {
     const { transport, bytes } = sizes[start]!;
@@ -119,7 +135,7 @@ function summarize(sizes: readonly Timed[], usual: TunableName): string {
 export async function tuneGroup(members: readonly number[], options: TuneOptions): Promise<void> {
   using race = new Race(`GPUs ${members} in one process`, true);
   const usual = race.owned.use(await DeviceGroup.open(members));
-  for (const transport of [usual.transport, "nccl", "ipc"] as ("nccl" | "ipc")[])
+  for (const transport of [usual.transport as StreamTransportName, ...STREAM_TRANSPORTS])
     await race.enter(transport, async () =>
       groupSubject(race.owned.use(await DeviceGroup.open(members, { transport }))),
     );
@@ -128,20 +144,22 @@ export async function tuneGroup(members: readonly number[], options: TuneOptions
 
 /** For the job of `comm`, whose transport is `auto`. Every rank calls it. */
 export async function tuneJob(comm: Communicator, on: "host" | "gpu", options: TuneOptions): Promise<void> {
-  const { control, anyMpi } = comm.context;
-  const title = `${on === "gpu" ? "GPU buffers" : "Host arrays"} of ${comm.size} processes${anyMpi ? " under MPI" : ""}`;
+  const { control, hasMpi, site } = comm.context;
+  const title = `${on === "gpu" ? "GPU buffers" : "Host arrays"} of ${comm.size} processes${hasMpi ? " under MPI" : ""}`;
   using race = new Race(title, comm.rank === 0);
   if (on === "gpu") openGpuPath(comm);
-  const usual = (on === "gpu" ? comm.transports.gpu : "shm") as TunableName;
-  const others: TunableName[] = on === "gpu" ? ["nccl", "ipc", "staged"] : [];
-  for (const name of [usual, ...others, ...(anyMpi ? (["mpi"] as const) : [])]) {
+  const near = chooseHostRoute("auto", { isLocal: true, hasMpi })!.name;
+  const usual = on === "gpu" ? (comm.transports.gpu as TransportName) : near;
+  for (const name of [usual, ...carrying(on)]) {
+    const { needsMpi, stagesThrough } = TRANSPORT_INFO[name];
+    if (needsMpi && !hasMpi) continue;
     await race.enter(name, () => {
       // On one machine `auto` stages through shared memory, even in a job with MPI.
-      const named = race.owned.use(comm.splitOver(name === "staged" && !control.members.spansMachines ? "shm" : name));
-      if (on === "gpu") openGpuPath(named, name === "mpi");
+      const named = race.owned.use(comm.splitOver(stagesThrough && site.isLocal ? near : name));
+      if (on === "gpu") openGpuPath(named, needsMpi);
       return communicatorSubject(named, on);
     });
   }
-  const facts = on === "gpu" && allGatherResults(comm, () => comm.context.gpuFacts(false));
-  race.run(facts ? onRanksGpus(control.members, facts, !!anyMpi) : onHost(control.members), options);
+  const facts = on === "gpu" && comm.context.gpuRoute!.facts;
+  race.run(facts ? onRanksGpus(control.members, facts, hasMpi) : onHost(control.members), options);
 }

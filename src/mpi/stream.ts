@@ -38,7 +38,7 @@ export class MessageStream {
   readonly #waiting: Message[] = [];
   readonly #pieces: Piece[] = [];
 
-  /** Up to `window` pieces are under way. Whoever runs it polls the pool, and abandons that after a failure. */
+  /** Up to `window` pieces are under way. Whoever runs it polls the pool, which is abandoned with any message. */
   constructor(
     handle: MpiHandle,
     pool: RequestPool,
@@ -68,6 +68,7 @@ export class MessageStream {
       },
       abandon: (): void => {
         this.#waiting.length = this.#pieces.length = 0;
+        this.#pool.abandon();
       },
     };
   }

@@ -21,6 +21,10 @@ export function ncclVersion(): { code: number; text: string } {
   return { code, text: `${Math.floor(code / 10000)}.${Math.floor(code / 100) % 100}.${code % 100}` };
 }
 
+/** The same, if there is an NCCL to load. */
+export const installedNccl = (): ReturnType<typeof ncclVersion> | undefined =>
+  libnccl.isInstalled() ? ncclVersion() : undefined;
+
 const TYPES: Readonly<Record<string, number | undefined>> = {
   int8: NCCL.ncclInt8,
   uint8: NCCL.ncclUint8,

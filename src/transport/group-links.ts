@@ -18,3 +18,7 @@ export function openTested(devices: readonly Device[], timeout: number): NcclHan
   if (cut.length > 0 && ncclUsesBrokenLinks()) throw objectionToLateness(cut);
   return NcclHandle.openAll(devices, timeout);
 }
+
+export function areDistinct(devices: readonly Device[]): boolean {
+  return new Set(devices.map(({ ordinal }) => ordinal)).size === devices.length;
+}

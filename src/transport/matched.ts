@@ -1,13 +1,19 @@
 import type { Call } from "../core/call";
 import type { Operation } from "../core/operation";
+import { infoOf } from "../core/transports";
 import type { ControlPlane } from "../job/control/control-plane";
 import type { RankBuffers, Transport } from "./transport";
+
+/** The transport as a communicator may use it: one that does not compare calls by itself has that done first. */
+export function matched(control: ControlPlane, transport: Transport): Transport {
+  return infoOf(transport.name)?.matchesCalls ? transport : new MatchedTransport(control, transport);
+}
 
 /**
  * Runs another transport once every rank has reached the same call. MPI and NCCL compare nothing and wait without
  * end, so they are never given a call that a peer has not made.
  */
-export class MatchedTransport implements Transport, Operation {
+class MatchedTransport implements Transport, Operation {
   readonly #control: ControlPlane;
   readonly #inner: Transport;
   #call!: Call;

@@ -5,9 +5,9 @@ import type { DeviceArray } from "../cuda/array";
 import { brokenPeers, Device, pairOf } from "../cuda/device";
 import { isSample, newSample, noteBroken, SAMPLE_BYTES, sendSample } from "../cuda/peer-test";
 import type { Members } from "../job/control/members";
-import { avoidPeerAccess, ncclUsesBrokenLinks } from "../nccl/environment";
+import { avoidPeerAccess } from "../nccl/environment";
+import type { GpuFacts } from "./gpu-facts";
 import type { GpuRank } from "./gpu-rank";
-import type { GpuFacts } from "./select";
 
 /** One step among the ranks under test, which gives each of them all their results. They must be plain and short. */
 type Gather = <T>(action: () => T) => Steps<T[]>;
@@ -62,13 +62,12 @@ export class Prober implements Disposable {
 /** The ranks that the facts are of all run it, and get them back with the pairs that failed as unreachable. */
 export function* testRankPeers(gpu: GpuRank, all: readonly GpuFacts[], exchange: Gather): Steps<readonly GpuFacts[]> {
   const { members, watchdog } = gpu.control;
-  const machineOf = new Map(members.machines.flatMap((ranks, m) => ranks.map((rank) => [rank, m])));
-  const machines = Map.groupBy(all.keys(), (i) => machineOf.get(all[i]!.rank));
+  const machines = Map.groupBy(all.keys(), (i) => all[i]!.machine);
   const targetsOf = (from: number): number[] => {
-    const { rank, gpu, visible, unreachable } = all[from]!;
+    const { machine, gpu, visible, unreachable } = all[from]!;
     const isClaimed = (other: number): boolean =>
       other !== gpu && visible.includes(other) && !unreachable.includes(other);
-    return machines.get(machineOf.get(rank))!.filter((to) => isClaimed(all[to]!.gpu));
+    return machines.get(machine)!.filter((to) => isClaimed(all[to]!.gpu));
   };
   if (all.every((_, from) => targetsOf(from).length === 0)) return all;
 
@@ -92,10 +91,8 @@ export function* testRankPeers(gpu: GpuRank, all: readonly GpuFacts[], exchange:
   if (own === 0) noteBroken(pairs.map(([from, to]) => `rank ${nameOf(from)}'s GPU to rank ${nameOf(to)}'s`));
   for (const peer of cutFrom(own)) brokenPeers.add(pairOf(gpu.device.ordinal, all[own]!.visible.indexOf(peer)));
   avoidPeerAccess();
-  const areLate = yield* exchange(ncclUsesBrokenLinks);
   return all.map((facts, i) => ({
     ...facts,
-    ncclIsUnsafe: areLate[i]!,
     unreachable: [...facts.unreachable, ...cutFrom(i)],
   }));
 }

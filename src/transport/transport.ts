@@ -1,16 +1,32 @@
+// What a transport brings, and what it may use. docs/architecture.md shows how to add one.
 import { Buffers } from "../core/bind";
 import type { Call } from "../core/call";
-import type { Operation } from "../core/operation";
+import type { Operation, Steps } from "../core/operation";
+import type { TransportChoice, TransportName } from "../core/transports";
+import type { Device } from "../cuda/device";
 import type { Stream } from "../cuda/stream";
+import type { ControlPlane } from "../job/control/control-plane";
+import type { Job } from "../job/job";
+import type { MpiHandle } from "../mpi/handle";
+import type { GpuRank } from "./gpu-rank";
+import type { GpuTransfers } from "./p2p/gpu";
+import type { PeerConnection } from "./p2p/peer-connection";
+import type { DeviceSet, GroupRunner } from "./schedule/device-set";
+import type { EnqueuedRank } from "./schedule/rank-schedule";
+import type { GpuRoute, RouteRequest } from "./select-gpu";
+import type { ShmTransport } from "./shm/collectives";
+import type { ShmLayout } from "./shm/layout";
 
 export class RankBuffers extends Buffers {
   /** Where a call on GPU buffers runs. */
   stream!: Stream;
 }
 
-/** A way to move data. `B` is what it works on: one rank's buffers, or those of each rank in this process. */
+/** A way to run collectives. `B` is what it works on: one rank's buffers, or those of each rank in this process. */
 export interface Transport<B = RankBuffers> {
   readonly name: string;
+  /** Does whatever may allocate or wait, and returns the streams that the call will run on, if those are not the buffers' own. */
+  prepare?(call: Call, buffers: B): readonly Stream[];
   /**
    * Starts a call whose arguments have been checked. A GPU transport has done its part once the work is on the
    * streams. The caller leaves `call` and `buffers` alone until the operation has finished.
@@ -18,4 +34,79 @@ export interface Transport<B = RankBuffers> {
   start(call: Call, buffers: B): Operation;
   /** Never waits for another process. */
   close(): void;
+}
+
+export type GroupTransport = Transport<readonly RankBuffers[]>;
+
+/** One end of the host messages from one rank to another. */
+export interface HostChannel {
+  /** How many messages may be under way. */
+  readonly window: number;
+  /** Whether it goes through the connection's own ring, which compares the calls. Any other is told that they match. */
+  readonly usesRing?: boolean;
+  /** Milliseconds for which a message may still be on its way after the other end has closed. */
+  readonly linger?: number;
+  /** Sends or receives the next message, of more than 0 bytes. Only the operation's own methods touch the memory. */
+  move(address: number, bytes: number): Operation;
+  /** The same for scratch memory, which a library may use for good if the steps are abandoned. `owner` is then kept. */
+  moveScratch?(address: number, bytes: number, owner: unknown): Steps;
+  /** Called before its operations are advanced. Channels that share the function get one call for all. */
+  readonly poll?: () => void;
+}
+
+/** Puts one message of GPU memory, to or from a peer, on the stream of its `GpuTransfers`. */
+export type GpuChannel = (array: unknown, address: number, bytes: number) => Steps;
+
+/** What a transport may use of one rank of a communicator. */
+export interface RankContext {
+  readonly job: Job;
+  readonly control: ControlPlane;
+  /** The transport that the caller named, or `auto`. */
+  readonly wanted: TransportChoice;
+  readonly layout: ShmLayout;
+  /** Collectives among the members on this machine. */
+  readonly shm: ShmTransport;
+  /** All members, once the job has started MPI. */
+  readonly mpi: MpiHandle | undefined;
+  /** Each machine's first member, if this rank is one and there are several. */
+  readonly leaders: MpiHandle | undefined;
+  /** The default for host arrays, if any transport reaches all members. It does not compare calls unless its entry says so. */
+  readonly hostTransport: Transport | undefined;
+  /** It is opened on first use. */
+  readonly gpu: GpuRank;
+}
+
+/** What each transport's index.ts exports: a part for each kind of memory in its entry of the table, and one for `onStream`. */
+export interface TransportModule {
+  readonly host?: {
+    /** Every member calls it, and it does not wait. `isNamed` is false where `auto` chose it. */
+    open(context: RankContext, isNamed: boolean): Transport;
+    /** A schedule has several messages under way, and nothing else holds its senders back. */
+    connect(context: RankContext, connection: PeerConnection, forSchedule: boolean): HostChannel;
+  };
+  readonly gpu?: {
+    /** What `check` needs to know of this rank, as short JSON. If it was named, it may throw to say what is missing. */
+    probe?(context: RankContext, isNamed: boolean): unknown;
+    /** Throws `unavailable` unless it can join these ranks. All of them get the same answer. */
+    check(request: RouteRequest): void;
+    /** Every member runs it. */
+    open(context: RankContext, route: GpuRoute): Steps<Transport> | Transport;
+    connect(transfers: GpuTransfers): GpuChannel;
+    /** For a transport that puts a whole schedule on a stream. Every member runs it. */
+    openSchedules?(context: RankContext): Steps<(rank: EnqueuedRank) => void>;
+  };
+  readonly group?: {
+    /** Whether `auto` may take it for these members. */
+    suits(devices: readonly Device[]): boolean;
+    open(devices: readonly Device[], timeout: number, isNamed: boolean): GroupTransport;
+    openSchedules(devices: DeviceSet, timeout: number): GroupRunner;
+    /** Why members that share a GPU cannot be captured in a graph, if they cannot. */
+    readonly whyNoSharedGraph?: string;
+  };
+}
+
+/** How host arrays go between some ranks. */
+export interface HostRoute {
+  readonly name: TransportName;
+  readonly isNamed: boolean;
 }

@@ -147,9 +147,9 @@ full.test("closing a program gives its scratch back", async () => {
 
 test("validate() finds a transport that corrupts data", async () => {
   const body = async ({ root, rank }) => {
-    const { ShmP2pChannel } = await import(`${root}/src/transport/p2p/channels.ts`);
-    const { move } = ShmP2pChannel.prototype;
-    ShmP2pChannel.prototype.move = function (address, bytes) {
+    const { HostP2pChannel } = await import(`${root}/src/transport/schedule/channels.ts`);
+    const { move } = HostP2pChannel.prototype;
+    HostP2pChannel.prototype.move = function (address, bytes) {
       return move.call(this, address + (rank === 0 && this.peer === 2 ? 4 : 0), bytes);
     };
     using comm = await init();

@@ -38,11 +38,11 @@ const winning = (...names) => ({
 async function observe({ root, memory, members, transport }) {
   const used = [];
   for (const [file, name, label] of [
-    ["shm/transport", "ShmTransport", "shm"],
+    ["shm/collectives", "ShmTransport", "shm"],
     ["mpi/collectives", "MpiTransport", "mpi"],
     ["nccl/collectives", "NcclTransport", "nccl"],
     ["staged/collectives", "StagedTransport", "staged"],
-    ["ipc/job", "IpcJobTransport", "ipc"],
+    ["ipc/rank", "IpcJobTransport", "ipc"],
     ["ipc/group", "IpcGroupTransport", "ipc"],
   ]) {
     const { prototype } = (await import(`${root}/src/transport/${file}.ts`))[name];

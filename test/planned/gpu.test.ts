@@ -5,8 +5,8 @@ import { readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { DeviceGroup, init } from "bunccl";
 import { Planner } from "bunccl/plan";
-import { Chooser } from "../../src/comm/select/chooser";
 import { PlanCatalog } from "../../src/comm/select/plan-catalog";
+import { select } from "../../src/comm/select/policy";
 import { doubleEnvironment, nvmlStub } from "../support/double";
 import { adder, slowFill } from "../support/gpu";
 import { MPIS } from "../support/mpi";
@@ -295,11 +295,11 @@ full.needs("double", "a machine of several GPUs", () => {
     });
     const { trees, depth, rate } = catalog.plansFor("broadcast", 0).candidates.find((each) => each.rate === 75);
     const planned = { trees: trees.length, depth, microseconds: 70 };
-    const chooser = new Chooser(catalog, { broadcast: [{ bytes: 1 << 18, direct: 100, planned }] });
+    const tuning = { broadcast: [{ bytes: 1 << 18, direct: 100, planned }] };
     for (const root of [1, 2, 3]) {
-      const { schedule, reason } = chooser.explain("broadcast", { root }, 4);
+      const { plan, reason } = select(catalog, tuning, "broadcast", root, 1 << 30);
       expect(
-        catalog.plansFor("broadcast", root).candidates.find((each) => each.schedule === schedule).rate,
+        catalog.plansFor("broadcast", root).candidates.find((each) => each.schedule === plan.schedule).rate,
       ).toBeGreaterThanOrEqual(rate);
       expect(reason).toContain("from the first member");
     }

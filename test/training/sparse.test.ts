@@ -60,7 +60,7 @@ describe("on the host", () => {
 
   test("at 1%, two ranks hand their transport under 3% of the dense bytes", async () => {
     const script = async ({ root, rank }) => {
-      const { ShmTransport } = await import(`${root}/src/transport/shm/transport.ts`);
+      const { ShmTransport } = await import(`${root}/src/transport/shm/collectives.ts`);
       const { start } = ShmTransport.prototype;
       let sent = 0;
       ShmTransport.prototype.start = function (call, buffers) {

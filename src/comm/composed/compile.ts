@@ -2,6 +2,7 @@
 import { Call, COLLECTIVE } from "../../core/call";
 import { showRanks, usageError } from "../../core/error";
 import type { Steps } from "../../core/operation";
+import { asksForMpi, cannotCarry, carrying, infoOf, type TransportChoice } from "../../core/transports";
 import type { ControlPlane } from "../../job/control/control-plane";
 import { survivable } from "../../job/health/failure";
 import { chooseShape } from "../../plan/compose/choose";
@@ -54,14 +55,17 @@ export function* compile(engine: Engine, views: Views, given: unknown): Steps<Pr
   });
   const comm = yield* collectives.planned.ownComm();
   const call = new Call(control.members.size).set(COLLECTIVE.compile);
-  const crossesOnHost = control.members.spansMachines && (!buffers.device || shape.transports.includes("staged"));
-  if (crossesOnHost || shape.transports.includes("mpi")) yield* collectives.planned.within(comm, call, comm.openMpi());
+  const crossesOnHost = control.members.spansMachines && (!buffers.device || shape.transports.some(asksForMpi));
+  if (crossesOnHost || shape.transports.some((name) => infoOf(name)?.needsMpi))
+    yield* collectives.planned.within(comm, call, comm.context.openMpi());
   if (buffers.device) yield* collectives.planned.within(comm, call, comm.openGpu());
 
   using unlessCompiled = new DisposableStack();
   let runner!: ProgramRunner;
   yield* control.allGatherResults(() => {
-    runner = unlessCompiled.use(new ProgramRunner(engine, comm, rankSchedule, buffers, shape.transports, number));
+    runner = unlessCompiled.use(
+      new ProgramRunner(engine, comm, rankSchedule, buffers, shape.transports as TransportChoice[], number),
+    );
   });
   unlessCompiled.move();
   return new Program(runner, shape);
@@ -85,7 +89,7 @@ export function lowerFor(
   { moves, type, declared, isOnGpu }: Source,
   options: CompileOptions,
 ): { rankSchedule: RankSchedule; shape: ProgramShape } {
-  const forGpus = options.transports?.find((name) => name === "ipc" || name === "nccl" || name === "staged");
+  const forGpus = options.transports?.find((name) => cannotCarry(name, "host"));
   const pace = isOnGpu ? GPU_PACE : HOST_PACE;
   const { shape, schedule } = chooseShape(new Lowering(moves, gpus, declared), options, {
     topology: topology ?? evenTopology(machines.map((ranks) => ranks.map((each) => gpus[each]!))),
@@ -95,7 +99,9 @@ export function lowerFor(
     pace,
   });
   if (forGpus && !isOnGpu)
-    throw usageError(`The ${forGpus} transport is for GPU buffers, and this program has host arrays. Use shm or mpi.`);
+    throw usageError(
+      `The ${forGpus} transport is for GPU buffers, and this program has host arrays. Use ${carrying("host").join(" or ")}.`,
+    );
   // Every rank has the same schedule, so they share out its proof.
   for (const [i, prove] of [() => checkWellFormed(schedule), ...proofsOf(schedule)].entries())
     if (i % gpus.length === rank) prove();

@@ -2,7 +2,7 @@ import { COLLECTIVE } from "../../core/call";
 import type { DType } from "../../core/element";
 import { elementTypeOf } from "../../core/element";
 import { Procedure } from "../../core/operation";
-import type { TransportName } from "../../core/transports";
+import type { TransportChoice } from "../../core/transports";
 import { DeviceArray } from "../../cuda/array";
 import type { ShapeOptions } from "../../plan/compose/choose";
 import { Draft } from "../../plan/compose/draft";
@@ -14,7 +14,7 @@ import type { Program } from "./program";
 /** Whatever is left out is chosen from the topology. */
 export interface CompileOptions extends ShapeOptions {
   /** One for each level of the hierarchy, outermost first. The default is the communicator's. */
-  readonly transports?: readonly TransportName[];
+  readonly transports?: readonly TransportChoice[];
   /** The buffers that `run(input, output)` stands in for. They may be the same. */
   readonly input?: AnyBuffer;
   readonly output?: AnyBuffer;

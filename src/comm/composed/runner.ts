@@ -2,6 +2,7 @@ import { libc } from "../../../ffi/libc";
 import { COLLECTIVE, ON_GPU } from "../../core/call";
 import { usageError } from "../../core/error";
 import { complete, Procedure, type Steps } from "../../core/operation";
+import type { TransportChoice, TransportName } from "../../core/transports";
 import { DeviceArray } from "../../cuda/array";
 import type { Stream } from "../../cuda/stream";
 import { checkMemoryIsFree, discard } from "../../host/memory";
@@ -28,7 +29,7 @@ export class ProgramRunner implements Disposable {
   closed = false;
   readonly #comm: ScheduleComm;
   readonly #number: number;
-  readonly #isAllNccl: boolean;
+  readonly #enqueuer: TransportName | undefined;
   #scratch: Region;
   #pending = 0;
 
@@ -38,19 +39,16 @@ export class ProgramRunner implements Disposable {
     comm: ScheduleComm,
     rankSchedule: RankSchedule,
     buffers: ProgramBuffers,
-    transports: readonly string[],
+    transports: readonly TransportChoice[],
     number: number,
   ) {
-    const own = engine.context.settings.transport;
     this.engine = engine;
     this.rankSchedule = rankSchedule;
     this.buffers = buffers;
     this.#comm = comm;
     this.#number = number;
-    this.#isAllNccl =
-      buffers.device !== undefined && transports.every((name) => (name === "auto" ? own : name) === "nccl");
-    if (this.#isAllNccl) comm.checkNccl();
-    for (const { sender, receiver, transport } of this.#isAllNccl
+    this.#enqueuer = buffers.device && comm.enqueuerOf(transports);
+    for (const { sender, receiver, transport } of this.#enqueuer
       ? []
       : rankSchedule.phases.flatMap(({ tasks }) => tasks)) {
       if (sender !== receiver)
@@ -133,11 +131,7 @@ export class ProgramRunner implements Disposable {
       }
       [rankSchedule.buffers, rankSchedule.scratch] = [regions, this.#scratch];
       const comm = this.#comm;
-      yield* collectives.planned.within(
-        comm,
-        call,
-        this.#isAllNccl ? comm.enqueue(rankSchedule, stream!) : comm.run(rankSchedule, stream),
-      );
+      yield* collectives.planned.within(comm, call, comm.run(rankSchedule, stream, this.#enqueuer));
     } finally {
       rankSchedule.buffers = [];
       this.#release(copy, copied?.from.byteLength ?? 0);

@@ -2,7 +2,7 @@ import { COLLECTIVE } from "../../core/call";
 import type { DeviceArray } from "../../cuda/array";
 import type { Device } from "../../cuda/device";
 import type { GroupBinder } from "../group/binder";
-import type { GroupPaths } from "../group/dispatch";
+import type { GroupDispatch } from "../group/dispatch";
 import type { ArrayList } from "./list";
 import { GpuPacker } from "./packers";
 
@@ -18,15 +18,15 @@ export class FusedGroupCalls implements Disposable {
   }
 
   /** `binder` has the operator and the streams. */
-  run(lists: readonly ArrayList[], { call, all }: GroupBinder, paths: GroupPaths): void {
+  run(lists: readonly ArrayList[], { call, all }: GroupBinder, dispatch: GroupDispatch): void {
     const { type, op } = call;
     for (const [rank, { arrays }] of lists.entries()) {
-      paths.streams[rank] = all[rank]!.stream;
+      dispatch.streams[rank] = all[rank]!.stream;
       for (const array of arrays) (array as DeviceArray).order.useOn(all[rank]!.stream);
     }
     for (const bucket of lists[0]!.buckets(GpuPacker.ALONE_BYTES, GpuPacker.BYTES)) {
       for (const [rank, packer] of this.#packers.entries()) packer.pack(lists[rank]!, bucket, all[rank]!);
-      paths.run(call.set(COLLECTIVE.allReduce, type, bucket.bytes / type.bytes, op), all);
+      dispatch.run(call.set(COLLECTIVE.allReduce, type, bucket.bytes / type.bytes, op), all);
       for (const [rank, packer] of this.#packers.entries()) packer.unpack(lists[rank]!, bucket, all[rank]!);
     }
   }

@@ -19,10 +19,10 @@ export class FusedCalls implements Disposable {
   #onGpu: GpuPacker | undefined;
 
   constructor(collectives: Collectives, context: CommContext) {
-    const { size, spansMachines } = context.control.members;
+    const { size } = context.control.members;
     this.#collectives = collectives;
     this.#context = context;
-    this.#aloneBytes = Math.min(128, spansMachines || context.prefersMpi ? 128 : 2 * size) * KiB;
+    this.#aloneBytes = Math.min(128, context.hostTransport !== context.shm ? 128 : 2 * size) * KiB;
     this.#part = new Request(size);
   }
 

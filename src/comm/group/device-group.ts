@@ -4,25 +4,22 @@ import { COLLECTIVE } from "../../core/call";
 import { callSite, show, thrownAt, usageError } from "../../core/error";
 import type { DeviceArray } from "../../cuda/array";
 import { Device } from "../../cuda/device";
-import { Graph } from "../../cuda/graph";
 import { meet, type Stream } from "../../cuda/stream";
 import { heedSignals, watchSignals } from "../../host/signals";
 import type { FusedGroupCalls } from "../fused/group";
-import { lazy } from "../lazy";
-import type { ExplainedCall, ExplainOptions, Explanation } from "../select/chooser";
+import type { ExplainedCall, ExplainOptions, Explanation } from "../select/explain";
 import type { LinkTraffic } from "../select/traffic";
 import type { CountsOption, OpOption, RootOption } from "../types";
 import type { Arrays, GroupBinder, RootArrays } from "./binder";
-import type { GroupPaths, GroupSettings } from "./dispatch";
+import type { GroupDispatch, GroupSettings } from "./dispatch";
 import type { GroupGraph } from "./graph";
-import type { GroupPathOptions } from "./layout";
+import type { GroupLayout, GroupPathOptions } from "./layout";
 import type { GroupTransfers } from "./p2p";
-import type { GroupPlans } from "./planned";
 
 /** How a group moves data. */
 export interface DeviceGroupOptions extends GroupPathOptions {
   /** `auto` means `nccl` between distinct GPUs, and `ipc` when members share a GPU or NCCL is missing. */
-  readonly transport?: "auto" | "nccl" | "ipc";
+  readonly transport?: GroupSettings["transport"];
   /** Milliseconds that any one wait may last. The default is `BUNCCL_TIMEOUT`, or 10 minutes. */
   readonly timeout?: number;
 }
@@ -49,7 +46,7 @@ export interface GroupAllToAllOptions extends GroupStreamOption {
 
 /** What a group passes on to those that are split from it. */
 interface Inheritance extends GroupSettings {
-  planPart(devices: readonly Device[]): GroupPlans | undefined;
+  layOut(devices: readonly Device[]): GroupLayout | undefined;
 }
 
 const ASYNC_CALLS = [
@@ -88,7 +85,7 @@ export class DeviceGroup implements Disposable {
   /** The same calls, as promises. */
   readonly async: AsyncGroupCalls;
   readonly #settings: Inheritance;
-  readonly #paths: GroupPaths;
+  readonly #dispatch: GroupDispatch;
   readonly #owned: DisposableStack;
   readonly #binder: GroupBinder;
   readonly #transfers: GroupTransfers;
@@ -100,37 +97,36 @@ export class DeviceGroup implements Disposable {
    * @example using gpus = await DeviceGroup.open([0, 1], { helpers: [2, 3] });
    */
   static async open(members: readonly number[], options?: DeviceGroupOptions): Promise<DeviceGroup> {
-    const [{ parseGroupOptions }] = await Promise.all([import("../options"), import("../group-parts")]);
+    const { parseGroupOptions } = await import("../options");
     const { numbers, pathOptions, ...settings } = parseGroupOptions(members, options);
     watchSignals();
     const layouts = pathOptions && (await import("./layout"));
     const layout = await layouts?.layOutGroup(numbers, pathOptions!);
     const layOutPart = await layouts?.layOutParts(numbers, pathOptions!, layout!);
-    const { GroupPlans } = layout?.catalog ? await import("./planned") : {};
     using owned = new DisposableStack();
     const devices = (layout?.members ?? numbers).map((ordinal) => owned.use(new Device(ordinal)));
-    const plans = owned.use(GroupPlans?.open(devices, layout!, settings));
-    const planPart = (part: readonly Device[]): GroupPlans | undefined =>
-      layOutPart && part.length > 1
-        ? GroupPlans!.open(part, layOutPart(part.map((device) => devices.indexOf(device))), settings)
-        : undefined;
-    return new DeviceGroup(
-      devices,
-      { ...settings, planPart },
-      owned.use(new lazy.group.GroupPaths(devices, settings, plans)),
-      owned,
-    );
+    const layOut = (part: readonly Device[]): GroupLayout | undefined =>
+      part.length > 1 ? layOutPart?.(part.map((device) => devices.indexOf(device))) : undefined;
+    return new DeviceGroup(devices, { ...settings, layOut }, layout, owned);
   }
 
   /** Once nothing can fail, it takes over what `owned` holds. */
-  private constructor(devices: Device[], settings: Inheritance, paths: GroupPaths, owned: DisposableStack) {
+  private constructor(
+    devices: Device[],
+    settings: Inheritance,
+    layout: GroupLayout | undefined,
+    owned: DisposableStack,
+  ) {
+    const { GroupBinder } = require("./binder") as typeof import("./binder");
+    const { GroupDispatch } = require("./dispatch") as typeof import("./dispatch");
+    const { GroupTransfers } = require("./p2p") as typeof import("./p2p");
     this.devices = Object.freeze(devices);
     this.size = devices.length;
     this.#settings = settings;
-    this.#paths = paths;
+    this.#dispatch = owned.use(new GroupDispatch(devices, settings, layout));
     this.#owned = owned.move();
-    this.#binder = new lazy.group.GroupBinder(devices);
-    this.#transfers = new lazy.group.GroupTransfers(devices, settings.timeout);
+    this.#binder = new GroupBinder(devices);
+    this.#transfers = new GroupTransfers(devices, settings.timeout);
     this.async = Object.fromEntries(
       ASYNC_CALLS.map((name) => [name, (...args: unknown[]) => this.#await(name, args)]),
     ) as unknown as AsyncGroupCalls;
@@ -138,7 +134,7 @@ export class DeviceGroup implements Disposable {
 
   /** The transport of the direct path: `"nccl"` or `"ipc"`. Where `bunccl tune` has chosen the other, see `explain()`. */
   get transport(): string {
-    return this.#paths.name;
+    return this.#dispatch.name;
   }
 
   /**
@@ -148,23 +144,23 @@ export class DeviceGroup implements Disposable {
    */
   explain(collective: ExplainedCall = "allReduce", options?: ExplainOptions): Explanation {
     this.#checkOpen();
-    lazy.chooser.checkExplainOptions(options);
-    return this.#paths.explain(collective, options);
+    return this.#dispatch.selector.explain(collective, options);
   }
 
   /** Waits for the work so far, and returns the bytes that planned calls have moved between each two GPUs. */
   traffic(options?: NoOptions): LinkTraffic[] {
     checkNoOptions(options);
     this.#checkUncaptured("traffic()");
-    return this.#paths.traffic();
+    return this.#dispatch.traffic();
   }
 
   /** Combines the members' arrays, and gives all the result. With a list of arrays for each member, it fuses them. */
   allReduce(xs: Arrays | readonly Arrays[], options?: GroupBufferOptions & OpOption): void {
     if (Array.isArray(xs?.[0])) {
       const lists = this.#open.lists(xs as readonly Arrays[], options);
-      this.#fused ??= this.#owned.use(new lazy.group.FusedGroupCalls(this.devices));
-      this.#fused.run(lists, this.#binder, this.#paths);
+      const { FusedGroupCalls } = require("../fused/group") as typeof import("../fused/group");
+      this.#fused ??= this.#owned.use(new FusedGroupCalls(this.devices));
+      this.#fused.run(lists, this.#binder, this.#dispatch);
     } else {
       this.#open.whole(COLLECTIVE.allReduce, xs as Arrays, options);
       this.#run();
@@ -270,9 +266,7 @@ export class DeviceGroup implements Disposable {
       const ranks = [...colors.keys()].filter((rank) => colors[rank] === color).sort((a, b) => keys[a]! - keys[b]!);
       const devices = ranks.map((rank) => this.devices[rank]!);
       using owned = new DisposableStack();
-      const plans = owned.use(this.#settings.planPart(devices));
-      const paths = owned.use(new lazy.group.GroupPaths(devices, this.#settings, plans));
-      return this.#owned.use(new DeviceGroup(devices, this.#settings, paths, owned));
+      return this.#owned.use(new DeviceGroup(devices, this.#settings, this.#settings.layOut(devices), owned));
     };
     return colors.map((color) => (color === null ? null : groups.getOrInsertComputed(color, open)));
   }
@@ -281,18 +275,11 @@ export class DeviceGroup implements Disposable {
   capture(work: () => void, options?: NoOptions): GroupGraph {
     checkNoOptions(options);
     this.#checkOpen();
-    const { devices } = this;
-    if (lazy.group.areDistinct(devices))
-      return new lazy.group.GroupGraph(
-        Graph.capture(
-          devices.map((device) => [device]),
-          work,
-        ),
-      );
-    // Graphs on one GPU may run one after another, so members that share one go in a single graph.
-    if (this.transport === "nccl")
-      throw usageError("NCCL's ranks cannot share a GPU in a graph. Use the ipc transport.");
-    return new lazy.group.GroupGraph(Graph.capture([devices], work));
+    return (require("./graph") as typeof import("./graph")).captureGroup(
+      this.devices,
+      this.#dispatch.selector.default!.name,
+      work,
+    );
   }
 
   /** Blocks until the work on all the members' streams has finished. */
@@ -328,12 +315,12 @@ export class DeviceGroup implements Disposable {
   }
 
   #run(): void {
-    this.#paths.run(this.#binder.call, this.#binder.all);
+    this.#dispatch.run(this.#binder.call, this.#binder.all);
   }
 
   async #await(name: (typeof ASYNC_CALLS)[number], args: unknown[]): Promise<void> {
     this.#checkUncaptured("An asynchronous call");
-    const { streams } = this.#paths;
+    const { streams } = this.#dispatch;
     for (const [rank, device] of this.devices.entries()) streams[rank] = device.stream;
     (this[name] as (...args: unknown[]) => void)(...args);
     const site = callSite();

@@ -1,146 +1,195 @@
-import { libnccl } from "../../../ffi/nccl";
-import type { Call } from "../../core/call";
+import { CAPTURED, type Call } from "../../core/call";
 import { BuncclError, hasCode, note } from "../../core/error";
+import { FINISHED, ready, runNow, type Steps } from "../../core/operation";
+import { STREAM_TRANSPORTS, type StreamTransportName, TRANSPORT_INFO, type TransportName } from "../../core/transports";
 import type { DeviceArray } from "../../cuda/array";
 import type { Device } from "../../cuda/device";
+import { checkArchitecture } from "../../cuda/nvrtc";
 import type { Stream } from "../../cuda/stream";
-import { objectionToAge } from "../../nccl/limits";
-import { ncclVersion } from "../../nccl/status";
-import { openTested, testLinks } from "../../transport/group-links";
-import { IpcGroupTransport } from "../../transport/ipc/group";
-import { NcclTransport } from "../../transport/nccl/collectives";
-import type { RankBuffers, Transport } from "../../transport/transport";
+import { areDistinct, testLinks } from "../../transport/group-links";
+import { moduleOf } from "../../transport/registry";
+import { DeviceSet, type GroupRunner } from "../../transport/schedule/device-set";
+import { MOST_DIRECT } from "../../transport/select";
+import type { GroupTransport, RankBuffers } from "../../transport/transport";
 import { takeTurn } from "../launch-order";
-import { Choice, winnersOf } from "../select/choice";
-import { Chooser, callToExplain, type ExplainOptions, type Explanation, withTransport } from "../select/chooser";
-import { loadTimings, NAMED, whyUsual } from "../select/load";
+import type { TuningKey } from "../select/cache";
 import type { RunnablePlan } from "../select/plan-catalog";
-import type { LinkTraffic } from "../select/traffic";
-import { onGroupGpus } from "../select/tuning-key";
-import type { GroupPlans } from "./planned";
+import type { DefaultTransport, Ranks } from "../select/ranks";
+import { Selector } from "../select/selector";
+import { type LinkTraffic, linkTraffic } from "../select/traffic";
+import { loadTimings, onGroupGpus, withPaths } from "../select/tuning-key";
+import type { GroupLayout } from "./layout";
 
 export interface GroupSettings {
-  readonly transport: "auto" | "nccl" | "ipc";
+  readonly transport: "auto" | StreamTransportName;
   readonly timeout: number;
 }
 
-type GroupTransport = Transport<readonly RankBuffers[]>;
+type All = readonly RankBuffers[];
 
-const UNPLANNED = new Chooser(undefined, {
-  direct: "This group has no helpers or topology to plan with, or was told to go direct.",
-});
+const UNPLANNED = { direct: "This group has no helpers or topology to plan with, or was told to go direct." };
 
-/** Puts a DeviceGroup's calls on their streams, over the direct path or a plan. */
-export class GroupPaths implements Disposable {
+/** Puts a DeviceGroup's calls on their streams, by the way that its selector picks. */
+export class GroupDispatch implements Ranks<All>, Disposable {
   /** Where the members' last call ran. */
   readonly streams: Stream[];
-  /** Members that only helpers connect may have no direct path. This is then why. */
-  readonly #usual: GroupTransport | BuncclError;
-  readonly #why: string;
-  readonly #choice: Choice<readonly RankBuffers[]> | undefined;
-  readonly #owned: DisposableStack | undefined;
-  readonly #plans: GroupPlans | undefined;
+  readonly selector: Selector<All>;
+  readonly size: number;
+  readonly wanted: GroupSettings["transport"];
+  readonly isLeader = true;
+  readonly devices: ReadonlyMap<number, Device>;
+  readonly #timeout: number;
+  readonly #owned = new DisposableStack();
+  /** The members and helpers, and what runs plans on them. */
+  readonly #plans: { readonly layout: GroupLayout; readonly set: DeviceSet; readonly runner: GroupRunner } | undefined;
+  readonly #members: readonly Device[];
 
-  constructor(devices: readonly Device[], settings: GroupSettings, plans?: GroupPlans) {
-    using owned = new DisposableStack();
-    const open = (name: "nccl" | "ipc"): GroupTransport =>
-      owned.adopt(openDirect(devices, name, settings.timeout), (transport) => transport.close());
-    const [usual, why] = usualTransport(devices, settings);
+  constructor(devices: readonly Device[], { transport, timeout }: GroupSettings, layout?: GroupLayout) {
     this.streams = devices.map((device) => device.stream);
-    this.#plans = plans;
-    this.#why = why;
-    testLinks(devices);
-    try {
-      this.#usual = open(usual);
-    } catch (error) {
-      if (!hasCode(error, "unavailable")) throw error;
-      this.#usual = usual === "ipc" && areDistinct(devices) && !error.native ? suggestNccl(error, settings) : error;
-      if (!plans?.canStandAlone) throw this.#usual;
-      return;
+    this.size = devices.length;
+    this.wanted = transport;
+    this.devices = new Map(devices.entries());
+    this.#members = devices;
+    this.#timeout = timeout;
+    using unlessOpened = new DisposableStack();
+    unlessOpened.use(this.#owned);
+    if (layout?.catalog && canPlan(devices, layout)) {
+      const set = this.#owned.use(new DeviceSet(devices, layout.helpers));
+      const runner = moduleOf(transport === "auto" ? MOST_DIRECT : transport).group!.openSchedules(set, timeout);
+      this.#plans = { layout, set, runner: this.#own(runner) };
     }
-    const timings = settings.transport === "auto" && devices.length > 1 ? loadTimings(onGroupGpus(devices)) : undefined;
-    if (timings) {
-      const opened = new Map([[usual, this.#usual]]);
-      const other = usual === "nccl" ? "ipc" : "nccl";
-      try {
-        if (winnersOf(timings).has(other)) opened.set(other, open(other));
-      } catch (error) {
-        if (!hasCode(error, "unavailable", "usage", "native")) throw error;
-        note(`${other} is not used, though \`bunccl tune\` chose it. ${error.message}`);
-      }
-      this.#choice = new Choice(this.#usual, opened, timings);
-    }
-    if (plans?.insists === false) plans.restOnMeasurement(this.#choice?.digest ?? usual, this.#launch.bind(this));
-    this.#owned = owned.move();
+    const policy = !this.#plans ? UNPLANNED : layout!.insists ? "planned" : undefined;
+    this.selector = new Selector(this, policy, this.#plans && layout!.catalog);
+    runNow(this.selector.measure());
+    unlessOpened.move();
   }
 
   get name(): string {
-    return this.#usual instanceof BuncclError ? this.#plans!.runner.name : this.#usual.name;
+    return this.selector.default!.transport.name;
   }
 
-  /** The transport that a call takes if it goes direct. */
-  transportOf(call: Call): string {
-    return this.streams[0]!.capture ? this.name : (this.#choice?.transportOf(call) ?? this).name;
-  }
-
-  run(call: Call, all: readonly RankBuffers[]): void {
-    this.#launch(call, all, all[0]!.stream.capture ? undefined : this.#plans?.planFor(call, all));
-  }
-
-  explain(name: string, options: ExplainOptions | undefined): Explanation {
-    const found = (this.#plans?.chooser ?? UNPLANNED).explain(name, options, this.streams.length);
-    const { collective, bytes } = callToExplain(name, options);
-    const direct = this.#choice?.explain(collective, bytes) ?? { transport: this.name, reason: this.#why };
-    return withTransport({ ...found, transport: this.#plans?.runner.name }, direct);
+  run(call: Call, all: All): void {
+    if (all[0]!.stream.capture) call.flags |= CAPTURED;
+    else this.#plans?.runner.check();
+    let transport = this.selector.pick(call)!;
+    let streams: readonly Stream[] | undefined;
+    try {
+      streams = transport.prepare?.(call, all);
+    } catch (error) {
+      if (!this.selector.isPlanned(call)) throw error;
+      this.selector.dropPlans(error);
+      transport = this.selector.pick(call)!;
+      streams = transport.prepare?.(call, all);
+    }
+    this.#launch(transport, call, all, streams);
   }
 
   traffic(): LinkTraffic[] {
-    return this.#plans?.traffic() ?? [];
+    const { layout, set, runner } = this.#plans ?? {};
+    set?.synchronize();
+    return runner?.traffic().flatMap((sent, rank) => linkTraffic(layout!.catalog!, rank, sent)) ?? [];
   }
 
   [Symbol.dispose](): void {
-    this.#owned?.dispose();
+    this.#owned.dispose();
   }
 
-  #launch(call: Call, all: readonly RankBuffers[], plan: RunnablePlan | undefined): void {
-    const direct = (!all[0]!.stream.capture && this.#choice) || this.#usual;
-    if (!plan && direct instanceof BuncclError) {
-      if (call.count === 0) return;
-      throw new BuncclError("unavailable", `This call cannot be planned, and has no direct path. ${direct.message}`);
+  // The rest is what the selector needs.
+
+  allGatherResults<T>(action: () => T): Steps<T[]> {
+    return ready([action()]);
+  }
+
+  isSurvivable(error: unknown): boolean {
+    return hasCode(error, "unavailable", "usage", "native");
+  }
+
+  *openDefault(): Steps<DefaultTransport<All>> {
+    const [devices, wanted] = [this.#members, this.wanted];
+    const name = wanted !== "auto" ? wanted : STREAM_TRANSPORTS.find((each) => moduleOf(each).group!.suits(devices))!;
+    testLinks(devices);
+    try {
+      const transport = yield* this.open(name);
+      const timings = wanted === "auto" && this.size > 1 ? loadTimings(onGroupGpus(devices)) : undefined;
+      return { name, transport, timings, sharesGpus: !areDistinct(devices) };
+    } catch (error) {
+      // Members that only their helpers connect have no direct path, which our own kernels can do without.
+      const { runner, layout } = this.#plans ?? {};
+      const standsAlone = runner?.name === MOST_DIRECT && !layout!.catalog!.plansFor("broadcast", 0).lack;
+      if (!standsAlone || !hasCode(error, "unavailable")) throw error;
+      return { name, transport: noDirectPath(error), policy: "planned" };
     }
+  }
+
+  open(name: TransportName): Steps<GroupTransport> {
+    if (!TRANSPORT_INFO[name].onStream) throw new BuncclError("unavailable", "It cannot serve a DeviceGroup.");
+    return ready(this.#own(moduleOf(name).group!.open(this.#members, this.#timeout, name === this.wanted)));
+  }
+
+  planned({ schedule }: RunnablePlan): GroupTransport {
+    const { runner } = this.#plans!;
+    return {
+      name: runner.name,
+      prepare: (call, all) => runner.prepare(schedule, call, all),
+      start(call, all) {
+        runner.enqueue(schedule, call, all);
+        return FINISHED;
+      },
+      close() {},
+    };
+  }
+
+  transportsOf(): string {
+    return this.#plans!.runner.name;
+  }
+
+  planKey(direct: string): TuningKey {
+    return withPaths(onGroupGpus(this.#members), [direct, this.transportsOf()]);
+  }
+
+  repeat(transport: GroupTransport, call: Call, all: All, calls: number): Steps {
+    for (let i = 0; i < calls; i++) this.#launch(transport, call, all, transport.prepare?.(call, all));
+    return ready(this.#plans!.set.synchronize());
+  }
+
+  /** Every dependency is in place before any rank launches, so none can come to wait on a waiting kernel. */
+  #launch(transport: GroupTransport, call: Call, all: All, streams: readonly Stream[] | undefined): void {
     for (let rank = 0; rank < all.length; rank++) this.streams[rank] = all[rank]!.stream;
-    // Every dependency is in place before any rank launches, so none can come to wait on a waiting kernel.
-    takeTurn(plan ? this.#plans!.runner.prepare(plan.schedule, call, all) : this.streams);
+    takeTurn(streams ?? this.streams);
     for (let rank = 0; rank < all.length; rank++) {
       const { input, output, stream } = all[rank]!;
       (input as DeviceArray | undefined)?.order.useOn(stream);
       (output as DeviceArray | undefined)?.order.useOn(stream);
     }
-    if (plan) this.#plans!.runner.enqueue(plan.schedule, call, all);
-    else (direct as GroupTransport).start(call, all);
+    transport.start(call, all);
+  }
+
+  #own<T extends { close(): void }>(owned: T): T {
+    return this.#owned.adopt(owned, () => owned.close());
   }
 }
 
-/** The transport where nothing has been timed, and why. */
-function usualTransport(devices: readonly Device[], { transport }: GroupSettings): ["nccl" | "ipc", string] {
-  if (transport !== "auto") return [transport, NAMED];
-  const hasNccl = areDistinct(devices) && libnccl.isInstalled() && !objectionToAge(ncclVersion());
-  const name = hasNccl ? "nccl" : "ipc";
-  return [name, whyUsual(name, !areDistinct(devices))];
+/** Plans need our kernels. A group that does not insist on them does without, if those cannot be compiled. */
+function canPlan(devices: readonly Device[], { insists, catalog }: GroupLayout): boolean {
+  try {
+    for (const { architecture } of devices) checkArchitecture(architecture);
+    return true;
+  } catch (error) {
+    if (insists) throw error;
+    const { hasContenders } = require("../select/autotune") as typeof import("../select/autotune");
+    if (hasContenders(catalog!)) note(`All calls go direct, as plans need NVRTC. ${(error as Error).message}`);
+    return false;
+  }
 }
 
-/** NCCL needs neither peer access nor NVRTC. */
-function suggestNccl(cause: BuncclError, { transport }: GroupSettings): BuncclError {
-  const remedy = transport === "auto" ? "Install NCCL 2.18 or later, or set NCCL_HOME" : 'Use transport: "nccl"';
-  return new BuncclError("unavailable", `${cause.message} NCCL can join these GPUs without that. ${remedy}.`, {
-    cause,
-  });
-}
-
-function openDirect(devices: readonly Device[], name: "nccl" | "ipc", timeout: number): GroupTransport {
-  return name === "nccl" ? new NcclTransport(openTested(devices, timeout)) : new IpcGroupTransport(devices, timeout);
-}
-
-export function areDistinct(devices: readonly Device[]): boolean {
-  return new Set(devices.map(({ ordinal }) => ordinal)).size === devices.length;
+function noDirectPath({ message }: BuncclError): GroupTransport {
+  return {
+    name: MOST_DIRECT,
+    prepare(call, all) {
+      if (call.count === 0) return all.map(({ stream }) => stream);
+      throw new BuncclError("unavailable", `This call cannot be planned, and has no direct path. ${message}`);
+    },
+    start: () => FINISHED,
+    close() {},
+  };
 }

@@ -1,6 +1,11 @@
 import { checkNoOptions, type NoOptions } from "../../core/arguments";
-import type { Graph } from "../../cuda/graph";
+import { usageError } from "../../core/error";
+import type { TransportName } from "../../core/transports";
+import type { Device } from "../../cuda/device";
+import { Graph } from "../../cuda/graph";
 import type { Stream } from "../../cuda/stream";
+import { areDistinct } from "../../transport/group-links";
+import { moduleOf } from "../../transport/registry";
 import { takeTurn } from "../launch-order";
 
 /** Recorded work for all the members of a DeviceGroup. Get one from `gpus.capture()`. */
@@ -33,4 +38,18 @@ export class GroupGraph implements Disposable {
   [Symbol.dispose](): void {
     this.close();
   }
+}
+
+export function captureGroup(devices: readonly Device[], transport: TransportName, work: () => void): GroupGraph {
+  if (areDistinct(devices))
+    return new GroupGraph(
+      Graph.capture(
+        devices.map((device) => [device]),
+        work,
+      ),
+    );
+  const { whyNoSharedGraph } = moduleOf(transport).group!;
+  if (whyNoSharedGraph) throw usageError(whyNoSharedGraph);
+  // Graphs on one GPU may run one after another, so members that share one go in a single graph.
+  return new GroupGraph(Graph.capture([devices], work));
 }

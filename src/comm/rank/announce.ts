@@ -3,8 +3,8 @@ import { Call } from "../../core/call";
 import { ELEMENT_TYPES } from "../../core/element";
 import type { Steps } from "../../core/operation";
 import type { Schedule } from "../../plan/schedule/format";
-import { plannedName } from "../select/chooser";
 import type { PlanCatalog, RunnablePlan } from "../select/plan-catalog";
+import { plannedName } from "../select/policy";
 import type { ScheduleComm } from "./schedule-comm";
 
 const NOTHING = new Uint8Array();

@@ -1,7 +1,8 @@
 import { completeCounts, ownCounts } from "../../core/bind";
 import { CAPTURED, type Call, COLLECTIVE, REPLAY_CALLS, UNEVEN } from "../../core/call";
 import { BuncclError, usageError } from "../../core/error";
-import { complete, type Operation, Procedure, type Steps } from "../../core/operation";
+import { complete, type Operation, Procedure, runNow, type Steps } from "../../core/operation";
+import { infoOf, STREAM_TRANSPORTS } from "../../core/transports";
 import type { DeviceArray } from "../../cuda/array";
 import type { Graph } from "../../cuda/graph";
 import { reclaim } from "../../cuda/ipc/reclaim";
@@ -10,12 +11,12 @@ import type { ControlPlane } from "../../job/control/control-plane";
 import { survivable } from "../../job/health/failure";
 import type { WaitInfo } from "../../job/health/watchdog";
 import { OpQueue } from "../../job/progress";
+import { matched } from "../../transport/matched";
 import type { RankBuffers, Transport } from "../../transport/transport";
 import { takeTurn } from "../launch-order";
-import { lazy } from "../lazy";
+import type { Selector } from "../select/selector";
 import type { CommContext } from "./context";
-import { DirectPaths } from "./direct-paths";
-import type { DirectPath, GpuPath, Help, PlannedCalls } from "./planned";
+import type { Help, PlannedCalls } from "./planned";
 import { Request } from "./request";
 
 /** A call that goes direct does not need the helpers, but their loss must not go unnoticed for long. */
@@ -44,29 +45,33 @@ export class ControlQueue extends OpQueue<Request> {
   }
 }
 
-/** All of a communicator's collectives, each over the transport that suits its buffers. */
-export class Collectives extends ControlQueue implements DirectPath {
-  readonly direct: DirectPaths;
-  readonly #fewestPlanned: number;
-  readonly #hasHelpers: boolean;
-  #parts = 0;
+/** All of a communicator's collectives, in the order made. Each is given to the transport that is chosen for it. */
+export class Collectives extends ControlQueue {
+  readonly help: Help | undefined;
   readonly #context: CommContext;
+  /** The transport for host arrays, if there is nothing to choose. Such a job loads no selector. */
+  readonly #host: Transport | undefined;
+  /** For host arrays and for GPU buffers. */
+  readonly #selectors: (Selector<RankBuffers> | undefined)[] = [];
   #planned: PlannedCalls | undefined;
+  #parts = 0;
+  /** Where host arrays go through the GPU. */
+  #hostStream: Stream | undefined;
   readonly #streams: Stream[] = [];
   readonly #replays = new WeakMap<Graph, Request>();
 
   constructor(context: CommContext, help?: Help) {
     super(context.control);
+    this.help = help;
     this.#context = context;
-    this.direct = new DirectPaths(context);
-    if (help || context.settings.planner) this.#planned = new lazy.planned.PlannedCalls(context, this, help);
-    this.#hasHelpers = help?.context !== undefined;
-    this.#fewestPlanned = this.#planned?.fewestElements ?? Number.POSITIVE_INFINITY;
+    const hasChoice = help || context.settings.planner || context.hostTimings;
+    this.#host = !hasChoice && context.hostTransport ? matched(context.control, context.hostTransport) : undefined;
+    // Helpers are watched from the start.
+    if (help) void this.planned;
   }
 
-  /** With nothing to plan on, it is made only to explain that, or to run a composed program. */
   get planned(): PlannedCalls {
-    this.#planned ??= new lazy.planned.PlannedCalls(this.#context, this, undefined);
+    this.#planned ??= new (require("./planned") as typeof import("./planned")).PlannedCalls(this.#context, this.help);
     return this.#planned;
   }
 
@@ -74,13 +79,17 @@ export class Collectives extends ControlQueue implements DirectPath {
     this.#planned?.close();
   }
 
-  /** Whether a call on host arrays launches kernels. */
-  get stagesHostArrays(): boolean {
-    return this.direct.hostPath === undefined;
+  close(): void {
+    this.#hostStream?.close();
   }
 
-  close(): void {
-    this.direct[Symbol.dispose]();
+  /** Whether a call on host arrays may launch kernels. */
+  get stagesHostArrays(): boolean {
+    return this.#context.hostRoute === undefined || this.#hostStream !== undefined;
+  }
+
+  selector(isOnGpu: boolean): Selector<RankBuffers> {
+    return this.#selectors[Number(isOnGpu)] ?? this.#openSelector(isOnGpu);
   }
 
   override start(request: Request): Operation {
@@ -91,66 +100,61 @@ export class Collectives extends ControlQueue implements DirectPath {
   /** Moves data as a part of the call that has begun. */
   startPart(request: Request): Operation {
     const { call } = request;
-    if (this.#hasHelpers && ++this.#parts % CALLS_BETWEEN_LOOKS === 0) this.planned.lookAtHelpers();
+    if (call.flags === 0 && call.traits !== 0 && this.#host !== undefined)
+      return this.#host.start(call, request.buffers);
+    if (this.help?.context && ++this.#parts % CALLS_BETWEEN_LOOKS === 0) this.planned.lookAtHelpers();
     if (call.traits === 0) return this.control.matchCall();
-    return (call.count >= this.#fewestPlanned && this.planned.start(request)) || this.startDirect(request);
+    const selector = this.selector(request.isOnGpu);
+    const isPlain = !(call.flags & CAPTURED || needsCounts(call) || selector.isPlanned(call));
+    const transport = isPlain ? selector.pick(call) : undefined;
+    return transport ? this.#startOn(transport, request) : new Procedure(this.#settleAndRun(selector, request));
   }
 
   protected override get waitInfo(): WaitInfo {
     return this.#planned?.busy ?? this.control;
   }
 
-  startDirect(request: Request): Operation {
+  #openSelector(isOnGpu: boolean): Selector<RankBuffers> {
+    const { openSelector } = require("./transports") as typeof import("./transports");
+    const selector = openSelector(this.#context, this, isOnGpu);
+    this.#selectors[Number(isOnGpu)] = selector;
+    // Transports for host arrays open without a step.
+    if (!isOnGpu && this.#context.hostRoute) runNow(selector.open());
+    return selector;
+  }
+
+  *#settleAndRun(selector: Selector<RankBuffers>, request: Request): Steps {
     const { call } = request;
-    return call.flags === 0 && this.direct.hostPath !== undefined
-      ? this.direct.forHost!.start(call, request.buffers)
-      : this.#startOther(request);
-  }
-
-  *openPath(isOnGpu: boolean): Steps {
-    if (!(isOnGpu ? this.direct.forGpu : this.direct.forHost)) yield* this.direct.open(!isOnGpu);
-  }
-
-  get gpuFacts(): GpuPath["facts"] | undefined {
-    return this.direct.gpuPath?.facts;
-  }
-
-  *openGpuPath(): Steps<GpuPath> {
-    yield* this.openPath(true);
-    return this.direct.gpuPath!;
-  }
-
-  #startOther(request: Request): Operation {
-    const { call } = request;
-    const transport = request.isOnGpu ? this.direct.forGpu : this.direct.forHost;
-    const isReady = transport !== undefined && !(call.flags & CAPTURED) && !needsCounts(call);
-    return isReady ? this.#startOn(transport, request) : new Procedure(this.#prepareAndRun(request));
-  }
-
-  *#prepareAndRun(request: Request): Steps {
-    const { call, isOnGpu } = request;
     if (needsCounts(call)) yield* this.#shareCounts(call);
-    yield* this.openPath(isOnGpu);
-    const route = this.direct.gpuPath?.route;
-    if (call.flags & CAPTURED && (route === "mpi" || route === "staged")) {
+    const transport = yield* selector.settle(call);
+    if (call.flags & CAPTURED && !infoOf(transport.name)?.onStream) {
       yield* complete(this.control.matchCall());
+      const remedy = `Use ${STREAM_TRANSPORTS.join(" or ")}.`;
       throw survivable(
-        usageError(`The ${route} transport works on the host, so it cannot be part of a graph. Use nccl or ipc.`),
+        usageError(`The ${transport.name} transport works on the host, so it cannot be part of a graph. ${remedy}`),
       );
     }
-    yield* complete(this.#startOn((isOnGpu ? this.direct.forGpu : this.direct.forHost)!, request));
+    const isPlanned = selector.isPlanned(call);
+    try {
+      yield* complete(this.#startOn(transport, request));
+    } catch (error) {
+      if (!isPlanned) throw error;
+      selector.dropPlans(error);
+      yield* complete(this.#startOn(yield* selector.settle(call), request));
+    }
   }
 
   #startOn(transport: Transport, { call, buffers, isOnGpu }: Request): Operation {
     if (isOnGpu) {
       this.orderOnGpu(buffers);
-    } else if (this.stagesHostArrays) {
-      buffers.stream = this.direct.hostStream;
+    } else if (infoOf(transport.name)?.onStream) {
+      buffers.stream = this.#hostStream ??= this.#context.gpu.device.createStream();
       this.#enter(buffers.stream);
     }
     return transport.start(call, buffers);
   }
 
+  /** Puts a call on GPU buffers after their earlier uses, and after the collectives before it. */
   orderOnGpu({ input, output, stream }: RankBuffers): void {
     if (stream.capture) this.#addReplayStep(stream.capture);
     this.#enter(stream);

@@ -4,12 +4,11 @@ import { type ArrayOf, type DType, elementType } from "../../core/element";
 import { show, usageError } from "../../core/error";
 import type { Steps } from "../../core/operation";
 import { hostByteLengthOf } from "../../core/size";
-import type { TransportName } from "../../core/transports";
+import type { TransportChoice } from "../../core/transports";
 import type { Device } from "../../cuda/device";
 import { heedSignals } from "../../host/signals";
 import type { Composition } from "../composed/composition";
-import { lazy } from "../lazy";
-import type { ExplainedCall, ExplainOptions, Explanation } from "../select/chooser";
+import type { ExplainedCall, ExplainOptions, Explanation } from "../select/explain";
 import type { LinkTraffic } from "../select/traffic";
 import type { SparseAllReduce, SparseOptions } from "../sparse/sparse";
 import type {
@@ -28,10 +27,15 @@ import { AsyncCalls } from "./async";
 import type { CommContext } from "./context";
 import type { Engine } from "./engine";
 import type { Helper } from "./helper";
-import { pendingInits } from "./init";
 import type { Help } from "./planned";
 import type { Binder, Request } from "./request";
 import type { SubsetOptions } from "./subset";
+
+// Bun takes about a third of a millisecond to load a module, so whatever a script may never use is loaded where it is.
+const values = (): typeof import("../../job/control/control-plane") => require("../../job/control/control-plane");
+
+/** The calls of `init` that have not ended. */
+export const pendingInits = { count: 0 };
 
 /**
  * One rank's end of a job. Get it from `init()`.
@@ -59,7 +63,7 @@ export class Communicator implements Disposable {
   /** @internal */
   constructor(context: CommContext, help?: Help) {
     const { members } = context.control;
-    const engine = new lazy.engine.Engine(context, help);
+    const engine = new (require("./engine") as typeof import("./engine")).Engine(context, help);
     this.rank = members.rank;
     this.size = members.size;
     this.localRank = members.localRankOf(members.rank);
@@ -85,7 +89,9 @@ export class Communicator implements Disposable {
    * buffers is settled by the first call that has any.
    */
   get transports(): { readonly host: string | undefined; readonly gpu: string | undefined } {
-    return this.#engine.collectives.direct.usual;
+    const { collectives, context } = this.#engine;
+    const host = context.hostTransport ?? collectives.selector(false).default?.transport;
+    return { host: host?.name, gpu: context.gpuRoute && collectives.selector(true).default?.transport.name };
   }
 
   /**
@@ -109,7 +115,8 @@ export class Communicator implements Disposable {
    * @example using sparse = comm.sparse({ density: 0.01, momentum: 0.9 });
    */
   sparse(options?: SparseOptions): SparseAllReduce {
-    return new lazy.sparse.SparseAllReduce(this.#engine, options);
+    const { SparseAllReduce } = require("../sparse/sparse") as typeof import("../sparse/sparse");
+    return new SparseAllReduce(this.#engine, options);
   }
 
   /** The same, but only the root gets the result. The other ranks' buffers stay as they were. */
@@ -189,15 +196,15 @@ export class Communicator implements Disposable {
   broadcastValue<T>(value: T | undefined, options?: RootOption): T {
     checkOptionNames(options, ["root"]);
     const root = checkRank("root", options?.root === undefined ? 0 : options.root, this.size);
-    const own = this.rank === root ? lazy.control.encodeValue(value) : new Uint8Array();
-    return lazy.control.decodeValue(this.#gather(this.#requestFor(COLLECTIVE.broadcastValue, root), own)[root]!);
+    const own = this.rank === root ? values().encodeValue(value) : new Uint8Array();
+    return values().decodeValue(this.#gather(this.#requestFor(COLLECTIVE.broadcastValue, root), own)[root]!);
   }
 
   /** Returns a copy of every rank's value, in rank order. */
   allGatherValues<T>(value: T, options?: NoOptions): T[] {
     checkNoOptions(options);
-    return this.#gather(this.#requestFor(COLLECTIVE.allGatherValues), lazy.control.encodeValue(value)).map(
-      lazy.control.decodeValue<T>,
+    return this.#gather(this.#requestFor(COLLECTIVE.allGatherValues), values().encodeValue(value)).map(
+      values().decodeValue<T>,
     );
   }
 
@@ -245,11 +252,12 @@ export class Communicator implements Disposable {
   shrink(options?: NoOptions): Communicator {
     checkNoOptions(options);
     this.#engine.settle();
-    return new Communicator(lazy.shrink.shrink(this.context));
+    const { shrink } = require("./shrink") as typeof import("./shrink");
+    return new Communicator(shrink(this.context));
   }
 
   /** @internal The same as `split`, with a transport of its own. */
-  splitOver(transport: TransportName, color = 0): Communicator {
+  splitOver(transport: TransportChoice, color = 0): Communicator {
     const steps = this.context.split({ color, key: 0 }, { ...this.context.settings, transport });
     return new Communicator(this.#open(COLLECTIVE.split, steps)!);
   }
@@ -264,9 +272,11 @@ export class Communicator implements Disposable {
    * else pair.serve();
    */
   subset(members: readonly number[], options?: SubsetOptions): Communicator | Helper {
-    const steps = lazy.subset.openSubset(this.#engine.context, members, options);
+    const { openSubset } = require("./subset") as typeof import("./subset");
+    const { Helper } = require("./helper") as typeof import("./helper");
+    const steps = openSubset(this.#engine.context, members, options);
     const { own, ...help } = this.#open(COLLECTIVE.subset, steps);
-    return own ? new Communicator(own, help) : new lazy.helper.Helper(help);
+    return own ? new Communicator(own, help) : new Helper(help, Communicator.prototype);
   }
 
   /**
@@ -276,7 +286,8 @@ export class Communicator implements Disposable {
    */
   compose(options?: NoOptions): Composition {
     checkNoOptions(options);
-    return new lazy.composition.Composition(this.#engine);
+    const { Composition } = require("../composed/composition") as typeof import("../composed/composition");
+    return new Composition(this.#engine);
   }
 
   /** Only the ranks of a subset that are not members can serve. */
@@ -293,15 +304,9 @@ export class Communicator implements Disposable {
     collective: ExplainedCall = "allReduce",
     options?: ExplainOptions & { readonly on?: "host" | "gpu" },
   ): Explanation {
-    lazy.chooser.checkExplainOptions(options, "on");
     const on = options?.on ?? "host";
     if (on !== "host" && on !== "gpu") throw usageError(`on must be "host" or "gpu", but got ${show(on)}.`);
-    const { planned, direct } = this.#engine.collectives;
-    const call = lazy.chooser.callToExplain(collective, options);
-    return lazy.chooser.withTransport(
-      planned.explain(collective, options, on === "gpu"),
-      direct.explain(call.collective, call.bytes, on),
-    );
+    return this.#engine.collectives.selector(on === "gpu").explain(collective, options, on);
   }
 
   /** The bytes that this rank has sent to each GPU in planned calls. */
@@ -338,7 +343,7 @@ export class Communicator implements Disposable {
 
   /** Both this and `init` block in MPI, so ranks that took them in different orders would wait for each other. */
   #open<T>(collective: number, steps: Steps<T>): T {
-    if (pendingInits.count > 0 && this.context.anyMpi)
+    if (pendingInits.count > 0 && this.context.hasMpi)
       throw usageError("MPI opens one communicator at a time. Await init() before calling split() or subset().");
     return this.#engine.meet(this.#requestFor(collective), steps);
   }

@@ -1,28 +1,27 @@
-import { BuncclError, hasCode, showRanks } from "../../core/error";
+import { BuncclError, showRanks } from "../../core/error";
 import type { Steps } from "../../core/operation";
-import type { TransportName } from "../../core/transports";
-import { Device } from "../../cuda/device";
+import { asksForMpi, carrying, infoOf, type TransportChoice, type TransportName } from "../../core/transports";
 import { freeSafely } from "../../cuda/release";
-import { machine, machineName } from "../../host/machine";
 import type { Segment } from "../../host/segment";
 import type { ControlPlane } from "../../job/control/control-plane";
 import type { Members } from "../../job/control/members";
 import { shareSegment } from "../../job/control/share";
 import type { PartedMemory } from "../../job/control/shared-state";
-import { isSurvivable, mismatchError, survivable } from "../../job/health/failure";
+import { mismatchError, survivable } from "../../job/health/failure";
 import type { Job } from "../../job/job";
 import type { MpiHandle } from "../../mpi/handle";
-import type { NcclHandle } from "../../nccl/handle";
 import type { Planner } from "../../plan/planner";
 import type { GpuRank } from "../../transport/gpu-rank";
-import type { GpuFacts, Route, RouteRequest } from "../../transport/select";
+import type { PeerConnection } from "../../transport/p2p/peer-connection";
+import { moduleOf } from "../../transport/registry";
+import { chooseHostRoute, reaches, type Site } from "../../transport/select";
+import type { GpuRoute, RouteRanks } from "../../transport/select-gpu";
+import { ShmTransport } from "../../transport/shm/collectives";
 import { PAYLOAD_BYTES } from "../../transport/shm/common";
 import { ShmLayout } from "../../transport/shm/layout";
-import { ShmTransport } from "../../transport/shm/transport";
-import { lazy } from "../lazy";
-import type { Timings } from "../select/choice";
-import type { Algorithm } from "../select/chooser";
-import { loadTimings } from "../select/load";
+import type { HostRoute, RankContext, Transport } from "../../transport/transport";
+import type { Algorithm } from "../select/policy";
+import type { Timings } from "../select/timings";
 import type { SharedDevice } from "./shared-device";
 
 /** A deadline in MPI ends the job, so a short timeout does not count the time that a split takes on a busy machine. */
@@ -30,7 +29,7 @@ const SPLIT_SLACK_MS = 3000;
 
 /** What a communicator passes on to those split from it. */
 interface Settings {
-  readonly transport: TransportName;
+  readonly transport: TransportChoice;
   readonly algorithm: Algorithm;
   /** Rank r of the job is its topology's GPU r. There is none unless `init` was given a topology, or told to plan. */
   readonly planner: Planner | undefined;
@@ -47,23 +46,28 @@ export interface SplitKey {
 }
 
 /** What one rank of a communicator owns: its control plane, its shared memory, and its hold on MPI and a GPU. */
-export class CommContext {
+export class CommContext implements RankContext, RouteRanks {
   readonly job: Job;
   readonly settings: Settings;
+  readonly wanted: TransportChoice;
   readonly control: ControlPlane;
   readonly layout: ShmLayout;
   readonly shm: ShmTransport;
-  /** All members, if any data goes through MPI. */
-  readonly mpi: MpiHandle | undefined;
-  /** All members, if the job has MPI at all or `openMpi` has run. A composed program may name it for any two ranks. */
-  anyMpi: MpiHandle | undefined;
-  /** Each machine's first member, if this rank is one and there are several. */
+  mpi: MpiHandle | undefined;
   leaders: MpiHandle | undefined;
+  /** Whether it had MPI from the start. The two ends of a transfer can rely on no later one. */
+  readonly opensWithMpi: boolean;
+  hostRoute: HostRoute | undefined;
   /** What `bunccl tune` found for host arrays. */
-  readonly hostTimings: Timings | undefined;
+  hostTimings: Timings | undefined;
+  /** It is settled by the first collective that needs a GPU. */
+  gpuRoute: GpuRoute | undefined;
   /** How many of its spare step rings have been used. */
   shrinks = 0;
   readonly #segment: Segment;
+  readonly #owned = new DisposableStack();
+  readonly #onGpu = new Map<TransportName, Transport>();
+  #onHost: Transport | undefined;
   #gpu: GpuRank | undefined;
 
   /** Every rank of `parent` runs it, and those of one colour share a context. `init` splits the job in this way. */
@@ -89,9 +93,10 @@ export class CommContext {
     let mpi = parentMpi;
     if (parent === job.control) {
       checkReach(transport, job);
-      if (transport === "mpi" || job.hasMpi || (transport === "staged" && job.mpiOnDemand)) {
-        yield* parent.allGatherResults(() => void lazy.mpi.MpiHandle.world());
-        mpi = lazy.mpi.MpiHandle.world();
+      if (infoOf(transport)?.needsMpi || job.hasMpi || (asksForMpi(transport) && job.mpiOnDemand)) {
+        const { MpiHandle } = require("../../mpi/handle") as typeof import("../../mpi/handle");
+        yield* parent.allGatherResults(() => void MpiHandle.world());
+        mpi = MpiHandle.world();
       }
     }
     const timings = mpi ? yield* shareHostTimings(parent, members, transport) : [];
@@ -120,120 +125,81 @@ export class CommContext {
     this.control = control;
     this.layout = layout;
     this.shm = new ShmTransport(control.ring, layout);
-    this.anyMpi = mpi;
+    this.wanted = settings.transport;
+    this.opensWithMpi = mpi !== undefined;
     this.hostTimings = hostTimings;
-    this.mpi = usesMpi(settings.transport, control.members) ? mpi : undefined;
-    this.#openLeaders();
     this.#segment = segment;
+    this.#routeHostArrays(mpi);
     settings.device.retain();
   }
 
-  /** Whether host memory goes through MPI even within a machine. */
-  get prefersMpi(): boolean {
-    return this.mpi !== undefined && (this.settings.transport === "mpi" || this.settings.transport === "staged");
+  get hasMpi(): boolean {
+    return this.mpi !== undefined;
   }
 
-  /** Whether MPI, which the job starts on demand, may be the way that a search for a route did not find. */
-  needsMpiAfter(error: unknown, forHostArrays: boolean): boolean {
-    const hasNoRoute = isSurvivable(error) && hasCode(error, "unavailable") && this.control.members.spansMachines;
-    return hasNoRoute && !this.mpi && !!this.job.mpiOnDemand && (forHostArrays || this.settings.transport === "auto");
+  get site(): Site {
+    return { isLocal: !this.control.members.spansMachines, hasMpi: this.hasMpi };
   }
 
-  /** Every member runs it. If the job starts MPI on demand, `anyMpi` is set afterwards. */
-  *openMpi(): Steps {
-    const { mpiOnDemand } = this.job;
-    if (this.anyMpi || !mpiOnDemand) return;
-    yield* this.control.allGatherResults(() => void mpiOnDemand.start());
-    using _killTimer = killTimerForSplit(this.control);
-    this.anyMpi = mpiOnDemand.start().among(this.control.members.jobRanks);
-    this.#openLeaders();
-  }
-
-  #openLeaders(): void {
-    const { rank, locals, spansMachines } = this.control.members;
-    if (spansMachines && !this.prefersMpi) this.leaders = this.anyMpi?.split(rank === locals[0] ? 0 : undefined, rank);
+  get hostTransport(): Transport | undefined {
+    const route = this.hostRoute;
+    this.#onHost ??= route && this.own(moduleOf(route.name).host!.open(this, route.isNamed));
+    return this.#onHost;
   }
 
   get gpu(): GpuRank {
-    this.#gpu ??= new lazy.gpu.GpuRank(this.settings.device.get(), this.control, this.layout.flags);
+    if (!this.#gpu) {
+      const { GpuRank } = require("../../transport/gpu-rank") as typeof import("../../transport/gpu-rank");
+      this.#gpu = new GpuRank(this.settings.device.get(), this.control, this.layout.flags);
+    }
     return this.#gpu;
   }
 
-  /** This rank's side of choosing a route: for GPU buffers, or for host arrays that have no other way. */
-  gpuFacts(forHostArrays: boolean, wanted = this.settings.transport, mpi = this.mpi): GpuFacts {
-    const lack =
-      forHostArrays &&
-      (!lazy.gpu.libnccl.isInstalled() ? "NCCL is not installed" : Device.count() === 0 && "there is no GPU");
-    if (lack) {
-      throw new BuncclError(
-        "unavailable",
-        `Host arrays move between machines through MPI, or else through NCCL, and here ${lack}. Start the job with mpirun, ` +
-          "or install NCCL on machines with GPUs. Barriers, values, and communicators split by machine need neither.",
-      );
-    }
-    // A context on a shared GPU for each of many ranks could fill it, for a script that never asked for one.
-    if (forHostArrays && this.job.mpiOnDemand && !this.settings.device.suits(this.job.members.locals.length))
-      throw new BuncclError("unavailable", "This machine has more ranks than GPUs, so host arrays go through MPI.");
-    if (this.job.members.spansMachines) {
-      const filter = lazy.gpu.filterForNccl(
-        lazy.gpu.ncclSetting("NCCL_SOCKET_IFNAME"),
-        this.job.provenAddress,
-        lazy.gpu.ownInterfaces(),
-      );
-      if (filter) lazy.gpu.setForNccl("NCCL_SOCKET_IFNAME", filter);
-    }
-    // NCCL goes by the host name, and would look for shared memory where there is none.
-    if (machine.hasNamesake && !process.env.NCCL_HOSTID) lazy.gpu.setForNccl("NCCL_HOSTID", machineName());
-    return lazy.gpu.factsOf(this.gpu.device, this.control.members.rank, wanted, mpi !== undefined);
+  /** Whether host arrays may go through the GPU where MPI could be started instead. */
+  get canUseGpu(): boolean {
+    return this.settings.device.suits(this.job.members.locals.length);
   }
 
-  /** Every member runs it, and gets all their facts, with the peer access that they claim put to the test. */
-  *gatherFacts(...preferences: Parameters<CommContext["gpuFacts"]>): Steps<readonly GpuFacts[]> {
-    const facts = yield* this.control.allGatherResults(() => this.gpuFacts(...preferences));
-    return yield* lazy.gpu.testRankPeers(this.gpu, facts, (action) => this.control.allGatherResults(action));
+  allGatherResults<T>(action: () => T): Steps<T[]> {
+    return this.control.allGatherResults(action);
   }
 
-  /** The route between the ranks that these facts came from. All of them get the same, or the same error. */
-  routeAmong(
-    facts: readonly GpuFacts[],
-    preferences?: Pick<RouteRequest, "wanted" | "prefersIpc">,
-    mpi = this.mpi,
-  ): { route: Route; sharesGpus: boolean } {
-    const { members, watchdog } = this.control;
-    const all = facts.map((each) => ({ ...each, rank: watchdog.nameOf(each.rank) }));
-    const machineByRank = new Map(
-      members.machines.flatMap((ranks, m) => ranks.map((rank) => [watchdog.nameOf(rank), m])),
-    );
-    const machineOf = (rank: number): number => machineByRank.get(rank)!;
-    const isLocal = all.every(({ rank }) => machineOf(rank) === machineOf(all[0]!.rank));
-    try {
-      const route = lazy.gpu.chooseRoute(all, {
-        wanted: this.settings.transport,
-        ...preferences,
-        machineOf,
-        hasHostPath: isLocal || mpi !== undefined,
-      });
-      if (route === "nccl" && lazy.gpu.sharers(all, ({ rank, ncclHost }) => `${machineOf(rank)} ${ncclHost}`))
-        lazy.gpu.allowSharedGpus();
-      return { route, sharesGpus: lazy.gpu.sharers(all, ({ rank }) => machineOf(rank)) !== undefined };
-    } catch (error) {
-      throw survivable(error as BuncclError);
+  /** Every member runs it. If the job starts MPI on demand, `mpi` is set afterwards. */
+  *openMpi(): Steps {
+    const { control, job } = this;
+    const { mpiOnDemand } = job;
+    if (this.mpi || !mpiOnDemand) return;
+    yield* control.allGatherResults(() => void mpiOnDemand.start());
+    [this.hostTimings] = yield* shareHostTimings(control, control.members, this.wanted);
+    using _killTimer = killTimerForSplit(control);
+    this.#routeHostArrays(mpiOnDemand.start().among(control.members.jobRanks));
+  }
+
+  /** Every member runs it, once `gpuRoute` is settled. Each transport is opened once. */
+  *openOnGpu(name: TransportName): Steps<Transport> {
+    if (!this.#onGpu.has(name)) {
+      const opening = moduleOf(name).gpu!.open(this, this.gpuRoute!);
+      this.#onGpu.set(name, this.own("start" in opening ? opening : yield* opening));
     }
+    return this.#onGpu.get(name)!;
   }
 
-  /** Every member runs it. */
-  *openNccl(): Steps<NcclHandle> {
-    const { rank, size } = this.control.members;
-    const [id] = yield* this.control.allGatherResults(() => (rank === 0 ? lazy.gpu.NcclHandle.uniqueId() : undefined));
-    const handle = this.gpu.openNccl({ id: id!, rank, size });
-    if (size > 1) yield* handle.delegate();
-    return handle;
+  /** This rank's end of the way to or from a peer. */
+  connect(peer: number, sends: boolean): PeerConnection {
+    const { PeerConnection } =
+      require("../../transport/p2p/peer-connection") as typeof import("../../transport/p2p/peer-connection");
+    return new PeerConnection(this.control, this.layout, peer, sends, this.mpi);
+  }
+
+  /** Has a transport closed with this. */
+  own(transport: Transport): Transport {
+    return this.#owned.adopt(transport, () => transport.close());
   }
 
   /** Every member runs it, and those of one colour get a new communicator's context. */
   *split(splitKey: SplitKey, settings = this.settings): Steps<CommContext | null> {
-    if (settings.transport === "mpi" || settings.transport === "staged") yield* this.openMpi();
-    return yield* CommContext.open(this.job, this.control, this.anyMpi, settings, splitKey);
+    if (asksForMpi(settings.transport)) yield* this.openMpi();
+    return yield* CommContext.open(this.job, this.control, this.mpi, settings, splitKey);
   }
 
   /** One of the spare step rings, with a part for each of these members, who are on this machine. */
@@ -267,20 +233,30 @@ export class CommContext {
     stack.defer(() => (this.#gpu ? freeSafely("munmap", unmap) : void unmap()));
     stack.defer(() => this.#gpu?.close());
     // MPI would give a later communicator the same context, and with it any message that was left behind.
-    const handles = this.control.ring.shared.hasFailed ? [] : [this.anyMpi, this.leaders];
+    const handles = this.control.ring.shared.hasFailed ? [] : [this.mpi, this.leaders];
     for (const handle of handles) stack.defer(() => handle?.free());
+    stack.use(this.#owned);
+  }
+
+  /** It blocks in MPI if the machines' first ranks need a handle. */
+  #routeHostArrays(mpi: MpiHandle | undefined): void {
+    const { rank, locals, spansMachines } = this.control.members;
+    this.mpi = mpi;
+    this.hostRoute = chooseHostRoute(this.wanted, this.site);
+    if (spansMachines && !this.hostRoute?.isNamed) this.leaders = mpi?.split(rank === locals[0] ? 0 : undefined, rank);
   }
 }
 
 /** Only MPI gives host arrays a second way. Each communicator's first rank reads the choice for all. */
-export function* shareHostTimings(
+function* shareHostTimings(
   parent: ControlPlane,
   members: Members | undefined,
-  transport: TransportName,
+  transport: TransportChoice,
 ): Steps<(Timings | undefined)[]> {
-  if (!["auto", "nccl", "ipc"].includes(transport)) return [];
+  if (transport !== "auto" && !infoOf(transport)!.onStream) return [];
+  const { loadTimings, onHost } = require("../select/tuning-key") as typeof import("../select/tuning-key");
   return yield* parent.allGatherResults(() =>
-    members?.rank === 0 && members.size > 1 ? loadTimings(lazy.tuningKey.onHost(members)) : undefined,
+    members?.rank === 0 && members.size > 1 ? loadTimings(onHost(members)) : undefined,
   );
 }
 
@@ -291,23 +267,20 @@ export function checkSame(control: ControlPlane, calls: readonly string[]): void
 
 function killTimerForSplit(parent: ControlPlane): Disposable {
   const timeout = parent.watchdog.timeout + SPLIT_SLACK_MS;
-  return lazy.mpi.armKillTimer(
+  const { armKillTimer } = require("../../job/bootstrap/kill-timer") as typeof import("../../job/bootstrap/kill-timer");
+  return armKillTimer(
     timeout,
     `bunccl: ending the job, because MPI has waited ${timeout} ms for a rank in ${parent.describe()}. Look for one that ` +
       "is stopped. If that much delay is normal, raise the timeout option or BUNCCL_TIMEOUT.",
   );
 }
 
-function usesMpi(transport: TransportName, members: Members): boolean {
-  return transport === "mpi" || transport === "staged" || members.spansMachines;
-}
-
-function checkReach(transport: TransportName, job: Job): void {
-  const { members } = job;
-  const hasMpi = job.hasMpi || job.mpiOnDemand;
-  if (!members.spansMachines || !(transport === "shm" || transport === "ipc" || (transport === "staged" && !hasMpi)))
-    return;
-  const reach = transport === "staged" ? "needs mpirun to leave a machine" : "works only within one machine";
+function checkReach(transport: TransportChoice, { members, hasMpi, mpiOnDemand }: Job): void {
+  const info = infoOf(transport);
+  const site = { isLocal: !members.spansMachines, hasMpi: hasMpi || !!mpiOnDemand };
+  const lacksHostPath = info?.stagesThrough && !carrying("host").some((name) => reaches(name, site));
+  if (site.isLocal || !(info?.reach === "machine" || lacksHostPath)) return;
+  const reach = lacksHostPath ? "needs mpirun to leave a machine" : "works only within one machine";
   const away = members.machines[1]!;
   throw survivable(
     new BuncclError(

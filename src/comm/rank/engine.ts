@@ -13,7 +13,6 @@ import { peerLostError } from "../../job/health/failure";
 import type { Watchdog } from "../../job/health/watchdog";
 import { drive, progressAll } from "../../job/progress";
 import type { FusedCalls } from "../fused/rank";
-import { lazy } from "../lazy";
 import type { AnyBuffer } from "../types";
 import { Collectives, lastGpuCollective } from "./collectives";
 import type { CommContext } from "./context";
@@ -71,7 +70,8 @@ export class Engine {
     const request = this.newRequest();
     const list = binder.list(request, arrays, options);
     if (!this.#fused) {
-      this.#fused = new lazy.fused.FusedCalls(this.collectives, this.context);
+      const { FusedCalls } = require("../fused/rank") as typeof import("../fused/rank");
+      this.#fused = new FusedCalls(this.collectives, this.context);
       this.dependents.add(this.#fused);
     }
     return this.#fused.prepare(request, list);

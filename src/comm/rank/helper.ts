@@ -9,7 +9,6 @@ import type { PlanCatalog } from "../select/plan-catalog";
 import { type LinkTraffic, linkTraffic } from "../select/traffic";
 import { awaitCall } from "./announce";
 import { ControlQueue } from "./collectives";
-import { Communicator } from "./communicator";
 import type { Help } from "./planned";
 import { Request } from "./request";
 import { ScheduleComm } from "./schedule-comm";
@@ -37,7 +36,16 @@ export class Helper implements Disposable {
   #closed = false;
 
   /** @internal */
-  constructor({ catalog, context }: Help) {
+  constructor({ catalog, context }: Help, member: object) {
+    // A member's methods say what is wrong, for scripts that no type checker has seen.
+    for (const [name, { value }] of Object.entries(Object.getOwnPropertyDescriptors(member))) {
+      const refuse = (): never => {
+        throw usageError(
+          `${name}() is for the members of a subset. Check isMember, and call serve() on the other ranks.`,
+        );
+      };
+      if (value && !(name in this)) Object.defineProperty(this, name, { value: refuse });
+    }
     this.#catalog = catalog;
     this.#service = context && new Service(new ScheduleComm(context));
     this.#cancelExit = atExit("communicators", (status) => status === 0 && this.close());
@@ -88,16 +96,4 @@ export class Helper implements Disposable {
       comm.call = undefined;
     }
   }
-}
-
-// A member's methods say what is wrong, for scripts that no type checker has seen.
-for (const [name, { value }] of Object.entries(Object.getOwnPropertyDescriptors(Communicator.prototype))) {
-  if (!value || name in Helper.prototype) continue;
-  Object.defineProperty(Helper.prototype, name, {
-    value: (): never => {
-      throw usageError(
-        `${name}() is for the members of a subset. Check isMember, and call serve() on the other ranks.`,
-      );
-    },
-  });
 }

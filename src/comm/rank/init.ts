@@ -1,13 +1,13 @@
-import type { TransportName } from "../../core/transports";
+import type { TransportChoice } from "../../core/transports";
 import type { Device } from "../../cuda/device";
 import type { Topology } from "../../topology/topology";
-import type { Algorithm } from "../select/chooser";
-import type { Communicator } from "./communicator";
+import type { Algorithm } from "../select/policy";
+import { type Communicator, pendingInits } from "./communicator";
 
 /** How a rank joins its job. */
 export interface InitOptions {
   /** Every rank passes the same. One that cannot carry a kind of buffer leaves that kind to `auto`. */
-  readonly transport?: TransportName;
+  readonly transport?: TransportChoice;
   /** `auto` plans large messages where that pays, and `planned` plans all that it can. Every rank passes the same. */
   readonly algorithm?: Algorithm;
   /** A preset, a file or an object, as for `bunccl plan`. Rank r is its GPU r. Every rank passes the same. */
@@ -23,9 +23,6 @@ export interface InitOptions {
  * otherwise overtake each other on some ranks, and join the wrong communicators.
  */
 let latest: Promise<void> = Promise.resolve();
-
-/** The calls of `init` that have not ended. */
-export const pendingInits = { count: 0 };
 
 /**
  * Waits for every rank of the job to call it, and connects them. It works under `bunccl run`, mpirun, srun and

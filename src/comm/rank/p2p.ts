@@ -1,5 +1,6 @@
 import { BuncclError, type ErrorCode, usageError } from "../../core/error";
 import { type Operation, Procedure, type Steps } from "../../core/operation";
+import type { TransportName } from "../../core/transports";
 import type { DeviceArray } from "../../cuda/array";
 import { reclaim } from "../../cuda/ipc/reclaim";
 import type { Stream } from "../../cuda/stream";
@@ -7,11 +8,12 @@ import type { ControlPlane } from "../../job/control/control-plane";
 import { attributed, survivable } from "../../job/health/failure";
 import { transferNumber } from "../../job/health/flight-recorder";
 import { hasQueuedOps, OpQueue, waitFor } from "../../job/progress";
-import type { MpiHandle } from "../../mpi/handle";
 import type { GpuTransfers } from "../../transport/p2p/gpu";
 import type { PeerConnection } from "../../transport/p2p/peer-connection";
-import type { Route } from "../../transport/select";
-import { lazy } from "../lazy";
+import { moduleOf } from "../../transport/registry";
+import { chooseHostRoute, MOST_DIRECT } from "../../transport/select";
+import type { RouteRanks } from "../../transport/select-gpu";
+import type { HostChannel } from "../../transport/transport";
 import type { CommContext } from "./context";
 import type { Request } from "./request";
 
@@ -19,36 +21,28 @@ import type { Request } from "./request";
 const MESSAGE_CHARS = 320;
 
 /** The transfers to one peer, or from one, in the order made. */
-export class P2pQueue extends OpQueue<Request> {
+export class P2pQueue extends OpQueue<Request> implements RouteRanks {
   readonly connection: PeerConnection;
   readonly control: ControlPlane;
   readonly #context: CommContext;
   readonly #callNumber: number;
-  #route: Route | undefined;
-  #mpi: MpiHandle | undefined;
+  #host: { readonly name: TransportName; readonly channel: HostChannel } | undefined;
   #gpu: GpuTransfers | undefined;
 
   constructor(context: CommContext, peer: number, sends: boolean) {
-    const { control, shm, layout, mpi } = context;
+    const { control } = context;
     super(control.watchdog, control.ring.shared);
-    const overMpi = peer !== control.members.rank && (context.prefersMpi || control.members.localRankOf(peer) < 0);
-    this.connection = new lazy.peerConnection.PeerConnection(
-      control,
-      shm.context,
-      layout,
-      peer,
-      sends,
-      overMpi ? mpi : undefined,
-    );
+    this.connection = context.connect(peer, sends);
+    if (!context.opensWithMpi) this.connection.mpi = undefined;
     this.control = control;
-    this.#mpi = mpi;
     this.#callNumber = transferNumber(control.members.jobRanks[peer]!, sends);
     this.#context = context;
+    this.#openHost();
   }
 
-  /** The way that its GPU transfers go, once one has. */
-  get route(): Route | undefined {
-    return this.#route;
+  /** The transport that its transfers of one kind take, once that is known. */
+  transportOf(isOnGpu: boolean): string | undefined {
+    return ((!isOnGpu && this.#host) || this.#gpu)?.name;
   }
 
   /** Where its GPU transfers have been enqueued. */
@@ -62,66 +56,74 @@ export class P2pQueue extends OpQueue<Request> {
 
   start(request: Request): Operation {
     const { call, buffers } = request;
-    const { connection } = this;
     this.control.recorder.record(this.control.label, this.#callNumber, call.code, call.count);
-    connection.begin(call);
-    if (call.flags === 0 && connection.pipe !== undefined)
-      return connection.pipe.start(call.code, call.count, buffers.inputAddress, call.bytes);
+    this.connection.begin(call);
+    const channel = this.#host?.channel;
+    if (call.flags === 0 && channel?.usesRing) return channel.move(buffers.inputAddress, call.bytes);
     return new Procedure(this.#transfer(request));
   }
 
   protected get position(): number {
-    return this.connection.position;
+    return this.connection.ring?.position ?? 0;
   }
 
   protected get waitInfo(): PeerConnection {
     return this.connection;
   }
 
+  /** A rank needs no library to copy to itself. */
+  #openHost(): void {
+    const [context, { connection }] = [this.#context, this];
+    const wanted = connection.peer === this.control.members.rank ? "auto" : context.wanted;
+    const name = chooseHostRoute(wanted, { isLocal: connection.ring !== undefined, hasMpi: this.hasMpi })?.name;
+    this.#host = name && { name, channel: moduleOf(name).host!.connect(context, connection, false) };
+  }
+
   *#transfer({ call, buffers, isOnGpu }: Request): Steps {
     const { connection } = this;
     yield* connection.announce();
     if (call.count === 0) return;
-    if (!this.#route && (isOnGpu || !connection.carriesHostBytes)) yield* this.#findWay(!isOnGpu);
-    if (!isOnGpu && connection.carriesHostBytes) return yield* connection.move(buffers.inputAddress, call.bytes);
+    if (isOnGpu || !this.#host) this.#gpu ??= yield* this.#openGpu(isOnGpu);
+    if (!isOnGpu && this.#host) return yield* connection.move(this.#host.channel, buffers.inputAddress, call.bytes);
 
-    this.#gpu ??= new lazy.gpu.GpuTransfers(this.#context.gpu, connection);
+    const { stream } = this.#gpu!;
     reclaim();
     if (isOnGpu) {
-      (buffers.input as DeviceArray).order.precede(this.#gpu.stream);
+      (buffers.input as DeviceArray).order.precede(stream);
       // Closing a stream has waited for its work.
-      if (!buffers.stream.closed) this.#gpu.stream.waitFor(buffers.stream);
+      if (!buffers.stream.closed) stream.waitFor(buffers.stream);
     }
-    yield* this.#gpu.move(this.#route!, buffers);
+    yield* this.#gpu!.move(buffers.input, buffers.inputAddress);
   }
 
-  /** Settles the route or, for host arrays that have none, gives the connection MPI. */
-  *#findWay(forHostArrays: boolean): Steps {
-    const { connection } = this;
-    try {
-      this.#route = yield* this.#negotiate(forHostArrays);
-    } catch (error) {
-      if (connection.carriesHostBytes || !this.#context.needsMpiAfter(error, forHostArrays)) throw error;
-      // The other members may be busy, so these two make do with the job's handle, and a tag that the receiver picks.
-      const [onDemand, peer] = [this.#context.job.mpiOnDemand!, this.control.members.jobRanks[connection.peer]!];
-      const [, tag] = yield* this.#exchange(() => onDemand.start() && onDemand.newTag(peer));
-      this.#mpi = onDemand.start();
-      connection.useMpi(this.#mpi, peer, tag!);
-      if (!forHostArrays) this.#route = yield* this.#negotiate(false);
-    }
+  /** There is nothing to open if host arrays get MPI instead. */
+  *#openGpu(isOnGpu: boolean): Steps<GpuTransfers | undefined> {
+    const [context, { connection }] = [this.#context, this];
+    const { findGpuRoute } = require("../../transport/select-gpu") as typeof import("../../transport/select-gpu");
+    const { GpuTransfers } = require("../../transport/p2p/gpu") as typeof import("../../transport/p2p/gpu");
+    const name =
+      connection.peer === this.control.members.rank
+        ? MOST_DIRECT
+        : (yield* findGpuRoute(context, this, context.wanted, isOnGpu ? undefined : () => context.canUseGpu))?.name;
+    return name && new GpuTransfers(name, context.gpu, connection, () => this.#host!.channel);
   }
 
-  *#negotiate(forHostArrays: boolean): Steps<Route> {
-    const context = this.#context;
-    const facts = yield* this.#exchange(() => context.gpuFacts(forHostArrays, undefined, this.#mpi));
-    // A rank needs no library to copy within its own GPU.
-    if (this.connection.peer === this.control.members.rank) return "ipc";
-    const tested = yield* lazy.gpu.testRankPeers(context.gpu, facts, (action) => this.#exchange(action));
-    return context.routeAmong(tested, undefined, this.#mpi).route;
+  // The rest is how its two ends choose a route.
+
+  get hasMpi(): boolean {
+    return this.connection.mpi !== undefined;
+  }
+
+  /** The other members may be busy, so these two make do with the job's handle, and a tag that the receiver picks. */
+  *openMpi(): Steps {
+    const [onDemand, rank] = [this.#context.job.mpiOnDemand!, this.control.members.jobRanks[this.connection.peer]!];
+    const [, tag] = yield* this.allGatherResults(() => onDemand.start() && onDemand.newTag(rank));
+    this.connection.mpi = { handle: onDemand.start(), rank, tag: tag! };
+    this.#openHost();
   }
 
   /** Both ends try `action`, and get the sender's result and then the receiver's, or the same error. */
-  *#exchange<T>(action: () => T): Steps<T[]> {
+  *allGatherResults<T>(action: () => T): Steps<T[]> {
     const { connection } = this;
     const { rank } = this.control.members;
     type Side = { value: T } | { code: ErrorCode; message: string };

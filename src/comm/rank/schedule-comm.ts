@@ -1,27 +1,32 @@
 import { Call, COLLECTIVE, describeCall, ON_GPU } from "../../core/call";
 import { BuncclError } from "../../core/error";
 import { FINISHED, type Operation, Procedure, type Steps } from "../../core/operation";
-import type { TransportName } from "../../core/transports";
+import { infoOf, type TransportChoice, type TransportName } from "../../core/transports";
 import type { DeviceArray } from "../../cuda/array";
 import { reclaim } from "../../cuda/ipc/reclaim";
 import type { Stream } from "../../cuda/stream";
 import type { ControlPlane } from "../../job/control/control-plane";
 import type { WaitInfo, Watchdog } from "../../job/health/watchdog";
-import { RequestPool } from "../../mpi/requests";
-import type { NcclHandle } from "../../nccl/handle";
 import type { Schedule } from "../../plan/schedule/format";
-import { GpuP2pChannel, MpiP2pChannel, ShmP2pChannel } from "../../transport/p2p/channels";
-import { MPI_LINGER_MS, PeerConnection } from "../../transport/p2p/peer-connection";
+import type { GpuFacts } from "../../transport/gpu-facts";
+import { GpuTransfers } from "../../transport/p2p/gpu";
+import type { PeerConnection } from "../../transport/p2p/peer-connection";
+import { moduleOf } from "../../transport/registry";
+import { GpuP2pChannel, HostP2pChannel } from "../../transport/schedule/channels";
 import { Executor, type ExecutorBackend, type P2pChannel } from "../../transport/schedule/executor";
 import { GpuLocalOps, type LocalOp, performOnHost } from "../../transport/schedule/local-op";
-import type { RankSchedule } from "../../transport/schedule/rank-schedule";
+import type { EnqueuedRank, RankSchedule } from "../../transport/schedule/rank-schedule";
 import { RankSchedules } from "../../transport/schedule/rank-schedules";
-import { enqueueRounds } from "../../transport/schedule/rounds";
-import type { GpuFacts, Route } from "../../transport/select";
-import type { RankBuffers } from "../../transport/transport";
+import { chooseHostRoute } from "../../transport/select";
+import { chooseGpuRoute, findGpuRoute, gatherFacts } from "../../transport/select-gpu";
+import type { HostChannel, RankBuffers } from "../../transport/transport";
 import { takeTurn } from "../launch-order";
 import type { CommContext } from "./context";
-import { routeOfHop } from "./hop-routes";
+
+/** The transport of a plan's hop between two GPUs. It throws `unavailable` if there is none. */
+export function routeOfHop(context: CommContext, pair: readonly GpuFacts[], wanted = context.wanted): TransportName {
+  return chooseGpuRoute(context, pair, { wanted, hasMpi: context.hasMpi, isHop: true }).name;
+}
 
 /**
  * The ranks that run schedules together: a communicator's members, and then any helpers. Their context is their own,
@@ -42,10 +47,10 @@ export class ScheduleComm implements WaitInfo, ExecutorBackend {
   readonly #owned = new DisposableStack();
   readonly #schedules: (RankSchedules | undefined)[] = [];
   #gpu: { readonly facts: readonly GpuFacts[]; readonly localOps: GpuLocalOps } | undefined;
-  #pool: RequestPool | undefined;
-  #usesMpi = false;
+  readonly #polls = new Set<() => void>();
+  #linger = 0;
   #hasRings = false;
-  #nccl: NcclHandle | undefined;
+  readonly #enqueuers = new Map<TransportName, (rank: EnqueuedRank) => void>();
   #executor: Executor | undefined;
   /** Where its local operations run, if they are on the GPU. */
   #stream: Stream | undefined;
@@ -58,7 +63,6 @@ export class ScheduleComm implements WaitInfo, ExecutorBackend {
     this.watchdog = control.watchdog;
     this.sent = new Float64Array(control.members.size);
     this.standingCall = new Call(control.members.size).set(COLLECTIVE.subset);
-    this.#pool = context.anyMpi && new RequestPool();
     control.begin(this.standingCall);
     this.watchdog.names ??= members?.names;
     // Spinning on one channel would keep the others waiting.
@@ -76,7 +80,7 @@ export class ScheduleComm implements WaitInfo, ExecutorBackend {
   }
 
   get linger(): number {
-    return this.#executor && this.#usesMpi ? MPI_LINGER_MS : 0;
+    return this.#executor ? this.#linger : 0;
   }
 
   awaited(): number[] {
@@ -92,7 +96,7 @@ export class ScheduleComm implements WaitInfo, ExecutorBackend {
     const { rank } = this.control.members;
     const isOnGpu = (call.flags & ON_GPU) !== 0;
     if (isOnGpu) yield* this.openGpu();
-    else if (this.control.members.spansMachines) yield* this.openMpi();
+    else if (this.control.members.spansMachines) yield* this.context.openMpi();
     const device = isOnGpu ? this.context.gpu.device : undefined;
     this.#schedules[Number(isOnGpu)] ??= this.#owned.use(new RankSchedules(rank, device));
     const schedules = this.#schedules[Number(isOnGpu)]!;
@@ -103,8 +107,7 @@ export class ScheduleComm implements WaitInfo, ExecutorBackend {
     const stream = device && (buffers?.stream ?? device.stream);
     if (stream && !buffers) takeTurn([stream]);
     try {
-      if (stream && this.context.settings.transport === "nccl") yield* this.enqueue(rankSchedule, stream);
-      else yield* this.run(rankSchedule, stream);
+      yield* this.run(rankSchedule, stream, stream && this.enqueuerOf(["auto"]));
     } finally {
       rankSchedule.buffers = [];
     }
@@ -119,38 +122,32 @@ export class ScheduleComm implements WaitInfo, ExecutorBackend {
   *openGpu(): Steps {
     if (this.#gpu) return;
     const { context } = this;
-    let facts = yield* context.gatherFacts(false, "auto", context.anyMpi);
-    try {
-      if (!context.anyMpi && context.job.mpiOnDemand) context.routeAmong(facts);
-    } catch (error) {
-      if (context.needsMpiAfter(error, false)) yield* this.openMpi();
-      facts = yield* context.gatherFacts(false, "auto", context.anyMpi);
-    }
+    // A search for a route starts MPI if it finds no other.
+    const route =
+      !context.hasMpi && context.job.mpiOnDemand ? yield* findGpuRoute(context, context, "auto") : undefined;
+    const facts = route?.facts ?? (yield* gatherFacts(context, context, "auto"));
     this.#gpu = { facts, localOps: new GpuLocalOps(context.gpu.device) };
   }
 
-  /** Every rank runs it before its first schedule that may go through MPI. */
-  *openMpi(): Steps {
-    yield* this.context.openMpi();
-    this.#pool ??= this.context.anyMpi && new RequestPool();
+  /**
+   * The transport that puts a whole schedule on a stream, if all its hops name one that does. It throws on every rank if
+   * that cannot join them.
+   */
+  enqueuerOf(transports: readonly TransportChoice[]): TransportName | undefined {
+    const { context } = this;
+    const [name, ...others] = new Set(transports.map((each) => (each === "auto" ? context.wanted : each)));
+    if (others.length > 0 || !infoOf(name) || !moduleOf(name as TransportName).gpu?.openSchedules) return undefined;
+    return chooseGpuRoute(context, this.#gpu!.facts, { wanted: name!, hasMpi: context.hasMpi }).name;
   }
 
-  /** Throws on every rank if NCCL cannot join them. */
-  checkNccl(): void {
-    this.context.routeAmong(this.#gpu!.facts, { wanted: "nccl" });
-  }
-
-  /** Puts this rank's schedule on a stream as NCCL's sends and receives. */
-  *enqueue(rankSchedule: RankSchedule, stream: Stream): Steps {
-    const { localOps } = this.#gpu!;
-    if (!this.#nccl) this.checkNccl();
-    this.#nccl ??= yield* this.context.openNccl();
-    this.#enter(rankSchedule, stream);
-    enqueueRounds([{ rankSchedule, stream, localOps, handle: this.#nccl, sent: this.sent }]);
-  }
-
-  /** Drives this rank's schedule to its end: on the host, or on the GPU after the work that is on `stream`. */
-  *run(rankSchedule: RankSchedule, stream: Stream | undefined): Steps {
+  /** Runs this rank's schedule: on the host, or on the GPU after the work that is on `stream`. Without an `enqueuer`, to its end. */
+  *run(rankSchedule: RankSchedule, stream: Stream | undefined, enqueuer?: TransportName): Steps {
+    if (enqueuer) {
+      const enqueue = this.#enqueuers.get(enqueuer) ?? (yield* moduleOf(enqueuer).gpu!.openSchedules!(this.context));
+      this.#enqueuers.set(enqueuer, enqueue);
+      this.#enter(rankSchedule, stream!);
+      return enqueue({ rankSchedule, stream: stream!, localOps: this.#gpu!.localOps, sent: this.sent });
+    }
     const localOps = this.#gpu?.localOps;
     if (stream) {
       for (const op of rankSchedule.operators) localOps!.load(rankSchedule.type, op);
@@ -164,17 +161,16 @@ export class ScheduleComm implements WaitInfo, ExecutorBackend {
     } finally {
       this.#executor = this.#stream = undefined;
       this.control.ring.shared.isPaced = false;
-      this.#pool?.abandon();
       // After a failure, copies may still be running, and freeing the buffers must wait for them.
       for (const channel of this.#channels.values())
-        if (stream && channel instanceof GpuP2pChannel && channel.isBusy) stream.waitFor(channel.stream);
+        if (stream && channel instanceof GpuP2pChannel && channel.isBusy) stream.waitFor(channel.transfers.stream);
     }
   }
 
   poll(): void {
     // One long message through shared memory must not keep the other channels waiting.
     this.control.ring.shared.isPaced = true;
-    this.#pool?.poll();
+    for (const poll of this.#polls) poll();
   }
 
   perform(localOp: LocalOp): Operation {
@@ -192,21 +188,25 @@ export class ScheduleComm implements WaitInfo, ExecutorBackend {
     isOnGpu = this.#stream !== undefined,
   ): P2pChannel {
     return this.#channels.getOrInsertComputed(`${peer} ${sends} ${transport} ${isOnGpu}`, () => {
-      const { control, shm, layout, anyMpi: mpi, prefersMpi } = this.context;
-      const isLocal = control.members.localRankOf(peer) >= 0;
-      const route = isOnGpu ? this.routeTo(peer, transport as TransportName | undefined) : undefined;
-      const named = transport === undefined ? prefersMpi : transport === "mpi" || (transport === "staged" && !!mpi);
-      const overMpi = route === "mpi" || (route !== "nccl" && (named || !isLocal));
-      if (transport === "shm" && !isLocal)
-        throw this.#unreachable(peer, "The shm transport works only within one machine");
-      if (overMpi && !mpi) throw this.#unreachable(peer, "This job has no MPI. Start it with mpirun");
-      this.#usesMpi ||= overMpi;
-      const connect = (): PeerConnection =>
-        new PeerConnection(control, shm.context, layout, peer, sends, overMpi ? mpi : undefined);
-      // There is one way through shared memory for each peer and direction, whatever uses it.
-      const connection = overMpi ? connect() : this.#connections.getOrInsertComputed(2 * peer + Number(sends), connect);
-      if (route) return this.#owned.use(new GpuP2pChannel(this.context.gpu, connection, route));
-      return overMpi ? new MpiP2pChannel(mpi!, this.#pool!, peer, sends) : new ShmP2pChannel(connection);
+      const { context } = this;
+      const wanted = (transport ?? context.wanted) as TransportChoice;
+      // There is one ring for each peer and direction, whatever uses it.
+      const connection = this.#connections.getOrInsertComputed(2 * peer + Number(sends), () =>
+        context.connect(peer, sends),
+      );
+      connection.mpi ??= context.mpi && { handle: context.mpi, rank: peer };
+      const host = chooseHostRoute(wanted, { isLocal: connection.ring !== undefined, hasMpi: context.hasMpi })?.name;
+      const onGpu = isOnGpu ? this.#routeTo(peer, wanted) : undefined;
+      if (!host && !onGpu) {
+        const isConfined = infoOf(wanted)?.reach === "machine";
+        const why = isConfined
+          ? `The ${wanted} transport works only within one machine`
+          : "This job has no MPI. Start it with mpirun";
+        throw this.#unreachable(peer, why);
+      }
+      if (!onGpu) return new HostP2pChannel(host!, connection, this.#connect(host!, connection));
+      const below = infoOf(onGpu)!.onStream ? undefined : this.#connect(host!, connection);
+      return new GpuP2pChannel(this.#owned.use(new GpuTransfers(onGpu, context.gpu, connection, () => below!)));
     });
   }
 
@@ -217,7 +217,14 @@ export class ScheduleComm implements WaitInfo, ExecutorBackend {
     this.context.leave();
   }
 
-  routeTo(peer: number, transport: TransportName = this.context.settings.transport): Route {
+  #connect(name: TransportName, connection: PeerConnection): HostChannel {
+    const channel = moduleOf(name).host!.connect(this.context, connection, true);
+    if (channel.poll) this.#polls.add(channel.poll);
+    this.#linger = Math.max(this.#linger, channel.linger ?? 0);
+    return channel;
+  }
+
+  #routeTo(peer: number, transport: TransportChoice): TransportName {
     const pair = this.#gpu!.facts.filter(({ rank }) => rank === this.control.members.rank || rank === peer);
     try {
       return routeOfHop(this.context, pair, transport);

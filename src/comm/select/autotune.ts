@@ -3,13 +3,15 @@ import { Call, collectiveNamed, GATHERS, ON_GPU, SCATTERS } from "../../core/cal
 import { elementType } from "../../core/element";
 import type { Steps } from "../../core/operation";
 import { formatBytes, MiB } from "../../core/size";
-import type { DeviceArray } from "../../cuda/array";
+import { takeTurns } from "../../core/stats";
+import { DeviceArray } from "../../cuda/array";
 import { isPerMember } from "../../plan/lower";
 import { COLLECTIVES, type Collective } from "../../plan/schedule/format";
 import { RING_BYTES } from "../../plan/schedule/tasks";
-import type { RankBuffers } from "../../transport/transport";
-import { LARGE_BYTES } from "./chooser";
+import { RankBuffers, type Transport } from "../../transport/transport";
 import type { PlanCatalog, RunnablePlan } from "./plan-catalog";
+import { LARGE_BYTES } from "./policy";
+import type { Ranks } from "./ranks";
 
 /** It holds from `bytes` up to the next range. Times are in microseconds. */
 interface MeasuredRange {
@@ -21,17 +23,19 @@ interface MeasuredRange {
 
 export type Tuning = { readonly [C in Collective]?: readonly MeasuredRange[] | undefined };
 
-/** The microseconds that each of some calls in a row takes on the slowest rank. Every rank gets the same answer. */
-type TimeCalls = (call: Call, plan: RunnablePlan | undefined, calls: number) => Steps<number>;
+/** The direct path has no plan. */
+type TransportOf<B> = (call: Call, plan?: RunnablePlan) => Transport<B>;
 
 /** Each member lends this much GPU memory to the trials. */
-export const TRIAL_BYTES = 64 * MiB;
+const TRIAL_BYTES = 64 * MiB;
 export const NO_ROOM = `Plans need ${formatBytes(RING_BYTES)} free on each GPU, and timing them ${formatBytes(TRIAL_BYTES)} more on each member. One is too full, so all calls go direct.`;
 const MAX_TIMED = 5;
 /** More trees must gain this much, so that noise does not keep a path that adds nothing. */
 const MARGIN = 1.03;
 /** Once one call takes this long, larger ones would show nothing new. */
 const LONG_MICROSECONDS = 10_000;
+/** A job waits for this in its first large call. */
+const EFFORT = { turns: 3, longestTurn: 4000 };
 
 /** The plans worth timing: a few, from the smallest to the largest. */
 function contenders(catalog: PlanCatalog, collective: Collective): RunnablePlan[] {
@@ -45,40 +49,59 @@ function contenders(catalog: PlanCatalog, collective: Collective): RunnablePlan[
 export const hasContenders = (catalog: PlanCatalog): boolean =>
   COLLECTIVES.some((name) => contenders(catalog, name).length > 0);
 
-export function* measurePlans(catalog: PlanCatalog, stopwatch: TimeCalls): Steps<Tuning> {
-  const size = catalog.options.members.length;
-  const float32 = elementType("float32");
-  function* time(call: Call, plan?: RunnablePlan): Steps<number> {
-    yield* stopwatch(call, plan, 1);
-    let best = yield* stopwatch(call, plan, 1);
-    const calls = Math.min(8, Math.floor(LONG_MICROSECONDS / best));
-    for (let round = 0; round < 2 && calls > 1; round++) best = Math.min(best, yield* stopwatch(call, plan, calls));
-    return Number(best.toPrecision(3));
-  }
+/** The stored times of the plans against the direct path, which `direct` stands for. If there are none, it takes them. */
+export function* tunePlans<B>(
+  ranks: Ranks<B>,
+  catalog: PlanCatalog,
+  direct: string,
+  transportOf: TransportOf<B>,
+): Steps<Tuning> {
+  if (!hasContenders(catalog)) return {};
+  const { TuningFile } = require("./cache") as typeof import("./cache");
+  const file = ranks.isLeader ? TuningFile.ofPaths(catalog, ranks.planKey(direct)) : undefined;
+  const [stored] = yield* ranks.allGatherResults(() => file?.load());
+  if (stored) return stored;
+  const measured = yield* measurePlans(ranks, catalog, transportOf);
+  return (yield* ranks.allGatherResults(() => file?.store(measured)))[0]!;
+}
 
+function* measurePlans<B>(ranks: Ranks<B>, catalog: PlanCatalog, transportOf: TransportOf<B>): Steps<Tuning> {
+  using owned = new DisposableStack();
+  const memories = new Map<number, DeviceArray>();
+  yield* ranks.allGatherResults(() => {
+    for (const [rank, device] of ranks.devices) memories.set(rank, owned.use(DeviceArray.scratch(device, TRIAL_BYTES)));
+  });
+  const float32 = elementType("float32");
   const tuning: Partial<Record<Collective, MeasuredRange[]>> = {};
   for (const collective of COLLECTIVES) {
     const plans = contenders(catalog, collective);
-    for (let bytes = LARGE_BYTES, slowest = 0; plans.length > 0 && bytes <= TRIAL_BYTES; bytes *= 4) {
-      if (slowest > LONG_MICROSECONDS) break;
-      const count = Math.floor(bytes / float32.bytes / (isPerMember(collective) ? size : 1));
-      const call = new Call(size).set(collectiveNamed(collective), float32, count);
+    for (let bytes = LARGE_BYTES; plans.length > 0 && bytes <= TRIAL_BYTES; bytes *= 4) {
+      const count = Math.floor(bytes / float32.bytes / (isPerMember(collective) ? ranks.size : 1));
+      const call = new Call(ranks.size).set(collectiveNamed(collective), float32, count);
       call.flags = ON_GPU;
-      let range: MeasuredRange = { bytes, direct: yield* time(call) };
-      for (const plan of plans) {
-        const microseconds = yield* time(call, plan);
+      const buffers = Array.from(memories, ([rank, memory]) => inPlace(call, rank, memory));
+      function* time(plan: RunnablePlan | undefined, calls: number): Steps<number> {
+        const start = Bun.nanoseconds();
+        yield* ranks.repeat(transportOf(call, plan), call, buffers, calls);
+        const microseconds = (Bun.nanoseconds() - start) / 1e3;
+        return Math.max(...(yield* ranks.allGatherResults(() => microseconds)));
+      }
+      const times = (yield* takeTurns([undefined, ...plans], time, EFFORT)).map((each) => Number(each.toPrecision(3)));
+      let range: MeasuredRange = { bytes, direct: times[0]! };
+      for (const [i, { trees, depth }] of plans.entries()) {
+        const microseconds = times[i + 1]!;
         if (microseconds * MARGIN < (range.planned?.microseconds ?? range.direct))
-          range = { ...range, planned: { trees: plan.trees.length, depth: plan.depth, microseconds } };
-        slowest = Math.max(slowest, microseconds, range.direct);
+          range = { ...range, planned: { trees: trees.length, depth, microseconds } };
       }
       tuning[collective] = [...(tuning[collective] ?? []), range];
+      if (Math.max(...times) > LONG_MICROSECONDS) break;
     }
   }
   return tuning;
 }
 
-/** Points a rank's buffers at its trial memory, for a call in place. */
-export function bindTrial(buffers: RankBuffers, call: Call, rank: number, memory: DeviceArray): RankBuffers {
+function inPlace(call: Call, rank: number, memory: DeviceArray): RankBuffers {
+  const buffers = new RankBuffers();
   buffers.input = buffers.output = memory;
   buffers.inputAddress = memory.address + (call.has(GATHERS) ? rank * call.bytes : 0);
   buffers.outputAddress = memory.address + (call.has(SCATTERS) ? rank * call.bytes : 0);

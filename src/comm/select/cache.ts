@@ -8,11 +8,12 @@ import { note, usageError } from "../../core/error";
 import { oneOf, parse, wholeNumber } from "../../core/settings";
 import { formatBytes, MiB } from "../../core/size";
 import { saveWhole, storePath } from "../../core/store";
+import { TRANSPORT_NAMES } from "../../core/transports";
 import { COLLECTIVES } from "../../plan/schedule/format";
 import { checkVersion, parseJson } from "../../topology/stored";
 import type { Tuning } from "./autotune";
-import { type Timings, TUNABLE } from "./choice";
 import type { PlanCatalog } from "./plan-catalog";
+import type { Timings } from "./timings";
 
 const TUNING_VERSION = 1;
 const MAX_FILE_BYTES = MiB;
@@ -23,7 +24,7 @@ const each = <T>(names: readonly string[], schema: z.ZodMiniType<T>): z.ZodMiniT
 const planned = z.strictObject({ trees: wholeNumber(1), depth: wholeNumber(1), microseconds: time });
 const pathRange = z.strictObject({ bytes: wholeNumber(1), direct: time, planned: z.optional(planned) });
 const transportRange = z
-  .strictObject({ bytes: wholeNumber(1), transport: oneOf(TUNABLE), microseconds: each(TUNABLE, time) })
+  .strictObject({ bytes: wholeNumber(1), transport: oneOf(TRANSPORT_NAMES), microseconds: each(TRANSPORT_NAMES, time) })
   .check(z.refine(({ transport, microseconds }) => transport in microseconds, "must have its transport's time"));
 
 /** What some times depend on. */

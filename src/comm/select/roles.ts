@@ -1,6 +1,6 @@
 import { usageError } from "../../core/error";
 import { checkPaths, type PickedPaths, parsePaths, relaysOf } from "../../plan/paths";
-import type { Algorithm } from "./chooser";
+import type { Algorithm } from "./policy";
 
 /** How a collective may use more than the direct links between its members. */
 export interface PathOptions {

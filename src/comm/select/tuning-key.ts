@@ -1,13 +1,15 @@
 // What the times of each kind of run depend on. `bunccl tune` stores them under these, and `auto` looks there.
 import { cpus } from "node:os";
-import { libnccl } from "../../../ffi/nccl";
+import { note } from "../../core/error";
 import type { Device } from "../../cuda/device";
 import { cudaVersions } from "../../cuda/runtime";
 import type { Members } from "../../job/control/members";
 import { mpiLibrary } from "../../mpi/runtime";
-import { ncclVersion } from "../../nccl/status";
-import type { GpuFacts } from "../../transport/select";
+import { installedNccl } from "../../nccl/status";
+import type { GpuFacts } from "../../transport/gpu-facts";
+import type { NcclFacts } from "../../transport/nccl";
 import type { TuningKey } from "./cache";
+import type { Timings } from "./timings";
 
 const ranksByMachine = ({ machines }: Members): number[] => machines.map(({ length }) => length);
 
@@ -26,7 +28,7 @@ export function onRanksGpus(members: Members, facts: readonly GpuFacts[], hasMpi
     hardware: { memory: "gpu", gpus: facts.map(({ gpu }) => gpu), ranks: ranksByMachine(members), hasMpi },
     versions: () => ({
       ...cudaVersions(),
-      nccl: facts[0]!.nccl?.text ?? null,
+      nccl: (facts[0]!.probes.nccl as NcclFacts | undefined)?.version?.text ?? null,
       mpi: hasMpi ? mpiLibrary().version : null,
     }),
   };
@@ -36,11 +38,23 @@ export function onRanksGpus(members: Members, facts: readonly GpuFacts[], hasMpi
 export function onGroupGpus(devices: readonly Device[]): TuningKey {
   return {
     hardware: { memory: "gpu", gpus: devices.map(({ uuid }) => uuid) },
-    versions: () => ({ ...cudaVersions(), nccl: libnccl.isInstalled() ? ncclVersion().text : null }),
+    versions: () => ({ ...cudaVersions(), nccl: installedNccl()?.text ?? null }),
   };
 }
 
 /** The same, for plans that are timed against a direct path and run over a transport of their own. */
 export function withPaths({ hardware, versions }: TuningKey, transports: readonly string[]): TuningKey {
   return { hardware: { ...hardware, transports }, versions };
+}
+
+/** Every split and every group looks for its file. */
+const noted = new Set<string>();
+
+/** What `bunccl tune` stored under this key. */
+export function loadTimings(key: TuningKey): Timings | undefined {
+  const { TuningFile } = require("./cache") as typeof import("./cache");
+  return TuningFile.ofTransports(key).load((text) => {
+    if (!noted.has(text)) note(text);
+    noted.add(text);
+  });
 }

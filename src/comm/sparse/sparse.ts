@@ -129,7 +129,7 @@ export class SparseAllReduce implements Disposable {
     yield* complete(control.matchCall());
     if (entries === 0) return;
     // If there is no way, the gradient and the residual are still whole.
-    yield* collectives.openPath(isOnGpu);
+    if (isOnGpu || collectives.stagesHostArrays) yield* collectives.selector(isOnGpu).open();
 
     const part = this.#engine.newRequest();
     part.call.set(COLLECTIVE.allGather, elementType("uint64"), entries).flags = call.flags;

@@ -2,7 +2,6 @@
 import { libcudart } from "../../../ffi/cudart";
 import { libnccl, NCCL } from "../../../ffi/nccl";
 import { readAddress, readInt } from "../../../ffi/struct";
-import { areDistinct } from "../../comm/group/dispatch";
 import { GroupGraph } from "../../comm/group/graph";
 import { elementType } from "../../core/element";
 import { operatorId } from "../../core/operator";
@@ -13,6 +12,7 @@ import { block, isReady, untilReady } from "../../cuda/wait";
 import { grouped } from "../../nccl/group";
 import type { NcclHandle } from "../../nccl/handle";
 import { nccl, ncclOp, ncclType, ncclVersion } from "../../nccl/status";
+import { areDistinct } from "../../transport/group-links";
 import { bytesPer, type CaseType, encode, isFp8, mulsumFactor, storageOf } from "../timing/elements";
 import { type Case, PATTERNS } from "../timing/patterns";
 import { type BenchBackend, inTurn, type RankData } from "./backend";

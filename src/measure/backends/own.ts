@@ -3,7 +3,7 @@
 import type { CompileOptions } from "../../comm/composed/composition";
 import type { DeviceGroup } from "../../comm/group/device-group";
 import type { Communicator } from "../../comm/rank/communicator";
-import type { Explanation } from "../../comm/select/chooser";
+import type { Explanation } from "../../comm/select/explain";
 import type { AnyBuffer } from "../../comm/types";
 import type { Op } from "../../core/operator";
 import type { DeviceArray } from "../../cuda/array";

@@ -1,8 +1,9 @@
-import type { Algorithm } from "../../comm/select/chooser";
+import type { Algorithm } from "../../comm/select/policy";
+import { TRANSPORTS } from "../../core/transports";
 import type { ShapeFlags } from "../../plan/compose/standard";
 import type { CaseOp, CaseType } from "../timing/elements";
 
-export const BENCH_TRANSPORTS = ["auto", "shm", "mpi", "ipc", "nccl", "staged", "aggregated"] as const;
+export const BENCH_TRANSPORTS = [...TRANSPORTS, "aggregated"] as const;
 export type BenchTransport = (typeof BENCH_TRANSPORTS)[number];
 
 /** nccl-tests' exit statuses. */

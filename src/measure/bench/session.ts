@@ -135,7 +135,7 @@ export async function openRanks(
     return communicatorSubject(comm, memory, shape && { ...shape, form });
   };
   const opened = await openEach(setup, job.context.control.members.spansMachines, owned, async (name) => {
-    const comm = await join(name !== "aggregated" ? name : job.context.anyMpi ? "mpi" : "auto");
+    const comm = await join(name !== "aggregated" ? name : job.context.hasMpi ? "mpi" : "auto");
     if (!comm) return undefined;
     let subject!: Subject;
     // The groups of a split job are timed together, so a transport counts only if all of them have it.

@@ -5,7 +5,7 @@ import type { Communicator } from "../../comm/rank/communicator";
 import { init } from "../../comm/rank/init";
 import { BuncclError, note, usageError } from "../../core/error";
 import { checkCreatable, createNew } from "../../core/new-file";
-import type { TransportName } from "../../core/transports";
+import type { TransportChoice } from "../../core/transports";
 import { Device } from "../../cuda/device";
 import { machineName } from "../../host/machine";
 import { readPlacement } from "../../job/bootstrap/placement";
@@ -26,7 +26,7 @@ export interface DoctorOptions {
   readonly on?: "host" | "gpu";
   readonly devices?: readonly number[];
   readonly ranks?: number;
-  readonly transport: TransportName;
+  readonly transport: TransportChoice;
   readonly topology?: string;
   /** In seconds. */
   readonly timeout: number;

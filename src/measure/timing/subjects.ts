@@ -5,8 +5,12 @@ import type { Communicator } from "../../comm/rank/communicator";
 import { checkOptionNames } from "../../core/arguments";
 import { resolveTimeout } from "../../core/environment";
 import { BuncclError, hasCode } from "../../core/error";
+import { ready, runNow, type Steps } from "../../core/operation";
+import type { TransportChoice } from "../../core/transports";
 import type { Device } from "../../cuda/device";
 import { NcclHandle } from "../../nccl/handle";
+import type { GpuFacts } from "../../transport/gpu-facts";
+import { chooseGpuRoute, gatherFacts } from "../../transport/select-gpu";
 import type { BenchBackend } from "../backends/backend";
 import { mpiBackend } from "../backends/mpi";
 import { type NcclOptions, ncclBackend } from "../backends/nccl";
@@ -73,8 +77,9 @@ export function aggregatedSubject(comm: Communicator, memory: MemoryKind = "host
 
 /** MPI's own blocking calls, among the ranks of a communicator whose transport is `mpi`. They have no deadline. */
 export function mpiSubject(comm: Communicator, memory: MemoryKind = "host"): Subject {
-  const { mpi, prefersMpi } = comm.context;
-  if (!mpi || !prefersMpi) throw new BuncclError("usage", 'mpiSubject() needs init({ transport: "mpi" }).');
+  const { mpi } = comm.context;
+  if (!mpi || comm.transports.host !== "mpi")
+    throw new BuncclError("usage", 'mpiSubject() needs init({ transport: "mpi" }).');
   if (memory === "gpu") openGpuPath(comm, true);
   comm.barrier();
   const owned = new DisposableStack();
@@ -98,8 +103,7 @@ export function ncclSubject(devices: readonly Device[], options: NcclSubjectOpti
   const context = comm?.context;
   let part: Parameters<typeof NcclHandle.openAll>[2];
   if (comm && context) {
-    const facts = allGatherResults(comm, () => context.gpuFacts(false, "nccl"));
-    context.routeAmong(facts, { wanted: "nccl" });
+    chooseGpuRoute(context, gpuFactsOf(comm, "nccl"), { wanted: "nccl", hasMpi: false });
     const [id] = allGatherResults(comm, () => (comm.rank === 0 ? NcclHandle.uniqueId() : undefined));
     part = { id: id!, first: comm.rank * devices.length, size: comm.size * devices.length };
   }
@@ -107,6 +111,13 @@ export function ncclSubject(devices: readonly Device[], options: NcclSubjectOpti
   const handles = NcclHandle.openAll(devices, resolveTimeout(timeout), part).map((handle) => owned.use(handle));
   const machines = (context?.control.members.machines ?? [[0]]).map((processes) => processes.flatMap(ranksOf));
   return subjectOf(ncclBackend(handles, machines, options), comm ?? ALONE, owned);
+}
+
+/** What each rank knows of its GPU, with no route opened. */
+export function gpuFactsOf(comm: Communicator, wanted: TransportChoice): GpuFacts[] {
+  const { context } = comm;
+  const ranks = { allGatherResults: <T>(action: () => T): Steps<T[]> => ready(allGatherResults(comm, action)) };
+  return runNow(gatherFacts(context, ranks, wanted));
 }
 
 export const NOT_CUDA_AWARE =

@@ -71,7 +71,7 @@ export function traceCalls(probe: Probe): void {
   probe.wrap(Collectives.prototype, "start", (track, start, request) => {
     const { call } = request;
     const transport = (): string | undefined =>
-      call.has(HAS_DATA) && !request.operation ? track.direct.transportOf(call, request.isOnGpu) : undefined;
+      call.has(HAS_DATA) && !request.operation ? track.selector(request.isOnGpu).direct(call)?.name : undefined;
     return follow(track, request, start, (args) => callLabel(CALLS, call, args), transport);
   });
 
@@ -90,8 +90,7 @@ export function traceCalls(probe: Probe): void {
     const peer = control.members.jobRanks[connection.peer];
     const describe = (args: object): Label =>
       callLabel(CALLS, request.call, { ...args, peer }, connection.sends ? "send" : "recv");
-    const transport = (): string | undefined =>
-      request.isOnGpu || !connection.carriesHostBytes ? queue.route : connection.pipe ? "shm" : "mpi";
+    const transport = (): string | undefined => queue.transportOf(request.isOnGpu);
     return follow(queue, request, start, describe, transport);
   });
 

@@ -1,6 +1,6 @@
 // A DeviceGroup's calls. One thread enqueues each for all members, so it is the same event on every member's track.
 import { DeviceGroup } from "../../comm/group/device-group";
-import { GroupPaths } from "../../comm/group/dispatch";
+import { GroupDispatch } from "../../comm/group/dispatch";
 import type { Call } from "../../core/call";
 import type { DeviceArray } from "../../cuda/array";
 import type { Device } from "../../cuda/device";
@@ -29,17 +29,17 @@ export function traceGroups(probe: Probe): () => GroupCall | undefined {
   /** The sends and receives of the `group` that is open. */
   let transfers: number[] | undefined;
 
-  probe.wrap(GroupPaths.prototype, "run", (paths, proceed, call, all) => {
+  probe.wrap(GroupDispatch.prototype, "run", (dispatch, proceed, call, all) => {
     current = { call, tracks: all.map(({ stream }, rank) => trackOf(stream.device, rank)) };
     const events = current.tracks.map((track, rank) => {
-      const label = probe.note(paths, call.code * call.size + rank, () => callLabel(track, call, { on: "gpu" }));
+      const label = probe.note(dispatch, call.code * call.size + rank, () => callLabel(track, call, { on: "gpu" }));
       const event = log.begin(label, tracedBytes(call));
       if (event !== NONE) probe.streams.add(all[rank]!.stream);
       return event;
     });
     probe.scheduled.delete(call);
     try {
-      probe.during(events, proceed, () => outcomeOf(probe, call, paths.transportOf(call)));
+      probe.during(events, proceed, () => outcomeOf(probe, call, dispatch.selector.direct(call)!.name));
     } finally {
       current = undefined;
     }

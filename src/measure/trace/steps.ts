@@ -3,14 +3,12 @@ import { ScheduleComm } from "../../comm/rank/schedule-comm";
 import { type Call, REDUCES } from "../../core/call";
 import type { Steps } from "../../core/operation";
 import { OPERATORS } from "../../core/operator";
-import type { TransportName } from "../../core/transports";
 import type { Schedule } from "../../plan/schedule/format";
 import { needsWidening, type Task, TaskGraph } from "../../plan/schedule/tasks";
-import { MpiP2pChannel, ShmP2pChannel } from "../../transport/p2p/channels";
-import { Executor, type P2pChannel } from "../../transport/schedule/executor";
+import { roundChunks } from "../../transport/nccl/rounds";
+import { Executor } from "../../transport/schedule/executor";
 import { Interpreter } from "../../transport/schedule/interpreter";
 import { RankSchedule } from "../../transport/schedule/rank-schedule";
-import { roundChunks } from "../../transport/schedule/rounds";
 import type { GroupCall } from "./group";
 import { type Label, NONE } from "./log";
 import type { Probe } from "./probe";
@@ -25,7 +23,6 @@ interface StepOwner {
 
 export function traceSteps(probe: Probe, groupCall: () => GroupCall | undefined): void {
   const { log } = probe;
-  const routes = new WeakMap<P2pChannel, string>();
   const comms = new WeakMap<RankSchedule, ScheduleComm>();
   const wholes = [new WeakMap<Schedule, RankSchedule>(), new WeakMap<Schedule, RankSchedule>()] as const;
 
@@ -46,17 +43,9 @@ export function traceSteps(probe: Probe, groupCall: () => GroupCall | undefined)
     return log.begin(label, rankSchedule.bytesOf(task, Math.max(0, chunk)), chunk);
   }
 
-  function transportOf(comm: ScheduleComm, channel: P2pChannel, { transport }: Task): string {
-    if (channel instanceof ShmP2pChannel) return "shm";
-    if (channel instanceof MpiP2pChannel) return "mpi";
-    return routes.getOrInsertComputed(channel, () =>
-      comm.routeTo(channel.peer, transport as TransportName | undefined),
-    );
-  }
-
   probe.wrap(Executor.prototype, "start", ({ rankSchedule, backend: comm }, start, channel, task, chunk) => {
     if (!(comm instanceof ScheduleComm) || rankSchedule.bytesOf(task, chunk) === 0) return start();
-    const way = { transport: channel && transportOf(comm, channel, task) };
+    const way = { transport: channel?.name };
     return probe.follow(
       begin(ofComm(comm), rankSchedule, rankSchedule.rank, task, chunk, way),
       start,
@@ -64,7 +53,7 @@ export function traceSteps(probe: Probe, groupCall: () => GroupCall | undefined)
     );
   });
 
-  probe.wrap(ScheduleComm.prototype, "enqueue", (comm, proceed, rankSchedule): Steps => {
+  probe.wrap(ScheduleComm.prototype, "run", (comm, proceed, rankSchedule): Steps => {
     comms.set(rankSchedule, comm);
     return proceed();
   });

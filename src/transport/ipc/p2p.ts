@@ -1,10 +1,10 @@
 import type { Steps } from "../../core/operation";
+import type { DeviceArray } from "../../cuda/array";
 import type { Export } from "../../cuda/ipc/export";
 import type { Reference } from "../../cuda/ipc/table";
 import { MemoryOps } from "../../cuda/memory-ops";
-import type { Stream } from "../../cuda/stream";
-import type { GpuRank } from "../gpu-rank";
-import type { PeerConnection } from "../p2p/peer-connection";
+import type { GpuTransfers } from "../p2p/gpu";
+import type { GpuChannel } from "../transport";
 import { FLAG } from "./flag-layout";
 
 interface ExportedRange {
@@ -18,46 +18,40 @@ interface ExportedRange {
  *
  * A stream is told to wait for a flag only once the peer has enqueued its raising, so transfers cannot deadlock.
  */
-export class IpcP2pChannel {
-  readonly #gpu: GpuRank;
-  readonly #connection: PeerConnection;
-  readonly #raise: MemoryOps;
-  readonly #await: MemoryOps;
-
-  constructor(gpu: GpuRank, connection: PeerConnection) {
-    const { flags, control } = gpu;
-    const [own, peer] = [control.ring.rank, control.members.localRankOf(connection.peer)];
-    const [raised, awaited] = connection.sends ? [FLAG.offered, FLAG.fetched] : [FLAG.fetched, FLAG.offered];
-    this.#gpu = gpu;
-    this.#connection = connection;
-    this.#raise = new MemoryOps([flags.addressOf(raised, peer, own)], []);
-    this.#await = new MemoryOps([], [flags.addressOf(awaited, own, peer)]);
-  }
+export function connectIpc(transfers: GpuTransfers): GpuChannel {
+  const { gpu, connection, stream } = transfers;
+  const { flags, control } = gpu;
+  const [own, peer] = [control.ring.rank, control.members.localRankOf(connection.peer)];
+  const [raised, awaited] = connection.sends ? [FLAG.offered, FLAG.fetched] : [FLAG.fetched, FLAG.offered];
+  const raise = new MemoryOps([flags.addressOf(raised, peer, own)], []);
+  const wait = new MemoryOps([], [flags.addressOf(awaited, own, peer)]);
 
   /** Sends all or the next part of a transfer, from within an export. */
-  *send(
-    stream: Stream,
-    { reference, value }: Pick<Export, "reference" | "value">,
-    address: number,
-    bytes: number,
-  ): Steps {
-    this.#raise.enqueue(stream);
-    yield* this.#connection.sendControl({ reference, offset: address - value, bytes } satisfies ExportedRange);
-    yield* this.#connection.receiveControl();
-    this.#await.enqueue(stream);
+  function* send({ reference, value }: Pick<Export, "reference" | "value">, address: number, bytes: number): Steps {
+    raise.enqueue(stream);
+    yield* connection.sendControl({ reference, offset: address - value, bytes } satisfies ExportedRange);
+    yield* connection.receiveControl();
+    wait.enqueue(stream);
   }
 
-  *receive(stream: Stream, address: number, total: number): Steps {
+  function* receive(address: number, total: number): Steps {
     for (let done = 0; done < total; ) {
-      const { reference, offset, bytes } = yield* this.#connection.receiveControl<ExportedRange>();
-      const source = this.#gpu
-        .memoryOf(this.#connection.peer, reference)
-        .addressOf(reference.slot, reference.generation);
-      this.#await.enqueue(stream);
+      const { reference, offset, bytes } = yield* connection.receiveControl<ExportedRange>();
+      const source = gpu.memoryOf(connection.peer, reference).addressOf(reference.slot, reference.generation);
+      wait.enqueue(stream);
       stream.copy(address + done, source + offset, bytes);
-      this.#raise.enqueue(stream);
-      yield* this.#connection.sendControl(null);
+      raise.enqueue(stream);
+      yield* connection.sendControl(null);
       done += bytes;
     }
   }
+
+  return (array, address, bytes) => {
+    if (!connection.sends) return receive(address, bytes);
+    const exported = (array as DeviceArray).allocation.exportForPeers();
+    if (exported) return send(exported, address, bytes);
+    return transfers.through("gpu", address, bytes, (scratch, slot, size) =>
+      send((scratch.array as DeviceArray).allocation.export(), slot, size),
+    );
+  };
 }

@@ -1,14 +1,12 @@
 import { ON_GPU } from "../../core/call";
 import type { Steps } from "../../core/operation";
 import { MiB } from "../../core/size";
-import type { DeviceArray } from "../../cuda/array";
+import type { TransportName } from "../../core/transports";
 import type { Stream } from "../../cuda/stream";
 import type { GpuRank } from "../gpu-rank";
-import { IpcP2pChannel } from "../ipc/p2p";
-import { NcclP2pChannel } from "../nccl/p2p";
-import type { Route } from "../select";
+import { moduleOf } from "../registry";
 import { Scratch, stageTransfer } from "../staged/collectives";
-import type { RankBuffers } from "../transport";
+import type { GpuChannel, HostChannel } from "../transport";
 import type { PeerConnection } from "./peer-connection";
 
 const SLOT_BYTES = 2 * MiB;
@@ -18,66 +16,44 @@ const SLOT_BYTES = 2 * MiB;
  * nor wait for those over other connections.
  */
 export class GpuTransfers implements Disposable {
+  readonly name: TransportName;
+  readonly gpu: GpuRank;
+  readonly connection: PeerConnection;
   readonly stream: Stream;
-  readonly #gpu: GpuRank;
-  readonly #connection: PeerConnection;
+  /** The way of host bytes between the two ranks, for a transport that goes through it. */
+  readonly hostChannel: () => HostChannel;
   readonly #scratches = new Map<string, Scratch>();
-  #ipc: IpcP2pChannel | undefined;
-  #nccl: NcclP2pChannel | undefined;
+  readonly #channel: GpuChannel;
 
-  constructor(gpu: GpuRank, connection: PeerConnection) {
-    this.#gpu = gpu;
-    this.#connection = connection;
+  constructor(name: TransportName, gpu: GpuRank, connection: PeerConnection, hostChannel: () => HostChannel) {
+    this.name = name;
+    this.gpu = gpu;
+    this.connection = connection;
+    this.hostChannel = hostChannel;
     this.stream = gpu.device.createStream();
+    this.#channel = moduleOf(name).gpu!.connect(this);
   }
 
-  /** Enqueues one transfer on `stream`. One of a host array has finished when this does. */
-  *move(route: Route, { input, inputAddress: address }: RankBuffers): Steps {
-    const { stream } = this;
-    const connection = this.#connection;
-    this.#gpu.watch(stream);
-    const { bytes, flags } = connection.call;
-    const through = (
-      where: "pinned" | "gpu",
-      move: (scratch: Scratch, slot: number, bytes: number) => Steps,
-    ): Steps => {
-      const scratch = this.#scratches.getOrInsertComputed(
-        where,
-        () => new Scratch(this.#gpu.device, where, 2, SLOT_BYTES),
-      );
-      return stageTransfer(scratch, stream, connection.sends, address, bytes, (slot, size) =>
-        move(scratch, slot, size),
-      );
-    };
+  /** Enqueues the connection's transfer on `stream`. One of a host array has finished when this does. */
+  move(array: unknown, address: number): Steps {
+    const { bytes, flags } = this.connection.call;
+    this.gpu.watch(this.stream);
+    if (flags & ON_GPU) return this.#channel(array, address, bytes);
+    return this.through("gpu", address, bytes, (scratch, slot, size) => this.#channel(scratch.array, slot, size));
+  }
 
-    if (route === "staged") {
-      yield* through("pinned", (scratch, slot, size) => connection.moveScratch(slot, size, scratch));
-    } else if (route === "mpi") {
-      yield* through("gpu", function* (scratch, slot, size) {
-        let hasMoved = false;
-        try {
-          yield* connection.moveScratch(slot, size, scratch);
-          hasMoved = true;
-        } finally {
-          if (!hasMoved) (scratch.array as DeviceArray).allocation.park();
-        }
-      });
-    } else if (route === "nccl") {
-      this.#nccl ??= new NcclP2pChannel(this.#gpu, connection);
-      const nccl = this.#nccl;
-      yield* flags & ON_GPU
-        ? nccl.move(stream, address, bytes)
-        : through("gpu", (_, slot, size) => nccl.move(stream, slot, size));
-    } else {
-      this.#ipc ??= new IpcP2pChannel(this.#gpu, connection);
-      const ipc = this.#ipc;
-      if (!connection.sends) return yield* ipc.receive(stream, address, bytes);
-      const exported = (input as DeviceArray).allocation.exportForPeers();
-      if (exported) return yield* ipc.send(stream, exported, address, bytes);
-      yield* through("gpu", ({ array }, slot, size) =>
-        ipc.send(stream, (array as DeviceArray).allocation.export(), slot, size),
-      );
-    }
+  /** Takes a transfer through scratch memory in pieces. `move` sends or receives each. */
+  through(
+    where: "pinned" | "gpu",
+    address: number,
+    bytes: number,
+    move: (scratch: Scratch, slot: number, bytes: number) => Steps,
+  ): Steps {
+    const scratch = this.#scratches.getOrInsertComputed(
+      where,
+      () => new Scratch(this.gpu.device, where, 2, SLOT_BYTES),
+    );
+    return stageTransfer(scratch, this.stream, this.connection.sends, address, bytes, move.bind(undefined, scratch));
   }
 
   [Symbol.dispose](): void {

@@ -6,6 +6,8 @@ import type { RankSchedule, Region } from "./rank-schedule";
 
 /** One end of an ordered stream of messages between two ranks. */
 export interface P2pChannel {
+  /** Its transport. */
+  readonly name: string;
   readonly peer: number;
   /** How many messages may be under way. */
   readonly window: number;

@@ -1,10 +1,11 @@
 import type { Sized } from "../../core/bind";
 import { ELEMENT_TYPES, type ElementType } from "../../core/element";
 import { operatorId } from "../../core/operator";
+import type { Stream } from "../../cuda/stream";
 import { collectedViewOf, mapPrivate } from "../../host/memory";
 import { Pieces } from "../../plan/schedule/pieces";
 import type { Operand, RingLayout, Task, TaskGraph, TaskPhase } from "../../plan/schedule/tasks";
-import { LocalOp } from "./local-op";
+import { type GpuLocalOps, LocalOp } from "./local-op";
 
 /** Memory that a schedule names, or that holds its rings. */
 export interface Region {
@@ -108,4 +109,13 @@ export class RankSchedule {
   #operatorOf({ op }: Task): number {
     return op === undefined ? this.#op : operatorId(op);
   }
+}
+
+/** A rank of this process whose whole schedule goes on a stream. */
+export interface EnqueuedRank {
+  readonly rankSchedule: RankSchedule;
+  readonly localOps: GpuLocalOps;
+  readonly stream: Stream;
+  /** By peer, the bytes sent so far. */
+  readonly sent: Float64Array;
 }

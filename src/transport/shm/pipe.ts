@@ -1,4 +1,4 @@
-import type { Operation } from "../../core/operation";
+import { type Operation, progress } from "../../core/operation";
 import { clip, KiB } from "../../core/size";
 import { INLINE_BYTES } from "../../job/control/step-ring";
 import type { Channel } from "./channel";
@@ -64,6 +64,7 @@ export class Pipe implements Operation {
         else shm.memcpy(address, channel.payload(bytes), bytes);
         channel.release();
       }
+      progress.count++;
       this.#offset += bytes;
       if (this.#offset === this.#bytes) {
         // While the peer reads, the sender takes back the lines that its next message will write.

@@ -47,13 +47,14 @@ const SLOT_BYTES = { pinned: 4 * MiB, gpu: 8 * MiB };
  * memory that cannot be exported, through some that can.
  */
 export class StagedTransport implements Transport {
-  readonly name = "staged";
+  readonly name: string;
   readonly #rank: number;
   readonly #inner: Transport;
   readonly #scratch: Scratch;
 
   /** `inner` works on memory of the kind `where`, and is not closed with this. */
-  constructor(device: Device, rank: number, where: "pinned" | "gpu", inner: Transport) {
+  constructor(device: Device, rank: number, where: "pinned" | "gpu", inner: Transport, name = "staged") {
+    this.name = name;
     this.#rank = rank;
     this.#inner = inner;
     this.#scratch = new Scratch(device, where, SLOTS, SLOT_BYTES[where]);

@@ -1,20 +1,10 @@
 import { NCCL } from "../../../ffi/nccl";
-import type { Stream } from "../../cuda/stream";
 import { grouped } from "../../nccl/group";
 import type { NcclHandle } from "../../nccl/handle";
 import type { Task } from "../../plan/schedule/tasks";
-import type { GpuLocalOps } from "./local-op";
-import type { RankSchedule } from "./rank-schedule";
+import type { EnqueuedRank } from "../schedule/rank-schedule";
 
-/** A rank that this process drives. */
-export interface NcclRank {
-  readonly rankSchedule: RankSchedule;
-  readonly handle: NcclHandle;
-  readonly localOps: GpuLocalOps;
-  readonly stream: Stream;
-  /** By peer, the bytes sent so far. */
-  readonly sent: Float64Array;
-}
+export type NcclRank = EnqueuedRank & { readonly handle: NcclHandle };
 
 /**
  * Enqueues a schedule as strict rounds, which NCCL needs: its sends wait for their receives, and only those of one

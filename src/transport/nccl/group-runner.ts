@@ -3,10 +3,10 @@ import type { DeviceArray } from "../../cuda/array";
 import type { Stream } from "../../cuda/stream";
 import type { Schedule } from "../../plan/schedule/format";
 import { openTested } from "../group-links";
+import type { DeviceSet, GroupRunner } from "../schedule/device-set";
+import { GpuLocalOps } from "../schedule/local-op";
+import { RankSchedules } from "../schedule/rank-schedules";
 import type { RankBuffers } from "../transport";
-import type { DeviceSet, GroupRunner } from "./device-set";
-import { GpuLocalOps } from "./local-op";
-import { RankSchedules } from "./rank-schedules";
 import { enqueueRounds, type NcclRank } from "./rounds";
 
 type Rank = Omit<NcclRank, "rankSchedule" | "stream"> & { readonly schedules: RankSchedules };

@@ -1,0 +1,43 @@
+import type { TransportName } from "../core/transports";
+import { canAccess, Device, uuidOf } from "../cuda/device";
+import { compilesFor } from "../cuda/nvrtc";
+import type { Members } from "../job/control/members";
+
+/** What one rank knows of its GPU. It is short enough for a control message. */
+export interface GpuFacts {
+  readonly rank: number;
+  /** Its machine's first member. */
+  readonly machine: number;
+  /** Stands for the GPU's UUID, which unlike its number is the same in every process. */
+  readonly gpu: number;
+  /** The GPUs that it can see, and those of them that it cannot reach. */
+  readonly visible: readonly number[];
+  readonly unreachable: readonly number[];
+  /** Whether our kernels can be compiled for it. */
+  readonly compiles: boolean;
+  /** What each transport's `probe` gave there. */
+  readonly probes: { readonly [N in TransportName]?: unknown };
+}
+
+/** How many of a process's GPUs are described. */
+const MAX_LISTED = 32;
+
+export function factsOf(device: Device, { rank, locals }: Members): GpuFacts {
+  const ordinals = [...Array(Math.min(MAX_LISTED, Device.count())).keys()];
+  const idOf = (ordinal: number): number => Bun.hash.crc32(uuidOf(ordinal));
+  return {
+    rank,
+    machine: locals[0]!,
+    gpu: idOf(device.ordinal),
+    unreachable: ordinals.filter((ordinal) => !canAccess(device.ordinal, ordinal)).map(idOf),
+    visible: ordinals.map(idOf),
+    compiles: compilesFor(device.architecture),
+    probes: {},
+  };
+}
+
+/** The first group of ranks that are on one GPU, as `hostOf` tells machines apart. */
+export function sharers(all: readonly GpuFacts[], hostOf: (facts: GpuFacts) => unknown): number[] | undefined {
+  const groups = Map.groupBy(all, (facts) => `${hostOf(facts)} ${facts.gpu}`).values();
+  return groups.find(({ length }) => length > 1)?.map(({ rank }) => rank);
+}

@@ -1,0 +1,62 @@
+// GPU buffers on one machine, through our own kernels on memory that the ranks have mapped from each other.
+import { BuncclError, hasCode } from "../../core/error";
+import { LIMITS } from "../../cuda/builtin";
+import { checkArchitecture } from "../../cuda/nvrtc";
+import { pidNamespace } from "../../host/process";
+import { areDistinct } from "../group-links";
+import type { TransportModule } from "../transport";
+import { IpcGroupTransport } from "./group";
+import { connectIpc } from "./p2p";
+import { IpcJobTransport } from "./rank";
+
+export const gpu: TransportModule["gpu"] = {
+  /** The driver often refuses a handle that comes from another PID namespace. */
+  probe(context, isNamed) {
+    if (isNamed) checkArchitecture(context.gpu.device.architecture);
+    return pidNamespace();
+  },
+
+  /** A GPU that is hidden from a rank, or a rank in another container, is worth a try only if ipc was asked for. */
+  check({ facts, isNamed }) {
+    const refusal = (reason: string, ranks: number[] = []): BuncclError =>
+      new BuncclError("unavailable", `The ipc transport ${reason}.`, { ranks });
+    if (!isNamed && facts.some(({ probes }) => probes.ipc !== facts[0]!.probes.ipc))
+      throw refusal("is not sure to work between PID namespaces");
+    if (facts.length > LIMITS.MAX_RANKS) throw refusal(`takes up to ${LIMITS.MAX_RANKS} ranks, not ${facts.length}`);
+    for (const { rank, gpu, compiles, unreachable, visible } of facts) {
+      if (!compiles) throw refusal(`needs an NVRTC that knows rank ${rank}'s GPU`, [rank]);
+      const cut = facts.find(
+        (peer) => peer.gpu !== gpu && (unreachable.includes(peer.gpu) || !(isNamed || visible.includes(peer.gpu))),
+      );
+      if (cut)
+        throw refusal(
+          `needs peer access, which rank ${rank}'s GPU lacks to rank ${cut.rank}'s. See \`nvidia-smi topo -p2p r\``,
+          [rank, cut.rank],
+        );
+    }
+  },
+
+  open: (context, { sharesGpus }) => IpcJobTransport.open(context.gpu, sharesGpus),
+  connect: connectIpc,
+};
+
+export const group: TransportModule["group"] = {
+  suits: () => true,
+
+  open(devices, timeout, isNamed) {
+    try {
+      return new IpcGroupTransport(devices, timeout);
+    } catch (cause) {
+      if (!hasCode(cause, "unavailable") || cause.native || !areDistinct(devices)) throw cause;
+      const remedy = isNamed ? 'Use transport: "nccl"' : "Install NCCL 2.18 or later, or set NCCL_HOME";
+      throw new BuncclError("unavailable", `${cause.message} NCCL can join these GPUs without that. ${remedy}.`, {
+        cause,
+      });
+    }
+  },
+
+  openSchedules(devices, timeout) {
+    const { Interpreter } = require("../schedule/interpreter") as typeof import("../schedule/interpreter");
+    return new Interpreter(devices, timeout);
+  },
+};

@@ -1,0 +1,39 @@
+// Host arrays through MPI, and GPU buffers too if it says that it takes them.
+import { BuncclError } from "../../core/error";
+import type { DeviceArray } from "../../cuda/array";
+import { hasMpiStarted, isCudaAware } from "../../mpi/runtime";
+import type { TransportModule } from "../transport";
+import { MpiTransport } from "./collectives";
+import { HierarchicalTransport } from "./hierarchical";
+import { MpiChannel } from "./p2p";
+
+export const host: TransportModule["host"] = {
+  open({ control, shm, mpi, leaders }, isNamed) {
+    const flat = new MpiTransport(mpi!);
+    return isNamed ? flat : new HierarchicalTransport(control.members, shm, flat, leaders && new MpiTransport(leaders));
+  },
+  connect: (context, connection, forSchedule) => new MpiChannel(context, connection, forSchedule),
+};
+
+export const gpu: TransportModule["gpu"] = {
+  probe: () => hasMpiStarted() && isCudaAware(),
+
+  check({ facts }) {
+    if (!facts.every(({ probes }) => probes.mpi))
+      throw new BuncclError("unavailable", "This MPI does not take GPU buffers.");
+  },
+
+  open: (context) => new MpiTransport(context.mpi!, context.gpu.device),
+
+  /** MPI cannot give a send back, so it gets only scratch memory, which is left to it after a failure. */
+  connect: (transfers) => (_, address, bytes) =>
+    transfers.through("gpu", address, bytes, function* (scratch, slot, size) {
+      let hasMoved = false;
+      try {
+        yield* transfers.connection.move(transfers.hostChannel(), slot, size, scratch);
+        hasMoved = true;
+      } finally {
+        if (!hasMoved) (scratch.array as DeviceArray).allocation.park();
+      }
+    }),
+};

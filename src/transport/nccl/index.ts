@@ -1,0 +1,108 @@
+// GPU buffers through NCCL.
+import { hostname } from "node:os";
+import { BuncclError, showRanks } from "../../core/error";
+import type { Steps } from "../../core/operation";
+import { machine, machineName } from "../../host/machine";
+import { filterForNccl, ownInterfaces } from "../../job/bootstrap/rendezvous/interfaces";
+import { ncclSetting, ncclUsesBrokenLinks, objectionToLateness, setForNccl } from "../../nccl/environment";
+import { NcclHandle } from "../../nccl/handle";
+import { allowSharedGpus, isSharingOff, objectionToAge, objectionToSharing } from "../../nccl/limits";
+import { installedNccl, ncclVersion } from "../../nccl/status";
+import { type GpuFacts, sharers } from "../gpu-facts";
+import { areDistinct, openTested } from "../group-links";
+import type { RankContext, TransportModule } from "../transport";
+import { forOneRank, NcclTransport } from "./collectives";
+import { NcclP2pChannel } from "./p2p";
+
+export interface NcclFacts {
+  readonly version: { readonly code: number; readonly text: string } | undefined;
+  /** NCCL takes ranks with different `NCCL_HOSTID`s, or else host names, to be on different machines. */
+  readonly host: number;
+  /** Whether it would use a link that has failed its test. */
+  readonly isUnsafe: boolean;
+  readonly sharingIsOff: boolean;
+}
+
+const ncclOf = ({ probes }: GpuFacts): NcclFacts => probes.nccl as NcclFacts;
+
+export const gpu: TransportModule["gpu"] = {
+  /** It also tells NCCL what the job has found out about its machines. */
+  probe({ job }, isNamed): NcclFacts {
+    const filter =
+      job.members.spansMachines && filterForNccl(ncclSetting("NCCL_SOCKET_IFNAME"), job.provenAddress, ownInterfaces());
+    if (filter) setForNccl("NCCL_SOCKET_IFNAME", filter);
+    // NCCL goes by the host name, and would look for shared memory where there is none.
+    if (machine.hasNamesake && !process.env.NCCL_HOSTID) setForNccl("NCCL_HOSTID", machineName());
+    return {
+      version: isNamed ? ncclVersion() : installedNccl(),
+      host: Bun.hash.crc32(process.env.NCCL_HOSTID ?? hostname()),
+      isUnsafe: ncclUsesBrokenLinks(),
+      sharingIsOff: isSharingOff(),
+    };
+  },
+
+  check({ facts }) {
+    const where = (matches: (nccl: NcclFacts) => boolean): number[] =>
+      facts.filter((each) => matches(ncclOf(each))).map(({ rank }) => rank);
+    const ranks = where(({ version }) => !version);
+    if (ranks.length > 0)
+      throw new BuncclError(
+        "unavailable",
+        `NCCL is not installed for ${showRanks(ranks)}: install it, or set NCCL_HOME.`,
+        { ranks },
+      );
+    const unsafe = where(({ isUnsafe }) => isUnsafe);
+    if (unsafe.length > 0) throw objectionToLateness(unsafe);
+    const [first, version] = [facts[0]!.rank, ncclOf(facts[0]!).version!];
+    const odd = facts.find((each) => ncclOf(each).version!.code !== version.code);
+    if (odd) {
+      const versions = `Rank ${first} has NCCL ${version.text}, but rank ${odd.rank} has ${ncclOf(odd).version!.text}.`;
+      const remedy = "Give all the same, with NCCL_HOME or BUNCCL_LIBNCCL.";
+      throw new BuncclError("unavailable", `${versions} ${remedy}`, { ranks: [first, odd.rank] });
+    }
+    const sharing = sharers(facts, (each) => `${each.machine} ${ncclOf(each).host}`);
+    const isOff = where(({ sharingIsOff }) => sharingIsOff).length > 0;
+    const objection = objectionToAge(version) ?? (sharing && objectionToSharing(version, sharing, isOff));
+    if (objection) throw objection;
+    if (sharing) allowSharedGpus();
+  },
+
+  *open(context) {
+    return forOneRank(new NcclTransport([yield* openHandle(context)]));
+  },
+
+  connect({ gpu, connection, stream }) {
+    const channel = new NcclP2pChannel(gpu, connection);
+    return (_, address, bytes) => channel.move(stream, address, bytes);
+  },
+
+  *openSchedules(context) {
+    const { enqueueRounds } = require("./rounds") as typeof import("./rounds");
+    const handle = yield* openHandle(context);
+    return (rank) => enqueueRounds([{ ...rank, handle }]);
+  },
+};
+
+export const group: TransportModule["group"] = {
+  suits(devices) {
+    const version = areDistinct(devices) && installedNccl();
+    return !!version && !objectionToAge(version);
+  },
+
+  open: (devices, timeout) => new NcclTransport(openTested(devices, timeout)),
+
+  openSchedules(devices, timeout) {
+    const { NcclRunner } = require("./group-runner") as typeof import("./group-runner");
+    return new NcclRunner(devices, timeout);
+  },
+
+  whyNoSharedGraph: "NCCL's ranks cannot share a GPU in a graph. Use the ipc transport.",
+};
+
+function* openHandle({ control, gpu }: RankContext): Steps<NcclHandle> {
+  const { rank, size } = control.members;
+  const [id] = yield* control.allGatherResults(() => (rank === 0 ? NcclHandle.uniqueId() : undefined));
+  const handle = gpu.openNccl({ id: id!, rank, size });
+  if (size > 1) yield* handle.delegate();
+  return handle;
+}

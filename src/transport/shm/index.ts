@@ -1,0 +1,18 @@
+// Host arrays between the processes of one machine, through shared memory.
+import type { TransportModule } from "../transport";
+import { Pipe } from "./pipe";
+
+export const host: TransportModule["host"] = {
+  open: ({ shm }) => shm,
+
+  connect({ shm }, connection) {
+    const pipe = new Pipe(shm.context, connection.ring!, connection.sends, (code, count) =>
+      connection.mismatch({ code, count }),
+    );
+    return {
+      window: 1,
+      usesRing: true,
+      move: (address, bytes) => pipe.start(connection.call.code, connection.call.count, address, bytes),
+    };
+  },
+};
