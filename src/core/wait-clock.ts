@@ -11,10 +11,10 @@ export class WaitClock {
     this.#waited = 0;
   }
 
-  /** The milliseconds waited so far. */
-  read(): number {
+  /** The milliseconds waited so far. `blocked` is the longest that the waiter may have blocked since it last looked. */
+  read(blocked = 0): number {
     const now = performance.now();
-    this.#waited += Math.min(now - this.#readAt, LONGEST_GAP_MS);
+    this.#waited += Math.min(now - this.#readAt, blocked + LONGEST_GAP_MS);
     this.#readAt = now;
     return this.#waited;
   }

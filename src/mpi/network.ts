@@ -3,6 +3,7 @@ import { existsSync, readFileSync } from "node:fs";
 import { hostname } from "node:os";
 import { libmpi, mpiAbi } from "../../ffi/mpi";
 import { note } from "../core/error";
+import { WaitClock } from "../core/wait-clock";
 import { nap } from "../host/wait";
 import type { MpiHandle } from "./handle";
 import { Requests } from "./requests";
@@ -35,8 +36,7 @@ export function bridgeHint(): string {
 /** Every rank calls it. It blocks until messages have passed among them, and gives the hint if they are slow to. */
 export function awaitFirstMessages({ comm }: MpiHandle): void {
   const barrier = new Requests().start("MPI_Ibarrier", (request) => libmpi.raw.MPI_Ibarrier(comm, request));
-  const due = performance.now() + FIRST_MESSAGE_MS;
-  while (!barrier.test() && performance.now() < due) nap();
+  for (const clock = new WaitClock(); !barrier.test() && clock.read() < FIRST_MESSAGE_MS; ) nap();
   const hint = !barrier.test() && bridgeHint();
   if (hint) note(`MPI has started, but no message has passed in ${FIRST_MESSAGE_MS / 1000} s. ${hint.trim()}`);
   while (!barrier.test()) nap();

@@ -4,6 +4,7 @@ import { libnccl } from "../../ffi/nccl";
 import { readAddress } from "../../ffi/struct";
 import { nativeError } from "../core/error";
 import { atExit } from "../core/exit";
+import { WaitClock } from "../core/wait-clock";
 
 /** At a clean exit, how long NCCL gets to send what its threads still hold. */
 const PARTING_MS = 2000;
@@ -27,8 +28,7 @@ function stillRunning(): number[] {
 }
 
 function waitForThreads(): void {
-  for (const deadline = performance.now() + PARTING_MS; stillRunning().length > 0 && performance.now() < deadline; )
-    Bun.sleepSync(1);
+  for (const clock = new WaitClock(); stillRunning().length > 0 && clock.read() < PARTING_MS; ) Bun.sleepSync(1);
 }
 
 /** An abort waits for the rank's kernels, and they may be waiting for a sibling's. */

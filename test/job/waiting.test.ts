@@ -1,7 +1,20 @@
 // What a wait counts towards its deadline, what goes on meanwhile, and where its errors point.
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
+import { once } from "node:events";
+import { connect, createServer } from "node:net";
 import { needs, onGpus } from "../support/needs";
-import { passAlone, passJob, runJob } from "../support/processes";
+import {
+  expectSuccess,
+  finish,
+  freePort,
+  passAlone,
+  passJob,
+  ROOT,
+  runJob,
+  scriptOf,
+  start,
+} from "../support/processes";
+import { readLines } from "../support/running";
 
 setDefaultTimeout(120_000);
 
@@ -38,6 +51,61 @@ needs("full", "time in which a rank does not wait", () => {
       assert.equal(x[0], name === "recv" ? 2 : 3);
     };
     await passJob(2, body, { data: { name, suspend: SUSPEND } });
+  });
+
+  test.each([0, 1])("does not count while rank %d is suspended in init(), before the other has come", async (first) => {
+    const script = scriptOf(async () => {
+      const opening = init({ timeout: 10_000 });
+      for (let i = 0; i < 50; i++) await Bun.sleep(10);
+      console.log("waiting");
+      using comm = await opening;
+      assert.deepEqual(comm.allGatherValues(comm.rank), [0, 1]);
+    });
+    const port = freePort();
+    const env = {
+      WORLD_SIZE: "2",
+      MASTER_ADDR: "127.0.0.1",
+      MASTER_PORT: "1",
+      BUNCCL_RENDEZVOUS: `127.0.0.1:${port}`,
+      BUNCCL_SECRET: "a secret for one test",
+    };
+    const startRank = (rank) => start([process.execPath, script], { env: { ...env, RANK: String(rank) } });
+    const early = startRank(first);
+    await readLines(early, 1);
+    // It stands for a rank that is suspended halfway through its handshake.
+    const greeted = first === 0 ? connect(port, "127.0.0.1") : undefined;
+    if (greeted) await once(greeted, "data");
+    early.kill("SIGSTOP");
+    await Bun.sleep(10_500);
+    early.kill("SIGCONT");
+    await Bun.sleep(300);
+    const wasDropped = greeted?.destroyed ?? false;
+    greeted?.destroy();
+    for (const each of [early, startRank(1 - first)]) expect(await each.exited, await each.stderr.text()).toBe(0);
+    expect(wasDropped).toBe(false);
+  });
+
+  test("does not count while a rank is suspended at a full socket", async () => {
+    await using server = createServer({ pauseOnConnect: true }).listen(0, "127.0.0.1");
+    await once(server, "listening");
+    const script = scriptOf(
+      async ({ root, port }) => {
+        const { PolledSocket, resolveHost } = await import(`${root}/src/job/bootstrap/rendezvous/socket.ts`);
+        using socket = new PolledSocket(resolveHost("127.0.0.1", port)[0]);
+        socket.write(new Uint8Array(2 ** 26), 2000);
+        assert.equal(socket.problem, undefined);
+      },
+      { root: ROOT, port: server.address().port },
+    );
+    const writer = start([process.execPath, script]);
+    const [reader] = await once(server, "connection");
+    await Bun.sleep(500);
+    writer.kill("SIGSTOP");
+    await Bun.sleep(2500);
+    writer.kill("SIGCONT");
+    await Bun.sleep(200);
+    reader.resume();
+    expectSuccess(await finish(writer));
   });
 
   onGpus("does not count for a kernel that waits", (gpus) => {

@@ -159,8 +159,8 @@ export class MpiOnDemand {
   }
 
   #waitAtExit(isDone: () => boolean): void {
-    const deadline = this.#hasSeenFailure ? performance.now() + PARTING_MS : Number.POSITIVE_INFINITY;
-    for (; !isDone() && performance.now() < deadline; this.#oob.collect()) Bun.sleepSync(1);
+    const patience = this.#hasSeenFailure ? PARTING_MS : Number.POSITIVE_INFINITY;
+    for (const clock = new WaitClock(); !isDone() && clock.read() < patience; this.#oob.collect()) Bun.sleepSync(1);
   }
 
   #vote(vote: number): void {

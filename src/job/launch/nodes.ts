@@ -3,6 +3,7 @@ import * as z from "zod/mini";
 import { MAX_JOB_RANKS } from "../../core/call";
 import { resolveTimeout } from "../../core/environment";
 import { usageError } from "../../core/error";
+import { WaitClock } from "../../core/wait-clock";
 import { nap } from "../../host/wait";
 import { type Rendezvous, showAddress } from "../bootstrap/rendezvous/address";
 import { RendezvousClient } from "../bootstrap/rendezvous/client";
@@ -38,7 +39,7 @@ export class Nodes implements Disposable {
   readonly #server: ServerThread | undefined;
   /** If the survivors of a failure go on, so must the rendezvous. */
   keepsGoing = false;
-  #failedAt = Number.POSITIVE_INFINITY;
+  #sinceFailure: WaitClock | undefined;
 
   /** Waits for every machine's launcher. Each may start a different number of ranks. */
   static async join(rendezvous: Rendezvous, node: number, nodes: number, ranks: number): Promise<Nodes> {
@@ -75,7 +76,7 @@ export class Nodes implements Disposable {
   }
 
   reportFailure(failure: Failure): void {
-    this.#failedAt = Math.min(this.#failedAt, performance.now());
+    this.#sinceFailure ??= new WaitClock();
     this.#broadcast(failure);
   }
 
@@ -87,7 +88,7 @@ export class Nodes implements Disposable {
   ): Promise<void> {
     const running = new Set(this.others);
     const fail = (failure: Failure): void => {
-      this.#failedAt = Math.min(this.#failedAt, performance.now());
+      this.#sinceFailure ??= new WaitClock();
       onFailure(failure);
     };
     let hasEnded = false;
@@ -116,7 +117,7 @@ export class Nodes implements Disposable {
       }
     } while (
       !hasEnded ||
-      (running.size > 0 && !isStopped() && (this.keepsGoing || performance.now() < this.#failedAt + PARTING_MS))
+      (running.size > 0 && !isStopped() && (this.keepsGoing || (this.#sinceFailure?.read() ?? 0) < PARTING_MS))
     );
   }
 
@@ -126,10 +127,10 @@ export class Nodes implements Disposable {
 
   /** Once the job has ended, blocks for a launcher's next blob. There is none if it has gone, or is too late. */
   takeBlob(node: number, timeout: number): Uint8Array | undefined {
-    for (const deadline = performance.now() + timeout; ; nap()) {
+    for (const clock = new WaitClock(); ; nap()) {
       while (this.#nextNews());
       const blob = this.#blobs.get(node)?.shift();
-      if (blob || this.#client.exitReasonOf(node) || this.#client.outage || performance.now() > deadline) return blob;
+      if (blob || this.#client.exitReasonOf(node) || this.#client.outage || clock.read() > timeout) return blob;
     }
   }
 

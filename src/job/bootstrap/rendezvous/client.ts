@@ -1,4 +1,5 @@
 import { BuncclError, showRanks } from "../../../core/error";
+import { WaitClock } from "../../../core/wait-clock";
 import type { OobTransport } from "../oob";
 import { type Rendezvous, showAddress } from "./address";
 import { interfaceWith, isLoopback } from "./interfaces";
@@ -25,6 +26,8 @@ import { type Endpoint, PolledSocket, resolveHost } from "./socket";
 /** How long one try waits for the server to speak. Tries run side by side, and are repeated until the deadline. */
 const GREETING_MS = 3000;
 const PARTING_MS = 1000;
+/** The resolver blocks for up to this long if its name servers are silent. */
+const LOOKUP_MS = 30_000;
 
 /** One connection to the rendezvous. */
 export class RendezvousClient implements OobTransport {
@@ -51,14 +54,14 @@ export class RendezvousClient implements OobTransport {
     timeout: number,
     check = (): void => {},
   ): Promise<RendezvousClient> {
-    for (const deadline = performance.now() + timeout; ; ) {
-      const { client, nonce } = await RendezvousClient.#find(rendezvous, claim, timeout, deadline, check);
+    for (const clock = new WaitClock(); ; ) {
+      const { client, nonce } = await RendezvousClient.#find(rendezvous, claim, timeout, clock, check);
       let isAdmitted = false;
       try {
         check();
-        await client.#prove(secret, claim, nonce, deadline);
+        await client.#prove(secret, claim, nonce, clock);
         isAdmitted = true;
-        await client.#awaitOthers(claim, deadline, check);
+        await client.#awaitOthers(claim, clock, check);
         return client;
       } catch (error) {
         // After a restart, the last attempt's server may still answer, or end halfway through the handshake.
@@ -74,14 +77,14 @@ export class RendezvousClient implements OobTransport {
     { host, ports, job }: Rendezvous,
     claim: Claim,
     timeout: number,
-    deadline: number,
+    clock: WaitClock,
     check: () => void,
   ): Promise<{ client: RendezvousClient; nonce: string }> {
     const problems = new Map<string, string>();
     let found: { client: RendezvousClient; nonce: string } | undefined;
 
     const keepTrying = async (port: number): Promise<void> => {
-      for (let pause = 5; !found && performance.now() < deadline; pause = Math.min(250, 2 * pause)) {
+      for (let pause = 5; !found && clock.read() < timeout; pause = Math.min(250, 2 * pause)) {
         check();
         let endpoints: Endpoint[] = [];
         try {
@@ -89,21 +92,22 @@ export class RendezvousClient implements OobTransport {
         } catch (error) {
           problems.set(host, (error as Error).message);
         }
+        clock.read(LOOKUP_MS);
         await Promise.all(endpoints.map((endpoint) => tryOnce(endpoint, port)));
         if (!found) await Bun.sleep(pause);
+        clock.read(pause);
       }
     };
     const tryOnce = async (endpoint: Endpoint, port: number): Promise<void> => {
       const client = new RendezvousClient(endpoint, showAddress(host, [port]), timeout);
       const from = interfaceWith(client.#socket.localAddress);
-      const end = Math.min(deadline, performance.now() + GREETING_MS);
-      const head = await client.#nextHead(() => Boolean(found) || performance.now() > end);
+      const end = Math.min(timeout, clock.read() + GREETING_MS);
+      const head = await client.#nextHead(() => Boolean(found) || clock.read() > end);
       const problem = head ? objectionTo(head, job) : (client.#socket.problem ?? "no answer");
       if (!found && !problem && head?.type === "bunccl") found = { client, nonce: head.nonce };
       else client.#socket[Symbol.dispose]();
       const where = `${showAddress(endpoint.address, [port])}${from ? ` through ${from}` : ""}`;
-      if (problem && !(problem === "no answer" && end === deadline && problems.has(where)))
-        problems.set(where, problem);
+      if (problem && !(problem === "no answer" && end === timeout && problems.has(where))) problems.set(where, problem);
     };
     await Promise.all(ports.map(keepTrying));
     if (found) return found;
@@ -173,20 +177,20 @@ export class RendezvousClient implements OobTransport {
   }
 
   /** Returns the nonce by which the server knows it. A machine never falls silent to itself. */
-  async #openKeepalive(deadline: number): Promise<string | undefined> {
+  async #openKeepalive(clock: WaitClock): Promise<string | undefined> {
     if (isLoopback(this.#endpoint.address)) return undefined;
     const second = new RendezvousClient(this.#endpoint, this.#where, this.#timeout);
     this.#socket.keepalive = second.#socket;
-    const head = await second.#nextHead(() => performance.now() > deadline + GREETING_MS);
+    const head = await second.#nextHead(() => clock.read() > this.#timeout + GREETING_MS);
     if (head?.type === "bunccl") return head.nonce;
     this.#socket.problem ??= second.#socket.problem ?? "no answer";
     return undefined;
   }
 
-  async #prove(secret: string, claim: Claim, serverNonce: string, deadline: number): Promise<void> {
-    const [nonce, keepalive] = [newNonce(), await this.#openKeepalive(deadline)];
+  async #prove(secret: string, claim: Claim, serverNonce: string, clock: WaitClock): Promise<void> {
+    const [nonce, keepalive] = [newNonce(), await this.#openKeepalive(clock)];
     this.#say({ type: "join", claim, nonce, keepalive, proof: proofOf(secret, "client", serverNonce, nonce, claim) });
-    const head = await this.#nextHead(() => performance.now() > deadline + GREETING_MS);
+    const head = await this.#nextHead(() => clock.read() > this.#timeout + GREETING_MS);
     if (head?.type === "welcome" && isSameProof(head.proof, proofOf(secret, "server", serverNonce, nonce, claim))) {
       this.#reader.limit = CLIENT_FRAME_BYTES;
       return;
@@ -201,17 +205,17 @@ export class RendezvousClient implements OobTransport {
     return new BuncclError("unavailable", message, wasAnswered ? { cause: reason } : {});
   }
 
-  async #awaitOthers(claim: Claim, deadline: number, check: () => void): Promise<void> {
+  async #awaitOthers(claim: Claim, clock: WaitClock, check: () => void): Promise<void> {
     const { room } = claim;
     const named = (ranks: number[]): string => showRanks(ranks).replace("rank", room);
     const details = (ranks: number[]): { ranks: number[] } => ({ ranks: room === "rank" ? ranks : [] });
     let head = await this.#nextHead(() => {
       check();
-      return performance.now() > deadline;
+      return clock.read() > this.#timeout;
     });
     if (!head) {
       this.#say({ type: "ask-missing" });
-      head = await this.#nextHead(() => performance.now() > deadline + GREETING_MS);
+      head = await this.#nextHead(() => clock.read() > this.#timeout + GREETING_MS);
     }
     if (head?.type === "start") {
       const { localAddress } = this.#socket;

@@ -18,8 +18,8 @@ import {
   toServerSchema,
 } from "./protocol";
 
-/** How long a connection may take to prove itself. A rank that is cut off tries again. */
-const HANDSHAKE_MS = 10_000;
+/** How long a connection may take to prove itself. It is counted in ticks, of which a suspension takes only one. */
+const HANDSHAKE_SECONDS = 10;
 const BACKLOG = 4096;
 
 /** How long ranks that are all on this machine have to meet, before a server that `widens` listens for others. */
@@ -134,13 +134,14 @@ export class RendezvousServer implements Disposable {
 
   #greet(socket: Socket): void {
     const [reader, nonce] = [new FrameReader(toServerSchema), newNonce()];
-    const deadline = setTimeout(() => socket.destroy(), HANDSHAKE_MS);
+    let seconds = 0;
+    const deadline = setInterval(() => ++seconds >= HANDSHAKE_SECONDS && socket.destroy(), 1000);
     let client: Claim | undefined;
     let isRefused = false;
     let exitReason = "died or exited";
     this.#sockets.add(socket);
     this.#spares.set(nonce, (main) => {
-      clearTimeout(deadline);
+      clearInterval(deadline);
       // If it merely closes, the other may still have the client's last message to deliver.
       socket.on("error", (error) => isSilence(error) && main.destroy(error));
       main.on("close", () => socket.destroy());
@@ -157,7 +158,7 @@ export class RendezvousServer implements Disposable {
           }
           client = this.#admit(socket, next.head, nonce);
           isRefused = !client;
-          if (client) clearTimeout(deadline);
+          if (client) clearInterval(deadline);
           if (client) reader.limit = CLIENT_FRAME_BYTES;
         }
       } catch {
@@ -170,7 +171,7 @@ export class RendezvousServer implements Disposable {
     });
     socket.on("close", () => {
       this.#spares.delete(nonce);
-      clearTimeout(deadline);
+      clearInterval(deadline);
       this.#sockets.delete(socket);
       if (!client || this.#rooms[client.room].sockets.get(client.rank) !== socket) return;
       this.#rooms[client.room].lose(client.rank, exitReason);

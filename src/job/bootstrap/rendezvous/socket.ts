@@ -4,6 +4,7 @@ import { constants } from "node:os";
 import { addrinfo, errno, LIBC, LIBC_ROOM, libc, libcFailure } from "../../../../ffi/libc";
 import { readAddress, textOf } from "../../../../ffi/struct";
 import { KiB } from "../../../core/size";
+import { WaitClock } from "../../../core/wait-clock";
 import { viewOf } from "../../../host/memory";
 
 /** An address that a host name stands for. */
@@ -90,19 +91,19 @@ export class PolledSocket implements Disposable {
 
   /** Blocks until the system has taken it all. The other end always reads, so that is soon or never. */
   write(data: Uint8Array, patienceMs: number): void {
-    for (let rest = data, since = performance.now(); rest.length > 0 && !this.problem; ) {
+    for (let rest = data, clock = new WaitClock(); rest.length > 0 && !this.problem; ) {
       const bytes = libc.raw.send(this.#fd, rest, rest.length, LIBC.MSG_NOSIGNAL);
-      if (bytes > 0) [rest, since] = [rest.subarray(bytes), performance.now()];
+      if (bytes > 0) [rest, clock] = [rest.subarray(bytes), new WaitClock()];
       else this.#failWith(errno());
       if (bytes <= 0) this.#waitUntil(LIBC.POLLOUT);
-      if (performance.now() - since > patienceMs) this.problem ??= `it took nothing for ${patienceMs} ms`;
+      if (clock.read() > patienceMs) this.problem ??= `it took nothing for ${patienceMs} ms`;
     }
   }
 
   /** Closes once the other end has read everything. Closing with data unread would reset the connection instead. */
   part(patienceMs: number): void {
     libc.raw.shutdown(this.#fd, LIBC.SHUT_WR);
-    for (const deadline = performance.now() + patienceMs; !this.problem && performance.now() < deadline; ) {
+    for (const clock = new WaitClock(); !this.problem && clock.read() < patienceMs; ) {
       if (!this.read()) this.#waitUntil(LIBC.POLLIN);
     }
     this[Symbol.dispose]();
