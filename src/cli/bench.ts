@@ -1,13 +1,13 @@
 import { Argument, type Command, InvalidArgumentError, Option } from "commander";
 import type { BuncclError } from "../core/error";
 import { formatBytes } from "../core/size";
-import { ALGORITHMS } from "../core/transports";
+import { ALGORITHMS, asksForMpi, infoOf } from "../core/transports";
 import { MAX_RANKS } from "../job/health/rank-table";
-import { BENCH_TRANSPORTS, type BenchOptions, type BenchTransport, EXIT_STATUS } from "../measure/bench/options";
+import { BENCH_TRANSPORTS, type BenchOptions, EXIT_STATUS } from "../measure/bench/options";
 import { PATTERNS, type Pattern } from "../measure/timing/patterns";
 import { addTestsFlags } from "./nccl-tests";
 import { addShapeFlags, factors } from "./shape";
-import { gpuList, integer, listOf, runCommand } from "./support";
+import { choice, gpuList, integer, listOf, runCommand } from "./support";
 
 export function addBench(program: Command): void {
   benchFlags(program.command("bench"))
@@ -44,7 +44,7 @@ export function benchFlags(command: Command): Command {
     .option("--processes", "on GPUs, a process for each rank in place of one for all")
     .addOption(
       new Option("--transport <list>", `one or more of ${BENCH_TRANSPORTS.join(", ")}`)
-        .argParser(transportsFlag)
+        .argParser((text) => listOf(text, choice(BENCH_TRANSPORTS)))
         .default(["auto"], "auto"),
     )
     .addOption(new Option("--arrays <kind>", "on the host, shared means comm.alloc").choices(["ordinary", "shared"]))
@@ -72,10 +72,12 @@ export function benchFlags(command: Command): Command {
 }
 
 async function bench(patterns: readonly Pattern[], options: BenchOptions): Promise<number> {
-  const { needsProcesses, setUp } = await import("../measure/bench/setup");
+  const { setUp } = await import("../measure/bench/setup");
   const { startRanks } = await import("./ranks");
   const setup = await setUp(patterns, options);
-  const wantsMpi = setup.transports.some(needsProcesses) || options.transports?.includes("mpi") === true;
+  const wantsMpi =
+    setup.transports.some((name) => name === "aggregated" || asksForMpi(name)) ||
+    (options.transports ?? []).some((name) => infoOf(name)?.needsMpi);
   const status = setup.isJob ? await startRanks(setup.processes, wantsMpi, setup.on === "gpu") : undefined;
   return status ?? (await (await import("../measure/bench/run")).runBench(patterns, options, setup));
 }
@@ -91,12 +93,6 @@ function patternFlag(text: string): Pattern {
   const name = text.replace(/_perf(_mpi)?$/, "");
   if (Object.hasOwn(PATTERNS, name)) return name as Pattern;
   throw new InvalidArgumentError(`Allowed choices are ${Object.keys(PATTERNS).join(", ")}.`);
-}
-
-function transportsFlag(text: string): BenchTransport[] {
-  const names = listOf(text, (name) => name as BenchTransport);
-  if (names.every((name) => BENCH_TRANSPORTS.includes(name))) return names;
-  throw new InvalidArgumentError(`Each must be one of: ${BENCH_TRANSPORTS.join(", ")}.`);
 }
 
 function sharesFlag(text: string): number[] {

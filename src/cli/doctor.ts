@@ -1,5 +1,5 @@
 import { type Command, Option } from "commander";
-import { TRANSPORTS } from "../core/transports";
+import { asksForMpi, TRANSPORTS } from "../core/transports";
 import { MAX_RANKS } from "../job/health/rank-table";
 import type { DoctorOptions } from "../measure/doctor/run";
 import { jsonName } from "./nccl-tests";
@@ -30,7 +30,7 @@ async function doctor(options: DoctorOptions): Promise<number> {
   const { startRanks } = await import("./ranks");
   const { ranks } = options;
   checkDoctorFlags(options);
-  const status = ranks && (await startRanks(ranks, /mpi|staged/.test(options.transport), options.on !== "host"));
+  const status = ranks && (await startRanks(ranks, asksForMpi(options.transport), options.on !== "host"));
   const { formatJson } = await import("./output");
   return status ?? (await runDoctor(options, formatJson));
 }

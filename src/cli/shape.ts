@@ -1,9 +1,9 @@
 // The flags that `plan` and `bench` share for composed collectives.
-import { type Command, InvalidArgumentError, Option } from "commander";
+import { type Command, Option } from "commander";
 import { TRANSPORTS } from "../core/transports";
 import { MAX_PIPELINE } from "../plan/compose/draft";
 import { FORMS } from "../plan/compose/standard";
-import { integer } from "./support";
+import { choice, integer } from "./support";
 
 export function addShapeFlags(command: Command): Command {
   return command
@@ -22,8 +22,4 @@ export function factors(text: string): number[] {
     .map(integer(1));
 }
 
-function transportsFlag(text: string): string[] {
-  const names = text.trim().split(/\s*,\s*/);
-  if (names.every((name) => (TRANSPORTS as readonly string[]).includes(name))) return names;
-  throw new InvalidArgumentError(`Each must be one of: ${TRANSPORTS.join(", ")}.`);
-}
+const transportsFlag = (text: string): string[] => text.split(",").map((name) => choice(TRANSPORTS)(name.trim()));

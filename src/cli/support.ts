@@ -11,6 +11,14 @@ export function integer(min: number, max: number = Number.MAX_SAFE_INTEGER): (te
   };
 }
 
+/** A parser for an item of a list that must be one of these names. */
+export function choice<T extends string>(names: readonly T[]): (text: string) => T {
+  return (text) => {
+    if (names.includes(text as T)) return text as T;
+    throw new InvalidArgumentError(`Each must be one of: ${names.join(", ")}.`);
+  };
+}
+
 /** The items of a flag that lists them with commas, each once. */
 export function listOf<T>(text: string, parse: (item: string) => T | readonly T[]): T[] {
   return [...new Set(text.split(",").flatMap((item) => parse(item.trim())))];

@@ -1,11 +1,12 @@
-import { type Command, InvalidArgumentError, Option } from "commander";
-import { DATA_CALLS, type DataCallName, DATA_CALL_NAMES as NAMES } from "../core/call";
+import { type Command, Option } from "commander";
+import { type DataCallName, DATA_CALL_NAMES as NAMES } from "../core/call";
 import { usageError } from "../core/error";
 import { MiB } from "../core/size";
+import { hostHasChoice } from "../core/transports";
 import { MAX_RANKS } from "../job/health/rank-table";
 import type { TuneOptions } from "../measure/tune";
 import { sizeFlag } from "./nccl-tests";
-import { gpuList, integer, listOf, runCommand } from "./support";
+import { choice, gpuList, integer, listOf, runCommand } from "./support";
 
 interface Flags extends TuneOptions {
   readonly ranks?: number;
@@ -29,12 +30,7 @@ export function addTune(program: Command): void {
     .action((flags: Flags) => runCommand("tune", () => tune(flags)));
 }
 
-function collectivesFlag(text: string): DataCallName[] {
-  return listOf(text, (name) => {
-    if (Object.hasOwn(DATA_CALLS, name)) return name as DataCallName;
-    throw new InvalidArgumentError(`Each must be one of: ${NAMES.join(", ")}.`);
-  });
-}
+const collectivesFlag = (text: string): DataCallName[] => listOf(text, choice(NAMES));
 
 /** A choice belongs to the way that ranks are started, so this tunes each way that the machine has. */
 async function tune(flags: Flags): Promise<number> {
@@ -56,11 +52,12 @@ async function tune(flags: Flags): Promise<number> {
     if (job.size < 2) throw usageError("One rank has nothing to tune. Start 2 or more.");
     // The first call settles whether host arrays need MPI.
     if (on !== "gpu" && job.context.job.mpiOnDemand) job.allReduce(new Float32Array(1));
-    if (on !== "gpu" && job.context.hasMpi) await tuneJob(job, "host", flags);
+    const hasChoice = hostHasChoice(job.context.hasMpi);
+    if (on !== "gpu" && hasChoice) await tuneJob(job, "host", flags);
     if (job.allGatherValues(onGpus).every(Boolean)) {
       using comm = await init(devices && { device: devices[job.localRank % devices.length]! });
       await tuneJob(comm, "gpu", flags);
-    } else if (!job.context.hasMpi && job.rank === 0) {
+    } else if (!hasChoice && job.rank === 0) {
       console.log(NO_CHOICE);
     }
     return 0;
@@ -69,9 +66,10 @@ async function tune(flags: Flags): Promise<number> {
   const [{ startRanks }, { findMpirun }] = await Promise.all([import("./ranks"), import("../job/launch/mpirun")]);
   const size = devices?.length ?? flags.ranks ?? Math.max(2, gpus);
   if (onGpus) await tuneGroup(devices ?? Array.from({ length: size }, (_, rank) => rank % Math.max(1, gpus)), flags);
-  const status = onGpus ? (await startRanks(size, false, true))! : 0;
+  const hasChoice = onGpus || hostHasChoice(false);
+  const status = hasChoice ? (await startRanks(size, false, onGpus))! : 0;
   if (status === 0 && findMpirun()) await startRanks(size, true, onGpus);
-  if (!onGpus) console.log(NO_CHOICE);
+  if (!hasChoice) console.log(NO_CHOICE);
   return status;
 }
 

@@ -3,6 +3,7 @@
 export type MemoryKind = "host" | "gpu";
 
 interface TransportInfo {
+  /** The commands take the first for a run that names only the transport. */
   readonly memory: readonly MemoryKind[];
   readonly reach: "machine" | "job";
   /** It works only in a job that has MPI. */
@@ -47,6 +48,10 @@ export const carrying = (memory: MemoryKind): TransportName[] =>
 /** Whether it is a transport, and one that cannot take this memory. */
 export const cannotCarry = (name: string | undefined, memory: MemoryKind): boolean =>
   infoOf(name)?.memory.includes(memory) === false;
+
+/** Whether `auto` has several ways for host arrays, so that `bunccl tune` can choose among them. */
+export const hostHasChoice = (hasMpi: boolean): boolean =>
+  hasMpi || carrying("host").filter((name) => !asksForMpi(name)).length > 1;
 
 /** Whether a communicator that names it starts MPI, if its job can. */
 export function asksForMpi(name: string): boolean {

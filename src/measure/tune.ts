@@ -161,5 +161,5 @@ export async function tuneJob(comm: Communicator, on: "host" | "gpu", options: T
     });
   }
   const facts = on === "gpu" && comm.context.gpuRoute!.facts;
-  race.run(facts ? onRanksGpus(control.members, facts, hasMpi) : onHost(control.members), options);
+  race.run(facts ? onRanksGpus(control.members, facts, hasMpi) : onHost(control.members, hasMpi), options);
 }

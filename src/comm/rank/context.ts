@@ -1,6 +1,13 @@
 import { BuncclError, showRanks } from "../../core/error";
 import type { Steps } from "../../core/operation";
-import { asksForMpi, carrying, infoOf, type TransportChoice, type TransportName } from "../../core/transports";
+import {
+  asksForMpi,
+  carrying,
+  hostHasChoice,
+  infoOf,
+  type TransportChoice,
+  type TransportName,
+} from "../../core/transports";
 import { freeSafely } from "../../cuda/release";
 import type { Segment } from "../../host/segment";
 import type { ControlPlane } from "../../job/control/control-plane";
@@ -99,7 +106,7 @@ export class CommContext implements RankContext, RouteRanks {
         mpi = MpiHandle.world();
       }
     }
-    const timings = mpi ? yield* shareHostTimings(parent, members, transport) : [];
+    const timings = hostHasChoice(!!mpi) ? yield* shareHostTimings(parent, members, transport, !!mpi) : [];
     const locals = members?.locals.map((rank) => ranks[rank]!) ?? [];
     const layout = new ShmLayout(Math.max(1, locals.length));
     const segment = yield* shareSegment(parent, locals, layout.partBytes, "staging");
@@ -170,7 +177,7 @@ export class CommContext implements RankContext, RouteRanks {
     const { mpiOnDemand } = job;
     if (this.mpi || !mpiOnDemand) return;
     yield* control.allGatherResults(() => void mpiOnDemand.start());
-    [this.hostTimings] = yield* shareHostTimings(control, control.members, this.wanted);
+    [this.hostTimings] = yield* shareHostTimings(control, control.members, this.wanted, true);
     using _killTimer = killTimerForSplit(control);
     this.#routeHostArrays(mpiOnDemand.start().among(control.members.jobRanks));
   }
@@ -247,16 +254,17 @@ export class CommContext implements RankContext, RouteRanks {
   }
 }
 
-/** Only MPI gives host arrays a second way. Each communicator's first rank reads the choice for all. */
+/** Each communicator's first rank reads the choice for all. */
 function* shareHostTimings(
   parent: ControlPlane,
   members: Members | undefined,
   transport: TransportChoice,
+  hasMpi: boolean,
 ): Steps<(Timings | undefined)[]> {
   if (transport !== "auto" && !infoOf(transport)!.onStream) return [];
   const { loadTimings, onHost } = require("../select/tuning-key") as typeof import("../select/tuning-key");
   return yield* parent.allGatherResults(() =>
-    members?.rank === 0 && members.size > 1 ? loadTimings(onHost(members)) : undefined,
+    members?.rank === 0 && members.size > 1 ? loadTimings(onHost(members, hasMpi)) : undefined,
   );
 }
 

@@ -2,7 +2,7 @@
 import type { Call } from "../../core/call";
 import { BuncclError } from "../../core/error";
 import { complete, Procedure, type Steps } from "../../core/operation";
-import { TRANSPORT_INFO, type TransportChoice, type TransportName } from "../../core/transports";
+import { hostHasChoice, TRANSPORT_INFO, type TransportChoice, type TransportName } from "../../core/transports";
 import type { Device } from "../../cuda/device";
 import { isSurvivable, survivable } from "../../job/health/failure";
 import type { Schedule } from "../../plan/schedule/format";
@@ -82,7 +82,7 @@ class HostRanks extends CommRanks {
     const { control } = context;
     const route = context.hostRoute ? undefined : yield* this.findRoute(() => context.canUseGpu);
     const only = (name: string): string | undefined =>
-      context.hasMpi ? undefined : `Without MPI, ${name} is the only transport for these host arrays.`;
+      hostHasChoice(context.hasMpi) ? undefined : `Without MPI, ${name} is the only transport for these host arrays.`;
     if (route) {
       const { StagedTransport } =
         require("../../transport/staged/collectives") as typeof import("../../transport/staged/collectives");

@@ -13,12 +13,13 @@ import type { Timings } from "./timings";
 
 const ranksByMachine = ({ machines }: Members): number[] => machines.map(({ length }) => length);
 
-/** Host arrays, in a job with MPI. */
-export function onHost(members: Members): TuningKey {
+/** Host arrays. */
+export function onHost(members: Members, hasMpi: boolean): TuningKey {
   const all = cpus();
+  const hardware = { memory: "host", cpu: all[0]?.model ?? "", cpus: all.length, ranks: ranksByMachine(members) };
   return {
-    hardware: { memory: "host", cpu: all[0]?.model ?? "", cpus: all.length, ranks: ranksByMachine(members) },
-    versions: () => ({ mpi: mpiLibrary().version }),
+    hardware: hasMpi ? hardware : { ...hardware, hasMpi },
+    versions: () => ({ mpi: hasMpi ? mpiLibrary().version : null }),
   };
 }
 

@@ -6,6 +6,7 @@ import type { Communicator } from "../../comm/rank/communicator";
 import type { Explanation } from "../../comm/select/explain";
 import type { AnyBuffer } from "../../comm/types";
 import type { Op } from "../../core/operator";
+import { infoOf } from "../../core/transports";
 import type { DeviceArray } from "../../cuda/array";
 import { STANDARD_SHAPES, type StandardCollective, type StandardOptions } from "../../plan/compose/standard";
 import { showCount } from "../../topology/describe";
@@ -43,7 +44,7 @@ function commonObjection(testCase: Case, transport: string, inGraph: boolean): s
   const { pattern, dtype, op } = testCase;
   if (PATTERNS[pattern].reduces && (isFp8(dtype) || op === "mulsum"))
     return `Only NCCL has ${op === "mulsum" ? op : `reductions of ${dtype}`}. Use --transport nccl.`;
-  const canCapture = /^(auto|ipc|nccl)$/.test(transport) && pattern in STANDARD_SHAPES;
+  const canCapture = (transport === "auto" || infoOf(transport)?.onStream) && pattern in STANDARD_SHAPES;
   return inGraph && !canCapture ? "A graph holds only even collectives over ipc, and anything over nccl." : undefined;
 }
 

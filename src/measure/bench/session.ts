@@ -5,6 +5,7 @@ import { DeviceGroup } from "../../comm/group/device-group";
 import type { Communicator } from "../../comm/rank/communicator";
 import { init } from "../../comm/rank/init";
 import { BuncclError, hasCode } from "../../core/error";
+import { cannotCarry, infoOf, type StreamTransportName } from "../../core/transports";
 import { Device } from "../../cuda/device";
 import { shapeIn } from "../../plan/compose/standard";
 import type { NcclOptions } from "../backends/nccl";
@@ -56,10 +57,10 @@ async function openEach(
 ): Promise<Pick<BenchSession, "subjects" | "skipped" | "broken">> {
   const [subjects, skipped, broken] = [[] as Subject[], new Map<string, string>(), new Set<string>()];
   for (const transport of transports) {
-    if (on === "gpu" ? transport === "shm" : /^(ipc|nccl|staged)$/.test(transport)) {
+    if (cannotCarry(transport, on)) {
       const [kind, other] = on === "gpu" ? ["host arrays", "GPUs"] : ["GPUs", "host arrays"];
       skipped.set(transport, `It is for ${kind}, and this run is on ${other}. See --on.`);
-    } else if (spansMachines && /^(ipc|shm)$/.test(transport)) {
+    } else if (spansMachines && infoOf(transport)?.reach === "machine") {
       skipped.set(transport, "It works only within one machine.");
     }
     if (skipped.has(transport)) continue;
@@ -86,7 +87,7 @@ export async function openGpus(options: BenchOptions, setup: Setup, owned: Dispo
         members!.map((ordinal) => owned.use(new Device(ordinal))),
         { timeout, ...ncclOptions(options) },
       );
-    const transport = name as "auto" | "ipc" | "nccl";
+    const transport = name as "auto" | StreamTransportName;
     const settings = { transport, timeout, algorithm, topology, helpers, paths, shares, rehearse };
     return groupSubject(owned.use(await DeviceGroup.open(members!, settings)), name);
   });
@@ -131,7 +132,7 @@ export async function openRanks(
     if (name === "aggregated") return aggregatedSubject(comm, memory);
     if (name === "nccl" && !plans) return ncclSubject(devices, { comm, timeout, ...ncclOptions(options) });
     if (name === "mpi" && !plans) return mpiSubject(comm, memory);
-    if (on === "gpu" && !shape) openGpuPath(comm, name === "mpi");
+    if (on === "gpu" && !shape) openGpuPath(comm, infoOf(name)?.needsMpi);
     return communicatorSubject(comm, memory, shape && { ...shape, form });
   };
   const opened = await openEach(setup, job.context.control.members.spansMachines, owned, async (name) => {

@@ -5,6 +5,7 @@ import { checkRank } from "../../core/arguments";
 import { elementType } from "../../core/element";
 import { BuncclError, usageError } from "../../core/error";
 import { hostByteLengthOf } from "../../core/size";
+import { infoOf } from "../../core/transports";
 import { checkOrdinal, Device } from "../../cuda/device";
 import { readPlacement } from "../../job/bootstrap/placement";
 import { MAX_RANKS } from "../../job/health/rank-table";
@@ -119,8 +120,9 @@ export async function setUp(patterns: readonly Pattern[], options: BenchOptions)
   };
 }
 
-/** These go through MPI, or through the host around it. */
-export const needsProcesses = (transport: BenchTransport): boolean => /^(mpi|staged|aggregated)$/.test(transport);
+/** One process can drive all the GPUs only over a transport that works on their streams. */
+const needsProcesses = (name: BenchTransport): boolean =>
+  name === "aggregated" || Boolean(infoOf(name)?.memory.includes("gpu") && !infoOf(name)!.onStream);
 
 function asksForPlans(options: BenchOptions): boolean {
   const { helpers, paths, algorithm, rehearse, topology } = options;
@@ -185,13 +187,13 @@ function memoryInFlags(options: BenchOptions): "host" | "gpu" | undefined {
   return impliedMemory(forGpu, [on === "host" && "--on host", arrays && "--arrays"]);
 }
 
-/** `mpi` carries both kinds of memory, and by itself means the host. */
 function memoryFor(options: BenchOptions, transports: readonly string[]): "host" | "gpu" {
   const named = memoryInFlags(options);
   if (named) return named;
-  const names = [...transports, ...(options.transports ?? [])];
-  const [namesGpu, namesHost] = [/ipc|nccl|staged/, /shm|mpi/].map((kind) => names.some((name) => kind.test(name)));
-  if (namesGpu !== namesHost) return namesGpu ? "gpu" : "host";
+  const [kind, other] = new Set(
+    [...transports, ...(options.transports ?? [])].flatMap((name) => infoOf(name)?.memory[0] ?? []),
+  );
+  if (kind && !other) return kind;
   if (process.env.CUDA_VISIBLE_DEVICES === "" || !libcuda.isInstalled()) return "host";
   try {
     checkOrdinal(0);

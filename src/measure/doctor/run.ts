@@ -5,7 +5,7 @@ import type { Communicator } from "../../comm/rank/communicator";
 import { init } from "../../comm/rank/init";
 import { BuncclError, note, usageError } from "../../core/error";
 import { checkCreatable, createNew } from "../../core/new-file";
-import type { TransportChoice } from "../../core/transports";
+import { cannotCarry, type TransportChoice } from "../../core/transports";
 import { Device } from "../../cuda/device";
 import { machineName } from "../../host/machine";
 import { readPlacement } from "../../job/bootstrap/placement";
@@ -54,8 +54,8 @@ export function checkDoctorFlags(options: DoctorOptions): void {
 function memoryInFlags({ on, devices, transport }: DoctorOptions): "host" | "gpu" | undefined {
   const named = `--transport ${transport}`;
   return impliedMemory(
-    [on === "gpu" && "--on gpu", devices && "--devices", /ipc|nccl|staged/.test(transport) && named],
-    [on === "host" && "--on host", transport === "shm" && named],
+    [on === "gpu" && "--on gpu", devices && "--devices", cannotCarry(transport, "host") && named],
+    [on === "host" && "--on host", cannotCarry(transport, "gpu") && named],
   );
 }
 

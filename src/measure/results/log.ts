@@ -1,5 +1,6 @@
 // What nccl-tests prints, in any of its versions, and what `bunccl bench` prints for one transport.
 import { usageError } from "../../core/error";
+import { cannotCarry } from "../../core/transports";
 import { showNumbers } from "../../topology/topology";
 import {
   firstGroupSize,
@@ -121,7 +122,7 @@ function runOf({ lines, table, command, ended }: Section, given: string | undefi
   return {
     program: versions.bunccl ? "bunccl" : "nccl-tests",
     pattern,
-    memory: transport === "shm" || devices.some(({ device }) => device < 0) ? "host" : "gpu",
+    memory: cannotCarry(transport, "gpu") || devices.some(({ device }) => device < 0) ? "host" : "gpu",
     ranks,
     devices,
     versions: Object.fromEntries(Object.entries(versions).flatMap(([name, text]) => (text ? [[name, text]] : []))),

@@ -1,5 +1,6 @@
 // A sweep as job scripts.
 import { join } from "node:path";
+import { infoOf } from "../../core/transports";
 import type { Sweep, SweepRun } from "./file";
 
 export const SCRIPT_START = "#!/bin/bash\n# Written by bunccl sweep.\n";
@@ -16,7 +17,7 @@ const directive = (name: string, value: string | number | true): string => {
 /** The text of each script, by its name. `command` starts bunccl, and results go to `folder`. */
 export function slurmScripts({ runs, slurm }: Sweep, command: readonly string[], folder: string): Map<string, string> {
   const scriptOf = ({ name, layout: { nodes, ranks, on }, transport, env, args }: SweepRun): string => {
-    const usesGpus = (on ?? (/^(shm|mpi)$/.test(transport) ? "host" : "gpu")) === "gpu";
+    const usesGpus = (on ?? infoOf(transport)?.memory[0]) !== "host";
     const options = {
       "job-name": name,
       nodes,

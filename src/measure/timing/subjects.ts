@@ -6,7 +6,7 @@ import { checkOptionNames } from "../../core/arguments";
 import { resolveTimeout } from "../../core/environment";
 import { BuncclError, hasCode } from "../../core/error";
 import { ready, runNow, type Steps } from "../../core/operation";
-import type { TransportChoice } from "../../core/transports";
+import { carrying, TRANSPORT_INFO, type TransportChoice } from "../../core/transports";
 import type { Device } from "../../cuda/device";
 import { NcclHandle } from "../../nccl/handle";
 import type { GpuFacts } from "../../transport/gpu-facts";
@@ -70,7 +70,8 @@ export function groupSubject(gpus: DeviceGroup, name: string = gpus.transport): 
 /** The leader-aggregated form of `multi_pingpong`: through `comm` between leaders, and `ipc` or `shm` within a machine. */
 export function aggregatedSubject(comm: Communicator, memory: MemoryKind = "host"): Subject {
   using owned = new DisposableStack();
-  const near = owned.use(comm.splitOver(memory === "gpu" ? "ipc" : "shm", comm.context.control.members.locals[0]));
+  const local = carrying(memory === "gpu" ? "gpu" : "host").find((name) => TRANSPORT_INFO[name].reach === "machine")!;
+  const near = owned.use(comm.splitOver(local, comm.context.control.members.locals[0]));
   for (const each of memory === "gpu" ? [comm, near] : []) allGatherResults(comm, () => openGpuPath(each));
   return subjectOf(communicatorBackend(comm, memory, near), comm, owned.move());
 }

@@ -1,7 +1,7 @@
 // Factors one multicast over a hierarchy. A reduction takes the same tree backwards.
 
 import { usageError } from "../../core/error";
-import { cannotCarry, infoOf } from "../../core/transports";
+import { carrying, infoOf } from "../../core/transports";
 
 /** How a program is laid over the ranks. */
 export interface Shape {
@@ -38,9 +38,12 @@ export function checkReach(
     const group = hierarchy.slice(level).reduce((a, b) => a * b);
     const away = machines.findIndex((machine, rank) => machine !== machines[rank - (rank % group)]);
     if (away < 0 || hierarchy[level] === 1 || infoOf(transport)?.reach !== "machine") continue;
+    const others = carrying(infoOf(transport)!.memory[0]!).filter(
+      (name) => infoOf(name)!.reach === "job" && !infoOf(name)!.stagesThrough,
+    );
     throw usageError(
       `The ${transport} transport works only within one machine, but level ${level} of the hierarchy ${hierarchy.join("×")} ` +
-        `joins ranks ${away - (away % group)} and ${away}, which are on different machines. Use mpi${cannotCarry(transport, "host") ? " or nccl" : ""} for that level.`,
+        `joins ranks ${away - (away % group)} and ${away}, which are on different machines. Use ${others.join(" or ")} for that level.`,
     );
   }
 }
