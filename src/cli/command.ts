@@ -1,7 +1,7 @@
 // What the words after `bunccl run`'s own flags start.
 import { closeSync, openSync, readSync, statSync } from "node:fs";
 import { resolve } from "node:path";
-import { show, usageError } from "../core/error";
+import { attempt, show, usageError } from "../core/error";
 
 const SCRIPT_NAME = /\.[cm]?[jt]sx?$/;
 
@@ -21,7 +21,8 @@ export function resolveCommand(words: readonly string[], ownNames: readonly stri
     return [bun(), ...words];
   }
   // As a path, it cannot be taken for one of Bun's own commands or a package script.
-  if (isFile(first)) return isProgram(resolve(first)) ? [resolve(first), ...rest] : [bun(), resolve(first), ...rest];
+  if (attempt(() => statSync(first))?.isFile())
+    return isProgram(resolve(first)) ? [resolve(first), ...rest] : [bun(), resolve(first), ...rest];
   if (first === "bun") return [bun(), ...rest];
   // The shell's `test` would succeed, and run nothing.
   if (first === "test") return [bun(), ...words];
@@ -38,18 +39,11 @@ function bun(): string {
   throw usageError("A script needs bun, which is not on the PATH.");
 }
 
-function isFile(path: string): boolean {
-  try {
-    return statSync(path).isFile();
-  } catch {
-    return false;
-  }
-}
-
 /** Whether the kernel is to run the file, and not Bun. */
 function isProgram(path: string): boolean {
   if (SCRIPT_NAME.test(path)) return false;
-  const start = startOf(path);
+  // A program need not allow reading.
+  const start = attempt(() => startOf(path)) ?? "";
   const isBinary = start.startsWith("\x7fELF");
   if (!Bun.which(path)) {
     if (isBinary) throw usageError(`${show(path)} is not executable. Allow that with chmod +x.`);
@@ -58,15 +52,10 @@ function isProgram(path: string): boolean {
   return isBinary || start === "" || (start.startsWith("#!") && !/^.*\b(bun|node)\b/.test(start));
 }
 
-/** Empty if the file cannot be read, which a program need not allow. */
 function startOf(path: string): string {
   using cleanup = new DisposableStack();
-  try {
-    const bytes = Buffer.alloc(128);
-    return bytes.toString("latin1", 0, readSync(cleanup.adopt(openSync(path, "r"), closeSync), bytes));
-  } catch {
-    return "";
-  }
+  const bytes = Buffer.alloc(128);
+  return bytes.toString("latin1", 0, readSync(cleanup.adopt(openSync(path, "r"), closeSync), bytes));
 }
 
 /** Bun ignores a flag that it does not know, so one of ours that is misspelt or misplaced would go unnoticed. */

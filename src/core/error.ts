@@ -55,6 +55,25 @@ export function usageError(message: string): BuncclError {
   return new BuncclError("usage", message);
 }
 
+/** What `action` returns, or nothing if it throws. */
+export function attempt<T>(action: () => T): T | undefined {
+  try {
+    return action();
+  } catch {
+    return undefined;
+  }
+}
+
+/** What `action` returns, or the error of ours that it throws. */
+export function orError<T>(action: () => T): T | BuncclError {
+  try {
+    return action();
+  } catch (error) {
+    if (error instanceof BuncclError) return error;
+    throw error;
+  }
+}
+
 /** Notes where the caller is. An error that is found later, from the event loop, has none of the caller's frames. */
 export function callSite(): BuncclError {
   return new BuncclError("usage", "");

@@ -68,5 +68,24 @@ export function* complete(operation: Operation, poll?: () => void): Steps {
   }
 }
 
+/** What came of one rank's try at something, in a form that can be sent to the others. */
+export type Outcome<T, F> = { readonly value: T } | { readonly failure: F };
+
+export function outcomeOf<T, F>(action: () => T, describe: (error: unknown) => F): Outcome<T, F> {
+  try {
+    return { value: action() };
+  } catch (error) {
+    return { failure: describe(error) };
+  }
+}
+
+/** Every rank's result. If any failed, it throws the error of the first, so all ranks throw the same. */
+export function resultsOf<T, F>(outcomes: readonly Outcome<T, F>[], errorOf: (failure: F) => Error): T[] {
+  return outcomes.map((outcome) => {
+    if ("failure" in outcome) throw errorOf(outcome.failure);
+    return outcome.value;
+  });
+}
+
 /** Counts the pieces of work that have finished in this process, so that a wait can tell slow from stuck. */
 export const progress = { count: 0 };

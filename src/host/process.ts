@@ -1,13 +1,8 @@
 import { readFileSync, statSync } from "node:fs";
+import { attempt } from "../core/error";
 
 /** Whether one of this user's processes has that number. */
-export function isAlive(pid: number): boolean {
-  try {
-    return process.kill(pid, 0);
-  } catch {
-    return false;
-  }
-}
+export const isAlive = (pid: number): boolean => attempt(() => process.kill(pid, 0)) ?? false;
 
 /** Whether this process's group is the one that its terminal sends Ctrl-C to. */
 export function isInForeground(): boolean {
@@ -27,6 +22,13 @@ function ignoresHangup(): boolean {
 /** Those of the signals that may be listened for. A listener for SIGHUP would undo `nohup`. */
 export function heeded<Signal extends NodeJS.Signals>(signals: readonly Signal[]): Signal[] {
   return signals.filter((signal) => signal !== "SIGHUP" || !ignoresHangup());
+}
+
+/** Listens until the result is disposed. */
+export function onSignals(signals: readonly NodeJS.Signals[], listener: (signal: NodeJS.Signals) => void): Disposable {
+  const stack = new DisposableStack();
+  for (const signal of signals) stack.adopt(process.on(signal, listener), () => process.off(signal, listener));
+  return stack;
 }
 
 /** Makes a child inherit `nohup`. Bun starts every child with all signals at their defaults. */

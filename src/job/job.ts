@@ -155,12 +155,6 @@ export class Job implements Liveness {
     return this.#rankTable.exitReasonOf(localRank) ?? transport?.exitReasonOf(rank);
   }
 
-  /** The same, by news that reaches all machines in one order with the out-of-band messages. */
-  agreedExitReasonOf(rank: number): string | undefined {
-    const { transport } = this.#router!;
-    return transport.exitReasonOf(rank) ?? transport.outage;
-  }
-
   /** The survivors have gone on without these ranks. */
   excuse(ranks: readonly number[]): void {
     const { parent } = this.placement;

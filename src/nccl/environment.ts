@@ -2,7 +2,7 @@ import { readFileSync } from "node:fs";
 import { homedir } from "node:os";
 import { join } from "node:path";
 import { exportEnvironment } from "../../ffi/libc";
-import { BuncclError, showRanks } from "../core/error";
+import { attempt, BuncclError, showRanks } from "../core/error";
 
 /** What NCCL saw when it started. */
 let seen: Map<string, string | undefined> | undefined;
@@ -21,11 +21,9 @@ export function exportNcclSettings(): void {
 export function ncclSetting(name: string): string | undefined {
   if (process.env[name] !== undefined) return process.env[name];
   for (const file of [process.env.NCCL_CONF_FILE || join(homedir(), ".nccl.conf"), "/etc/nccl.conf"]) {
-    try {
-      const lines = readFileSync(file, "utf8").split("\n");
-      const line = lines.find((each) => each.startsWith(`${name}=`));
-      if (line) return line.slice(name.length + 1);
-    } catch {}
+    const lines = attempt(() => readFileSync(file, "utf8").split("\n"));
+    const line = lines?.find((each) => each.startsWith(`${name}=`));
+    if (line) return line.slice(name.length + 1);
   }
   return undefined;
 }

@@ -1,6 +1,6 @@
 import { libnccl, NCCL } from "../../ffi/nccl";
 import { checkNoOptions, type NoOptions, runSynchronously } from "../core/arguments";
-import { usageError } from "../core/error";
+import { attempt, usageError } from "../core/error";
 import { freePostponed, ncclGroups, openScopes } from "../cuda/release";
 import { nccl, ncclError } from "./status";
 
@@ -66,7 +66,5 @@ export function endGroup(): void {
 
 /** Ends a group that an error cut short. That error is the cause of any other, so it is the one to report. */
 export function abandonGroup(): void {
-  try {
-    endGroup();
-  } catch {}
+  attempt(endGroup);
 }

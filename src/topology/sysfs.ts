@@ -1,17 +1,10 @@
 // Where Linux says that devices are plugged in. Virtual machines and sandboxes leave out any part of it.
 import { readdirSync, readFileSync, realpathSync } from "node:fs";
 import { dirname, join } from "node:path";
+import { attempt } from "../core/error";
 import { type Nic, type Plugged, type Port, pcieLink } from "./inventory";
 
 const PCI_FUNCTION = /\/([0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])$/;
-
-function attempt<T>(read: () => T): T | undefined {
-  try {
-    return read();
-  } catch {
-    return undefined;
-  }
-}
 
 const textAt = (...path: string[]): string => attempt(() => readFileSync(join(...path), "utf8").trim()) ?? "";
 const namesIn = (...path: string[]): string[] => attempt(() => readdirSync(join(...path)).sort()) ?? [];

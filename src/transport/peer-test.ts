@@ -1,5 +1,5 @@
 // The test of peer access, between processes. Each rank touches only its own GPU, and the memory that its peers export.
-import { BuncclError } from "../core/error";
+import { BuncclError, orError } from "../core/error";
 import type { Steps } from "../core/operation";
 import type { DeviceArray } from "../cuda/array";
 import { brokenPeers, Device, pairOf } from "../cuda/device";
@@ -99,10 +99,6 @@ export function* testRankPeers(gpu: GpuRank, all: readonly GpuFacts[], exchange:
 
 /** Where CUDA will not share memory between processes, nothing is learnt of the link. */
 function unlessRefused<T>(action: () => T): T | undefined {
-  try {
-    return action();
-  } catch (error) {
-    if (error instanceof BuncclError) return undefined;
-    throw error;
-  }
+  const result = orError(action);
+  return result instanceof BuncclError ? undefined : result;
 }

@@ -1,13 +1,12 @@
 import { COLLECTIVE } from "../../core/call";
 import type { DType } from "../../core/element";
 import { elementTypeOf } from "../../core/element";
-import { Procedure } from "../../core/operation";
+import { Procedure, type Steps } from "../../core/operation";
 import type { TransportChoice } from "../../core/transports";
 import { DeviceArray } from "../../cuda/array";
 import type { ShapeOptions } from "../../plan/compose/choose";
 import { Draft } from "../../plan/compose/draft";
 import type { Engine } from "../rank/engine";
-import type { Request } from "../rank/request";
 import type { AnyBuffer } from "../types";
 import type { Program } from "./program";
 
@@ -38,16 +37,14 @@ export class Composition extends Draft<AnyBuffer> {
 
   /** Every rank calls it. Anything that does not fit is refused on all of them, and the communicator still works. */
   async compile(options?: CompileOptions): Promise<Program> {
-    const { request, compiling } = this.#request(options);
-    await this.#engine.start(request);
+    const compiling = new Procedure(this.#steps(options));
+    await this.#engine.start(this.#engine.newRequest(COLLECTIVE.compile, compiling));
     return compiling.result;
   }
 
   /** @internal The same, blocking. */
   compileNow(options?: CompileOptions): Program {
-    const { request, compiling } = this.#request(options);
-    this.#engine.run(request);
-    return compiling.result;
+    return this.#engine.meet(this.#engine.newRequest(COLLECTIVE.compile), this.#steps(options));
   }
 
   protected override check(view: AnyBuffer): void {
@@ -55,14 +52,8 @@ export class Composition extends Draft<AnyBuffer> {
     this.#sample ??= view;
   }
 
-  #request(options: unknown): { request: Request; compiling: Procedure<Program> } {
+  #steps(options: unknown): Steps<Program> {
     const { compile } = require("./compile") as typeof import("./compile");
-    const request = this.#engine.newRequest();
-    const compiling = new Procedure(
-      compile(this.#engine, { primitives: [...this.primitives], sample: this.#sample }, options),
-    );
-    request.call.set(COLLECTIVE.compile);
-    request.operation = compiling;
-    return { request, compiling };
+    return compile(this.#engine, { primitives: [...this.primitives], sample: this.#sample }, options);
   }
 }

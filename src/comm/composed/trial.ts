@@ -8,26 +8,23 @@ import type { ProgramRunner } from "./runner";
 export class ProgramTrial implements Disposable {
   arrays: readonly AnyBuffer[] = [];
   readonly #runner: ProgramRunner;
-  readonly #owned = new DisposableStack();
+  readonly #owned: DisposableStack;
 
   /** Every rank makes one together. `purpose` checks its arguments, and returns the call that all must be making. */
   constructor(runner: ProgramRunner, purpose: () => string) {
     runner.checkOpen();
     const { type, device } = runner.buffers;
     this.#runner = runner;
-    try {
-      const all = this.allGatherResults(() => {
-        const text = purpose();
-        this.arrays = runner.rankSchedule.graph.schedule.buffers.map(({ length }) =>
-          device ? this.#owned.use(device.alloc(type.name, length)) : newArray(type.name, length),
-        );
-        return text;
-      });
-      checkSame(runner.engine.context.control, all);
-    } catch (error) {
-      this.#owned.dispose();
-      throw error;
-    }
+    using owned = new DisposableStack();
+    const all = this.allGatherResults(() => {
+      const text = purpose();
+      this.arrays = runner.rankSchedule.graph.schedule.buffers.map(({ length }) =>
+        device ? owned.use(device.alloc(type.name, length)) : newArray(type.name, length),
+      );
+      return text;
+    });
+    checkSame(runner.engine.context.control, all);
+    this.#owned = owned.move();
   }
 
   /** Runs the program, or a part of it, to its end. */
@@ -40,9 +37,7 @@ export class ProgramTrial implements Disposable {
   /** Gives every rank what `action` returned on each, or the first error. */
   allGatherResults<T>(action: () => T): T[] {
     const { engine } = this.#runner;
-    const request = engine.newRequest();
-    request.call.set(COLLECTIVE.trial);
-    return engine.meet(request, engine.context.control.allGatherResults(action));
+    return engine.meet(engine.newRequest(COLLECTIVE.trial), engine.context.control.allGatherResults(action));
   }
 
   [Symbol.dispose](): void {

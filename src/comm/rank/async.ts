@@ -73,9 +73,7 @@ export class AsyncCalls {
   /** Resolves once every rank has called it. */
   async barrier(options?: NoOptions): Promise<void> {
     checkNoOptions(options);
-    const request = this.#engine.newRequest();
-    request.call.set(COLLECTIVE.barrier);
-    await this.#engine.start(request);
+    await this.#engine.start(this.#engine.newRequest(COLLECTIVE.barrier));
   }
 
   /** Resolves once `x` may be reused, which can be only after the peer has received it. */

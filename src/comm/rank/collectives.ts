@@ -25,10 +25,12 @@ const CALLS_BETWEEN_LOOKS = 64;
 /** Collective calls that bring their own operation, in the order made. */
 export class ControlQueue extends OpQueue<Request> {
   readonly control: ControlPlane;
+  readonly #waitInfo: WaitInfo;
 
-  constructor(control: ControlPlane) {
+  constructor(control: ControlPlane, waitInfo: WaitInfo = control) {
     super(control.watchdog, control.ring.shared);
     this.control = control;
+    this.#waitInfo = waitInfo;
   }
 
   start(request: Request): Operation {
@@ -41,7 +43,7 @@ export class ControlQueue extends OpQueue<Request> {
   }
 
   protected get waitInfo(): WaitInfo {
-    return this.control;
+    return this.#waitInfo;
   }
 }
 

@@ -71,7 +71,7 @@ export class Communicator implements Disposable {
     this.#engine = engine;
     this.#request = engine.newRequest();
     this.#pair = [engine.newRequest(), engine.newRequest()];
-    this.#barrier = this.#requestFor(COLLECTIVE.barrier);
+    this.#barrier = engine.newRequest(COLLECTIVE.barrier);
   }
 
   /** This rank's GPU, opened on first use. It closes with the last communicator split from the same `init()`. */
@@ -197,15 +197,13 @@ export class Communicator implements Disposable {
     checkOptionNames(options, ["root"]);
     const root = checkRank("root", options?.root === undefined ? 0 : options.root, this.size);
     const own = this.rank === root ? values().encodeValue(value) : new Uint8Array();
-    return values().decodeValue(this.#gather(this.#requestFor(COLLECTIVE.broadcastValue, root), own)[root]!);
+    return values().decodeValue(this.#gather(COLLECTIVE.broadcastValue, own, root)[root]!);
   }
 
   /** Returns a copy of every rank's value, in rank order. */
   allGatherValues<T>(value: T, options?: NoOptions): T[] {
     checkNoOptions(options);
-    return this.#gather(this.#requestFor(COLLECTIVE.allGatherValues), values().encodeValue(value)).map(
-      values().decodeValue<T>,
-    );
+    return this.#gather(COLLECTIVE.allGatherValues, values().encodeValue(value)).map(values().decodeValue<T>);
   }
 
   /**
@@ -335,20 +333,16 @@ export class Communicator implements Disposable {
     return this.#engine.binder;
   }
 
-  #requestFor(collective: number, root = 0): Request {
-    const request = this.#engine.newRequest();
-    request.call.set(collective, undefined, 0, 0, root);
-    return request;
-  }
-
   /** Both this and `init` block in MPI, so ranks that took them in different orders would wait for each other. */
   #open<T>(collective: number, steps: Steps<T>): T {
     if (pendingInits.count > 0 && this.context.hasMpi)
       throw usageError("MPI opens one communicator at a time. Await init() before calling split() or subset().");
-    return this.#engine.meet(this.#requestFor(collective), steps);
+    return this.#engine.meet(this.#engine.newRequest(collective), steps);
   }
 
-  #gather(request: Request, own: Uint8Array): Uint8Array[] {
+  #gather(collective: number, own: Uint8Array, root = 0): Uint8Array[] {
+    const request = this.#engine.newRequest();
+    request.call.set(collective, undefined, 0, 0, root);
     return this.#engine.meet(request, this.#engine.context.control.gather(own));
   }
 

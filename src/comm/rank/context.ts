@@ -195,7 +195,7 @@ export class CommContext implements RankContext, RouteRanks {
   connect(peer: number, sends: boolean): PeerConnection {
     const { PeerConnection } =
       require("../../transport/p2p/peer-connection") as typeof import("../../transport/p2p/peer-connection");
-    return new PeerConnection(this.control, this.layout, peer, sends, this.mpi);
+    return new PeerConnection(this.control, this.layout, peer, sends);
   }
 
   /** Has a transport closed with this. */

@@ -2,7 +2,7 @@ import { checkExtentsApart, type Extent, overlaps, runSynchronously } from "../.
 import { type BuncclError, callSite, hasCode, thrownAt, usageError } from "../../core/error";
 import { turnIfDue } from "../../core/event-loop";
 import { atExit } from "../../core/exit";
-import { Procedure, type Steps } from "../../core/operation";
+import { type Operation, Procedure, type Steps } from "../../core/operation";
 import type { DeviceArray } from "../../cuda/array";
 import type { Device } from "../../cuda/device";
 import { ncclGroups, refuseInNcclGroup } from "../../cuda/release";
@@ -60,8 +60,8 @@ export class Engine {
     return this.#group !== undefined;
   }
 
-  newRequest(): Request {
-    return new Request(this.context.control.members.size);
+  newRequest(collective?: number, operation?: Operation): Request {
+    return new Request(this.context.control.members.size, collective, operation);
   }
 
   /** The request for an all-reduce of a list. */

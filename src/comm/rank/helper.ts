@@ -4,7 +4,6 @@ import { atExit } from "../../core/exit";
 import { Procedure, type Steps } from "../../core/operation";
 import { isPutOff } from "../../host/signals";
 import { isSurvivable } from "../../job/health/failure";
-import type { WaitInfo } from "../../job/health/watchdog";
 import type { PlanCatalog } from "../select/plan-catalog";
 import { type LinkTraffic, linkTraffic } from "../select/traffic";
 import { awaitCall } from "./announce";
@@ -13,25 +12,12 @@ import type { Help } from "./planned";
 import { Request } from "./request";
 import { ScheduleComm } from "./schedule-comm";
 
-class Service extends ControlQueue {
-  readonly comm: ScheduleComm;
-
-  constructor(comm: ScheduleComm) {
-    super(comm.control);
-    this.comm = comm;
-  }
-
-  protected override get waitInfo(): WaitInfo {
-    return this.comm;
-  }
-}
-
 /** What `subset` gives a rank that is not a member. One that is no helper either has nothing to serve. */
 export class Helper implements Disposable {
   /** It tells a subset's helpers from its members. */
   readonly isMember = false;
   readonly #catalog: PlanCatalog;
-  readonly #service: Service | undefined;
+  readonly #comm: ScheduleComm | undefined;
   readonly #cancelExit: () => void;
   #closed = false;
 
@@ -47,7 +33,7 @@ export class Helper implements Disposable {
       if (value && !(name in this)) Object.defineProperty(this, name, { value: refuse });
     }
     this.#catalog = catalog;
-    this.#service = context && new Service(new ScheduleComm(context));
+    this.#comm = context && new ScheduleComm(context);
     this.#cancelExit = atExit("communicators", (status) => status === 0 && this.close());
   }
 
@@ -55,19 +41,17 @@ export class Helper implements Disposable {
   serve(options?: NoOptions): void {
     checkNoOptions(options);
     if (this.#closed) throw usageError("This subset is closed.");
-    if (!this.#service) return;
-    const { comm } = this.#service;
+    const comm = this.#comm;
+    if (!comm) return;
     comm.watchdog.check();
-    const request = new Request(comm.standingCall.size);
-    request.call.set(comm.standingCall.collective);
-    request.operation = new Procedure(this.#relay(comm));
-    this.#service.run(request);
+    const { size, collective } = comm.standingCall;
+    new ControlQueue(comm.control, comm).run(new Request(size, collective, new Procedure(this.#relay(comm))));
   }
 
   /** The bytes that this rank has relayed to each GPU. */
   traffic(options?: NoOptions): LinkTraffic[] {
     checkNoOptions(options);
-    const comm = this.#service?.comm;
+    const comm = this.#comm;
     return comm ? linkTraffic(this.#catalog, comm.control.members.rank, comm.sent) : [];
   }
 
@@ -76,7 +60,7 @@ export class Helper implements Disposable {
     if (this.#closed || isPutOff(() => this.close())) return;
     this.#closed = true;
     this.#cancelExit();
-    this.#service?.comm.close();
+    this.#comm?.close();
   }
 
   /** Closes it at the end of a `using` scope. */

@@ -1,5 +1,5 @@
-import { BuncclError, type ErrorCode, usageError } from "../../core/error";
-import { type Operation, Procedure, type Steps } from "../../core/operation";
+import { BuncclError, usageError } from "../../core/error";
+import { type Operation, outcomeOf, Procedure, resultsOf, type Steps } from "../../core/operation";
 import type { TransportName } from "../../core/transports";
 import type { DeviceArray } from "../../cuda/array";
 import { reclaim } from "../../cuda/ipc/reclaim";
@@ -33,7 +33,7 @@ export class P2pQueue extends OpQueue<Request> implements RouteRanks {
     const { control } = context;
     super(control.watchdog, control.ring.shared);
     this.connection = context.connect(peer, sends);
-    if (!context.opensWithMpi) this.connection.mpi = undefined;
+    if (context.opensWithMpi) this.connection.mpi = { handle: context.mpi!, rank: peer };
     this.control = control;
     this.#callNumber = transferNumber(control.members.jobRanks[peer]!, sends);
     this.#context = context;
@@ -126,20 +126,14 @@ export class P2pQueue extends OpQueue<Request> implements RouteRanks {
   *allGatherResults<T>(action: () => T): Steps<T[]> {
     const { connection } = this;
     const { rank } = this.control.members;
-    type Side = { value: T } | { code: ErrorCode; message: string };
-    let own: Side;
-    try {
-      own = { value: action() };
-    } catch (error) {
+    const own = outcomeOf(action, (error) => {
       const { code, message } = attributed(error, this.watchdog.nameOf(rank));
-      own = { code, message: message.slice(0, MESSAGE_CHARS) };
-    }
-    yield* connection.sendControl(own);
-    const theirs = yield* connection.receiveControl<Side>();
-    return (connection.sends ? [own, theirs] : [theirs, own]).map((side) => {
-      if ("value" in side) return side.value;
-      throw survivable(new BuncclError(side.code, side.message, { ranks: [side === own ? rank : connection.peer] }));
+      return { code, message: message.slice(0, MESSAGE_CHARS), ranks: [rank] };
     });
+    yield* connection.sendControl(own);
+    const theirs = yield* connection.receiveControl<typeof own>();
+    const both = connection.sends ? [own, theirs] : [theirs, own];
+    return resultsOf(both, ({ code, message, ranks }) => survivable(new BuncclError(code, message, { ranks })));
   }
 }
 

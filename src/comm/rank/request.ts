@@ -39,9 +39,11 @@ export class Request extends QueuedOp {
   #outputBytes = 0;
   #otherBytes: readonly number[] = [];
 
-  constructor(size: number) {
+  /** A call that moves no arrays is whole with its `collective`. Any other is for a `Binder` to fill in. */
+  constructor(size: number, collective?: number, operation?: Operation) {
     super();
-    this.call = new Call(size);
+    this.call = collective === undefined ? new Call(size) : new Call(size).set(collective);
+    this.operation = operation;
   }
 
   get isOnGpu(): boolean {

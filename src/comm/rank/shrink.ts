@@ -38,11 +38,8 @@ export function shrink(old: CommContext): CommContext {
     spare.watchdog.names = survivors.map((rank) => control.watchdog.nameOf(rank));
 
     const opening = new Procedure(CommContext.open(job, spare, undefined, settings, { color: 0, key: 0 }));
-    const request = new Request(members.size);
-    request.call.set(COLLECTIVE.shrink);
-    request.operation = opening;
     try {
-      new ControlQueue(spare).run(request);
+      new ControlQueue(spare).run(new Request(members.size, COLLECTIVE.shrink, opening));
     } catch (error) {
       if (!hasCode(error, "peer-lost")) throw error;
       lost = error;

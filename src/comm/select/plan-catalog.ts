@@ -1,4 +1,4 @@
-import { BuncclError } from "../../core/error";
+import { BuncclError, orError } from "../../core/error";
 import { type Group, hopsOf, isRooted, type PlanTree, scheduleTrees } from "../../plan/lower";
 import { Network } from "../../plan/network";
 import { type PickedPaths, treesAlong } from "../../plan/paths";
@@ -60,12 +60,8 @@ export class PlanCatalog {
   /** `root` is a position among the members. */
   plansFor(collective: Collective, root: number): PlanSet {
     return this.#sets.getOrInsertComputed(`${collective} ${root}`, () => {
-      try {
-        return this.#build(collective, root);
-      } catch (error) {
-        if (error instanceof BuncclError) return { candidates: [], wastesHelpers: false, lack: error };
-        throw error;
-      }
+      const built = orError(() => this.#build(collective, root));
+      return built instanceof BuncclError ? { candidates: [], wastesHelpers: false, lack: built } : built;
     });
   }
 

@@ -1,6 +1,7 @@
 // How ranks with no parent in common first hear of each other: through MPI, or at a rendezvous.
 import { libmpi } from "../../../ffi/mpi";
 import { textOf } from "../../../ffi/struct";
+import { attempt } from "../../core/error";
 import { atExit } from "../../core/exit";
 import { MpiCommunicator } from "../../mpi/communicator";
 import { MpiHandle } from "../../mpi/handle";
@@ -49,19 +50,15 @@ async function withPmi(placement: Placement, info: PeerInfo, timeout: number): P
   };
   // All must decide alike, and a node often knows its own name even if no other does.
   const ends = process.env.BUNCCL_RENDEZVOUS ? [] : [rendezvous.host, placement.nodes!.at(-1)!];
-  const nameless = ends.find((host) => !resolves(host));
+  const nameless = ends.find((host) => !attempt(() => resolveHost(host, 0))?.length);
   if (nameless && libmpi.isInstalled()) {
     startMpi(`because ${nameless} has no address, and BUNCCL_RENDEZVOUS gives none`);
     return throughMpi(info, timeout);
   }
   if (process.env.BUNCCL_SECRET) return await atRendezvous(placement, info, timeout, jobSecret());
 
-  let secret = newNonce();
-  try {
-    secret = jobSecret();
-  } catch {
-    // The rendezvous turns this one down, as it does that of a machine with a home folder of its own.
-  }
+  // The rendezvous turns a made-up one down, as it does that of a machine with a home folder of its own.
+  const secret = attempt(jobSecret) ?? newNonce();
   const server = placement.hosts ? await startServerThread(rendezvous, secret, { canShareSecret: true }) : undefined;
   try {
     return await asClient(placement, info, timeout, secret, server);
@@ -76,14 +73,6 @@ async function withPmi(placement: Placement, info: PeerInfo, timeout: number): P
   await server?.close();
   const renamed = { ...rendezvous, job: `${rendezvous.job} through MPI` };
   return await atRendezvous({ ...placement, rendezvous: renamed }, info, timeout, shared.toString());
-}
-
-function resolves(host: string): boolean {
-  try {
-    return resolveHost(host, 0).length > 0;
-  } catch {
-    return false;
-  }
 }
 
 function startWithin(timeout: number): MpiHandle {

@@ -1,7 +1,7 @@
 // Which of a job's ranks are one machine: those that have opened the same memory.
 import { readFileSync, readlinkSync } from "node:fs";
 import { hostname } from "node:os";
-import { BuncclError, hasCode } from "../../core/error";
+import { attempt, BuncclError, hasCode } from "../../core/error";
 import { WaitClock } from "../../core/wait-clock";
 import { SharedFile } from "../../host/shared-file";
 import { nap } from "../../host/wait";
@@ -18,9 +18,9 @@ const SLACK_MS = 1000;
 
 /** What a rank tells the others. `offered` serves as its machine's memory, if it is the first there. */
 export function ownInfo(offered: SharedFile): PeerInfo {
-  const boot = orNothing(() => readFileSync("/proc/sys/kernel/random/boot_id", "utf8"));
+  const boot = attempt(() => readFileSync("/proc/sys/kernel/random/boot_id", "utf8")) ?? "";
   const kernel = Bun.hash(boot + (process.env.BUNCCL_HOSTID ?? "")).toString(36);
-  const network = orNothing(() => readlinkSync("/proc/self/ns/net"));
+  const network = attempt(() => readlinkSync("/proc/self/ns/net")) ?? "";
   const { pid, fd, id } = offered.place;
   return { host: hostname(), pid, fd, ranks: 1, memory: { id, kernel, network } };
 }
@@ -114,12 +114,4 @@ async function allGather(oob: OobChannel, rank: number, size: number, own: numbe
   send([own, ...received]);
   await waitFor(() => (transport.isFlushed() ? [] : peers));
   return [own, ...received];
-}
-
-function orNothing(read: () => string): string {
-  try {
-    return read();
-  } catch {
-    return "";
-  }
 }

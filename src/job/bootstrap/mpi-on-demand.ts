@@ -1,6 +1,6 @@
 // Under srun, MPI starts only once some data has no other way, because an MPI that does not suit Slurm ends the process.
 import { libmpi } from "../../../ffi/mpi";
-import { BuncclError, hasCode, showRanks } from "../../core/error";
+import { attempt, BuncclError, hasCode, showRanks } from "../../core/error";
 import { atExit } from "../../core/exit";
 import { WaitClock } from "../../core/wait-clock";
 import { heedSignalsInWait } from "../../host/signals";
@@ -123,11 +123,8 @@ export class MpiOnDemand {
     const { jobRanks } = this.#members;
     // A rank that has waited in vain once does not hold up its script again.
     if (!(this.#hasAnswered ? jobRanks.every(isReady) : jobRanks.some(isReady))) return;
-    try {
-      this.start();
-    } catch {
-      // The ranks that need MPI throw the same error.
-    }
+    // The ranks that need MPI throw the same error.
+    attempt(() => this.start());
   }
 
   /** At exit, waits for as long as another rank could still need this one to start MPI. */

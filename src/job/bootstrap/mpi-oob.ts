@@ -1,4 +1,4 @@
-import { libmpi, MPI_ROOM } from "../../../ffi/mpi";
+import { MPI_ROOM } from "../../../ffi/mpi";
 import { readInt, stableAddressOf } from "../../../ffi/struct";
 import { LEDGER, openLedger } from "../../mpi/ending";
 import type { MpiHandle } from "../../mpi/handle";
@@ -21,12 +21,9 @@ export class MpiOob implements OobTransport {
   }
 
   send(to: readonly number[], message: Uint8Array): void {
-    const { comm, constants } = this.#handle;
     const [requests, address] = [new Requests(message), stableAddressOf(message)];
     for (const rank of to) {
-      requests.start("MPI_Isend", (request) =>
-        libmpi.raw.MPI_Isend(address, message.length, constants.MPI_BYTE, rank, 0, comm, request),
-      );
+      this.#handle.send(requests, address, message.length, rank, 0);
       this.#ledger[LEDGER.sentTo + rank]!++;
     }
     this.#sending.push(requests);

@@ -1,7 +1,7 @@
 import { deserialize, serialize } from "node:v8";
 import { type Call, describeCall } from "../../core/call";
 import { usageError } from "../../core/error";
-import { type Operation, Procedure, progress, type Steps } from "../../core/operation";
+import { type Operation, outcomeOf, Procedure, progress, resultsOf, type Steps } from "../../core/operation";
 import { formatBytes, MiB } from "../../core/size";
 import { KIND, type OobChannel } from "../bootstrap/oob";
 import { attributed, decodeFailure, encodeFailure, mismatchError, survivable } from "../health/failure";
@@ -136,18 +136,12 @@ export class ControlPlane implements WaitInfo {
    * rank's error, after which the communicator still works.
    */
   *allGatherResults<T>(action: () => T): Steps<T[]> {
-    let outcome: { value?: T; failure?: Uint8Array };
-    try {
-      outcome = { value: action() };
-    } catch (error) {
-      outcome = { failure: encodeFailure(attributed(error, this.watchdog.nameOf(this.members.rank))) };
-    }
+    const rank = this.watchdog.nameOf(this.members.rank);
+    const outcome = outcomeOf(action, (error) => encodeFailure(attributed(error, rank)));
     // Peers that gave up on this rank have left their part of the step behind, so it would finish alone.
     this.watchdog.checkAll();
     const outcomes = (yield* this.gather(encodeValue(outcome))).map(decodeValue<typeof outcome>);
-    const failure = outcomes.find((each) => each.failure)?.failure;
-    if (failure) throw survivable(decodeFailure(failure));
-    return outcomes.map(({ value }) => value!);
+    return resultsOf(outcomes, (failure) => survivable(decodeFailure(failure)));
   }
 
   awaited(): number[] {

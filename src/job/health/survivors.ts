@@ -48,7 +48,11 @@ function poll(
     oob?.collect();
     for (const other of open) {
       const jobRank = jobRanks[other]!;
-      const hasGone = watchdog.hasClosed(other) || (oob ? job.agreedExitReasonOf(jobRank) : job.exitReasonOf(jobRank));
+      // Between machines, only news that comes in one order with the votes counts.
+      const exitReason = oob
+        ? (oob.transport.exitReasonOf(jobRank) ?? oob.transport.outage)
+        : job.exitReasonOf(jobRank);
+      const hasGone = watchdog.hasClosed(other) || exitReason;
       const vote = choices.find((choice) =>
         oob ? (oob.votes.get(jobRank) ?? 0) & (1 << choice) : shared.hasVoted(other, choice),
       );

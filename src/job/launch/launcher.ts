@@ -1,6 +1,6 @@
 import { constants } from "node:os";
 import { BuncclError } from "../../core/error";
-import { heeded, isInForeground, withHangupIgnored } from "../../host/process";
+import { heeded, isInForeground, onSignals, withHangupIgnored } from "../../host/process";
 import { SharedFile } from "../../host/shared-file";
 import { jobMemoryBytes, mapJobMemory } from "../bootstrap/job-memory";
 import { describeExit, type Exit, type Failure, type RankTable } from "../health/rank-table";
@@ -56,11 +56,8 @@ export async function launch(
   using cleanup = new DisposableStack();
   const job = new RunningJob(mapJobMemory(file, size).rankTable, parentPipe, [file.fd, ...files], nodes, keepGoing);
   cleanup.defer(() => job.end());
-  for (const signal of heeded([...ENDING_SIGNALS, ...OTHER_SIGNALS])) {
-    const pass = (): void => (signal.startsWith("SIGUSR") ? job.signal(signal) : job.stop(signal));
-    process.on(signal, pass);
-    cleanup.defer(() => process.off(signal, pass));
-  }
+  cleanup.use(onSignals(heeded(ENDING_SIGNALS), (signal) => job.stop(signal)));
+  cleanup.use(onSignals(OTHER_SIGNALS, (signal) => job.signal(signal)));
   return await job.run(withHangupIgnored(command), {
     BUNCCL_JOB: `${process.pid}:${file.fd}:${file.place.id}`,
     BUNCCL_SIZE: String(size),

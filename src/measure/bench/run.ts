@@ -20,7 +20,7 @@ import { ALONE, allGatherResults, type Subject } from "../timing/subjects";
 import type { Trace } from "../trace";
 import { noteTrace } from "../trace/timeline";
 import { describeBenchRun, headerLines } from "./header";
-import { Interruption } from "./interruption";
+import { type Interruption, watchInterruptions } from "./interruption";
 import { type BenchOptions, EXIT_STATUS, fileFor, UNSUITED } from "./options";
 import { type BenchSession, openGpus, openRanks, timeoutOf } from "./session";
 import type { Setup } from "./setup";
@@ -37,7 +37,7 @@ export async function runBench(patterns: readonly Pattern[], options: BenchOptio
   if (options.cta_policy !== undefined) setForNccl("NCCL_CTA_POLICY", String(options.cta_policy));
   const trace = options.trace === undefined ? undefined : owned.use((await import("../trace")).startTrace());
   // Only a trace has something to lose by a signal.
-  const interruption = owned.use(new Interruption(trace ? ["SIGINT", "SIGTERM"] : []));
+  const interruption = watchInterruptions(trace ? ["SIGINT", "SIGTERM"] : [], owned);
   const job = setup.isJob ? owned.use(await init({ timeout: timeoutOf(options) })) : undefined;
   const rank = job?.rank ?? 0;
   const run = async (): Promise<[BenchSession | undefined, number]> => {
@@ -174,7 +174,7 @@ class Run {
       for (let cycle = 0; cycles === 0 || cycle < cycles; cycle++) {
         for (const line of this.#kinds.values().flatMap((kind) => this.#linesOf(kind))) {
           this.#print(table.line(line));
-          const status = await interruption.status(timingGroup);
+          const status = await interruption(timingGroup);
           if (status) return status;
         }
       }

@@ -1,6 +1,6 @@
 // What the GPUs and libraries here allow. Nothing here makes a CUDA context, which would stay while the paths run.
 import { libnccl } from "../../../ffi/nccl";
-import { BuncclError } from "../../core/error";
+import { BuncclError, orError } from "../../core/error";
 import { architectureOf, canAccess, checkOrdinal, Device } from "../../cuda/device";
 import { checkArchitecture } from "../../cuda/nvrtc";
 import { findMpirun } from "../../job/launch/mpirun";
@@ -53,12 +53,6 @@ export function examineMachine(devices: readonly number[] | undefined): Machine 
 }
 
 /** A missing library's error goes on to list where it was sought, which doctor's log has too. */
-function whyNot(attempt: () => unknown): string | undefined {
-  try {
-    attempt();
-    return undefined;
-  } catch (error) {
-    if (!(error instanceof BuncclError)) throw error;
-    return error.message.split(/\sTried:/)[0];
-  }
+function whyNot(action: () => unknown): string | undefined {
+  return orError(() => void action())?.message.split(/\sTried:/)[0];
 }

@@ -9,7 +9,7 @@ import { libnvml } from "../../../ffi/nvml";
 import { libnvrtc } from "../../../ffi/nvrtc";
 import type { Signatures } from "../../../ffi/signature";
 import { version } from "../../../package.json";
-import { BuncclError } from "../../core/error";
+import { BuncclError, orError } from "../../core/error";
 import { formatBytes } from "../../core/size";
 import { checkOrdinal, Device } from "../../cuda/device";
 import { checkArchitecture, nvrtcVersion } from "../../cuda/nvrtc";
@@ -71,14 +71,13 @@ export async function examineSystem(ordinals?: readonly number[]): Promise<Findi
 }
 
 function examineLibrary(...[topic, library, versionOf, use]: (typeof LIBRARIES)[number]): Finding {
-  try {
+  const found = orError(() => {
     library.load();
-    return fine(topic, [versionOf(), library.path].filter(Boolean).join(" at "));
-  } catch (error) {
-    if (!(error instanceof BuncclError)) throw error;
-    const isNamed = Boolean(process.env[library.definition.places!.override]);
-    return finding(isNamed ? "failure" : "note", topic, `missing. It is needed for ${use}.`, error.message);
-  }
+    return versionOf();
+  });
+  if (!(found instanceof BuncclError)) return fine(topic, [found, library.path].filter(Boolean).join(" at "));
+  const isNamed = Boolean(process.env[library.definition.places!.override]);
+  return finding(isNamed ? "failure" : "note", topic, `missing. It is needed for ${use}.`, found.message);
 }
 
 function examineGpus(ordinals: readonly number[] | undefined, hasNvrtc: boolean): Finding[] {

@@ -1,5 +1,5 @@
 import { closeSync, ftruncateSync, writeSync } from "node:fs";
-import { BuncclError, show } from "../../core/error";
+import { attempt, BuncclError, show } from "../../core/error";
 import { createNew } from "../../core/new-file";
 import { CSV_HEADER, csvLine } from "./csv";
 import type { ResultsFoot, ResultsHead, RowRecord } from "./format";
@@ -49,7 +49,8 @@ export class ResultsWriter implements Disposable {
     try {
       this.#put(bytes);
     } catch (cause) {
-      this.#restore();
+      // The first failure is the one to report.
+      attempt(() => this.#restore());
       throw new BuncclError("unavailable", `Cannot write ${show(this.path)}: ${(cause as Error).message}.`, { cause });
     }
     this.#ending = bytes.subarray(length);
@@ -58,12 +59,8 @@ export class ResultsWriter implements Disposable {
 
   /** A full disk takes a part of a write, and still has room for what was there before. */
   #restore(): void {
-    try {
-      ftruncateSync(this.#fd, this.#position + this.#ending.length);
-      this.#put(this.#ending);
-    } catch {
-      // The first failure is the one to report.
-    }
+    ftruncateSync(this.#fd, this.#position + this.#ending.length);
+    this.#put(this.#ending);
   }
 
   #put(bytes: Uint8Array): void {

@@ -1,6 +1,7 @@
 // Runs a sweep here, one run at a time.
 import { readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
+import { attempt } from "../../core/error";
 import { printable, showCount } from "../../topology/describe";
 import { EXIT_STATUS, UNSUITED } from "../bench/options";
 import type { ResultsFoot } from "../results/format";
@@ -59,15 +60,11 @@ export async function runSweep(runs: readonly SweepRun[], command: readonly stri
 
 /** An interrupted run's file stays, and the next try's name gets a number. */
 function hasPassed(folder: string, name: string): boolean {
-  return readdirSync(folder).some((file) => {
-    if (file.replace(/\.\d+$/, "") !== `${name}.json`) return false;
-    try {
-      const { end_time, out_of_bounds, average_bus_bandwidth } = JSON.parse(
-        readFileSync(join(folder, file), "utf8"),
-      ) as ResultsFoot;
-      return end_time !== null && out_of_bounds.okay === "true" && average_bus_bandwidth.okay !== "false";
-    } catch {
-      return false;
-    }
-  });
+  const passes = (file: string): boolean => {
+    const foot: ResultsFoot = JSON.parse(readFileSync(join(folder, file), "utf8"));
+    return foot.end_time !== null && foot.out_of_bounds.okay === "true" && foot.average_bus_bandwidth.okay !== "false";
+  };
+  return readdirSync(folder).some(
+    (file) => file.replace(/\.\d+$/, "") === `${name}.json` && attempt(() => passes(file)),
+  );
 }

@@ -1,5 +1,6 @@
 import { closeSync, existsSync, openSync, readFileSync } from "node:fs";
-import { heeded, withHangupIgnored } from "../../host/process";
+import { heeded, onSignals, withHangupIgnored } from "../../host/process";
+import { settlesWithin } from "../../job/launch/stdio";
 
 const ENDING_SIGNALS = ["SIGINT", "SIGTERM", "SIGHUP"] as const;
 /** How long a command has after SIGTERM, and again after SIGKILL. mpirun needs some of it to end its ranks. */
@@ -24,19 +25,11 @@ export interface Ending {
 /** Runs commands one at a time, each with a log, and passes on the signals that should end them. */
 export class CommandRunner implements Disposable {
   isInterrupted = false;
-  readonly #listeners = new DisposableStack();
   #child: Bun.Subprocess | undefined;
-
-  constructor() {
-    for (const signal of heeded(ENDING_SIGNALS)) {
-      const stop = (): void => {
-        this.isInterrupted = true;
-        this.#child?.kill(signal);
-      };
-      process.on(signal, stop);
-      this.#listeners.defer(() => process.off(signal, stop));
-    }
-  }
+  readonly #listeners = onSignals(heeded(ENDING_SIGNALS), (signal) => {
+    this.isInterrupted = true;
+    this.#child?.kill(signal);
+  });
 
   /** A log that exists is added to. */
   async run(cmd: readonly string[], log: string, { env, deadline }: RunOptions = {}): Promise<Ending> {
@@ -48,7 +41,8 @@ export class CommandRunner implements Disposable {
       stdio: ["ignore", output, output],
     });
     this.#child = child;
-    const status = await (deadline === undefined ? child.exited : statusWithin(child, 1000 * deadline));
+    const isInTime = deadline === undefined || (await settlesWithin(child.exited, 1000 * deadline));
+    const status = isInTime ? await child.exited : undefined;
     if (status === undefined) await end(child);
     closeSync(output);
     const said = readFileSync(log).subarray(earlier).toString();
@@ -56,21 +50,15 @@ export class CommandRunner implements Disposable {
   }
 
   [Symbol.dispose](): void {
-    this.#listeners.dispose();
+    this.#listeners[Symbol.dispose]();
   }
-}
-
-async function statusWithin(child: Bun.Subprocess, milliseconds: number): Promise<number | undefined> {
-  const { promise, resolve } = Promise.withResolvers<undefined>();
-  const timer = setTimeout(resolve, milliseconds);
-  return await Promise.race([child.exited, promise]).finally(() => clearTimeout(timer));
 }
 
 /** A process that is stuck in the driver may outlast even SIGKILL, and is then left behind. */
 async function end(child: Bun.Subprocess): Promise<void> {
   for (const signal of ["SIGTERM", "SIGKILL"] as const) {
     child.kill(signal);
-    if ((await statusWithin(child, GRACE_MS)) !== undefined) return;
+    if (await settlesWithin(child.exited, GRACE_MS)) return;
   }
   child.unref();
 }

@@ -5,11 +5,10 @@ import type { Communicator } from "../../comm/rank/communicator";
 import { checkOptionNames } from "../../core/arguments";
 import { resolveTimeout } from "../../core/environment";
 import { BuncclError, hasCode } from "../../core/error";
-import { ready, runNow, type Steps } from "../../core/operation";
-import { carrying, TRANSPORT_INFO, type TransportChoice } from "../../core/transports";
+import { outcomeOf, ready, resultsOf, runNow, type Steps } from "../../core/operation";
+import { carrying, TRANSPORT_INFO } from "../../core/transports";
 import type { Device } from "../../cuda/device";
 import { NcclHandle } from "../../nccl/handle";
-import type { GpuFacts } from "../../transport/gpu-facts";
 import { chooseGpuRoute, gatherFacts } from "../../transport/select-gpu";
 import type { BenchBackend } from "../backends/backend";
 import { mpiBackend } from "../backends/mpi";
@@ -40,17 +39,11 @@ function subjectOf(backend: BenchBackend, timingGroup: TimingGroup, owned = new 
 
 /** Runs `action` in every process, and gives all their results. If it throws in any, it throws in all. */
 export function allGatherResults<T>(timingGroup: TimingGroup, action: () => T): T[] {
-  let outcome: { value: T } | Pick<BuncclError, "code" | "message">;
-  try {
-    outcome = { value: action() };
-  } catch (error) {
+  const outcome = outcomeOf(action, (error) => {
     if (!hasCode(error, "usage", "unavailable")) throw error;
-    outcome = { code: error.code, message: error.message };
-  }
-  return timingGroup.allGatherValues(outcome).map((each) => {
-    if ("value" in each) return each.value;
-    throw new BuncclError(each.code, each.message);
+    return { code: error.code, message: error.message };
   });
+  return resultsOf(timingGroup.allGatherValues(outcome), ({ code, message }) => new BuncclError(code, message));
 }
 
 /** A communicator's own calls, or with `composed`, the standard compositions. */
@@ -104,7 +97,8 @@ export function ncclSubject(devices: readonly Device[], options: NcclSubjectOpti
   const context = comm?.context;
   let part: Parameters<typeof NcclHandle.openAll>[2];
   if (comm && context) {
-    chooseGpuRoute(context, gpuFactsOf(comm, "nccl"), { wanted: "nccl", hasMpi: false });
+    const ranks = { allGatherResults: <T>(action: () => T): Steps<T[]> => ready(allGatherResults(comm, action)) };
+    chooseGpuRoute(context, runNow(gatherFacts(context, ranks, "nccl")), { wanted: "nccl", hasMpi: false });
     const [id] = allGatherResults(comm, () => (comm.rank === 0 ? NcclHandle.uniqueId() : undefined));
     part = { id: id!, first: comm.rank * devices.length, size: comm.size * devices.length };
   }
@@ -112,13 +106,6 @@ export function ncclSubject(devices: readonly Device[], options: NcclSubjectOpti
   const handles = NcclHandle.openAll(devices, resolveTimeout(timeout), part).map((handle) => owned.use(handle));
   const machines = (context?.control.members.machines ?? [[0]]).map((processes) => processes.flatMap(ranksOf));
   return subjectOf(ncclBackend(handles, machines, options), comm ?? ALONE, owned);
-}
-
-/** What each rank knows of its GPU, with no route opened. */
-export function gpuFactsOf(comm: Communicator, wanted: TransportChoice): GpuFacts[] {
-  const { context } = comm;
-  const ranks = { allGatherResults: <T>(action: () => T): Steps<T[]> => ready(allGatherResults(comm, action)) };
-  return runNow(gatherFacts(context, ranks, wanted));
 }
 
 export const NOT_CUDA_AWARE =

@@ -1,5 +1,6 @@
 // Brings a communicator's traces to its rank 0. It uses the control plane, which needs neither MPI nor NCCL.
 import type { Communicator } from "../../comm/rank/communicator";
+import { outcomeOf, resultsOf } from "../../core/operation";
 import { attributed, decodeFailure, encodeFailure } from "../../job/health/failure";
 import { type Alignment, align, clockName, type Interval, now, ROUNDS, SAME_CLOCK } from "./clock";
 import type { ProcessTrace } from "./log";
@@ -15,15 +16,8 @@ export function saveTogether(comm: Communicator, file: string, own: ProcessTrace
   const origin = ranks.reduce((first, rank, r) => Math.min(first, rank.startedAt + alignments[r]!.shift), startedAt);
 
   const onFirst = <T>(action: () => T): T => {
-    let outcome: { value?: T; failure?: Uint8Array } | undefined;
-    try {
-      if (comm.rank === 0) outcome = { value: action() };
-    } catch (error) {
-      outcome = { failure: encodeFailure(attributed(error, 0)) };
-    }
-    const { value, failure } = comm.broadcastValue(outcome);
-    if (failure) throw decodeFailure(failure);
-    return value!;
+    const outcome = comm.rank === 0 ? outcomeOf(action, (error) => encodeFailure(attributed(error, 0))) : undefined;
+    return resultsOf([comm.broadcastValue(outcome)], decodeFailure)[0]!;
   };
 
   using owned = new DisposableStack();

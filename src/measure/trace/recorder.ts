@@ -1,4 +1,4 @@
-import { BuncclError, usageError } from "../../core/error";
+import { BuncclError, orError, usageError } from "../../core/error";
 import { GpuRecording } from "../../cuda/activity/recording";
 import type { Activity } from "../../cuda/activity/records";
 import { Device } from "../../cuda/device";
@@ -71,10 +71,6 @@ function addActivity(log: Log, { kind, name, gpu, stream, start, end, bytes, gri
 
 /** Trouble with the GPU's records must not cost the program its run, or the trace its other events. */
 function orReason<T>(action: () => T): T | string {
-  try {
-    return action();
-  } catch (error) {
-    if (error instanceof BuncclError) return error.message;
-    throw error;
-  }
+  const result = orError(action);
+  return result instanceof BuncclError ? result.message : result;
 }

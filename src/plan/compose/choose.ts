@@ -1,5 +1,5 @@
 // Fills in what the author of a program left open.
-import { BuncclError, usageError } from "../../core/error";
+import { BuncclError, orError, usageError } from "../../core/error";
 import { gpuId, type Topology } from "../../topology/topology";
 import type { Schedule } from "../schedule/format";
 import { type Pace, TaskGraph } from "../schedule/tasks";
@@ -48,14 +48,9 @@ export function chooseShape(
   if (affordable.length < 2) return { shape: shapes[0]!, schedule: lowering.lower(shapes[0]!) };
 
   const tried = affordable.flatMap((shape, i) => {
-    let schedule: Schedule;
-    try {
-      schedule = lowering.lower(shape);
-    } catch (error) {
-      // Stripes cut ranges finer, which can leave no way to cut those that overlap alike.
-      if (i === 0 || !(error instanceof BuncclError)) throw error;
-      return [];
-    }
+    // Stripes cut ranges finer, which can leave no way to cut those that overlap alike.
+    const schedule = i === 0 ? lowering.lower(shape) : orError(() => lowering.lower(shape));
+    if (schedule instanceof BuncclError) return [];
     const pipeline =
       given.pipeline ?? new TaskGraph(schedule, { widens: false, rank: 0 }).pipelineFor(elementBytes, pace);
     const timeWith = (chunks: number): number =>

@@ -1,4 +1,4 @@
-import { BuncclError } from "../../core/error";
+import { BuncclError, orError } from "../../core/error";
 import { type BufferPlace, epochsOf, isSlot, type Phase, type Place, type Schedule, stepOrder } from "./format";
 import { checkProgress, checkRaces, type Resolve } from "./ordering";
 import { checkWellFormed, fault, showPlace } from "./shape";
@@ -36,13 +36,8 @@ export function proofsOf(schedule: Schedule): (() => void)[] {
     },
   ];
   const inPlace = (prove: () => void) => (): void => {
-    try {
-      prove();
-    } catch (error) {
-      throw error instanceof BuncclError
-        ? new BuncclError(error.code, `${error.message} This happens only in place.`)
-        : error;
-    }
+    const error = orError(prove);
+    if (error) throw new BuncclError(error.code, `${error.message} This happens only in place.`);
   };
   return [
     () => eachPhase(checkProgress),

@@ -40,13 +40,7 @@ export class PeerConnection implements WaitInfo {
   /** It is undefined while data goes through the ring. */
   #waitingFor: "room" | "message" | "peer" | "gpu" | undefined;
 
-  constructor(
-    { members, oob, ring: { shared } }: ControlPlane,
-    layout: ShmLayout,
-    peer: number,
-    sends: boolean,
-    mpi?: MpiHandle,
-  ) {
+  constructor({ members, oob, ring: { shared } }: ControlPlane, layout: ShmLayout, peer: number, sends: boolean) {
     const localPeer = members.localRankOf(peer);
     const [sender, receiver] = sends ? [shared.rank, localPeer] : [localPeer, shared.rank];
     const inMemory = (offset: number, shape = layout.forwardShape): Channel =>
@@ -57,7 +51,6 @@ export class PeerConnection implements WaitInfo {
     const back = this.ring ? inMemory(layout.backTo(sender), BACK_SHAPE) : outOfBand(KIND.back);
     [this.#outgoing, this.#incoming] = sends ? [forward, back] : [back, forward];
     this.peer = peer;
-    this.mpi = mpi && { handle: mpi, rank: peer };
     this.sends = sends;
     this.hint = sends ? "A send may wait for its recv, so ranks that send to each other need sendRecv or group. " : "";
     this.#rank = members.rank;

@@ -1,8 +1,10 @@
-import { existsSync, linkSync, mkdirSync, readFileSync, rmSync, statSync, writeFileSync } from "node:fs";
+import { existsSync, readFileSync, statSync } from "node:fs";
 import { homedir } from "node:os";
-import { dirname, join } from "node:path";
+import { join } from "node:path";
 import { BuncclError } from "../../../core/error";
 import { KiB } from "../../../core/size";
+import { writeWhole } from "../../../core/store";
+import { newNonce } from "./protocol";
 
 const MAX_BYTES = 64 * KiB;
 
@@ -29,16 +31,11 @@ export function jobSecret(): string {
   }
 }
 
-/** Many ranks get here at once, on several machines. A link is made whole or not at all, even over NFS. */
+/** Many ranks get here at once, on several machines. */
 function create(path: string): void {
-  const draft = `${path}.${crypto.randomUUID()}`;
-  mkdirSync(dirname(path), { recursive: true, mode: 0o700 });
-  writeFileSync(draft, `${crypto.getRandomValues(new Uint8Array(32)).toHex()}\n`, { mode: 0o600 });
   try {
-    linkSync(draft, path);
+    writeWhole(path, `${newNonce()}\n`, false);
   } catch (error) {
     if ((error as NodeJS.ErrnoException).code !== "EEXIST") throw error;
-  } finally {
-    rmSync(draft);
   }
 }
