@@ -2,6 +2,7 @@
 import { mkdtempSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
+import { median } from "../src/core/stats";
 
 /** A new folder, which is removed as the process exits. */
 export function scratchFolder(): string {
@@ -10,7 +11,7 @@ export function scratchFolder(): string {
   return folder;
 }
 
-export const median = (values: readonly number[]): number => values.toSorted((a, b) => a - b)[values.length >> 1]!;
+export { median };
 
 /** Prints one line of a table. */
 export function printRow(widths: readonly number[], ...cells: readonly (string | number)[]): void {

@@ -1,5 +1,7 @@
 import type { Steps } from "./operation";
 
+export const mean = (values: readonly number[]): number => values.reduce((a, b) => a + b) / values.length;
+
 /** Of an even number of values, it is the mean of the middle two. */
 export function median(values: readonly number[]): number {
   const sorted = values.toSorted((a, b) => a - b);

@@ -4,7 +4,7 @@ import { loadTopology } from "../topology/load";
 import { isFast, type Link, showGpus, type Topology } from "../topology/topology";
 import { isPerMember, type PlanTree, scheduleTrees } from "./lower";
 import { Network } from "./network";
-import type { PlanRequest, parseRequest } from "./request";
+import type { PlanRequest } from "./request";
 import type { Collective, Schedule } from "./schedule/format";
 import { Pacer } from "./time/pace";
 import { type CostModel, Traffic } from "./time/traffic";
@@ -64,6 +64,8 @@ function marginFor({ collective, members, bytes, rate }: Plan, top: number): num
   return rate >= 0.995 * top || (collective === "all_reduce" && members.length > 2) ? 2 : Number.POSITIVE_INFINITY;
 }
 
+const checks = (): typeof import("./request") => require("./request");
+
 const MAX_PLANNED_LINKS = 8192;
 const MAX_CACHED = 16;
 
@@ -88,20 +90,18 @@ export class Planner {
   readonly topology: Topology;
   readonly #model: Partial<CostModel>;
   readonly #solver: Solver;
-  readonly #parse: typeof parseRequest;
   readonly #searches = new Map<string, Search>();
 
   /** Loads the topology and the solver. Everything after that is synchronous. */
   static async open(source: string | Topology, model: Partial<CostModel> = {}): Promise<Planner> {
-    const [topology, solver, request] = await Promise.all([loadTopology(source), loadSolver(), import("./request")]);
-    return new Planner(topology, request.parseModel(model), solver, request.parseRequest);
+    const [topology, solver] = await Promise.all([loadTopology(source), loadSolver()]);
+    return new Planner(topology, checks().parseModel(model), solver);
   }
 
-  private constructor(topology: Topology, model: Partial<CostModel>, solver: Solver, parse: typeof parseRequest) {
+  private constructor(topology: Topology, model: Partial<CostModel>, solver: Solver) {
     this.topology = topology;
     this.#model = model;
     this.#solver = solver;
-    this.#parse = parse;
   }
 
   /** The plan for messages of this size. */
@@ -114,7 +114,7 @@ export class Planner {
 
   /** Every plan that `plan` chooses from, with the fewest trees first, for a caller that would rather measure. */
   candidates(collective: Collective, options: PlanOptions = {}): Plan[] {
-    const request = this.#parse(this.topology, collective, options);
+    const request = checks().parseRequest(this.topology, collective, options);
     const key = JSON.stringify({ ...request, bytes: 0 });
     const { candidates, ...search } = this.#searches.getOrInsertComputed(key, () => this.#search(request));
     if (this.#searches.size > MAX_CACHED) this.#searches.delete(this.#searches.keys().next().value!);
@@ -127,7 +127,7 @@ export class Planner {
 
   /** The best that rings over the members alone can do. They fall back on all links if the fast ones close no ring. */
   rings(collective: Collective, options: PlanOptions = {}): RingRate {
-    const { members, links } = this.#parse(this.topology, collective, options);
+    const { members, links } = checks().parseRequest(this.topology, collective, options);
     const { rate, exact } = packRings(this.#solver, this.#network(members, [], links));
     if (rate === 0 && links === "fast") return this.rings(collective, { ...options, links: "all" });
     // Each link of a ring carries all but one member's part, and twice for an all-reduce.

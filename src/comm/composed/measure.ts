@@ -1,4 +1,5 @@
 import { checkOptionNames, checkWhole } from "../../core/arguments";
+import { mean, median } from "../../core/stats";
 import { narrowed } from "../../plan/schedule/tasks";
 import { RankSchedule } from "../../transport/schedule/rank-schedule";
 import type { ProgramRunner } from "./runner";
@@ -44,7 +45,8 @@ export function measureProgram(runner: ProgramRunner, options: MeasureOptions | 
       return (Bun.nanoseconds() - start) / 1e3;
     });
     const all = trial.allGatherResults(() => own);
-    return statisticsOf(own.map((_, i) => Math.max(...all.map((times) => times[i]!))));
+    const slowest = own.map((_, i) => Math.max(...all.map((times) => times[i]!))).sort((a, b) => a - b);
+    return { min: slowest[0]!, median: median(slowest), max: slowest.at(-1)!, mean: mean(slowest) };
   };
 
   const { graph, rank, type, chunks } = runner.rankSchedule;
@@ -57,10 +59,4 @@ export function measureProgram(runner: ProgramRunner, options: MeasureOptions | 
     );
   });
   return { ...whole, steps: each };
-}
-
-function statisticsOf(times: readonly number[]): Statistics {
-  const sorted = times.toSorted((a, b) => a - b);
-  const median = (sorted[(sorted.length - 1) >> 1]! + sorted[sorted.length >> 1]!) / 2;
-  return { min: sorted[0]!, median, max: sorted.at(-1)!, mean: sorted.reduce((a, b) => a + b) / sorted.length };
 }

@@ -2,7 +2,7 @@
 import { BuncclError } from "../../core/error";
 import type { Planner } from "../../plan/planner";
 import { COLLECTIVES } from "../../plan/schedule/format";
-import { SIGNATURES } from "../results/log-pattern";
+import { busFactorOf } from "../timing/patterns";
 import type { Chart, Series } from "./series";
 
 /** Up to here a plan takes a second at most. */
@@ -32,7 +32,7 @@ export async function findBounds(charts: readonly Chart[]): Promise<Bounds> {
       const key = JSON.stringify(topology);
       if (!planners.has(key)) planners.set(key, await (await import("../../plan/planner")).Planner.open(topology));
       const { bound } = planners.get(key)!.plan(collective, { members, helpers, root: members[series.first.root] });
-      known.set(series, (bound * SIGNATURES[collective].factor(ranks)) / (scale ?? 1));
+      known.set(series, (bound * busFactorOf(collective, ranks)) / (scale ?? 1));
     } catch (error) {
       if (!(error instanceof BuncclError)) throw error;
       notes.set(series, error.message);

@@ -6,7 +6,7 @@ import { show, usageError } from "../../core/error";
 import { formatBytes } from "../../core/size";
 import { printable, showCount } from "../../topology/describe";
 import { hostsOf, type LoadedRow, type LoadedRun } from "../results/loaded";
-import { median, traitsOf } from "./series";
+import { medianOfKnown, traitsOf } from "./series";
 
 const DEFAULT_THRESHOLD = 10;
 
@@ -173,7 +173,7 @@ function changeOf(earlier: readonly Figure[], later: readonly Figure[]): Change 
   const { run, what } = later[0]!;
   const rows = later.flatMap(({ row }) => row ?? []);
   for (const field of ["time", "bandwidth"] as const) {
-    const [before, after] = [earlier, later].map((figures) => median(figures.map((figure) => figure[field])));
+    const [before, after] = [earlier, later].map((figures) => medianOfKnown(figures.map((figure) => figure[field])));
     // Two decimals of less than 1 GB/s are too coarse to judge by.
     if (!before || !after || (field === "bandwidth" && rows.length > 0 && Math.max(before, after) < 1)) continue;
     const slowdown = Number((100 * ((field === "time" ? after / before : before / after) - 1)).toFixed(6));

@@ -37,6 +37,17 @@ export async function drawHeatMap(matrix: MatrixRecord, measure: Measure, subtit
     values: cells.filter(test),
   });
   const strokeWidth = step > 20 ? 3 : 1.5;
+  // A cell that has room for its figure is only outlined.
+  const marked = (state: string, stroke: string, behindText: string) => ({
+    data: where((cell) => cell.state === state),
+    mark: {
+      type: "rect" as const,
+      fill: step >= 28 ? behindText : stroke,
+      stroke,
+      strokeWidth,
+      description: `${state} pair`,
+    },
+  });
   return await toSvg({
     title: { text: `${measure === "bandwidth" ? "Bandwidth" : "Latency"} of each pair`, subtitle },
     width: step * domain.length,
@@ -60,26 +71,8 @@ export async function drawHeatMap(matrix: MatrixRecord, measure: Measure, subtit
           },
         },
       },
-      {
-        data: where(({ state }) => state === "slow"),
-        mark: {
-          type: "rect",
-          fill: step >= 28 ? "transparent" : AMBER,
-          stroke: AMBER,
-          strokeWidth,
-          description: "slow pair",
-        },
-      },
-      {
-        data: where(({ state }) => state === "failed"),
-        mark: {
-          type: "rect",
-          fill: step >= 28 ? "#fee2e2" : RED,
-          stroke: RED,
-          strokeWidth,
-          description: "failed pair",
-        },
-      },
+      marked("slow", AMBER, "transparent"),
+      marked("failed", RED, "#fee2e2"),
       {
         data: where(() => step >= 28),
         mark: { type: "text", fontSize: step >= 50 ? 12 : 9, aria: false },

@@ -1,4 +1,6 @@
 // Runs as the lines of charts.
+
+import { median } from "../../core/stats";
 import { printable } from "../../topology/describe";
 import type { LoadedRow, LoadedRun, LoadedTiming } from "../results/loaded";
 
@@ -22,10 +24,9 @@ export interface Chart {
   readonly series: readonly Series[];
 }
 
-export function median(values: readonly (number | null | undefined)[]): number | undefined {
-  const sorted = values.filter((value) => typeof value === "number").sort((a, b) => a - b);
-  const middle = (sorted.length - 1) / 2;
-  return sorted.length === 0 ? undefined : (sorted[Math.floor(middle)]! + sorted[Math.ceil(middle)]!) / 2;
+export function medianOfKnown(values: readonly (number | null | undefined)[]): number | undefined {
+  const known = values.filter((value) => typeof value === "number");
+  return known.length > 0 ? median(known) : undefined;
 }
 
 export const largest = (values: readonly (number | null | undefined)[]): number =>
@@ -87,8 +88,8 @@ function pointsOf(rows: readonly LoadedRow[]): SeriesPoint[] {
   return [...Map.groupBy(rows, ({ size }) => size)]
     .map(([size, rows]) => ({
       size,
-      busbw: median(rows.map((row) => mainTiming(row)?.busbw)),
-      time: median(rows.map((row) => mainTiming(row)?.time)),
+      busbw: medianOfKnown(rows.map((row) => mainTiming(row)?.busbw)),
+      time: medianOfKnown(rows.map((row) => mainTiming(row)?.time)),
     }))
     .sort((a, b) => a.size - b.size);
 }

@@ -1,36 +1,21 @@
 // Which collective a table of nccl-tests measured. Old versions do not say.
 import { show, usageError } from "../../core/error";
+import { busFactorOf, PATTERNS, type Pattern } from "../timing/patterns";
 import { type LoadedRow, timingsOf } from "./loaded";
 
-interface Signature {
-  /** Undefined if it may print an operator without using it. */
-  readonly reduces: boolean | undefined;
-  readonly rooted: boolean;
-  /** Whether `count` is one rank's part of `size`. */
-  readonly divided: boolean;
-  readonly checksInPlace: boolean;
-  /** busbw over algbw. */
-  readonly factor: (ranks: number) => number;
-}
-
-const one = (): number => 1;
-const others = (ranks: number): number => (ranks - 1) / ranks;
-
-export const SIGNATURES = {
-  all_reduce: { reduces: true, rooted: false, divided: false, checksInPlace: true, factor: (n) => 2 * others(n) },
-  all_gather: { reduces: false, rooted: false, divided: true, checksInPlace: true, factor: others },
-  reduce_scatter: { reduces: true, rooted: false, divided: true, checksInPlace: true, factor: others },
-  broadcast: { reduces: false, rooted: true, divided: false, checksInPlace: true, factor: one },
-  reduce: { reduces: true, rooted: true, divided: false, checksInPlace: true, factor: one },
-  alltoall: { reduces: false, rooted: false, divided: true, checksInPlace: false, factor: others },
-  gather: { reduces: false, rooted: true, divided: true, checksInPlace: true, factor: others },
-  scatter: { reduces: false, rooted: true, divided: true, checksInPlace: true, factor: others },
-  sendrecv: { reduces: undefined, rooted: false, divided: false, checksInPlace: false, factor: one },
-  hypercube: { reduces: false, rooted: false, divided: true, checksInPlace: true, factor: one },
-} as const satisfies Record<string, Signature>;
-
-type Known = keyof typeof SIGNATURES;
-const KNOWN = Object.keys(SIGNATURES) as Known[];
+/** nccl-tests' programs. The oldest tables were of the first five. */
+const KNOWN: readonly Pattern[] = [
+  "all_reduce",
+  "all_gather",
+  "reduce_scatter",
+  "broadcast",
+  "reduce",
+  "alltoall",
+  "gather",
+  "scatter",
+  "sendrecv",
+  "hypercube",
+];
 
 const TYPE_BYTES = new Map(
   ["int8 uint8 f8e4m3 f8e5m2", "half bfloat16", "int32 uint32 float", "int64 uint64 double"].flatMap((names, power) =>
@@ -51,7 +36,7 @@ interface Evidence {
 
 export function checkPattern(name: string): string {
   const pattern = String(name).replace(/_perf$/, "");
-  if (Object.hasOwn(SIGNATURES, pattern)) return pattern;
+  if (KNOWN.includes(pattern as Pattern)) return pattern;
   throw usageError(`The pattern must be one of: ${KNOWN.join(", ")}, but got ${show(name)}.`);
 }
 
@@ -73,7 +58,7 @@ export function identify(evidence: Evidence, given: string | undefined): { patte
   return { pattern, notes: [`It does not name its collective. Its columns and bandwidths fit ${pattern}${advice}.`] };
 }
 
-function fitsColumns(name: Known, { columns = [] }: Evidence): boolean {
+function fitsColumns(name: Pattern, { columns = [] }: Evidence): boolean {
   if (columns[0] === "bytes") return KNOWN.indexOf(name) <= KNOWN.indexOf("reduce");
   if (!columns.includes("error") || columns.includes("root")) return true;
   // Of those with nothing to reduce, all_gather and sendrecv had no redop column, and alltoall had a blank one.
@@ -81,12 +66,15 @@ function fitsColumns(name: Known, { columns = [] }: Evidence): boolean {
   return !(columns.includes("redop") && (name === "all_gather" || name === "sendrecv"));
 }
 
-function fitsRows(name: Known, { rows, ranks, columns = [] }: Evidence): boolean {
-  const { reduces, rooted, divided, checksInPlace, factor }: Signature = SIGNATURES[name];
+function fitsRows(name: Pattern, { rows, ranks, columns = [] }: Evidence): boolean {
+  const { reduces = false, rooted = false, inBlocks: divided } = PATTERNS[name];
+  const checksInPlace = name !== "alltoall" && name !== "sendrecv";
+  const factor = (size: number): number => busFactorOf(name, size);
   // Until 2020 the algbw of these two had the factor in it already.
   const mayBeOne = (name === "all_gather" || name === "reduce_scatter") && !columns.includes("#wrong");
   return rows.every((row) => {
-    if ((reduces !== undefined && reduces !== (row.redop !== "none")) || rooted !== row.root >= 0) return false;
+    // sendrecv may print an operator without using it.
+    if ((name !== "sendrecv" && reduces !== (row.redop !== "none")) || rooted !== row.root >= 0) return false;
     const [outside, inside] = [row.outOfPlace, row.inPlace].map((t) => (t?.wrong ?? t?.error) !== undefined);
     if (outside && row.inPlace && inside !== checksInPlace) return false;
     const parts = row.size / (row.count * (TYPE_BYTES.get(row.type) ?? Number.NaN));

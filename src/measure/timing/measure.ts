@@ -2,6 +2,7 @@
 import { checkOptionNames, checkRank } from "../../core/arguments";
 import { BuncclError, show, usageError } from "../../core/error";
 import { KiB } from "../../core/size";
+import { mean } from "../../core/stats";
 import { CASE_OPS, CASE_TYPES } from "./elements";
 import { type Case, countFor, PATTERNS, sizeOf } from "./patterns";
 import { Stopwatch } from "./stopwatch";
@@ -11,6 +12,7 @@ import { allGatherResults, type Subject } from "./subjects";
 export const AVERAGES = ["first", "mean", "min", "max"] as const;
 /** What follows each call, in the order of its `-z`. With `"apart"`, the barrier follows each iteration, untimed. */
 export const BLOCKINGS = ["nothing", "barrier", "wait", "apart"] as const;
+const COUNTS = ["iterations", "warmups", "checks", "calls", "graphLaunches", "unalign"] as const;
 
 /** How a case is timed and verified. Every process of a subject passes the same. */
 export interface Effort {
@@ -73,22 +75,12 @@ export function objectionTo(
       if (!known.includes(value)) throw usageError(`${show(value)} is not one of: ${known.join(", ")}.`);
     if (!(Number.isSafeInteger(count) && count >= 0))
       throw usageError(`count must be a whole number, not ${show(count)}.`);
-    for (const name of ["iterations", "warmups", "checks", "calls", "graphLaunches", "unalign"] as const) {
+    for (const name of COUNTS) {
       const [value = 1, least] = [effort[name], Number(name === "iterations" || name === "calls")];
       if (!(Number.isSafeInteger(value) && value >= least))
         throw usageError(`${name} must be a whole number, ${least} or more, not ${show(value)}.`);
     }
-    checkOptionNames(effort, [
-      "iterations",
-      "warmups",
-      "checks",
-      "calls",
-      "graphLaunches",
-      "unalign",
-      "blocking",
-      "average",
-      "samples",
-    ]);
+    checkOptionNames(effort, [...COUNTS, "blocking", "average", "samples"]);
     checkRank("The root", root, backend.size);
     if (inGraph && backend.devices.length === 0) return "Graphs are for GPUs.";
     return PATTERNS[pattern].objection?.(testCase, backend) ?? backend.objection(testCase, inGraph);
@@ -117,15 +109,11 @@ export function measure(subject: Subject, testCase: Case, effort: Effort = {}): 
 /** Makes calls of a few short lengths, so that connections are open and the JIT has compiled them before any is timed. */
 export function warmUp(subject: Subject, testCase: Omit<Case, "count">, milliseconds = 300): void {
   const { pattern, dtype } = testCase;
+  const { size } = subject.backend;
   for (const bytes of [16, KiB, 64 * KiB]) {
     const sized = {
       ...testCase,
-      count: countFor(
-        pattern,
-        dtype,
-        bytes * (PATTERNS[pattern].inBlocks ? subject.backend.size : 1),
-        subject.backend.size,
-      ),
+      count: countFor(pattern, dtype, bytes * (PATTERNS[pattern].inBlocks ? size : 1), size),
     };
     for (const inPlace of hasInPlace(subject, sized) ? [false, true] : [false]) {
       using stopwatch = new Stopwatch(subject, sized, { calls: 1 }, inPlace);
@@ -148,7 +136,6 @@ export function timing(subject: Subject, testCase: Case, effort: Effort, inPlace
   const { backend } = subject;
   const { returns, algorithmFactor, busFactor } = PATTERNS[testCase.pattern];
   const perCall = (microseconds: number): number => microseconds / calls / (returns ? 2 : 1);
-  const mean = (times: readonly number[]): number => times.reduce((a, b) => a + b) / times.length;
 
   using stopwatch = new Stopwatch(subject, testCase, effort, inPlace);
   stopwatch.time(warmups);

@@ -143,31 +143,30 @@ function pingPong(rank: number, count: number, [near, far]: readonly (readonly n
   return exchange(rank, count, count, [leg(near!, far!), leg(far!, near!)]);
 }
 
+/** Every rank has the whole message. Its result comes `from` one rank or all, if it gets one. */
+function whole(count: number, from: number | undefined): Role {
+  return { input: count, output: count, overlay: [0, 0], results: from === undefined ? [] : [stretch(0, count, from)] };
+}
+
+/** The root and each of its peers have one message between them. */
+const FAN: Omit<Definition, "role"> = {
+  rooted: true,
+  busFactor: (testCase, world) => peersOf(testCase, world).length,
+  objection: objectionToPeers,
+};
+
 export const PATTERNS: Readonly<Record<Pattern, Definition>> = {
   all_reduce: {
     reduces: true,
     busFactor: (testCase, world) => 2 * allButOne(testCase, world),
-    role: ({ count }) => ({ input: count, output: count, overlay: [0, 0], results: [stretch(0, count, ALL)] }),
+    role: ({ count }) => whole(count, ALL),
   },
   reduce: {
     reduces: true,
     rooted: true,
-    role: ({ count, root = 0 }, rank) => ({
-      input: count,
-      output: count,
-      overlay: [0, 0],
-      results: rank === root ? [stretch(0, count, ALL)] : [],
-    }),
+    role: ({ count, root = 0 }, rank) => whole(count, rank === root ? ALL : undefined),
   },
-  broadcast: {
-    rooted: true,
-    role: ({ count, root = 0 }) => ({
-      input: count,
-      output: count,
-      overlay: [0, 0],
-      results: [stretch(0, count, root)],
-    }),
-  },
+  broadcast: { rooted: true, role: ({ count, root = 0 }) => whole(count, root) },
   all_gather: {
     inBlocks: true,
     busFactor: allButOne,
@@ -272,9 +271,7 @@ export const PATTERNS: Readonly<Record<Pattern, Definition>> = {
       exchange(rank, 6 * count, 6 * count, facesOf(grid ?? gridOf(size), rank, count)),
   },
   incast: {
-    rooted: true,
-    busFactor: (testCase, world) => peersOf(testCase, world).length,
-    objection: objectionToPeers,
+    ...FAN,
     role(testCase, rank, world) {
       const { count, root = 0 } = testCase;
       const moves = peersOf(testCase, world).map((peer, i) => move(peer, root, 0, i * count, count));
@@ -282,9 +279,7 @@ export const PATTERNS: Readonly<Record<Pattern, Definition>> = {
     },
   },
   one_to_many: {
-    rooted: true,
-    busFactor: (testCase, world) => peersOf(testCase, world).length,
-    objection: objectionToPeers,
+    ...FAN,
     role(testCase, rank, world) {
       const { count, root = 0 } = testCase;
       return exchange(rank, count, count, [peersOf(testCase, world).map((peer) => move(root, peer, 0, 0, count))]);
@@ -300,6 +295,10 @@ export function countFor(pattern: Pattern, dtype: CaseType, bytes: number, ranks
   const elements = Math.floor(bytes / bytesPer(dtype));
   return PATTERNS[pattern].inBlocks ? roundDown(elements / ranks, granuleOf(dtype)) : elements;
 }
+
+/** The busbw over the algbw of one of nccl-tests' programs, which depends only on the number of ranks. */
+export const busFactorOf = (pattern: Pattern, size: number): number =>
+  PATTERNS[pattern].busFactor?.({ pattern, dtype: "uint8", count: 0 }, { size, machines: [] }) ?? 1;
 
 export function sizeOf({ pattern, dtype, count }: Case, ranks: number): number {
   return count * bytesPer(dtype) * (PATTERNS[pattern].inBlocks ? ranks : 1);

@@ -1,4 +1,5 @@
 import { BuncclError, hasCode } from "../../core/error";
+import { mean } from "../../core/stats";
 import type { Effort } from "./measure";
 import type { Case } from "./patterns";
 import { allGatherResults, type Subject } from "./subjects";
@@ -114,7 +115,7 @@ export class Stopwatch implements Disposable {
     const all = busy.length > 0 ? busy : this.#subject.timingGroup.allGatherValues(own);
     const { average = "max" } = this.#effort;
     const over = (times: readonly number[]): number => {
-      if (average === "mean") return times.reduce((a, b) => a + b) / times.length;
+      if (average === "mean") return mean(times);
       return average === "first" ? times[0]! : times.reduce((a, b) => Math[average](a, b));
     };
     return own.map((_, i) => [over(all.map((laps) => laps[i]![0])), over(all.map((laps) => laps[i]![1]))]);
