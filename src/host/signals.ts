@@ -139,21 +139,32 @@ export function isPutOff(close: () => void): boolean {
 function runListeners(): void {
   for (const signal of SIGNALS) {
     if (!take(signal)) continue;
-    const awaits = process.listeners(signal).some(({ constructor: kind }) => kind.name === "AsyncFunction");
-    if (awaits && ENDING.includes(signal)) interruption = { signal, at: 0 };
-    else if (signal === "SIGTERM") interruption ??= { signal, at: performance.now() + LAST_CALL_MS };
+    const asyncs = process.listeners(signal).filter(({ constructor: kind }) => kind.name === "AsyncFunction");
+    const mayInterrupt = signal === "SIGTERM" || (asyncs.length > 0 && ENDING.includes(signal));
+    const awaits = asyncs.some((listener) => /\bawait\b|\[native code]/.test(String(listener)));
+    const before = mayInterrupt && !awaits ? countWork() : undefined;
     isInListener = true;
     try {
       emit(signal);
     } finally {
       isInListener = false;
     }
+    // Listeners that have finished, as one that sets a flag has, leave the script to stop in its own time.
+    if (!mayInterrupt || (before !== undefined && countWork() === before + asyncs.length)) continue;
+    if (asyncs.length > 0) interruption = { signal, at: 0 };
+    else interruption ??= { signal, at: performance.now() + LAST_CALL_MS };
   }
   if (interruption) return;
   noticedAt = undefined;
   // In this order, a signal that comes meanwhile is not missed.
   pending[0] = 0;
   if (pending.includes(1)) pending[0] = 1;
+}
+
+/** Promises and timers, of which an async function makes one itself. Bun tells of no other work for the event loop. */
+function countWork(): number {
+  const counts = (require("bun:jsc") as typeof import("bun:jsc")).heapStats().objectTypeCounts;
+  return (counts.Promise ?? 0) + (counts.Timeout ?? 0) + (counts.Immediate ?? 0);
 }
 
 function take(signal: NodeJS.Signals): boolean {

@@ -112,6 +112,24 @@ needs("full", "after SIGTERM", () => {
 });
 
 needs("full", "a listener", () => {
+  test.each(["plain", "async"])("that is %s, and only sets a flag, lets the script take its time", async (kind) => {
+    const body = async ({ kind }) => {
+      using comm = await init();
+      let isStopping = false;
+      process.on("SIGTERM", kind === "plain" ? () => (isStopping = true) : async () => (isStopping = true));
+      process.kill(process.pid, "SIGTERM");
+      while (!comm.allGatherValues(isStopping).includes(true));
+      const now = performance.now.bind(performance);
+      performance.now = () => now() + 3_600_000;
+      console.log(...comm.allGatherValues("saved"));
+    };
+    expect(await run([process.execPath, scriptOf(body, { kind })])).toEqual({
+      stdout: "saved\n",
+      stderr: "",
+      status: 0,
+    });
+  });
+
   test("runs once, is refused calls, and leaves the call that it interrupted right", async () => {
     const script = scriptOf(async ({ rank }) => {
       let heard = 0;
