@@ -40,12 +40,12 @@ test("imports point one way, types included", () => {
   expect(wrong).toEqual([]);
 });
 
-/** The files that a file loads, at once or on demand. */
-function loadsOf(file) {
+/** The files that a file loads, at once or on demand, unless `only` one kind of import counts. */
+function loadsOf(file, only?) {
   const found = new Bun.Transpiler({ loader: "ts" }).scanImports(
     readFileSync(join(ROOT, file), "utf8").replace(/^#!.*/, ""),
   );
-  const local = found.filter(({ path }) => path.startsWith("."));
+  const local = found.filter(({ path, kind }) => path.startsWith(".") && kind === (only ?? kind));
   return local.map(({ path }) => relative(ROOT, Bun.resolveSync(path, join(ROOT, dirname(file)))));
 }
 
@@ -71,6 +71,51 @@ test("the selector knows neither front end", () => {
 test.each(TRANSPORT_NAMES)("the %s transport has the parts that the table says", (name) => {
   const { memory, onStream } = TRANSPORT_INFO[name];
   expect(Object.keys(moduleOf(name)).sort()).toEqual([...memory, ...(onStream ? ["group"] : [])].sort());
+});
+
+const upper = sources.filter((file) => !["cuda", "ffi"].includes(layerOf(file)));
+
+test("upper layers reach the GPU through its door or a kernel's launcher, and NCCL through src/nccl", () => {
+  const isOpen = /^src\/cuda\/(internal|kernels\/(?!builtin|sources)[\w-]+)$/;
+  const wrong = upper.flatMap((file) =>
+    importsOf(file)
+      .filter((target) => /^(src\/cuda|ffi\/(cu|nv|nccl|index)|ffi$)/.test(target) && !isOpen.test(target))
+      .filter((target) => target !== "ffi/nccl" || layerOf(file) !== "nccl")
+      .map((target) => `${file} → ${target}`),
+  );
+  expect(wrong).toEqual([]);
+});
+
+test("each kernel has a launcher beside it", () => {
+  const kernels = [...new Bun.Glob("src/cuda/kernels/*.cu").scanSync(ROOT)];
+  expect(kernels.length).toBeGreaterThan(0);
+  expect(sources).toEqual(expect.arrayContaining(kernels.map((file) => file.replace(/cu$/, "ts"))));
+});
+
+test("the door loads nothing that only GPU work needs", () => {
+  const eager = new Set(["src/cuda/internal.ts"]);
+  for (const file of eager) for (const target of loadsOf(file, "import-statement")) eager.add(target);
+  expect(eager).toContain("src/cuda/device.ts");
+  expect([...eager].filter((file) => /kernels\/|module|nvrtc|nvml|cupti|nccl|plan\//.test(file))).toEqual([]);
+});
+
+/** Where the vendor's names are part of someone's format or interface. */
+const VENDOR_NAMES = [
+  [/./, /"[./]+\/cuda\/[\w/-]+"/g], // the folder, in an import
+  [/^src\/(topology\/(smi-matrix|load|presets)|cli\/topo)\.ts/, /nvidia-smi/g], // its output is read
+  [/^src\/topology\/describe\.ts/, /CUDA device/g], // the stored field `device`
+  [/^src\/(cli|measure\/bench)\//, /cudagraph/g], // nccl-tests' flag
+  [/^src\/measure\/results\/log\.ts/, /NCCL\|CUDA/g], // nccl-tests' log
+  [/^src\/mpi\//, /get isCudaAware|MPIX_Query_cuda_support/g], // a public getter, and MPI's function
+];
+
+test("nothing outside ffi and src/cuda names the vendor", () => {
+  const wrong = upper.flatMap((file) => {
+    let text = readFileSync(join(ROOT, file), "utf8");
+    for (const [where, allowed] of VENDOR_NAMES) if (where.test(file)) text = text.replace(allowed, "");
+    return (text.match(/.*(cuda|nvrtc|nvidia-smi).*/gi) ?? []).map((line) => `${file}: ${line.trim()}`);
+  });
+  expect(wrong).toEqual([]);
 });
 
 test("the pure layers import nothing native", () => {

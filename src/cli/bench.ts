@@ -86,7 +86,8 @@ function statusOf({ code, native }: BuncclError): number {
   if (code === "usage") return EXIT_STATUS.misuse;
   if (code === "timeout" || code === "unavailable") return EXIT_STATUS[code];
   if (native?.function.startsWith("nccl")) return EXIT_STATUS.nccl;
-  return native?.function.startsWith("cu") ? EXIT_STATUS.cuda : EXIT_STATUS.internal;
+  const { vendor } = require("../cuda/internal") as typeof import("../cuda/internal");
+  return native && vendor.ownsFunction(native.function) ? EXIT_STATUS.gpu : EXIT_STATUS.internal;
 }
 
 function patternFlag(text: string): Pattern {

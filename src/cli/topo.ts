@@ -25,7 +25,7 @@ export function addTopo(program: Command): void {
 export async function topologyOrLocal(source: string | undefined): Promise<Topology> {
   if (source !== undefined) return await (await import("../topology/load")).loadTopology(source);
   try {
-    return (await import("../cuda/discovery")).discoverTopology();
+    return (await import("../cuda/internal")).onDemand.discovery().discoverTopology();
   } catch (error) {
     if (!(error instanceof BuncclError)) throw error;
     const advice = `To work without a GPU, name a topology file or a preset: ${PRESETS.join(", ")}.`;

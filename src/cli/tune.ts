@@ -35,7 +35,7 @@ const collectivesFlag = (text: string): DataCallName[] => listOf(text, choice(NA
 /** A choice belongs to the way that ranks are started, so this tunes each way that the machine has. */
 async function tune(flags: Flags): Promise<number> {
   const { tuneGroup, tuneJob } = await import("../measure/tune");
-  const [{ Device }, { init }] = await Promise.all([import("../cuda/device"), import("../comm/rank/init")]);
+  const [{ Device }, { init }] = await Promise.all([import("../cuda/internal"), import("../comm/rank/init")]);
   const { checkRanksFlag, impliedMemory } = await import("../measure/flags");
   const { readPlacement } = await import("../job/bootstrap/placement");
   const { devices, on, maxbytes } = flags;

@@ -1,4 +1,4 @@
-import type { Stream } from "../cuda/stream";
+import type { Stream } from "../cuda/internal";
 
 /** For each GPU, the streams of the last collective that ran on it. */
 const lastOnGpu = new Map<number, readonly Stream[]>();

@@ -2,8 +2,7 @@
 import type { Counts } from "../core/bind";
 import type { DType, TypedArray } from "../core/element";
 import type { Op } from "../core/operator";
-import type { DeviceArray } from "../cuda/array";
-import type { Stream } from "../cuda/stream";
+import type { DeviceArray, Stream } from "../cuda/internal";
 
 /** Where a buffer lives picks the path. A call's buffers all live in one kind of memory, on every rank. */
 export type AnyBuffer = TypedArray | DeviceArray;

@@ -1,6 +1,6 @@
 // Turns a caller's arguments into a `Call` and addresses, for any kind of memory. It throws before anything is sent.
 import { checkAliasing, checkOptionNames, checkRank, checkShape, overlaps } from "./arguments";
-import { type Call, type CallName, COLLECTIVE } from "./call";
+import { type Call, type CallName, COLLECTIVE, type DataCollective } from "./call";
 import type { DType, ElementType } from "./element";
 import { show, usageError } from "./error";
 import { type Op, operatorId } from "./operator";
@@ -42,7 +42,7 @@ export interface AnyOptions {
   readonly recvCounts?: Counts;
 }
 
-const OPTION_NAMES: Partial<Record<CallName, string[]>> = {
+const OPTION_NAMES: Partial<Record<CallName, string[]>> & Record<DataCollective, string[]> = {
   allReduce: ["op", "out"],
   reduce: ["root", "op", "out"],
   broadcast: ["root", "out"],

@@ -11,7 +11,7 @@ export const GATHERS = 8;
 export const FROM_ROOT = 16;
 export const TO_ROOT = 32;
 
-/** Everything that ranks must call together. */
+/** Everything that ranks must call together. Ranks exchange positions, so a new call goes last. */
 const TRAITS = {
   init: 0,
   barrier: 0,
@@ -61,9 +61,17 @@ export const DATA_CALLS = {
   scatter: "scatter",
 } as const;
 export type DataCallName = keyof typeof DATA_CALLS;
+export type DataCollective = (typeof DATA_CALLS)[DataCallName];
+/** Those that `bytesBetween` and the offsets describe in full, so that one piece of code serves them all. */
+export type BlockCollective = "allGather" | "gather" | "reduceScatter" | "scatter" | "allToAll";
 export const DATA_CALL_NAMES = Object.keys(DATA_CALLS) as readonly DataCallName[];
 
 export const collectiveNamed = (name: DataCallName): number => COLLECTIVE[DATA_CALLS[name]];
+
+/** Ends a choice among collectives. It compiles only if the choice has left none. */
+export function unhandled(name: never): never {
+  throw new Error(`Nothing here handles ${name}.`);
+}
 
 // A call's flags, at their places in its code.
 export const ON_GPU = 1 << 12;
@@ -152,6 +160,11 @@ export class Call {
     return whole.flags & UNEVEN ? this.setCounts(whole.#blocks!.counts.map(clipped)) : this;
   }
 
+  /** For transports, which are given no other calls. */
+  get name(): DataCollective {
+    return NAMES[this.collective] as DataCollective;
+  }
+
   /** Whether it has any of these traits. */
   has(traits: number): boolean {
     return (this.traits & traits) !== 0;
@@ -216,20 +229,25 @@ export function describeData(code: number, signature: number): string {
   return `${data}${code & ON_GPU ? " on the GPU" : ""}${code & CAPTURED ? ", captured in a graph" : ""}`;
 }
 
+/** Those that move no arrays by themselves, and are spelt like those that do. A new call is here or in `DATA_CALLS`. */
+type PlainCall = "init" | "barrier" | "alloc" | "transfer" | "split" | "subset" | "compile" | "shrink" | ValueCall;
+type ValueCall = "broadcastValue" | "allGatherValues";
+
 /** Spells out a call, such as `allReduce(100 × float32, op sum)`. */
 export function describeCall(code: number, signature: number): string {
-  const traits = TRAITS_BY_ID[code & 31]!;
-  if ((code & 31) === COLLECTIVE.replay) {
+  const [name, traits] = [NAMES[code & 31]!, TRAITS_BY_ID[code & 31]!];
+  if (name === "replay") {
     return `launch() of the graph that captured ${signature % REPLAY_CALLS} calls from call ${Math.floor(signature / REPLAY_CALLS)} on`;
   }
-  if ((code & 31) === COLLECTIVE.run) return `run() of the program that call ${signature} compiled`;
-  if ((code & 31) === COLLECTIVE.trial) return "a program's validate() or measure()";
-  if ((code & 31) === COLLECTIVE.density) return `sparse allReduce() at a density that sends ${signature} elements`;
+  if (name === "run") return `run() of the program that call ${signature} compiled`;
+  if (name === "trial") return "a program's validate() or measure()";
+  if (name === "density") return `sparse allReduce() at a density that sends ${signature} elements`;
   const parts = [
     traits & HAS_DATA && describeData(code, signature),
     traits & REDUCES && `op ${OPERATORS[(code >>> 9) & 7]}`,
     traits & (FROM_ROOT | TO_ROOT) && `root ${code >>> ROOT_SHIFT}`,
   ];
-  const name = (code & 31) < COLLECTIVE.fused ? NAMES[code & 31] : `${NAMES[code & 31]} allReduce`;
-  return `${name}(${parts.filter(Boolean).join(", ")})`;
+  const title =
+    name === "fused" || name === "sparse" ? `${name} allReduce` : (name satisfies DataCollective | PlainCall);
+  return `${title}(${parts.filter(Boolean).join(", ")})`;
 }

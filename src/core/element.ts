@@ -28,28 +28,39 @@ export interface ElementType<D extends DType = DType> {
   readonly bytes: number;
   readonly kind: "signed" | "unsigned" | "float";
   readonly Array: new (buffer: ArrayBufferLike, byteOffset?: number, length?: number) => ArrayOf[D];
+  /** What its partial results are held in, so that a result is rounded once. Only a narrow float has another type. */
+  readonly accumulator: ElementType;
+  /** Whether its `Array` means this type when no `dtype` is given. */
+  readonly isDefaultForArray: boolean;
 }
 
-export const ELEMENT_TYPES: readonly ElementType[] = (
-  [
-    ["int8", "signed", Int8Array],
-    ["uint8", "unsigned", Uint8Array],
-    ["int16", "signed", Int16Array],
-    ["uint16", "unsigned", Uint16Array],
-    ["int32", "signed", Int32Array],
-    ["uint32", "unsigned", Uint32Array],
-    ["int64", "signed", BigInt64Array],
-    ["uint64", "unsigned", BigUint64Array],
-    ["float16", "float", Float16Array],
-    ["bfloat16", "float", Uint16Array],
-    ["float32", "float", Float32Array],
-    ["float64", "float", Float64Array],
-  ] as const
-).map(([name, kind, array], id) => ({ name, id, bytes: array.BYTES_PER_ELEMENT, kind, Array: array }));
+type Row = [DType, ElementType["kind"], ElementType["Array"] & { BYTES_PER_ELEMENT: number }, accumulator?: DType];
+
+/** The first type that an array holds is its default. Ranks exchange positions, so a new type goes last. */
+const ROWS: readonly Row[] = [
+  ["int8", "signed", Int8Array],
+  ["uint8", "unsigned", Uint8Array],
+  ["int16", "signed", Int16Array],
+  ["uint16", "unsigned", Uint16Array],
+  ["int32", "signed", Int32Array],
+  ["uint32", "unsigned", Uint32Array],
+  ["int64", "signed", BigInt64Array],
+  ["uint64", "unsigned", BigUint64Array],
+  ["float16", "float", Float16Array, "float32"],
+  ["bfloat16", "float", Uint16Array, "float32"],
+  ["float32", "float", Float32Array],
+  ["float64", "float", Float64Array],
+];
+
+export const ELEMENT_TYPES: readonly ElementType[] = ROWS.map(([name, kind, array], id) => {
+  const isDefaultForArray = ROWS.findIndex((row) => row[2] === array) === id;
+  const type = { name, id, bytes: array.BYTES_PER_ELEMENT, kind, Array: array, isDefaultForArray };
+  return type as typeof type & ElementType;
+}).map((type, id, all) => Object.assign(type, { accumulator: all.find(({ name }) => name === ROWS[id]![3]) ?? type }));
 
 const byName = new Map<unknown, ElementType>(ELEMENT_TYPES.map((type) => [type.name, type]));
 const byConstructor = new Map<unknown, ElementType>(
-  ELEMENT_TYPES.filter((type) => type.name !== "bfloat16").map((type) => [type.Array, type]),
+  ELEMENT_TYPES.filter((type) => type.isDefaultForArray).map((type) => [type.Array, type]),
 )
   .set(Uint8ClampedArray, elementType("uint8"))
   .set(Buffer, elementType("uint8"));

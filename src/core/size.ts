@@ -5,6 +5,11 @@ export const KiB = 2 ** 10;
 export const MiB = 2 ** 20;
 export const GiB = 2 ** 30;
 
+/** A schedule's cuts fall on multiples of this many bytes within a block, so that vector loads stay aligned. */
+export const GRANULE_BYTES = 128;
+/** The most places that one reduce of a schedule may combine. */
+export const MAX_INPUTS = 32;
+
 /** Bun cannot make a larger ArrayBuffer. */
 const MAX_ARRAY_BYTES = 4 * GiB;
 

@@ -6,12 +6,11 @@ import { formatBytes } from "../core/size";
 import type { Device } from "./device";
 import { Export } from "./ipc/export";
 import { Import } from "./ipc/import";
-import { reclaim } from "./ipc/reclaim";
 import type { Reference } from "./ipc/table";
-import { UseOrder } from "./order";
-import { freeSafely } from "./release";
+import { freeSafely, reclaim } from "./release";
 import { Resource } from "./resource";
 import { cudaError } from "./runtime";
+import { UseOrder } from "./stream";
 
 /** How long an allocation that does not fit waits for peers to unmap memory that has been closed here. */
 const RECLAIM_MS = 5000;

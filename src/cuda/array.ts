@@ -1,14 +1,15 @@
 import { stableAddressOf } from "../../ffi/struct";
 import { checkNoOptions, checkOptionNames, checkShape, type NoOptions, overlaps } from "../core/arguments";
+import type { Memory } from "../core/bind";
 import { type ArrayOf, type DType, type ElementType, elementType, elementTypeOf } from "../core/element";
 import { show, usageError } from "../core/error";
 import { newArray } from "../core/size";
 import { Allocation } from "./allocation";
 import type { Device } from "./device";
 import { readToken, writeToken } from "./ipc/token";
-import type { UseOrder } from "./order";
 import { PinnedArray } from "./pinned";
 import { cudart } from "./runtime";
+import type { UseOrder } from "./stream";
 import { type Stream, streamOn } from "./stream";
 
 /** The options of a call that enqueues work on a GPU. */
@@ -218,4 +219,27 @@ export function addressOn(device: Device, array: DeviceArray, role: string): num
   const { address } = array;
   if (array.device.ordinal === device.ordinal) return address;
   throw usageError(`${role} is on ${array.device}, but it must be on ${device}.`);
+}
+
+/** DeviceArrays on one GPU, as the arguments of a call. */
+export class GpuArrays implements Memory<DeviceArray> {
+  readonly device: Device;
+  readonly inputRole: string;
+  readonly outputRole: string;
+
+  constructor(device: Device, inputRole = "x", outputRole = "out") {
+    this.device = device;
+    this.inputRole = inputRole;
+    this.outputRole = outputRole;
+  }
+
+  typeOf(array: DeviceArray, role: string, dtype: DType | undefined): ElementType {
+    addressOn(this.device, array, role);
+    if (dtype === undefined || dtype === array.dtype) return array.type;
+    throw usageError(`${role} holds ${array.dtype}, but dtype is ${show(dtype)}.`);
+  }
+
+  addressOf(array: DeviceArray): number {
+    return array.length === 0 ? 0 : array.address;
+  }
 }

@@ -90,6 +90,21 @@ export class Device implements Disposable {
     return architectureOf(this.ordinal);
   }
 
+  /** @internal Whether our kernels can be compiled for it. */
+  get canCompile(): boolean {
+    try {
+      this.checkCanCompile();
+      return true;
+    } catch {
+      return false;
+    }
+  }
+
+  /** @internal */
+  checkCanCompile(): void {
+    checkCanCompile(this.ordinal);
+  }
+
   /** How many streaming multiprocessors it has, for sizing a grid. */
   get multiprocessors(): number {
     return attributeOf(this.ordinal, CUDART.cudaDevAttrMultiProcessorCount);
@@ -281,7 +296,12 @@ function attributeOf(ordinal: number, attribute: number): number {
   return readInt((out) => cudart.cudaDeviceGetAttribute(out, attribute, ordinal));
 }
 
-export function architectureOf(ordinal: number): number {
+/** Throws `unavailable`, with the reason, unless kernels can be compiled for this GPU. */
+export function checkCanCompile(ordinal: number): void {
+  (require("./nvrtc") as typeof import("./nvrtc")).checkArchitecture(architectureOf(ordinal));
+}
+
+function architectureOf(ordinal: number): number {
   const { cudaDevAttrComputeCapabilityMajor: major, cudaDevAttrComputeCapabilityMinor: minor } = CUDART;
   return 10 * attributeOf(ordinal, major) + attributeOf(ordinal, minor);
 }

@@ -8,7 +8,7 @@ import { freeSafely } from "./release";
 import { Resource } from "./resource";
 import { driver, driverError } from "./runtime";
 import type { Stream } from "./stream";
-import { UsedStreams } from "./used-streams";
+import { UsedStreams } from "./stream";
 
 /** One kernel's code, loaded on a GPU. */
 export class Module extends Resource {
@@ -68,10 +68,14 @@ export class LaunchShape {
   gridX = 1;
   gridY = 1;
   gridZ = 1;
-  blockX = 1;
+  blockX: number;
   blockY = 1;
   blockZ = 1;
   sharedBytes = 0;
+
+  constructor(threads = 1) {
+    this.blockX = threads;
+  }
 }
 
 /** A kernel's arguments, built once and patched for each launch. CUDA copies them before a launch returns. */

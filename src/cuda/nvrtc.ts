@@ -76,12 +76,3 @@ export function compileToCubin({ source, name, headers, flags, architecture }: C
     libnvrtc.raw.nvrtcDestroyProgram(owner);
   }
 }
-
-export function compilesFor(architecture: number): boolean {
-  try {
-    checkArchitecture(architecture);
-    return true;
-  } catch {
-    return false;
-  }
-}

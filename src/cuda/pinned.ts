@@ -7,10 +7,10 @@ import { usageError } from "../core/error";
 import { hostByteLengthOf, newArray } from "../core/size";
 import { checkMemoryIsFree, collectedViewOf, mapPrivate, wholePages } from "../host/memory";
 import type { Device } from "./device";
-import { UseOrder } from "./order";
 import { freeSafely } from "./release";
 import { Resource } from "./resource";
 import { cudart } from "./runtime";
+import { UseOrder } from "./stream";
 
 /**
  * Page-locked host memory, which a GPU copies at full speed and in the background. Get it from

@@ -1,6 +1,5 @@
 // Releasing GPU resources without hanging. CUDA's own frees wait for all running work, with no deadline.
 import { CUDART, libcudart } from "../../ffi/cudart";
-import { usageError } from "../core/error";
 import { checkRelease } from "./runtime";
 
 /** How long a stream gets to run dry after a collective on it has failed. */
@@ -11,15 +10,6 @@ export const dependentStreams = new Map<number, () => void>();
 
 /** Captures and NCCL groups, whose work has its addresses but is not on a stream yet. Nothing is freed meanwhile. */
 export const openScopes = new Set<object>();
-
-/** How many of the caller's NCCL groups are open, and how many asynchronous calls could put their work into one. */
-export const ncclGroups = { count: 0, pendingCalls: 0 };
-
-/** NCCL would put off its part of a collective until the group's end, and our kernels around it would not wait. */
-export function refuseInNcclGroup(): void {
-  if (ncclGroups.count === 0) return;
-  throw usageError("bunccl/nccl's group() is for the calls of an NcclCommunicator. To fuse all-reduces, pass a list.");
-}
 
 /** Streams that were still running after their grace. They are not destroyed while they are here. */
 const stuck = new Set<number>();
@@ -58,5 +48,41 @@ export function freePostponed(): void {
   while (stuck.size === 0 && postponed.length > 0) {
     const next = postponed.shift()!;
     checkRelease(next.name, next.free());
+  }
+}
+
+// Exported memory is freed in two moves: importers unmap what has been retired, and then its owner frees it.
+
+/** A process that makes no more calls still does its part, if its event loop runs. */
+const IDLE_RECLAIM_MS = 500;
+
+export interface Reclaimer {
+  /** Whether there is anything to release now. It is cheap. */
+  isDue(): boolean;
+  reclaim(): void;
+}
+
+const reclaimers: Reclaimer[] = [];
+let timer: Timer | undefined;
+
+/** Importers go first, because they may be in this process. */
+export function addReclaimer(reclaimer: Reclaimer, isImporter: boolean): void {
+  if (reclaimers.includes(reclaimer)) return;
+  if (isImporter) reclaimers.unshift(reclaimer);
+  else reclaimers.push(reclaimer);
+  timer ??= setInterval(reclaim, IDLE_RECLAIM_MS).unref();
+}
+
+export function removeReclaimer(reclaimer: Reclaimer): void {
+  if (reclaimers.includes(reclaimer)) reclaimers.splice(reclaimers.indexOf(reclaimer), 1);
+  if (reclaimers.length > 0) return;
+  clearInterval(timer);
+  timer = undefined;
+}
+
+/** Releases what can be. Unless it `mayWait`, it does nothing while a stream is waiting for a peer. */
+export function reclaim(mayWait = false): void {
+  for (let i = 0; i < reclaimers.length; i++) {
+    if (reclaimers[i]!.isDue() && (mayWait || canFreeAtOnce())) reclaimers[i]!.reclaim();
   }
 }

@@ -2,7 +2,7 @@
 import { libcuda } from "../../ffi/cuda";
 import { CUDART, libcudart } from "../../ffi/cudart";
 import { exportEnvironment } from "../../ffi/libc";
-import { readAddress, readInt, readString } from "../../ffi/struct";
+import { readAddress, readString } from "../../ffi/struct";
 import { type BuncclError, nativeError, usageError } from "../core/error";
 
 const DRIVER_ADVICE =
@@ -53,13 +53,6 @@ export function isOutOfMemory(error: unknown): error is BuncclError {
 /** Checks a call that releases something. It stays quiet about a failure that the caller has already been thrown. */
 export function checkRelease(name: string, status: number): void {
   if (status !== 0 && status !== lastReported) throw cudaError(name, status);
-}
-
-/** The runtime's version, and the newest that the driver supports, such as "13.0". Without a driver, that is "0.0". */
-export function cudaVersions(): { cuda: string; driver: string } {
-  const text = (code: number): string => `${Math.floor(code / 1000)}.${(code % 1000) / 10}`;
-  const { cudaRuntimeGetVersion, cudaDriverGetVersion } = libcudart.raw;
-  return { cuda: text(readInt(cudaRuntimeGetVersion)), driver: text(readInt(cudaDriverGetVersion)) };
 }
 
 /** A GPU's 16 bytes, as nvidia-smi and NVML spell them. */

@@ -43,9 +43,8 @@ function makeReducer(type: ElementType, op: Op): Reducer {
   const { memcpy } = libc.raw;
   const block = new type.Array(new ArrayBuffer(BLOCK_BYTES));
   const values = block as unknown as Values;
-  const isHalf = type.kind === "float" && type.bytes === 2;
   // Storing to the accumulator is what wraps an integer, or rounds a float.
-  const sums = (isHalf ? new Float32Array(block.length) : new type.Array(new ArrayBuffer(BLOCK_BYTES))) as Values;
+  const sums = new type.accumulator.Array(new ArrayBuffer(block.length * type.accumulator.bytes)) as Values;
   const widened = type.name === "bfloat16" ? (new Float32Array(block.length) as Values) : values;
   const combine = combinerFor(type, op);
   const load = (address: number, count: number): void => {

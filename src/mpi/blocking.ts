@@ -1,7 +1,7 @@
 import { libc } from "../../ffi/libc";
 import { mpiAbi } from "../../ffi/mpi";
 import type { Buffers } from "../core/bind";
-import { type Call, COLLECTIVE, REDUCES, SCATTERS, UNEVEN } from "../core/call";
+import { type Call, type DataCollective, REDUCES, SCATTERS, UNEVEN, unhandled } from "../core/call";
 import { ELEMENT_TYPES, type TypedArray } from "../core/element";
 import { BuncclError, usageError } from "../core/error";
 import { OPERATORS } from "../core/operator";
@@ -10,6 +10,8 @@ import { MAX_COUNT, type MpiHandle } from "./handle";
 import { allReductions, datatypes, type NativeReduction } from "./reductions";
 import { mpi, mpiLibrary } from "./runtime";
 import { HostWorkspace } from "./workspace";
+
+type Reducing = "allReduce" | "reduce" | "reduceScatter";
 
 /**
  * Each collective as the one blocking call that a C program would make, so that its peers may be in any language.
@@ -36,7 +38,8 @@ export class BlockingCollectives {
   run(call: Call, buffers: Buffers, hasCounts: boolean): void {
     const { rank, size } = this.#handle;
     const reduction = this.#reductions[call.type.id]![call.op];
-    const isAllToAll = call.collective === COLLECTIVE.allToAll;
+    const { name } = call;
+    const isAllToAll = name === "allToAll";
     let longest = call.wholeBytes / call.type.bytes;
     if (call.flags & UNEVEN) {
       const [sent, received] = [endOf(call, rank, true), endOf(call, rank, false)];
@@ -47,12 +50,12 @@ export class BlockingCollectives {
     }
     if (longest > MAX_COUNT || (call.has(REDUCES) && !reduction)) {
       this.#compose(call, buffers);
-    } else if (call.has(REDUCES)) {
+    } else if (name === "allReduce" || name === "reduce" || name === "reduceScatter") {
       const isMisordered = size > 1 && !this.trusted[call.type.id]![call.op] && hasTopBit(buffers.input as TypedArray);
-      this.#reduce(call, reduction!, buffers, hasCounts);
+      this.#reduce(name, call, reduction!, buffers, hasCounts);
       if (isMisordered) throw misorderedError(call);
     } else {
-      this.#move(call, buffers, hasCounts);
+      this.#move(name, call, buffers, hasCounts);
     }
   }
 
@@ -69,19 +72,20 @@ export class BlockingCollectives {
     for (const _ of this.#spare.collectives.run(call, buffers));
   }
 
-  #reduce(call: Call, { datatype, op }: NativeReduction, buffers: Buffers, hasCounts: boolean): void {
+  #reduce(name: Reducing, call: Call, { datatype, op }: NativeReduction, buffers: Buffers, hasCounts: boolean): void {
     const { comm, rank, constants } = this.#handle;
     const { inputAddress: input, outputAddress: output } = buffers;
     const { count, root } = call;
     const from = input === output ? constants.MPI_IN_PLACE : input;
-    if (call.collective === COLLECTIVE.allReduce) {
+    if (name === "allReduce") {
       mpi.MPI_Allreduce(from, output, count, datatype, op, comm);
-    } else if (call.collective === COLLECTIVE.reduce) {
+    } else if (name === "reduce") {
       // MPICH 4.0 crashes in place, unless the root is rank 0.
       const copies = rank === root && input === output && root !== 0 && count > 0 && mpiAbi() === "mpich";
       const source = copies ? copyOf(input, call.bytes) : rank === root ? from : input;
       mpi.MPI_Reduce(source, rank === root ? output : 0, count, datatype, op, root, comm);
     } else {
+      name satisfies "reduceScatter";
       // In place, MPI would leave the result at the start of the input, and all ranks would have to ask for that.
       const bytes = call.bytesBetween(rank, rank);
       const apart = output === input + call.inputOffset(rank, rank) ? new Uint8Array(bytes + 1) : undefined;
@@ -91,17 +95,17 @@ export class BlockingCollectives {
     }
   }
 
-  #move(call: Call, { inputAddress: input, outputAddress: output }: Buffers, hasCounts: boolean): void {
+  #move(name: Exclude<DataCollective, Reducing>, call: Call, buffers: Buffers, hasCounts: boolean): void {
+    const { inputAddress: input, outputAddress: output } = buffers;
     const { comm, rank, constants } = this.#handle;
-    const { collective, root } = call;
+    const { count, root } = call;
     const type = this.#datatypes[call.type.id]!;
-    if (collective === COLLECTIVE.broadcast) {
+    if (name === "broadcast") {
       mpi.MPI_Bcast(rank === root ? input : output, call.count, type, root, comm);
       if (rank === root && input !== output) libc.raw.memcpy(output, input, call.bytes);
       return;
     }
-    const { count } = call;
-    if (collective === COLLECTIVE.allToAll) {
+    if (name === "allToAll") {
       if (!hasCounts) mpi.MPI_Alltoall(input, count, type, output, count, type, comm);
       else
         mpi.MPI_Alltoallv(input, ...sideOf(call, rank, true), type, output, ...sideOf(call, rank, false), type, comm);
@@ -109,21 +113,22 @@ export class BlockingCollectives {
     }
     const hasWhole = call.sends(rank) && call.receives(rank);
     const isInPlace = hasWhole && input + call.inputOffset(rank, rank) === output + call.outputOffset(rank, rank);
-    const block = isInPlace ? constants.MPI_IN_PLACE : collective === COLLECTIVE.scatter ? output : input;
-    if (collective === COLLECTIVE.scatter) {
+    const block = isInPlace ? constants.MPI_IN_PLACE : name === "scatter" ? output : input;
+    if (name === "scatter") {
       const own = call.bytesBetween(root, rank) / call.type.bytes;
       if (hasCounts) mpi.MPI_Scatterv(input, ...sideOf(call, root, true), type, block, own, type, root, comm);
       else mpi.MPI_Scatter(input, count, type, block, count, type, root, comm);
       return;
     }
     const own = call.bytesBetween(rank, root) / call.type.bytes;
-    if (collective === COLLECTIVE.gather) {
+    if (name === "gather") {
       if (hasCounts) mpi.MPI_Gatherv(block, own, type, output, ...sideOf(call, root, false), type, root, comm);
       else mpi.MPI_Gather(block, count, type, output, count, type, root, comm);
-    } else if (hasCounts) {
-      mpi.MPI_Allgatherv(block, own, type, output, ...sideOf(call, root, false), type, comm);
+    } else if (name === "allGather") {
+      if (hasCounts) mpi.MPI_Allgatherv(block, own, type, output, ...sideOf(call, root, false), type, comm);
+      else mpi.MPI_Allgather(block, count, type, output, count, type, comm);
     } else {
-      mpi.MPI_Allgather(block, count, type, output, count, type, comm);
+      unhandled(name);
     }
   }
 }

@@ -1,6 +1,6 @@
 import { libmpi } from "../../ffi/mpi";
 import type { Buffers } from "../core/bind";
-import { type Call, COLLECTIVE, REDUCES, SCATTERS, UNEVEN } from "../core/call";
+import { type BlockCollective, type Call, REDUCES, SCATTERS, UNEVEN } from "../core/call";
 import type { Steps } from "../core/operation";
 import { clip, KiB, MiB, roundDown, roundUp } from "../core/size";
 import { type MpiHandle, TAG } from "./handle";
@@ -87,9 +87,10 @@ export class MpiCollectives {
 
   #roundsOf(call: Call, input: number, output: number): Rounds {
     const { isHost } = this.#workspace;
-    if (call.collective === COLLECTIVE.broadcast) return this.#broadcast(call, input, output);
-    if (call.collective === COLLECTIVE.allGather && isHost && !(call.flags & UNEVEN))
-      return this.#allGather(call, input, output);
+    const { name } = call;
+    if (name === "broadcast") return this.#broadcast(call, input, output);
+    if (name === "allGather" && isHost && !(call.flags & UNEVEN)) return this.#allGather(call, input, output);
+    name satisfies "allReduce" | "reduce" | BlockCollective;
     if (!call.has(REDUCES) || call.size === 1) return this.#exchange(call, input, output);
     const isShort = call.bytes < call.size * SLICED_BYTES;
     const native = isHost && isShort && !call.has(SCATTERS) ? this.#native[call.type.id]![call.op] : undefined;
@@ -195,7 +196,7 @@ export class MpiCollectives {
       load: (_, { inbox }) => workspace.copy(inbox, input, bytes),
       start(_, { inbox, requests }): void {
         const [from, to] = receives ? [constants.MPI_IN_PLACE, inbox] : [inbox, 0];
-        if (call.collective === COLLECTIVE.reduce) {
+        if (call.name === "reduce") {
           requests.start("MPI_Ireduce", (request) =>
             libmpi.raw.MPI_Ireduce(from, to, count, datatype, op, root, comm, request),
           );

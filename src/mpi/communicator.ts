@@ -8,7 +8,7 @@ import { operatorId } from "../core/operator";
 import { HostArrays } from "../host/arrays";
 import { BlockingCollectives } from "./blocking";
 import { MAX_COUNT, MpiHandle } from "./handle";
-import { isCudaAware, mpi, mpiError } from "./runtime";
+import { isGpuAware, mpi, mpiError } from "./runtime";
 import { BlockingTransfers, type Received } from "./transfers";
 
 type Options<Name extends keyof AnyOptions | "out"> = Pick<AnyOptions & { readonly out?: TypedArray }, Name | "dtype">;
@@ -66,7 +66,7 @@ export class MpiCommunicator implements Disposable {
 
   /** Whether the library says that it can take GPU pointers. */
   get isCudaAware(): boolean {
-    return isCudaAware();
+    return isGpuAware();
   }
 
   /** Gives every rank the reduction of all ranks' `x`, a sum by default, in place unless `out` is given. */

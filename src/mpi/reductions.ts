@@ -32,9 +32,9 @@ export function datatypes(constants: MpiConstants): number[] {
 
 /** By element type and then operator, the handles of every reduction that MPI has. */
 export function allReductions(constants: MpiConstants): (NativeReduction | undefined)[][] {
-  return ELEMENT_TYPES.map(({ name, kind, bytes }) =>
+  return ELEMENT_TYPES.map(({ name, accumulator }) =>
     OPERATORS.map((op) =>
-      op === "avg" || (kind === "float" && bytes === 2)
+      op === "avg" || accumulator.name !== name
         ? undefined
         : { datatype: constants[DATATYPES[name]], op: constants[`MPI_${op.toUpperCase()}` as Name] },
     ),

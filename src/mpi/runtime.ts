@@ -30,7 +30,7 @@ export function mpiLibrary(): MpiLibrary {
 }
 
 /** Whether the library says that it can take GPU pointers. MPI must have started. */
-export function isCudaAware(): boolean {
+export function isGpuAware(): boolean {
   return libmpi.has("MPIX_Query_cuda_support") && libmpi.raw.MPIX_Query_cuda_support() === 1;
 }
 

@@ -1,11 +1,11 @@
 // A blocking communicator's calls can wait without end for a dead peer, while they connect or when a queue is full.
 // A non-blocking one starts a thread for each call, which costs several times the call. So one thread of ours makes them.
 import { lowerByValue } from "../../ffi/bind";
-import { libcudart } from "../../ffi/cudart";
 import { libc } from "../../ffi/libc";
 import { libnccl, NCCL } from "../../ffi/nccl";
 import { stableAddressOf } from "../../ffi/struct";
 import type { BuncclError } from "../core/error";
+import { vendor } from "../cuda/internal";
 import { startThread } from "../host/thread";
 import { yieldCpu } from "../host/wait";
 import { ncclError } from "./status";
@@ -60,7 +60,7 @@ export class NcclCallThread {
     schedYield: libc.addressOf("sched_yield"),
   };
   readonly #addresses: Record<string, number> = {
-    cudaSetDevice: libcudart.addressOf("cudaSetDevice"),
+    [vendor.setDevice]: vendor.setDeviceAddress(),
     ncclCommInitRankConfig: LONG_CALL,
   };
   readonly #names: string[] = [];
@@ -78,7 +78,7 @@ export class NcclCallThread {
   static acquire(ordinal: number): NcclCallThread {
     const thread = idle.pop() ?? new NcclCallThread();
     thread.#count = 0;
-    thread.add("cudaSetDevice", ordinal);
+    thread.add(vendor.setDevice, ordinal);
     thread.add("ncclGroupStart");
     return thread;
   }
@@ -94,7 +94,7 @@ export class NcclCallThread {
   add(
     name:
       | DataCall
-      | "cudaSetDevice"
+      | typeof vendor.setDevice
       | `ncclGroup${"Start" | "End"}`
       | `ncclComm${"InitRankConfig" | "Split" | "Abort"}`,
     a = 0,

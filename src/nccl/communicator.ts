@@ -2,9 +2,7 @@ import { libnccl, NCCL } from "../../ffi/nccl";
 import { checkAliasing, checkOptionNames, checkRank, checkShape, overlaps } from "../core/arguments";
 import { BuncclError, usageError } from "../core/error";
 import { type Op, operatorId } from "../core/operator";
-import { addressOn, type DeviceArray, type StreamOption } from "../cuda/array";
-import type { Device } from "../cuda/device";
-import { streamOn } from "../cuda/stream";
+import { addressOn, type Device, type DeviceArray, type StreamOption, streamOn } from "../cuda/internal";
 import { NcclHandle } from "./handle";
 import { ncclOp, ncclType } from "./status";
 

@@ -1,7 +1,8 @@
 import { libnccl, NCCL } from "../../ffi/nccl";
 import { checkNoOptions, type NoOptions, runSynchronously } from "../core/arguments";
 import { attempt, usageError } from "../core/error";
-import { freePostponed, ncclGroups, openScopes } from "../cuda/release";
+import { freePostponed, openScopes } from "../cuda/internal";
+import { ncclGroups } from "./group-state";
 import { nccl, ncclError } from "./status";
 
 /** A non-blocking communicator, whose calls NCCL may still be enqueuing after they return. */

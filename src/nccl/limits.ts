@@ -1,6 +1,6 @@
 // What an NCCL of some version can do, and what it needs for ranks that share a GPU.
 import { BuncclError, showRanks } from "../core/error";
-import type { Device } from "../cuda/device";
+import type { Device } from "../cuda/internal";
 import { setForNccl } from "./environment";
 import { ncclVersion } from "./status";
 

@@ -2,7 +2,7 @@ import * as z from "zod/mini";
 import { checkRank } from "../core/arguments";
 import { resolveTimeout } from "../core/environment";
 import { parse, timeoutSchema, wholeNumber } from "../core/settings";
-import { Device } from "../cuda/device";
+import { Device } from "../cuda/internal";
 import type { HandleOptions } from "./handle";
 
 const deviceSchema = z.custom<Device>((value) => value instanceof Device, "must be a Device");

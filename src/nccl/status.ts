@@ -4,6 +4,12 @@ import type { ElementType } from "../core/element";
 import { type BuncclError, nativeError, usageError } from "../core/error";
 import { OPERATORS } from "../core/operator";
 
+/** For the doctor, and for the baseline that must call NCCL with nothing of ours between. */
+export { libnccl, NCCL };
+
+/** Data that is only moved goes as bytes, so every element type works. */
+export const NCCL_BYTES = NCCL.ncclUint8;
+
 export function ncclError(name: string, status: number): BuncclError {
   const { ncclGetErrorString, ncclGetLastError } = libnccl.raw;
   // That warning may be about something else, if this failure gave none.
@@ -41,6 +47,8 @@ const TYPES: Readonly<Record<string, number | undefined>> = {
 const OPS = OPERATORS.map(
   (op) => ({ sum: NCCL.ncclSum, prod: NCCL.ncclProd, min: NCCL.ncclMin, max: NCCL.ncclMax, avg: NCCL.ncclAvg })[op],
 );
+
+export const hasNcclType = ({ name }: ElementType): boolean => TYPES[name] !== undefined;
 
 export function ncclType({ name }: ElementType): number {
   const type = TYPES[name];

@@ -31,7 +31,7 @@ export function cluster(machine: Topology, count: number): Topology {
   const links: Link[] = [];
   for (let copy = 0; copy < count; copy++) {
     const rename = (id: string): string => (gpus.has(id) ? gpuId(copy * stride + gpuNumber(id)) : `m${copy}.${id}`);
-    // A UUID or a CUDA ordinal belongs to the original alone.
+    // A UUID or an ordinal belongs to the original alone.
     for (const { uuid: _uuid, device: _device, ...node } of machine.nodes)
       nodes.push({ ...node, id: rename(node.id), machine: copy });
     for (const link of machine.links) links.push({ ...link, a: rename(link.a), b: rename(link.b) });

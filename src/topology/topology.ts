@@ -18,7 +18,7 @@ export interface TopologyNode {
   readonly name?: string;
   readonly busId?: string;
   readonly uuid?: string;
-  /** A GPU's CUDA ordinal in the process that discovered it. Left out if that process could not use it. */
+  /** A GPU's ordinal in the process that discovered it. Left out if that process could not use it. */
   readonly device?: number;
   /** What a NIC can send to the network, in GB/s. */
   readonly bandwidth?: number;

@@ -1,6 +1,5 @@
 import type { TransportName } from "../core/transports";
-import { canAccess, Device, uuidOf } from "../cuda/device";
-import { compilesFor } from "../cuda/nvrtc";
+import { canAccess, Device, uuidOf } from "../cuda/internal";
 import type { Members } from "../job/control/members";
 
 /** What one rank knows of its GPU. It is short enough for a control message. */
@@ -31,7 +30,7 @@ export function factsOf(device: Device, { rank, locals }: Members): GpuFacts {
     gpu: idOf(device.ordinal),
     unreachable: ordinals.filter((ordinal) => !canAccess(device.ordinal, ordinal)).map(idOf),
     visible: ordinals.map(idOf),
-    compiles: compilesFor(device.architecture),
+    compiles: device.canCompile,
     probes: {},
   };
 }

@@ -1,11 +1,14 @@
 import { type BuncclError, usageError } from "../core/error";
-import type { Device } from "../cuda/device";
-import { PeerMemory } from "../cuda/ipc/import";
-import { reclaim } from "../cuda/ipc/reclaim";
-import type { TablePlace } from "../cuda/ipc/table";
-import type { Stream } from "../cuda/stream";
-import { UsedStreams } from "../cuda/used-streams";
-import { type StreamWatchdog, unreported } from "../cuda/wait";
+import {
+  type Device,
+  PeerMemory,
+  reclaim,
+  type Stream,
+  type StreamWatchdog,
+  type TablePlace,
+  UsedStreams,
+  unreported,
+} from "../cuda/internal";
 import { heedSignalsInWait } from "../host/signals";
 import type { ControlPlane } from "../job/control/control-plane";
 import { timeoutError } from "../job/health/failure";

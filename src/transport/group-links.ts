@@ -1,12 +1,11 @@
 // The test of peer access, between the GPUs of one process, and what follows from it for NCCL.
-import { brokenPeers, type Device, pairOf } from "../cuda/device";
-import { testDevicePeers } from "../cuda/peer-test";
+import { brokenPeers, type Device, onDemand, pairOf } from "../cuda/internal";
 import { avoidPeerAccess, ncclUsesBrokenLinks, objectionToLateness } from "../nccl/environment";
 import { NcclHandle } from "../nccl/handle";
 
 /** A link that fails counts as missing from then on, and an NCCL that has yet to start keeps off it. */
 export function testLinks(devices: readonly Device[]): void {
-  if (testDevicePeers(devices)) avoidPeerAccess();
+  if (onDemand.peerTest().testDevicePeers(devices)) avoidPeerAccess();
 }
 
 /** A rank for each GPU. It is refused if NCCL would take a link between them that is broken. */

@@ -1,13 +1,13 @@
 // The test of peer access, between processes. Each rank touches only its own GPU, and the memory that its peers export.
 import { BuncclError, orError } from "../core/error";
 import type { Steps } from "../core/operation";
-import type { DeviceArray } from "../cuda/array";
-import { brokenPeers, Device, pairOf } from "../cuda/device";
-import { isSample, newSample, noteBroken, SAMPLE_BYTES, sendSample } from "../cuda/peer-test";
+import { brokenPeers, Device, type DeviceArray, onDemand, pairOf } from "../cuda/internal";
 import type { Members } from "../job/control/members";
 import { avoidPeerAccess } from "../nccl/environment";
 import type { GpuFacts } from "./gpu-facts";
 import type { GpuRank } from "./gpu-rank";
+
+const { isSample, newSample, noteBroken, SAMPLE_BYTES, sendSample } = onDemand.peerTest();
 
 /** One step among the ranks under test, which gives each of them all their results. They must be plain and short. */
 type Gather = <T>(action: () => T) => Steps<T[]>;
@@ -17,7 +17,7 @@ type Gather = <T>(action: () => T) => Steps<T[]>;
  * until it closes, because a free waits for transfers whose other half a peer may not have launched yet.
  */
 export class Prober implements Disposable {
-  /** What a peer needs to write to this rank, unless CUDA will not share memory between processes. */
+  /** What a peer needs to write to this rank, unless the driver will not share memory between processes. */
   readonly token: string | undefined;
   readonly #members: Members;
   readonly #device: Device;
@@ -97,7 +97,7 @@ export function* testRankPeers(gpu: GpuRank, all: readonly GpuFacts[], exchange:
   }));
 }
 
-/** Where CUDA will not share memory between processes, nothing is learnt of the link. */
+/** Where the driver will not share memory between processes, nothing is learnt of the link. */
 function unlessRefused<T>(action: () => T): T | undefined {
   const result = orError(action);
   return result instanceof BuncclError ? undefined : result;

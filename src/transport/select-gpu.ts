@@ -9,7 +9,7 @@ import {
   type TransportChoice,
   type TransportName,
 } from "../core/transports";
-import { Device } from "../cuda/device";
+import { Device } from "../cuda/internal";
 import { isSurvivable, survivable } from "../job/health/failure";
 import { installedNccl } from "../nccl/status";
 import { factsOf, type GpuFacts, sharers } from "./gpu-facts";

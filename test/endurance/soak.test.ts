@@ -41,7 +41,7 @@ full.test("ten million small all-reduces with changing data are all right", asyn
 async function cycles({ root, rank, transport, memory, count, mostResidentMiB }) {
   const { heapStats } = await import("bun:jsc");
   const { readdirSync, readFileSync } = await import("node:fs");
-  const { reclaim } = await import(`${root}/src/cuda/ipc/reclaim.ts`);
+  const { reclaim } = await import(`${root}/src/cuda/release.ts`);
   using outer = await init({ transport });
 
   /** Four cycles: a communicator, and within it a split, a subset and a program. */

@@ -73,7 +73,7 @@ test.each(ENDS.flatMap((end) => [BACK_SHAPE, forwardShape(2), forwardShape(100)]
 /** Ranks of one process, or each rank of a job, with the count of their kernels' barriers set just before `end`. */
 async function acrossEpochs({ root, rank, end, isJob }) {
   const { DeviceArray } = await import(`${root}/src/cuda/array.ts`);
-  const { ABORTED_OFFSET } = await import(`${root}/src/transport/ipc/kernels.ts`);
+  const { ABORTED_OFFSET } = await import(`${root}/src/cuda/kernels/direct.ts`);
   const [scratch, signals] = [DeviceArray.scratch, []];
   DeviceArray.scratch = (device, bytes) => {
     const array = scratch(device, bytes);

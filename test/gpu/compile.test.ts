@@ -2,8 +2,8 @@
 import { expect, setDefaultTimeout, test } from "bun:test";
 import { readdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
 import { dirname, join } from "node:path";
-import { builtinCompilation } from "../../src/cuda/builtin";
 import { cachedCubin } from "../../src/cuda/cubin-cache";
+import { builtinCompilation } from "../../src/cuda/kernels/builtin";
 import { compileToCubin } from "../../src/cuda/nvrtc";
 import { needs } from "../support/needs";
 import { newFolder, writeFile } from "../support/processes";

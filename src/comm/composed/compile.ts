@@ -10,7 +10,7 @@ import { Span } from "../../plan/compose/draft";
 import { Lowering } from "../../plan/compose/lower";
 import type { Move } from "../../plan/compose/overlaps";
 import { checkWellFormed } from "../../plan/schedule/shape";
-import { GPU_PACE, HOST_PACE, needsWidening, TaskGraph } from "../../plan/schedule/tasks";
+import { GPU_PACE, HOST_PACE, TaskGraph, wideningOf } from "../../plan/schedule/tasks";
 import { proofsOf } from "../../plan/schedule/verify";
 import { evenTopology } from "../../topology/even";
 import type { Topology } from "../../topology/topology";
@@ -106,7 +106,7 @@ export function lowerFor(
   for (const [i, prove] of [() => checkWellFormed(schedule), ...proofsOf(schedule)].entries())
     if (i % gpus.length === rank) prove();
   const spare = Math.min(pace.spare, Math.floor((options.pipeline ?? Number.POSITIVE_INFINITY) / 8));
-  const graph = new TaskGraph(schedule, { widens: needsWidening(type, "sum"), spare, rank });
+  const graph = new TaskGraph(schedule, { widening: wideningOf(type, "sum"), spare, rank });
   const pipeline = options.pipeline ?? graph.pipelineFor(type.bytes, pace);
   return { rankSchedule: new RankSchedule(graph, rank).cut(type, 0, 1, pipeline), shape: { ...shape, pipeline } };
 }

@@ -3,7 +3,7 @@ import type { DType } from "../../core/element";
 import { elementTypeOf } from "../../core/element";
 import { Procedure, type Steps } from "../../core/operation";
 import type { TransportChoice } from "../../core/transports";
-import { DeviceArray } from "../../cuda/array";
+import { DeviceArray } from "../../cuda/internal";
 import type { ShapeOptions } from "../../plan/compose/choose";
 import { Draft } from "../../plan/compose/draft";
 import type { Engine } from "../rank/engine";

@@ -1,7 +1,6 @@
 import { checkNoOptions, checkOptionNames, checkShape, type NoOptions, overlaps } from "../../core/arguments";
 import { usageError } from "../../core/error";
-import { DeviceArray, type StreamOption } from "../../cuda/array";
-import { type Stream, streamOn } from "../../cuda/stream";
+import { DeviceArray, type Stream, type StreamOption, streamOn } from "../../cuda/internal";
 import type { Shape } from "../../plan/compose/factor";
 import type { Schedule } from "../../plan/schedule/format";
 import type { AnyBuffer } from "../types";

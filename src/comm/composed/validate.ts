@@ -4,7 +4,7 @@ import { bytesOf, type ElementType, fromBfloat16, type TypedArray, toBfloat16 } 
 import { BuncclError, showRanks } from "../../core/error";
 import { type Op, operatorId } from "../../core/operator";
 import { newArray } from "../../core/size";
-import { DeviceArray } from "../../cuda/array";
+import { DeviceArray } from "../../cuda/internal";
 import { hostKernels } from "../../host/kernels";
 import type { Expression, Value } from "../../plan/schedule/symbolic";
 import { expectedMemory } from "../../plan/schedule/verify";

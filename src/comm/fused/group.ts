@@ -1,6 +1,5 @@
 import { COLLECTIVE } from "../../core/call";
-import type { DeviceArray } from "../../cuda/array";
-import type { Device } from "../../cuda/device";
+import type { Device, DeviceArray } from "../../cuda/internal";
 import type { GroupBinder } from "../group/binder";
 import type { GroupDispatch } from "../group/dispatch";
 import type { ArrayList } from "./list";

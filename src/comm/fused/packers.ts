@@ -2,12 +2,8 @@
 import { stableAddressOf } from "../../../ffi/struct";
 import type { Sized } from "../../core/bind";
 import { MiB, roundUp } from "../../core/size";
-import { DeviceArray } from "../../cuda/array";
-import { LIMITS, loadBuiltin } from "../../cuda/builtin";
-import type { Device } from "../../cuda/device";
-import { LaunchShape, type Module, ParameterBlock } from "../../cuda/module";
-import { compilesFor } from "../../cuda/nvrtc";
-import type { Stream } from "../../cuda/stream";
+import { type Device, DeviceArray, type Stream } from "../../cuda/internal";
+import { PackKernel } from "../../cuda/kernels/pack";
 import { hostKernels } from "../../host/kernels";
 import type { RankBuffers } from "../../transport/transport";
 import { ARRAY_ALIGNMENT, type ArrayList, type Bucket } from "./list";
@@ -52,27 +48,18 @@ export class HostPacker extends Packer {
   }
 }
 
-// The layout of `Packing` in pack.cu.
-const [BUCKET, PACKS, START, ARRAYS, ENTRIES] = [0, 1, 2, 3, 4];
-const THREADS = 256;
-
 export class GpuPacker extends Packer implements Disposable {
   static readonly BYTES = 16 * MiB;
   /** Copying a larger array in and out takes longer than a call of its own. */
   static readonly ALONE_BYTES = 4 * MiB;
   protected readonly memory: DeviceArray;
-  /** NCCL needs no NVRTC, so a list must not either. */
-  readonly #kernel: Module | undefined;
-  readonly #parameters = new ParameterBlock([ENTRIES + 2 * LIMITS.MAX_PACKED]);
-  readonly #shape = new LaunchShape();
+  /** NCCL needs no compiler, so a list must not either. */
+  readonly #kernel: PackKernel | undefined;
 
   constructor(device: Device) {
     super();
-    this.#kernel = compilesFor(device.architecture)
-      ? loadBuiltin([device], "pack.cu", "pack", [ARRAY_ALIGNMENT])[0]
-      : undefined;
+    this.#kernel = device.canCompile ? new PackKernel(device, ARRAY_ALIGNMENT) : undefined;
     this.memory = DeviceArray.scratch(device, GpuPacker.BYTES);
-    this.#shape.blockX = THREADS;
   }
 
   protected get address(): number {
@@ -85,37 +72,11 @@ export class GpuPacker extends Packer implements Disposable {
 
   protected override copy(list: ArrayList, positions: readonly number[], packs: boolean, stream: Stream): void {
     this.memory.order.startOn(stream);
-    if (this.#kernel) this.#launch(this.#kernel, list, positions, packs, stream);
+    if (this.#kernel) this.#kernel.launch(this.address, list, positions, packs, stream);
     else super.copy(list, positions, packs, stream);
   }
 
   protected copyOne(to: number, from: number, bytes: number, stream: Stream): void {
     stream.copy(to, from, bytes);
-  }
-
-  #launch(
-    kernel: Module,
-    { addresses, bytes }: ArrayList,
-    positions: readonly number[],
-    packs: boolean,
-    stream: Stream,
-  ): void {
-    const parameters = this.#parameters;
-    parameters.set(BUCKET, this.address);
-    parameters.set(PACKS, Number(packs));
-    for (let first = 0, at = 0; first < positions.length; first += LIMITS.MAX_PACKED) {
-      const [start, count] = [at, Math.min(LIMITS.MAX_PACKED, positions.length - first)];
-      for (let entry = 0; entry < count; entry++) {
-        const i = positions[first + entry]!;
-        parameters.set(ENTRIES + 2 * entry, addresses[i]!);
-        parameters.set(ENTRIES + 2 * entry + 1, at + bytes[i]!);
-        at += roundUp(bytes[i]!, ARRAY_ALIGNMENT);
-      }
-      parameters.values.fill(0, 2 * (ENTRIES + 2 * count));
-      parameters.set(START, start);
-      parameters.set(ARRAYS, count);
-      this.#shape.gridX = Math.ceil((at - start) / ARRAY_ALIGNMENT / THREADS);
-      kernel.launch(stream, this.#shape, parameters);
-    }
   }
 }

@@ -1,7 +1,7 @@
 import { COLLECTIVE } from "../../core/call";
 import { complete, Procedure, type Steps } from "../../core/operation";
 import { KiB } from "../../core/size";
-import type { DeviceArray } from "../../cuda/array";
+import type { DeviceArray } from "../../cuda/internal";
 import type { Collectives } from "../rank/collectives";
 import type { CommContext } from "../rank/context";
 import { Request } from "../rank/request";

@@ -13,11 +13,8 @@ import {
 import { Call, COLLECTIVE, GATHERS, UNEVEN } from "../../core/call";
 import { show, usageError } from "../../core/error";
 import { operatorId } from "../../core/operator";
-import { DeviceArray } from "../../cuda/array";
-import { GpuArrays } from "../../cuda/arrays";
-import type { Device } from "../../cuda/device";
-import { refuseInNcclGroup } from "../../cuda/release";
-import { type Stream, streamOn } from "../../cuda/stream";
+import { type Device, DeviceArray, GpuArrays, type Stream, streamOn } from "../../cuda/internal";
+import { refuseInNcclGroup } from "../../nccl/group-state";
 import { RankBuffers } from "../../transport/transport";
 import { ArrayList, checkListsApart } from "../fused/list";
 import type { AnyBuffer } from "../types";

@@ -2,10 +2,7 @@ import { CAPTURED, type Call } from "../../core/call";
 import { BuncclError, hasCode, note } from "../../core/error";
 import { FINISHED, ready, runNow, type Steps } from "../../core/operation";
 import { STREAM_TRANSPORTS, type StreamTransportName, TRANSPORT_INFO, type TransportName } from "../../core/transports";
-import type { DeviceArray } from "../../cuda/array";
-import type { Device } from "../../cuda/device";
-import { checkArchitecture } from "../../cuda/nvrtc";
-import type { Stream } from "../../cuda/stream";
+import { type Device, type DeviceArray, type Stream, vendor } from "../../cuda/internal";
 import { areDistinct, testLinks } from "../../transport/group-links";
 import { moduleOf } from "../../transport/registry";
 import { DeviceSet, type GroupRunner } from "../../transport/schedule/device-set";
@@ -172,12 +169,13 @@ export class GroupDispatch implements Ranks<All>, Disposable {
 /** Plans need our kernels. A group that does not insist on them does without, if those cannot be compiled. */
 function canPlan(devices: readonly Device[], { insists, catalog }: GroupLayout): boolean {
   try {
-    for (const { architecture } of devices) checkArchitecture(architecture);
+    for (const device of devices) device.checkCanCompile();
     return true;
   } catch (error) {
     if (insists) throw error;
     const { hasContenders } = require("../select/autotune") as typeof import("../select/autotune");
-    if (hasContenders(catalog!)) note(`All calls go direct, as plans need NVRTC. ${(error as Error).message}`);
+    if (hasContenders(catalog!))
+      note(`All calls go direct, as plans need ${vendor.compiler}. ${(error as Error).message}`);
     return false;
   }
 }

@@ -1,9 +1,7 @@
 import { checkNoOptions, type NoOptions } from "../../core/arguments";
 import { usageError } from "../../core/error";
 import type { TransportName } from "../../core/transports";
-import type { Device } from "../../cuda/device";
-import { Graph } from "../../cuda/graph";
-import type { Stream } from "../../cuda/stream";
+import { type Device, Graph, type Stream } from "../../cuda/internal";
 import { areDistinct } from "../../transport/group-links";
 import { moduleOf } from "../../transport/registry";
 import { takeTurn } from "../launch-order";

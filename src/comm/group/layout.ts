@@ -1,8 +1,7 @@
-// Which GPUs a DeviceGroup opens, and what it may plan on them. Nothing here makes a CUDA context.
+// Which GPUs a DeviceGroup opens, and what it may plan on them. Nothing here makes a context on a GPU.
 import { BuncclError, note, usageError } from "../../core/error";
-import { LIMITS } from "../../cuda/builtin";
-import { canAccess, checkOrdinal, Device, uuidOf } from "../../cuda/device";
-import { discoverTopology, idleOrdinals } from "../../cuda/discovery";
+import { canAccess, checkOrdinal, Device, onDemand, uuidOf, vendor } from "../../cuda/internal";
+import { MAX_RANKS } from "../../cuda/kernels/peers";
 import { Network } from "../../plan/network";
 import { Planner } from "../../plan/planner";
 import { evenTopology } from "../../topology/even";
@@ -20,7 +19,7 @@ export interface GroupPathOptions extends PathOptions {
 }
 
 export interface GroupLayout {
-  /** CUDA's numbers. */
+  /** The GPUs' ordinals. */
   readonly members: readonly number[];
   readonly helpers: readonly number[];
   /** Undefined if nothing is to be planned. */
@@ -33,8 +32,8 @@ export async function layOutGroup(members: readonly number[], options: GroupPath
   const layout = await (options.rehearse ? rehearsal : onRealGpus)(members, options);
   const ranks = layout.members.length + layout.helpers.length;
   if (options.algorithm === "direct" || members.length < 2) return { ...layout, helpers: [], catalog: undefined };
-  if (ranks > LIMITS.MAX_RANKS)
-    throw usageError(`One process runs plans on up to ${LIMITS.MAX_RANKS} members and helpers, not ${ranks}.`);
+  if (ranks > MAX_RANKS)
+    throw usageError(`One process runs plans on up to ${MAX_RANKS} members and helpers, not ${ranks}.`);
   const { lack } = layout.catalog!.plansFor("broadcast", 0);
   if (lack && (layout.insists || (layout.helpers.length > 0 && typeof options.helpers !== "string"))) throw lack;
   if (lack && layout.helpers.length > 0) note(`The helpers are left idle. ${lack.message}`);
@@ -94,7 +93,7 @@ async function onRealGpus(members: readonly number[], options: GroupPathOptions)
   const named =
     typeof wanted !== "string"
       ? wanted
-      : others(wanted === "idle" ? idleOrdinals() : [...Array(Device.count()).keys()]);
+      : others(wanted === "idle" ? onDemand.discovery().idleOrdinals() : [...Array(Device.count()).keys()]);
   const roles = assignRoles(members, named, options, "GPU");
   for (const ordinal of roles.helpers) checkOrdinal(ordinal, " to be a helper");
   const connects = (a: number, b: number): boolean => canAccess(a, b) && canAccess(b, a);
@@ -106,7 +105,7 @@ async function onRealGpus(members: readonly number[], options: GroupPathOptions)
       catalog: new PlanCatalog({ members, ...roles, reaches: connects }),
     };
 
-  const planner = await Planner.open(source ?? discoverTopology());
+  const planner = await Planner.open(source ?? onDemand.discovery().discoverTopology());
   const { topology } = planner;
   const numberOf = (ordinal: number): number => {
     const node = topology.nodes.find(({ uuid, device }) => (source ? uuid === uuidOf(ordinal) : device === ordinal));
@@ -126,7 +125,7 @@ async function onRealGpus(members: readonly number[], options: GroupPathOptions)
     throw new BuncclError(
       "unavailable",
       `The helper GPU ${helper} has no peer access to ${showGpus(linked.length > 0 ? linked : cut)}. ` +
-        "See `nvidia-smi topo -p2p r`, and name another helper.",
+        `${vendor.advice.peerAccess}, and name another helper.`,
     );
   });
   if (isChosen && helpers.length === 0)

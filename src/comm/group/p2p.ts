@@ -1,8 +1,6 @@
 import { checkExtentsApart, checkRank, checkShape, type Extent, runSynchronously } from "../../core/arguments";
 import { BuncclError, show, usageError } from "../../core/error";
-import { DeviceArray } from "../../cuda/array";
-import type { Device } from "../../cuda/device";
-import type { StreamWatchdog } from "../../cuda/wait";
+import { type Device, DeviceArray, type StreamWatchdog } from "../../cuda/internal";
 
 interface Halves {
   readonly sent: DeviceArray[];

@@ -3,10 +3,7 @@ import { CAPTURED, type Call, COLLECTIVE, REPLAY_CALLS, UNEVEN } from "../../cor
 import { BuncclError, usageError } from "../../core/error";
 import { complete, type Operation, Procedure, runNow, type Steps } from "../../core/operation";
 import { infoOf, STREAM_TRANSPORTS } from "../../core/transports";
-import type { DeviceArray } from "../../cuda/array";
-import type { Graph } from "../../cuda/graph";
-import { reclaim } from "../../cuda/ipc/reclaim";
-import type { Stream } from "../../cuda/stream";
+import { type DeviceArray, type Graph, reclaim, type Stream } from "../../cuda/internal";
 import type { ControlPlane } from "../../job/control/control-plane";
 import { survivable } from "../../job/health/failure";
 import type { WaitInfo } from "../../job/health/watchdog";

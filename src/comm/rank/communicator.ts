@@ -5,7 +5,7 @@ import { show, usageError } from "../../core/error";
 import type { Steps } from "../../core/operation";
 import { hostByteLengthOf } from "../../core/size";
 import type { TransportChoice } from "../../core/transports";
-import type { Device } from "../../cuda/device";
+import type { Device } from "../../cuda/internal";
 import { heedSignals } from "../../host/signals";
 import type { Composition } from "../composed/composition";
 import type { ExplainedCall, ExplainOptions, Explanation } from "../select/explain";

@@ -6,7 +6,7 @@ import { resolveTimeout } from "../../core/environment";
 import { show, usageError } from "../../core/error";
 import { Procedure } from "../../core/operation";
 import { ALGORITHMS, TRANSPORTS } from "../../core/transports";
-import { Device } from "../../cuda/device";
+import { Device } from "../../cuda/internal";
 import { watchSignals } from "../../host/signals";
 import { Job } from "../../job/job";
 import { drive } from "../../job/progress";

@@ -8,7 +8,7 @@ import {
   type TransportChoice,
   type TransportName,
 } from "../../core/transports";
-import { freeSafely } from "../../cuda/release";
+import { freeSafely } from "../../cuda/internal";
 import type { Segment } from "../../host/segment";
 import type { ControlPlane } from "../../job/control/control-plane";
 import type { Members } from "../../job/control/members";

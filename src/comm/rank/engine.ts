@@ -3,15 +3,13 @@ import { type BuncclError, callSite, hasCode, thrownAt, usageError } from "../..
 import { turnIfDue } from "../../core/event-loop";
 import { atExit } from "../../core/exit";
 import { type Operation, Procedure, type Steps } from "../../core/operation";
-import type { DeviceArray } from "../../cuda/array";
-import type { Device } from "../../cuda/device";
-import { ncclGroups, refuseInNcclGroup } from "../../cuda/release";
-import type { Stream } from "../../cuda/stream";
+import type { Device, DeviceArray, Stream } from "../../cuda/internal";
 import { heedSignals, isPutOff, refuseInListener } from "../../host/signals";
 import type { SharedState } from "../../job/control/shared-state";
 import { peerLostError } from "../../job/health/failure";
 import type { Watchdog } from "../../job/health/watchdog";
 import { drive, progressAll } from "../../job/progress";
+import { ncclGroups, refuseInNcclGroup } from "../../nccl/group-state";
 import type { FusedCalls } from "../fused/rank";
 import type { AnyBuffer } from "../types";
 import { Collectives, lastGpuCollective } from "./collectives";

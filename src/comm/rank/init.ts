@@ -1,5 +1,5 @@
 import type { TransportChoice } from "../../core/transports";
-import type { Device } from "../../cuda/device";
+import type { Device } from "../../cuda/internal";
 import type { Topology } from "../../topology/topology";
 import type { Algorithm } from "../select/policy";
 import { type Communicator, pendingInits } from "./communicator";

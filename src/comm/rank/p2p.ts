@@ -1,9 +1,7 @@
 import { BuncclError, usageError } from "../../core/error";
 import { type Operation, outcomeOf, Procedure, resultsOf, type Steps } from "../../core/operation";
 import type { TransportName } from "../../core/transports";
-import type { DeviceArray } from "../../cuda/array";
-import { reclaim } from "../../cuda/ipc/reclaim";
-import type { Stream } from "../../cuda/stream";
+import { type DeviceArray, reclaim, type Stream } from "../../cuda/internal";
 import type { ControlPlane } from "../../job/control/control-plane";
 import { attributed, survivable } from "../../job/health/failure";
 import { transferNumber } from "../../job/health/flight-recorder";

@@ -1,4 +1,4 @@
-import { Device } from "../../cuda/device";
+import { Device } from "../../cuda/internal";
 
 /** The GPU of a communicator and of those split from it. It opens on first use, and closes with the last of them. */
 export class SharedDevice {

@@ -1,9 +1,10 @@
 // A communicator's side of its selectors: how its ranks open transports, and run plans.
+
 import type { Call } from "../../core/call";
 import { BuncclError } from "../../core/error";
 import { complete, Procedure, type Steps } from "../../core/operation";
 import { hostHasChoice, TRANSPORT_INFO, type TransportChoice, type TransportName } from "../../core/transports";
-import type { Device } from "../../cuda/device";
+import { type Device, vendor } from "../../cuda/internal";
 import { isSurvivable, survivable } from "../../job/health/failure";
 import type { Schedule } from "../../plan/schedule/format";
 import { matched } from "../../transport/matched";
@@ -125,7 +126,8 @@ class GpuRanks extends CommRanks {
     const load = (): unknown => loadTimings(onRanksGpus(context.control.members, facts, context.hasMpi));
     const isTunable = this.wanted === "auto" && this.size > 1;
     const [timings] = isTunable ? yield* context.allGatherResults(() => (this.isLeader ? load() : undefined)) : [];
-    const noKernels = facts.some(({ compiles }) => !compiles) && "Plans need an NVRTC that knows every rank's GPU.";
+    const noKernels =
+      facts.some(({ compiles }) => !compiles) && `Plans need ${vendor.aCompiler} that knows every rank's GPU.`;
     const policy = noKernels ? { direct: noKernels } : sharesGpus ? "predicted" : undefined;
     return { name, transport, sharesGpus, timings: timings as DefaultTransport<RankBuffers>["timings"], policy };
   }

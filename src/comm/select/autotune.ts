@@ -4,7 +4,7 @@ import { elementType } from "../../core/element";
 import type { Steps } from "../../core/operation";
 import { formatBytes, MiB } from "../../core/size";
 import { takeTurns } from "../../core/stats";
-import { DeviceArray } from "../../cuda/array";
+import { DeviceArray } from "../../cuda/internal";
 import { isPerMember } from "../../plan/lower";
 import { COLLECTIVES, type Collective } from "../../plan/schedule/format";
 import { RING_BYTES } from "../../plan/schedule/tasks";

@@ -1,10 +1,11 @@
 import { BuncclError, orError } from "../../core/error";
+import { MAX_INPUTS } from "../../core/size";
+import { vendor } from "../../cuda/internal";
 import { type Group, hopsOf, isRooted, type PlanTree, scheduleTrees } from "../../plan/lower";
 import { Network } from "../../plan/network";
 import { type PickedPaths, treesAlong } from "../../plan/paths";
 import type { Plan, Planner } from "../../plan/planner";
 import { type Collective, type Schedule, sourcesOf } from "../../plan/schedule/format";
-import { MAX_INPUTS } from "../../plan/schedule/tasks";
 import { gpuNumber } from "../../topology/topology";
 
 /** A way to run a collective over trees. GPUs go by their numbers in the topology. */
@@ -116,7 +117,7 @@ export class PlanCatalog {
       const hops = trees.flatMap(hopsOf).map(({ from, to }) => [gpuNumber(from), gpuNumber(to)] as const);
       const cut = hops.find(([from, to]) => !reaches(from, to));
       const isTooWide = schedule.phases[0]!.steps.some((step) => sourcesOf(step).length > MAX_INPUTS);
-      if (cut) why = `GPU ${cut[0]} has no peer access to GPU ${cut[1]}. See \`nvidia-smi topo -p2p r\``;
+      if (cut) why = `GPU ${cut[0]} has no peer access to GPU ${cut[1]}. ${vendor.advice.peerAccess}`;
       else if (isTooWide) why = `a rank would combine more than ${MAX_INPUTS} inputs at once`;
       const visited = new Set(hops.flat());
       const used = helpers.filter((helper) => visited.has(helper));

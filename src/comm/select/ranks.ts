@@ -2,7 +2,7 @@
 import type { Call } from "../../core/call";
 import type { Steps } from "../../core/operation";
 import type { TransportChoice, TransportName } from "../../core/transports";
-import type { Device } from "../../cuda/device";
+import type { Device } from "../../cuda/internal";
 import type { Schedule } from "../../plan/schedule/format";
 import type { RankBuffers, Transport } from "../../transport/transport";
 import type { TuningKey } from "./cache";

@@ -2,7 +2,7 @@ import { CAPTURED, type Call, UNEVEN } from "../../core/call";
 import { hasCode, note } from "../../core/error";
 import type { Steps } from "../../core/operation";
 import { infoOf } from "../../core/transports";
-import { isOutOfMemory } from "../../cuda/runtime";
+import { isOutOfMemory } from "../../cuda/internal";
 import type { Transport } from "../../transport/transport";
 import { callToExplain, type ExplainOptions, type Explanation } from "./explain";
 import type { PlanCatalog, RunnablePlan } from "./plan-catalog";

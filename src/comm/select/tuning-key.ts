@@ -1,8 +1,7 @@
 // What the times of each kind of run depend on. `bunccl tune` stores them under these, and `auto` looks there.
 import { cpus } from "node:os";
 import { note } from "../../core/error";
-import type { Device } from "../../cuda/device";
-import { cudaVersions } from "../../cuda/runtime";
+import { type Device, vendor } from "../../cuda/internal";
 import type { Members } from "../../job/control/members";
 import { mpiLibrary } from "../../mpi/runtime";
 import { installedNccl } from "../../nccl/status";
@@ -28,7 +27,7 @@ export function onRanksGpus(members: Members, facts: readonly GpuFacts[], hasMpi
   return {
     hardware: { memory: "gpu", gpus: facts.map(({ gpu }) => gpu), ranks: ranksByMachine(members), hasMpi },
     versions: () => ({
-      ...cudaVersions(),
+      ...vendor.versions(),
       nccl: (facts[0]!.probes.nccl as NcclFacts | undefined)?.version?.text ?? null,
       mpi: hasMpi ? mpiLibrary().version : null,
     }),
@@ -39,7 +38,7 @@ export function onRanksGpus(members: Members, facts: readonly GpuFacts[], hasMpi
 export function onGroupGpus(devices: readonly Device[]): TuningKey {
   return {
     hardware: { memory: "gpu", gpus: devices.map(({ uuid }) => uuid) },
-    versions: () => ({ ...cudaVersions(), nccl: installedNccl()?.text ?? null }),
+    versions: () => ({ ...vendor.versions(), nccl: installedNccl()?.text ?? null }),
   };
 }
 

@@ -4,12 +4,11 @@ import { elementType } from "../../core/element";
 import { show, usageError } from "../../core/error";
 import { complete, Procedure, type Steps } from "../../core/operation";
 import { OPERATORS } from "../../core/operator";
-import type { DeviceArray } from "../../cuda/array";
-import type { Stream } from "../../cuda/stream";
+import type { DeviceArray, Stream } from "../../cuda/internal";
+import { GpuCompressor } from "../../cuda/kernels/sparse";
 import type { Engine } from "../rank/engine";
 import type { Binder, Request } from "../rank/request";
 import { type Compressor, ENTRY_BYTES, type Records } from "./compressor";
-import { GpuCompressor } from "./gpu";
 import { HostCompressor } from "./host";
 
 /** How a sparse all-reduce compresses. */

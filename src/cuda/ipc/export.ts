@@ -1,7 +1,7 @@
 import { BuncclError } from "../../core/error";
 import type { Device } from "../device";
+import { addReclaimer, type Reclaimer, reclaim, removeReclaimer } from "../release";
 import { cudart } from "../runtime";
-import { addReclaimer, type Reclaimer, reclaim, removeReclaimer } from "./reclaim";
 import { ExportTable, HANDLE_BYTES, type Reference, SLOTS } from "./table";
 
 /** By slot, this process's exports that have not been freed. */

@@ -2,10 +2,9 @@ import { CUDART, libcudart } from "../../../ffi/cudart";
 import { readAddress } from "../../../ffi/struct";
 import { usageError } from "../../core/error";
 import type { Device } from "../device";
-import { freeSafely } from "../release";
+import { addReclaimer, freeSafely, type Reclaimer, reclaim, removeReclaimer } from "../release";
 import { cudart } from "../runtime";
 import { Export } from "./export";
-import { addReclaimer, type Reclaimer, reclaim, removeReclaimer } from "./reclaim";
 import { ExportTable, type Reference, type TablePlace } from "./table";
 
 /** Each export is opened once for each GPU, however many views there are of it. */

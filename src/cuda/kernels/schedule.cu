@@ -10,7 +10,7 @@ constexpr uint64 GRANULE_BYTES = BUNCCL_GRANULE_BYTES;
 struct LocalOp {
   uint64 count;
   uint64 inputs;
-  // Bit 0 is for the output, and the next for the inputs. A wide place holds partial results of 16-bit floats as float32.
+  // Bit 0 is for the output, and the next for the inputs. A wide place holds partial results of narrow floats as float32.
   uint64 wide;
   // Likewise, the places that hold partial results. The other terms of an average of floats get `headroom` bits of room.
   uint64 partial;
@@ -19,9 +19,12 @@ struct LocalOp {
   char* places[1 + MAX_INPUTS];
 };
 
-template <class T> constexpr bool IS_HALF = false;
-template <> constexpr bool IS_HALF<float16> = true;
-template <> constexpr bool IS_HALF<bfloat16> = true;
+// How many times the size of an element those of a place are, given its bit of `wide`.
+template <class T> __device__ uint64 widening(uint64 wide) { return wide & 1 ? sizeof(widen(T())) / sizeof(T) : 1; }
+
+template <class T> constexpr bool IS_NARROW = false;
+template <> constexpr bool IS_NARROW<float16> = true;
+template <> constexpr bool IS_NARROW<bfloat16> = true;
 
 // Each of these does the packs from `first` up to `end`, `stride` apart.
 template <class P> __device__ void copy_packs(char* to, const char* from, uint64 first, uint64 end, uint64 stride) {
@@ -42,7 +45,7 @@ __device__ void reduce_packs(const LocalOp& op, uint64 first, uint64 end, uint64
   constexpr bool SCALES = Total<T, Op>::AVERAGES_FLOATS;
   const float scale = headroom_scale(op.headroom);
   const auto load = [&](int place, uint64 at) {
-    if (IS_HALF<T> && op.wide >> place & 1) return reinterpret_cast<const Sums*>(op.places[place])[at];
+    if (IS_NARROW<T> && op.wide >> place & 1) return reinterpret_cast<const Sums*>(op.places[place])[at];
     const Pack<T, N> pack = reinterpret_cast<const Pack<T, N>*>(op.places[place])[at];
     Sums sums;
 #pragma unroll
@@ -63,7 +66,7 @@ __device__ void reduce_packs(const LocalOp& op, uint64 first, uint64 end, uint64
       if (place > op.inputs) break;
       next = load(place, at);
     }
-    if (IS_HALF<T> && op.wide & 1) {
+    if (IS_NARROW<T> && op.wide & 1) {
 #pragma unroll
       for (int i = 0; i < N; i++) sums.lanes[i] = totals[i].value;
       reinterpret_cast<Sums*>(op.places[0])[at] = sums;
@@ -86,7 +89,7 @@ template <class T, class Op> __device__ void perform(const LocalOp& op, uint64 t
     reduce_packs<T, Op, N>(op, thread, packs, threads);
     reduce_packs<T, Op, 1>(op, packs * N + thread, op.count, threads);
   } else if (op.places[0] != op.places[1]) {
-    const uint64 count = op.count << (op.wide & 1), packs = skew == 0 ? count / N : 0;
+    const uint64 count = op.count * widening<T>(op.wide), packs = skew == 0 ? count / N : 0;
     copy_packs<Pack<uint32, 4>>(op.places[0], op.places[1], thread, packs, threads);
     copy_packs<T>(op.places[0], op.places[1], packs * N + thread, count, threads);
   }
@@ -226,7 +229,7 @@ template <class T> __device__ void locate(LocalOp& op, const Run& run, const Tas
   op.places[place] = operand.depth == 0
                           ? run.buffers[operand.base] + (element_at(operand.offset) + start + skipped) * sizeof(T)
                           : (char*)operand.base + chunk % operand.depth * operand.offset +
-                                (skipped * sizeof(T) << (task.wide >> place & 1));
+                                (skipped * sizeof(T) * widening<T>(task.wide >> place));
   if (place > 0) return;
   op.count = lesser(span, size - skipped);
   op.inputs = task.inputs;
@@ -260,7 +263,7 @@ template <class T, class Op> __global__ void __launch_bounds__(THREADS, 2) inter
       if (threadIdx.x >= THREADS - 1 - task.inputs) locate<T>(op, run, task, chunk, THREADS - 1 - threadIdx.x);
       if (!await_all(run, task.waits, task.wait_count, chunk + 1)) return;
       perform<T, Op>(op, threadIdx.x, THREADS);
-      if (threadIdx.x == THREADS - 1) task.written[stripe] += op.count * sizeof(T) << (op.wide & 1);
+      if (threadIdx.x == THREADS - 1) task.written[stripe] += op.count * sizeof(T) * widening<T>(op.wide);
       // The block's writes come before its signal.
       __syncthreads();
       if (threadIdx.x < 2) store_release(task.counters[threadIdx.x] + stripe, (run.call << CHUNK_BITS) + chunk + 1);

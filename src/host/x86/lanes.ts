@@ -138,7 +138,7 @@ export class Lanes {
     }
     // A NaN's payload depends on the CPU and on operand order, so every NaN becomes the standard one.
     this.#blend(x, vector(NAN, x.bytes), this.#findNans(x));
-    if (this.#type.bytes > 2) return x;
+    if (this.#type.accumulator === this.#type) return x;
 
     const half = sized(x, Math.max(16, x.bytes / 2));
     if (this.#type.name === "float16") asm("vcvtps2ph", half, x, NEAREST_EVEN);

@@ -1,6 +1,6 @@
 import type { AnyBuffer } from "../../comm/types";
 import type { DType } from "../../core/element";
-import type { Device } from "../../cuda/device";
+import type { Device } from "../../cuda/internal";
 import type { Case, Role, World } from "../timing/patterns";
 
 /** One rank of this process, with its buffers for a case. */

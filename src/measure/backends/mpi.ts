@@ -6,11 +6,11 @@ import type { AnyBuffer } from "../../comm/types";
 import { elementType } from "../../core/element";
 import { operatorId } from "../../core/operator";
 import { GiB } from "../../core/size";
-import { DeviceArray } from "../../cuda/array";
+import { DeviceArray } from "../../cuda/internal";
 import type { MpiHandle } from "../../mpi/handle";
 import { exactReductions, type NativeReduction } from "../../mpi/reductions";
 import { mpiError } from "../../mpi/runtime";
-import { STANDARD_SHAPES } from "../../plan/compose/standard";
+import { STANDARD_SHAPES, type StandardCollective } from "../../plan/compose/standard";
 import { bytesPer, storageOf } from "../timing/elements";
 import { type Case, PATTERNS, sizeOf } from "../timing/patterns";
 import { type BenchBackend, inTurn, type Message, type RankData } from "./backend";
@@ -69,7 +69,7 @@ function collective(
     device?.stream.synchronize();
   };
 
-  switch (pattern) {
+  switch (pattern as StandardCollective) {
     case "all_reduce":
       return () => check("MPI_Allreduce", libmpi.raw.MPI_Allreduce(from, out, count, type, op, comm));
     case "reduce":
@@ -95,7 +95,7 @@ function collective(
       const to = isInPlace ? MPI_IN_PLACE : out;
       return () => check("MPI_Scatter", raw.MPI_Scatter(x, bytes, BYTE, to, bytes, BYTE, root, comm));
     }
-    default:
+    case "alltoall":
       return () => check("MPI_Alltoall", raw.MPI_Alltoall(x, bytes, BYTE, out, bytes, BYTE, comm));
   }
 }

@@ -1,17 +1,16 @@
 // Patterns over NCCL itself, with nothing of ours between, as nccl-tests runs them.
-import { libcudart } from "../../../ffi/cudart";
-import { libnccl, NCCL } from "../../../ffi/nccl";
+
 import { readAddress, readInt } from "../../../ffi/struct";
 import { GroupGraph } from "../../comm/group/graph";
+import { unhandled } from "../../core/call";
 import { elementType } from "../../core/element";
 import { operatorId } from "../../core/operator";
 import { newArray, roundUp } from "../../core/size";
-import type { DeviceArray } from "../../cuda/array";
-import { Graph } from "../../cuda/graph";
-import { block, isReady, untilReady } from "../../cuda/wait";
+import { block, type DeviceArray, Graph, untilReady, vendor } from "../../cuda/internal";
 import { grouped } from "../../nccl/group";
 import type { NcclHandle } from "../../nccl/handle";
-import { nccl, ncclOp, ncclType, ncclVersion } from "../../nccl/status";
+import { libnccl, NCCL, nccl, ncclOp, ncclType, ncclVersion } from "../../nccl/status";
+import type { StandardCollective } from "../../plan/compose/standard";
 import { areDistinct } from "../../transport/group-links";
 import { bytesPer, type CaseType, encode, isFp8, mulsumFactor, storageOf } from "../timing/elements";
 import { type Case, PATTERNS } from "../timing/patterns";
@@ -20,11 +19,11 @@ import { type BenchBackend, inTurn, type RankData } from "./backend";
 export interface NcclOptions {
   /** Registers the buffers with NCCL, as they are or as symmetric windows. */
   readonly register?: "buffers" | "windows" | undefined;
-  /** Runs on CUDA's default stream. */
+  /** Runs on the GPU's default stream. */
   readonly defaultStream?: boolean | undefined;
 }
 
-const FP8 = { version: 22400, architecture: 90 };
+const FP8_VERSION = 22400;
 const BYTES = NCCL.ncclUint8;
 
 const typeOf = (dtype: CaseType): number =>
@@ -62,7 +61,7 @@ export function ncclBackend(
       if (dtype === "int16" || dtype === "uint16") return `NCCL cannot reduce ${dtype}.`;
       if (isFp8(dtype) && handles[0]!.size === 1 && (op === "avg" || op === "mulsum"))
         return `NCCL has no ${op} of ${dtype} for a single rank.`;
-      const hasFp8 = ncclVersion().code >= FP8.version && devices.every((d) => d.architecture >= FP8.architecture);
+      const hasFp8 = ncclVersion().code >= FP8_VERSION && devices.every(vendor.hasFp8);
       return isFp8(dtype) && !hasFp8 ? `Reducing ${dtype} needs NCCL 2.24 and compute capability 9.0.` : undefined;
     },
     algorithm: () => "NCCL's own",
@@ -102,11 +101,8 @@ export function ncclBackend(
         ),
       ),
     finish() {
-      for (const handle of defaultStream ? handles : []) {
-        const isIdle = (): boolean =>
-          isReady("cudaStreamQuery", libcudart.raw.cudaStreamQuery(onDefaultStream(handle)));
-        block(untilReady(isIdle, new Set([handle])));
-      }
+      for (const handle of defaultStream ? handles : [])
+        block(untilReady(() => vendor.isDefaultStreamIdle(handle.device), new Set([handle])));
     },
   };
 }
@@ -123,7 +119,9 @@ function collective(
   handle: NcclHandle,
   owned: DisposableStack,
 ): [name: string, call: (comm: number, stream: number) => number] {
-  const { pattern, dtype, count, root = 0 } = testCase;
+  // The other patterns have rounds.
+  const pattern = testCase.pattern as Exclude<StandardCollective, "alltoall" | "gather" | "scatter">;
+  const { dtype, count, root = 0 } = testCase;
   const [x, out] = [(data.input as DeviceArray).address, (data.output as DeviceArray).address];
   const { raw } = libnccl;
   const bytes = count * bytesPer(dtype);
@@ -132,6 +130,7 @@ function collective(
   const [type, op] = [typeOf(dtype), operatorFor(testCase, handle, owned)];
   if (pattern === "reduce") return ["ncclReduce", (c, s) => raw.ncclReduce(x, out, count, type, op, root, c, s)];
   if (pattern === "all_reduce") return ["ncclAllReduce", (c, s) => raw.ncclAllReduce(x, out, count, type, op, c, s)];
+  if (pattern !== "reduce_scatter") unhandled(pattern);
   return ["ncclReduceScatter", (c, s) => raw.ncclReduceScatter(x, out, count, type, op, c, s)];
 }
 

@@ -7,7 +7,7 @@ import type { Explanation } from "../../comm/select/explain";
 import type { AnyBuffer } from "../../comm/types";
 import type { Op } from "../../core/operator";
 import { infoOf } from "../../core/transports";
-import type { DeviceArray } from "../../cuda/array";
+import type { DeviceArray } from "../../cuda/internal";
 import { STANDARD_SHAPES, type StandardCollective, type StandardOptions } from "../../plan/compose/standard";
 import { showCount } from "../../topology/describe";
 import { showGpus } from "../../topology/topology";
@@ -24,7 +24,8 @@ type Collectives<B> = Record<"allReduce" | "reduce" | "broadcast", (x: B, option
 
 const isCollective = ({ pattern }: Case): boolean => pattern in STANDARD_SHAPES || pattern === "alltoallv";
 
-function collectiveCall<B>(on: Collectives<B>, { pattern, op, root }: Case, x: B, out: B, more: object): () => void {
+function collectiveCall<B>(on: Collectives<B>, testCase: Case, x: B, out: B, more: object): () => void {
+  const { pattern, op, root } = testCase as Case & { pattern: StandardCollective | "alltoallv" };
   const { reduces, rooted, inBlocks } = PATTERNS[pattern];
   const options = { ...more, ...(reduces && { op }), ...(rooted && { root }), ...(!inBlocks && { out }) } as never;
   if (pattern === "all_reduce") return () => on.allReduce(x, options);
@@ -34,6 +35,7 @@ function collectiveCall<B>(on: Collectives<B>, { pattern, op, root }: Case, x: B
   if (pattern === "gather") return () => on.gather(x, out, options);
   if (pattern === "reduce_scatter") return () => on.reduceScatter(x, out, options);
   if (pattern === "scatter") return () => on.scatter(x, out, options);
+  pattern satisfies "alltoall" | "alltoallv";
   return () => on.allToAll(x, out, options);
 }
 

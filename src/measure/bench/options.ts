@@ -9,7 +9,7 @@ export type BenchTransport = (typeof BENCH_TRANSPORTS)[number];
 /** nccl-tests' exit statuses. */
 export const EXIT_STATUS = {
   internal: 1,
-  cuda: 2,
+  gpu: 2,
   nccl: 3,
   timeout: 4,
   unavailable: 5,

@@ -3,7 +3,7 @@ import { init } from "../../comm/rank/init";
 import { hasCode, note } from "../../core/error";
 import { checkCreatable } from "../../core/new-file";
 import { formatBytes } from "../../core/size";
-import { isOutOfMemory } from "../../cuda/runtime";
+import { isOutOfMemory } from "../../cuda/internal";
 import { setForNccl } from "../../nccl/environment";
 import type { BenchBackend } from "../backends/backend";
 import type { ResultsHead, RowRecord } from "../results/format";

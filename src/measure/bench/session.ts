@@ -6,7 +6,7 @@ import type { Communicator } from "../../comm/rank/communicator";
 import { init } from "../../comm/rank/init";
 import { BuncclError, hasCode } from "../../core/error";
 import { cannotCarry, infoOf, type StreamTransportName } from "../../core/transports";
-import { Device } from "../../cuda/device";
+import { Device } from "../../cuda/internal";
 import { shapeIn } from "../../plan/compose/standard";
 import type { NcclOptions } from "../backends/nccl";
 import { checkRanksFlag } from "../flags";
@@ -19,7 +19,7 @@ import {
   communicatorSubject,
   groupSubject,
   mpiSubject,
-  NOT_CUDA_AWARE,
+  NOT_GPU_AWARE,
   ncclSubject,
   openGpuPath,
   type Subject,
@@ -70,7 +70,7 @@ async function openEach(
     } catch (error) {
       if (!hasCode(error, "unavailable")) throw error;
       skipped.set(transport, error.message);
-      if (error.message !== NOT_CUDA_AWARE) broken.add(transport);
+      if (error.message !== NOT_GPU_AWARE) broken.add(transport);
     }
   }
   return { subjects, skipped, broken };

@@ -1,12 +1,12 @@
 // Checks the flags of `bunccl bench` against each other, and works out which ranks and transports they mean.
-import { libcuda } from "../../../ffi/cuda";
+
 import { assignRoles } from "../../comm/select/roles";
 import { checkRank } from "../../core/arguments";
 import { elementType } from "../../core/element";
 import { BuncclError, usageError } from "../../core/error";
 import { hostByteLengthOf } from "../../core/size";
 import { infoOf } from "../../core/transports";
-import { checkOrdinal, Device } from "../../cuda/device";
+import { checkOrdinal, Device, vendor } from "../../cuda/internal";
 import { readPlacement } from "../../job/bootstrap/placement";
 import { MAX_RANKS } from "../../job/health/rank-table";
 import { checkShapeFits } from "../../plan/compose/factor";
@@ -194,7 +194,7 @@ function memoryFor(options: BenchOptions, transports: readonly string[]): "host"
     [...transports, ...(options.transports ?? [])].flatMap((name) => infoOf(name)?.memory[0] ?? []),
   );
   if (kind && !other) return kind;
-  if (process.env.CUDA_VISIBLE_DEVICES === "" || !libcuda.isInstalled()) return "host";
+  if (process.env[vendor.visibleDevicesVariable] === "" || !vendor.hasDriver()) return "host";
   try {
     checkOrdinal(0);
     return "gpu";
@@ -220,7 +220,7 @@ function checkForJob(options: BenchOptions, transports: readonly string[], { col
 }
 
 function checkGpuCount(needed: number, what: string, advice: string): void {
-  // Without CUDA, this says what is missing.
+  // Without the GPU's libraries, this says what is missing.
   checkOrdinal(0);
   if (needed > Device.count())
     throw new BuncclError(

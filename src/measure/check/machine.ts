@@ -1,15 +1,13 @@
-// What the GPUs and libraries here allow. Nothing here makes a CUDA context, which would stay while the paths run.
-import { libnccl } from "../../../ffi/nccl";
+// What the GPUs and libraries here allow. Nothing here makes a context on a GPU, which would stay while the paths run.
 import { BuncclError, orError } from "../../core/error";
-import { architectureOf, canAccess, checkOrdinal, Device } from "../../cuda/device";
-import { checkArchitecture } from "../../cuda/nvrtc";
+import { canAccess, checkCanCompile, checkOrdinal, Device } from "../../cuda/internal";
 import { findMpirun } from "../../job/launch/mpirun";
 import { objectionToAge, objectionToSharing } from "../../nccl/limits";
-import { ncclVersion } from "../../nccl/status";
+import { libnccl, ncclVersion } from "../../nccl/status";
 
 /** Each `no…` says why something cannot work here, and is undefined if it can. */
 export interface Machine {
-  /** CUDA's numbers, each once. */
+  /** Their ordinals, each once. */
   readonly gpus: readonly number[];
   /** The GPU of each rank. A single GPU has two. */
   readonly ranks: readonly number[];
@@ -37,7 +35,7 @@ export function examineMachine(devices: readonly number[] | undefined): Machine 
   const helpedSets = pairs
     .filter((pair) => connects(...pair))
     .map(([a, b]) => [a, b, ...gpus.filter((c) => c !== a && c !== b && connects(a, c) && connects(b, c))]);
-  const noKernels = whyNot(() => gpus.map(architectureOf).forEach(checkArchitecture));
+  const noKernels = whyNot(() => gpus.forEach(checkCanCompile));
   const lacksNccl = whyNot(() => libnccl.load()) ?? objectionToAge(ncclVersion())?.message;
   const noSharing = lacksNccl ?? objectionToSharing(ncclVersion(), [0, 1])?.message;
   return {

@@ -1,4 +1,5 @@
 // The paths that `bunccl check` tries. Each is one run of `bunccl bench`, of `bunccl doctor` or of training.ts.
+import { vendor } from "../../cuda/internal";
 import type { Pattern } from "../timing/patterns";
 import type { Machine } from "./machine";
 
@@ -150,7 +151,8 @@ function plans(helped: readonly number[], machine: Machine, patterns: readonly P
 
 function rehearsals({ gpus, noKernels, noSharing }: Machine, patterns: readonly Pattern[]): Path[] {
   // A rehearsal takes the first GPU that it sees.
-  const env = { CUDA_VISIBLE_DEVICES: process.env.CUDA_VISIBLE_DEVICES?.split(",")[gpus[0]!] ?? String(gpus[0]) };
+  const { visibleDevicesVariable: visible } = vendor;
+  const env = { [visible]: process.env[visible]?.split(",")[gpus[0]!] ?? String(gpus[0]) };
   return Object.entries({ ipc: noKernels, nccl: noKernels ?? noSharing }).map(([transport, objection]) => {
     const path = plan(transport, [0, 1, 2, 3], patterns);
     const flags = `${path.flags} --topology dgx1-v100 --rehearse`;

@@ -5,8 +5,7 @@
 import { DeviceGroup } from "../../comm/group/device-group";
 import type { Communicator } from "../../comm/rank/communicator";
 import { init } from "../../comm/rank/init";
-import type { DeviceArray } from "../../cuda/array";
-import type { Device } from "../../cuda/device";
+import type { Device, DeviceArray } from "../../cuda/internal";
 import { readPlacement } from "../../job/bootstrap/placement";
 
 /** More arrays than one launch packs, with odd lengths and an empty one, and one that is too long to be packed. */

@@ -1,7 +1,6 @@
 import { bytesOf } from "../../core/element";
 import { MiB } from "../../core/size";
-import type { DeviceArray } from "../../cuda/array";
-import { Device } from "../../cuda/device";
+import { Device, type DeviceArray } from "../../cuda/internal";
 import { POISON, TestData } from "../timing/data";
 import type { Reading } from "./links";
 

@@ -3,8 +3,7 @@
 import type { Communicator } from "../../comm/rank/communicator";
 import { checkOptionNames } from "../../core/arguments";
 import { BuncclError, usageError } from "../../core/error";
-import { checkOrdinal, Device } from "../../cuda/device";
-import { discoverTopology } from "../../cuda/discovery";
+import { checkOrdinal, Device, onDemand, vendor } from "../../cuda/internal";
 import { kindName, showFigure } from "../../topology/describe";
 import { evenTopology } from "../../topology/even";
 import { gpuNumber, gpusOf, type Topology } from "../../topology/topology";
@@ -49,7 +48,7 @@ export async function measureGpuMatrix(ordinals?: readonly number[], options: Ma
   const { topology, deadline = DEADLINE_MS } = options;
   const listed = ordinals ?? [...Array(Math.max(1, Device.count())).keys()];
   for (const ordinal of listed) checkOrdinal(ordinal);
-  const described = topology ?? discoverTopology();
+  const described = topology ?? onDemand.discovery().discoverTopology();
   const gpus = listed.map((ordinal) => {
     const node = topology ? undefined : described.nodes.find(({ device }) => device === ordinal);
     return node ? gpuNumber(node.id) : ordinal;
@@ -147,8 +146,7 @@ function findingsOf(
   const speed = ({ bandwidth, relative }: Pair): string =>
     `${showFigure(bandwidth!)} GB/s, ${Math.round(100 * relative)}% of what is usual for its kind`;
   const check = (kind: string): string => {
-    if (/NVLink|xGMI/.test(kind))
-      return "Check its state and errors with `nvidia-smi nvlink -s` and `-e`, and reseat the GPU or bridge.";
+    if (/NVLink|xGMI/.test(kind)) return vendor.advice.slowLink;
     if (BETWEEN_MACHINES.test(kind))
       return "Check the port's speed, its error counters and the cable, and look for other traffic.";
     if (/PCIe/.test(kind)) return "Check its width and generation with `lspci -vv` (LnkSta), and whether ACS is on.";

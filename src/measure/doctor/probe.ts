@@ -1,6 +1,6 @@
 // The process that probes.ts starts. It answers over Bun's channel, since libraries write to standard output.
 import { LIBC, libc } from "../../../ffi/libc";
-import { isCudaAware, startMpi } from "../../mpi/runtime";
+import { isGpuAware, startMpi } from "../../mpi/runtime";
 import { copyPairs } from "./copy-pairs";
 
 /** The message must have left before the next step, which may never return. */
@@ -12,7 +12,7 @@ const [question, argument] = process.argv.slice(2);
 try {
   if (question === "mpi") {
     startMpi();
-    await tell(isCudaAware());
+    await tell(isGpuAware());
   }
   for (const answer of copyPairs(JSON.parse(argument ?? "[]"))) await tell(answer);
 } catch (error) {

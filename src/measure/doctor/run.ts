@@ -6,7 +6,7 @@ import { init } from "../../comm/rank/init";
 import { BuncclError, note, usageError } from "../../core/error";
 import { checkCreatable, createNew } from "../../core/new-file";
 import { cannotCarry, type TransportChoice } from "../../core/transports";
-import { Device } from "../../cuda/device";
+import { Device, vendor } from "../../cuda/internal";
 import { machineName } from "../../host/machine";
 import { readPlacement } from "../../job/bootstrap/placement";
 import { showCount } from "../../topology/describe";
@@ -45,7 +45,7 @@ export function checkDoctorFlags(options: DoctorOptions): void {
   if (ranks) checkTopologyForJob(topology);
   if (devices && size > 1)
     throw usageError(
-      `Under ${launcher}, ranks take their GPUs in turn. Use CUDA_VISIBLE_DEVICES in place of --devices.`,
+      `Under ${launcher}, ranks take their GPUs in turn. Use ${vendor.visibleDevicesVariable} in place of --devices.`,
     );
   if (transport !== "auto" && !ranks && size < 2)
     throw usageError("--transport is for messages between ranks. Add --ranks N, or use a launcher.");
@@ -118,7 +118,7 @@ async function examineJob(comm: Communicator): Promise<Finding[]> {
       if (/warning|failure/.test(each.level) && first?.level !== each.level)
         return { key: `${host} ${each.topic}`, found: { ...each, text } };
       const differs =
-        /^(bunccl|Driver|CUDA runtime|NCCL|MPI)$/.test(each.topic) &&
+        ["bunccl", "Driver", `${vendor.name} runtime`, "NCCL", "MPI"].includes(each.topic) &&
         first?.text.split(" at ")[0] !== each.text.split(" at ")[0];
       const advice = "It differs from rank 0's. Give every machine the same version.";
       return differs ? { key: `${host} ${each.topic}`, found: finding("warning", each.topic, text, advice) } : [];

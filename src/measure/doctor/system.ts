@@ -1,30 +1,26 @@
 // What this process finds of its libraries, GPUs, CPU and launcher.
 import { availableParallelism, cpus } from "node:os";
-import { libcuda } from "../../../ffi/cuda";
-import { libcudart } from "../../../ffi/cudart";
 import type { Library } from "../../../ffi/library";
 import { libmpi } from "../../../ffi/mpi";
-import { libnccl } from "../../../ffi/nccl";
-import { libnvml } from "../../../ffi/nvml";
-import { libnvrtc } from "../../../ffi/nvrtc";
 import type { Signatures } from "../../../ffi/signature";
 import { version } from "../../../package.json";
 import { BuncclError, orError } from "../../core/error";
 import { formatBytes } from "../../core/size";
-import { checkOrdinal, Device } from "../../cuda/device";
-import { checkArchitecture, nvrtcVersion } from "../../cuda/nvrtc";
-import { cudaVersions } from "../../cuda/runtime";
+import { checkOrdinal, Device, vendor } from "../../cuda/internal";
 import { hostKernels, instructionSets } from "../../host/kernels";
 import type { Placement } from "../../job/bootstrap/placement";
 import { findMpirun } from "../../job/launch/mpirun";
-import { hasMpiStarted, isCudaAware, mpiLibrary } from "../../mpi/runtime";
+import { hasMpiStarted, isGpuAware, mpiLibrary } from "../../mpi/runtime";
 import { objectionToAge } from "../../nccl/limits";
-import { ncclVersion } from "../../nccl/status";
+import { libnccl, ncclVersion } from "../../nccl/status";
 import { allowedCpus } from "../results/records";
 import { type Finding, finding, fine } from "./finding";
 import { askProbe, canProbe } from "./probes";
 
 type Launcher = Placement["launcher"];
+
+const { driver, runtime, compiler, management } = vendor.libraries();
+const RUNTIME = `${vendor.name} runtime`;
 
 /** Each library, what its version is, and what is lost without it. */
 const LIBRARIES: readonly (readonly [
@@ -33,11 +29,11 @@ const LIBRARIES: readonly (readonly [
   () => string,
   string,
 ])[] = [
-  ["Driver", libcuda, () => (libcudart.isInstalled() ? `for CUDA ${cudaVersions().driver}` : ""), "GPUs"],
-  ["CUDA runtime", libcudart, () => cudaVersions().cuda, "GPUs"],
-  ["NVRTC", libnvrtc, nvrtcVersion, "the ipc transport, plans on GPUs and your own kernels"],
+  ["Driver", driver, () => (runtime.isInstalled() ? `for ${vendor.name} ${vendor.driverVersion()}` : ""), "GPUs"],
+  [RUNTIME, runtime, vendor.runtimeVersion, "GPUs"],
+  [vendor.compiler, compiler, vendor.compilerVersion, "the ipc transport, plans on GPUs and your own kernels"],
   ["NCCL", libnccl, () => ncclVersion().text, "the nccl transport"],
-  ["NVML", libnvml, () => "", "finding NVLinks and idle GPUs"],
+  ["NVML", management, () => "", "finding NVLinks and idle GPUs"],
   [
     "MPI",
     libmpi,
@@ -53,17 +49,17 @@ export async function examineSystem(ordinals?: readonly number[]): Promise<Findi
   const has = (topic: string): boolean => libraries.get(topic)!.level === "ok";
   const tooOld = has("NCCL") && objectionToAge(ncclVersion());
   if (tooOld) libraries.set("NCCL", finding("warning", "NCCL", libraries.get("NCCL")!.text, tooOld.message));
-  const runtime = libraries.get("CUDA runtime")!;
-  if (has("Driver") && runtime.level === "note")
-    libraries.set("CUDA runtime", {
-      ...runtime,
+  const found = libraries.get(RUNTIME)!;
+  if (has("Driver") && found.level === "note")
+    libraries.set(RUNTIME, {
+      ...found,
       level: "warning",
       text: "missing, so the driver's GPUs were not checked.",
     });
   return [
     fine("bunccl", `${version} on Bun ${Bun.version}, Linux ${process.arch}`),
     ...libraries.values(),
-    ...(has("CUDA runtime") && has("Driver") ? examineGpus(ordinals, has("NVRTC")) : []),
+    ...(has(RUNTIME) && has("Driver") ? examineGpus(ordinals, has(vendor.compiler)) : []),
     ...(has("MPI") ? await examineAwareness(launcher) : []),
     examineCpu(launcher),
     examineLauncher(launcher, has("MPI")),
@@ -80,32 +76,32 @@ function examineLibrary(...[topic, library, versionOf, use]: (typeof LIBRARIES)[
   return finding(isNamed ? "failure" : "note", topic, `missing. It is needed for ${use}.`, found.message);
 }
 
-function examineGpus(ordinals: readonly number[] | undefined, hasNvrtc: boolean): Finding[] {
-  const { cuda, driver } = cudaVersions();
-  if (Number.parseInt(driver, 10) < Number.parseInt(cuda, 10)) {
-    const advice = "Update the driver, or name an older runtime in CUDA_HOME or BUNCCL_LIBCUDART.";
-    return [finding("failure", "CUDA fit", `The driver is for CUDA ${driver}, and the runtime is ${cuda}.`, advice)];
+function examineGpus(ordinals: readonly number[] | undefined, hasCompiler: boolean): Finding[] {
+  const [topic, version, newest] = [`${vendor.name} fit`, vendor.runtimeVersion(), vendor.driverVersion()];
+  if (Number.parseInt(newest, 10) < Number.parseInt(version, 10)) {
+    const text = `The driver is for ${vendor.name} ${newest}, and the runtime is ${version}.`;
+    return [finding("failure", topic, text, vendor.advice.oldDriver)];
   }
-  const fit = fine("CUDA fit", `a driver for ${driver} runs the runtime ${cuda}`);
+  const fit = fine(topic, `a driver for ${newest} runs the runtime ${version}`);
   try {
     checkOrdinal(0);
   } catch (error) {
-    const level = process.env.CUDA_VISIBLE_DEVICES === "" ? "note" : "failure";
+    const level = process.env[vendor.visibleDevicesVariable] === "" ? "note" : "failure";
     return [fit, finding(level, "GPUs", "There is a driver, but no GPU can be used.", (error as Error).message)];
   }
   return [
     fit,
-    ...[...new Set(ordinals ?? Array(Device.count()).keys())].map((ordinal) => examineGpu(ordinal, hasNvrtc)),
+    ...[...new Set(ordinals ?? Array(Device.count()).keys())].map((ordinal) => examineGpu(ordinal, hasCompiler)),
   ];
 }
 
-function examineGpu(ordinal: number, hasNvrtc: boolean): Finding {
+function examineGpu(ordinal: number, hasCompiler: boolean): Finding {
   let text = "";
   try {
     using gpu = new Device(ordinal);
     const { free, total } = gpu.memory();
-    text = `${gpu.name}, sm_${gpu.architecture}, ${gpu.pciBusId}, ${formatBytes(free)} of ${formatBytes(total)} free`;
-    if (hasNvrtc) checkArchitecture(gpu.architecture);
+    text = `${gpu.name}, ${vendor.architectureName(gpu)}, ${gpu.pciBusId}, ${formatBytes(free)} of ${formatBytes(total)} free`;
+    if (hasCompiler) gpu.checkCanCompile();
     return fine(`GPU ${ordinal}`, text);
   } catch (error) {
     if (!(error instanceof BuncclError)) throw error;
@@ -117,12 +113,11 @@ function examineGpu(ordinal: number, hasNvrtc: boolean): Finding {
 async function examineAwareness(launcher: Launcher): Promise<Finding[]> {
   const topic = "MPI on GPUs";
   if ((launcher || !canProbe) && !hasMpiStarted()) return [];
-  const answer = hasMpiStarted() ? isCudaAware() : await askProbe<boolean>("mpi");
-  if (answer === true) return [fine(topic, "CUDA-aware")];
+  const answer = hasMpiStarted() ? isGpuAware() : await askProbe<boolean>("mpi");
+  if (answer === true) return [fine(topic, `${vendor.name}-aware`)];
   if (answer === false) {
-    const advice =
-      "GPU buffers reach it through host memory, as the staged transport. For a CUDA-aware one, set MPI_HOME.";
-    return [finding("note", topic, "not CUDA-aware", advice)];
+    const advice = `GPU buffers reach it through host memory, as the staged transport. For a ${vendor.name}-aware one, set MPI_HOME.`;
+    return [finding("note", topic, `not ${vendor.name}-aware`, advice)];
   }
   return [
     finding("warning", topic, `MPI did not start by itself: ${answer.error}`, "Try `mpirun -n 2 bunccl doctor`."),

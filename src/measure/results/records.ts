@@ -2,14 +2,12 @@
 
 import { readFileSync } from "node:fs";
 import { cpus } from "node:os";
-import { libnccl } from "../../../ffi/nccl";
 import { version } from "../../../package.json";
-import type { Device } from "../../cuda/device";
-import { cudaVersions } from "../../cuda/runtime";
+import { type Device, vendor } from "../../cuda/internal";
 import { hostKernels } from "../../host/kernels";
 import { machineName } from "../../host/machine";
 import { hasMpiStarted, mpiLibrary } from "../../mpi/runtime";
-import { ncclVersion } from "../../nccl/status";
+import { installedNccl } from "../../nccl/status";
 import { printedName } from "../timing/elements";
 import type { Row, Timing } from "../timing/measure";
 import { PATTERNS } from "../timing/patterns";
@@ -96,7 +94,7 @@ interface HeadParts extends Pick<ResultsHead, "args" | "config"> {
 }
 
 export function headOf({ args, config, circumstances }: HeadParts): ResultsHead {
-  const nccl = circumstances.memory === "gpu" && libnccl.isInstalled() ? ncclVersion() : undefined;
+  const nccl = circumstances.memory === "gpu" ? installedNccl() : undefined;
   const gpus = config.devices.flatMap(({ uuid }) => uuid ?? []);
   return {
     version: RESULTS_VERSION,
@@ -113,7 +111,7 @@ export function headOf({ args, config, circumstances }: HeadParts): ResultsHead 
       versions: {
         bunccl: version,
         bun: Bun.version,
-        ...(circumstances.memory === "gpu" ? cudaVersions() : { kernels: hostKernels().name }),
+        ...(circumstances.memory === "gpu" ? vendor.versions() : { kernels: hostKernels().name }),
         ...(nccl && { nccl: nccl.text }),
         ...(hasMpiStarted() && { mpi: mpiLibrary().version }),
       },

@@ -7,7 +7,7 @@ import { resolveTimeout } from "../../core/environment";
 import { BuncclError, hasCode } from "../../core/error";
 import { outcomeOf, ready, resultsOf, runNow, type Steps } from "../../core/operation";
 import { carrying, TRANSPORT_INFO } from "../../core/transports";
-import type { Device } from "../../cuda/device";
+import { type Device, vendor } from "../../cuda/internal";
 import { NcclHandle } from "../../nccl/handle";
 import { chooseGpuRoute, gatherFacts } from "../../transport/select-gpu";
 import type { BenchBackend } from "../backends/backend";
@@ -108,12 +108,11 @@ export function ncclSubject(devices: readonly Device[], options: NcclSubjectOpti
   return subjectOf(ncclBackend(handles, machines, options), comm ?? ALONE, owned);
 }
 
-export const NOT_CUDA_AWARE =
-  "This MPI is not CUDA-aware. Use the staged transport, or name another in MPI_HOME. Some builds of Open MPI need OMPI_MCA_opal_cuda_support=1.";
+export const NOT_GPU_AWARE = `This MPI is not ${vendor.name}-aware. Use the staged transport, or name another in MPI_HOME. ${vendor.advice.awareMpi}`;
 
 /** A communicator chooses its way for GPU buffers in its first call on any, and throws if it has none. */
 export function openGpuPath(comm: Communicator, needsMpi = false): void {
   using one = comm.gpu.alloc("uint8", 1);
   comm.broadcast(one);
-  if (needsMpi && comm.transports.gpu !== "mpi") throw new BuncclError("unavailable", NOT_CUDA_AWARE);
+  if (needsMpi && comm.transports.gpu !== "mpi") throw new BuncclError("unavailable", NOT_GPU_AWARE);
 }

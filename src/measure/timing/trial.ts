@@ -1,7 +1,7 @@
 import type { AnyBuffer } from "../../comm/types";
 import { bytesOf } from "../../core/element";
 import { MiB, newArray } from "../../core/size";
-import { DeviceArray } from "../../cuda/array";
+import { DeviceArray } from "../../cuda/internal";
 import { checkMemoryIsFree } from "../../host/memory";
 import type { BenchBackend, Message, RankData } from "../backends/backend";
 import { PERIOD, POISON, TestData } from "./data";

@@ -2,9 +2,7 @@
 import { DeviceGroup } from "../../comm/group/device-group";
 import { GroupDispatch } from "../../comm/group/dispatch";
 import type { Call } from "../../core/call";
-import type { DeviceArray } from "../../cuda/array";
-import type { Device } from "../../cuda/device";
-import { Graph } from "../../cuda/graph";
+import { type Device, type DeviceArray, Graph } from "../../cuda/internal";
 import { callLabel, outcomeOf, tracedBytes } from "./calls";
 import { type Label, NONE } from "./log";
 import { CALLS, type Probe } from "./probe";

@@ -1,6 +1,6 @@
 import type { Call } from "../../core/call";
 import { FINISHED, type Operation } from "../../core/operation";
-import type { Stream } from "../../cuda/stream";
+import type { Stream } from "../../cuda/internal";
 import { type Label, type Log, NONE } from "./log";
 
 /** The track of a process's calls and spans. */

@@ -1,7 +1,5 @@
 import { BuncclError, orError, usageError } from "../../core/error";
-import { GpuRecording } from "../../cuda/activity/recording";
-import type { Activity } from "../../cuda/activity/records";
-import { Device } from "../../cuda/device";
+import { type Activity, Device, type GpuRecording, onDemand } from "../../cuda/internal";
 import { traceCalls } from "./calls";
 import { now } from "./clock";
 import { traceGroups } from "./group";
@@ -19,11 +17,11 @@ export class Recorder {
   #gpu: GpuRecording | string | undefined;
   #isStopped = false;
 
-  /** With `waitsForGpu`, CUDA is left alone until a GPU is opened, so a script can still choose which it sees. */
+  /** With `waitsForGpu`, the driver is left alone until a GPU is opened, so a script can still choose which it sees. */
   constructor(log: Log, { limit, gpu, bufferScale }: Required<TraceOptions>, waitsForGpu = false) {
     if (isRecording)
       throw usageError("This process is already being traced, by an earlier startTrace() or by bunccl run --trace.");
-    const recordGpu = (): GpuRecording | string => GpuRecording.start({ limit, bufferScale, now });
+    const recordGpu = (): GpuRecording | string => onDemand.recording().GpuRecording.start({ limit, bufferScale, now });
     if (gpu && !waitsForGpu) this.#gpu = recordGpu();
     const probe = new Probe(log);
     traceCalls(probe);
@@ -50,7 +48,7 @@ export class Recorder {
     const { log, streams } = this.probe;
     this.probe[Symbol.dispose]();
     const gpu = this.#gpu;
-    if (!(gpu instanceof GpuRecording)) {
+    if (typeof gpu !== "object") {
       log.close(0, gpu);
       return;
     }

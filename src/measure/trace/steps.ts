@@ -4,7 +4,7 @@ import { type Call, REDUCES } from "../../core/call";
 import type { Steps } from "../../core/operation";
 import { OPERATORS } from "../../core/operator";
 import type { Schedule } from "../../plan/schedule/format";
-import { needsWidening, type Task, TaskGraph } from "../../plan/schedule/tasks";
+import { type Task, TaskGraph, WIDENINGS, wideningOf } from "../../plan/schedule/tasks";
 import { roundChunks } from "../../transport/nccl/rounds";
 import { Executor } from "../../transport/schedule/executor";
 import { Interpreter } from "../../transport/schedule/interpreter";
@@ -24,7 +24,7 @@ interface StepOwner {
 export function traceSteps(probe: Probe, groupCall: () => GroupCall | undefined): void {
   const { log } = probe;
   const comms = new WeakMap<RankSchedule, ScheduleComm>();
-  const wholes = [new WeakMap<Schedule, RankSchedule>(), new WeakMap<Schedule, RankSchedule>()] as const;
+  const wholes = new Map(WIDENINGS.map((widening) => [widening, new WeakMap<Schedule, RankSchedule>()]));
 
   function begin(
     owner: StepOwner,
@@ -70,9 +70,10 @@ export function traceSteps(probe: Probe, groupCall: () => GroupCall | undefined)
     proceed();
     const group = groupCall();
     if (!group) return;
-    const widens = (traits & REDUCES) !== 0 && needsWidening(type, OPERATORS[op]);
-    const rankSchedule = wholes[widens ? 1 : 0]
-      .getOrInsertComputed(schedule, () => new RankSchedule(new TaskGraph(schedule, { widens }), 0))
+    const widening = traits & REDUCES ? wideningOf(type, OPERATORS[op]) : 1;
+    const rankSchedule = wholes
+      .get(widening)!
+      .getOrInsertComputed(schedule, () => new RankSchedule(new TaskGraph(schedule, { widening }), 0))
       .cut(type, op, count, 1);
     const [owner, way] = [ofGroup(group), { transport: "ipc", enqueued: true }];
     for (const task of rankSchedule.phases[0]!.tasks)

@@ -52,7 +52,7 @@ export function chooseShape(
     const schedule = i === 0 ? lowering.lower(shape) : orError(() => lowering.lower(shape));
     if (schedule instanceof BuncclError) return [];
     const pipeline =
-      given.pipeline ?? new TaskGraph(schedule, { widens: false, rank: 0 }).pipelineFor(elementBytes, pace);
+      given.pipeline ?? new TaskGraph(schedule, { widening: 1, rank: 0 }).pipelineFor(elementBytes, pace);
     const timeWith = (chunks: number): number =>
       simulate(schedule, topology, { count: 1, elementBytes, chunks, model: { message: 0 } }).microseconds;
     // Filling the pipeline takes a time that falls as 1 / chunks, so two shallow runs tell what a deep one takes.

@@ -1,5 +1,5 @@
+import { MAX_INPUTS } from "../../core/size";
 import type { BufferPlace, Place } from "../schedule/format";
-import { MAX_INPUTS } from "../schedule/tasks";
 import type { Span } from "./draft";
 import type { Edge, Factoring } from "./factor";
 import type { Move } from "./overlaps";

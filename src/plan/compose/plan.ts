@@ -47,7 +47,7 @@ export function planComposed(draft: Draft<Span>, topology: Topology, options: Co
   const { shape, schedule } = chooseShape(new Lowering(draft.primitives, gpus), given, setting);
   verify(schedule);
   const pipeline =
-    given.pipeline ?? new TaskGraph(schedule, { widens: false, rank: 0 }).pipelineFor(elementBytes, GPU_PACE);
+    given.pipeline ?? new TaskGraph(schedule, { widening: 1, rank: 0 }).pipelineFor(elementBytes, GPU_PACE);
   const size = { count: 1, elementBytes, chunks: pipeline };
   const { microseconds, links: loads } = simulate(schedule, topology, size);
 

@@ -1,5 +1,7 @@
 // The standard collectives as compositions.
+
 import { checkOptionNames, checkRank } from "../../core/arguments";
+import type { DataCallName } from "../../core/call";
 import { show, usageError } from "../../core/error";
 import { type Op, operatorId } from "../../core/operator";
 import type { ShapeOptions } from "./choose";
@@ -15,7 +17,7 @@ export const STANDARD_SHAPES = {
   reduce_scatter: [true, false],
   scatter: [true, false],
   alltoall: [true, true],
-} as const;
+} as const satisfies Record<DataCallName, unknown>;
 
 export type StandardCollective = keyof typeof STANDARD_SHAPES;
 export const FORMS = ["whole", "blocks"] as const;

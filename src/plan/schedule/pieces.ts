@@ -1,9 +1,8 @@
 // From a schedule's units to a call's elements.
-import { usageError } from "../../core/error";
-import type { Phase, Schedule } from "./format";
 
-/** Cuts fall on multiples of this many bytes within a block, so that vector loads stay aligned. */
-export const GRANULE_BYTES = 128;
+import { usageError } from "../../core/error";
+import { GRANULE_BYTES } from "../../core/size";
+import type { Phase, Schedule } from "./format";
 
 /** What turns a schedule's units into bytes. Each range is cut into `chunks` pieces. */
 export interface CallSize {

@@ -1,7 +1,7 @@
 // A schedule as an executor needs it: every wait spelt out, and every slot given a place in scratch memory.
-import type { ElementType } from "../../core/element";
+import { ELEMENT_TYPES, type ElementType } from "../../core/element";
 import { headroomBits, type Op } from "../../core/operator";
-import { KiB, MiB, roundUp } from "../../core/size";
+import { GRANULE_BYTES, KiB, MiB, roundUp } from "../../core/size";
 import {
   isSlot,
   type Phase,
@@ -14,13 +14,9 @@ import {
   stepOrder,
 } from "./format";
 import { slotUsers } from "./ordering";
-import { GRANULE_BYTES } from "./pieces";
 
 /** The most that the rings of a planned collective take on any rank. */
 export const RING_BYTES = 16 * MiB;
-
-/** The most places that one reduce may combine. */
-export const MAX_INPUTS = 32;
 
 /** What rounding to granules can add to a chunk. */
 const PADDING = 3 * GRANULE_BYTES;
@@ -30,7 +26,7 @@ export interface Operand {
   readonly buffer: number;
   /** In units, or else a position in the phase's rings. */
   readonly at: number;
-  /** It holds partial results of 16-bit floats, as float32. */
+  /** It holds partial results of narrow floats, in their accumulator. */
   readonly isWide: boolean;
   /** It holds partial results. Those of an average of floats are scaled, as the task's `headroom` says. */
   readonly isPartial: boolean;
@@ -39,7 +35,7 @@ export interface Operand {
 /** A slot's memory. One that holds narrow values and then wide ones has a ring for each. */
 interface Ring {
   readonly rank: number;
-  /** Its units, counted twice if it is wide. */
+  /** Its units, times the widening if it is wide. */
   readonly weight: number;
   readonly depth: number;
 }
@@ -78,8 +74,8 @@ export interface TaskPhase {
 }
 
 interface TaskOptions {
-  /** Whether the elements are 16-bit floats and the call's operator rounds. */
-  readonly widens: boolean;
+  /** From `wideningOf`. */
+  readonly widening: number;
   /** Positions added to every ring, which let senders run further ahead. */
   readonly spare?: number;
   /** Leaves out what this rank has no part in. */
@@ -107,9 +103,12 @@ export const HOST_PACE: Pace = { messageBytes: 4 * KiB, largestChunk: 48 * KiB, 
 /** Each chunk costs a few launches. */
 export const GPU_PACE: Pace = { messageBytes: 512 * KiB, largestChunk: Number.POSITIVE_INFINITY, spare: 0 };
 
-export function needsWidening({ kind, bytes }: ElementType, op: Op | undefined): boolean {
-  return kind === "float" && bytes === 2 && op !== "min" && op !== "max";
+/** How many times the size of an element its partial results are. A comparison rounds nothing, so needs no more. */
+export function wideningOf({ accumulator, bytes }: ElementType, op: Op | undefined): number {
+  return op === "min" || op === "max" ? 1 : accumulator.bytes / bytes;
 }
+
+export const WIDENINGS = [...new Set(ELEMENT_TYPES.map((type) => wideningOf(type, "sum")))];
 
 export class TaskGraph {
   readonly schedule: Schedule;
@@ -120,16 +119,18 @@ export class TaskGraph {
   readonly longestShare: number;
   /** How many rounds one chunk takes. */
   readonly #depth: number;
+  readonly #padding: number;
 
   constructor(schedule: Schedule, options: TaskOptions) {
     this.schedule = schedule;
+    this.#padding = Math.max(2, options.widening) * PADDING;
     this.phases = schedule.phases.map((phase) => tasksOf(schedule, phase, options));
     let [roomiest, longest, stages] = [Number.POSITIVE_INFINITY, 0, 1];
     for (const [p, { steps }] of schedule.phases.entries()) {
       const [weights, room] = [new Float64Array(schedule.gpus.length), schedule.gpus.map(() => RING_BYTES)];
       for (const { rank, weight, depth } of this.phases[p]!.rings) {
         weights[rank]! += (depth * weight) / schedule.units;
-        room[rank]! -= depth * (2 * PADDING + GRANULE_BYTES);
+        room[rank]! -= depth * (this.#padding + GRANULE_BYTES);
       }
       roomiest = room.reduce(
         (least, bytes, rank) => Math.min(least, Math.max(bytes, RING_BYTES / 16) / weights[rank]!),
@@ -173,7 +174,7 @@ export class TaskGraph {
     };
     for (const [i, { rank, weight, depth }] of rings.entries()) {
       layout.starts[i] = layout.bytes[rank]!;
-      layout.strides[i] = roundUp((chunkBytes * weight) / this.schedule.units, GRANULE_BYTES) + 2 * PADDING;
+      layout.strides[i] = roundUp((chunkBytes * weight) / this.schedule.units, GRANULE_BYTES) + this.#padding;
       layout.bytes[rank]! += Math.min(depth, chunks) * layout.strides[i]!;
     }
     return layout;
@@ -191,7 +192,7 @@ export function narrowed(phases: readonly TaskPhase[], phase: number, stage: num
   });
 }
 
-function tasksOf({ buffers }: Schedule, phase: Phase, { widens, spare = 0, rank: only }: TaskOptions): TaskPhase {
+function tasksOf({ buffers }: Schedule, phase: Phase, { widening, spare = 0, rank: only }: TaskOptions): TaskPhase {
   const { steps, slots } = phase;
   const order = stepOrder(phase);
   const [senders, receivers] = [senderOf, receiverOf].map((of) => steps.map((step) => of(phase, step)));
@@ -207,10 +208,11 @@ function tasksOf({ buffers }: Schedule, phase: Phase, { widens, spare = 0, rank:
   const operandOf = (place: Place): Operand => {
     if (!isSlot(place)) return { buffer: names.get(place.buffer)!, at: place.offset, isWide: false, isPartial: false };
     const isPartial = holdsPartial[place.slot] === 1;
-    const wide = Number(widens && isPartial);
+    const wide = Number(widening > 1 && isPartial);
     if (ringOf[2 * place.slot + wide]! < 0) {
       const { rank, length, depth } = slots[place.slot]!;
-      ringOf[2 * place.slot + wide] = rings.push({ rank, weight: length * (1 + wide), depth: depth + spare }) - 1;
+      ringOf[2 * place.slot + wide] =
+        rings.push({ rank, weight: length * (wide ? widening : 1), depth: depth + spare }) - 1;
     }
     return { buffer: -1, at: ringOf[2 * place.slot + wide]!, isWide: wide === 1, isPartial };
   };

@@ -1,9 +1,8 @@
-import type { Device } from "../../cuda/device";
-import { pin, pinnedAddressOn, unpin } from "../../cuda/pinned";
+import { type Device, pin, pinnedAddressOn, unpin } from "../../cuda/internal";
+import { STATUS } from "../../cuda/kernels/peers";
 import { wholePages } from "../../host/memory";
 import type { SharedState } from "../../job/control/shared-state";
 import { FIRST_FLAG, FLAG_BYTES, FLAG_KINDS, flagBytes } from "./flag-layout";
-import { STATUS } from "./kernels";
 
 /**
  * The words through which the processes of one machine hold up and release each other's streams. They are in shared

@@ -1,17 +1,25 @@
-import { type Call, COLLECTIVE, UNEVEN } from "../../core/call";
+import { type BlockCollective, type Call, UNEVEN } from "../../core/call";
 import { BuncclError } from "../../core/error";
 import { FINISHED, type Operation } from "../../core/operation";
-import type { DeviceArray } from "../../cuda/array";
-import { LIMITS } from "../../cuda/builtin";
-import type { Device } from "../../cuda/device";
-import type { Graph } from "../../cuda/graph";
-import type { Module } from "../../cuda/module";
-import { checkArchitecture } from "../../cuda/nvrtc";
-import { Replays } from "../../cuda/replays";
-import { meet, type Stream } from "../../cuda/stream";
+import {
+  type Device,
+  type DeviceArray,
+  type Graph,
+  type Module,
+  meet,
+  onDemand,
+  type Replays,
+  type Stream,
+} from "../../cuda/internal";
+import { newSignals, PeerKernels } from "../../cuda/kernels/direct";
+import { type Deadline, MAX_RANKS } from "../../cuda/kernels/peers";
 import type { RankBuffers, Transport } from "../transport";
-import { type Deadline, newSignals, PeerKernels } from "./kernels";
 import { KernelStatus } from "./status";
+
+/** Whether each rank copies what the others have for it, and does not do a share of the work for all. */
+function pulls({ name }: Call): boolean {
+  return (name satisfies "allReduce" | "reduce" | "broadcast" | BlockCollective) === "allToAll";
+}
 
 /** Our own kernels, with every rank in this process. */
 export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
@@ -26,14 +34,10 @@ export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
   #modules!: readonly Module[];
 
   constructor(devices: readonly Device[], timeout: number) {
-    if (devices.length > LIMITS.MAX_RANKS) {
-      throw new BuncclError(
-        "unavailable",
-        `The ipc transport takes up to ${LIMITS.MAX_RANKS} ranks, not ${devices.length}.`,
-      );
-    }
+    if (devices.length > MAX_RANKS)
+      throw new BuncclError("unavailable", `The ipc transport takes up to ${MAX_RANKS} ranks, not ${devices.length}.`);
     for (const device of devices) {
-      checkArchitecture(device.architecture);
+      device.checkCanCompile();
       for (const peer of devices) device.enablePeerAccess(peer);
     }
     // Kernels that wait for each other must all be resident. A block for each multiprocessor leaves half of it free.
@@ -46,13 +50,10 @@ export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
     this.#status = new KernelStatus(devices, timeout);
     this.#deadlines = devices.map((device) => this.#status.deadlineOn(device));
     this.#signals = devices.map(newSignals);
-    this.#kernels = new PeerKernels(
-      devices,
-      this.#signals.map(({ address }) => address),
-      maxBlocks,
-    );
+    const addresses = this.#signals.map(({ address }) => address);
+    this.#kernels = new PeerKernels(devices, addresses, maxBlocks);
     this.#devices = devices;
-    this.#replays = new Replays(devices, 2 + 2 * devices.length, () => {
+    this.#replays = new (onDemand.replays().Replays)(devices, 2 + 2 * devices.length, () => {
       for (const [rank, { stream }] of devices.entries()) this.#launch(rank, stream, true);
     });
   }
@@ -62,12 +63,12 @@ export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
     if (call.count === 0) return FINISHED;
     const kernels = this.#kernels;
     this.#call = call;
-    this.#modules = call.collective === COLLECTIVE.allToAll ? kernels.pullersFor(call) : kernels.modulesFor(call);
+    this.#modules = pulls(call) ? kernels.pullersFor(call) : kernels.modulesFor(call);
     for (let rank = 0; rank < all.length; rank++) {
       kernels.inputs[rank] = all[rank]!.inputAddress;
       kernels.outputs[rank] = all[rank]!.outputAddress;
     }
-    // CUDA may run a graph's branches one after another, so within one graph the ranks meet through its edges.
+    // A GPU may run a graph's branches one after another, so within one graph the ranks meet through its edges.
     const graph = all[0]!.stream.capture;
     const isOneGraph = graph !== undefined && graph === all.at(-1)!.stream.capture;
     const replay = graph || call.flags & UNEVEN ? undefined : this.#findReplay(call, all);
@@ -99,7 +100,7 @@ export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
   #launch(rank: number, stream: Stream, waits: boolean): void {
     const call = this.#call;
     const kernels = this.#kernels;
-    const bytes = call.collective === COLLECTIVE.allToAll ? kernels.setPulls(call, rank) : kernels.setShare(call, rank);
+    const bytes = pulls(call) ? kernels.setPulls(call, rank) : kernels.setShare(call, rank);
     kernels.launch(this.#modules[rank]!, bytes, rank, stream, waits ? this.#deadlines[rank] : undefined);
   }
 

@@ -1,7 +1,7 @@
 // GPU buffers on one machine, through our own kernels on memory that the ranks have mapped from each other.
 import { BuncclError, hasCode } from "../../core/error";
-import { LIMITS } from "../../cuda/builtin";
-import { checkArchitecture } from "../../cuda/nvrtc";
+import { vendor } from "../../cuda/internal";
+import { MAX_RANKS } from "../../cuda/kernels/peers";
 import { pidNamespace } from "../../host/process";
 import { areDistinct } from "../group-links";
 import type { TransportModule } from "../transport";
@@ -12,7 +12,7 @@ import { IpcJobTransport } from "./rank";
 export const gpu: TransportModule["gpu"] = {
   /** The driver often refuses a handle that comes from another PID namespace. */
   probe(context, isNamed) {
-    if (isNamed) checkArchitecture(context.gpu.device.architecture);
+    if (isNamed) context.gpu.device.checkCanCompile();
     return pidNamespace();
   },
 
@@ -22,15 +22,15 @@ export const gpu: TransportModule["gpu"] = {
       new BuncclError("unavailable", `The ipc transport ${reason}.`, { ranks });
     if (!isNamed && facts.some(({ probes }) => probes.ipc !== facts[0]!.probes.ipc))
       throw refusal("is not sure to work between PID namespaces");
-    if (facts.length > LIMITS.MAX_RANKS) throw refusal(`takes up to ${LIMITS.MAX_RANKS} ranks, not ${facts.length}`);
+    if (facts.length > MAX_RANKS) throw refusal(`takes up to ${MAX_RANKS} ranks, not ${facts.length}`);
     for (const { rank, gpu, compiles, unreachable, visible } of facts) {
-      if (!compiles) throw refusal(`needs an NVRTC that knows rank ${rank}'s GPU`, [rank]);
+      if (!compiles) throw refusal(`needs ${vendor.aCompiler} that knows rank ${rank}'s GPU`, [rank]);
       const cut = facts.find(
         (peer) => peer.gpu !== gpu && (unreachable.includes(peer.gpu) || !(isNamed || visible.includes(peer.gpu))),
       );
       if (cut)
         throw refusal(
-          `needs peer access, which rank ${rank}'s GPU lacks to rank ${cut.rank}'s. See \`nvidia-smi topo -p2p r\``,
+          `needs peer access, which rank ${rank}'s GPU lacks to rank ${cut.rank}'s. ${vendor.advice.peerAccess}`,
           [rank, cut.rank],
         );
     }

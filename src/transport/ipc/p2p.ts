@@ -1,8 +1,5 @@
 import type { Steps } from "../../core/operation";
-import type { DeviceArray } from "../../cuda/array";
-import type { Export } from "../../cuda/ipc/export";
-import type { Reference } from "../../cuda/ipc/table";
-import { MemoryOps } from "../../cuda/memory-ops";
+import { type DeviceArray, type Export, onDemand, type Reference } from "../../cuda/internal";
 import type { GpuTransfers } from "../p2p/gpu";
 import type { GpuChannel } from "../transport";
 import { FLAG } from "./flag-layout";
@@ -23,6 +20,7 @@ export function connectIpc(transfers: GpuTransfers): GpuChannel {
   const { flags, control } = gpu;
   const [own, peer] = [control.ring.rank, control.members.localRankOf(connection.peer)];
   const [raised, awaited] = connection.sends ? [FLAG.offered, FLAG.fetched] : [FLAG.fetched, FLAG.offered];
+  const { MemoryOps } = onDemand.memoryOps();
   const raise = new MemoryOps([flags.addressOf(raised, peer, own)], []);
   const wait = new MemoryOps([], [flags.addressOf(awaited, own, peer)]);
 

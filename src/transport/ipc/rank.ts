@@ -1,19 +1,17 @@
 import type { Sized } from "../../core/bind";
-import { type Call, COLLECTIVE, REDUCES, SCATTERS } from "../../core/call";
+import { type BlockCollective, type Call, REDUCES, SCATTERS } from "../../core/call";
 import { BuncclError } from "../../core/error";
 import type { Operation, Steps } from "../../core/operation";
 import { clip, KiB, MiB, roundUp } from "../../core/size";
-import { DeviceArray } from "../../cuda/array";
-import { launchLocal, loadBuiltin } from "../../cuda/builtin";
-import { MemoryOps } from "../../cuda/memory-ops";
-import type { Module } from "../../cuda/module";
-import type { Stream } from "../../cuda/stream";
+import { DeviceArray, type MemoryOps, type Module, onDemand, type Stream, vendor } from "../../cuda/internal";
+import { ABORTED_OFFSET, newSignals, PeerKernels } from "../../cuda/kernels/direct";
+import { launchLocal, loadFetchFlag } from "../../cuda/kernels/local";
+import { type Deadline, deadlineOn } from "../../cuda/kernels/peers";
 import type { StepRing } from "../../job/control/step-ring";
 import type { GpuRank } from "../gpu-rank";
 import { StagedTransport } from "../staged/collectives";
 import type { RankBuffers, Transport } from "../transport";
 import { FLAG } from "./flag-layout";
-import { ABORTED_OFFSET, type Deadline, deadlineOn, newSignals, PeerKernels } from "./kernels";
 
 // A call's header has three inline numbers for the input, and three for the output.
 const [SLOT, GENERATION, OFFSET] = [0, 1, 2];
@@ -78,6 +76,7 @@ export class IpcJobTransport implements Transport {
     const { flags, control } = gpu;
     const { rank, size } = control.ring;
     const peers = [...Array(size).keys()].filter((peer) => peer !== rank);
+    const { MemoryOps } = onDemand.memoryOps();
     // A rank raises a flag again only after a meeting of another kind, and by then its peer has lowered it.
     const barrier = (kind: number): MemoryOps =>
       new MemoryOps(
@@ -91,12 +90,11 @@ export class IpcJobTransport implements Transport {
     this.#status = flags.statusAddress;
     this.#deadline = sharesGpus ? undefined : deadlineOn(gpu.device, this.#status, control.watchdog.timeout);
     if (!sharesGpus) return;
-    const [fetchAbort] = loadBuiltin([gpu.device], "local.cu", "fetch_flag", ["uint32"]);
     this.#barriers = {
       before: barrier(FLAG.entered),
       halfway: barrier(FLAG.halfway),
       after: barrier(FLAG.finished),
-      fetchAbort: fetchAbort!,
+      fetchAbort: loadFetchFlag(gpu.device),
     };
   }
 
@@ -141,7 +139,10 @@ export class IpcJobTransport implements Transport {
       if (ring.inline(rank, INPUT + SLOT) !== UNEXPORTABLE && ring.inline(rank, OUTPUT + SLOT) !== UNEXPORTABLE)
         continue;
       if (this.#outer.isStaged)
-        throw new BuncclError("unavailable", "CUDA refuses to export this process's memory. Use another transport.");
+        throw new BuncclError(
+          "unavailable",
+          `${vendor.name} refuses to export this process's memory. Use another transport.`,
+        );
       this.#staged ??= new StagedTransport(this.#gpu.device, ring.rank, "gpu", this);
       return this.#staged.start(call, buffers);
     }
@@ -165,15 +166,14 @@ export class IpcJobTransport implements Transport {
   }
 
   #usesInbox(call: Call): boolean {
-    return (
-      call.collective === COLLECTIVE.allReduce && this.#reduces(call) && call.count > 0 && call.bytes <= INBOX_BYTES
-    );
+    return call.name === "allReduce" && this.#reduces(call) && call.count > 0 && call.bytes <= INBOX_BYTES;
   }
 
-  #goesInSlices(call: Call): boolean {
-    const { collective, bytes, size } = call;
-    if (collective === COLLECTIVE.allReduce) return size > 1 && bytes > INBOX_BYTES;
-    return collective === COLLECTIVE.broadcast && size > 2 && bytes > RELAYED_BYTES && !this.#barriers;
+  #goesInSlices({ name, bytes, size }: Call): boolean {
+    if (name === "allReduce") return size > 1 && bytes > INBOX_BYTES;
+    if (name === "broadcast") return size > 2 && bytes > RELAYED_BYTES && !this.#barriers;
+    name satisfies "reduce" | BlockCollective;
+    return false;
   }
 
   /** A result lies in the inbox as the output does within its vectors, so that it is copied a vector at a time. */

@@ -1,10 +1,7 @@
 import { type BuncclError, usageError } from "../../core/error";
-import type { Device } from "../../cuda/device";
-import type { PinnedArray } from "../../cuda/pinned";
-import type { Stream } from "../../cuda/stream";
-import type { StreamWatchdog } from "../../cuda/wait";
+import type { Device, PinnedArray, Stream, StreamWatchdog } from "../../cuda/internal";
+import { type Deadline, deadlineOn, STATUS } from "../../cuda/kernels/peers";
 import { timeoutError } from "../../job/health/failure";
-import { type Deadline, deadlineOn, STATUS } from "./kernels";
 
 /** The kernels' own deadline names the late rank, so the host's comes a little after it. */
 const HOST_SLACK_MS = 500;

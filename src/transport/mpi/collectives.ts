@@ -1,11 +1,8 @@
 import type { Call } from "../../core/call";
 import { type Operation, Procedure, type Steps } from "../../core/operation";
-import { OPERATORS } from "../../core/operator";
 import { MiB, roundUp } from "../../core/size";
-import { DeviceArray } from "../../cuda/array";
-import { launchLocal, loadBuiltin } from "../../cuda/builtin";
-import type { Device } from "../../cuda/device";
-import type { Stream } from "../../cuda/stream";
+import { type Device, DeviceArray, type Stream } from "../../cuda/internal";
+import { launchLocal, loadFold } from "../../cuda/kernels/local";
 import { MpiCollectives } from "../../mpi/collectives";
 import type { MpiHandle } from "../../mpi/handle";
 import { ALIGNMENT, HostWorkspace, type Workspace } from "../../mpi/workspace";
@@ -71,9 +68,9 @@ class GpuWorkspace implements Workspace {
   }
 
   fold({ type, op, size }: Call, to: number, from: number, bytes: number, rank: number, own: number): void {
-    const [module] = loadBuiltin([this.#device], "local.cu", "fold", [type.name, OPERATORS[op]!]);
+    const module = loadFold(this.#device, type, op);
     this.copy(from + rank * roundUp(bytes, ALIGNMENT), own, bytes);
-    launchLocal(module!, this.#stream, to, from, bytes / type.bytes, size);
+    launchLocal(module, this.#stream, to, from, bytes / type.bytes, size);
   }
 
   settle(): Steps {

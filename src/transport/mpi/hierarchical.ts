@@ -28,8 +28,8 @@ export class HierarchicalTransport implements Transport {
   }
 
   start(call: Call, buffers: RankBuffers): Operation {
-    // A machine's partial result would be rounded to 16 bits on its way.
-    const roundsTwice = call.type.kind === "float" && call.type.bytes === 2;
+    // A machine's partial result would be rounded to the narrow type on its way.
+    const roundsTwice = call.type.accumulator !== call.type;
     if (call.collective === COLLECTIVE.broadcast) return new Procedure(this.#broadcast(call, buffers));
     if (call.collective === COLLECTIVE.allReduce && !roundsTwice) return new Procedure(this.#allReduce(call, buffers));
     return this.#flat.start(call, buffers);

@@ -1,7 +1,7 @@
 // Host arrays through MPI, and GPU buffers too if it says that it takes them.
 import { BuncclError } from "../../core/error";
-import type { DeviceArray } from "../../cuda/array";
-import { hasMpiStarted, isCudaAware } from "../../mpi/runtime";
+import type { DeviceArray } from "../../cuda/internal";
+import { hasMpiStarted, isGpuAware } from "../../mpi/runtime";
 import type { TransportModule } from "../transport";
 import { MpiTransport } from "./collectives";
 import { HierarchicalTransport } from "./hierarchical";
@@ -16,7 +16,7 @@ export const host: TransportModule["host"] = {
 };
 
 export const gpu: TransportModule["gpu"] = {
-  probe: () => hasMpiStarted() && isCudaAware(),
+  probe: () => hasMpiStarted() && isGpuAware(),
 
   check({ facts }) {
     if (!facts.every(({ probes }) => probes.mpi))

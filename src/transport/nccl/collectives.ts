@@ -1,21 +1,18 @@
-import { NCCL } from "../../../ffi/nccl";
-import { type Call, COLLECTIVE, REDUCES, SCATTERS, UNEVEN } from "../../core/call";
+import { type Call, type DataCollective, REDUCES, SCATTERS, UNEVEN, unhandled } from "../../core/call";
 import { type ElementType, elementType } from "../../core/element";
 import { FINISHED, type Operation } from "../../core/operation";
 import { OPERATORS, operatorId } from "../../core/operator";
 import { clip, MiB } from "../../core/size";
-import { DeviceArray } from "../../cuda/array";
-import { launchLocal, loadBuiltin } from "../../cuda/builtin";
+import { DeviceArray } from "../../cuda/internal";
+import { launchLocal, loadCasts } from "../../cuda/kernels/local";
 import { abandonGroup, endGroup, grouped, startGroup } from "../../nccl/group";
 import type { NcclHandle } from "../../nccl/handle";
-import { ncclOp, ncclType } from "../../nccl/status";
+import { hasNcclType, NCCL_BYTES, ncclOp, ncclType } from "../../nccl/status";
 import type { RankBuffers, Transport } from "../transport";
 
-/** How many 16-bit elements are widened at a time. */
+/** How many elements are widened to 4 bytes at a time. */
 const ROUND = (32 * MiB) / 4;
 const [SUM, AVG] = [operatorId("sum"), operatorId("avg")];
-/** Data that is only moved goes as bytes, so every element type works. */
-const BYTES = NCCL.ncclUint8;
 const EVERYONE = -1;
 
 /** GPU memory through NCCL, for the ranks that this process drives: all of them, or one. */
@@ -33,7 +30,7 @@ export class NcclTransport implements Transport<readonly RankBuffers[]> {
     if (call.count === 0) return FINISHED;
     if (widensForNccl(call)) {
       this.#reduceWidened(call, all);
-    } else if (this.#handles.length === 1 && isOneCall(call)) {
+    } else if (this.#handles.length === 1 && isOneCall(call.name, call.flags)) {
       enqueue(this.#handles[0]!, call, all[0]!);
     } else {
       startGroup();
@@ -56,92 +53,76 @@ export class NcclTransport implements Transport<readonly RankBuffers[]> {
   #reduceWidened(call: Call, all: readonly RankBuffers[]): void {
     const { type, op, size } = call;
     const devices = this.#handles.map(({ device }) => device);
-    const wide = elementType(type.kind === "float" ? "float32" : "int32");
-    const kinds = [type.name, wide.name, op === AVG ? "avg" : "sum"];
-    const toWide = loadBuiltin(devices, "local.cu", "to_wide", kinds);
-    const fromWide = loadBuiltin(devices, "local.cu", "from_wide", kinds);
+    const wide = type.kind === "float" ? type.accumulator : elementType("int32");
+    const partial = op === AVG ? SUM : op;
+    const [toWide, fromWide] = loadCasts(devices, call, wide);
     this.#scratch ??= devices.map((device) => DeviceArray.scratch(device, 4 * ROUND));
     const ranks = this.#handles.map((handle, i) => ({ handle, ...all[i]!, scratch: this.#scratch![i]! }));
     for (const { scratch, stream } of ranks) scratch.order.startOn(stream);
 
-    const owners = call.has(SCATTERS)
-      ? Array(size).keys()
-      : [call.collective === COLLECTIVE.reduce ? call.root : EVERYONE];
+    const owners = call.has(SCATTERS) ? Array(size).keys() : [call.name === "reduce" ? call.root : EVERYONE];
     for (const owner of owners) {
-      const total = call.has(SCATTERS) ? call.bytesBetween(0, owner) / 2 : call.count;
+      const total = call.has(SCATTERS) ? call.bytesBetween(0, owner) / type.bytes : call.count;
       for (let done = 0; done < total; done += ROUND) {
         const count = clip(done, ROUND, total);
         for (const [i, { stream, scratch, inputAddress }] of ranks.entries()) {
-          launchLocal(
-            toWide[i]!,
-            stream,
-            scratch.address,
-            inputAddress + call.inputOffset(0, owner) + 2 * done,
-            count,
-            size,
-          );
+          const from = inputAddress + call.inputOffset(0, owner) + done * type.bytes;
+          launchLocal(toWide[i]!, stream, scratch.address, from, count, size);
         }
         grouped(() => {
-          for (const { handle, stream, scratch } of ranks) {
-            reduce(
-              handle,
-              handle.on(stream),
-              scratch.address,
-              scratch.address,
-              count,
-              wide,
-              op === AVG ? SUM : op,
-              owner,
-            );
-          }
+          for (const { handle, stream, scratch } of ranks)
+            reduce(handle, handle.on(stream), scratch.address, scratch.address, count, wide, partial, owner);
         });
         for (const [i, { handle, stream, scratch, outputAddress }] of ranks.entries()) {
           if (owner !== EVERYONE && owner !== handle.rank) continue;
-          launchLocal(fromWide[i]!, stream, outputAddress + 2 * done, scratch.address, count, size);
+          launchLocal(fromWide[i]!, stream, outputAddress + done * type.bytes, scratch.address, count, size);
         }
       }
     }
   }
 }
 
-/** NCCL has no 16-bit integers, and rounds 16-bit floats at every hop. One hop, or a comparison, rounds no more. */
+/** NCCL has no 16-bit integers, and rounds narrow floats at every hop. One hop, or a comparison, rounds no more. */
 function widensForNccl(call: Call): boolean {
   const { type, op, size } = call;
-  if (type.bytes !== 2 || !call.has(REDUCES)) return false;
-  if (type.kind !== "float" || op === AVG) return true;
-  return size > 2 && OPERATORS[op] !== "min" && OPERATORS[op] !== "max";
+  if (!call.has(REDUCES)) return false;
+  if (!hasNcclType(type)) return true;
+  return type.accumulator !== type && (op === AVG || (size > 2 && OPERATORS[op] !== "min" && OPERATORS[op] !== "max"));
 }
 
+type OneCall = Exclude<DataCollective, "allToAll" | "gather" | "scatter">;
+
 /** Whether every NCCL that we support has this collective. */
-function isOneCall({ collective, flags }: Call): boolean {
-  const { allToAll, gather, scatter } = COLLECTIVE;
-  return !(flags & UNEVEN) && collective !== allToAll && collective !== gather && collective !== scatter;
+function isOneCall(name: DataCollective, flags: number): name is OneCall {
+  return !(flags & UNEVEN) && name !== "allToAll" && name !== "gather" && name !== "scatter";
 }
 
 function enqueue(handle: NcclHandle, call: Call, buffers: RankBuffers): void {
   const { inputAddress: from, outputAddress: to } = buffers;
-  const { collective, type, count, op, root } = call;
+  const { name, type, count, op, root } = call;
   const { rank, comm } = handle;
   const stream = handle.on(buffers.stream);
-  if (collective === COLLECTIVE.allReduce || collective === COLLECTIVE.reduce) {
-    reduce(handle, stream, from, to, count, type, op, collective === COLLECTIVE.reduce ? root : EVERYONE);
-  } else if (collective === COLLECTIVE.broadcast) {
-    handle.call("ncclBroadcast", from, to, call.bytes, BYTES, root, comm, stream);
-  } else if (isOneCall(call) && collective === COLLECTIVE.allGather) {
-    handle.call("ncclAllGather", from, to, call.bytes, BYTES, comm, stream);
-  } else if (isOneCall(call)) {
-    handle.call("ncclReduceScatter", from, to, count, ncclType(type), ncclOp(op), comm, stream);
-  } else {
+  if (!isOneCall(name, call.flags)) {
     for (let peer = 0; peer < call.size; peer++) {
       const [source, sent] = [from + call.inputOffset(rank, peer), call.bytesBetween(rank, peer)];
       const [target, received] = [to + call.outputOffset(peer, rank), call.bytesBetween(peer, rank)];
       if (call.has(REDUCES)) {
         if (sent > 0) reduce(handle, stream, source, peer === rank ? to : source, sent / type.bytes, type, op, peer);
       } else if (peer !== rank || source !== target) {
-        if (sent > 0) handle.call("ncclSend", source, sent, BYTES, peer, comm, stream);
-        if (received > 0) handle.call("ncclRecv", target, received, BYTES, peer, comm, stream);
+        if (sent > 0) handle.call("ncclSend", source, sent, NCCL_BYTES, peer, comm, stream);
+        if (received > 0) handle.call("ncclRecv", target, received, NCCL_BYTES, peer, comm, stream);
       }
     }
+  } else if (name === "allReduce" || name === "reduce") {
+    reduce(handle, stream, from, to, count, type, op, name === "reduce" ? root : EVERYONE);
+  } else if (name === "broadcast") {
+    handle.call("ncclBroadcast", from, to, call.bytes, NCCL_BYTES, root, comm, stream);
+  } else if (name === "allGather") {
+    handle.call("ncclAllGather", from, to, call.bytes, NCCL_BYTES, comm, stream);
+  } else if (name === "reduceScatter") {
+    handle.call("ncclReduceScatter", from, to, count, ncclType(type), ncclOp(op), comm, stream);
+  } else {
+    unhandled(name);
   }
 }
 

@@ -1,10 +1,9 @@
 import type { Call } from "../../core/call";
-import type { DeviceArray } from "../../cuda/array";
-import type { Stream } from "../../cuda/stream";
+import type { DeviceArray, Stream } from "../../cuda/internal";
+import { GpuLocalOps } from "../../cuda/kernels/schedule";
 import type { Schedule } from "../../plan/schedule/format";
 import { openTested } from "../group-links";
 import type { DeviceSet, GroupRunner } from "../schedule/device-set";
-import { GpuLocalOps } from "../schedule/local-op";
 import { RankSchedules } from "../schedule/rank-schedules";
 import type { RankBuffers } from "../transport";
 import { enqueueRounds, type NcclRank } from "./rounds";

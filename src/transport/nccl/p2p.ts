@@ -1,7 +1,7 @@
-import { NCCL } from "../../../ffi/nccl";
 import type { Steps } from "../../core/operation";
-import type { Stream } from "../../cuda/stream";
+import type { Stream } from "../../cuda/internal";
 import { NcclHandle } from "../../nccl/handle";
+import { NCCL_BYTES } from "../../nccl/status";
 import type { GpuRank } from "../gpu-rank";
 import type { PeerConnection } from "../p2p/peer-connection";
 
@@ -71,7 +71,7 @@ export class NcclP2pChannel {
       while (!handle.isSettled()) yield;
       const name = connection.sends ? "ncclSend" : "ncclRecv";
       stream.device.activate();
-      handle.call(name, address, bytes, NCCL.ncclUint8, 1 - own, handle.comm, handle.on(stream));
+      handle.call(name, address, bytes, NCCL_BYTES, 1 - own, handle.comm, handle.on(stream));
       while (!handle.isSettled()) yield;
     } finally {
       tickets.delete(ticket);

@@ -1,6 +1,6 @@
-import { NCCL } from "../../../ffi/nccl";
 import { grouped } from "../../nccl/group";
 import type { NcclHandle } from "../../nccl/handle";
+import { NCCL_BYTES } from "../../nccl/status";
 import type { Task } from "../../plan/schedule/tasks";
 import type { EnqueuedRank } from "../schedule/rank-schedule";
 
@@ -40,16 +40,12 @@ export const roundChunks = {
   },
 };
 
-function enqueueMessage(
-  { rankSchedule, handle, stream, sent }: NcclRank,
-  phase: number,
-  task: Task,
-  chunk: number,
-): void {
+function enqueueMessage(rank: NcclRank, phase: number, task: Task, chunk: number): void {
+  const { rankSchedule, handle, stream, sent } = rank;
   const sends = task.sender === rankSchedule.rank;
   const [name, peer] = sends ? (["ncclSend", task.receiver] as const) : (["ncclRecv", task.sender] as const);
   const address = rankSchedule.addressOf(phase, task, sends ? task.from[0]! : task.to, chunk);
   const bytes = rankSchedule.bytesOf(task, chunk);
-  handle.call(name, address, bytes, NCCL.ncclUint8, peer, handle.comm, handle.on(stream));
+  handle.call(name, address, bytes, NCCL_BYTES, peer, handle.comm, handle.on(stream));
   if (sends) sent[peer]! += bytes;
 }

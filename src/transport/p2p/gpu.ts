@@ -2,7 +2,7 @@ import { ON_GPU } from "../../core/call";
 import type { Steps } from "../../core/operation";
 import { MiB } from "../../core/size";
 import type { TransportName } from "../../core/transports";
-import type { Stream } from "../../cuda/stream";
+import type { Stream } from "../../cuda/internal";
 import type { GpuRank } from "../gpu-rank";
 import { moduleOf } from "../registry";
 import { Scratch, stageTransfer } from "../staged/collectives";

@@ -1,6 +1,5 @@
 import type { Call } from "../../core/call";
-import { Device } from "../../cuda/device";
-import type { Stream } from "../../cuda/stream";
+import { Device, type Stream } from "../../cuda/internal";
 import type { Schedule } from "../../plan/schedule/format";
 import type { RankBuffers } from "../transport";
 

@@ -1,7 +1,7 @@
 // Runs one rank's part in a schedule over any channels. A chunk starts as soon as its own dependencies are met.
 import { FINISHED, type Operation, progress } from "../../core/operation";
+import type { LocalOp } from "../../plan/schedule/local-op";
 import type { Task } from "../../plan/schedule/tasks";
-import type { LocalOp } from "./local-op";
 import type { RankSchedule, Region } from "./rank-schedule";
 
 /** One end of an ordered stream of messages between two ranks. */

@@ -2,22 +2,16 @@ import { type Call, REDUCES } from "../../core/call";
 import type { BuncclError } from "../../core/error";
 import { OPERATORS } from "../../core/operator";
 import { KiB } from "../../core/size";
-import { DeviceArray } from "../../cuda/array";
-import { LIMITS, loadBuiltin } from "../../cuda/builtin";
-import { LaunchShape, type Module, ParameterBlock } from "../../cuda/module";
-import type { Stream } from "../../cuda/stream";
+import { DeviceArray, type Module, type Stream } from "../../cuda/internal";
+import { zeroed } from "../../cuda/kernels/peers";
+import { BARRIER_BYTES, loadInterpreters, PlanLauncher } from "../../cuda/kernels/schedule";
+import { DevicePlans, MAX_STRIPES, type RankResources } from "../../cuda/kernels/schedule-plan";
 import type { Schedule } from "../../plan/schedule/format";
-import { GPU_PACE, needsWidening, RING_BYTES, TaskGraph } from "../../plan/schedule/tasks";
+import { GPU_PACE, RING_BYTES, TaskGraph, WIDENINGS, wideningOf } from "../../plan/schedule/tasks";
 import { testLinks } from "../group-links";
-import { setDeadline, zeroed } from "../ipc/kernels";
 import { KernelStatus } from "../ipc/status";
 import type { RankBuffers } from "../transport";
-import { DevicePlans, MAX_STRIPES, type RankResources } from "./device-plan";
 import type { DeviceSet, GroupRunner } from "./device-set";
-
-// The layouts of `BarrierFlags` and `Run` in schedule.cu.
-const BARRIER_BYTES = 8 * LIMITS.MAX_RANKS + 8;
-const [PLAN, CALL, COUNT, CHUNKS, STRIPES, DEADLINE, INPUT, OUTPUTS] = [0, 1, 2, 3, 4, 5, 8, 9];
 
 /** An NVLink carries about this much while a block learns that its next chunk is ready. */
 const PACE = { ...GPU_PACE, messageBytes: 128 * KiB };
@@ -28,7 +22,7 @@ const STRIPE_BYTES = 32 * KiB;
 interface Loaded {
   readonly plans: DevicePlans;
   /** For each of `plans`. */
-  readonly parameters: readonly ParameterBlock[];
+  readonly launchers: readonly PlanLauncher[];
   /** By type and operator, a kernel for each of `plans`. */
   readonly modules: Map<number, readonly Module[]>;
   /** By rank, with the members' filled in for each call. */
@@ -42,10 +36,9 @@ export class Interpreter implements GroupRunner {
   readonly #deviceSet: DeviceSet;
   readonly #status: KernelStatus;
   readonly #resources = new Map<number, RankResources>();
-  /** For results that are exact or rounded once, and for those that need wide partial results. */
-  readonly #loaded = [new Map<Schedule, Loaded>(), new Map<Schedule, Loaded>()] as const;
+  /** By the widening of partial results. */
+  readonly #loaded = new Map(WIDENINGS.map((widening) => [widening, new Map<Schedule, Loaded>()]));
   readonly #owned = new DisposableStack();
-  readonly #shape = new LaunchShape();
   /** Kernels that wait for each other must all be resident. A block for each multiprocessor leaves half of it free. */
   readonly #blocks: number;
   #calls = 0;
@@ -53,11 +46,8 @@ export class Interpreter implements GroupRunner {
   constructor(deviceSet: DeviceSet, timeout: number) {
     this.#deviceSet = deviceSet;
     this.#status = new KernelStatus(deviceSet.members, timeout);
-    this.#blocks = Math.max(
-      1,
-      Math.floor(Math.min(...deviceSet.members.map((d) => d.multiprocessors)) / deviceSet.mostOnOneGpu),
-    );
-    this.#shape.blockX = LIMITS.THREADS;
+    const multiprocessors = Math.min(...deviceSet.members.map((d) => d.multiprocessors));
+    this.#blocks = Math.max(1, Math.floor(multiprocessors / deviceSet.mostOnOneGpu));
   }
 
   check(): void {
@@ -80,18 +70,11 @@ export class Interpreter implements GroupRunner {
     this.#calls++;
     try {
       for (let i = 0; i < plans.length; i++) {
-        const { rank, tasks, targets } = plans[i]!;
-        const parameters = loaded.parameters[i]!;
-        const stream = rank < all.length ? all[rank]!.stream : this.#deviceSet.deviceOf(rank).stream;
-        parameters.set(CALL, this.#calls);
-        parameters.set(COUNT, call.count);
-        parameters.set(CHUNKS, chunks);
-        parameters.set(STRIPES, stripes);
-        if (rank < all.length) parameters.set(INPUT, all[rank]!.inputAddress);
-        for (let t = 0; t < targets.length; t++) parameters.set(OUTPUTS + targets[t]!, all[targets[t]!]!.outputAddress);
-        this.#shape.gridX = stripes * Math.max(1, Math.min(tasks.length, Math.floor(this.#blocks / stripes)));
+        const { rank, device } = plans[i]!;
+        const stream = rank < all.length ? all[rank]!.stream : device.stream;
+        loaded.launchers[i]!.setCall(this.#calls, call.count, chunks, all);
         this.#status.watch(rank, stream);
-        modules[i]!.launch(stream, this.#shape, parameters);
+        loaded.launchers[i]!.launch(modules[i]!, stripes, this.#blocks, stream);
       }
     } catch (error) {
       // The ranks that did launch would wait for the rest.
@@ -102,7 +85,7 @@ export class Interpreter implements GroupRunner {
 
   traffic(): Float64Array[] {
     const sent = this.#deviceSet.ordinals.map(() => new Float64Array(this.#deviceSet.ordinals.length));
-    for (const loaded of this.#loaded) for (const { plans } of loaded.values()) plans.addTraffic(sent);
+    for (const loaded of this.#loaded.values()) for (const { plans } of loaded.values()) plans.addTraffic(sent);
     return sent;
   }
 
@@ -112,9 +95,9 @@ export class Interpreter implements GroupRunner {
   }
 
   #load(schedule: Schedule, { type, op, traits }: Call): Loaded {
-    const widens = (traits & REDUCES) !== 0 && needsWidening(type, OPERATORS[op]);
-    const cache = this.#loaded[widens ? 1 : 0];
-    return cache.get(schedule) ?? cache.getOrInsert(schedule, this.#write(new TaskGraph(schedule, { widens })));
+    const widening = traits & REDUCES ? wideningOf(type, OPERATORS[op]) : 1;
+    const cache = this.#loaded.get(widening)!;
+    return cache.get(schedule) ?? cache.getOrInsert(schedule, this.#write(new TaskGraph(schedule, { widening })));
   }
 
   #write(graph: TaskGraph): Loaded {
@@ -125,30 +108,19 @@ export class Interpreter implements GroupRunner {
       deviceSet.deviceOf(receiver).enablePeerAccess(deviceSet.deviceOf(sender));
     }
     const plans = this.#owned.use(new DevicePlans(graph, (rank) => this.#resourcesOf(rank)));
-    const parameters = plans.all.map(({ rank, address }) => {
-      const block = new ParameterBlock([OUTPUTS + LIMITS.MAX_RANKS]);
-      block.set(PLAN, address);
-      setDeadline(block, DEADLINE, this.#status.deadlineOn(deviceSet.deviceOf(rank)));
-      return block;
-    });
     const busiest = Math.max(...plans.all.map(({ tasks }) => tasks.length));
     return {
       plans,
-      parameters,
+      launchers: plans.all.map((plan) => new PlanLauncher(plan, this.#status.deadlineOn(plan.device))),
       modules: new Map(),
-      streams: plans.all.map(({ rank }) => deviceSet.deviceOf(rank).stream),
+      streams: plans.all.map(({ device }) => device.stream),
       mostStripes: Math.max(1, Math.min(MAX_STRIPES, Math.floor(this.#blocks / busiest))),
     };
   }
 
-  #modulesOf({ modules, plans }: Loaded, { type, op, traits }: Call): readonly Module[] {
-    const key = traits & REDUCES ? type.id * OPERATORS.length + op : -type.bytes;
-    if (!modules.has(key)) {
-      const devices = plans.all.map(({ rank }) => this.#deviceSet.deviceOf(rank));
-      const what = traits & REDUCES ? [type.name, OPERATORS[op]!] : [`uint${8 * type.bytes}`, "sum"];
-      modules.set(key, loadBuiltin(devices, "schedule.cu", "interpret", what));
-    }
-    return modules.get(key)!;
+  #modulesOf({ modules, plans }: Loaded, call: Call): readonly Module[] {
+    const key = call.has(REDUCES) ? call.type.id * OPERATORS.length + call.op : -call.type.bytes;
+    return modules.get(key) ?? modules.getOrInsert(key, loadInterpreters(plans.all, call));
   }
 
   #resourcesOf(rank: number): RankResources {

@@ -1,11 +1,12 @@
 import type { Sized } from "../../core/bind";
 import { ELEMENT_TYPES, type ElementType } from "../../core/element";
 import { operatorId } from "../../core/operator";
-import type { Stream } from "../../cuda/stream";
+import type { Stream } from "../../cuda/internal";
+import type { GpuLocalOps } from "../../cuda/kernels/schedule";
 import { collectedViewOf, mapPrivate } from "../../host/memory";
+import { LocalOp } from "../../plan/schedule/local-op";
 import { Pieces } from "../../plan/schedule/pieces";
 import type { Operand, RingLayout, Task, TaskGraph, TaskPhase } from "../../plan/schedule/tasks";
-import { type GpuLocalOps, LocalOp } from "./local-op";
 
 /** Memory that a schedule names, or that holds its rings. */
 export interface Region {
@@ -73,7 +74,7 @@ export class RankSchedule {
 
   /** The size of one chunk of a message or copy. */
   bytesOf({ offset, length, to }: Task, chunk: number): number {
-    return this.#pieces.bytes(offset, length, chunk) * (to.isWide ? 2 : 1);
+    return this.#pieces.bytes(offset, length, chunk) * (to.isWide ? this.type.accumulator.bytes / this.type.bytes : 1);
   }
 
   regionOf({ buffer }: Operand): Region {

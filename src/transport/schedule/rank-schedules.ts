@@ -2,17 +2,16 @@ import type { Buffers } from "../../core/bind";
 import { type Call, REDUCES } from "../../core/call";
 import { usageError } from "../../core/error";
 import { OPERATORS } from "../../core/operator";
-import { DeviceArray } from "../../cuda/array";
-import type { Device } from "../../cuda/device";
+import { type Device, DeviceArray } from "../../cuda/internal";
 import type { Schedule } from "../../plan/schedule/format";
-import { GPU_PACE, HOST_PACE, needsWidening, RING_BYTES, TaskGraph } from "../../plan/schedule/tasks";
+import { GPU_PACE, HOST_PACE, RING_BYTES, TaskGraph, WIDENINGS, wideningOf } from "../../plan/schedule/tasks";
 import { allocateOnHost, NOWHERE, RankSchedule, type Region } from "./rank-schedule";
 
 /** One rank's schedules for planned collectives, in one kind of memory, and the rings that they take turns in. */
 export class RankSchedules implements Disposable {
   readonly #rank: number;
   readonly #device: Device | undefined;
-  readonly #schedules = [new Map<Schedule, RankSchedule>(), new Map<Schedule, RankSchedule>()] as const;
+  readonly #schedules = new Map(WIDENINGS.map((widening) => [widening, new Map<Schedule, RankSchedule>()]));
   #rings: Region | undefined;
 
   /** Without a device, the memory is the host's. */
@@ -24,11 +23,13 @@ export class RankSchedules implements Disposable {
   /** A helper has no buffers. */
   bind(schedule: Schedule, { type, op, count, bytes, traits }: Call, buffers: Buffers | undefined): RankSchedule {
     const pace = this.#device ? GPU_PACE : HOST_PACE;
-    const widens = (traits & REDUCES) !== 0 && needsWidening(type, OPERATORS[op]);
-    const rankSchedule = this.#schedules[widens ? 1 : 0].getOrInsertComputed(
-      schedule,
-      () => new RankSchedule(new TaskGraph(schedule, { widens, spare: pace.spare, rank: this.#rank }), this.#rank),
-    );
+    const widening = traits & REDUCES ? wideningOf(type, OPERATORS[op]) : 1;
+    const rankSchedule = this.#schedules
+      .get(widening)!
+      .getOrInsertComputed(
+        schedule,
+        () => new RankSchedule(new TaskGraph(schedule, { widening, spare: pace.spare, rank: this.#rank }), this.#rank),
+      );
     rankSchedule.cut(type, op, count, rankSchedule.graph.chunksFor(bytes, pace));
     if (rankSchedule.scratchBytes > RING_BYTES)
       throw usageError("This plan has too many trees to run. Name fewer members or helpers.");

@@ -1,5 +1,5 @@
 import type { Buffers } from "../../core/bind";
-import { type Call, COLLECTIVE, FROM_ROOT, TO_ROOT } from "../../core/call";
+import { type BlockCollective, type Call, COLLECTIVE, FROM_ROOT, TO_ROOT } from "../../core/call";
 import type { TypedArray } from "../../core/element";
 import { FINISHED, type Operation, type Steps } from "../../core/operation";
 import { KiB, newArray } from "../../core/size";
@@ -56,18 +56,18 @@ export class ShmTransport implements Transport<Buffers> {
 
   #startOther(call: Call, buffers: Buffers): Operation {
     const { size } = this.#ring;
-    const { bytes, collective } = call;
+    const { bytes, name } = call;
     if (size === 1) {
       if (buffers.outputAddress !== buffers.inputAddress)
         this.context.memcpy(buffers.outputAddress, buffers.inputAddress, bytes);
       return FINISHED;
     }
     const isSmall = bytes <= SMALL_BYTES;
-    if (collective === COLLECTIVE.allReduce) return this.#twoShot.start(call, buffers);
-    if (collective === COLLECTIVE.broadcast)
-      return (isSmall ? this.#oneShotBroadcast : this.#pipelined).start(call, buffers);
+    if (name === "allReduce") return this.#twoShot.start(call, buffers);
+    if (name === "broadcast") return (isSmall ? this.#oneShotBroadcast : this.#pipelined).start(call, buffers);
     // With more than a few senders, a root that combined everything by itself would hold them all up.
-    if (collective === COLLECTIVE.reduce && size > 3 && !isSmall) return this.#twoShot.start(call, buffers);
+    if (name === "reduce" && size > 3 && !isSmall) return this.#twoShot.start(call, buffers);
+    name satisfies "reduce" | BlockCollective;
     const isPlain = call.flags === 0 && !call.has(FROM_ROOT | TO_ROOT) && isSmall && bytes * size <= PAYLOAD_BYTES;
     return isPlain ? this.#oneShotExchange.start(call, buffers) : this.#exchange.start(call, buffers);
   }

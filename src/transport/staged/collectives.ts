@@ -3,10 +3,7 @@ import type { Sized } from "../../core/bind";
 import { Call, FROM_ROOT, GATHERS, SCATTERS } from "../../core/call";
 import { complete, type Operation, Procedure, type Steps } from "../../core/operation";
 import { clip, MiB, roundDown } from "../../core/size";
-import { DeviceArray } from "../../cuda/array";
-import type { Device } from "../../cuda/device";
-import type { UseOrder } from "../../cuda/order";
-import type { Stream } from "../../cuda/stream";
+import { type Device, DeviceArray, type Stream, type UseOrder } from "../../cuda/internal";
 import { RankBuffers, type Transport } from "../transport";
 
 /** Scratch memory in equal slots. Pieces take turns in them, so that copies overlap the transport's work. */
@@ -86,7 +83,7 @@ export class StagedTransport implements Transport {
     };
 
     scratch.useOn(stream);
-    // CUDA copies ordinary host memory only once the stream is ready, and waits for that with no deadline.
+    // The driver copies ordinary host memory only once the stream is ready, and waits for that with no deadline.
     if (isOnHost) yield* stream.passed();
     let next = copyIn(0);
     for (let k = 0; k < pieces; k++) {

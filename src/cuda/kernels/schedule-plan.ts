@@ -1,7 +1,8 @@
 // Writes a schedule into the GPUs' memory, in the layouts of `DevicePlan` and its parts in schedule.cu.
-import { DeviceArray } from "../../cuda/array";
-import type { Device } from "../../cuda/device";
+
 import type { Operand, Task, TaskGraph } from "../../plan/schedule/tasks";
+import { DeviceArray } from "../array";
+import type { Device } from "../device";
 
 export const MAX_STRIPES = 16;
 const WORD = 8;
@@ -17,8 +18,9 @@ export interface RankResources {
 }
 
 /** One rank's part in a schedule. */
-interface DevicePlan {
+export interface DevicePlan {
   readonly rank: number;
+  readonly device: Device;
   readonly address: number;
   readonly tasks: readonly Task[];
   /** The members whose outputs it writes. */
@@ -56,6 +58,7 @@ export class DevicePlans implements Disposable {
     const waitFor = (task: Task, lag: number, rank: number): Word[] => [this.#countersOf(task, rank), lag, task.sender];
     const describe = (task: Task): Word[] => {
       const { sender, receiver, to, from, waits } = task;
+      const counters = this.#countersOf(task, sender);
       const bitsOf = (flag: "isWide" | "isPartial"): number =>
         [to, ...from].reduce((bits, operand, place) => bits + Number(operand[flag]) * 2 ** place, 0);
       return [
@@ -64,11 +67,7 @@ export class DevicePlans implements Disposable {
         [...operandOf(to, receiver), ...from.flatMap((operand) => operandOf(operand, sender))],
         waits.flatMap(({ task: other, lag, rank }) => waitFor(phase.tasks[other]!, lag, rank)),
         waits.length,
-        ...[
-          this.#countersOf(task, sender),
-          this.#countersOf(task, receiver),
-          this.#countersOf(task, sender) + WORD * MAX_STRIPES,
-        ],
+        ...[counters, this.#countersOf(task, receiver), counters + WORD * MAX_STRIPES],
       ];
     };
 
@@ -84,9 +83,10 @@ export class DevicePlans implements Disposable {
         ...[tasks.flatMap(describe), tasks.length],
         ...[arrivals.flatMap((task) => waitFor(task, 0, rank)), arrivals.length],
       ];
-      const { address } = this.#upload(resourcesOf(rank).device, (start) => flatten(plan, start));
+      const { device } = resourcesOf(rank);
+      const { address } = this.#upload(device, (start) => flatten(plan, start));
       const targets = new Set([rank, ...tasks.map(({ receiver }) => receiver)]);
-      return { rank, address, tasks, targets: [...targets].filter((target) => target < members) };
+      return { rank, device, address, tasks, targets: [...targets].filter((target) => target < members) };
     });
   }
 

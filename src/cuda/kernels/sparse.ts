@@ -1,21 +1,24 @@
+import type { Buffers, Sized } from "../../core/bind";
 import { headroomBits } from "../../core/operator";
-import { DeviceArray } from "../../cuda/array";
-import { LIMITS, loadBuiltin } from "../../cuda/builtin";
-import type { Device } from "../../cuda/device";
-import { LaunchShape, type Module, ParameterBlock } from "../../cuda/module";
-import type { Stream } from "../../cuda/stream";
-import type { RankBuffers } from "../../transport/transport";
-import { type Compressor, ENTRY_BYTES, type Records } from "./compressor";
+import { DeviceArray } from "../array";
+import type { Device } from "../device";
+import { LaunchShape, type Module, ParameterBlock } from "../module";
+import type { Stream } from "../stream";
+import { LIMITS, loadBuiltin } from "./builtin";
 
-// The layouts of `Search`, `Stage` and `Sparse` in sparse.cu.
+// The layouts of `Entry`, `Search`, `Stage` and `Sparse` in sparse.cu.
+const ENTRY_BYTES = 8;
 const DIGIT_BITS = 11;
 const SEARCH_BYTES = 4 * 2 ** DIGIT_BITS + 32;
 const [ACCUMULATE, COUNT, PICK, ADD, DIVIDE] = [0, 1, 2, 3, 4];
 const [STAGE, GRADIENT, VELOCITY, RESIDUAL, SEARCH, ENTRIES] = [0, 1, 2, 3, 4, 5];
 const [LENGTH, WANTED, POSITION_BITS, KNOWN_BITS, FACTOR, SLOTS] = [6, 7, 8, 9, 10, 11];
 
-/** Nothing in a call waits for the GPU, so it can be part of a graph. */
-export class GpuCompressor implements Compressor {
+type Gradient = Buffers & { readonly stream: Stream };
+type Records = { readonly array: Sized; readonly address: number };
+
+/** A sparse all-reduce's `Compressor`. Nothing in a call waits for the GPU, so it can be part of a graph. */
+export class GpuCompressor {
   readonly length: number;
   /** The state, and then the records, of which the last are the largest. Calls under way may use any. */
   readonly arrays: DeviceArray[];
@@ -23,7 +26,7 @@ export class GpuCompressor implements Compressor {
   readonly #kernel: Module;
   readonly #parameters = new ParameterBlock([SLOTS]);
   readonly #factor = new Float32Array(this.#parameters.values.buffer, 8 * FACTOR, 1);
-  readonly #shape = new LaunchShape();
+  readonly #shape = new LaunchShape(LIMITS.THREADS);
   readonly #positionBits: number;
   readonly #mostBlocks: number;
 
@@ -34,7 +37,6 @@ export class GpuCompressor implements Compressor {
     this.#kernel = loadBuiltin([device], "sparse.cu", "sparse", [DIGIT_BITS])[0]!;
     this.#positionBits = 32 - Math.clz32(Math.max(0, length - 1));
     this.#mostBlocks = 2 * device.multiprocessors;
-    this.#shape.blockX = LIMITS.THREADS;
     const state = device.alloc("uint8", SEARCH_BYTES + 8 * length);
     this.arrays = [state];
     parameters.set(SEARCH, state.address);
@@ -52,13 +54,8 @@ export class GpuCompressor implements Compressor {
     return { array, address: array.address };
   }
 
-  pick(
-    { input, inputAddress, stream }: RankBuffers,
-    momentum: number,
-    records: Records,
-    first: number,
-    count: number,
-  ): void {
+  pick(gradient: Gradient, momentum: number, records: Records, first: number, count: number): void {
+    const { input, inputAddress, stream } = gradient;
     const parameters = this.#parameters;
     for (const array of [input, this.arrays[0], records.array]) (array as DeviceArray).order.startOn(stream);
     parameters.set(GRADIENT, inputAddress);
@@ -73,7 +70,7 @@ export class GpuCompressor implements Compressor {
     this.#launch(PICK, this.length, stream);
   }
 
-  add({ stream }: RankBuffers, { address }: Records, ranks: number, count: number, averages: boolean): void {
+  add({ stream }: Gradient, { address }: Records, ranks: number, count: number, averages: boolean): void {
     const scale = averages ? 2 ** -headroomBits(ranks) : 1;
     this.#factor[0] = scale;
     for (let rank = 0; rank < ranks; rank++) {

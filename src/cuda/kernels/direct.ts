@@ -1,53 +1,20 @@
 import { type Call, GATHERS, REDUCES, SCATTERS } from "../../core/call";
 import { OPERATORS } from "../../core/operator";
-import { DeviceArray } from "../../cuda/array";
-import { LIMITS, loadBuiltin } from "../../cuda/builtin";
-import type { Device } from "../../cuda/device";
-import { heartbeatOn, heartbeatTimeout } from "../../cuda/heartbeat";
-import { LaunchShape, type Module, ParameterBlock } from "../../cuda/module";
-import type { Stream } from "../../cuda/stream";
+import type { DeviceArray } from "../array";
+import type { Device } from "../device";
+import { LaunchShape, type Module, ParameterBlock } from "../module";
+import type { Stream } from "../stream";
+import { LIMITS, loadBuiltin } from "./builtin";
+import { type Deadline, setDeadline, zeroed } from "./peers";
 
 const { THREADS, MAX_RANKS, MAX_BLOCKS } = LIMITS;
 const VECTOR_BYTES = 16;
 
-// The layouts of `Signals`, `Status`, `Meeting` and `Task` in direct.cu. Tables of addresses follow the fixed slots.
+// The layouts of `Signals`, `Meeting` and `Task` in direct.cu. Tables of addresses follow the fixed slots.
 export const ABORTED_OFFSET = 4 * (MAX_BLOCKS * MAX_RANKS + MAX_BLOCKS);
 const SIGNAL_BYTES = ABORTED_OFFSET + 4;
-export const STATUS = { abort: 0, late: 1, words: 1 + MAX_RANKS } as const;
 const [RANK, WAITS, DEADLINE, SIGNALS] = [0, 1, 2, 5];
 const [WORKER, WORKERS, HEAD, TAIL, COUNT, TABLES] = [0, 1, 2, 3, 4, 5];
-
-/** As in peers.cuh, with the addresses that one device sees. */
-export interface Deadline {
-  readonly status: number;
-  readonly clock: number;
-  readonly timeout: number;
-}
-
-export function deadlineOn(device: Device, status: number, timeout: number): Deadline {
-  return { status, clock: heartbeatOn(device), timeout: heartbeatTimeout(timeout) };
-}
-
-export function setDeadline(parameters: ParameterBlock, slot: number, { status, clock, timeout }: Deadline): void {
-  parameters.set(slot, status);
-  parameters.set(slot + 1, clock);
-  parameters.set(slot + 2, timeout);
-}
-
-/** Memory that is zero by the time this returns, also during a capture. */
-export function zeroed(device: Device, bytes: number): DeviceArray {
-  const { capturing } = device;
-  const memory = DeviceArray.scratch(device, bytes);
-  using stream = device.createStream();
-  device.capturing = undefined;
-  try {
-    memory.fillBytes(0, { stream });
-    stream.synchronize();
-  } finally {
-    device.capturing = capturing;
-  }
-  return memory;
-}
 
 export const newSignals = (device: Device): DeviceArray => zeroed(device, SIGNAL_BYTES);
 
@@ -62,7 +29,7 @@ export class PeerKernels {
   readonly #parameters: ParameterBlock;
   /** The slot at which the tasks start. */
   readonly #work: number;
-  readonly #shape = new LaunchShape();
+  readonly #shape = new LaunchShape(THREADS);
   readonly #modules = new Map<number, readonly Module[]>();
   /** The addresses of the task being built. */
   readonly #from: Float64Array;
@@ -81,7 +48,6 @@ export class PeerKernels {
     this.#work = SIGNALS + size;
     this.#parameters = new ParameterBlock([this.#work, size * (TABLES + 2)]);
     for (const [rank, address] of signals.entries()) this.#parameters.set(SIGNALS + rank, address);
-    this.#shape.blockX = THREADS;
   }
 
   /**
@@ -150,15 +116,9 @@ export class PeerKernels {
   /** This rank copies what each other has for it. Returns the most bytes that any pair has to do. */
   setPulls(call: Call, rank: number): number {
     for (let from = 0; from < this.#size; from++) {
-      const [source, target] = [call.inputOffset(from, rank), call.outputOffset(from, rank)];
-      this.setCopy(
-        call,
-        rank,
-        from,
-        this.outputs[rank]! + target,
-        this.inputs[from]! + source,
-        call.bytesBetween(from, rank),
-      );
+      const source = this.inputs[from]! + call.inputOffset(from, rank);
+      const target = this.outputs[rank]! + call.outputOffset(from, rank);
+      this.setCopy(call, rank, from, target, source, call.bytesBetween(from, rank));
     }
     return call.bytes;
   }

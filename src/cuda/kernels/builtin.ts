@@ -1,12 +1,10 @@
-// bunccl's own kernels, compiled on first use.
-import { GRANULE_BYTES } from "../plan/schedule/pieces";
-import { MAX_INPUTS } from "../plan/schedule/tasks";
-import { cachedCubin } from "./cubin-cache";
-import type { Device } from "./device";
-import { HEADERS, KERNELS, type KernelFile } from "./kernel-sources";
-import { LaunchShape, Module, ParameterBlock } from "./module";
-import type { Compilation } from "./nvrtc";
-import type { Stream } from "./stream";
+// bunccl's own kernels, compiled on first use. Only the launcher beside each .cu file knows its names and layouts.
+import { GRANULE_BYTES, MAX_INPUTS } from "../../core/size";
+import { cachedCubin } from "../cubin-cache";
+import type { Device } from "../device";
+import { Module } from "../module";
+import type { Compilation } from "../nvrtc";
+import { HEADERS, KERNELS, type KernelFile } from "./sources";
 
 /** The sizes that the kernels and their callers share. `MAX_PACKED` arrays fill the 4 KiB of a kernel's arguments. */
 export const LIMITS = {
@@ -50,28 +48,4 @@ export function loadBuiltin(
       new Module(device, cachedCubin(builtinCompilation(file, kernel, args, device.architecture)));
     return loaded.getOrInsert(device, new Map()).getOrInsertComputed(`${kernel} ${args}`, load);
   });
-}
-
-const LOCAL_THREADS = 256;
-type Launch = { readonly shape: LaunchShape; readonly parameters: ParameterBlock };
-const launches = new WeakMap<Module, Launch>();
-const newLaunch = (): Launch => ({ shape: new LaunchShape(), parameters: new ParameterBlock([1, 1, 1, 1]) });
-
-/** Enqueues a kernel from local.cu, with a thread for each element. */
-export function launchLocal(
-  module: Module,
-  stream: Stream,
-  to: number,
-  from: number,
-  count: number,
-  ranks: number,
-): void {
-  const { shape, parameters } = launches.getOrInsertComputed(module, newLaunch);
-  parameters.set(0, to);
-  parameters.set(1, from);
-  parameters.set(2, count);
-  parameters.set(3, ranks);
-  shape.blockX = LOCAL_THREADS;
-  shape.gridX = Math.ceil(count / LOCAL_THREADS);
-  module.launch(stream, shape, parameters);
 }

@@ -1,13 +1,13 @@
 // @ts-nocheck: TypeScript does not know that these are text.
 // Imported, and not read, so that a bundled program has them too.
-import direct from "./kernels/direct.cu" with { type: "text" };
-import elements from "./kernels/elements.cuh" with { type: "text" };
-import local from "./kernels/local.cu" with { type: "text" };
-import pack from "./kernels/pack.cu" with { type: "text" };
-import peers from "./kernels/peers.cuh" with { type: "text" };
-import ptx from "./kernels/ptx.cuh" with { type: "text" };
-import schedule from "./kernels/schedule.cu" with { type: "text" };
-import sparse from "./kernels/sparse.cu" with { type: "text" };
+import direct from "./direct.cu" with { type: "text" };
+import elements from "./elements.cuh" with { type: "text" };
+import local from "./local.cu" with { type: "text" };
+import pack from "./pack.cu" with { type: "text" };
+import peers from "./peers.cuh" with { type: "text" };
+import ptx from "./ptx.cuh" with { type: "text" };
+import schedule from "./schedule.cu" with { type: "text" };
+import sparse from "./sparse.cu" with { type: "text" };
 
 export type KernelFile = `${"direct" | "local" | "pack" | "schedule" | "sparse"}.cu`;
 

@@ -1,0 +1,28 @@
+// The door through which upper layers reach the GPU. Every program loads it, so what only GPU work needs is loaded
+// on demand: from `onDemand`, or by importing a launcher in kernels/.
+export type { GpuRecording } from "./activity/recording";
+export type { Activity } from "./activity/records";
+export { addressOn, DeviceArray, GpuArrays, type StreamOption } from "./array";
+export { brokenPeers, canAccess, checkCanCompile, checkOrdinal, Device, pairOf, uuidOf } from "./device";
+export { Graph } from "./graph";
+export type { Export } from "./ipc/export";
+export { PeerMemory } from "./ipc/import";
+export type { Reference, TablePlace } from "./ipc/table";
+export type { MemoryOps } from "./memory-ops";
+export type { Module } from "./module";
+export { type PinnedArray, pin, pinnedAddressOn, unpin } from "./pinned";
+export { freePostponed, freeSafely, openScopes, reclaim } from "./release";
+export type { Replays } from "./replays";
+export { Resource } from "./resource";
+export { isOutOfMemory } from "./runtime";
+export { meet, type Stream, streamOn, UsedStreams, type UseOrder } from "./stream";
+export { vendor } from "./vendor";
+export { block, type StreamWatchdog, unreported, untilReady } from "./wait";
+
+export const onDemand = {
+  discovery: (): typeof import("./discovery") => require("./discovery"),
+  memoryOps: (): typeof import("./memory-ops") => require("./memory-ops"),
+  peerTest: (): typeof import("./peer-test") => require("./peer-test"),
+  recording: (): typeof import("./activity/recording") => require("./activity/recording"),
+  replays: (): typeof import("./replays") => require("./replays"),
+};
