@@ -8,6 +8,13 @@ export const MAX_COUNT = 2 ** 31 - 1;
 
 export const TAG = { collective: 1, transfer: 0 } as const;
 
+/** How MPI reaches another rank. */
+export interface MpiPeer {
+  readonly handle: MpiHandle;
+  readonly rank: number;
+  readonly tag?: number;
+}
+
 /** Owns an `MPI_Comm`. */
 export class MpiHandle {
   readonly constants: MpiConstants;
@@ -49,30 +56,22 @@ export class MpiHandle {
   }
 
   /** Starts sending memory that is bunccl's own. A send that `confirms` finishes only once its receive has started. */
-  send<S extends Starter>(requests: S, address: number, bytes: number, to: number, tag: number, confirms = false): S {
-    return this.#start(confirms ? "MPI_Issend" : "MPI_Isend", requests, address, bytes, to, tag);
+  send<R>(requests: Starter<R>, address: number, bytes: number, to: number, tag: number, confirms = false): R {
+    const name = confirms ? "MPI_Issend" : "MPI_Isend";
+    return requests.start(name, (request) =>
+      libmpi.raw[name](address, bytes, this.constants.MPI_BYTE, to, tag, this.comm, request),
+    );
   }
 
-  receive<S extends Starter>(requests: S, address: number, bytes: number, from: number, tag: number): S {
-    return this.#start("MPI_Irecv", requests, address, bytes, from, tag);
+  receive<R>(requests: Starter<R>, address: number, bytes: number, from: number, tag: number): R {
+    return requests.start("MPI_Irecv", (request) =>
+      libmpi.raw.MPI_Irecv(address, bytes, this.constants.MPI_BYTE, from, tag, this.comm, request),
+    );
   }
 
   /** No MPI waits for its peers in this. MPICH declines if a message was never received, and keeps the handle. */
   free(): void {
     if (this.comm === this.constants.MPI_COMM_WORLD || readInt(mpi.MPI_Finalized)) return;
     libmpi.raw.MPI_Comm_free(BigUint64Array.of(BigInt(this.comm)));
-  }
-
-  #start<S extends Starter>(
-    name: "MPI_Isend" | "MPI_Issend" | "MPI_Irecv",
-    requests: S,
-    address: number,
-    bytes: number,
-    peer: number,
-    tag: number,
-  ): S {
-    return requests.start(name, (request) =>
-      libmpi.raw[name](address, bytes, this.constants.MPI_BYTE, peer, tag, this.comm, request),
-    );
   }
 }

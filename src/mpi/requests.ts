@@ -9,13 +9,13 @@ const flag = new Int32Array(1);
 const ignoredStatus = new Uint8Array(MPI_ROOM.MPI_Status);
 
 /** Where non-blocking calls are started. */
-export interface Starter {
+export interface Starter<R> {
   /** `call` starts the MPI function `name`, and returns its status. */
-  start(name: string, call: (request: BigUint64Array) => number): this;
+  start(name: string, call: (request: BigUint64Array) => number): R;
 }
 
 /** Non-blocking MPI calls that are waited for together. */
-export class Requests implements Starter {
+export class Requests implements Starter<Requests> {
   readonly #keepsAlive: unknown;
   readonly #pending: { readonly name: string; readonly request: BigUint64Array }[] = [];
 
@@ -61,23 +61,14 @@ export class Requests implements Starter {
 }
 
 /** One call of a pool. */
-export class Pooled implements Starter {
-  isDone = false;
-  readonly #pool: RequestPool;
-
-  constructor(pool: RequestPool) {
-    this.#pool = pool;
-  }
-
-  start(name: string, call: (request: BigUint64Array) => number): this {
-    this.#pool.add(this, name, call);
-    return this;
-  }
+export interface Pooled {
+  readonly name: string;
+  isDone: boolean;
 }
 
 /** Many messages that finish in any order. Each test makes MPI poll its network, so they are all tested with one. */
-export class RequestPool {
-  readonly #owners: { readonly message: Pooled; readonly name: string }[] = [];
+export class RequestPool implements Starter<Pooled> {
+  readonly #owners: Pooled[] = [];
   readonly #started = new BigUint64Array(1);
   readonly #startedWords = new Int32Array(this.#started.buffer);
   /** A request is an int in MPICH, and a pointer elsewhere. */
@@ -86,7 +77,7 @@ export class RequestPool {
   #indices = new Int32Array();
   #statuses = new Uint8Array();
 
-  add(message: Pooled, name: string, call: (request: BigUint64Array) => number): void {
+  start(name: string, call: (request: BigUint64Array) => number): Pooled {
     const count = this.#owners.length;
     if (count === this.#indices.length) {
       const requests = new Int32Array(2 * (count + 32) * this.#words);
@@ -99,7 +90,8 @@ export class RequestPool {
     if (status !== 0) throw mpiError(name, status);
     for (let word = 0; word < this.#words; word++)
       this.#requests[count * this.#words + word] = this.#startedWords[word]!;
-    this.#owners.push({ message, name });
+    this.#owners.push({ name, isDone: false });
+    return this.#owners[count]!;
   }
 
   poll(): void {
@@ -131,7 +123,7 @@ export class RequestPool {
     for (let i = finished - 1; i >= 0; i--) {
       const index = this.#indices[i]!;
       const last = owners.length - 1;
-      owners[index]!.message.isDone = true;
+      owners[index]!.isDone = true;
       for (let word = 0; word < words; word++)
         this.#requests[index * words + word] = this.#requests[last * words + word]!;
       owners[index] = owners[last]!;

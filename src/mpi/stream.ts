@@ -2,8 +2,8 @@ import { libc } from "../../ffi/libc";
 import { type Operation, progress } from "../core/operation";
 import { KiB } from "../core/size";
 import { returnBlock, takeBlock } from "./blocks";
-import { type MpiHandle, TAG } from "./handle";
-import { Pooled, type RequestPool } from "./requests";
+import { type MpiPeer, TAG } from "./handle";
+import type { Pooled, RequestPool } from "./requests";
 
 /** Small enough that a piece is still in the cache for its second copy. Both ends cut a message alike. */
 const PIECE_BYTES = 256 * KiB;
@@ -24,81 +24,61 @@ interface Piece {
   readonly call: Pooled;
 }
 
+/** A send that `confirms` finishes only once its receive has started. `bytes` is not 0. */
+type Move = (address: number, bytes: number, confirms: boolean) => Operation;
+
 /**
  * One end of the host messages from one rank to another, in order. They pass through blocks in pieces, so the caller's
  * memory is touched only while one of its operations is started or advanced.
+ *
+ * Up to `window` pieces are under way. Whoever runs it polls the pool, which is abandoned with any message.
  */
-export class MessageStream {
-  readonly #handle: MpiHandle;
-  readonly #pool: RequestPool;
-  readonly #peer: number;
-  readonly #sends: boolean;
-  readonly #window: number;
-  readonly #tag: number;
-  readonly #waiting: Message[] = [];
-  readonly #pieces: Piece[] = [];
+export function messageStream(peer: MpiPeer, pool: RequestPool, sends: boolean, window: number): Move {
+  const { handle, rank, tag = TAG.transfer } = peer;
+  const waiting: Message[] = [];
+  const pieces: Piece[] = [];
 
-  /** Up to `window` pieces are under way. Whoever runs it polls the pool, which is abandoned with any message. */
-  constructor(
-    handle: MpiHandle,
-    pool: RequestPool,
-    peer: number,
-    sends: boolean,
-    window: number,
-    tag: number = TAG.transfer,
-  ) {
-    this.#handle = handle;
-    this.#pool = pool;
-    this.#peer = peer;
-    this.#sends = sends;
-    this.#window = window;
-    this.#tag = tag;
-  }
-
-  /** A send that `confirms` finishes only once its receive has started. `bytes` is not 0. */
-  move(address: number, bytes: number, confirms = false): Operation {
-    const message = { address, unstarted: bytes, unfinished: bytes, confirms };
-    this.#waiting.push(message);
-    this.#startPieces();
-    return {
-      advance: (): boolean => {
-        this.#finishPieces();
-        this.#startPieces();
-        return message.unfinished === 0;
-      },
-      abandon: (): void => {
-        this.#waiting.length = this.#pieces.length = 0;
-        this.#pool.abandon();
-      },
-    };
-  }
-
-  #startPieces(): void {
-    while (this.#waiting.length > 0 && this.#pieces.length < this.#window) {
-      const message = this.#waiting[0]!;
+  function startPieces(): void {
+    while (waiting.length > 0 && pieces.length < window) {
+      const message = waiting[0]!;
       const { address } = message;
       const bytes = Math.min(PIECE_BYTES, message.unstarted);
-      const [block, call] = [takeBlock(bytes), new Pooled(this.#pool)];
+      const block = takeBlock(bytes);
       message.address += bytes;
       message.unstarted -= bytes;
-      if (message.unstarted === 0) this.#waiting.shift();
-      if (this.#sends) {
-        libc.raw.memcpy(block, address, bytes);
-        this.#handle.send(call, block, bytes, this.#peer, this.#tag, message.confirms && message.unstarted === 0);
-      } else {
-        this.#handle.receive(call, block, bytes, this.#peer, this.#tag);
-      }
-      this.#pieces.push({ message, address, bytes, block, call });
+      if (message.unstarted === 0) waiting.shift();
+      if (sends) libc.raw.memcpy(block, address, bytes);
+      const call = sends
+        ? handle.send(pool, block, bytes, rank, tag, message.confirms && message.unstarted === 0)
+        : handle.receive(pool, block, bytes, rank, tag);
+      pieces.push({ message, address, bytes, block, call });
     }
   }
 
-  #finishPieces(): void {
-    while (this.#pieces[0]?.call.isDone) {
-      const { message, address, bytes, block } = this.#pieces.shift()!;
-      if (!this.#sends) libc.raw.memcpy(address, block, bytes);
+  function finishPieces(): void {
+    while (pieces[0]?.call.isDone) {
+      const { message, address, bytes, block } = pieces.shift()!;
+      if (!sends) libc.raw.memcpy(address, block, bytes);
       returnBlock(block, bytes);
       message.unfinished -= bytes;
       progress.count++;
     }
   }
+
+  function abandon(): void {
+    waiting.length = pieces.length = 0;
+    pool.abandon();
+  }
+
+  return (address, bytes, confirms) => {
+    const message = { address, unstarted: bytes, unfinished: bytes, confirms };
+    waiting.push(message);
+    startPieces();
+    const advance = (): boolean => {
+      finishPieces();
+      startPieces();
+      return message.unfinished === 0;
+    };
+    return { advance, abandon };
+  };
 }

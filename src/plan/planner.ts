@@ -6,7 +6,7 @@ import { isPerMember, type PlanTree, scheduleTrees } from "./lower";
 import { Network } from "./network";
 import type { PlanRequest } from "./request";
 import type { Collective, Schedule } from "./schedule/format";
-import { Pacer } from "./time/pace";
+import { type Pacer, pacerFor } from "./time/pace";
 import { type CostModel, Traffic } from "./time/traffic";
 import { packDuplexTrees, packTrees } from "./trees/pack";
 import { loadSolver, type Solver } from "./trees/program";
@@ -120,7 +120,7 @@ export class Planner {
     if (this.#searches.size > MAX_CACHED) this.#searches.delete(this.#searches.keys().next().value!);
     const blockBytes = Math.ceil(request.bytes / (isPerMember(collective) ? request.members.length : 1));
     return candidates.map(({ pacer, ...candidate }) => {
-      const { chunks, time } = pacer.pace(blockBytes);
+      const { chunks, time } = pacer(blockBytes);
       return { ...request, ...search, ...candidate, blockBytes, chunks, estimate: time };
     });
   }
@@ -157,7 +157,7 @@ export class Planner {
     const candidates = worthKeeping(packings).map((packing): Candidate => {
       const trees = planTrees(network, packing, senders);
       const schedule = scheduleTrees(collective, request, trees);
-      const pacer = new Pacer(new Traffic(schedule, this.topology, this.#model));
+      const pacer = pacerFor(new Traffic(schedule, this.topology, this.#model));
       return { rate: tidy(packing.rate * senders), trees, depth: packing.depth, schedule, pacer };
     });
     return { candidates, bound: tidy(bound * senders), links: request.links };

@@ -7,7 +7,7 @@ import { Heap } from "../heap";
 import { type Phase, receiverOf, type Schedule, senderOf, siteOf, stepOrder } from "../schedule/format";
 import { slotUsers } from "../schedule/ordering";
 import { type CallSize, Pieces } from "../schedule/pieces";
-import { Pacer } from "./pace";
+import { pacerFor } from "./pace";
 import { type CostModel, DEFAULT_MODEL, Traffic } from "./traffic";
 
 /** The size of the call, and the costs that are to differ from `DEFAULT_MODEL`. */
@@ -49,7 +49,7 @@ export function simulate(
   checkOptionNames(rest, ["count", "elementBytes", "chunks", "model"]);
   checkOptionNames(model, Object.keys(DEFAULT_MODEL));
   const traffic = new Traffic(schedule, topology, model);
-  const chunks = rest.chunks ?? new Pacer(traffic).pace(count * elementBytes).chunks;
+  const chunks = rest.chunks ?? pacerFor(traffic)(count * elementBytes).chunks;
   const pieces = new Pieces(schedule, { count, elementBytes, chunks });
   const { network, perByte } = traffic;
 

@@ -5,14 +5,14 @@ import { hasMpiStarted, isGpuAware } from "../../mpi/runtime";
 import type { TransportModule } from "../transport";
 import { MpiTransport } from "./collectives";
 import { HierarchicalTransport } from "./hierarchical";
-import { MpiChannel } from "./p2p";
+import { connectMpi } from "./p2p";
 
 export const host: TransportModule["host"] = {
   open({ control, shm, mpi, leaders }, isNamed) {
     const flat = new MpiTransport(mpi!);
     return isNamed ? flat : new HierarchicalTransport(control.members, shm, flat, leaders && new MpiTransport(leaders));
   },
-  connect: (context, connection, forSchedule) => new MpiChannel(context, connection, forSchedule),
+  connect: connectMpi,
 };
 
 export const gpu: TransportModule["gpu"] = {

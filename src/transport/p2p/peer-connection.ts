@@ -4,18 +4,11 @@ import { complete, progress, type Steps } from "../../core/operation";
 import { KIND } from "../../job/bootstrap/oob";
 import type { ControlPlane } from "../../job/control/control-plane";
 import type { WaitInfo } from "../../job/health/watchdog";
-import type { MpiHandle } from "../../mpi/handle";
+import type { MpiPeer } from "../../mpi/handle";
 import { BACK_SHAPE, Channel } from "../shm/channel";
 import type { ShmLayout } from "../shm/layout";
 import type { HostChannel } from "../transport";
 import { type ControlChannel, type ControlMessage, OobControlChannel } from "./control-channel";
-
-/** How MPI reaches the other end. */
-export interface MpiPeer {
-  readonly handle: MpiHandle;
-  readonly rank: number;
-  readonly tag?: number;
-}
 
 /** How long the control messages of a rank that has closed may still be on their way from another machine. */
 const LINGER_MS = 5000;
