@@ -9,8 +9,8 @@ const SIGNALS: readonly NodeJS.Signals[] = [...ENDING, "SIGUSR1", "SIGUSR2"];
 /** It is ignored by default, so a listener of ours changes nothing. */
 const WAKE = "SIGURG";
 
-/** How long the event loop has to run the listeners. Open MPI's launcher kills a rank a second after SIGTERM. */
-const patienceMs = (): number => (process.env.OMPI_COMM_WORLD_SIZE ? 250 : 2000);
+/** How long the event loop has to run the listeners. Open MPI 5's launcher kills a rank 250 ms after SIGTERM. */
+const patienceMs = (): number => (process.env.OMPI_COMM_WORLD_SIZE ? 20 : 2000);
 /** After SIGTERM, how long blocking calls may keep a listener's work from the event loop. Schedulers allow 30 s. */
 const LAST_CALL_MS = 15_000;
 /** A signal for the whole job may end one rank before it reaches another. */
