@@ -101,6 +101,11 @@ export class GroupDispatch implements Ranks<All>, Disposable {
     return hasCode(error, "unavailable", "usage", "native");
   }
 
+  /** A helper may turn out to be full, or to have peer access that does not work. */
+  excusesPlans(error: unknown): boolean {
+    return hasCode(error, "unavailable");
+  }
+
   *openDefault(): Steps<DefaultTransport<All>> {
     const [devices, wanted] = [this.#members, this.wanted];
     const name = wanted !== "auto" ? wanted : STREAM_TRANSPORTS.find((each) => moduleOf(each).group!.suits(devices))!;

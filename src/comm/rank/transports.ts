@@ -5,6 +5,7 @@ import { BuncclError } from "../../core/error";
 import { complete, Procedure, type Steps } from "../../core/operation";
 import { hostHasChoice, TRANSPORT_INFO, type TransportChoice, type TransportName } from "../../core/transports";
 import { type Device, vendor } from "../../cuda/internal";
+import { isOutOfMemory } from "../../cuda/runtime";
 import { isSurvivable, survivable } from "../../job/health/failure";
 import type { Schedule } from "../../plan/schedule/format";
 import { matched } from "../../transport/matched";
@@ -51,6 +52,7 @@ abstract class CommRanks implements Ranks<RankBuffers> {
   }
 
   readonly isSurvivable = isSurvivable;
+  readonly excusesPlans = (error: unknown): boolean => isSurvivable(error) && isOutOfMemory(error);
 
   planned(plan: RunnablePlan): Transport {
     const start = (call: Call, buffers: RankBuffers): Procedure<void> =>

@@ -36,6 +36,8 @@ export interface Ranks<B> {
   allGatherResults<T>(action: () => T): Steps<T[]>;
   /** Whether all ranks have got this error at the same point, so that they can go another way. */
   isSurvivable(error: unknown): boolean;
+  /** Whether they should go direct after this error of a plan's, and not throw it. */
+  excusesPlans(error: unknown): boolean;
   openDefault(): Steps<DefaultTransport<B>>;
   /** Opens a transport that was timed to win. */
   open(name: TransportName): Steps<Transport<B>>;

@@ -1,5 +1,5 @@
 import { CAPTURED, type Call, UNEVEN } from "../../core/call";
-import { hasCode, note } from "../../core/error";
+import { note } from "../../core/error";
 import type { Steps } from "../../core/operation";
 import { infoOf } from "../../core/transports";
 import { isOutOfMemory } from "../../cuda/internal";
@@ -103,7 +103,7 @@ export class Selector<B> {
 
   /** Sends all calls direct because of a plan's error, as when a helper is full. It throws one that cannot be got round. */
   dropPlans(error: unknown): void {
-    if (this.#insists || !hasCode(error, "unavailable") || !this.#ranks.isSurvivable(error)) throw error;
+    if (this.#insists || !this.#ranks.excusesPlans(error)) throw error;
     const direct = isOutOfMemory(error) ? autotune().NO_ROOM : `All calls go direct. ${(error as Error).message}`;
     this.#note(direct);
     this.#policy = { direct };
