@@ -104,8 +104,10 @@ needs("full", "MPI's life", () =>
           "rank.ts": `
             using comm = await init();
             const bare = Object.fromEntries(Object.entries(process.env).filter(([name]) => !/^(OMPI|PMI|PMIX)_/.test(name)));
+            // The machine's own settings stay. Without ssh, Open MPI 4 needs one to start alone.
+            Object.assign(bare, ${JSON.stringify(Object.fromEntries(Object.entries(process.env).filter(([name]) => /^(OMPI|PMIX)_/.test(name))))});
             for (const env of comm.rank === 0 ? [process.env, bare] : [])
-              Bun.spawnSync(["sh", "-c", '"$0" child.ts; true', process.execPath], { env, stdout: "inherit" });
+              Bun.spawnSync(["sh", "-c", '"$0" child.ts; true', process.execPath], { env, stdout: "inherit", stderr: "inherit" });
             const x = Int32Array.of(comm.rank + 3);
             comm.allReduce(x);
             if (comm.rank === 0) console.log(x[0]);`,
