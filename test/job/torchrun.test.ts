@@ -37,6 +37,35 @@ full.needs("netns", "MASTER_ADDR", () => {
   });
 });
 
+full.describe("a rank that has joined at the rendezvous", () => {
+  const LAUNCHERS = {
+    torchrun: (rank, id) => `RANK=${rank} WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 TORCHELASTIC_RUN_ID=${id}`,
+    srun: (rank, id) => `SLURM_PROCID=${rank} SLURM_NTASKS=2 SLURM_NNODES=1 SLURM_STEP_ID=0 SLURM_JOB_ID=${id}`,
+  };
+
+  test.each(Object.keys(LAUNCHERS))("under %s keeps its Workers and children out", async (launcher) => {
+    const other = scriptOf(async () => {
+      const outcome = await init({ timeout: 5000 }).then(
+        () => "joined",
+        (error) => error.code,
+      );
+      if (Bun.isMainThread) console.log(outcome);
+      else postMessage(outcome);
+    });
+    const body = async ({ other }) => {
+      using comm = await init();
+      const thread = await new Promise((resolve) => (new Worker(other).onmessage = ({ data }) => resolve(data)));
+      const child = Bun.spawnSync([process.execPath, other]).stdout.toString().trim();
+      console.log(thread, child, comm.allGatherValues(comm.rank).join());
+    };
+    const [id, script] = [crypto.randomUUID(), scriptOf(body, { other })];
+    const ranks = [0, 1].map((rank) =>
+      run([process.execPath, script], { env: variables(LAUNCHERS[launcher](rank, id)) }),
+    );
+    expect((await Promise.all(ranks)).map((rank) => expectSuccess(rank))).toEqual(Array(2).fill("usage usage 0,1\n"));
+  });
+});
+
 full.describe("ranks with torchrun's variables", () => {
   /** A new job of three agents, each with one rank. Returns a function that starts a rank. */
   function newJob() {

@@ -6,6 +6,7 @@ import { atExit } from "../../core/exit";
 import { MpiCommunicator } from "../../mpi/communicator";
 import { MpiHandle } from "../../mpi/handle";
 import { awaitFirstMessages, bridgeHint } from "../../mpi/network";
+import { claimRank } from "../../mpi/owner";
 import type { Members } from "../control/members";
 import { armKillTimer } from "./kill-timer";
 import { guardMpiStart, MpiOnDemand } from "./mpi-on-demand";
@@ -36,6 +37,8 @@ export interface Bootstrap {
 /** Waits for every rank. */
 export async function bootstrap(placement: Placement, info: PeerInfo, timeout: number): Promise<Bootstrap> {
   if (placement.launcher === "mpirun") return throughMpi(info, timeout);
+  // A second thread or process would start a rendezvous of its own, and be paired at random. `bunccl run` has just one.
+  if (!placement.parent) claimRank();
   return await (placement.hasPmi
     ? withPmi(placement, info, timeout)
     : atRendezvous(placement, info, timeout, jobSecret()));
