@@ -1,6 +1,6 @@
 import { checkNoOptions, type NoOptions } from "../../core/arguments";
 import type { Counts } from "../../core/bind";
-import { COLLECTIVE } from "../../core/call";
+import { COLLECTIVE, DATA_CALLS } from "../../core/call";
 import { callSite, show, thrownAt, usageError } from "../../core/error";
 import { Device, type DeviceArray, meet, type Stream } from "../../cuda/internal";
 import { heedSignals, watchSignals } from "../../host/signals";
@@ -47,19 +47,7 @@ interface Inheritance extends GroupSettings {
   layOut(devices: readonly Device[]): GroupLayout | undefined;
 }
 
-const ASYNC_CALLS = [
-  "allReduce",
-  "reduce",
-  "broadcast",
-  "allGather",
-  "gather",
-  "reduceScatter",
-  "scatter",
-  "allToAll",
-  "sendRecv",
-  "group",
-  "barrier",
-] as const;
+const ASYNC_CALLS = [...Object.values(DATA_CALLS), "sendRecv", "group", "barrier"] as const;
 
 /** A group's calls as promises, which resolve once the work has finished on every member. */
 export type AsyncGroupCalls = {

@@ -31,17 +31,15 @@ export class GroupTransfers {
 
   /** Enqueues the transfers that `calls` makes, or none if any is wrong. */
   run(calls: () => void): void {
-    if (this.#open) {
-      runSynchronously("group", calls);
-      return;
-    }
-    const routes = new Map<string, Halves>();
+    const outer = this.#open;
+    const routes = outer ?? new Map<string, Halves>();
     this.#open = routes;
     try {
       runSynchronously("group", calls);
     } finally {
-      this.#open = undefined;
+      this.#open = outer;
     }
+    if (outer) return;
 
     const pairs = [...routes].flatMap(([route, { sent, received }]) => {
       if (sent.length !== received.length)

@@ -2,7 +2,6 @@
 import { collectiveNamed } from "../../core/call";
 import { formatBytes, KiB } from "../../core/size";
 import type { ALGORITHMS } from "../../core/transports";
-import { isRooted } from "../../plan/lower";
 import { COLLECTIVES, type Collective } from "../../plan/schedule/format";
 import type { Tuning } from "./autotune";
 import type { PlanCatalog, RunnablePlan } from "./plan-catalog";
@@ -36,34 +35,27 @@ export const UNPLANNED: Selection = {
 };
 export const NO_TOPOLOGY = "No topology was given, so all links count as equal.";
 
+/** What a selection depends on. `root` is 0 for a collective that has none. */
+interface SizedCall {
+  readonly collective: Collective;
+  readonly root: number;
+  readonly bytes: number;
+}
+
 /** There is no catalog only if the policy is `direct`. */
-export function select(
-  catalog: PlanCatalog | undefined,
-  policy: Policy,
-  collective: Collective,
-  root: number,
-  bytes: number,
-): Selection {
+export function select(catalog: PlanCatalog | undefined, policy: Policy, call: SizedCall): Selection {
   if (typeof policy === "object" && "direct" in policy) return { reason: policy.direct };
-  const from = isRooted(collective) ? root : 0;
-  const { lack, wastesHelpers } = catalog!.plansFor(collective, from);
+  const { collective, root } = call;
+  const { lack, wastesHelpers } = catalog!.plansFor(collective, root);
   if (lack) return { reason: lack.message };
   const { plan, reason } =
-    typeof policy === "object"
-      ? measured(catalog!, policy, collective, from, bytes)
-      : predicted(catalog!, policy === "planned", collective, from, bytes);
+    typeof policy === "object" ? measured(catalog!, policy, call) : predicted(catalog!, policy === "planned", call);
   if (!wastesHelpers) return { plan, reason };
   const warning = `The helpers cannot speed up ${collective} on this topology, so they are left idle.`;
   return { plan, reason: `${warning} ${reason}`, warning };
 }
 
-function predicted(
-  catalog: PlanCatalog,
-  insists: boolean,
-  collective: Collective,
-  root: number,
-  bytes: number,
-): Selection {
+function predicted(catalog: PlanCatalog, insists: boolean, { collective, root, bytes }: SizedCall): Selection {
   const plan = catalog.predicted(collective, root, bytes)!;
   if (catalog.options.picked) return { plan, reason: "The paths were picked by hand." };
   const rate = `${Number(plan.rate!.toPrecision(4))} GB/s on the topology's links`;
@@ -78,13 +70,7 @@ const describeTrees = ({ trees }: RunnablePlan): string => `${trees.length} ${tr
  * Plans were timed from the first member. Another root gets its smallest plan that is as fast on paper, or else its
  * fastest, if that would still have won.
  */
-function measured(
-  catalog: PlanCatalog,
-  tuning: Tuning,
-  collective: Collective,
-  root: number,
-  bytes: number,
-): Selection {
+function measured(catalog: PlanCatalog, tuning: Tuning, { collective, root, bytes }: SizedCall): Selection {
   const range = tuning[collective]?.findLast((measured) => measured.bytes <= bytes);
   if (!range) return { reason: "No plan has been measured to beat the direct path on this machine." };
   const { direct, planned } = range;

@@ -3,6 +3,7 @@ import { note } from "../../core/error";
 import type { Steps } from "../../core/operation";
 import { infoOf } from "../../core/transports";
 import { isOutOfMemory } from "../../cuda/internal";
+import { isRooted } from "../../plan/lower";
 import type { Transport } from "../../transport/transport";
 import { callToExplain, type ExplainOptions, type Explanation } from "./explain";
 import type { PlanCatalog, RunnablePlan } from "./plan-catalog";
@@ -155,10 +156,10 @@ export class Selector<B> {
     if (this.#policy === undefined) return undefined;
     const power = Math.floor(Math.log2(bytes));
     const key = (root * 64 + power) * 32 + collective;
-    return (
-      this.#selections.get(key) ??
-      this.#selections.getOrInsert(key, select(this.#catalog, this.#policy, name, root, 2 ** power))
-    );
+    const known = this.#selections.get(key);
+    if (known) return known;
+    const call = { collective: name, root: isRooted(name) ? root : 0, bytes: 2 ** power };
+    return this.#selections.getOrInsert(key, select(this.#catalog, this.#policy, call));
   }
 
   #planned(plan: RunnablePlan): Transport<B> {

@@ -1,12 +1,12 @@
 // Patterns over NCCL itself, with nothing of ours between, as nccl-tests runs them.
 
 import { readAddress, readInt } from "../../../ffi/struct";
-import { GroupGraph } from "../../comm/group/graph";
+import { captureGroup } from "../../comm/group/graph";
 import { unhandled } from "../../core/call";
 import { elementType } from "../../core/element";
 import { operatorId } from "../../core/operator";
 import { newArray, roundUp } from "../../core/size";
-import { block, type DeviceArray, Graph, untilReady, vendor } from "../../cuda/internal";
+import { block, type DeviceArray, untilReady, vendor } from "../../cuda/internal";
 import { grouped } from "../../nccl/group";
 import type { NcclHandle } from "../../nccl/handle";
 import { libnccl, NCCL, nccl, ncclOp, ncclType, ncclVersion } from "../../nccl/status";
@@ -93,13 +93,7 @@ export function ncclBackend(
       },
     }),
     group: grouped,
-    capture: (work) =>
-      new GroupGraph(
-        Graph.capture(
-          devices.map((device) => [device]),
-          work,
-        ),
-      ),
+    capture: (work) => captureGroup(devices, "nccl", work),
     finish() {
       for (const handle of defaultStream ? handles : [])
         block(untilReady(() => vendor.isDefaultStreamIdle(handle.device), new Set([handle])));

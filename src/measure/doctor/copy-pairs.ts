@@ -29,13 +29,10 @@ export function* copyPairs(pairs: readonly (readonly [number, number])[]): Gener
 function copyBetween(source: DeviceArray<"uint8">, target: DeviceArray<"uint8">, seed: number): Reading {
   const [from, to] = [source.device, target.device];
   const hasPeerAccess = from.canAccessPeer(to) && to.canAccessPeer(from);
-  for (const [a, b] of hasPeerAccess
-    ? [
-        [from, to],
-        [to, from],
-      ]
-    : [])
-    a!.enablePeerAccess(b!);
+  if (hasPeerAccess) {
+    from.enablePeerAccess(to);
+    to.enablePeerAccess(from);
+  }
   const data = TestData.of({ pattern: "sendrecv", dtype: "uint8", count: BYTES }, 1);
   const host = new Uint8Array(BYTES);
   data.fill(host, seed);

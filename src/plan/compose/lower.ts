@@ -5,7 +5,7 @@ import { MAX_ENDS, MAX_MOVES, type Span } from "./draft";
 import { Factoring, type Shape } from "./factor";
 import { checkWrites, cutAlike, findOverlaps, type Move, type Overlap, worksInPlace } from "./overlaps";
 import { PhaseBuilder } from "./phase";
-import { hubOf, Piece, placeOf } from "./piece";
+import { addPiece, hubOf, type Piece, placeOf } from "./piece";
 
 /** Slices of a long range start on multiples of this many elements, so that vector loads stay aligned. */
 const SLICE_ALIGNMENT = 128;
@@ -120,16 +120,16 @@ export class Lowering {
     for (const moves of epochs) {
       const pieces = moves.flatMap((move) => {
         const ranks = new Set(endangered.get(move)?.flatMap((hazard) => hazard.ranks));
-        return cuts
-          .get(move)!
-          .slice(1)
-          .map((end, i) => {
-            const start = cuts.get(move)![i]!;
-            const slice = slices.get(move)!.findLastIndex((cut) => cut <= start);
-            return new Piece(builder, factoring, move, start, end - start, slice, ranks);
-          });
+        const ends = cuts.get(move)!;
+        return ends.slice(0, -1).map((start, i): Piece => {
+          const length = ends[i + 1]! - start;
+          // An epoch reads before it writes, so an endangered source is saved before any piece is added.
+          const saved = new Map(Array.from(ranks, (rank) => [rank, builder.slot(rank, length)]));
+          for (const [rank, slot] of saved) builder.copy(placeOf(rank, move.source, start), slot, length);
+          return { move, start, length, slice: slices.get(move)!.findLastIndex((cut) => cut <= start), saved };
+        });
       });
-      for (const piece of pieces) piece.add();
+      for (const piece of pieces) addPiece(builder, factoring, piece);
     }
     return [builder.phase];
   }

@@ -21,111 +21,70 @@ interface Subtotal {
 }
 
 /** A part of a move that takes one tree. */
-export class Piece {
-  readonly #builder: PhaseBuilder;
-  readonly #factoring: Factoring;
-  readonly #move: Move;
-  readonly #start: number;
-  readonly #length: number;
-  readonly #slice: number;
-  readonly #saved: ReadonlyMap<number, Place>;
+export interface Piece {
+  readonly move: Move;
+  readonly start: number;
+  readonly length: number;
+  readonly slice: number;
+  /** Copies of its source, by rank. */
+  readonly saved: ReadonlyMap<number, Place>;
+}
 
-  /** An epoch reads before it writes, so on the `endangered` ranks the source is saved before any piece is added. */
-  constructor(
-    builder: PhaseBuilder,
-    factoring: Factoring,
-    move: Move,
-    start: number,
-    length: number,
-    slice: number,
-    endangered: ReadonlySet<number>,
-  ) {
-    this.#builder = builder;
-    this.#factoring = factoring;
-    this.#move = move;
-    this.#start = start;
-    this.#length = length;
-    this.#slice = slice;
-    this.#saved = new Map(Array.from(endangered, (rank) => [rank, builder.slot(rank, length)]));
-    for (const [rank, slot] of this.#saved) builder.copy(placeOf(rank, move.source, start), slot, length);
-  }
+export function addPiece(
+  builder: PhaseBuilder,
+  factoring: Factoring,
+  { move, start, length, slice, saved }: Piece,
+): void {
+  const { from, to, source, target, op } = move;
+  const sourceOn = (rank: number): Place => saved.get(rank) ?? placeOf(rank, source, start);
+  const targetOn = (rank: number): Place => placeOf(rank, target, start);
+  const send = ([a, b]: Edge, data: Place, place: Place): void =>
+    builder.copy(data, place, length, factoring.shape.transports[factoring.levelBetween(a, b)]!);
 
-  add(): void {
-    const { from, to, source, target } = this.#move;
-    const hub = hubOf(this.#move);
-    const sender = from.length === 1 ? from[0]! : -1;
-    if (to.includes(sender) && (source.buffer !== target.buffer || source.offset !== target.offset))
-      this.#builder.copy(this.#sourceOn(sender), this.#targetOn(sender), this.#length);
-    const result =
-      hub === sender
-        ? this.#sourceOn(hub)
-        : to.includes(hub)
-          ? this.#targetOn(hub)
-          : this.#builder.slot(hub, this.#length);
-    if (hub !== sender) this.#climb(hub, result);
-    this.#descend(hub, result, sender < 0 || sender === hub ? to : to.filter((rank) => rank !== sender));
-  }
-
-  #sourceOn(rank: number): Place {
-    return this.#saved.get(rank) ?? placeOf(rank, this.#move.source, this.#start);
-  }
-
-  #targetOn(rank: number): Place {
-    return placeOf(rank, this.#move.target, this.#start);
-  }
-
-  #send([a, b]: Edge, from: Place, to: Place): void {
-    this.#builder.copy(from, to, this.#length, this.#factoring.shape.transports[this.#factoring.levelBetween(a, b)]!);
-  }
-
-  /** A relay that is a receiver passes on its own target. */
-  #descend(root: number, data: Place, to: readonly number[]): void {
-    const receivers = new Set(to);
-    const held = new Map([[root, data]]);
-    for (const edge of this.#factoring.tree(root, to, this.#slice)) {
-      const [parent, child] = edge;
-      held.set(child, receivers.has(child) ? this.#targetOn(child) : this.#builder.slot(child, this.#length));
-      this.#send(edge, held.get(parent)!, held.get(child)!);
-    }
+  /** If there are several, the first is in a slot, which takes their result unless that has a place. */
+  function combine(parts: readonly Subtotal[], result?: Place): Subtotal {
+    if (parts.length === 1) return parts[0]!;
+    if (parts.length > MAX_INPUTS)
+      return combine([combine(parts.slice(0, MAX_INPUTS)), ...parts.slice(MAX_INPUTS)], result);
+    const count = parts.reduce((sum, part) => sum + part.count, 0);
+    const [inputs, place] = [parts.map((part) => part.place), result ?? parts[0]!.place];
+    builder.reduce(inputs, place, length, op!, count === from.length ? count : undefined);
+    return { place, count };
   }
 
   /** Partial results go only to slots, so no source is ever an accumulator. */
-  #climb(root: number, total: Place): void {
-    const { from } = this.#move;
+  function climb(root: number, total: Place): void {
     const senders = new Set(from);
     const inbox = new Map<number, Subtotal[]>();
     const gather = (rank: number, result?: Place): Subtotal => {
       const arrived = inbox.get(rank)?.reverse() ?? [];
-      const own = senders.has(rank) ? [{ place: this.#sourceOn(rank), count: 1 }] : [];
-      return this.#combine([...arrived, ...own], result);
+      const own = senders.has(rank) ? [{ place: sourceOn(rank), count: 1 }] : [];
+      return combine([...arrived, ...own], result);
     };
-    for (const edge of this.#factoring.tree(root, from, this.#slice).reverse()) {
+    for (const edge of factoring.tree(root, from, slice).reverse()) {
       const [parent, child] = edge;
       const { place, count } = gather(child);
       const isResult = parent === root && count === from.length;
-      const to = isResult ? total : this.#builder.slot(parent, this.#length);
-      this.#send(edge, place, to);
+      const arrival = isResult ? total : builder.slot(parent, length);
+      send(edge, place, arrival);
       if (isResult) return;
-      inbox.getOrInsertComputed(parent, () => []).push({ place: to, count });
+      inbox.getOrInsertComputed(parent, () => []).push({ place: arrival, count });
     }
     gather(root, total);
   }
 
-  /** If there are several, the first is in a slot, which takes their result unless that has a place. */
-  #combine(parts: readonly Subtotal[], result: Place | undefined): Subtotal {
-    if (parts.length === 1) return parts[0]!;
-    if (parts.length > MAX_INPUTS)
-      return this.#combine([this.#combine(parts.slice(0, MAX_INPUTS), undefined), ...parts.slice(MAX_INPUTS)], result);
-    const count = parts.reduce((sum, part) => sum + part.count, 0);
-    const place = result ?? parts[0]!.place;
-    const { from, op } = this.#move;
-    this.#builder.reduce(
-      parts.map((part) => part.place),
-      place,
-      this.#length,
-      op!,
-      count === from.length ? count : undefined,
-    );
-    return { place, count };
+  const [hub, sender] = [hubOf(move), from.length === 1 ? from[0]! : -1];
+  if (to.includes(sender) && (source.buffer !== target.buffer || source.offset !== target.offset))
+    builder.copy(sourceOn(sender), targetOn(sender), length);
+  const result = hub === sender ? sourceOn(hub) : to.includes(hub) ? targetOn(hub) : builder.slot(hub, length);
+  if (hub !== sender) climb(hub, result);
+
+  // A relay that is a receiver passes on its own target.
+  const rest = sender < 0 || sender === hub ? to : to.filter((rank) => rank !== sender);
+  const [receivers, held] = [new Set(rest), new Map([[hub, result]])];
+  for (const edge of factoring.tree(hub, rest, slice)) {
+    const [parent, child] = edge;
+    held.set(child, receivers.has(child) ? targetOn(child) : builder.slot(child, length));
+    send(edge, held.get(parent)!, held.get(child)!);
   }
 }

@@ -12,7 +12,7 @@ import { type GpuFacts, sharers } from "../gpu-facts";
 import { areDistinct, openTested } from "../group-links";
 import type { RankContext, TransportModule } from "../transport";
 import { forOneRank, NcclTransport } from "./collectives";
-import { NcclP2pChannel } from "./p2p";
+import { connectNccl } from "./p2p";
 
 export interface NcclFacts {
   readonly version: { readonly code: number; readonly text: string } | undefined;
@@ -71,10 +71,7 @@ export const gpu: TransportModule["gpu"] = {
     return forOneRank(new NcclTransport([yield* openHandle(context)]));
   },
 
-  connect({ gpu, connection, stream }) {
-    const channel = new NcclP2pChannel(gpu, connection);
-    return (_, address, bytes) => channel.move(stream, address, bytes);
-  },
+  connect: connectNccl,
 
   *openSchedules(context) {
     const { enqueueRounds } = require("./rounds") as typeof import("./rounds");

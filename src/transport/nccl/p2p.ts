@@ -1,9 +1,7 @@
-import type { Steps } from "../../core/operation";
-import type { Stream } from "../../cuda/internal";
 import { NcclHandle } from "../../nccl/handle";
 import { NCCL_BYTES } from "../../nccl/status";
-import type { GpuRank } from "../gpu-rank";
-import type { PeerConnection } from "../p2p/peer-connection";
+import type { GpuTransfers } from "../p2p/gpu";
+import type { GpuChannel } from "../transport";
 
 /** Few enough that a rank's transfers to and from all its neighbours fit a GPU together. */
 const BLOCKS = 8;
@@ -25,19 +23,11 @@ const tickets = new Set<Ticket>();
  * Kernels that wait for each other can deadlock unless all processes launch them in one order. The two ends agree on
  * a time for each transfer that is later than any that either has launched, and every process launches by that time.
  */
-export class NcclP2pChannel {
-  readonly #gpu: GpuRank;
-  readonly #connection: PeerConnection;
-  #handle: NcclHandle | undefined;
+export function connectNccl({ gpu, connection, stream }: GpuTransfers): GpuChannel {
+  const { jobRanks, rank } = gpu.control.members;
+  let handle: NcclHandle | undefined;
 
-  constructor(gpu: GpuRank, connection: PeerConnection) {
-    this.#gpu = gpu;
-    this.#connection = connection;
-  }
-
-  *move(stream: Stream, address: number, bytes: number): Steps {
-    const connection = this.#connection;
-    const { jobRanks, rank } = this.#gpu.control.members;
+  return function* (_, address, bytes) {
     const ticket = { time: 0, sender: jobRanks[connection.sends ? rank : connection.peer]! };
     try {
       let id: string | undefined;
@@ -46,7 +36,7 @@ export class NcclP2pChannel {
         const proposed = yield* connection.receiveControl<number>();
         ticket.time = clock = Math.max(clock + 1, proposed);
         tickets.add(ticket);
-        id = this.#handle ? undefined : NcclHandle.uniqueId().toBase64();
+        id = handle ? undefined : NcclHandle.uniqueId().toBase64();
         yield* connection.sendControl({ time: ticket.time, id });
       } else {
         // A proposal holds up this process's later transfers, so it is made only to a sender that is ready.
@@ -60,14 +50,7 @@ export class NcclP2pChannel {
       while (tickets.values().some(({ time, sender }) => (time - ticket.time || sender - ticket.sender) < 0)) yield;
 
       const own = connection.sends ? 0 : 1;
-      this.#handle ??= this.#gpu.openNccl({
-        id: Uint8Array.fromBase64(id!),
-        rank: own,
-        size: 2,
-        polled: true,
-        blocks: BLOCKS,
-      });
-      const handle = this.#handle;
+      handle ??= gpu.openNccl({ id: Uint8Array.fromBase64(id!), rank: own, size: 2, polled: true, blocks: BLOCKS });
       while (!handle.isSettled()) yield;
       const name = connection.sends ? "ncclSend" : "ncclRecv";
       stream.device.activate();
@@ -76,5 +59,5 @@ export class NcclP2pChannel {
     } finally {
       tickets.delete(ticket);
     }
-  }
+  };
 }
