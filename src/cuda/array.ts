@@ -104,7 +104,7 @@ export class DeviceArray<D extends DType = DType> implements Disposable {
   /** Copies in a host array of the same type and length, after all earlier uses. It has finished on return. */
   write(source: ArrayOf[D], options?: NoOptions): this {
     checkNoOptions(options);
-    this.#transfer(this.address, this.#hostAddress("The array to write", source), source);
+    this.#transfer(this.address, source, true);
     return this;
   }
 
@@ -113,7 +113,7 @@ export class DeviceArray<D extends DType = DType> implements Disposable {
     checkNoOptions(options);
     const address = this.address;
     const result = out === undefined ? newArray(this.dtype, this.length) : out;
-    this.#transfer(this.#hostAddress("The array to read into", result), address, result);
+    this.#transfer(address, result, false);
     return result;
   }
 
@@ -171,16 +171,20 @@ export class DeviceArray<D extends DType = DType> implements Disposable {
     return stableAddressOf(array);
   }
 
-  #transfer(to: number, from: number, hostArray: ArrayOf[D]): void {
+  #transfer(address: number, hostArray: ArrayOf[D], writes: boolean): void {
+    const role = writes ? "The array to write" : "The array to read into";
+    this.#hostAddress(role, hostArray);
     this.device.refuseInCapture("read() or write()");
     const stream = this.order.lastStream() ?? this.device.stream;
     // What a failed collective left undefined must not be read, but it may be written over.
-    const writesOver = to === this.#address && stream.outlastFailure();
+    const writesOver = writes && stream.outlastFailure();
     // A copy of pageable memory would wait for the stream inside CUDA, where no deadline reaches.
     if (!writesOver) stream.synchronize();
+    // A signal's listener may have run in those waits, and detached the array.
+    const host = this.#hostAddress(role, hostArray);
     inFlight.add(hostArray);
     try {
-      stream.copy(to, from, this.byteLength);
+      stream.copy(writes ? address : host, writes ? host : address, this.byteLength);
       if (!(writesOver && stream.outlastFailure())) stream.synchronize();
     } finally {
       inFlight.delete(hostArray);

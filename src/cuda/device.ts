@@ -4,6 +4,7 @@ import { checkNoOptions, checkOptionNames, type NoOptions } from "../core/argume
 import { type DType, elementType } from "../core/element";
 import { BuncclError, show, usageError } from "../core/error";
 import { byteLengthOf } from "../core/size";
+import { isPutOff } from "../host/signals";
 import { Allocation } from "./allocation";
 import { DeviceArray } from "./array";
 import { Event, type EventOptions } from "./event";
@@ -250,6 +251,7 @@ export class Device implements Disposable {
   /** Waits for its work, and releases everything made from it. Closing twice is harmless. */
   close(): void {
     this.refuseInCapture("close()");
+    if (isPutOff(() => this.close())) return;
     using stack = new DisposableStack();
     stack.defer(() => {
       this.#closed = true;

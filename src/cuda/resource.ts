@@ -1,4 +1,5 @@
 import { usageError } from "../core/error";
+import { isPutOff, listenerRun } from "../host/signals";
 import type { Device } from "./device";
 
 /** Something that a `Device` owns. It is released when it is closed or its device is, and never by the collector. */
@@ -6,6 +7,8 @@ export abstract class Resource implements Disposable {
   /** Its owner. Closing that closes this too. */
   readonly device: Device;
   readonly #kind: string;
+  /** No interrupted call can be using what a listener has made itself. */
+  readonly #madeIn = listenerRun();
   #closed = false;
 
   protected constructor(device: Device, kind: string) {
@@ -21,6 +24,11 @@ export abstract class Resource implements Disposable {
 
   /** Waits for the GPU work that uses it, and releases it. Closing twice is harmless. */
   close(): void {
+    if (this.#madeIn === listenerRun() || !isPutOff(() => this.closeNow())) this.closeNow();
+  }
+
+  /** @internal The same, even in a signal's listener that has interrupted a call. */
+  closeNow(): void {
     if (this.#closed) return;
     try {
       this.release();

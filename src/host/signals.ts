@@ -24,6 +24,7 @@ const hooked = new Set<NodeJS.Signals>();
 let native: SignalHook | undefined;
 let isWatching = false;
 let isInListener = false;
+let listenerRuns = 0;
 let isHolding = false;
 let noticedAt: number | undefined;
 let interruption: { readonly signal: NodeJS.Signals; at: number } | undefined;
@@ -90,6 +91,11 @@ export function hasSignal(): boolean {
   return pending[0] !== 0;
 }
 
+/** A number for this run of a listener that has interrupted a call, or 0 outside one. */
+export function listenerRun(): number {
+  return isInListener ? listenerRuns : 0;
+}
+
 /** Call before a blocking call starts. It may run the script's listeners, and throw. */
 export function heedSignals(): void {
   if (pending[0] === 0) return;
@@ -144,6 +150,7 @@ function runListeners(): void {
     const awaits = asyncs.some((listener) => /\bawait\b|\[native code]/.test(String(listener)));
     const before = mayInterrupt && !awaits ? countWork() : undefined;
     isInListener = true;
+    listenerRuns++;
     try {
       emit(signal);
     } finally {

@@ -27,6 +27,7 @@ export abstract class QueuedOp {
   after: QueuedOp | undefined;
   onDone: (() => void) | undefined;
 
+  /** Notes its buffers' sizes, unless it has already. */
   abstract measureBuffers(): void;
 
   /** Throws if its buffers have been taken away while it waited. */
@@ -37,6 +38,8 @@ export abstract class QueuedOp {
 const active: OpQueue<QueuedOp>[] = [];
 let isProgressing = false;
 let isDriven = false;
+/** The operation whose code is running. It may itself wait, as for a GPU. */
+let running: QueuedOp | undefined;
 
 /** Things to do whenever a wait has gone on for a while. A peer may be waiting for one of them. */
 export const idleHooks = new Set<() => void>();
@@ -79,12 +82,15 @@ export abstract class OpQueue<T extends QueuedOp> {
     }
     op.after = undefined;
     let operation: Operation | undefined;
+    running = op;
     try {
       operation = this.start(op);
-      if (!operation.advance()) this.#wait(op, operation);
+      if (!operation.advance()) this.#wait(operation);
     } catch (error) {
+      running = undefined;
       throw this.watchdog.surface(this.#giveUp(operation, error));
     }
+    running = undefined;
   }
 
   /** Queues the operation. It moves during `waitFor`, or once `drive` has been called. */
@@ -92,6 +98,10 @@ export abstract class OpQueue<T extends QueuedOp> {
     op.done = false;
     op.error = undefined;
     if (this.#ops.push(op) === 1) active.push(this as OpQueue<QueuedOp>);
+  }
+
+  measureBuffers(): void {
+    for (const op of this.#ops) op.measureBuffers();
   }
 
   /** Ends every queued operation with this error. */
@@ -110,25 +120,27 @@ export abstract class OpQueue<T extends QueuedOp> {
       while (this.#ops.length > 0) {
         const op = this.#ops[0]!;
         if (op.after?.done === false) return Number.POSITIVE_INFINITY;
+        running = op;
         op.checkBuffers();
         if (!this.#operation) this.watchdog.check();
         this.#operation ??= this.start(op);
-        if (!this.#advance(this.#operation)) return looks ? this.#inspect(op) : 0;
+        if (!this.#advance(this.#operation)) return looks ? this.#inspect() : 0;
         this.#end(undefined);
       }
     } catch (error) {
       this.#end(this.#giveUp(this.#operation, error));
     } finally {
+      running = undefined;
       shared.spins = spins;
       shared.isPaced = false;
     }
     return 0;
   }
 
-  #wait(op: T, operation: Operation): void {
+  #wait(operation: Operation): void {
     this.#lastPosition = Number.NaN;
     do {
-      const idle = this.#inspect(op);
+      const idle = this.#inspect();
       if (!this.#shared.rest(idle > AWAKE_MS)) rest(idle, this.waitInfo.isSlow);
     } while (!this.#advance(operation));
   }
@@ -141,7 +153,7 @@ export abstract class OpQueue<T extends QueuedOp> {
   }
 
   /** Returns the milliseconds for which the operation has not moved, and throws if it never will. */
-  #inspect(op: T): number {
+  #inspect(): number {
     const position = this.position + this.#ownProgress;
     if (position !== this.#lastPosition) {
       this.#lastPosition = position;
@@ -153,21 +165,11 @@ export abstract class OpQueue<T extends QueuedOp> {
     if (idle - this.#inspectedAt > INSPECT_MS) {
       this.#inspectedAt = idle;
       for (const hook of idleHooks) hook();
-      if (hasSignal()) this.#heedSignals(op);
+      heedSignalsInCall();
       const { waitInfo } = this;
       (waitInfo.watchdog ?? this.watchdog).inspect(waitInfo, idle);
     }
     return idle;
-  }
-
-  /** A listener is the script's own code, which may take away the buffers even of a blocking call. */
-  #heedSignals(op: T): void {
-    for (const each of [op, ...active.flatMap((queue) => queue.#ops)]) {
-      each.checkBuffers();
-      each.measureBuffers();
-    }
-    heedSignalsInWait();
-    op.checkBuffers();
   }
 
   #giveUp(operation: Operation | undefined, error: unknown): unknown {
@@ -189,6 +191,16 @@ export abstract class OpQueue<T extends QueuedOp> {
     op.after = undefined;
     op.onDone?.();
   }
+}
+
+/** For every wait within a call. A listener is the script's own code, which may take away even a blocking call's buffers. */
+export function heedSignalsInCall(): void {
+  if (!hasSignal()) return;
+  const op = running;
+  op?.measureBuffers();
+  for (const queue of active) queue.measureBuffers();
+  heedSignalsInWait();
+  op?.checkBuffers();
 }
 
 /** Whether the code that runs is a queued operation's, whose errors may wait long in a promise. */

@@ -221,7 +221,7 @@ export class NcclHandle extends Resource implements StreamWatchdog, Unsettled {
     const comms = live.map((handle) => handle.comm);
     for (const handle of live) {
       handle.#failure = reason;
-      for (const graph of handle.#graphs) graph.close();
+      for (const graph of handle.#graphs) graph.closeNow();
     }
     if (live.includes(this)) this.#recallThread(this.#comm);
     // NCCL 2.18 stops a job only if it is in the aborting thread's slot.

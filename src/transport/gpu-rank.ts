@@ -9,11 +9,10 @@ import {
   UsedStreams,
   unreported,
 } from "../cuda/internal";
-import { heedSignalsInWait } from "../host/signals";
 import type { ControlPlane } from "../job/control/control-plane";
 import { timeoutError } from "../job/health/failure";
 import type { WaitInfo } from "../job/health/watchdog";
-import { idleHooks, isInQueuedOp, progressAll } from "../job/progress";
+import { heedSignalsInCall, idleHooks, isInQueuedOp, progressAll } from "../job/progress";
 import { type HandleOptions, NcclHandle } from "../nccl/handle";
 import { Flags } from "./ipc/flags";
 import { Prober } from "./peer-test";
@@ -108,7 +107,7 @@ export class GpuRank implements StreamWatchdog {
         );
       if (waited < INSPECT_MS || performance.now() - this.#inspectedAt < INSPECT_MS) return;
       this.#inspectedAt = performance.now();
-      if (unreported.drains + unreported.polls === 0) heedSignalsInWait();
+      if (unreported.drains + unreported.polls === 0) heedSignalsInCall();
       for (const hook of idleHooks) if (hook !== reclaim) hook();
       watchdog.inspect(this.#work, waited);
       for (const handle of this.#handles) if (!handle.closed) handle.check(0);

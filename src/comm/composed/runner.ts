@@ -5,6 +5,7 @@ import { complete, Procedure, type Steps } from "../../core/operation";
 import type { TransportChoice, TransportName } from "../../core/transports";
 import { DeviceArray, type Stream } from "../../cuda/internal";
 import { checkMemoryIsFree, discard } from "../../host/memory";
+import { isPutOff } from "../../host/signals";
 import { allocateOnHost, NOWHERE, type RankSchedule, type Region } from "../../transport/schedule/rank-schedule";
 import type { Engine } from "../rank/engine";
 import type { Request } from "../rank/request";
@@ -88,7 +89,7 @@ export class ProgramRunner implements Disposable {
   [Symbol.dispose](): void {
     this.closed = true;
     this.engine.dependents.delete(this);
-    if (this.#pending > 0) return;
+    if (this.#pending > 0 || isPutOff(() => this[Symbol.dispose]())) return;
     this.#release(this.#scratch, this.rankSchedule.scratchBytes);
     this.#scratch = this.rankSchedule.scratch = NOWHERE;
   }

@@ -6,7 +6,7 @@ import type { Steps } from "../../core/operation";
 import { hostByteLengthOf } from "../../core/size";
 import type { TransportChoice } from "../../core/transports";
 import type { Device } from "../../cuda/internal";
-import { heedSignals } from "../../host/signals";
+import { refuseInListener } from "../../host/signals";
 import type { Composition } from "../composed/composition";
 import type { ExplainedCall, ExplainOptions, Explanation } from "../select/explain";
 import type { LinkTraffic } from "../select/traffic";
@@ -327,9 +327,9 @@ export class Communicator implements Disposable {
     this.close();
   }
 
-  /** A signal's listeners run before the reused requests are filled in, and may not fill them in themselves. */
+  /** A signal's listener may not fill in the reused requests, which the call that it interrupted has. */
   get #binder(): Binder {
-    heedSignals();
+    refuseInListener();
     return this.#engine.binder;
   }
 

@@ -4,7 +4,7 @@ import { turnIfDue } from "../../core/event-loop";
 import { atExit } from "../../core/exit";
 import { type Operation, Procedure, type Steps } from "../../core/operation";
 import type { Device, DeviceArray, Stream } from "../../cuda/internal";
-import { heedSignals, isPutOff, refuseInListener } from "../../host/signals";
+import { hasSignal, heedSignals, isPutOff, listenerRun, refuseInListener } from "../../host/signals";
 import type { SharedState } from "../../job/control/shared-state";
 import { peerLostError } from "../../job/health/failure";
 import type { Watchdog } from "../../job/health/watchdog";
@@ -45,8 +45,7 @@ export class Engine {
     this.#p2p = new P2pQueues(context);
     this.#watchdog = watchdog;
     this.#shared = context.control.ring.shared;
-    // To its peers, a rank that ends well without closing has then not died.
-    this.#cancelExit = atExit("communicators", (status) => status === 0 && this.close());
+    this.#cancelExit = closeAtExit(this, context);
   }
 
   get device(): Device {
@@ -84,7 +83,7 @@ export class Engine {
   /** Blocks until a collective has finished or, on the GPU, is on its stream. */
   run(request: Request): void {
     this.checkCollective();
-    this.#check();
+    this.#check(request);
     if (lastGpuCollective.request !== undefined && this.#launches(request)) request.after = lastGpuCollective.request;
     this.collectives.run(request);
     request.clear();
@@ -101,7 +100,7 @@ export class Engine {
   /** Runs a transfer, or adds it to the open group. */
   transfer(request: Request): void {
     this.#checkOpen();
-    this.#check();
+    this.#check(request);
     if (this.#group !== undefined) {
       this.#group.push(request);
     } else {
@@ -114,7 +113,7 @@ export class Engine {
   swap(pair: readonly [Request, Request]): void {
     checkApart(pair);
     this.#checkOpen();
-    this.#check();
+    this.#check(pair);
     if (this.#group !== undefined) {
       this.#group.push(...pair);
     } else {
@@ -146,7 +145,7 @@ export class Engine {
     }
     checkApart(requests);
     this.#checkOpen();
-    this.#check();
+    this.#check(requests);
     return requests;
   }
 
@@ -280,8 +279,8 @@ export class Engine {
     return promise.finally(() => ncclGroups.pendingCalls--);
   }
 
-  #check(): void {
-    heedSignals();
+  #check(requests: Request | readonly Request[]): void {
+    if (hasSignal()) heedSignalsFor([requests].flat());
     refuseInNcclGroup();
     if (this.#shared.hasFailed) throw this.#watchdog.surface();
   }
@@ -293,6 +292,30 @@ export class Engine {
   #refuse(): never {
     this.#checkOpen();
     throw usageError("Only send, recv and sendRecv can be inside group(), in their blocking forms.");
+  }
+}
+
+/** To its peers, a rank that ends well without closing has then not died. Returns a function that cancels it. */
+export function closeAtExit(owner: { close(): void }, context: CommContext | undefined): () => void {
+  return atExit("communicators", (status) => {
+    if (status !== 0) return;
+    owner.close();
+    // A listener cannot close, so peers go by the process's end. MPI puts that off until they have ended too.
+    if (!listenerRun() || !(context?.job.hasMpi || context?.job.mpiOnDemand)) return;
+    const { watchdog, members } = context.control;
+    watchdog.fail(peerLostError(watchdog.nameOf(members.rank), "exited from a signal's listener", "a call"));
+  });
+}
+
+/** Runs the listeners that are due before a call starts. They may take away the buffers that it has just been given. */
+function heedSignalsFor(requests: readonly Request[]): void {
+  for (const request of requests) request.measureBuffers();
+  try {
+    heedSignals();
+    for (const request of requests) request.checkBuffers();
+  } catch (error) {
+    for (const request of requests) request.clear();
+    throw error;
   }
 }
 

@@ -1,6 +1,5 @@
 import { checkNoOptions, type NoOptions } from "../../core/arguments";
 import { usageError } from "../../core/error";
-import { atExit } from "../../core/exit";
 import { Procedure, type Steps } from "../../core/operation";
 import { isPutOff } from "../../host/signals";
 import { isSurvivable } from "../../job/health/failure";
@@ -8,6 +7,7 @@ import type { PlanCatalog } from "../select/plan-catalog";
 import { type LinkTraffic, linkTraffic } from "../select/traffic";
 import { awaitCall } from "./announce";
 import { ControlQueue } from "./collectives";
+import { closeAtExit } from "./engine";
 import type { Help } from "./planned";
 import { Request } from "./request";
 import { ScheduleComm } from "./schedule-comm";
@@ -34,7 +34,7 @@ export class Helper implements Disposable {
     }
     this.#catalog = catalog;
     this.#comm = context && new ScheduleComm(context);
-    this.#cancelExit = atExit("communicators", (status) => status === 0 && this.close());
+    this.#cancelExit = closeAtExit(this, context);
   }
 
   /** Blocks, and relays the members' collectives until all of them have closed. Waiting for their next call never times out. */

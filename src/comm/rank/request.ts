@@ -59,9 +59,10 @@ export class Request extends QueuedOp {
 
   /** Notes the buffers' sizes, if the caller's own code will run before the request has finished. */
   measureBuffers(): void {
-    this.#inputBytes = this.buffers.input?.byteLength ?? 0;
-    this.#outputBytes = this.buffers.output?.byteLength ?? 0;
-    if (this.others.length > 0) this.#otherBytes = this.others.map(({ byteLength }) => byteLength);
+    this.#inputBytes ||= this.buffers.input?.byteLength ?? 0;
+    this.#outputBytes ||= this.buffers.output?.byteLength ?? 0;
+    if (this.others.length > this.#otherBytes.length)
+      this.#otherBytes = this.others.map(({ byteLength }) => byteLength);
   }
 
   checkBuffers(): void {

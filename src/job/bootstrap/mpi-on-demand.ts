@@ -3,13 +3,12 @@ import { libmpi } from "../../../ffi/mpi";
 import { attempt, BuncclError, hasCode, showRanks } from "../../core/error";
 import { atExit } from "../../core/exit";
 import { WaitClock } from "../../core/wait-clock";
-import { heedSignalsInWait } from "../../host/signals";
 import { nap } from "../../host/wait";
 import { MpiHandle } from "../../mpi/handle";
 import { beforeMpiStarts, hasMpiStarted, mpiLibrary } from "../../mpi/runtime";
 import type { Members } from "../control/members";
 import { peerLostError, timeoutError } from "../health/failure";
-import { idleHooks } from "../progress";
+import { heedSignalsInCall, idleHooks } from "../progress";
 import { armKillTimer } from "./kill-timer";
 import { KIND, type OobChannel } from "./oob";
 
@@ -99,7 +98,7 @@ export class MpiOnDemand {
     }
     this.#vote(VOTE.ready);
     for (const clock = new WaitClock(); ; nap()) {
-      heedSignalsInWait();
+      heedSignalsInCall();
       this.#oob.collect();
       const lacking = this.#ranks((rank) => this.#hasVoted(rank, VOTE.lacksMpi));
       if (lacking.length > 0) throw lackError(lacking);

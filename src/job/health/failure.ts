@@ -64,7 +64,7 @@ export function peerLostError(rank: number, exitReason: string, call: string): B
 export function timeoutError(ranks: readonly number[], timeout: number, call: string, hint = ""): BuncclError {
   return new BuncclError(
     "timeout",
-    `Waited ${timeout} ms for ${showRanks(ranks)} in ${call}. ${hint}` +
+    `Waited ${timeout} ms ${ranks.length > 0 ? `for ${showRanks(ranks)} ` : ""}in ${call}. ${hint}` +
       "If that much delay is normal, raise the timeout option or BUNCCL_TIMEOUT.",
     { ranks },
   );
