@@ -114,7 +114,7 @@ export function* findGpuRoute(
 ): Steps<GpuRoute | undefined> {
   const { job, control } = context;
   try {
-    if (canUseGpu) yield* ranks.allGatherResults(() => checkCanStage(() => !job.mpiOnDemand || canUseGpu()));
+    if (canUseGpu) yield* ranks.allGatherResults(() => checkCanStage(canUseGpu));
     return chooseGpuRoute(context, yield* gatherFacts(context, ranks, wanted), { wanted, hasMpi: ranks.hasMpi });
   } catch (error) {
     const hasNoRoute = isSurvivable(error) && hasCode(error, "unavailable") && control.members.spansMachines;
@@ -124,7 +124,7 @@ export function* findGpuRoute(
   return canUseGpu ? undefined : yield* findGpuRoute(context, ranks, wanted);
 }
 
-/** A context on a shared GPU for each of many ranks could fill it, for a script that never asked for one. */
+/** MPI is quicker for host arrays, and opens no context on a GPU that the script never asked for. */
 function checkCanStage(mayUseGpu: () => boolean): void {
   const lack = !installedNccl() ? "NCCL is not installed" : Device.count() === 0 && "there is no GPU";
   if (lack) {
@@ -134,6 +134,5 @@ function checkCanStage(mayUseGpu: () => boolean): void {
         "or install NCCL on machines with GPUs. Barriers, values, and communicators split by machine need neither.",
     );
   }
-  if (!mayUseGpu())
-    throw new BuncclError("unavailable", "This machine has more ranks than GPUs, so host arrays go through MPI.");
+  if (!mayUseGpu()) throw new BuncclError("unavailable", "Host arrays go through MPI.");
 }

@@ -144,17 +144,24 @@ full.needs("slurm", "MPI under srun", () => {
       expect(await pass(srun(pmi, 3), body, { env: broken })).toEqual(["101,10", "101,10", "101"]);
     });
 
-    needs("double", "one that cannot start", () => {
-      test("is left alone by a job that has NCCL", async () => {
-        const body = async ({ rank }) => {
-          using comm = await init();
+    needs("double", "with NCCL and a GPU for each rank, host arrays", () => {
+      test.each([
+        ["take MPI in a script that has no use for a GPU", "host", env, "shm+mpi"],
+        ["leave MPI alone if the script has used its GPU", "gpu", broken, "nccl"],
+        ["leave MPI alone if the script names NCCL", "named", broken, "nccl"],
+        ["take NCCL where there is no MPI", "no MPI", env, "nccl"],
+      ])("%s", async (_, way, env, name) => {
+        const body = async ({ rank, way }) => {
+          if (way === "no MPI") process.env.MPI_HOME = process.cwd();
+          using comm = await init({ transport: way === "named" ? "nccl" : "auto" });
+          if (way === "gpu") comm.gpu.synchronize();
           const [x, y] = [Int32Array.of(10 ** rank), Int32Array.of(-1)];
           comm.sendRecv(x, 1 - rank, y, 1 - rank);
           comm.allReduce(x);
           console.log(`${y} ${x} ${comm.transports.host}`);
         };
-        const options = { env: { ...broken, ...doubleEnvironment({ DOUBLE_GPUS: "1" }) } };
-        expect(await pass(srun(pmi, 2), body, options)).toEqual(["10 11 nccl", "1 11 nccl"]);
+        const options = { env: { ...env, ...doubleEnvironment({ DOUBLE_GPUS: "1" }) }, data: { way } };
+        expect(await pass(srun(pmi, 2), body, options)).toEqual([`10 11 ${name}`, `1 11 ${name}`]);
       });
     });
 

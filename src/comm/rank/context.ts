@@ -164,7 +164,7 @@ export class CommContext implements RankContext, RouteRanks {
 
   /** Whether host arrays may go through the GPU where MPI could be started instead. */
   get canUseGpu(): boolean {
-    return this.settings.device.suits(this.job.members.locals.length);
+    return this.settings.device.isAskedFor || this.wanted !== "auto" || !this.job.mpiOnDemand?.isInstalled;
   }
 
   allGatherResults<T>(action: () => T): Steps<T[]> {

@@ -21,9 +21,9 @@ export class SharedDevice {
     return this.#device;
   }
 
-  /** Whether the script has used or chosen a GPU, or else this machine has one for each of its ranks. */
-  suits(ranksHere: number): boolean {
-    return (this.#device ?? this.#choice) !== undefined || Device.count() >= ranksHere;
+  /** Whether the script has used or chosen a GPU. */
+  get isAskedFor(): boolean {
+    return (this.#device ?? this.#choice) !== undefined;
   }
 
   retain(): void {

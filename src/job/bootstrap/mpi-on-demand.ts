@@ -21,7 +21,7 @@ const LOOK_MS = 20;
 const PARTING_MS = 10_000;
 
 const STARTING = "the start of MPI";
-const WHY = "which arrays need between machines unless there is NCCL and a GPU for each rank";
+const WHY = "to move arrays between machines (with --mpi=none, NCCL moves them if there are GPUs)";
 
 /**
  * MPI_Init takes every rank of the job, while the need may come from two. So a rank that needs it says that it is
@@ -53,6 +53,10 @@ export class MpiOnDemand {
 
   get hasStarted(): boolean {
     return this.#world !== undefined;
+  }
+
+  get isInstalled(): boolean {
+    return libmpi.isInstalled();
   }
 
   /** Blocks until MPI has started, and returns a handle in which each rank has its number in the job. */
