@@ -3,7 +3,7 @@
 import { noteTurn } from "../core/event-loop";
 import { type Operation, progress } from "../core/operation";
 import { WaitClock } from "../core/wait-clock";
-import { hasSignal, heedSignalsInWait } from "../host/signals";
+import { hasSignal, heedSignalsInWait, refuseInListener } from "../host/signals";
 import { nap, yieldCpu } from "../host/wait";
 import type { SharedState } from "./control/shared-state";
 import type { WaitInfo, Watchdog } from "./health/watchdog";
@@ -232,6 +232,8 @@ export function progressAll(paced = false, looks = true): number {
 
 /** Blocks the thread until a queued operation has finished, whether or not it failed. Every other queue moves too. */
 export function waitFor(op: QueuedOp, spins = false): void {
+  // No queue moves until a listener that has interrupted one returns.
+  if (isProgressing && !op.done) refuseInListener();
   for (let round = 1; !op.done; round++) {
     const looks = !spins || round % SPIN_ROUNDS === 0;
     const idle = progressAll(false, looks);

@@ -1,7 +1,7 @@
 // Once a call has failed, its buffers are the script's again, whatever a slow or stopped peer goes on to do.
 import { describe, setDefaultTimeout, test } from "bun:test";
-import { needs, onGpus } from "../support/needs";
-import { passAlone, passJob, ROOT } from "../support/processes";
+import { eachSharing, needs, onGpus } from "../support/needs";
+import { expectSuccess, keepGoing, passAlone, passJob, ROOT } from "../support/processes";
 
 setDefaultTimeout(120_000);
 
@@ -122,6 +122,34 @@ needs("full", "a GPU array", () => {
       ["a GPU each, in slices", 2, 2 ** 23, false],
     ])("keeps what was written: %s", async (_, count, length, awaits) => {
       await passJob(2, stopsAPeer, { env: gpus(count), data: { length, awaits } });
+    });
+  });
+
+  onGpus("of a planned call that has failed", (gpus, isReal) => {
+    const recovers = async ({ rank, root, transport, awaits }) => {
+      const { ScheduleComm } = await import(`${root}/src/comm/rank/schedule-comm.ts`);
+      using comm = await init({ transport, algorithm: "planned", timeout: 20_000 });
+      const [x, own] = [comm.gpu.alloc("int32", 2 ** 17), new Int32Array(2 ** 17).fill(rank + 1)];
+      comm.allReduce(x.write(own));
+      assert.equal(x.read().at(-1), 6);
+      comm.barrier();
+      // It dies when the others have gone past the step in which calls are compared.
+      if (rank === 2) ScheduleComm.prototype.run = () => Bun.sleepSync(200) ?? process.kill(process.pid, "SIGKILL");
+      if (awaits) await assert.rejects(comm.async.allReduce(x), { code: "peer-lost" });
+      else assert.throws(() => comm.allReduce(x) ?? x.read(), { code: "peer-lost" });
+      x.write(own);
+      if (!awaits) assert.deepEqual(x.read(), own);
+      using next = comm.shrink();
+      next.allReduce(x);
+      assert.deepEqual(new Set(x.read()), new Set([3]));
+    };
+
+    eachSharing(isReal, [
+      ["ipc", false],
+      ["ipc", true],
+      ["nccl", false],
+    ])("can be used again, over %s, awaited: %p", async (transport, awaits) => {
+      expectSuccess(await keepGoing(3, recovers, { env: gpus(3), data: { root: ROOT, transport, awaits } }));
     });
   });
 

@@ -71,6 +71,29 @@ full.needs("double", "a listener that runs while a call waits", () => {
     for (const ended of await Promise.all(ranks)) expectSuccess(ended);
   });
 
+  test("for a peer, is refused an array that a pending call has, which could not go on meanwhile", async () => {
+    const body = async ({ rank }) => {
+      using comm = await init({ transport: "ipc" });
+      const pids = comm.allGatherValues(process.pid);
+      const x = comm.gpu.alloc("int32", 1).write(Int32Array.of(rank + 1));
+      let hasHeard = false;
+      process.on("SIGUSR1", () => {
+        hasHeard = true;
+        if (rank === 1) return;
+        assert.throws(() => x.read(), { code: "usage", message: /set a flag/ });
+        process.kill(pids[1], "SIGUSR1");
+      });
+      comm.barrier();
+      if (rank === 0) process.kill(process.pid, "SIGUSR1");
+      else while (!hasHeard) await Bun.sleep(5);
+      const done = comm.async.allReduce(x);
+      comm.barrier();
+      await done;
+      assert.equal(x.read()[0], 3);
+    };
+    await passJob(2, body, { env: doubleEnvironment(), timeout: 30_000 });
+  });
+
   test.each(["array", "stream", "device", "graph", "program"])("for a peer, may close its %s", async (name) => {
     const body = async ({ rank, name }) => {
       using comm = await init({ transport: "ipc", timeout: 20_000 });

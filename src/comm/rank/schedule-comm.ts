@@ -69,6 +69,7 @@ export class ScheduleComm implements WaitInfo, ExecutorBackend {
     control.ring.shared.spins = 0;
     members?.onFailure.push((failure) => this.#owned.disposed || this.watchdog.fail(failure));
     this.watchdog.onFailure.push((failure) => members?.fail(failure));
+    if (members) this.watchdog.link(members);
   }
 
   get slack(): number {

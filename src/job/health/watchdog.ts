@@ -70,6 +70,8 @@ export class Watchdog {
   readonly #liveness: Liveness;
   readonly #oob: OobChannel | undefined;
   #failure: BuncclError | undefined;
+  /** Those that watch over the same calls, with this one. */
+  #linked: Watchdog[] = [this];
   /** For each rank that has been seen to leave, the time since. */
   readonly #gone = new Map<number, WaitClock>();
 
@@ -104,7 +106,7 @@ export class Watchdog {
     if (error !== this.#failure) return error;
     // It may have been found in another call, or from the event loop.
     if (!this.isSurfaced) Error.captureStackTrace(error as BuncclError, this.surface);
-    this.isSurfaced = true;
+    for (const each of this.#linked) each.isSurfaced ||= each.#failure !== undefined;
     this.letGo();
     heedSignalsBefore(error);
     return error;
@@ -112,7 +114,13 @@ export class Watchdog {
 
   /** After a failure, returns once nothing of this rank's will touch the buffers of the calls that it ended. */
   letGo(): void {
-    if (this.#failure) for (const wait of this.beforeThrow) wait();
+    for (const each of this.#linked) if (each.#failure) for (const wait of each.beforeThrow) wait();
+  }
+
+  /** For ranks that do part of another communicator's calls: what either throws at the caller counts for both. */
+  link(other: Watchdog): void {
+    this.#linked = other.#linked;
+    this.#linked.push(this);
   }
 
   /** Publishes an error unless another came first, and returns the one to throw. */
