@@ -10,6 +10,9 @@ export function operatorId(op?: Op): number {
   return op === undefined ? 0 : lookUp(op);
 }
 
+/** A small number for each type and operator, by which their kernels are kept. */
+export const reductionKey = (type: { readonly id: number }, op: number): number => type.id * OPERATORS.length + op;
+
 function lookUp(op: Op): number {
   for (let id = 0; id < OPERATORS.length; id++) if (OPERATORS[id] === op) return id;
   throw usageError(`Unknown operator ${show(op)}. Use one of: ${OPERATORS.join(", ")}.`);

@@ -2,7 +2,7 @@
 import { ptr } from "bun:ffi";
 import { libc } from "../../ffi/libc";
 import { type ElementType, fromBfloat16, type TypedArray, toBfloat16 } from "../core/element";
-import { OPERATORS, type Op, OVERFLOW_SCALE } from "../core/operator";
+import { OPERATORS, type Op, OVERFLOW_SCALE, reductionKey } from "../core/operator";
 import { KiB } from "../core/size";
 import type { HostKernels, Reducer } from "./kernels";
 
@@ -18,7 +18,7 @@ export function portableKernels(): HostKernels {
   return {
     name: "portable",
     reducer(type, op) {
-      const key = type.id * OPERATORS.length + op;
+      const key = reductionKey(type, op);
       if (!reducers.has(key)) reducers.set(key, makeReducer(type, OPERATORS[op]!));
       return reducers.get(key)!;
     },

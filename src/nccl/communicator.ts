@@ -1,10 +1,9 @@
-import { libnccl, NCCL } from "../../ffi/nccl";
 import { checkAliasing, checkOptionNames, checkRank, checkShape, overlaps } from "../core/arguments";
 import { BuncclError, usageError } from "../core/error";
 import { type Op, operatorId } from "../core/operator";
 import { addressOn, type Device, type DeviceArray, type StreamOption, streamOn } from "../cuda/internal";
 import { NcclHandle } from "./handle";
-import { ncclOp, ncclType } from "./status";
+import { NCCL_BYTES, ncclOp, ncclType } from "./status";
 
 /** Every rank passes the same `id` and `size`, and a `rank` of its own. */
 export interface NcclOpenOptions {
@@ -87,8 +86,7 @@ export class NcclCommunicator implements Disposable {
     const op = ncclOp(operatorId(options?.op));
     const type = ncclType(x.type);
     const stream = this.#enter(x, out, options);
-    const status = libnccl.raw.ncclAllReduce(x.address, out.address, x.length, type, op, this.#handle.comm, stream);
-    this.#handle.accept("ncclAllReduce", status);
+    this.#handle.call("ncclAllReduce", x.address, out.address, x.length, type, op, this.#handle.comm, stream);
   }
 
   /** `ncclBroadcast`, in place unless `out` is given. */
@@ -97,16 +95,8 @@ export class NcclCommunicator implements Disposable {
     const out = this.#outputFor(x, options);
     const root = checkRank("root", options?.root ?? 0, this.size);
     const stream = this.#enter(x, out, options);
-    const status = libnccl.raw.ncclBroadcast(
-      x.address,
-      out.address,
-      x.byteLength,
-      BYTES,
-      root,
-      this.#handle.comm,
-      stream,
-    );
-    this.#handle.accept("ncclBroadcast", status);
+    const { address, byteLength } = x;
+    this.#handle.call("ncclBroadcast", address, out.address, byteLength, NCCL_BYTES, root, this.#handle.comm, stream);
   }
 
   /** `ncclReduce`. Only the root gets the result, in place unless `out` is given. */
@@ -117,8 +107,7 @@ export class NcclCommunicator implements Disposable {
     const op = ncclOp(operatorId(options?.op));
     const type = ncclType(x.type);
     const stream = this.#enter(x, out, options);
-    const status = libnccl.raw.ncclReduce(x.address, out.address, x.length, type, op, root, this.#handle.comm, stream);
-    this.#handle.accept("ncclReduce", status);
+    this.#handle.call("ncclReduce", x.address, out.address, x.length, type, op, root, this.#handle.comm, stream);
   }
 
   /** `ncclAllGather`. `out` is `size` times as long as `x`, and `x` may be this rank's block of it. */
@@ -126,8 +115,7 @@ export class NcclCommunicator implements Disposable {
     checkOptionNames(options, TAKES.other);
     this.#checkBlock(x, "x", out, "out");
     const stream = this.#enter(x, out, options);
-    const status = libnccl.raw.ncclAllGather(x.address, out.address, x.byteLength, BYTES, this.#handle.comm, stream);
-    this.#handle.accept("ncclAllGather", status);
+    this.#handle.call("ncclAllGather", x.address, out.address, x.byteLength, NCCL_BYTES, this.#handle.comm, stream);
   }
 
   /** `ncclReduceScatter`. `x` is `size` times as long as `out`, and `out` may be this rank's block of it. */
@@ -137,16 +125,7 @@ export class NcclCommunicator implements Disposable {
     const op = ncclOp(operatorId(options?.op));
     const type = ncclType(x.type);
     const stream = this.#enter(x, out, options);
-    const status = libnccl.raw.ncclReduceScatter(
-      x.address,
-      out.address,
-      out.length,
-      type,
-      op,
-      this.#handle.comm,
-      stream,
-    );
-    this.#handle.accept("ncclReduceScatter", status);
+    this.#handle.call("ncclReduceScatter", x.address, out.address, out.length, type, op, this.#handle.comm, stream);
   }
 
   /** `ncclSend`. Sends and receives that depend on each other go inside one `group`. */
@@ -179,7 +158,7 @@ export class NcclCommunicator implements Disposable {
     const address = addressOn(this.device, x, "x");
     checkRank("The peer", peer, this.size);
     const stream = this.#enter(x, x, options);
-    this.#handle.accept(name, libnccl.raw[name](address, x.byteLength, BYTES, peer, this.#handle.comm, stream));
+    this.#handle.call(name, address, x.byteLength, NCCL_BYTES, peer, this.#handle.comm, stream);
   }
 
   #outputFor(x: DeviceArray, options: Options | undefined): DeviceArray {
@@ -208,6 +187,3 @@ export class NcclCommunicator implements Disposable {
     return this.#handle.on(stream);
   }
 }
-
-/** Data that is only moved goes as bytes, so every element type works. */
-const BYTES = NCCL.ncclUint8;

@@ -1,9 +1,9 @@
-import { libnccl, NCCL } from "../../ffi/nccl";
+import { libnccl } from "../../ffi/nccl";
 import { checkNoOptions, type NoOptions, runSynchronously } from "../core/arguments";
 import { attempt, usageError } from "../core/error";
 import { freePostponed, openScopes } from "../cuda/internal";
 import { ncclGroups } from "./group-state";
-import { nccl, ncclError } from "./status";
+import { hasFailed, nccl, ncclError } from "./status";
 
 /** A non-blocking communicator, whose calls NCCL may still be enqueuing after they return. */
 export interface Unsettled {
@@ -58,7 +58,7 @@ export function endGroup(): void {
   const status = libnccl.raw.ncclGroupEnd();
   try {
     depth--;
-    if (status !== 0 && status !== NCCL.ncclInProgress) throw ncclError("ncclGroupEnd", status);
+    if (hasFailed(status)) throw ncclError("ncclGroupEnd", status);
     if (depth === 0 && unsettled.size > 0) for (const communicator of unsettled) communicator.settle();
   } finally {
     if (depth === 0 && unsettled.size > 0) unsettled.clear();

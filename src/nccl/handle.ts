@@ -12,7 +12,7 @@ import { exportNcclSettings } from "./environment";
 import { grouped, settleAfterGroup, type Unsettled } from "./group";
 import { emptyJobSlot, hasJobSlots } from "./job-slot";
 import { objectionToAge, prepareSharing } from "./limits";
-import { nccl, ncclError, ncclVersion } from "./status";
+import { hasFailed, nccl, ncclError, ncclVersion } from "./status";
 
 /** A call thread that is still inside NCCL after this long is waiting for a peer. */
 const RETURN_MS = 100;
@@ -124,7 +124,7 @@ export class NcclHandle extends Resource implements StreamWatchdog, Unsettled {
         return;
       }
       const status = libnccl.raw.ncclCommInitRankConfig(this.#slot, size, id, rank, config);
-      if (!watchdog || (status !== 0 && status !== NCCL.ncclInProgress)) this.accept("ncclCommInitRankConfig", status);
+      if (!watchdog || hasFailed(status)) this.accept("ncclCommInitRankConfig", status);
     } catch (error) {
       this.#slot[0] = 0n;
       this.#returnSlot();
@@ -181,7 +181,7 @@ export class NcclHandle extends Resource implements StreamWatchdog, Unsettled {
 
   /** Checks the status of a call on this communicator. */
   accept(name: string, status: number): void {
-    if (status !== 0 && status !== NCCL.ncclInProgress) throw ncclError(name, status);
+    if (hasFailed(status)) throw ncclError(name, status);
     if (this.#settlesItself) settleAfterGroup(this);
   }
 
@@ -242,7 +242,7 @@ export class NcclHandle extends Resource implements StreamWatchdog, Unsettled {
     if (this.#failure) return;
     if (this.#siblings.length < this.size) return void destroyInBackground(this.comm);
     const status = libnccl.raw.ncclCommDestroy(this.comm);
-    if (status !== 0 && status !== NCCL.ncclInProgress) throw ncclError("ncclCommDestroy", status);
+    if (hasFailed(status)) throw ncclError("ncclCommDestroy", status);
   }
 
   #launch(
@@ -263,7 +263,7 @@ export class NcclHandle extends Resource implements StreamWatchdog, Unsettled {
       return;
     }
     const status = libnccl.raw[name as "ncclReduce"](a, b, c, d, e, f, g, h);
-    if (status !== 0 && status !== NCCL.ncclInProgress) throw ncclError(name, status);
+    if (hasFailed(status)) throw ncclError(name, status);
   }
 
   /** Once NCCL says that the last call has ended. */
@@ -304,7 +304,7 @@ export class NcclHandle extends Resource implements StreamWatchdog, Unsettled {
   #poll(waited: number): number {
     nccl.ncclCommGetAsyncError(this.comm, this.#state);
     const state = this.#state[0]!;
-    if (state !== 0 && state !== NCCL.ncclInProgress) throw this.#fail(ncclError("ncclCommGetAsyncError", state));
+    if (hasFailed(state)) throw this.#fail(ncclError("ncclCommGetAsyncError", state));
     if (waited <= this.#timeout) return state;
     throw this.abort(
       new BuncclError(

@@ -19,6 +19,8 @@ export function ncclError(name: string, status: number): BuncclError {
   return nativeError(code, { function: name, status, text }, `The library is ${libnccl.path}.`);
 }
 
+export const hasFailed = (status: number): boolean => status !== 0 && status !== NCCL.ncclInProgress;
+
 export const nccl = libnccl.checked(ncclError);
 
 /** The loaded NCCL's version as its code, such as 22803, and as text, such as "2.28.3". */

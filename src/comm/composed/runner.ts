@@ -6,7 +6,7 @@ import type { TransportChoice, TransportName } from "../../core/transports";
 import { DeviceArray, type Stream } from "../../cuda/internal";
 import { checkMemoryIsFree, discard } from "../../host/memory";
 import { isPutOff } from "../../host/signals";
-import { allocateOnHost, NOWHERE, type RankSchedule, type Region } from "../../transport/schedule/rank-schedule";
+import { allocateRegion, NOWHERE, type RankSchedule, type Region } from "../../transport/schedule/rank-schedule";
 import type { Engine } from "../rank/engine";
 import type { Request } from "../rank/request";
 import type { ScheduleComm } from "../rank/schedule-comm";
@@ -48,17 +48,9 @@ export class ProgramRunner implements Disposable {
     this.#comm = comm;
     this.#number = number;
     this.#enqueuer = buffers.device && comm.enqueuerOf(transports);
-    for (const { sender, receiver, transport } of this.#enqueuer
-      ? []
-      : rankSchedule.phases.flatMap(({ tasks }) => tasks)) {
-      if (sender !== receiver)
-        comm.channel(
-          sender + receiver - rankSchedule.rank,
-          sender === rankSchedule.rank,
-          transport,
-          buffers.device !== undefined,
-        );
-    }
+    const { rank, phases } = rankSchedule;
+    for (const { sender, receiver, transport } of this.#enqueuer ? [] : phases.flatMap(({ tasks }) => tasks))
+      if (sender !== receiver) comm.channel(sender + receiver - rank, sender === rank, transport, !!buffers.device);
     this.#scratch = this.#allocate(rankSchedule.scratchBytes);
     engine.dependents.add(this);
   }
@@ -142,8 +134,7 @@ export class ProgramRunner implements Disposable {
     if (bytes === 0) return NOWHERE;
     const { device } = this.buffers;
     if (!device) checkMemoryIsFree(bytes, "the scratch of this program, which a deeper pipeline would cut down,");
-    const array = device && DeviceArray.scratch(device, bytes);
-    return array ? { array, address: array.address } : allocateOnHost(bytes);
+    return allocateRegion(device, bytes);
   }
 
   #release({ array, address }: Region, bytes: number): void {

@@ -16,53 +16,45 @@ const PERIOD = 1021;
 /** The host handles this many elements of a buffer at a time. */
 const PART = 4096 * PERIOD;
 
-/** The values of symbolic memory, for data that differs by rank and buffer. */
-class Reference {
-  readonly #type: ElementType;
-  readonly #multiplies: boolean;
+/** Gives one period of a symbolic value, from its start on, for data that differs by rank and buffer. */
+function referenceFor(type: ElementType, multiplies: boolean): (value: Value) => TypedArray {
+  const { name, kind, bytes } = type;
   /** Two periods of each, so that one can be read from any start. */
-  readonly #known = new Map<Expression, TypedArray>();
-
-  constructor(type: ElementType, multiplies: boolean) {
-    this.#type = type;
-    this.#multiplies = multiplies;
-  }
-
-  /** One period, from a value's start on. */
-  periodOf({ of, at }: Value): TypedArray {
-    const twice = this.#known.getOrInsertComputed(of, () => {
-      const array = newArray(this.#type.name, 2 * PERIOD);
-      bytesOf(array).fill(
-        bytesOf("op" in of ? this.#combined(of.op as Op, of.operands) : this.#initial(of.rank, of.buffer)),
-      );
-      return array;
-    });
-    return twice.subarray(at % PERIOD, (at % PERIOD) + PERIOD);
-  }
+  const known = new Map<Expression, TypedArray>();
 
   /** Integers take any bits. Floats are small whole numbers above 0, whose sums and products do not depend on the order. */
-  #initial(rank: number, buffer: string): TypedArray {
-    const { name, kind, bytes } = this.#type;
+  function initial(rank: number, buffer: string): TypedArray {
     const period = newArray(name, PERIOD);
     const raw = bytesOf(period);
     let state = Bun.hash.crc32(`${rank} ${buffer}`) | 1;
     for (let i = 0; i < raw.length; i++) {
       state = Math.imul(state ^ (state >>> 15), 0x2c1b3c6d) + 0x297a2d39;
-      raw[i] = (state >>> 24) | Number(this.#multiplies && kind !== "float" && i % bytes === 0);
+      raw[i] = (state >>> 24) | Number(multiplies && kind !== "float" && i % bytes === 0);
     }
     for (let i = 0; kind === "float" && i < PERIOD; i++) {
-      const value = 1 + (this.#multiplies ? Number(raw[i * bytes]! < 32) : raw[i * bytes]! % 16);
+      const value = 1 + (multiplies ? Number(raw[i * bytes]! < 32) : raw[i * bytes]! % 16);
       period[i] = name === "bfloat16" ? toBfloat16(value) : value;
     }
     return period;
   }
 
-  #combined(op: Op, operands: readonly Value[]): TypedArray {
-    const arrays = [...operands.map((operand) => this.periodOf(operand)), newArray(this.#type.name, PERIOD)];
-    const reduce = hostKernels().reducer(this.#type, operatorId(op));
-    reduce(Float64Array.from(arrays, stableAddressOf), operands.length, 1, PERIOD * this.#type.bytes);
+  function combined(op: Op, operands: readonly Value[]): TypedArray {
+    const arrays = [...operands.map(periodOf), newArray(name, PERIOD)];
+    const reduce = hostKernels().reducer(type, operatorId(op));
+    reduce(Float64Array.from(arrays, stableAddressOf), operands.length, 1, PERIOD * bytes);
     return arrays.at(-1)!;
   }
+
+  function periodOf({ of, at }: Value): TypedArray {
+    const twice = known.getOrInsertComputed(of, () => {
+      const array = newArray(name, 2 * PERIOD);
+      bytesOf(array).fill(bytesOf("op" in of ? combined(of.op as Op, of.operands) : initial(of.rank, of.buffer)));
+      return array;
+    });
+    return twice.subarray(at % PERIOD, (at % PERIOD) + PERIOD);
+  }
+
+  return periodOf;
 }
 
 export function validateProgram(runner: ProgramRunner): number {
@@ -70,10 +62,8 @@ export function validateProgram(runner: ProgramRunner): number {
   const { rank, graph } = runner.rankSchedule;
   const { buffers } = graph.schedule;
   const { type, moves } = runner.buffers;
-  const reference = new Reference(
-    type,
-    moves.some(({ op }) => op === "prod"),
-  );
+  const multiplies = moves.some(({ op }) => op === "prod");
+  const periodOf = referenceFor(type, multiplies);
   // A float that is reduced again after a fence is no longer small and whole, so the order of its sum shows.
   const reductions = new Set(moves.filter(({ from }) => from.length > 1).map(({ epoch }) => epoch)).size;
   const roundoff = 2 ** -{ float16: 10, bfloat16: 7, float32: 18, float64: 47 }[type.name as "float32"];
@@ -83,7 +73,7 @@ export function validateProgram(runner: ProgramRunner): number {
     for (let start = 0; start < array.length; start += PART) {
       const part = array.subarray(start, start + PART);
       const host = part instanceof DeviceArray ? newArray(type.name, part.length) : part;
-      bytesOf(host).fill(bytesOf(reference.periodOf({ of: { rank, buffer: buffers[i]!.name }, at: 0 })));
+      bytesOf(host).fill(bytesOf(periodOf({ of: { rank, buffer: buffers[i]!.name }, at: 0 })));
       if (part instanceof DeviceArray) part.write(host as never);
     }
   }
@@ -96,7 +86,7 @@ export function validateProgram(runner: ProgramRunner): number {
     for (const run of expected.read({ rank, buffer: buffers[i]!.name, offset }, array.length)) {
       for (let start = 0; start < run.length; start += PART) {
         const part = array.subarray(offset + start, offset + Math.min(run.length, start + PART));
-        wrong += countWrong(part instanceof DeviceArray ? part.read() : part, reference.periodOf(run), type, slack);
+        wrong += countWrong(part instanceof DeviceArray ? part.read() : part, periodOf(run), type, slack);
       }
       offset += run.length;
     }

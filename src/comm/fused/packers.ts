@@ -3,7 +3,7 @@ import { stableAddressOf } from "../../../ffi/struct";
 import type { Sized } from "../../core/bind";
 import { MiB, roundUp } from "../../core/size";
 import { type Device, DeviceArray, type Stream } from "../../cuda/internal";
-import { PackKernel } from "../../cuda/kernels/pack";
+import { loadPack, type Pack } from "../../cuda/kernels/pack";
 import { hostKernels } from "../../host/kernels";
 import type { RankBuffers } from "../../transport/transport";
 import { ARRAY_ALIGNMENT, type ArrayList, type Bucket } from "./list";
@@ -54,11 +54,11 @@ export class GpuPacker extends Packer implements Disposable {
   static readonly ALONE_BYTES = 4 * MiB;
   protected readonly memory: DeviceArray;
   /** NCCL needs no compiler, so a list must not either. */
-  readonly #kernel: PackKernel | undefined;
+  readonly #kernel: Pack | undefined;
 
   constructor(device: Device) {
     super();
-    this.#kernel = device.canCompile ? new PackKernel(device, ARRAY_ALIGNMENT) : undefined;
+    this.#kernel = device.canCompile ? loadPack(device, ARRAY_ALIGNMENT) : undefined;
     this.memory = DeviceArray.scratch(device, GpuPacker.BYTES);
   }
 
@@ -72,7 +72,7 @@ export class GpuPacker extends Packer implements Disposable {
 
   protected override copy(list: ArrayList, positions: readonly number[], packs: boolean, stream: Stream): void {
     this.memory.order.startOn(stream);
-    if (this.#kernel) this.#kernel.launch(this.address, list, positions, packs, stream);
+    if (this.#kernel) this.#kernel(this.address, list, positions, packs, stream);
     else super.copy(list, positions, packs, stream);
   }
 

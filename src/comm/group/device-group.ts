@@ -4,7 +4,7 @@ import { COLLECTIVE, DATA_CALLS } from "../../core/call";
 import { callSite, show, thrownAt, usageError } from "../../core/error";
 import { Device, type DeviceArray, meet, type Stream } from "../../cuda/internal";
 import { heedSignals, watchSignals } from "../../host/signals";
-import type { FusedGroupCalls } from "../fused/group";
+import type { fusedOn } from "../fused/group";
 import type { ExplainedCall, ExplainOptions, Explanation } from "../select/explain";
 import type { LinkTraffic } from "../select/traffic";
 import type { CountsOption, OpOption, RootOption } from "../types";
@@ -75,7 +75,7 @@ export class DeviceGroup implements Disposable {
   readonly #owned: DisposableStack;
   readonly #binder: GroupBinder;
   readonly #transfers: GroupTransfers;
-  #fused: FusedGroupCalls | undefined;
+  #fused: ReturnType<typeof fusedOn> | undefined;
 
   /**
    * Opens the GPUs with these numbers. No other GPU is touched, except for `helpers` that a plan uses.
@@ -144,9 +144,8 @@ export class DeviceGroup implements Disposable {
   allReduce(xs: Arrays | readonly Arrays[], options?: GroupBufferOptions & OpOption): void {
     if (Array.isArray(xs?.[0])) {
       const lists = this.#open.lists(xs as readonly Arrays[], options);
-      const { FusedGroupCalls } = require("../fused/group") as typeof import("../fused/group");
-      this.#fused ??= this.#owned.use(new FusedGroupCalls(this.devices));
-      this.#fused.run(lists, this.#binder, this.#dispatch);
+      this.#fused ??= (require("../fused/group") as typeof import("../fused/group")).fusedOn(this.devices, this.#owned);
+      this.#fused(lists, this.#binder, this.#dispatch);
     } else {
       this.#open.whole(COLLECTIVE.allReduce, xs as Arrays, options);
       this.#run();

@@ -1,5 +1,5 @@
 import { type Call, GATHERS, REDUCES, SCATTERS } from "../../core/call";
-import { OPERATORS } from "../../core/operator";
+import { OPERATORS, reductionKey } from "../../core/operator";
 import type { DeviceArray } from "../array";
 import type { Device } from "../device";
 import { LaunchShape, type Module, ParameterBlock } from "../module";
@@ -57,7 +57,7 @@ export class PeerKernels {
   modulesFor(call: Call): readonly Module[] {
     if (this.#copies(call)) return this.#copiers(call, this.#size);
     const { type, op } = call;
-    const key = type.id * OPERATORS.length + op;
+    const key = reductionKey(type, op);
     return this.#modules.get(key) ?? this.#load(key, [type.name, OPERATORS[op]!, this.#size, this.#size]);
   }
 

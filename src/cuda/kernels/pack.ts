@@ -1,6 +1,6 @@
 import { roundUp } from "../../core/size";
 import type { Device } from "../device";
-import { LaunchShape, type Module, ParameterBlock } from "../module";
+import { LaunchShape, ParameterBlock } from "../module";
 import type { Stream } from "../stream";
 import { LIMITS, loadBuiltin } from "./builtin";
 
@@ -10,21 +10,15 @@ const THREADS = 256;
 
 type Arrays = Readonly<Record<"addresses" | "bytes", ArrayLike<number>>>;
 
-/** Copies arrays into a bucket, where each starts at a multiple of `alignment`, or back. */
-export class PackKernel {
-  readonly #kernel: Module;
-  readonly #alignment: number;
-  readonly #parameters = new ParameterBlock([ENTRIES + 2 * LIMITS.MAX_PACKED]);
-  readonly #shape = new LaunchShape(THREADS);
+export type Pack = (bucket: number, arrays: Arrays, positions: readonly number[], packs: boolean, on: Stream) => void;
 
-  constructor(device: Device, alignment: number) {
-    this.#kernel = loadBuiltin([device], "pack.cu", "pack", [alignment])[0]!;
-    this.#alignment = alignment;
-  }
+/** Returns what copies arrays into a bucket, where each starts at a multiple of `alignment`, or back. */
+export function loadPack(device: Device, alignment: number): Pack {
+  const kernel = loadBuiltin([device], "pack.cu", "pack", [alignment])[0]!;
+  const parameters = new ParameterBlock([ENTRIES + 2 * LIMITS.MAX_PACKED]);
+  const shape = new LaunchShape(THREADS);
 
-  launch(bucket: number, arrays: Arrays, positions: readonly number[], packs: boolean, stream: Stream): void {
-    const { addresses, bytes } = arrays;
-    const parameters = this.#parameters;
+  return (bucket, { addresses, bytes }, positions, packs, stream) => {
     parameters.set(BUCKET, bucket);
     parameters.set(PACKS, Number(packs));
     for (let first = 0, at = 0; first < positions.length; first += LIMITS.MAX_PACKED) {
@@ -33,13 +27,13 @@ export class PackKernel {
         const i = positions[first + entry]!;
         parameters.set(ENTRIES + 2 * entry, addresses[i]!);
         parameters.set(ENTRIES + 2 * entry + 1, at + bytes[i]!);
-        at += roundUp(bytes[i]!, this.#alignment);
+        at += roundUp(bytes[i]!, alignment);
       }
       parameters.values.fill(0, 2 * (ENTRIES + 2 * count));
       parameters.set(START, start);
       parameters.set(ARRAYS, count);
-      this.#shape.gridX = Math.ceil((at - start) / this.#alignment / THREADS);
-      this.#kernel.launch(stream, this.#shape, parameters);
+      shape.gridX = Math.ceil((at - start) / alignment / THREADS);
+      kernel.launch(stream, shape, parameters);
     }
-  }
+  };
 }

@@ -1,7 +1,7 @@
 import type { Buffers } from "../../core/bind";
 import { type Call, REDUCES } from "../../core/call";
 import type { ElementType } from "../../core/element";
-import { OPERATORS } from "../../core/operator";
+import { OPERATORS, reductionKey } from "../../core/operator";
 import { MAX_INPUTS } from "../../core/size";
 import type { LocalOp } from "../../plan/schedule/local-op";
 import type { Device } from "../device";
@@ -68,7 +68,7 @@ export class GpuLocalOps {
   /** Loading can wait for the GPU, so it comes before any work that waits for a peer. */
   load(type: ElementType, op: number): Module {
     return this.#modules.getOrInsertComputed(
-      type.id * OPERATORS.length + op,
+      reductionKey(type, op),
       () => loadBuiltin([this.#device], "schedule.cu", "combine", [type.name, OPERATORS[op]!])[0]!,
     );
   }

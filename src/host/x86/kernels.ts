@@ -1,6 +1,6 @@
 import { fn } from "../../../ffi/signature";
 import { ELEMENT_TYPES } from "../../core/element";
-import { OPERATORS } from "../../core/operator";
+import { OPERATORS, reductionKey } from "../../core/operator";
 import type { HostKernels, InstructionSet, Reducer } from "../kernels";
 import { makeCallable } from "./assembler";
 import {
@@ -22,7 +22,7 @@ export function x86Kernels(name: InstructionSet, width: number): HostKernels {
   return {
     name,
     reducer(type, op, claims) {
-      const index = 2 * (type.id * OPERATORS.length + op) + (claims ? 1 : 0);
+      const index = 2 * reductionKey(type, op) + (claims ? 1 : 0);
       reducers[index] ??= makeCallable(reduceRoutine(type, OPERATORS[op]!, width, claims), REDUCE);
       return reducers[index];
     },

@@ -1,10 +1,8 @@
 // The steps of planned and composed calls, under each of the three drivers that run a schedule.
 import { ScheduleComm } from "../../comm/rank/schedule-comm";
-import { type Call, REDUCES } from "../../core/call";
+import type { Call } from "../../core/call";
 import type { Steps } from "../../core/operation";
-import { OPERATORS } from "../../core/operator";
-import type { Schedule } from "../../plan/schedule/format";
-import { type Task, TaskGraph, WIDENINGS, wideningOf } from "../../plan/schedule/tasks";
+import { perWidening, type Task, TaskGraph } from "../../plan/schedule/tasks";
 import { roundChunks } from "../../transport/nccl/rounds";
 import { Executor } from "../../transport/schedule/executor";
 import { Interpreter } from "../../transport/schedule/interpreter";
@@ -24,7 +22,7 @@ interface StepOwner {
 export function traceSteps(probe: Probe, groupCall: () => GroupCall | undefined): void {
   const { log } = probe;
   const comms = new WeakMap<RankSchedule, ScheduleComm>();
-  const wholes = new Map(WIDENINGS.map((widening) => [widening, new WeakMap<Schedule, RankSchedule>()]));
+  const wholeOf = perWidening((schedule, widening) => new RankSchedule(new TaskGraph(schedule, { widening }), 0));
 
   function begin(
     owner: StepOwner,
@@ -66,15 +64,11 @@ export function traceSteps(probe: Probe, groupCall: () => GroupCall | undefined)
   });
 
   // One kernel runs all of a rank's chunks, out of the host's sight, so each step is noted once, with all its bytes.
-  probe.wrap(Interpreter.prototype, "enqueue", (_, proceed, schedule, { type, op, count, traits }) => {
+  probe.wrap(Interpreter.prototype, "enqueue", (_, proceed, schedule, call) => {
     proceed();
     const group = groupCall();
     if (!group) return;
-    const widening = traits & REDUCES ? wideningOf(type, OPERATORS[op]) : 1;
-    const rankSchedule = wholes
-      .get(widening)!
-      .getOrInsertComputed(schedule, () => new RankSchedule(new TaskGraph(schedule, { widening }), 0))
-      .cut(type, op, count, 1);
+    const rankSchedule = wholeOf(schedule, call).cut(call.type, call.op, call.count, 1);
     const [owner, way] = [ofGroup(group), { transport: "ipc", enqueued: true }];
     for (const task of rankSchedule.phases[0]!.tasks)
       if (rankSchedule.bytesOf(task, 0) > 0) log.end(begin(owner, rankSchedule, task.sender, task, NONE, way));

@@ -132,36 +132,27 @@ export function termsOf(value: Value, limit: number): Value[] {
   return terms;
 }
 
-/** Numbers values, so that two get the same number exactly when they are equal. */
-export class Numbering {
-  readonly #numbers = new Map<string, number>();
-  readonly #known = new Map<Expression, Map<number, number>>();
-  readonly #starts = new Map<string, Map<number, number>>();
-  #startCount = 0;
-  readonly #ranks: number;
-  readonly #exact: boolean;
+/**
+ * Numbers values, so that two get the same number exactly when they are equal. If `exact`, equal means the same bits:
+ * the order and grouping of operands count.
+ */
+export function numbering(ranks: number, exact: boolean): (value: Value) => number {
+  const numbers = new Map<string, number>();
+  const results = new Map<Expression, Map<number, number>>();
+  const contents = new Map<string, Map<number, number>>();
+  let startCount = 0;
 
-  /** If `exact`, equal means the same bits: the order and grouping of operands count. */
-  constructor(ranks: number, exact: boolean) {
-    this.#ranks = ranks;
-    this.#exact = exact;
-  }
-
-  of(value: Value): number {
-    const { of, at } = value;
+  return function numberOf({ of, at }): number {
     // There are many more first contents than results, and they need no spelling.
     if (!("op" in of)) {
-      const starts = this.#starts.get(of.buffer) ?? this.#starts.getOrInsert(of.buffer, new Map());
-      return -1 - of.rank - this.#ranks * (starts.get(at) ?? starts.getOrInsert(at, this.#startCount++));
+      const starts = contents.get(of.buffer) ?? contents.getOrInsert(of.buffer, new Map());
+      return -1 - of.rank - ranks * (starts.get(at) ?? starts.getOrInsert(at, startCount++));
     }
-    const known = this.#known.get(of) ?? this.#known.getOrInsert(of, new Map());
-    return known.get(at) ?? known.getOrInsert(at, this.#numbers.getOrInsert(this.#spell(of, at), this.#numbers.size));
-  }
-
-  #spell(of: Extract<Expression, { op: string }>, at: number): string {
-    const operands = this.#exact
-      ? of.operands.map((operand) => this.of({ of: operand.of, at: operand.at + at }))
-      : new Float64Array(termsOf({ of, at }, of.completes ?? 0).map((term) => this.of(term))).sort();
-    return `${of.op}/${of.completes}(${operands.join()})`;
-  }
+    const known = results.get(of) ?? results.getOrInsert(of, new Map());
+    if (known.has(at)) return known.get(at)!;
+    const operands = exact
+      ? of.operands.map((operand) => numberOf({ of: operand.of, at: operand.at + at }))
+      : new Float64Array(termsOf({ of, at }, of.completes ?? 0).map(numberOf)).sort();
+    return known.getOrInsert(at, numbers.getOrInsert(`${of.op}/${of.completes}(${operands.join()})`, numbers.size));
+  };
 }

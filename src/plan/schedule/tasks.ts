@@ -1,6 +1,8 @@
 // A schedule as an executor needs it: every wait spelt out, and every slot given a place in scratch memory.
+
+import { type Call, REDUCES } from "../../core/call";
 import { ELEMENT_TYPES, type ElementType } from "../../core/element";
-import { headroomBits, type Op } from "../../core/operator";
+import { headroomBits, OPERATORS, type Op } from "../../core/operator";
 import { GRANULE_BYTES, KiB, MiB, roundUp } from "../../core/size";
 import {
   isSlot,
@@ -108,7 +110,15 @@ export function wideningOf({ accumulator, bytes }: ElementType, op: Op | undefin
   return op === "min" || op === "max" ? 1 : accumulator.bytes / bytes;
 }
 
-export const WIDENINGS = [...new Set(ELEMENT_TYPES.map((type) => wideningOf(type, "sum")))];
+/** Returns a cache of what `make` builds from a schedule, for the widening that a call needs. */
+export function perWidening<T>(make: (of: Schedule, widening: number) => T): (of: Schedule, call: Call) => T {
+  const made = new Map(ELEMENT_TYPES.map((type) => [wideningOf(type, "sum"), new WeakMap<Schedule, T>()]));
+  return (schedule, { type, op, traits }) => {
+    const widening = traits & REDUCES ? wideningOf(type, OPERATORS[op]) : 1;
+    const cache = made.get(widening)!;
+    return cache.get(schedule) ?? cache.getOrInsert(schedule, make(schedule, widening));
+  };
+}
 
 export class TaskGraph {
   readonly schedule: Schedule;

@@ -2,7 +2,7 @@ import { BuncclError, orError } from "../../core/error";
 import { type BufferPlace, epochsOf, isSlot, type Phase, type Place, type Schedule, stepOrder } from "./format";
 import { checkProgress, checkRaces, type Resolve } from "./ordering";
 import { checkWellFormed, fault, showPlace } from "./shape";
-import { alongside, combine, type Expression, Numbering, type Run, termsOf, type Value, ValueMemory } from "./symbolic";
+import { alongside, combine, type Expression, numbering, type Run, termsOf, type Value, ValueMemory } from "./symbolic";
 
 const CALL_OPERATOR = "op";
 
@@ -92,11 +92,11 @@ export function expectedMemory(schedule: Schedule, resolve: Resolve = (place) =>
 }
 
 function compare({ members, buffers }: Schedule, actual: ValueMemory, expected: ValueMemory): void {
-  const [values, bits] = [new Numbering(members, false), new Numbering(members, true)];
+  const [numberOf, bitsOf] = [numbering(members, false), numbering(members, true)];
   const firstSeen = new Map<Expression, Map<number, Value>>();
   const hasOtherBits = (got: Value, { of, at }: Value): boolean => {
     const first = (firstSeen.get(of) ?? firstSeen.getOrInsert(of, new Map())).getOrInsert(at, got);
-    return (first.of !== got.of || first.at !== got.at) && bits.of(first) !== bits.of(got);
+    return (first.of !== got.of || first.at !== got.at) && bitsOf(first) !== bitsOf(got);
   };
   for (const { name, length } of buffers.filter(({ temporary }) => !temporary)) {
     for (let rank = 0; rank < members; rank++) {
@@ -106,8 +106,8 @@ function compare({ members, buffers }: Schedule, actual: ValueMemory, expected: 
         const got = pair[0]!;
         const wanted = pair[1]!;
         const problem =
-          values.of(got) !== values.of(wanted)
-            ? difference(got, wanted, values)
+          numberOf(got) !== numberOf(wanted)
+            ? difference(got, wanted, numberOf)
             : "op" in wanted.of &&
               hasOtherBits(got, wanted) &&
               "is added up in another order than on an earlier rank, so their bits could differ";
@@ -118,12 +118,12 @@ function compare({ members, buffers }: Schedule, actual: ValueMemory, expected: 
   }
 }
 
-function difference(got: Value, wanted: Value, values: Numbering): string {
+function difference(got: Value, wanted: Value, numberOf: (value: Value) => number): string {
   if (!("op" in wanted.of)) return `should hold ${showValue(wanted)}, but holds ${showValue(got)}`;
   const wantedTerms = termsOf(wanted, Number.POSITIVE_INFINITY);
-  const owed = Map.groupBy(wantedTerms, (term) => values.of(term));
+  const owed = Map.groupBy(wantedTerms, numberOf);
   for (const term of termsOf(got, wantedTerms.length)) {
-    const left = owed.get(values.of(term));
+    const left = owed.get(numberOf(term));
     if (!left) return `takes in ${showValue(term)}, which does not belong there`;
     if (!left.pop()) return `takes in ${showValue(term)} twice`;
   }

@@ -4,13 +4,13 @@ import type { DeviceArray } from "../../cuda/internal";
 import { hasMpiStarted, isGpuAware } from "../../mpi/runtime";
 import type { TransportModule } from "../transport";
 import { MpiTransport } from "./collectives";
-import { HierarchicalTransport } from "./hierarchical";
+import { hierarchical } from "./hierarchical";
 import { connectMpi } from "./p2p";
 
 export const host: TransportModule["host"] = {
-  open({ control, shm, mpi, leaders }, isNamed) {
-    const flat = new MpiTransport(mpi!);
-    return isNamed ? flat : new HierarchicalTransport(control.members, shm, flat, leaders && new MpiTransport(leaders));
+  open(context, isNamed) {
+    const flat = new MpiTransport(context.mpi!);
+    return isNamed ? flat : hierarchical(context, flat);
   },
   connect: connectMpi,
 };

@@ -1,13 +1,13 @@
 import { type Call, REDUCES } from "../../core/call";
 import type { BuncclError } from "../../core/error";
-import { OPERATORS } from "../../core/operator";
+import { reductionKey } from "../../core/operator";
 import { KiB } from "../../core/size";
 import { DeviceArray, type Module, type Stream } from "../../cuda/internal";
 import { zeroed } from "../../cuda/kernels/peers";
 import { BARRIER_BYTES, loadInterpreters, PlanLauncher } from "../../cuda/kernels/schedule";
 import { DevicePlans, MAX_STRIPES, type RankResources } from "../../cuda/kernels/schedule-plan";
 import type { Schedule } from "../../plan/schedule/format";
-import { GPU_PACE, RING_BYTES, TaskGraph, WIDENINGS, wideningOf } from "../../plan/schedule/tasks";
+import { GPU_PACE, perWidening, RING_BYTES, TaskGraph } from "../../plan/schedule/tasks";
 import { testLinks } from "../group-links";
 import { KernelStatus } from "../ipc/status";
 import type { RankBuffers } from "../transport";
@@ -36,8 +36,8 @@ export class Interpreter implements GroupRunner {
   readonly #deviceSet: DeviceSet;
   readonly #status: KernelStatus;
   readonly #resources = new Map<number, RankResources>();
-  /** By the widening of partial results. */
-  readonly #loaded = new Map(WIDENINGS.map((widening) => [widening, new Map<Schedule, Loaded>()]));
+  readonly #plans: DevicePlans[] = [];
+  readonly #load = perWidening((schedule, widening) => this.#write(new TaskGraph(schedule, { widening })));
   readonly #owned = new DisposableStack();
   /** Kernels that wait for each other must all be resident. A block for each multiprocessor leaves half of it free. */
   readonly #blocks: number;
@@ -85,19 +85,13 @@ export class Interpreter implements GroupRunner {
 
   traffic(): Float64Array[] {
     const sent = this.#deviceSet.ordinals.map(() => new Float64Array(this.#deviceSet.ordinals.length));
-    for (const loaded of this.#loaded.values()) for (const { plans } of loaded.values()) plans.addTraffic(sent);
+    for (const plans of this.#plans) plans.addTraffic(sent);
     return sent;
   }
 
   close(): void {
     using _afterTheKernels = this.#owned;
     this.#status.close();
-  }
-
-  #load(schedule: Schedule, { type, op, traits }: Call): Loaded {
-    const widening = traits & REDUCES ? wideningOf(type, OPERATORS[op]) : 1;
-    const cache = this.#loaded.get(widening)!;
-    return cache.get(schedule) ?? cache.getOrInsert(schedule, this.#write(new TaskGraph(schedule, { widening })));
   }
 
   #write(graph: TaskGraph): Loaded {
@@ -108,6 +102,7 @@ export class Interpreter implements GroupRunner {
       deviceSet.deviceOf(receiver).enablePeerAccess(deviceSet.deviceOf(sender));
     }
     const plans = this.#owned.use(new DevicePlans(graph, (rank) => this.#resourcesOf(rank)));
+    this.#plans.push(plans);
     const busiest = Math.max(...plans.all.map(({ tasks }) => tasks.length));
     return {
       plans,
@@ -119,7 +114,7 @@ export class Interpreter implements GroupRunner {
   }
 
   #modulesOf({ modules, plans }: Loaded, call: Call): readonly Module[] {
-    const key = call.has(REDUCES) ? call.type.id * OPERATORS.length + call.op : -call.type.bytes;
+    const key = call.has(REDUCES) ? reductionKey(call.type, call.op) : -call.type.bytes;
     return modules.get(key) ?? modules.getOrInsert(key, loadInterpreters(plans.all, call));
   }
 

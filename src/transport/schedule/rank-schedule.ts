@@ -1,7 +1,7 @@
 import type { Sized } from "../../core/bind";
 import { ELEMENT_TYPES, type ElementType } from "../../core/element";
 import { operatorId } from "../../core/operator";
-import type { Stream } from "../../cuda/internal";
+import { type Device, DeviceArray, type Stream } from "../../cuda/internal";
 import type { GpuLocalOps } from "../../cuda/kernels/schedule";
 import { collectedViewOf, mapPrivate } from "../../host/memory";
 import { LocalOp } from "../../plan/schedule/local-op";
@@ -17,10 +17,11 @@ export interface Region {
 
 export const NOWHERE: Region = { address: 0, array: undefined };
 
-/** The collector unmaps it. Pages cost nothing until touched. */
-export function allocateOnHost(bytes: number): Region {
-  const address = mapPrivate(bytes);
-  return { address, array: new Uint8Array(collectedViewOf(address, 1, bytes)) };
+/** Without a device it is host memory, which the collector unmaps, and whose pages cost nothing until touched. */
+export function allocateRegion(device: Device | undefined, bytes: number): Region {
+  const array = device && DeviceArray.scratch(device, bytes);
+  const address = array?.address ?? mapPrivate(bytes);
+  return { address, array: array ?? new Uint8Array(collectedViewOf(address, 1, bytes)) };
 }
 
 /** One rank's part in a schedule, cut for one call. It says where each chunk of each task is. */
