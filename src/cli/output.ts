@@ -1,7 +1,7 @@
 // What the commands share: notes, JSON, and the files that they write.
 import { mkdirSync, statSync, writeFileSync } from "node:fs";
 import { resolve } from "node:path";
-import { BuncclError, show, usageError } from "../core/error";
+import { onFile, show, usageError } from "../core/error";
 import { printable } from "../topology/describe";
 
 export function printNotes(notes: readonly string[] = []): void {
@@ -55,19 +55,11 @@ export async function checkOutputs(outputs: readonly Output[]): Promise<void> {
 }
 
 export function writeOutput(path: string, text: string): void {
-  try {
-    writeFileSync(path, text);
-  } catch (cause) {
-    throw new BuncclError("usage", `Cannot write ${show(path)}: ${(cause as Error).message}.`, { cause });
-  }
+  onFile(`Cannot write ${show(path)}`, () => writeFileSync(path, text));
 }
 
 /** `flag` is named in the error. */
 export function makeFolder(path: string, flag?: string): void {
-  try {
-    mkdirSync(path, { recursive: true });
-  } catch (cause) {
-    const cannot = flag ? `${flag} cannot` : "Cannot";
-    throw new BuncclError("usage", `${cannot} make the folder ${show(path)}: ${(cause as Error).message}.`, { cause });
-  }
+  const cannot = flag ? `${flag} cannot` : "Cannot";
+  onFile(`${cannot} make the folder ${show(path)}`, () => mkdirSync(path, { recursive: true }));
 }

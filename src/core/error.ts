@@ -74,6 +74,18 @@ export function orError<T>(action: () => T): T | BuncclError {
   }
 }
 
+/** What `action` returns. If it throws, so does this, with the message that `explain` makes of the cause's. */
+export function explaining<T>(code: ErrorCode, explain: (why: string) => string, action: () => T): T {
+  try {
+    return action();
+  } catch (cause) {
+    throw new BuncclError(code, explain((cause as Error).message), { cause });
+  }
+}
+
+/** The same for work on a file that the user has named. `what` is as in "Cannot write x". */
+export const onFile = <T>(what: string, action: () => T): T => explaining("usage", (why) => `${what}: ${why}.`, action);
+
 /** Notes where the caller is. An error that is found later, from the event loop, has none of the caller's frames. */
 export function callSite(): BuncclError {
   return new BuncclError("usage", "");

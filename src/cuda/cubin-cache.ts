@@ -1,6 +1,7 @@
 import { existsSync, readFileSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { libnvrtc } from "../../ffi/nvrtc";
+import { attempt } from "../core/error";
 import { saveWhole, storePath } from "../core/store";
 import { type Compilation, type Cubin, compileToCubin, nvrtcVersion } from "./nvrtc";
 
@@ -36,15 +37,11 @@ function readsOwnFiles({ source, headers, flags }: Compilation): boolean {
 
 /** A file is a digest of the rest, the symbol, a newline and the image. A damaged one counts as missing. */
 function load(path: string): Cubin | undefined {
-  try {
-    const file = readFileSync(path);
-    const body = file.subarray(DIGEST_BYTES);
-    if (!file.subarray(0, DIGEST_BYTES).equals(digest(body))) return undefined;
-    const end = body.indexOf("\n");
-    return { symbol: body.toString("utf8", 0, end), image: Uint8Array.from(body.subarray(end + 1)) };
-  } catch {
-    return undefined;
-  }
+  const file = attempt(() => readFileSync(path));
+  const body = file?.subarray(DIGEST_BYTES);
+  if (!body || !file!.subarray(0, DIGEST_BYTES).equals(digest(body))) return undefined;
+  const end = body.indexOf("\n");
+  return { symbol: body.toString("utf8", 0, end), image: Uint8Array.from(body.subarray(end + 1)) };
 }
 
 function save(path: string, { symbol, image }: Cubin): void {

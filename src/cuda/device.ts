@@ -2,7 +2,7 @@ import { CUDART, libcudart } from "../../ffi/cudart";
 import { readInt, textOf } from "../../ffi/struct";
 import { checkNoOptions, checkOptionNames, type NoOptions } from "../core/arguments";
 import { type DType, elementType } from "../core/element";
-import { BuncclError, show, usageError } from "../core/error";
+import { BuncclError, orError, show, usageError } from "../core/error";
 import { byteLengthOf } from "../core/size";
 import { isPutOff } from "../host/signals";
 import { Allocation } from "./allocation";
@@ -93,12 +93,7 @@ export class Device implements Disposable {
 
   /** @internal Whether our kernels can be compiled for it. */
   get canCompile(): boolean {
-    try {
-      this.checkCanCompile();
-      return true;
-    } catch {
-      return false;
-    }
+    return !orError(() => this.checkCanCompile());
   }
 
   /** @internal */

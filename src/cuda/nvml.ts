@@ -1,6 +1,6 @@
 import { libnvml, NVML, nvmlFieldValue_t, nvmlPciInfo_t, nvmlProcessInfo_t } from "../../ffi/nvml";
 import { readAddress, readInt, textOf } from "../../ffi/struct";
-import { BuncclError, nativeError } from "../core/error";
+import { BuncclError, nativeError, orError } from "../core/error";
 import { normalBusId, nvlinkRate, pcieLink, type Width } from "../topology/inventory";
 
 /** A GPU as CUDA knows it. Either part is empty if it is not told. */
@@ -37,18 +37,11 @@ export function readNvml(notes: string[]): Found[] {
   nvml.nvmlInit_v2();
   try {
     const found = Array.from({ length: readInt(nvml.nvmlDeviceGetCount_v2) }, (_, number): Found[] => {
-      try {
-        return [
-          readGpu(
-            number,
-            readAddress((out) => nvml.nvmlDeviceGetHandleByIndex_v2(number, out)),
-          ),
-        ];
-      } catch (error) {
-        if (!(error instanceof BuncclError)) throw error;
-        notes.push(`GPU ${number} is left out. ${error.message}`);
-        return [];
-      }
+      const handle = (): number => readAddress((out) => nvml.nvmlDeviceGetHandleByIndex_v2(number, out));
+      const gpu = orError(() => readGpu(number, handle()));
+      if (!(gpu instanceof BuncclError)) return [gpu];
+      notes.push(`GPU ${number} is left out. ${gpu.message}`);
+      return [];
     }).flat();
     if (found.length > 0) return found;
     throw new BuncclError("unavailable", ["NVML shows no GPU that this process may see.", ...notes].join(" "));

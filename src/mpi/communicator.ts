@@ -202,15 +202,8 @@ export class MpiCommunicator implements Disposable {
 
   #whole(collective: number, x: TypedArray, options: Options<"root" | "op" | "out"> | undefined): void {
     checkOptions(collective, options);
-    bindWhole(
-      this.#arrays,
-      this.#call,
-      this.#buffers,
-      collective,
-      x,
-      options?.out === undefined ? x : options.out,
-      options,
-    );
+    const out = options?.out === undefined ? x : options.out;
+    bindWhole(this.#arrays, this.#call, this.#buffers, collective, x, out, options);
     this.#run(false);
   }
 

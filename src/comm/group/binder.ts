@@ -56,16 +56,10 @@ export class GroupBinder {
     this.checkList("The first argument", xs);
     this.checkList("out", outs);
     for (let rank = 0; rank < xs.length; rank++) {
-      bindWhole(
-        this.#arrays[rank]!,
-        this.call,
-        this.all[rank]!,
-        collective,
-        xs[rank]!,
-        outs[rank]!,
-        options as AnyOptions,
-      );
-      checkShape(this.#arrays[rank]!.inputRole, xs[rank]!.type, xs[rank]!.length, xs[0]!.type, xs[0]!.length);
+      const arrays = this.#arrays[rank]!;
+      const x = xs[rank]!;
+      bindWhole(arrays, this.call, this.all[rank]!, collective, x, outs[rank]!, options as AnyOptions);
+      checkShape(arrays.inputRole, x.type, x.length, xs[0]!.type, xs[0]!.length);
     }
     this.#finish(options);
   }
@@ -100,17 +94,9 @@ export class GroupBinder {
     for (let rank = 0; rank < blocks.length; rank++) {
       const arrays = this.#arrays[rank]!;
       const block = blocks[rank]!;
-      const whole = wholes instanceof DeviceArray ? wholes : wholes[rank];
-      bindBlocks(
-        arrays,
-        this.call,
-        this.all[rank]!,
-        collective,
-        rank,
-        gathers ? block : whole,
-        gathers ? whole : block,
-        options as AnyOptions,
-      );
+      const x = xs instanceof DeviceArray ? xs : xs[rank];
+      const out = outs instanceof DeviceArray ? outs : outs[rank];
+      bindBlocks(arrays, this.call, this.all[rank]!, collective, rank, x, out, options as AnyOptions);
       const length = options?.counts === undefined ? blocks[0]!.length : block.length;
       checkShape(gathers ? arrays.inputRole : arrays.outputRole, block.type, block.length, blocks[0]!.type, length);
     }

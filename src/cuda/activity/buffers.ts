@@ -1,7 +1,7 @@
 // The host buffers that CUPTI writes its records to. buffers.c lends them, and takes them back.
 import { type Pointer, read } from "bun:ffi";
 import { libc } from "../../../ffi/libc";
-import { BuncclError } from "../../core/error";
+import { explaining } from "../../core/error";
 import { MiB } from "../../core/size";
 import { compileC } from "../../host/compile-c";
 // biome-ignore lint/suspicious/noTsIgnore: a user's project may declare such files, and then there is no error
@@ -27,13 +27,8 @@ let compiled: ReturnType<typeof compileC<typeof SYMBOLS>> | undefined;
 
 function native(): NonNullable<typeof compiled>["symbols"] {
   if (compiled) return compiled.symbols;
-  try {
-    compiled = compileC(source, SYMBOLS);
-  } catch (cause) {
-    throw new BuncclError("unavailable", `Bun cannot compile CUPTI's callbacks: ${(cause as Error).message}`, {
-      cause,
-    });
-  }
+  const explain = (why: string): string => `Bun cannot compile CUPTI's callbacks: ${why}`;
+  compiled = explaining("unavailable", explain, () => compileC(source, SYMBOLS));
   const at = (name: string): Pointer => libc.addressOf(name) as Pointer;
   compiled.symbols.link_libc(at("malloc"), at("pthread_mutex_lock"), at("pthread_mutex_unlock"));
   return compiled.symbols;

@@ -2,7 +2,7 @@ import type { Pointer } from "bun:ffi";
 import { libcuda } from "../../../ffi/cuda";
 import { CUPTI, libcupti, WITHOUT_SEMAPHORES } from "../../../ffi/cupti";
 import { readAddress, readInt, readString } from "../../../ffi/struct";
-import { BuncclError, nativeError, usageError } from "../../core/error";
+import { BuncclError, nativeError, orError, usageError } from "../../core/error";
 import { Device } from "../device";
 import { lendBuffers, reclaimBuffers } from "./buffers";
 import { type Activity, KINDS, RecordReader } from "./records";
@@ -48,12 +48,8 @@ export class GpuRecording {
     if (gpus === 0) return "no GPU is visible.";
     if (options.bufferScale > 1 && Array.from({ length: gpus }, (_, ordinal) => hasContext(ordinal)).includes(true))
       throw usageError("It is too late for bufferScale: a GPU is in use. Start the trace before any GPU is opened.");
-    try {
-      return new GpuRecording(options);
-    } catch (error) {
-      if (error instanceof BuncclError) return error.message;
-      throw error;
-    }
+    const recording = orError(() => new GpuRecording(options));
+    return recording instanceof BuncclError ? recording.message : recording;
   }
 
   private constructor({ limit, bufferScale, now }: RecordingOptions) {

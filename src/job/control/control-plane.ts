@@ -1,6 +1,6 @@
 import { deserialize, serialize } from "node:v8";
 import { type Call, describeCall } from "../../core/call";
-import { usageError } from "../../core/error";
+import { explaining, usageError } from "../../core/error";
 import { type Operation, outcomeOf, Procedure, progress, resultsOf, type Steps } from "../../core/operation";
 import { formatBytes, MiB } from "../../core/size";
 import { KIND, type OobChannel } from "../bootstrap/oob";
@@ -20,14 +20,11 @@ const SLACK_MS = 1000;
 
 const NOTHING = new Uint8Array();
 
+const cannotClone = (why: string): string => `The value cannot be cloned, so it cannot be sent: ${why}`;
+
 /** Throws `usage` unless the value can be sent. */
 export function encodeValue(value: unknown): Uint8Array {
-  let bytes: Uint8Array;
-  try {
-    bytes = serialize(value);
-  } catch (error) {
-    throw usageError(`The value cannot be cloned, so it cannot be sent: ${(error as Error).message}`);
-  }
+  const bytes = explaining("usage", cannotClone, () => serialize(value));
   if (bytes.length <= MAX_VALUE_BYTES) return bytes;
   throw usageError(
     `The value takes ${formatBytes(bytes.length)}, and the limit is ${formatBytes(MAX_VALUE_BYTES)}. Send large data as arrays. A view takes its whole buffer along, unless it is copied with slice().`,

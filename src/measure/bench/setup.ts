@@ -3,7 +3,7 @@
 import { assignRoles } from "../../comm/select/roles";
 import { checkRank } from "../../core/arguments";
 import { elementType } from "../../core/element";
-import { BuncclError, usageError } from "../../core/error";
+import { BuncclError, explaining, usageError } from "../../core/error";
 import { hostByteLengthOf } from "../../core/size";
 import { infoOf } from "../../core/transports";
 import { checkOrdinal, Device, vendor } from "../../cuda/internal";
@@ -195,16 +195,10 @@ function memoryFor(options: BenchOptions, transports: readonly string[]): "host"
   );
   if (kind && !other) return kind;
   if (process.env[vendor.visibleDevicesVariable] === "" || !vendor.hasDriver()) return "host";
-  try {
-    checkOrdinal(0);
-    return "gpu";
-  } catch (cause) {
-    throw new BuncclError(
-      "unavailable",
-      `There is a driver, but no GPU can be used. To measure host memory, add --on host. ${(cause as Error).message}`,
-      { cause },
-    );
-  }
+  const explain = (why: string): string =>
+    `There is a driver, but no GPU can be used. To measure host memory, add --on host. ${why}`;
+  explaining("unavailable", explain, () => checkOrdinal(0));
+  return "gpu";
 }
 
 function checkForJob(options: BenchOptions, transports: readonly string[], { colorOf }: TestsEnvironment): void {

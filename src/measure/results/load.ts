@@ -3,7 +3,7 @@
 import { readdirSync, realpathSync, statSync } from "node:fs";
 import { join, resolve } from "node:path";
 import { checkOptionNames } from "../../core/arguments";
-import { BuncclError, usageError } from "../../core/error";
+import { onFile, usageError } from "../../core/error";
 import { MiB } from "../../core/size";
 import { parseJson, readStored } from "../../topology/stored";
 import type { LoadedRun, UnnamedRun } from "./loaded";
@@ -71,16 +71,14 @@ export async function loadResults(inputs: string | readonly string[], options: L
 
 /** The files to read in a folder. For anything else it is undefined, and reading will say what is wrong. */
 function filesIn(input: string): string[] | undefined {
-  try {
+  return onFile(`${input} cannot be read`, () => {
     if (input === "-" || !statSync(input, { throwIfNoEntry: false })?.isDirectory()) return undefined;
     return readdirSync(input)
       .filter((name) => !name.startsWith(".") && (JSON_NAME.test(name) || LOG_NAME.test(name)))
       .sort((a, b) => a.localeCompare(b, "en", { numeric: true }))
       .map((name) => join(input, name))
       .filter((path) => statSync(path, { throwIfNoEntry: false })?.isFile());
-  } catch (cause) {
-    throw new BuncclError("usage", `${input} cannot be read: ${(cause as Error).message}.`, { cause });
-  }
+  });
 }
 
 /** A link, such as latest.json, is the file that it points to. */

@@ -1,6 +1,6 @@
 // The file: Chrome's trace events, with a process for each rank and a thread for each row of a track.
 import { closeSync, rmSync, writeFileSync } from "node:fs";
-import { note, show, showRanks, usageError } from "../../core/error";
+import { note, onFile, show, showRanks, usageError } from "../../core/error";
 import { createNew } from "../../core/new-file";
 import { MiB } from "../../core/size";
 import type { Alignment } from "./clock";
@@ -132,11 +132,7 @@ export class Timeline implements Disposable {
   }
 
   #flush(): void {
-    try {
-      writeFileSync(this.#fd, this.#text);
-    } catch (error) {
-      throw usageError(`Cannot write ${show(this.#path)}: ${(error as Error).message}.`);
-    }
+    onFile(`Cannot write ${show(this.#path)}`, () => writeFileSync(this.#fd, this.#text));
     this.#text = "";
   }
 }

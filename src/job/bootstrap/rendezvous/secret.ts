@@ -1,7 +1,7 @@
 import { existsSync, readFileSync, statSync } from "node:fs";
 import { homedir } from "node:os";
 import { join } from "node:path";
-import { BuncclError } from "../../../core/error";
+import { explaining } from "../../../core/error";
 import { KiB } from "../../../core/size";
 import { writeWhole } from "../../../core/store";
 import { newNonce } from "./protocol";
@@ -14,7 +14,9 @@ export function jobSecret(): string {
   if (given) return given;
 
   const path = join(homedir(), ".bunccl", "secret");
-  try {
+  const explain = (why: string): string =>
+    `Cannot use the job's secret in ${path}: ${why}. Or set BUNCCL_SECRET for every rank.`;
+  return explaining("unavailable", explain, () => {
     if (!existsSync(path)) create(path);
     const { mode, size } = statSync(path);
     if (mode & 0o077) throw new Error(`other users have access to it. Run: chmod 600 ${path}`);
@@ -22,13 +24,7 @@ export function jobSecret(): string {
     const secret = readFileSync(path, "utf8").trim();
     if (!secret) throw new Error("it is empty. Delete it to get a new one");
     return secret;
-  } catch (cause) {
-    throw new BuncclError(
-      "unavailable",
-      `Cannot use the job's secret in ${path}: ${(cause as Error).message}. Or set BUNCCL_SECRET for every rank.`,
-      { cause },
-    );
-  }
+  });
 }
 
 /** Many ranks get here at once, on several machines. */
