@@ -2,6 +2,9 @@ import { expect, setDefaultTimeout, test } from "bun:test";
 import { readFileSync } from "node:fs";
 import { dirname, join, relative } from "node:path";
 import { exports } from "../package.json";
+import { Call, COLLECTIVE, ON_GPU } from "../src/core/call";
+import { ELEMENT_TYPES } from "../src/core/element";
+import { OPERATORS } from "../src/core/operator";
 import { TRANSPORT_INFO, TRANSPORT_NAMES } from "../src/core/transports";
 import { moduleOf } from "../src/transport/registry";
 import { expectSuccess, ROOT, run } from "./support/processes";
@@ -73,9 +76,17 @@ test.each(TRANSPORT_NAMES)("the %s transport has the parts that the table says",
   expect(Object.keys(moduleOf(name)).sort()).toEqual([...memory, ...(onStream ? ["group"] : [])].sort());
 });
 
+test("the word that ranks compare has room for every call, type and operator", () => {
+  const codes = Object.values(COLLECTIVE).flatMap((id) =>
+    ELEMENT_TYPES.flatMap((type) => OPERATORS.map((_, op) => new Call(2).set(id, type, 1, op).code)),
+  );
+  expect(new Set(codes).size).toBe(codes.length);
+  expect(Math.max(...codes)).toBeLessThan(ON_GPU);
+});
+
 const upper = sources.filter((file) => !["cuda", "ffi"].includes(layerOf(file)));
 
-test("upper layers reach the GPU through its door or a kernel's launcher, and NCCL through src/nccl", () => {
+test("upper layers reach the GPU through internal.ts or a kernel's launcher, and NCCL through src/nccl", () => {
   const isOpen = /^src\/cuda\/(internal|kernels\/(?!builtin|sources)[\w-]+)$/;
   const wrong = upper.flatMap((file) =>
     importsOf(file)
@@ -92,7 +103,7 @@ test("each kernel has a launcher beside it", () => {
   expect(sources).toEqual(expect.arrayContaining(kernels.map((file) => file.replace(/cu$/, "ts"))));
 });
 
-test("the door loads nothing that only GPU work needs", () => {
+test("the GPU's internal.ts loads nothing that only GPU work needs", () => {
   const eager = new Set(["src/cuda/internal.ts"]);
   for (const file of eager) for (const target of loadsOf(file, "import-statement")) eager.add(target);
   expect(eager).toContain("src/cuda/device.ts");

@@ -1,4 +1,4 @@
-// The door through which upper layers reach the GPU. Every program loads it, so what only GPU work needs is loaded
+// The entry point of upper layers to the GPU. Every program loads it, so what only GPU work needs is loaded
 // on demand: from `onDemand`, or by importing a launcher in kernels/.
 export type { GpuRecording } from "./activity/recording";
 export type { Activity } from "./activity/records";
