@@ -36,38 +36,38 @@ struct Fiber {
 constexpr size_t STACK_BYTES = 32768;
 
 // A thread runs one block at a time.
-struct Crew {
+struct BlockState {
   std::vector<Fiber> fibers{1024};
   jmp_buf scheduler;
   Fiber* running;
   Place place;
   Work body;
-  bool all_true, verdict;
+  bool all_true, vote;
 };
 
-thread_local std::unique_ptr<Crew> crew;
+thread_local std::unique_ptr<BlockState> block_state;
 
 void pause_fiber() {
-  if (!_setjmp(crew->running->resume)) _longjmp(crew->scheduler, 1);
+  if (!_setjmp(block_state->running->resume)) _longjmp(block_state->scheduler, 1);
 }
 
 bool meet(bool holds) {
-  crew->all_true &= holds;
-  crew->running->state = Fiber::MEETS;
+  block_state->all_true &= holds;
+  block_state->running->state = Fiber::MEETS;
   pause_fiber();
-  return crew->verdict;
+  return block_state->vote;
 }
 
 void fiber_main() {
   for (;; pause_fiber()) {
-    crew->body();
-    crew->running->state = Fiber::ENDED;
+    block_state->body();
+    block_state->running->state = Fiber::ENDED;
   }
 }
 
 void resume(Fiber& fiber) {
-  crew->running = &fiber;
-  if (_setjmp(crew->scheduler)) return;
+  block_state->running = &fiber;
+  if (_setjmp(block_state->scheduler)) return;
   if (fiber.stack) _longjmp(fiber.resume, 1);
   ucontext_t context;
   getcontext(&context);
@@ -78,40 +78,40 @@ void resume(Fiber& fiber) {
 }
 
 void run_block() {
-  const auto [x, y, z] = crew->place.block_size;
+  const auto [x, y, z] = block_state->place.block_size;
   const unsigned threads = x * y * z;
-  for (unsigned i = 0; i < threads; i++) crew->fibers[i].state = Fiber::RUNS;
+  for (unsigned i = 0; i < threads; i++) block_state->fibers[i].state = Fiber::RUNS;
   for (bool any_met = true; any_met;) {
-    crew->all_true = true;
+    block_state->all_true = true;
     wait_until([&] {
       bool any_runs = false;
       for (unsigned i = 0; i < threads; i++) {
-        if (crew->fibers[i].state != Fiber::RUNS) continue;
-        crew->place.thread = {i % x, i / x % y, i / x / y};
-        resume(crew->fibers[i]);
-        any_runs |= crew->fibers[i].state == Fiber::RUNS;
+        if (block_state->fibers[i].state != Fiber::RUNS) continue;
+        block_state->place.thread = {i % x, i / x % y, i / x / y};
+        resume(block_state->fibers[i]);
+        any_runs |= block_state->fibers[i].state == Fiber::RUNS;
       }
       return !any_runs;
     });
-    crew->verdict = crew->all_true;
+    block_state->vote = block_state->all_true;
     any_met = false;
     for (unsigned i = 0; i < threads; i++) {
-      if (crew->fibers[i].state == Fiber::MEETS) crew->fibers[i].state = Fiber::RUNS, any_met = true;
+      if (block_state->fibers[i].state == Fiber::MEETS) block_state->fibers[i].state = Fiber::RUNS, any_met = true;
     }
   }
 }
 
 // Threads that a stream keeps, with their fibers, for kernels whose blocks wait for one another.
-struct Hands {
+struct ThreadPool {
   std::mutex lock;
   std::condition_variable wake;
   std::vector<Work> jobs;
-  unsigned hired = 0;
+  unsigned started = 0;
   std::atomic<unsigned> busy{0};
 
   void run_all(unsigned count, const std::function<void(unsigned)>& block) {
     std::unique_lock guard(lock);
-    for (; hired < count; hired++) std::thread(&Hands::serve, this).detach();
+    for (; started < count; started++) std::thread(&ThreadPool::serve, this).detach();
     busy = count;
     for (unsigned i = 0; i < count; i++) jobs.push_back([&block, i] { block(i); });
     guard.unlock();
@@ -222,17 +222,17 @@ API int cuLaunchKernel(Module* module, unsigned grid_x, unsigned grid_y, unsigne
     std::vector<void*> table;
     for (auto& value : values) table.push_back(value.data());
     const auto block = [&](unsigned i) {
-      if (!crew) crew = std::make_unique<Crew>();
-      crew->body = [&] { module->run(&crew->place, table.data()); };
+      if (!block_state) block_state = std::make_unique<BlockState>();
+      block_state->body = [&] { module->run(&block_state->place, table.data()); };
       const Dim position = {i % grid_x, i / grid_x % grid_y, i / grid_x / grid_y};
-      crew->place = {{}, position, {x, y, z}, {grid_x, grid_y, grid_z}, meet, pause_fiber};
+      block_state->place = {{}, position, {x, y, z}, {grid_x, grid_y, grid_z}, meet, pause_fiber};
       run_block();
     };
-    static thread_local Hands* hands = new Hands;
+    static thread_local ThreadPool* pool = new ThreadPool;
     const unsigned blocks = grid_x * grid_y * grid_z;
     // They must all be resident, and a GPU here has 8 multiprocessors.
     INSIST(!module->is_cooperative || blocks <= 8);
-    if (module->is_cooperative) return hands->run_all(blocks, block);
+    if (module->is_cooperative) return pool->run_all(blocks, block);
     for (unsigned i = 0; i < blocks; i++) block(i);
   });
 }
