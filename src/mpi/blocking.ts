@@ -5,7 +5,7 @@ import { type Call, type DataCollective, REDUCES, SCATTERS, UNEVEN, unhandled } 
 import { ELEMENT_TYPES, type TypedArray } from "../core/element";
 import { BuncclError, usageError } from "../core/error";
 import { OPERATORS } from "../core/operator";
-import { MpiCollectives } from "./collectives";
+import { mpiCollectives } from "./collectives";
 import { MAX_COUNT, type MpiHandle } from "./handle";
 import { allReductions, datatypes, type NativeReduction } from "./reductions";
 import { mpi, mpiLibrary } from "./runtime";
@@ -23,7 +23,7 @@ export class BlockingCollectives {
   readonly #handle: MpiHandle;
   readonly #datatypes: number[];
   readonly #reductions: (NativeReduction | undefined)[][];
-  #spare: { readonly handle: MpiHandle; readonly collectives: MpiCollectives } | undefined;
+  #spare: { readonly handle: MpiHandle; readonly run: ReturnType<typeof mpiCollectives> } | undefined;
 
   constructor(handle: MpiHandle) {
     this.#handle = handle;
@@ -66,10 +66,10 @@ export class BlockingCollectives {
   #compose(call: Call, buffers: Buffers): void {
     if (!this.#spare) {
       const handle = this.#handle.duplicate();
-      this.#spare = { handle, collectives: new MpiCollectives(handle, new HostWorkspace()) };
+      this.#spare = { handle, run: mpiCollectives(handle, new HostWorkspace()) };
     }
     // MPI yields the CPU by itself, where it has been set to.
-    for (const _ of this.#spare.collectives.run(call, buffers));
+    for (const _ of this.#spare.run(call, buffers));
   }
 
   #reduce(name: Reducing, call: Call, { datatype, op }: NativeReduction, buffers: Buffers, hasCounts: boolean): void {

@@ -34,24 +34,16 @@ interface Rounds {
  * where that is sure to be right, and otherwise builds one from messages. Neither can be taken back, so MPI sees only
  * the workspace, and the caller's buffers are left alone once the steps have been abandoned.
  */
-export class MpiCollectives {
-  readonly #handle: MpiHandle;
-  readonly #workspace: Workspace;
-  readonly #native: (NativeReduction | undefined)[][];
-  readonly #sliceBytes: number;
+export function mpiCollectives(handle: MpiHandle, workspace: Workspace): (call: Call, buffers: Buffers) => Steps {
+  const { rank, size, comm, constants } = handle;
+  const reductions = exactReductions(constants);
+  const share = Math.max(SLICED_BYTES, roundDown(ROUND_BYTES / size, ALIGNMENT));
+  const sliceBytes = Math.min(workspace.sliceBytes, share);
+  const sliceOf = (bytes: number): number => Math.min(roundUp(bytes, ALIGNMENT), sliceBytes);
 
-  constructor(handle: MpiHandle, workspace: Workspace) {
-    this.#handle = handle;
-    this.#workspace = workspace;
-    this.#native = exactReductions(handle.constants);
-    const share = Math.max(SLICED_BYTES, roundDown(ROUND_BYTES / handle.size, ALIGNMENT));
-    this.#sliceBytes = Math.min(workspace.sliceBytes, share);
-  }
-
-  *run(call: Call, { inputAddress, outputAddress }: Buffers): Steps {
+  return function* (call, { inputAddress, outputAddress }) {
     if (call.count === 0) return;
-    const workspace = this.#workspace;
-    const rounds = this.#roundsOf(call, inputAddress, outputAddress);
+    const rounds = roundsOf(call, inputAddress, outputAddress);
     const { count, boxBytes } = rounds;
     const bytes = 2 * boxBytes * Math.min(2, count);
     const memory = workspace.take(bytes);
@@ -76,36 +68,30 @@ export class MpiCollectives {
       hasFinished = true;
     } finally {
       if (hasFinished) workspace.release(memory, bytes);
-      else this.#abandon(banks);
+      else abandon(banks);
     }
-  }
+  };
 
-  #abandon(banks: readonly Bank[]): void {
-    this.#workspace.park();
+  function abandon(banks: readonly Bank[]): void {
+    workspace.park();
     for (const { requests } of banks) requests.abandon();
   }
 
-  #roundsOf(call: Call, input: number, output: number): Rounds {
-    const { isHost } = this.#workspace;
+  function roundsOf(call: Call, input: number, output: number): Rounds {
+    const { isHost } = workspace;
     const { name } = call;
-    if (name === "broadcast") return this.#broadcast(call, input, output);
-    if (name === "allGather" && isHost && !(call.flags & UNEVEN)) return this.#allGather(call, input, output);
+    if (name === "broadcast") return broadcast(call, input, output);
+    if (name === "allGather" && isHost && !(call.flags & UNEVEN)) return allGather(call, input, output);
     name satisfies "allReduce" | "reduce" | BlockCollective;
-    if (!call.has(REDUCES) || call.size === 1) return this.#exchange(call, input, output);
+    if (!call.has(REDUCES) || call.size === 1) return exchange(call, input, output);
     const isShort = call.bytes < call.size * SLICED_BYTES;
-    const native = isHost && isShort && !call.has(SCATTERS) ? this.#native[call.type.id]![call.op] : undefined;
-    return native ? this.#reduceNatively(call, native, input, output) : this.#reduceBySlices(call, input, output);
+    const native = isHost && isShort && !call.has(SCATTERS) ? reductions[call.type.id]![call.op] : undefined;
+    return native ? reduceNatively(call, native, input, output) : reduceBySlices(call, input, output);
   }
 
-  #sliceOf(bytes: number): number {
-    return Math.min(roundUp(bytes, ALIGNMENT), this.#sliceBytes);
-  }
-
-  #broadcast({ bytes, root, size }: Call, input: number, output: number): Rounds {
-    const { comm, rank, constants } = this.#handle;
-    const workspace = this.#workspace;
+  function broadcast({ bytes, root }: Call, input: number, output: number): Rounds {
     // A round crosses MPI's whole tree, so it is the longer for more ranks.
-    const slice = Math.min(roundUp(bytes, ALIGNMENT), this.#sliceBytes * Math.max(1, size - 1));
+    const slice = Math.min(roundUp(bytes, ALIGNMENT), sliceBytes * Math.max(1, size - 1));
     const length = (round: number): number => clip(round * slice, slice, bytes);
     return {
       count: Math.ceil(bytes / slice),
@@ -124,11 +110,9 @@ export class MpiCollectives {
     };
   }
 
-  #allGather({ bytes, size }: Call, input: number, output: number): Rounds {
-    const { comm, rank, constants } = this.#handle;
+  function allGather({ bytes }: Call, input: number, output: number): Rounds {
     const { MPI_BYTE, MPI_IN_PLACE } = constants;
-    const workspace = this.#workspace;
-    const slice = this.#sliceOf(bytes);
+    const slice = sliceOf(bytes);
     const length = (round: number): number => clip(round * slice, slice, bytes);
     return {
       count: Math.ceil(bytes / slice),
@@ -149,10 +133,8 @@ export class MpiCollectives {
   }
 
   /** Each round takes a slice of every block to where it belongs. */
-  #exchange(call: Call, input: number, output: number): Rounds {
-    const { rank, size } = this.#handle;
-    const workspace = this.#workspace;
-    const slice = this.#sliceOf(call.bytes);
+  function exchange(call: Call, input: number, output: number): Rounds {
+    const slice = sliceOf(call.bytes);
     const length = (round: number, from: number, to: number): number =>
       clip(round * slice, slice, call.bytesBetween(from, to));
     const source = (round: number, to: number): number => input + call.inputOffset(rank, to) + round * slice;
@@ -170,7 +152,7 @@ export class MpiCollectives {
         }
       },
       start: (round, { outbox, inbox, requests }): void => {
-        this.#swap(
+        swap(
           requests,
           (to) => [outbox + to * stride, length(round, rank, to)],
           (from) => [inbox + from * slice, length(round, from, rank)],
@@ -185,9 +167,7 @@ export class MpiCollectives {
     };
   }
 
-  #reduceNatively(call: Call, { datatype, op }: NativeReduction, input: number, output: number): Rounds {
-    const { comm, rank, constants } = this.#handle;
-    const workspace = this.#workspace;
+  function reduceNatively(call: Call, { datatype, op }: NativeReduction, input: number, output: number): Rounds {
     const { count, bytes, root } = call;
     const receives = call.receives(rank);
     return {
@@ -213,18 +193,15 @@ export class MpiCollectives {
   }
 
   /** In each round every rank collects one slice of all inputs, folds them, and sends the result to those that want it. */
-  #reduceBySlices(call: Call, input: number, output: number): Rounds {
-    const { rank, size } = this.#handle;
-    const workspace = this.#workspace;
+  function reduceBySlices(call: Call, input: number, output: number): Rounds {
     const scatters = call.has(SCATTERS);
     const share = scatters ? call.bytes : call.bytes / size;
-    const slice = this.#sliceOf(share);
+    const slice = sliceOf(share);
     const offset = (round: number, owner: number): number => (scatters ? round : round * size + owner) * slice;
     const length = (round: number, owner: number): number =>
       clip(offset(round, owner), slice, scatters ? call.bytesBetween(rank, owner) : call.bytes);
     const source = (round: number, owner: number): number =>
       input + call.inputOffset(rank, owner) + offset(round, owner);
-    const swap = this.#swap.bind(this);
     return {
       count: Math.ceil(share / slice),
       boxBytes: size * slice,
@@ -259,9 +236,11 @@ export class MpiCollectives {
   }
 
   /** Starts a message to and from every other rank. Each function gives an address and a size, which is 0 for none. */
-  #swap(requests: Requests, to: (rank: number) => [number, number], from: (rank: number) => [number, number]): void {
-    const handle = this.#handle;
-    const { rank, size } = handle;
+  function swap(
+    requests: Requests,
+    to: (rank: number) => [number, number],
+    from: (rank: number) => [number, number],
+  ): void {
     for (let i = 1; i < size; i++) {
       const peer = (rank + size - i) % size;
       const [address, bytes] = from(peer);

@@ -3,7 +3,7 @@ import { type Operation, Procedure, type Steps } from "../../core/operation";
 import { MiB, roundUp } from "../../core/size";
 import { type Device, DeviceArray, type Stream } from "../../cuda/internal";
 import { launchLocal, loadFold } from "../../cuda/kernels/local";
-import { MpiCollectives } from "../../mpi/collectives";
+import { mpiCollectives } from "../../mpi/collectives";
 import type { MpiHandle } from "../../mpi/handle";
 import { ALIGNMENT, HostWorkspace, type Workspace } from "../../mpi/workspace";
 import type { RankBuffers, Transport } from "../transport";
@@ -11,17 +11,17 @@ import type { RankBuffers, Transport } from "../transport";
 /** Host arrays through MPI or, given a device, GPU memory through an MPI that is known to take it. */
 export class MpiTransport implements Transport {
   readonly name = "mpi";
-  readonly #collectives: MpiCollectives;
+  readonly #run: ReturnType<typeof mpiCollectives>;
   readonly #onGpu: GpuWorkspace | undefined;
 
   constructor(handle: MpiHandle, device?: Device) {
     this.#onGpu = device && new GpuWorkspace(device);
-    this.#collectives = new MpiCollectives(handle, this.#onGpu ?? new HostWorkspace());
+    this.#run = mpiCollectives(handle, this.#onGpu ?? new HostWorkspace());
   }
 
   start(call: Call, buffers: RankBuffers): Operation {
     this.#onGpu?.useOn(buffers.stream);
-    return new Procedure(this.#collectives.run(call, buffers));
+    return new Procedure(this.#run(call, buffers));
   }
 
   close(): void {

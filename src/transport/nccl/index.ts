@@ -89,8 +89,8 @@ export const group: TransportModule["group"] = {
   open: (devices, timeout) => new NcclTransport(openTested(devices, timeout)),
 
   openSchedules(devices, timeout) {
-    const { NcclRunner } = require("./group-runner") as typeof import("./group-runner");
-    return new NcclRunner(devices, timeout);
+    const { ncclRunner } = require("./group-runner") as typeof import("./group-runner");
+    return ncclRunner(devices, timeout);
   },
 
   whyNoSharedGraph: "NCCL's ranks cannot share a GPU in a graph. Use the ipc transport.",
