@@ -91,10 +91,8 @@ function cudaDevices(): Identity[] {
   return Array.from({ length: count }, (_, ordinal) => {
     const [busId, uuid] = [new Uint8Array(32), new Uint8Array(16)];
     libcudart.raw.cudaDeviceGetPCIBusId(busId, busId.length, ordinal);
-    const status = libcuda.raw.cuDeviceGetUuid_v2(
-      uuid,
-      readInt((out) => libcuda.raw.cuDeviceGet(out, ordinal)),
-    );
+    const handle = readInt((out) => libcuda.raw.cuDeviceGet(out, ordinal));
+    const status = libcuda.raw.cuDeviceGetUuid_v2(uuid, handle);
     return { uuid: status === 0 ? formatUuid(uuid) : "", busId: normalBusId(textOf(busId)) };
   });
 }

@@ -36,11 +36,8 @@ export class Event extends Resource {
     if (timing && exportable) throw usageError("An exportable event cannot keep time.");
     device.activate();
     const flags = (timing ? 0 : CUDART.cudaEventDisableTiming) | (exportable ? CUDART.cudaEventInterprocess : 0);
-    return new Event(
-      device,
-      readAddress((out) => cudart.cudaEventCreateWithFlags(out, flags)),
-      options,
-    );
+    const handle = readAddress((out) => cudart.cudaEventCreateWithFlags(out, flags));
+    return new Event(device, handle, options);
   }
 
   /** @internal */

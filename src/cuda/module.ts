@@ -53,10 +53,8 @@ export class Module extends Resource {
   protected release(): void {
     this.#streams.drain();
     const { ordinal } = this.device;
-    freeSafely(
-      "cuModuleUnload",
-      () => libcudart.raw.cudaSetDevice(ordinal) || libcuda.raw.cuModuleUnload(this.#handle),
-    );
+    const unload = (): number => libcudart.raw.cudaSetDevice(ordinal) || libcuda.raw.cuModuleUnload(this.#handle);
+    freeSafely("cuModuleUnload", unload);
   }
 
   #runIn(graph: Graph): void {

@@ -49,16 +49,9 @@ export function checkArchitecture(architecture: number): void {
 /** Compiles to machine code, not PTX, so a driver older than NVRTC can load the result. It needs no GPU. */
 export function compileToCubin({ source, name, headers, flags, architecture }: Compilation): Cubin {
   checkArchitecture(architecture);
-  const names = Object.keys(headers);
+  const [names, texts] = [Object.keys(headers), Object.values(headers)];
   const owner = new BigUint64Array(1);
-  nvrtc.nvrtcCreateProgram(
-    owner,
-    source,
-    "kernel.cu",
-    names.length,
-    stringArray(Object.values(headers)),
-    stringArray(names),
-  );
+  nvrtc.nvrtcCreateProgram(owner, source, "kernel.cu", names.length, stringArray(texts), stringArray(names));
   const program = Number(owner[0]);
   try {
     nvrtc.nvrtcAddNameExpression(program, name);

@@ -16,13 +16,11 @@ export const LIMITS = {
   GRANULE_BYTES,
 } as const;
 
-/** `kernel` is a template in the file, and `args` are its arguments: names from elements.cuh, or numbers. */
-export function builtinCompilation(
-  file: KernelFile,
-  kernel: string,
-  args: readonly (string | number)[],
-  architecture: number,
-): Compilation {
+/** A template's arguments: names from elements.cuh, or numbers. */
+type Args = readonly (string | number)[];
+
+/** `kernel` is a template in the file. */
+export function builtinCompilation(file: KernelFile, kernel: string, args: Args, architecture: number): Compilation {
   return {
     source: KERNELS[file],
     name: `bunccl::${kernel}<${args.map((arg) => (typeof arg === "string" ? `bunccl::${arg}` : arg)).join(", ")}>`,
@@ -36,12 +34,7 @@ export function builtinCompilation(
 const loaded = new WeakMap<Device, Map<string, Module>>();
 
 /** Loads a kernel for each device, once for each GPU. Each module belongs to the first device on its GPU. */
-export function loadBuiltin(
-  devices: readonly Device[],
-  file: KernelFile,
-  kernel: string,
-  args: readonly (string | number)[],
-): Module[] {
+export function loadBuiltin(devices: readonly Device[], file: KernelFile, kernel: string, args: Args): Module[] {
   return devices.map(({ ordinal }) => {
     const device = devices.find((first) => first.ordinal === ordinal)!;
     const load = (): Module =>

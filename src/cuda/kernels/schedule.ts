@@ -67,10 +67,8 @@ export class GpuLocalOps {
 
   /** Loading can wait for the GPU, so it comes before any work that waits for a peer. */
   load(type: ElementType, op: number): Module {
-    return this.#modules.getOrInsertComputed(
-      reductionKey(type, op),
-      () => loadBuiltin([this.#device], "schedule.cu", "combine", [type.name, OPERATORS[op]!])[0]!,
-    );
+    const load = (): Module => loadBuiltin([this.#device], "schedule.cu", "combine", [type.name, OPERATORS[op]!])[0]!;
+    return this.#modules.getOrInsertComputed(reductionKey(type, op), load);
   }
 
   enqueue(localOp: LocalOp, stream: Stream): void {

@@ -19,8 +19,4 @@ export const KERNELS: Readonly<Record<KernelFile, string>> = {
   "sparse.cu": sparse,
 };
 
-export const HEADERS: Readonly<Record<string, string>> = {
-  "elements.cuh": elements,
-  "peers.cuh": peers,
-  "ptx.cuh": ptx,
-};
+export const HEADERS: Record<string, string> = { "elements.cuh": elements, "peers.cuh": peers, "ptx.cuh": ptx };

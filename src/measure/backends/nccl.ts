@@ -9,7 +9,7 @@ import { newArray, roundUp } from "../../core/size";
 import { block, type DeviceArray, untilReady, vendor } from "../../cuda/internal";
 import { grouped } from "../../nccl/group";
 import type { NcclHandle } from "../../nccl/handle";
-import { libnccl, NCCL, nccl, ncclOp, ncclType, ncclVersion } from "../../nccl/status";
+import { NCCL_BYTES as BYTES, libnccl, NCCL, nccl, ncclOp, ncclType, ncclVersion } from "../../nccl/status";
 import type { StandardCollective } from "../../plan/compose/standard";
 import { areDistinct } from "../../transport/group-links";
 import { bytesPer, type CaseType, encode, isFp8, mulsumFactor, storageOf } from "../timing/elements";
@@ -24,7 +24,6 @@ export interface NcclOptions {
 }
 
 const FP8_VERSION = 22400;
-const BYTES = NCCL.ncclUint8;
 
 const typeOf = (dtype: CaseType): number =>
   isFp8(dtype) ? (dtype === "f8e4m3" ? NCCL.ncclFloat8e4m3 : NCCL.ncclFloat8e5m2) : ncclType(elementType(dtype));

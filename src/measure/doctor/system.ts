@@ -22,24 +22,17 @@ type Launcher = Placement["launcher"];
 const { driver, runtime, compiler, management } = vendor.libraries();
 const RUNTIME = `${vendor.name} runtime`;
 
+const mpiVersion = (): string => `${mpiLibrary().version}, with the ${mpiLibrary().abi} ABI`;
+type Loadable = Pick<Library<Signatures>, "definition" | "load" | "path">;
+
 /** Each library, what its version is, and what is lost without it. */
-const LIBRARIES: readonly (readonly [
-  string,
-  Pick<Library<Signatures>, "definition" | "load" | "path">,
-  () => string,
-  string,
-])[] = [
+const LIBRARIES: readonly (readonly [string, Loadable, () => string, string])[] = [
   ["Driver", driver, () => (runtime.isInstalled() ? `for ${vendor.name} ${vendor.driverVersion()}` : ""), "GPUs"],
   [RUNTIME, runtime, vendor.runtimeVersion, "GPUs"],
   [vendor.compiler, compiler, vendor.compilerVersion, "the ipc transport, plans on GPUs and your own kernels"],
   ["NCCL", libnccl, () => ncclVersion().text, "the nccl transport"],
   ["NVML", management, () => "", "finding NVLinks and idle GPUs"],
-  [
-    "MPI",
-    libmpi,
-    () => `${mpiLibrary().version}, with the ${mpiLibrary().abi} ABI`,
-    "the mpi transport, and host arrays between machines",
-  ],
+  ["MPI", libmpi, mpiVersion, "the mpi transport, and host arrays between machines"],
 ];
 
 /** A GPU is opened only if it is among `ordinals`, which are all by default. */

@@ -25,14 +25,11 @@ export const gpu: TransportModule["gpu"] = {
     if (facts.length > MAX_RANKS) throw refusal(`takes up to ${MAX_RANKS} ranks, not ${facts.length}`);
     for (const { rank, gpu, compiles, unreachable, visible } of facts) {
       if (!compiles) throw refusal(`needs ${vendor.aCompiler} that knows rank ${rank}'s GPU`, [rank]);
-      const cut = facts.find(
-        (peer) => peer.gpu !== gpu && (unreachable.includes(peer.gpu) || !(isNamed || visible.includes(peer.gpu))),
-      );
-      if (cut)
-        throw refusal(
-          `needs peer access, which rank ${rank}'s GPU lacks to rank ${cut.rank}'s. ${vendor.advice.peerAccess}`,
-          [rank, cut.rank],
-        );
+      const reaches = (peer: number): boolean => !unreachable.includes(peer) && (isNamed || visible.includes(peer));
+      const cut = facts.find((peer) => peer.gpu !== gpu && !reaches(peer.gpu));
+      if (!cut) continue;
+      const reason = `needs peer access, which rank ${rank}'s GPU lacks to rank ${cut.rank}'s`;
+      throw refusal(`${reason}. ${vendor.advice.peerAccess}`, [rank, cut.rank]);
     }
   },
 

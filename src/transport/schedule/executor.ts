@@ -159,11 +159,8 @@ export class Executor implements Operation {
     if (!channel) return this.backend.perform(rankSchedule.localOpOf(this.#phase, task, chunk));
     const operand = task.sender === rankSchedule.rank ? task.from[0]! : task.to;
     if (task.sender === rankSchedule.rank) this.backend.sent[channel.peer]! += bytes;
-    return channel.move(
-      rankSchedule.addressOf(this.#phase, task, operand, chunk),
-      bytes,
-      rankSchedule.regionOf(operand),
-    );
+    const address = rankSchedule.addressOf(this.#phase, task, operand, chunk);
+    return channel.move(address, bytes, rankSchedule.regionOf(operand));
   }
 }
 
