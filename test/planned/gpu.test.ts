@@ -297,7 +297,7 @@ full.needs("double", "a machine of several GPUs", () => {
     const planned = { trees: trees.length, depth, microseconds: 70 };
     const tuning = { broadcast: [{ bytes: 1 << 18, direct: 100, planned }] };
     for (const root of [1, 2, 3]) {
-      const { plan, reason } = select(catalog, tuning, "broadcast", root, 1 << 30);
+      const { plan, reason } = select(catalog, tuning, { collective: "broadcast", root, bytes: 1 << 30 });
       expect(
         catalog.plansFor("broadcast", root).candidates.find((each) => each.schedule === plan.schedule).rate,
       ).toBeGreaterThanOrEqual(rate);
