@@ -40,81 +40,75 @@ export function timeInTurns(stopwatches: readonly Stopwatch[], turns: number): n
   return runNow(takeTurns(stopwatches, (stopwatch, calls) => ready(stopwatch.time(calls)[0]), effort));
 }
 
-/** The transports that can run here, with the default first. */
-class Race implements Disposable {
-  readonly owned = new DisposableStack();
-  readonly #subjects = new Map<TransportName, Subject>();
-  readonly #title: string;
-  readonly #speaks: boolean;
+interface Race {
+  readonly title: string;
+  readonly speaks: boolean;
+  /** The transports that can run here, with the default first. */
+  readonly subjects: Map<TransportName, Subject>;
+}
 
-  constructor(title: string, speaks: boolean) {
-    this.#title = title;
-    this.#speaks = speaks;
+async function enter(
+  { title, speaks, subjects }: Race,
+  name: TransportName,
+  open: () => Promise<Subject>,
+): Promise<void> {
+  try {
+    if (!subjects.has(name)) subjects.set(name, await open());
+  } catch (error) {
+    if (!hasCode(error, "unavailable")) throw error;
+    if (speaks) console.error(`${title}: ${name} is left out. ${error.message}`);
   }
+}
 
-  async enter(name: TransportName, open: () => Subject | Promise<Subject>): Promise<void> {
+/** Every process runs it. What was stored for other collectives, and for larger sizes, stays. */
+function run({ title, speaks, subjects }: Race, tuningKey: TuningKey, { collectives, maxbytes }: TuneOptions): void {
+  const names = [...subjects.keys()];
+  const say = (text: string): unknown => speaks && console.log(text);
+  if (names.length < 2) return void say(`${title}: there is nothing to choose, with only ${names}.`);
+
+  const { backend, timingGroup } = subjects.get(names[0]!)!;
+  const file = TuningFile.ofTransports(tuningKey);
+  const timings: Partial<Record<DataCallName, readonly Timed[]>> = { ...(speaks && file.load(() => {})) };
+  say(`${title}: timing ${names.join(", ")}`);
+  for (const pattern of collectives) {
+    for (const subject of subjects.values()) warmUp(subject, { pattern, dtype: "float32" }, 100);
+    const sizes: Timed[] = [];
     try {
-      if (!this.#subjects.has(name)) this.#subjects.set(name, await open());
-    } catch (error) {
-      if (!hasCode(error, "unavailable")) throw error;
-      if (this.#speaks) console.error(`${this.#title}: ${name} is left out. ${error.message}`);
-    }
-  }
-
-  /** Every process runs it. What was stored for other collectives, and for larger sizes, stays. */
-  run(tuningKey: TuningKey, { collectives, maxbytes }: TuneOptions): void {
-    const names = [...this.#subjects.keys()];
-    const say = (text: string): unknown => this.#speaks && console.log(text);
-    if (names.length < 2) return void say(`${this.#title}: there is nothing to choose, with only ${names}.`);
-
-    const { backend, timingGroup } = this.#subjects.get(names[0]!)!;
-    const file = TuningFile.ofTransports(tuningKey);
-    const timings: Partial<Record<DataCallName, readonly Timed[]>> = { ...(this.#speaks && file.load(() => {})) };
-    say(`${this.#title}: timing ${names.join(", ")}`);
-    for (const pattern of collectives) {
-      for (const subject of this.#subjects.values()) warmUp(subject, { pattern, dtype: "float32" }, 100);
-      const sizes: Timed[] = [];
-      try {
-        for (const bytes of sizesBetween(4, maxbytes, 0, 2)) {
-          const count = countFor(pattern, "float32", bytes, backend.size);
-          if (count > 0) sizes.push(this.#time({ pattern, dtype: "float32", count }, backend.size, sizes.at(-1)));
-        }
-      } catch (error) {
-        if (!(error instanceof NoRoomError)) throw error;
-        if (this.#speaks) console.error(`${pattern} stops early. ${error.message}`);
+      for (const bytes of sizesBetween(4, maxbytes, 0, 2)) {
+        const count = countFor(pattern, "float32", bytes, backend.size);
+        if (count > 0) sizes.push(time(subjects, { pattern, dtype: "float32", count }, backend.size, sizes.at(-1)));
       }
-      const larger = timings[pattern]?.filter(({ bytes }) => bytes > (sizes.at(-1)?.bytes ?? 0)) ?? [];
-      timings[pattern] = [...sizes, ...larger];
-      say(`  ${pattern.padEnd(15)} ${summarize(sizes, names[0]!)}`);
+    } catch (error) {
+      if (!(error instanceof NoRoomError)) throw error;
+      if (speaks) console.error(`${pattern} stops early. ${error.message}`);
     }
-    allGatherResults(timingGroup, () => {
-      if (this.#speaks && !file.save(timings as Timings, true))
-        throw new BuncclError("unavailable", `${file.path} cannot be written. ${OTHER_CACHE}`);
-    });
-    say(`  stored in ${file.path}`);
+    const larger = timings[pattern]?.filter(({ bytes }) => bytes > (sizes.at(-1)?.bytes ?? 0)) ?? [];
+    timings[pattern] = [...sizes, ...larger];
+    say(`  ${pattern.padEnd(15)} ${summarize(sizes, names[0]!)}`);
   }
+  allGatherResults(timingGroup, () => {
+    if (speaks && !file.save(timings as Timings, true))
+      throw new BuncclError("unavailable", `${file.path} cannot be written. ${OTHER_CACHE}`);
+  });
+  say(`  stored in ${file.path}`);
+}
 
-  [Symbol.dispose](): void {
-    this.owned.dispose();
-  }
-
-  #time(testCase: Case, ranks: number, last: Timed | undefined): Timed {
-    using owned = new DisposableStack();
-    const bytes = sizeOf(testCase, ranks);
-    const names = [...this.#subjects.keys()];
-    const stopwatches = [...this.#subjects].map(([name, subject]) => {
-      const stopwatch = owned.use(new Stopwatch(subject, testCase, {}, false));
-      if (stopwatch.check() === 0) return stopwatch;
-      const what = `${testCase.pattern} of ${formatBytes(bytes)} over ${name}`;
-      throw new BuncclError("native", `${what} gave wrong results, so nothing is stored. Run \`bunccl doctor\`.`);
-    });
-    const times = timeInTurns(stopwatches, TURNS);
-    const least = Math.min(...times);
-    const holder = last ? names.indexOf(last.transport) : 0;
-    const winner = least * MARGIN < times[holder]! ? times.indexOf(least) : holder;
-    const microseconds = Object.fromEntries(names.map((name, i) => [name, Number(times[i]!.toPrecision(3))]));
-    return { bytes, transport: names[winner]!, microseconds };
-  }
+function time(subjects: Race["subjects"], testCase: Case, ranks: number, last: Timed | undefined): Timed {
+  using owned = new DisposableStack();
+  const bytes = sizeOf(testCase, ranks);
+  const names = [...subjects.keys()];
+  const stopwatches = [...subjects].map(([name, subject]) => {
+    const stopwatch = owned.use(new Stopwatch(subject, testCase, {}, false));
+    if (stopwatch.check() === 0) return stopwatch;
+    const what = `${testCase.pattern} of ${formatBytes(bytes)} over ${name}`;
+    throw new BuncclError("native", `${what} gave wrong results, so nothing is stored. Run \`bunccl doctor\`.`);
+  });
+  const times = timeInTurns(stopwatches, TURNS);
+  const least = Math.min(...times);
+  const holder = last ? names.indexOf(last.transport) : 0;
+  const winner = least * MARGIN < times[holder]! ? times.indexOf(least) : holder;
+  const microseconds = Object.fromEntries(names.map((name, i) => [name, Number(times[i]!.toPrecision(3))]));
+  return { bytes, transport: names[winner]!, microseconds };
 }
 
 /** Such as `ipc from 4 B (up to 2.1× nccl), nccl from 4 MiB`. */
@@ -133,33 +127,33 @@ function summarize(sizes: readonly Timed[], usual: TransportName): string {
 
 /** For a DeviceGroup of these GPUs. */
 export async function tuneGroup(members: readonly number[], options: TuneOptions): Promise<void> {
-  using race = new Race(`GPUs ${members} in one process`, true);
-  const usual = race.owned.use(await DeviceGroup.open(members));
+  using owned = new DisposableStack();
+  const race: Race = { title: `GPUs ${members} in one process`, speaks: true, subjects: new Map() };
+  const usual = owned.use(await DeviceGroup.open(members));
   for (const transport of [usual.transport as StreamTransportName, ...STREAM_TRANSPORTS])
-    await race.enter(transport, async () =>
-      groupSubject(race.owned.use(await DeviceGroup.open(members, { transport }))),
-    );
-  race.run(onGroupGpus(usual.devices), options);
+    await enter(race, transport, async () => groupSubject(owned.use(await DeviceGroup.open(members, { transport }))));
+  run(race, onGroupGpus(usual.devices), options);
 }
 
 /** For the job of `comm`, whose transport is `auto`. Every rank calls it. */
 export async function tuneJob(comm: Communicator, on: "host" | "gpu", options: TuneOptions): Promise<void> {
   const { control, hasMpi, site } = comm.context;
   const title = `${on === "gpu" ? "GPU buffers" : "Host arrays"} of ${comm.size} processes${hasMpi ? " under MPI" : ""}`;
-  using race = new Race(title, comm.rank === 0);
+  const race: Race = { title, speaks: comm.rank === 0, subjects: new Map() };
+  using owned = new DisposableStack();
   if (on === "gpu") openGpuPath(comm);
   const near = chooseHostRoute("auto", { isLocal: true, hasMpi })!.name;
   const usual = on === "gpu" ? (comm.transports.gpu as TransportName) : near;
   for (const name of [usual, ...carrying(on)]) {
     const { needsMpi, stagesThrough } = TRANSPORT_INFO[name];
     if (needsMpi && !hasMpi) continue;
-    await race.enter(name, () => {
+    await enter(race, name, async () => {
       // On one machine `auto` stages through shared memory, even in a job with MPI.
-      const named = race.owned.use(comm.splitOver(stagesThrough && site.isLocal ? near : name));
+      const named = owned.use(comm.splitOver(stagesThrough && site.isLocal ? near : name));
       if (on === "gpu") openGpuPath(named, needsMpi);
       return communicatorSubject(named, on);
     });
   }
   const facts = on === "gpu" && comm.context.gpuRoute!.facts;
-  race.run(facts ? onRanksGpus(control.members, facts, hasMpi) : onHost(control.members, hasMpi), options);
+  run(race, facts ? onRanksGpus(control.members, facts, hasMpi) : onHost(control.members, hasMpi), options);
 }

@@ -10,7 +10,7 @@ import { peerLostError } from "../../job/health/failure";
 import type { Watchdog } from "../../job/health/watchdog";
 import { drive, progressAll } from "../../job/progress";
 import { ncclGroups, refuseInNcclGroup } from "../../nccl/group-state";
-import type { FusedCalls } from "../fused/rank";
+import type { fusedCalls } from "../fused/rank";
 import type { AnyBuffer } from "../types";
 import { Collectives, lastGpuCollective } from "./collectives";
 import type { CommContext } from "./context";
@@ -33,7 +33,7 @@ export class Engine {
   readonly #cancelExit: () => void;
   /** The transfers of the group that is open. */
   #group: Request[] | undefined;
-  #fused: FusedCalls | undefined;
+  #fused: ReturnType<typeof fusedCalls> | undefined;
   #closed = false;
 
   constructor(context: CommContext, help?: Help) {
@@ -66,12 +66,8 @@ export class Engine {
     this.checkCollective();
     const request = this.newRequest();
     const list = binder.list(request, arrays, options);
-    if (!this.#fused) {
-      const { FusedCalls } = require("../fused/rank") as typeof import("../fused/rank");
-      this.#fused = new FusedCalls(this.collectives, this.context);
-      this.dependents.add(this.#fused);
-    }
-    return this.#fused.prepare(request, list);
+    this.#fused ??= (require("../fused/rank") as typeof import("../fused/rank")).fusedCalls(this);
+    return this.#fused(request, list);
   }
 
   /** Throws unless a collective may be made now. */
