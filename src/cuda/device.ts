@@ -177,7 +177,7 @@ export class Device implements Disposable {
    */
   capture(work: () => void, options?: NoOptions): Graph {
     checkNoOptions(options);
-    return Graph.capture([[this]], work)[0]!;
+    return Graph.capture([this], work)[0]!;
   }
 
   /** @internal */

@@ -32,11 +32,12 @@ export class Graph extends Resource {
   #handle = 0;
 
   /**
-   * @internal Records what `work` enqueues. There is a graph for each list of devices, which starts on the first
-   * one's stream.
+   * @internal Records what `work` enqueues. There is a graph for each device or, unless they `areApart`, one for all,
+   * which starts on the first one's stream.
    */
-  static capture(deviceLists: readonly (readonly Device[])[], work: () => void): Graph[] {
-    for (const device of deviceLists.flat()) {
+  static capture(devices: readonly Device[], work: () => void, areApart = true): Graph[] {
+    const deviceLists = areApart ? devices.map((device) => [device]) : [devices];
+    for (const device of devices) {
       device.refuseInCapture("capture()");
       if (device.unstartedCalls > 0)
         throw usageError("Asynchronous GPU calls are pending. Await them before capture().");
@@ -50,7 +51,7 @@ export class Graph extends Resource {
       for (const graph of graphs) graph.#end(true);
     } finally {
       for (const graph of graphs) if (openScopes.has(graph)) graph.#end(false);
-      for (const device of deviceLists.flat()) device.capturing = undefined;
+      for (const device of devices) device.capturing = undefined;
     }
     unlessCaptured.move();
     freePostponed();

@@ -53,10 +53,7 @@ export class Replays implements Disposable {
 
   #capture(): Graph[] | undefined {
     if (this.#devices.some(({ unstartedCalls }) => unstartedCalls > 0)) return undefined;
-    return Graph.capture(
-      this.#devices.map((device) => [device]),
-      this.#launch,
-    );
+    return Graph.capture(this.#devices, this.#launch);
   }
 
   #reassign(slot: Slot): void {

@@ -125,3 +125,9 @@ export function groupsOf<T>(items: readonly T[], related: (a: T, b: T) => boolea
   }
   return groups;
 }
+
+export function checkDescribed(described: readonly number[], gpus: readonly number[]): void {
+  const unknown = gpus.find((gpu) => !described.includes(gpu));
+  if (unknown !== undefined)
+    throw usageError(`There is no GPU ${unknown} in this topology, which has ${showGpus(described)}.`);
+}

@@ -39,15 +39,9 @@ export class GroupGraph implements Disposable {
 }
 
 export function captureGroup(devices: readonly Device[], transport: TransportName, work: () => void): GroupGraph {
-  if (areDistinct(devices))
-    return new GroupGraph(
-      Graph.capture(
-        devices.map((device) => [device]),
-        work,
-      ),
-    );
+  if (areDistinct(devices)) return new GroupGraph(Graph.capture(devices, work));
   const { whyNoSharedGraph } = moduleOf(transport).group!;
   if (whyNoSharedGraph) throw usageError(whyNoSharedGraph);
   // Graphs on one GPU may run one after another, so members that share one go in a single graph.
-  return new GroupGraph(Graph.capture([devices], work));
+  return new GroupGraph(Graph.capture(devices, work, false));
 }

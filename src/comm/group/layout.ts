@@ -5,7 +5,7 @@ import { MAX_RANKS } from "../../cuda/kernels/peers";
 import { Network } from "../../plan/network";
 import { Planner } from "../../plan/planner";
 import { evenTopology } from "../../topology/even";
-import { gpuNumber, gpusOf, isFast, showGpus, type Topology } from "../../topology/topology";
+import { checkDescribed, gpuNumber, gpusOf, isFast, showGpus, type Topology } from "../../topology/topology";
 import { PlanCatalog } from "../select/plan-catalog";
 import { assignRoles, type PathOptions } from "../select/roles";
 
@@ -66,7 +66,7 @@ async function rehearsal(members: readonly number[], options: GroupPathOptions):
   const gpus = gpusOf(planner.topology);
   const named = typeof options.helpers === "string" ? gpus.filter((gpu) => !members.includes(gpu)) : options.helpers;
   const { helpers, picked } = assignRoles(members, named, options, "GPU");
-  checkDescribed(planner.topology, [...members, ...helpers]);
+  checkDescribed(gpus, [...members, ...helpers]);
   const catalog = new PlanCatalog({ members, helpers, planner, picked });
   return { members: members.map(() => 0), helpers: helpers.map(() => 0), catalog, insists: true };
 }
@@ -114,7 +114,7 @@ async function onRealGpus(members: readonly number[], options: GroupPathOptions)
   const isChosen = typeof wanted === "string";
   const described = roles.helpers.filter((ordinal) => !isChosen || gpusOf(topology).includes(numberOf(ordinal)));
   const involved = [...members, ...described];
-  checkDescribed(topology, involved.map(numberOf));
+  checkDescribed(gpusOf(topology), involved.map(numberOf));
 
   const network = new Network(topology, involved.map(numberOf), [], isFast);
   const helpers = described.filter((helper) => {
@@ -138,10 +138,4 @@ async function onRealGpus(members: readonly number[], options: GroupPathOptions)
     reaches: (a, b) => connects(ordinals.get(a)!, ordinals.get(b)!),
   });
   return { members, helpers, catalog, insists };
-}
-
-function checkDescribed(topology: Topology, gpus: readonly number[]): void {
-  const unknown = gpus.find((gpu) => !gpusOf(topology).includes(gpu));
-  if (unknown !== undefined)
-    throw usageError(`There is no GPU ${unknown} in this topology, which has ${showGpus(gpusOf(topology))}.`);
 }

@@ -13,7 +13,7 @@ import { checkShapeFits } from "../../plan/compose/factor";
 import { shapeIn } from "../../plan/compose/standard";
 import { parsePaths } from "../../plan/paths";
 import { loadTopology } from "../../topology/load";
-import { gpusOf, showGpus, type Topology } from "../../topology/topology";
+import { checkDescribed, gpusOf, showGpus, type Topology } from "../../topology/topology";
 import { checkTopologyForJob, impliedMemory } from "../flags";
 import { isFp8 } from "../timing/elements";
 import { PATTERNS, type Pattern } from "../timing/patterns";
@@ -81,9 +81,7 @@ export async function setUp(patterns: readonly Pattern[], options: BenchOptions)
 
   const named = typeof helpers === "string" ? [] : (helpers ?? []);
   const mentioned = [...(listed ?? []), ...named, ...(paths ?? []).flat()];
-  const unknown = mentioned.find((gpu) => described?.includes(gpu) === false);
-  if (unknown !== undefined)
-    throw usageError(`There is no GPU ${unknown} in this topology, which has ${showGpus(described!)}.`);
+  if (described) checkDescribed(described, mentioned);
   const rankOf = (gpu: number): number => described?.indexOf(gpu) ?? gpu;
   const gpus = on === "gpu" ? Device.count() : 0;
   const needed = Math.max(2, ...mentioned.map((gpu) => rankOf(gpu) + 1));
