@@ -30,11 +30,14 @@ export interface ElementType<D extends DType = DType> {
   readonly Array: new (buffer: ArrayBufferLike, byteOffset?: number, length?: number) => ArrayOf[D];
   /** What its partial results are held in, so that a result is rounded once. Only a narrow float has another type. */
   readonly accumulator: ElementType;
+  /** Only for a float that its `Array` holds as bits. */
+  readonly bits: { from(value: number): number; toNumber(bits: number): number } | undefined;
   /** Whether its `Array` means this type when no `dtype` is given. */
   readonly isDefaultForArray: boolean;
 }
 
-type Row = [DType, ElementType["kind"], ElementType["Array"] & { BYTES_PER_ELEMENT: number }, accumulator?: DType];
+type SizedArray = ElementType["Array"] & { BYTES_PER_ELEMENT: number };
+type Row = [DType, ElementType["kind"], SizedArray, accumulator?: DType, bits?: ElementType["bits"]];
 
 /** The first type that an array holds is its default. Ranks exchange positions, so a new type goes last. */
 const ROWS: readonly Row[] = [
@@ -47,14 +50,14 @@ const ROWS: readonly Row[] = [
   ["int64", "signed", BigInt64Array],
   ["uint64", "unsigned", BigUint64Array],
   ["float16", "float", Float16Array, "float32"],
-  ["bfloat16", "float", Uint16Array, "float32"],
+  ["bfloat16", "float", Uint16Array, "float32", { from: toBfloat16, toNumber: fromBfloat16 }],
   ["float32", "float", Float32Array],
   ["float64", "float", Float64Array],
 ];
 
-export const ELEMENT_TYPES: readonly ElementType[] = ROWS.map(([name, kind, array], id) => {
+export const ELEMENT_TYPES: readonly ElementType[] = ROWS.map(([name, kind, array, , bits], id) => {
   const isDefaultForArray = ROWS.findIndex((row) => row[2] === array) === id;
-  const type = { name, id, bytes: array.BYTES_PER_ELEMENT, kind, Array: array, isDefaultForArray };
+  const type = { name, id, bytes: array.BYTES_PER_ELEMENT, kind, Array: array, bits, isDefaultForArray };
   return type as typeof type & ElementType;
 }).map((type, id, all) => Object.assign(type, { accumulator: all.find(({ name }) => name === ROWS[id]![3]) ?? type }));
 

@@ -1,10 +1,10 @@
 // What each transport can carry, and where. It is plain data, so the planner, the commands and the schemas load nothing for it.
 
-export type MemoryKind = "host" | "gpu";
+export type MemorySpace = "host" | "gpu";
 
 interface TransportInfo {
   /** The commands take the first for a run that names only the transport. */
-  readonly memory: readonly MemoryKind[];
+  readonly memory: readonly MemorySpace[];
   readonly reach: "machine" | "job";
   /** It works only in a job that has MPI. */
   readonly needsMpi?: true;
@@ -42,11 +42,11 @@ export const STREAM_TRANSPORTS = TRANSPORT_NAMES.filter(
 /** Any name that is not a transport's, such as `auto`, has no entry. */
 export const infoOf = (name: string | undefined): TransportInfo | undefined => TRANSPORT_INFO[name as TransportName];
 
-export const carrying = (memory: MemoryKind): TransportName[] =>
+export const carrying = (memory: MemorySpace): TransportName[] =>
   TRANSPORT_NAMES.filter((name) => TRANSPORT_INFO[name].memory.includes(memory));
 
 /** Whether it is a transport, and one that cannot take this memory. */
-export const cannotCarry = (name: string | undefined, memory: MemoryKind): boolean =>
+export const cannotCarry = (name: string | undefined, memory: MemorySpace): boolean =>
   infoOf(name)?.memory.includes(memory) === false;
 
 /** Whether `auto` has several ways for host arrays, so that `bunccl tune` can choose among them. */

@@ -1,7 +1,7 @@
 import { CUDA, libcuda } from "../../ffi/cuda";
 import { readAddress } from "../../ffi/struct";
 import { checkOptionNames } from "../core/arguments";
-import { type DType, type ElementType, elementType, toBfloat16 } from "../core/element";
+import { type DType, type ElementType, elementType } from "../core/element";
 import { show, usageError } from "../core/error";
 import { KiB } from "../core/size";
 import { DeviceArray, type StreamOption } from "./array";
@@ -161,7 +161,7 @@ export class Kernel implements Disposable {
     const { type, view } = this.#slots[i] as Slot & { type: ElementType; view: object };
     if (type.kind === "float") {
       if (typeof argument !== "number") throw this.#wrong(i, "a number", show(argument));
-      view[0] = type.name === "bfloat16" ? toBfloat16(argument) : argument;
+      view[0] = type.bits?.from(argument) ?? argument;
       return;
     }
     if (typeof argument === "bigint" || (typeof argument === "number" && Number.isInteger(argument))) {

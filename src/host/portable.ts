@@ -1,7 +1,7 @@
 // The host kernels in plain TypeScript, for CPUs that the assembler does not cover.
 import { ptr } from "bun:ffi";
 import { libc } from "../../ffi/libc";
-import { type ElementType, fromBfloat16, type TypedArray, toBfloat16 } from "../core/element";
+import type { ElementType, TypedArray } from "../core/element";
 import { OPERATORS, type Op, OVERFLOW_SCALE, reductionKey } from "../core/operator";
 import { KiB } from "../core/size";
 import type { HostKernels, Reducer } from "./kernels";
@@ -45,11 +45,11 @@ function makeReducer(type: ElementType, op: Op): Reducer {
   const values = block as unknown as Values;
   // Storing to the accumulator is what wraps an integer, or rounds a float.
   const sums = new type.accumulator.Array(new ArrayBuffer(block.length * type.accumulator.bytes)) as Values;
-  const widened = type.name === "bfloat16" ? (new Float32Array(block.length) as Values) : values;
+  const widened = type.bits ? (new Float32Array(block.length) as Values) : values;
   const combine = combinerFor(type, op);
   const load = (address: number, count: number): void => {
     memcpy(block, address, count * type.bytes);
-    if (widened !== values) for (let i = 0; i < count; i++) widened[i] = fromBfloat16(values[i]!);
+    if (type.bits) for (let i = 0; i < count; i++) widened[i] = type.bits.toNumber(values[i]!);
   };
   const redo = op === "avg" && type.kind === "float" ? redoerFor(type, sums, widened, load) : undefined;
 
@@ -64,7 +64,7 @@ function makeReducer(type: ElementType, op: Op): Reducer {
       }
       if (op === "avg") divide(sums, count, type.kind !== "float" && type.bytes === 8 ? BigInt(inputs) : inputs);
       redo?.(table, inputs, done, count);
-      if (widened !== values) for (let i = 0; i < count; i++) values[i] = toBfloat16(sums[i]!);
+      if (type.bits) for (let i = 0; i < count; i++) values[i] = type.bits.from(sums[i]!);
       else for (let i = 0; i < count; i++) values[i] = Number.isNaN(sums[i]) ? Number.NaN : sums[i]!;
       for (let entry = inputs; entry < inputs + outputs; entry++) {
         memcpy(table[entry]! + done, block, blockBytes);

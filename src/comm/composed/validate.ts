@@ -1,6 +1,6 @@
 // Holds a run against what the program means, which is worked out from its goal and not from its schedule.
 import { stableAddressOf } from "../../../ffi/struct";
-import { bytesOf, type ElementType, fromBfloat16, type TypedArray, toBfloat16 } from "../../core/element";
+import { bytesOf, type ElementType, type TypedArray } from "../../core/element";
 import { BuncclError, showRanks } from "../../core/error";
 import { type Op, operatorId } from "../../core/operator";
 import { newArray } from "../../core/size";
@@ -18,7 +18,7 @@ const PART = 4096 * PERIOD;
 
 /** Gives one period of a symbolic value, from its start on, for data that differs by rank and buffer. */
 function referenceFor(type: ElementType, multiplies: boolean): (value: Value) => TypedArray {
-  const { name, kind, bytes } = type;
+  const { name, kind, bytes, bits } = type;
   /** Two periods of each, so that one can be read from any start. */
   const known = new Map<Expression, TypedArray>();
 
@@ -33,7 +33,7 @@ function referenceFor(type: ElementType, multiplies: boolean): (value: Value) =>
     }
     for (let i = 0; kind === "float" && i < PERIOD; i++) {
       const value = 1 + (multiplies ? Number(raw[i * bytes]! < 32) : raw[i * bytes]! % 16);
-      period[i] = name === "bfloat16" ? toBfloat16(value) : value;
+      period[i] = bits?.from(value) ?? value;
     }
     return period;
   }
@@ -102,8 +102,8 @@ export function validateProgram(runner: ProgramRunner): number {
   );
 }
 
-function countWrong(actual: TypedArray, period: TypedArray, { name }: ElementType, slack: number): number {
-  const numberOf = (bits: number | bigint): number => (name === "bfloat16" ? fromBfloat16(Number(bits)) : Number(bits));
+function countWrong(actual: TypedArray, period: TypedArray, { bits }: ElementType, slack: number): number {
+  const numberOf = (stored: number | bigint): number => bits?.toNumber(Number(stored)) ?? Number(stored);
   let wrong = 0;
   for (let start = 0; start < actual.length; start += PERIOD) {
     const part = actual.subarray(start, start + PERIOD);

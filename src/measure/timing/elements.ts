@@ -1,5 +1,5 @@
 // The types and operators that can be measured: bunccl's own, and those that only NCCL has.
-import { type DType, ELEMENT_TYPES, elementType, fromBfloat16, toBfloat16 } from "../../core/element";
+import { type DType, ELEMENT_TYPES, elementType } from "../../core/element";
 import { OPERATORS } from "../../core/operator";
 
 /** For each, the bits of its exponent. */
@@ -29,8 +29,7 @@ export const exactUpTo = (type: CaseType): number | undefined =>
 
 /** The value of what an array of this type holds. */
 export function decode(type: CaseType, stored: number): number {
-  if (type === "bfloat16") return fromBfloat16(stored);
-  if (!isFp8(type)) return stored;
+  if (!isFp8(type)) return elementType(type).bits?.toNumber(stored) ?? stored;
   const fractionBits = 7 - FP8[type];
   const exponent = (stored & 0x7f) >> fractionBits;
   const fraction = (stored & (2 ** fractionBits - 1)) / 2 ** fractionBits;
@@ -40,8 +39,7 @@ export function decode(type: CaseType, stored: number): number {
 
 /** What an array of this type holds for the nearest value. */
 export function encode(type: CaseType, value: number): number {
-  if (type === "bfloat16") return toBfloat16(value);
-  if (!isFp8(type)) return value;
+  if (!isFp8(type)) return elementType(type).bits?.from(value) ?? value;
   const distance = (stored: number): number => Math.abs(decode(type, stored) - Math.abs(value));
   let nearest = 0;
   while (nearest < 0x7b && distance(nearest + 1) < distance(nearest)) nearest++;

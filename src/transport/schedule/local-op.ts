@@ -1,7 +1,7 @@
 // The copies and reduces of a schedule that stay within one rank, on the host.
 import { libc } from "../../../ffi/libc";
 import { stableAddressOf } from "../../../ffi/struct";
-import { fromBfloat16, type TypedArray, toBfloat16 } from "../../core/element";
+import type { TypedArray } from "../../core/element";
 import { operatorId } from "../../core/operator";
 import { clip, MAX_INPUTS } from "../../core/size";
 import { hostKernels } from "../../host/kernels";
@@ -64,7 +64,6 @@ function reduceWide({ type, op, count, inputs, divisor, scale, places, isWide }:
   const blocks = stagingBlocks();
   const address = stableAddressOf(blocks);
   const combine = hostKernels().reducer(type.accumulator, op === AVG ? SUM : op);
-  const isBrain = type.name === "bfloat16";
   const narrow = Array.from({ length: inputs + 1 }, (_, place) =>
     isWide[place] ? undefined : (new type.Array(viewOf(places[place]!, count * type.bytes)) as Uint16Array),
   );
@@ -73,12 +72,12 @@ function reduceWide({ type, op, count, inputs, divisor, scale, places, isWide }:
     for (const [place, values] of narrow.entries()) {
       table[place === 0 ? inputs : place - 1] = values ? address + 4 * place * BLOCK : places[place]! + 4 * done;
       for (let i = 0; values && place > 0 && i < length; i++)
-        blocks[place * BLOCK + i] = scale * (isBrain ? fromBfloat16(values[done + i]!) : values[done + i]!);
+        blocks[place * BLOCK + i] = scale * (type.bits?.toNumber(values[done + i]!) ?? values[done + i]!);
     }
     combine(table, inputs, 1, 4 * length);
     for (let i = 0; narrow[0] && i < length; i++) {
       const result = Math.fround(op === AVG ? blocks[i]! / (divisor * scale) : blocks[i]!);
-      narrow[0][done + i] = isBrain ? toBfloat16(result) : result;
+      narrow[0][done + i] = type.bits?.from(result) ?? result;
     }
   }
 }
