@@ -3,7 +3,7 @@ import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { loadResults } from "bunccl/measure";
 import { gpusOf, loadTopology, Planner } from "bunccl/plan";
-import { Survey } from "../../src/measure/doctor/links";
+import { surveyPairs } from "../../src/measure/doctor/links";
 import { cureFor } from "../../src/measure/doctor/matrix";
 import { Network } from "../../src/plan/network";
 import { doubleEnvironment } from "../support/double";
@@ -29,7 +29,7 @@ describe("a survey", () => {
         Math.min(...real.directRoute(a, b).map((arc) => real.capacity[arc])) * (0.9 + 0.03 * Math.sin(i));
       return bandwidth > 0 ? { bandwidth, latency: 2 } : { error: "It failed." };
     });
-    return new Survey({ topology, gpus, isDescribed: true, floor: 0.7 }, ends, readings);
+    return surveyPairs({ topology, gpus, isDescribed: true, floor: 0.7 }, ends, readings);
   }
 
   test("of a healthy machine finds nothing, and keeps equal links equal", async () => {

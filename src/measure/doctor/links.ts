@@ -11,6 +11,8 @@ export type Reading =
   /** `isUntried` if it failed for want of something, and so says nothing of the link. */
   | { readonly error: string; readonly isUntried?: boolean };
 
+export type Ends = readonly (readonly [number, number])[];
+
 /** The ends of the pairs, and what is known of the links between them. */
 export interface PairLayout {
   readonly topology: Topology;
@@ -43,78 +45,72 @@ interface Suspect {
 
 const upperMedian = (values: readonly number[]): number => values.toSorted((a, b) => a - b)[values.length >> 1]!;
 
-export class Survey {
+export interface Survey {
   readonly pairs: readonly Pair[];
   readonly suspects: readonly Suspect[];
-  readonly #layout: PairLayout;
-  readonly #network: Network;
-  /** For each arc, the working pairs that cross it. */
-  readonly #crossing: readonly (readonly Pair[])[];
+  measuredTopology(scale?: number): Topology;
+}
 
-  /** `readings` has one for each of `ends`, which are positions in the layout's GPUs. */
-  constructor(layout: PairLayout, ends: readonly (readonly [number, number])[], readings: readonly Reading[]) {
-    const distinct = [...new Set(layout.gpus)];
-    const network = new Network(layout.topology, distinct, [], () => true);
-    this.#layout = layout;
-    this.#network = network;
-
-    const measured = ends.map(([from, to], i) => {
-      const reading = readings[i]!;
-      const route = network.directRoute(
-        ...([from, to].map((end) => distinct.indexOf(layout.gpus[end]!)) as [number, number]),
-      );
-      const stated = route?.length ? Math.min(...route.map((arc) => network.capacity[arc]!)) : 1;
-      const family =
-        this.#familyOf(route) + ("lacksPeerAccess" in reading && reading.lacksPeerAccess ? ", no peer access" : "");
-      return {
-        from,
-        to,
-        reading,
-        route: route ?? [],
-        family,
-        ratio: "error" in reading ? undefined : reading.bandwidth / stated,
-      };
-    });
-    const families = Map.groupBy(measured, ({ family }) => family);
-    const medians = new Map(
-      Array.from(families, ([name, all]) => [name, upperMedian(all.flatMap(({ ratio }) => ratio ?? []))]),
+/** `readings` has one for each of `ends`, which are positions in the layout's GPUs. */
+export function surveyPairs(layout: PairLayout, ends: Ends, readings: readonly Reading[]): Survey {
+  const { topology, isDescribed } = layout;
+  const distinct = [...new Set(layout.gpus)];
+  const network = new Network(topology, distinct, [], () => true);
+  const measured = ends.map(([from, to], i) => {
+    const reading = readings[i]!;
+    const route = network.directRoute(
+      ...([from, to].map((end) => distinct.indexOf(layout.gpus[end]!)) as [number, number]),
     );
-    this.pairs = measured.map(({ from, to, reading, route, family, ratio = 0 }): Pair => {
-      const links = route.map((arc) => network.links[arc >> 1]!);
-      const least = links.length > 0 && links.every(isFast) && !family.endsWith("access") ? (layout.floor ?? 0) : 0;
-      const usual = Math.max(least, medians.get(family) ?? 0);
-      const kind =
-        layout.isDescribed && links.length === 1 && links[0]!.lanes > 1 ? `${links[0]!.lanes} × ${family}` : family;
-      const figures =
-        "error" in reading
-          ? { bandwidth: null, latency: null, slow: false, error: reading.error }
-          : { bandwidth: rounded(reading.bandwidth), latency: rounded(reading.latency), slow: ratio < SLOW * usual };
-      return { from, to, kind, ...figures, route, relative: ratio / usual, usual };
-    });
+    const stated = route?.length ? Math.min(...route.map((arc) => network.capacity[arc]!)) : 1;
+    const family =
+      familyOf(route) + ("lacksPeerAccess" in reading && reading.lacksPeerAccess ? ", no peer access" : "");
+    return {
+      from,
+      to,
+      reading,
+      route: route ?? [],
+      family,
+      ratio: "error" in reading ? undefined : reading.bandwidth / stated,
+    };
+  });
+  const families = Map.groupBy(measured, ({ family }) => family);
+  const medians = new Map(
+    Array.from(families, ([name, all]) => [name, upperMedian(all.flatMap(({ ratio }) => ratio ?? []))]),
+  );
+  const pairs = measured.map(({ from, to, reading, route, family, ratio = 0 }): Pair => {
+    const links = route.map((arc) => network.links[arc >> 1]!);
+    const least = links.length > 0 && links.every(isFast) && !family.endsWith("access") ? (layout.floor ?? 0) : 0;
+    const usual = Math.max(least, medians.get(family) ?? 0);
+    const kind = isDescribed && links.length === 1 && links[0]!.lanes > 1 ? `${links[0]!.lanes} × ${family}` : family;
+    const figures =
+      "error" in reading
+        ? { bandwidth: null, latency: null, slow: false, error: reading.error }
+        : { bandwidth: rounded(reading.bandwidth), latency: rounded(reading.latency), slow: ratio < SLOW * usual };
+    return { from, to, kind, ...figures, route, relative: ratio / usual, usual };
+  });
 
-    const crossing = Array.from(network.capacity, (): Pair[] => []);
-    for (const pair of this.pairs) for (const arc of pair.error ? [] : pair.route) crossing[arc]!.push(pair);
-    this.#crossing = crossing;
-    this.suspects = layout.isDescribed ? this.#findSuspects() : [];
-  }
+  /** For each arc, the working pairs that cross it. */
+  const crossing = Array.from(network.capacity, (): Pair[] => []);
+  for (const pair of pairs) for (const arc of pair.error ? [] : pair.route) crossing[arc]!.push(pair);
+  const suspects = isDescribed ? findSuspects() : [];
+  return { pairs, suspects, measuredTopology };
 
   /**
    * The topology with every link at its measured speed, times `scale`. Links that are as fast as their kind get the same
    * figure, so that noise does not make a plan uneven. One that is alone between a pair that failed is left out.
    */
-  measuredTopology(scale = 1): Topology {
-    const { topology } = this.#layout;
-    const { links } = this.#network;
-    const working = this.pairs.filter(({ error, route }) => !error && route.length > 0);
+  function measuredTopology(scale = 1): Topology {
+    const { links } = network;
+    const working = pairs.filter(({ error, route }) => !error && route.length > 0);
     const overall = upperMedian(working.map(({ usual }) => usual)) ?? 1 / scale;
     const broken = new Set(
-      this.pairs.flatMap(({ error, route }) => (error && route.length === 1 ? links[route[0]! >> 1]! : [])),
+      pairs.flatMap(({ error, route }) => (error && route.length === 1 ? links[route[0]! >> 1]! : [])),
     );
     const speeds = new Map(
       links.map((link, l): [Link, number] => {
-        const pairs = [...this.#crossing[2 * l]!, ...this.#crossing[2 * l + 1]!];
-        const slow = this.suspects.find((suspect) => suspect.links.includes(link))?.best;
-        const usual = pairs.reduce((most, pair) => Math.max(most, pair.usual), 0) || overall;
+        const across = [...crossing[2 * l]!, ...crossing[2 * l + 1]!];
+        const slow = suspects.find((suspect) => suspect.links.includes(link))?.best;
+        const usual = across.reduce((most, pair) => Math.max(most, pair.usual), 0) || overall;
         if (!slow) return [link, link.bandwidth * usual];
         return [link, (slow.bandwidth! / slow.relative) * (Math.round(20 * slow.relative) / 20 || slow.relative)];
       }),
@@ -125,7 +121,7 @@ export class Survey {
     });
     const notes = [
       `The bandwidths were measured by bunccl doctor${scale === 1 ? "" : ` on a scale model, and multiplied by ${scale}`}, one pair at a time.`,
-      ...(this.#layout.isDescribed
+      ...(isDescribed
         ? []
         : ["No topology was known, so each machine is taken as one switch, with a NIC for each rank."]),
       ...Array.from(broken, ({ a, b }) => `The link between ${a} and ${b} failed, and is left out.`),
@@ -133,10 +129,9 @@ export class Survey {
     return { ...topology, links: topology.links.filter((link) => !broken.has(link)).map(atSpeed), notes };
   }
 
-  #familyOf(route: readonly number[] | undefined): string {
-    const { topology, isDescribed } = this.#layout;
+  function familyOf(route: readonly number[] | undefined): string {
     if (!route?.length) return route ? "within one GPU" : "no known route";
-    const { links, ids, head } = this.#network;
+    const { links, ids, head } = network;
     const kinds = [...new Set(route.map((arc) => links[arc >> 1]!.kind))];
     if (!isDescribed) return kinds.includes("net") ? "between machines" : "within a machine";
     const passed = route.slice(0, -1).map((arc) => topology.nodes.find(({ id }) => id === ids[head[arc]!])!.kind);
@@ -145,10 +140,10 @@ export class Survey {
   }
 
   /** A link is slow if all pairs that cross it one way are, unless another such link explains them and more. */
-  #findSuspects(): Suspect[] {
-    const slow = this.#network.links.flatMap((link, l) => {
+  function findSuspects(): Suspect[] {
+    const slow = network.links.flatMap((link, l) => {
       const pairs = [2 * l, 2 * l + 1].flatMap((arc) =>
-        this.#crossing[arc]!.every(({ slow }) => slow) ? this.#crossing[arc]! : [],
+        crossing[arc]!.every(({ slow }) => slow) ? crossing[arc]! : [],
       );
       return pairs.length > 0 ? { link, pairs: new Set(pairs) } : [];
     });

@@ -11,7 +11,7 @@ import type { MemoryKind } from "../backends/own";
 import type { MatrixRecord } from "../results/format";
 import { modelScale } from "../results/records";
 import { type Finding, finding, fine } from "./finding";
-import { type Pair, type PairLayout, type Reading, Survey } from "./links";
+import { type Ends, type Pair, type PairLayout, type Reading, type Survey, surveyPairs } from "./links";
 import { probeGpuPairs } from "./probes";
 import { probeRankPairs } from "./rank-pairs";
 
@@ -39,8 +39,6 @@ const RETRIES = 2;
 const NVLINK_FLOOR = 0.7;
 const LISTED = 12;
 const BETWEEN_MACHINES = /network|between machines/;
-
-type Ends = readonly (readonly [number, number])[];
 
 /** Verified peer copies between these GPUs, or all. One GPU is paired with itself. */
 export async function measureGpuMatrix(ordinals?: readonly number[], options: MatrixOptions = {}): Promise<Matrix> {
@@ -107,12 +105,12 @@ async function survey(
     labels.flatMap((_, b) => (a === b && labels.length > 1 ? [] : [[a, b] as const])),
   );
   const readings = await probe(ends);
-  let found = new Survey(layout, ends, readings);
+  let found = surveyPairs(layout, ends, readings);
   for (let retry = 0; retry < RETRIES && found.pairs.some(({ slow }) => slow); retry++) {
     const doubted = [...ends.keys()].filter((i) => found.pairs[i]!.slow);
     for (const [i, again] of (await probe(doubted.map((each) => ends[each]!))).entries())
       if ("error" in again || again.bandwidth > found.pairs[doubted[i]!]!.bandwidth!) readings[doubted[i]!] = again;
-    found = new Survey(layout, ends, readings);
+    found = surveyPairs(layout, ends, readings);
   }
   return {
     labels,
