@@ -1,4 +1,3 @@
-import { markAsUntransferable } from "node:worker_threads";
 import { CUDART, libcudart } from "../../ffi/cudart";
 import { readAddress } from "../../ffi/struct";
 import { checkNoOptions, type NoOptions } from "../core/arguments";
@@ -78,7 +77,7 @@ function forbidTransfer(buffer: ArrayBufferLike): void {
       throw usageError("A pinned array's buffer cannot be transferred. Copy it with slice().");
     },
   };
-  markAsUntransferable(buffer);
+  process.getBuiltinModule("node:worker_threads").markAsUntransferable(buffer);
   Object.defineProperties(buffer, { transfer: refusal, transferToFixedLength: refusal });
 }
 

@@ -1,4 +1,3 @@
-import { Worker } from "node:worker_threads";
 import { BuncclError } from "../core/error";
 
 const START_MS = 60_000;
@@ -16,6 +15,7 @@ export function startThread(script: string, shared: object): void {
       Atomics.store(isReady, 0, 1);
       Atomics.notify(isReady, 0);
     };`;
+  const { Worker } = process.getBuiltinModule("node:worker_threads");
   new Worker(opening + script, { eval: true, workerData: { shared, isReady } }).unref();
   if (Atomics.wait(isReady, 0, 0, START_MS) === "timed-out")
     throw new BuncclError("unavailable", `A thread did not start within ${START_MS} ms. Check \`ulimit -u\`.`);

@@ -1,4 +1,3 @@
-import { randomInt } from "node:crypto";
 import { writeSync } from "node:fs";
 import { BuncclError, hasCode, usageError } from "../../core/error";
 import { machineName } from "../../host/machine";
@@ -154,7 +153,7 @@ function openFile(place: TablePlace, timeout?: number): SharedFile {
 
 function lockAnyByte(file: SharedFile): number {
   for (;;) {
-    const byte = randomInt(1, 2 ** 31);
+    const byte = crypto.getRandomValues(new Uint32Array(1))[0]! >>> 1 || 1;
     if (file.lock(byte)) return byte;
   }
 }

@@ -1,6 +1,5 @@
 // What a machine's ranks were doing when their job failed.
 
-import { randomInt } from "node:crypto";
 import { readdirSync, rmSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { showRanks } from "../../core/error";
@@ -26,7 +25,10 @@ export function reportLastCalls(rankTable: RankTable, ranks: readonly number[], 
   );
 
   // Machines that share a home fail in the same millisecond, and containers have the same PIDs.
-  const path = storePath("reports", `${new Date().toISOString().replace(/[-:]/g, "")}-${randomInt(1e9)}.txt`);
+  const path = storePath(
+    "reports",
+    `${new Date().toISOString().replace(/[-:]/g, "")}-${Math.floor(Math.random() * 1e9)}.txt`,
+  );
   const isSaved = saveWhole(path, `${cause}\n\n${title}\n${lines.join("\n")}\n${histories.join("")}`, true);
   const names = isSaved ? readdirSync(dirname(path)).filter((name) => /^\d{8}T[\d.]+Z-\d+\.txt$/.test(name)) : [];
   for (const name of names.sort().slice(0, -KEPT_FILES)) rmSync(join(dirname(path), name), { force: true });
