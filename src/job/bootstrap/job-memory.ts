@@ -1,6 +1,6 @@
 import { BuncclError } from "../../core/error";
 import { KiB } from "../../core/size";
-import { mapShared, wholePages } from "../../host/memory";
+import { type collectedViewOf, mapShared, viewOf, wholePages } from "../../host/memory";
 import type { SharedFile } from "../../host/shared-file";
 import type { PartedMemory } from "../control/shared-state";
 import { StepRing } from "../control/step-ring";
@@ -20,8 +20,11 @@ export function jobMemoryBytes(size: number): number {
   return wholePages(RankTable.bytes(size) + size * PART_BYTES);
 }
 
-/** The mapping must outlast a thread that has joined its rank table, because the kernel writes to it when that dies. */
-export function mapJobMemory(file: SharedFile, size: number): JobMemory {
+/**
+ * The mapping must outlast a thread that has joined its rank table, because the kernel writes to it when that dies. A
+ * parent, which does not join, may give a `view` that goes with the table.
+ */
+export function mapJobMemory(file: SharedFile, size: number, view: typeof collectedViewOf = viewOf): JobMemory {
   const bytes = jobMemoryBytes(size);
   if (file.bytes !== bytes) {
     throw new BuncclError(
@@ -32,5 +35,5 @@ export function mapJobMemory(file: SharedFile, size: number): JobMemory {
   }
   const address = mapShared(0, bytes, file.fd, 0);
   const parts = Array.from({ length: size }, (_, rank) => address + RankTable.bytes(size) + rank * PART_BYTES);
-  return { rankTable: new RankTable(address, size), address, bytes, parts };
+  return { rankTable: new RankTable(address, size, view(address, bytes, bytes)), address, bytes, parts };
 }

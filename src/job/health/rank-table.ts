@@ -56,10 +56,10 @@ export class RankTable {
   }
 
   /** The memory must stay mapped until the thread has ended, or has called `release`. */
-  constructor(address: number, size: number) {
+  constructor(address: number, size: number, view = viewOf(address, RankTable.bytes(size))) {
     this.size = size;
     this.#address = address;
-    this.#words = new Int32Array(viewOf(address, RankTable.bytes(size)));
+    this.#words = new Int32Array(view);
   }
 
   /** Takes this rank's place. */
