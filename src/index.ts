@@ -15,7 +15,7 @@ export type { GroupGraph } from "./comm/group/graph";
 export type { AsyncCalls } from "./comm/rank/async";
 export { Communicator } from "./comm/rank/communicator";
 export type { Helper } from "./comm/rank/helper";
-export { type InitOptions, init } from "./comm/rank/init";
+export { type InitOptions, init, type SpawnOptions, spawn } from "./comm/rank/init";
 export type { SubsetOptions } from "./comm/rank/subset";
 export type { ExplainedCall, ExplainOptions, Explanation } from "./comm/select/explain";
 export type { Algorithm } from "./comm/select/policy";

@@ -1,5 +1,6 @@
 import type { TransportName } from "../core/transports";
 import { canAccess, Device, uuidOf } from "../cuda/internal";
+import { pidNamespace } from "../host/process";
 import type { Members } from "../job/control/members";
 
 /** What one rank knows of its GPU. It is short enough for a control message. */
@@ -7,6 +8,8 @@ export interface GpuFacts {
   readonly rank: number;
   /** Its machine's first member. */
   readonly machine: number;
+  /** The same for the threads of one process, and for no other ranks. */
+  readonly process: string;
   /** Stands for the GPU's UUID, which unlike its number is the same in every process. */
   readonly gpu: number;
   /** The GPUs that it can see, and those of them that it cannot reach. */
@@ -27,6 +30,7 @@ export function factsOf(device: Device, { rank, locals }: Members): GpuFacts {
   return {
     rank,
     machine: locals[0]!,
+    process: `${locals[0]} ${pidNamespace()} ${process.pid}`,
     gpu: idOf(device.ordinal),
     unreachable: ordinals.filter((ordinal) => !canAccess(device.ordinal, ordinal)).map(idOf),
     visible: ordinals.map(idOf),

@@ -70,7 +70,9 @@ export function chooseGpuRoute(
   const throughHost = carrying("gpu").filter((name) =>
     TRANSPORT_INFO[name].stagesThrough ? host : name === host && !info?.stagesThrough,
   );
-  const names = info?.onStream ? [wanted as TransportName] : [...(info ? [] : onStream), ...throughHost];
+  // A thread that frees memory waits for its whole GPU, where another thread's kernel could be waiting for it.
+  const mayWaitOnGpu = !info && !sharers(facts, ({ process }) => process);
+  const names = info?.onStream ? [wanted as TransportName] : [...(mayWaitOnGpu ? onStream : []), ...throughHost];
 
   let objection: BuncclError | undefined;
   for (const name of names.filter((each) => reaches(each, site))) {

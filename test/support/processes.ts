@@ -16,7 +16,7 @@ export function writeFile(name, text, folder = newFolder()) {
 
 const IMPORTS = `
 import assert from "node:assert/strict";
-import { Device, DeviceGroup, init } from "${ROOT}/src/index.ts";
+import { Device, DeviceGroup, init, spawn } from "${ROOT}/src/index.ts";
 import { group, NcclCommunicator } from "${ROOT}/src/nccl/index.ts";
 import { MpiCommunicator, mpiLibrary } from "${ROOT}/src/mpi/index.ts";
 import { adder, slowFill } from "${ROOT}/test/support/gpu.ts";
@@ -34,6 +34,9 @@ export function scriptOf(body, data) {
     "Number(process.env.BUNCCL_RANK ?? process.env.RANK ?? process.env.OMPI_COMM_WORLD_RANK ?? process.env.PMI_RANK)";
   return writeFile("script.ts", `${IMPORTS}\nawait (${body})({ rank: ${rank}, ...${JSON.stringify(data ?? {})} });`);
 }
+
+/** The same for a module whose default export is the function. */
+export const moduleOf = (body) => writeFile("rank.ts", `${IMPORTS}\nexport default ${body};`);
 
 export function start(cmd, { env, ...options } = {}) {
   const defaults = { stdout: "pipe", stderr: "pipe", timeout: 100_000, killSignal: "SIGKILL" };

@@ -21,8 +21,10 @@ import type { InitOptions } from "./init";
 import { Request } from "./request";
 import { SharedDevice } from "./shared-device";
 
+export const INIT_OPTIONS = ["transport", "algorithm", "topology", "timeout", "device"];
+
 export async function connect(options: InitOptions | undefined): Promise<Communicator> {
-  const { transport, algorithm, topology, timeout, device } = checked(options);
+  const { transport, algorithm, topology, timeout, device } = checkInitOptions(options);
   watchSignals();
   const open = async (source: string | Topology): Promise<Planner> =>
     (await import("../../plan/planner")).Planner.open(source);
@@ -64,8 +66,10 @@ export async function connect(options: InitOptions | undefined): Promise<Communi
 }
 
 /** By hand, since loading zod would take a quarter of a short job's time. */
-function checked(options: InitOptions | undefined): InitOptions & Required<Omit<InitOptions, "topology" | "device">> {
-  checkOptionNames(options, ["transport", "algorithm", "topology", "timeout", "device"]);
+export function checkInitOptions(
+  options: InitOptions | undefined,
+): InitOptions & Required<Omit<InitOptions, "topology" | "device">> {
+  checkOptionNames(options, INIT_OPTIONS);
   const { transport = "auto", algorithm = "auto", topology, timeout, device } = options ?? {};
   checkChoice("init(): transport", transport, TRANSPORTS);
   checkChoice("init(): algorithm", algorithm, ALGORITHMS);

@@ -1,3 +1,4 @@
+// The two ways into a job. The work of each loads on first use.
 import type { TransportChoice } from "../../core/transports";
 import type { Device } from "../../cuda/internal";
 import type { Topology } from "../../topology/topology";
@@ -41,4 +42,26 @@ export async function init(options?: InitOptions): Promise<Communicator> {
     pendingInits.count--;
     resolve();
   }
+}
+
+/** How `spawn` starts its ranks. The options of `init` go to each of them. */
+export interface SpawnOptions extends Omit<InitOptions, "device"> {
+  /** How many ranks to start. */
+  readonly ranks: number;
+  /** Whether each rank is a Worker of this process. By default it is a process of its own. */
+  readonly threads?: boolean;
+  /** Each rank gets a copy of it, as by `structuredClone`. Threads share any SharedArrayBuffer in it. */
+  readonly data?: unknown;
+  /** The number of the GPU that all ranks share. By default they take the GPUs in turn. */
+  readonly device?: number;
+}
+
+/**
+ * Runs a job on this machine. Each rank calls the module's default export with its communicator and `data`, and ends when
+ * that has returned. It resolves with their results in rank order, or rejects with the first failure once all have ended.
+ *
+ * @example const sums = await spawn<number>(new URL("./rank.ts", import.meta.url), { ranks: 4 });
+ */
+export async function spawn<T = unknown>(module: string | URL, options: SpawnOptions): Promise<T[]> {
+  return (await (await import("../spawn/parent")).runRanks(module, options)) as T[];
 }

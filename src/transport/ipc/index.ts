@@ -22,6 +22,8 @@ export const gpu: TransportModule["gpu"] = {
       new BuncclError("unavailable", `The ipc transport ${reason}.`, { ranks });
     if (!isNamed && facts.some(({ probes }) => probes.ipc !== facts[0]!.probes.ipc))
       throw refusal("is not sure to work between PID namespaces");
+    if (new Set(facts.map(({ process }) => process)).size < facts.length)
+      throw refusal("joins processes, and not the threads of one. A DeviceGroup drives the GPUs of one process");
     if (facts.length > MAX_RANKS) throw refusal(`takes up to ${MAX_RANKS} ranks, not ${facts.length}`);
     for (const { rank, gpu, compiles, unreachable, visible } of facts) {
       if (!compiles) throw refusal(`needs ${vendor.aCompiler} that knows rank ${rank}'s GPU`, [rank]);
