@@ -32,3 +32,27 @@ export function timeInTurns(contenders: readonly (() => void)[], finish: () => v
   }
   return times.map(median);
 }
+
+export const geometricMean = (values: readonly number[]): number =>
+  Math.exp(values.reduce((sum, value) => sum + Math.log(value), 0) / values.length);
+
+/** Prints a table's head, and returns what prints a row. Each column is as wide as its heading. */
+export function markdownTable(headings: readonly string[]): (cells: readonly string[]) => void {
+  const print = (cells: readonly string[]): void =>
+    console.log(`| ${headings.map(({ length }, i) => (cells[i] ?? "").padStart(length)).join(" | ")} |`);
+  print(headings);
+  print(headings.map(() => "--:"));
+  return print;
+}
+
+export function skip(what: string, why: string): [] {
+  console.error(`Leaving out ${what}: ${why}`);
+  return [];
+}
+
+/** Returns the command's output, or undefined if it failed. */
+export function attempt(cmd: string[]): string | undefined {
+  if (!Bun.which(cmd[0]!)) return undefined;
+  const { success, stdout } = Bun.spawnSync({ cmd, env: { MPICH_CC: "cc", OMPI_CC: "cc", ...process.env } });
+  return success ? stdout.toString() : undefined;
+}

@@ -138,7 +138,7 @@ full.needs("git", "installed from a git URL", () => {
 });
 
 full.test("`bun bench` runs its sweep", async () => {
-  const flags = ["--full", "--on", "host", "--sizes", "8,1M", "--rounds", "1", "--no-gloo"];
+  const flags = ["--full", "--on", "host", "--sizes", "8,1M", "--rounds", "1", "--loop", "cold"];
   const output = await succeed([process.execPath, "bench", ...flags], ROOT);
-  expect(output.match(/^\| +1 MiB \| +[\d.]+ \|/gm)).toHaveLength(2);
+  expect(output.match(/^\| +\w+ \| +1 MiB \| +[\d.]+ \|/gm)).toHaveLength(10);
 });

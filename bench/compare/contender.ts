@@ -7,8 +7,6 @@ import { once } from "node:events";
 import { createServer, type Socket } from "node:net";
 import { join } from "node:path";
 import { createInterface } from "node:readline";
-import { libc } from "bunccl/ffi";
-import { cpuMask, cpusIn } from "../../src/host/wait";
 
 const DEADLINE_MS = 60_000;
 
@@ -20,8 +18,6 @@ export interface Entry {
   readonly workers: number;
   commands(socket: string): string[][];
   readonly environment?: Readonly<Record<string, string>>;
-  /** Gives each worker's main thread a CPU of its own. */
-  readonly pin?: boolean;
 }
 
 interface Worker {
@@ -39,7 +35,7 @@ export class Contender implements AsyncDisposable {
   }
 
   async start(folder: string): Promise<void> {
-    const { workers, environment, pin } = this.entry;
+    const { workers, environment } = this.entry;
     const path = join(folder, crypto.randomUUID().slice(0, 8));
     const server = createServer((socket) => {
       socket.on("error", () => {});
@@ -52,16 +48,7 @@ export class Contender implements AsyncDisposable {
     }
     while (this.#workers.length < workers) await this.#guard(once(server, "connection"));
     server.close();
-
-    const pids = (await this.#answers()).map(([pid]) => pid!).sort((a, b) => a - b);
-    const cpus = cpusIn(cpuMask());
-    if (!pin || workers > cpus.length) return;
-    for (const [i, pid] of pids.entries()) {
-      const cpu = cpus[i * Math.floor(cpus.length / workers)]!;
-      const mask = cpuMask().fill(0);
-      mask[cpu >> 3] = 1 << (cpu & 7);
-      libc.raw.sched_setaffinity(pid, mask.length, mask);
-    }
+    await this.#answers();
   }
 
   /** The microseconds per call on the slowest rank. A wrong result throws. */

@@ -3,8 +3,9 @@ import { existsSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { libcudart, libnccl } from "bunccl/ffi";
 import { ncclVersion } from "bunccl/nccl";
+import { attempt, skip } from "../support";
 import type { Entry } from "./contender";
-import { attempt, CLI, type Setup, skip, torchVersion, WORKERS } from "./entries";
+import { CLI, type Setup, torchVersion, WORKERS } from "./entries";
 
 /** Every rank in one process. */
 export function gpuEntries(setup: Setup, devices: readonly number[]): Entry[] {

@@ -1,6 +1,6 @@
 // Runs contenders in turn, size by size, and prints their times and ratios as Markdown.
 import { formatBytes } from "../../src/core/size";
-import { median } from "../support";
+import { geometricMean, markdownTable, median } from "../support";
 import { Contender, type Entry } from "./contender";
 
 /** How long one contender runs before the next takes over, unless a single call is longer. */
@@ -29,12 +29,8 @@ export async function race(entries: readonly Entry[], folder: string, course: Co
   );
 
   for (const pattern of course.patterns) {
-    const columns = ["Size", ...entries.map(({ name }) => `${name}, µs`), ...headings];
-    const print = (cells: readonly string[]): void =>
-      console.log(`| ${columns.map(({ length }, i) => (cells[i] ?? "").padStart(i === 0 ? 9 : length)).join(" | ")} |`);
     console.log(`\n${pattern}, ${course.title}\n`);
-    print(columns);
-    print(columns.map(() => "--:"));
+    const print = markdownTable(["Size".padStart(9), ...entries.map(({ name }) => `${name}, µs`), ...headings]);
 
     const ratios: number[][] = [];
     for (const bytes of course.sizes) {
@@ -51,9 +47,7 @@ export async function race(entries: readonly Entry[], folder: string, course: Co
         ...row.map((r) => r.toFixed(2)),
       ]);
     }
-    const means = comparisons.map((_, i) =>
-      Math.exp(ratios.reduce((sum, row) => sum + Math.log(row[i]!), 0) / ratios.length),
-    );
+    const means = comparisons.map((_, i) => geometricMean(ratios.map((row) => row[i]!)));
     if (means.length > 0) print(["geo. mean", ...entries.map(() => ""), ...means.map((mean) => mean.toFixed(2))]);
   }
 }

@@ -33,7 +33,7 @@ await serve(path!, (pattern, count, iterations) => {
   if (verified !== `${pattern} ${count}`) {
     verified = `${pattern} ${count}`;
     time(pattern, x.write(staging.fill(comm.rank + 1)), 1);
-    wrong = countWrong(results.subarray(0, count).read(staging), pattern, comm.rank, comm.size);
+    wrong = countWrong(results.subarray(0, count).read(staging), pattern, comm.size);
   }
   time(pattern, x, 2);
   return [time(pattern, x, iterations), wrong];

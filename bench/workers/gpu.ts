@@ -41,7 +41,7 @@ await serve(path!, (pattern, count, iterations) => {
     verified = `${pattern} ${count}`;
     for (const [rank, x] of xs.entries()) x.write(staging.fill(rank + 1));
     time(pattern, xs, 1);
-    wrong = countWrong(xs.at(-1)!.read(staging), pattern, gpus.size - 1, gpus.size);
+    wrong = countWrong(xs.at(-1)!.read(staging), pattern, gpus.size);
   }
   time(pattern, xs, 2);
   return [time(pattern, xs, iterations), wrong];

@@ -41,7 +41,7 @@ static size_t verify(const struct order *order) {
   }
   run(order, 1);
   CHECK(cudaMemcpy(host, (order->pattern == LOOP ? outs : xs)[driven - 1], order->count * sizeof *host, cudaMemcpyDefault));
-  return count_wrong(host, order, first + driven - 1, ranks);
+  return count_wrong(host, order, ranks);
 }
 
 // Rank 0 leaves the id in a file beside the socket.

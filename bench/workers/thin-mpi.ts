@@ -7,7 +7,7 @@ const world = MpiCommunicator.world();
 function time(pattern: string, count: number, iterations: number): [number, number] {
   const x = new Float32Array(count).fill(world.rank + 1);
   world.allReduce(x);
-  const wrong = countWrong(x, pattern, world.rank, world.size);
+  const wrong = countWrong(x, pattern, world.size);
   x.fill(0);
   world.barrier();
   const start = Bun.nanoseconds();

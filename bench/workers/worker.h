@@ -8,8 +8,8 @@
 #include <time.h>
 #include <unistd.h>
 
-enum pattern { ALL_REDUCE, LOOP, BROADCAST, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, PING_PONG };
-static const char *const PATTERNS[] = {"all_reduce", "loop", "broadcast", "all_gather", "reduce_scatter", "alltoall", "pingpong"};
+enum pattern { ALL_REDUCE, LOOP, BROADCAST };
+static const char *const PATTERNS[] = {"all_reduce", "loop", "broadcast"};
 
 struct order {
   enum pattern pattern;
@@ -48,14 +48,9 @@ static double now_us(void) {
 }
 
 // Rank r's input ends as r + 1 everywhere, and rank 0 is the root.
-static size_t count_wrong(const float *result, const struct order *order, int rank, int ranks) {
-  const enum pattern pattern = order->pattern;
-  const int blocks = pattern == ALL_GATHER || pattern == ALL_TO_ALL ? ranks : pattern == PING_PONG && rank > 1 ? 0 : 1;
+static size_t count_wrong(const float *result, const struct order *order, int ranks) {
+  const float expected = order->pattern == BROADCAST ? 1 : ranks * (ranks + 1) / 2;
   size_t wrong = 0;
-  for (int block = 0; block < blocks; block++) {
-    const int sum = ranks * (ranks + 1) / 2;
-    const float expected = blocks > 1 ? block + 1 : pattern == BROADCAST ? 1 : pattern == PING_PONG ? 2 - rank : sum;
-    for (size_t i = 0; i < order->count; i++) wrong += result[block * order->count + i] != expected;
-  }
+  for (size_t i = 0; i < order->count; i++) wrong += result[i] != expected;
   return wrong;
 }

@@ -15,12 +15,9 @@ export async function serve(path: string, work: Work): Promise<void> {
 }
 
 /** Rank r's input ends as r + 1 everywhere, and rank 0 is the root. */
-export function countWrong(result: Float32Array, pattern: string, rank: number, ranks: number): number {
-  const blockLength = pattern === "all_gather" || pattern === "alltoall" ? result.length / ranks : undefined;
-  const expected = pattern === "broadcast" ? 1 : pattern === "pingpong" ? 2 - rank : (ranks * (ranks + 1)) / 2;
-  if (pattern === "pingpong" && rank > 1) return 0;
+export function countWrong(result: Float32Array, pattern: string, ranks: number): number {
+  const expected = pattern === "broadcast" ? 1 : (ranks * (ranks + 1)) / 2;
   let wrong = 0;
-  for (let i = 0; i < result.length; i++)
-    if (result[i] !== (blockLength ? Math.floor(i / blockLength) + 1 : expected)) wrong++;
+  for (let i = 0; i < result.length; i++) if (result[i] !== expected) wrong++;
   return wrong;
 }
