@@ -81,8 +81,8 @@ needs("full", "a program", () => {
   });
 });
 
-test("only doctor's probe, which can do without, looks for a file beside the source", () => {
+test("only doctor's probe, which can do without, and spawn(), which says so, look for a file beside the source", () => {
   const sources = [...new Bun.Glob("{src,ffi}/**/*.ts").scanSync(ROOT)];
   const looks = (file) => /import\.meta\.(dir|url|path|resolve)|__dirname/.test(readFileSync(join(ROOT, file), "utf8"));
-  expect(sources.filter(looks)).toEqual(["src/measure/doctor/probes.ts"]);
+  expect(sources.filter(looks).sort()).toEqual(["src/comm/spawn/parent.ts", "src/measure/doctor/probes.ts"]);
 });

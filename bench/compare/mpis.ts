@@ -1,5 +1,5 @@
 // Finds the MPIs on this machine, and builds C programs against each.
-import { existsSync } from "node:fs";
+import { existsSync, realpathSync } from "node:fs";
 import { basename, dirname, join } from "node:path";
 import { attempt, skip } from "../support";
 
@@ -16,7 +16,9 @@ const LAUNCHERS = ["mpirun.openmpi", "mpirun.mpich"];
 /** `homes` are the roots of installations, in place of those on PATH. */
 export function findMpis(homes: readonly string[], folder: string): Mpi[] {
   const paths = homes.length > 0 ? homes.map((home) => join(home, "bin")) : process.env.PATH!.split(":");
-  const launchers = paths.flatMap((PATH) => {
+  // Open MPI takes its prefix from the path that it was started by, and refuses that of /bin.
+  const launchers = paths.filter(existsSync).flatMap((path) => {
+    const PATH = realpathSync(path);
     // Intel's mpirun is a script that takes any hydra on PATH.
     if (Bun.which("impi_info", { PATH })) return join(PATH, "mpiexec.hydra");
     // Debian installs several side by side, told apart by a suffix.

@@ -60,7 +60,7 @@ export interface SpawnOptions extends Omit<InitOptions, "device"> {
  * Runs a job on this machine. Each rank calls the module's default export with its communicator and `data`, and ends when
  * that has returned. It resolves with their results in rank order, or rejects with the first failure once all have ended.
  *
- * @example const sums = await spawn<number>(new URL("./rank.ts", import.meta.url), { ranks: 4 });
+ * @example const sums = await spawn<number>("./rank.ts", { ranks: 4 });
  */
 export async function spawn<T = unknown>(module: string | URL, options: SpawnOptions): Promise<T[]> {
   return (await (await import("../spawn/parent")).runRanks(module, options)) as T[];
