@@ -150,7 +150,7 @@ export class Stream extends Resource {
     const earlier = this.#lastBatch;
     this.#admitted = 0;
     this.#lastBatch = this.passed();
-    if (earlier) block(earlier);
+    if (earlier && !this.outlastFailure()) block(earlier);
   }
 
   #mark(): Event {

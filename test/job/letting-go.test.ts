@@ -125,6 +125,26 @@ needs("full", "a GPU array", () => {
     });
   });
 
+  onGpus("of an awaited call that has failed", (gpus) => {
+    test("may be written over any number of times, and summed after shrink()", async () => {
+      const refills = async ({ rank }) => {
+        using comm = await init();
+        const { from, read } = arraysOf(comm, "gpu");
+        const x = from(rank, 100);
+        await comm.async.allReduce(x);
+        comm.barrier();
+        if (rank === 2) process.kill(process.pid, "SIGKILL");
+        await assert.rejects(comm.async.allReduce(x), { code: "peer-lost" });
+        // A stream that waits for peers holds its host back after some hundreds of calls.
+        for (let i = 0; i < 600; i++) x.write(inputOf("int32", 100, rank));
+        using survivors = comm.shrink();
+        survivors.allReduce(x);
+        assertSameBits(read(x), reduced("int32", "sum", inputsOf("int32", 100, 2)));
+      };
+      expectSuccess(await keepGoing(3, refills, { env: gpus(1) }));
+    });
+  });
+
   onGpus("of a planned call that has failed", (gpus, isReal) => {
     const recovers = async ({ rank, root, transport, awaits }) => {
       const { ScheduleComm } = await import(`${root}/src/comm/rank/schedule-comm.ts`);
