@@ -6,11 +6,17 @@ type NativeFunction = (...args: unknown[]) => unknown;
 
 const INTEGER_REGISTERS = 6;
 
+const addresses = new WeakMap<object, number>();
+
+/** Where the code of a function from `bind` is, or 0 for any other. */
+export const addressOfBound = (bound: object): number => addresses.get(bound) ?? 0;
+
 /** Makes the C function at `address` callable. */
 export function bind<S extends Signature>(address: number, signature: S): Functions<{ f: S }>["f"] {
   const bound = signature.args.some(isByValue)
     ? bindByValue(address, signature)
     : callable(address, signature.args.map(ffiTypeOf), signature.discards ? "void" : signature.returns);
+  addresses.set(bound, address);
   return bound as Functions<{ f: S }>["f"];
 }
 

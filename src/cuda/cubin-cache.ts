@@ -1,24 +1,20 @@
-import { existsSync, readFileSync } from "node:fs";
+import { existsSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { libnvrtc } from "../../ffi/nvrtc";
-import { attempt } from "../core/error";
-import { saveWhole, storePath } from "../core/store";
+import { cachedCode } from "../core/code-cache";
 import { type Compilation, type Cubin, compileToCubin, nvrtcVersion } from "./nvrtc";
 
-const DIGEST_BYTES = 32;
-
-/** Compiles a kernel, or finds it on disk from an earlier run. The cache can be deleted at any time. */
+/** Compiles a kernel, or finds it on disk from an earlier run. */
 export function cachedCubin(request: Compilation): Cubin {
   const compilation = { ...request, flags: [...request.flags, ...toolkitIncludes()] };
   if (readsOwnFiles(request)) return compileToCubin(compilation);
 
-  const key = Bun.SHA256.hash(JSON.stringify([nvrtcVersion(), libnvrtc.path, compilation]), "hex");
-  const path = storePath("kernels", key);
-  const found = load(path);
-  if (found) return found;
-  const cubin = compileToCubin(compilation);
-  save(path, cubin);
-  return cubin;
+  const code = cachedCode([JSON.stringify([nvrtcVersion(), libnvrtc.path, compilation])], () => {
+    const { symbol, image } = compileToCubin(compilation);
+    return Buffer.concat([Buffer.from(`${symbol}\n`), image]);
+  });
+  const end = code.indexOf("\n");
+  return { symbol: code.toString("utf8", 0, end), image: Uint8Array.from(code.subarray(end + 1)) };
 }
 
 /** Lets users' kernels include cuda_fp16.h and the like, if headers are installed beside NVRTC. */
@@ -33,23 +29,4 @@ function readsOwnFiles({ source, headers, flags }: Compilation): boolean {
     flags.some((flag) => /^\s*(-I|--?(pre-)?include)/.test(flag)) ||
     [source, ...Object.values(headers)].some((text) => /#\s*include\s*(["<][./]|\w)/.test(text))
   );
-}
-
-/** A file is a digest of the rest, the symbol, a newline and the image. A damaged one counts as missing. */
-function load(path: string): Cubin | undefined {
-  const file = attempt(() => readFileSync(path));
-  const body = file?.subarray(DIGEST_BYTES);
-  if (!body || !file!.subarray(0, DIGEST_BYTES).equals(digest(body))) return undefined;
-  const end = body.indexOf("\n");
-  return { symbol: body.toString("utf8", 0, end), image: Uint8Array.from(body.subarray(end + 1)) };
-}
-
-function save(path: string, { symbol, image }: Cubin): void {
-  const body = Buffer.concat([Buffer.from(`${symbol}\n`), image]);
-  // A read-only or full disk costs only the time to compile again.
-  saveWhole(path, Buffer.concat([digest(body), body]), true);
-}
-
-function digest(body: Uint8Array): Uint8Array {
-  return new Bun.CryptoHasher("sha256").update(body).digest();
 }

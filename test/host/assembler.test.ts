@@ -6,6 +6,7 @@ import { cpuidRoutine, savedStateRoutine } from "../../src/host/x86/cpu";
 import { INSTRUCTIONS } from "../../src/host/x86/instructions";
 import { rax } from "../../src/host/x86/operands";
 import * as routines from "../../src/host/x86/routines";
+import { sampleRoutine } from "../support/compiled";
 import { needs } from "../support/needs";
 import { expectSuccess, run, writeFile } from "../support/processes";
 
@@ -16,7 +17,10 @@ const ALL = [
   savedStateRoutine,
   routines.publishRoutine,
   routines.pollRoutine,
+  routines.loadRoutine,
+  routines.wakeRoutine,
   routines.addressRoutine,
+  ...["arithmetic", "logic", "loops", "structs", "copies"].map(sampleRoutine),
   routines.prefetchRoutine("prefetchw"),
   ...[32, 64].flatMap((width) => [
     routines.copyRoutine(width, false),
@@ -26,7 +30,7 @@ const ALL = [
   ]),
 ];
 
-const hex = (value) => `0x${value.toString(16)}`;
+const hex = (value) => `0x${BigInt.asUintN(64, BigInt(value)).toString(16)}`;
 
 /** An operand as objdump prints it in Intel syntax. */
 function spell(operand, labels) {
@@ -66,7 +70,7 @@ needs("objdump", "the assembler", () => {
         .replace(/\w+ PTR |\+riz\*1/g, "")
         .replace("movabs", "mov")
         .replace(/^vcmpunord(p.) (.*)/, "vcmp$1 $2,0x3")
-        .replace(/^(j\w+) (\w+)/, (_, jump, target) => `${jump} @${positions.get(target)}`)
+        .replace(/^(j\w+|call) (0x\w+)/, (_, jump, target) => `${jump} @${positions.get(target)}`)
         .trim(),
     );
     const wanted = written.map(([mnemonic, operands]) => `${mnemonic} ${operands.map((o) => spell(o, labels))}`.trim());

@@ -6,11 +6,13 @@ import { makeCallable } from "./assembler";
 import {
   addressRoutine,
   copyRoutine,
+  loadRoutine,
   pollRoutine,
   prefetchRoutine,
   publishRoutine,
   reduceRoutine,
   relayRoutine,
+  wakeRoutine,
 } from "./routines";
 
 const COPY = fn("void", "void*", "void*", "size_t");
@@ -33,6 +35,8 @@ export function x86Kernels(name: InstructionSet, width: number): HostKernels {
     claim: makeCallable(prefetchRoutine("prefetchw"), HINT),
     publish: makeCallable(publishRoutine, fn("void", "typed array", "size_t", "int", "size_t")),
     poll: makeCallable(pollRoutine, fn("int", "typed array", "size_t", "int", "int")),
+    load: makeCallable(loadRoutine, fn("int", "typed array", "size_t")),
+    wake: makeCallable(wakeRoutine, fn("void", "void*")),
     addressOf: makeCallable(addressRoutine, fn("double", "typed array")),
   };
 }

@@ -29,6 +29,7 @@ export const rcx = general(1);
 export const rdx = general(2);
 export const rbx = general(3);
 export const rsp = general(4);
+export const rbp = general(5);
 export const rsi = general(6);
 export const rdi = general(7);
 export const r8 = general(8);

@@ -1,4 +1,5 @@
 // The host kernels as x86-64 routines. `width` is the size of a vector register: 32 for AVX2, 64 for AVX-512.
+import { LIBC } from "../../../ffi/libc";
 import type { ElementType } from "../../core/element";
 import type { Op } from "../../core/operator";
 import type { Asm, Routine } from "./assembler";
@@ -195,6 +196,21 @@ export const pollRoutine: Routine = (asm) => {
   asm("ret");
   asm(gaveUp);
   asm("xor", rax, rax);
+  asm("ret");
+};
+
+/** `(words, index)` */
+export const loadRoutine: Routine = (asm) => {
+  asm("movsxd", rax, at(rdi, 0, rsi, 4));
+  asm("ret");
+};
+
+/** `(address)` wakes all who sleep on the word. */
+export const wakeRoutine: Routine = (asm) => {
+  asm("mov", rax, LIBC.SYS_futex);
+  asm("mov", rsi, LIBC.FUTEX_WAKE);
+  asm("mov", rdx, 2 ** 31 - 1);
+  asm("syscall");
   asm("ret");
 };
 
