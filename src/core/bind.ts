@@ -61,7 +61,7 @@ export function optionChecker(...common: string[]): (collective: number, options
   return (collective, options) => checkOptionNames(options, names[collective]!);
 }
 
-function rootOf(options: AnyOptions | undefined, size: number): number {
+export function rootOf(options: AnyOptions | undefined, size: number): number {
   return options?.root === undefined ? 0 : checkRank("root", options.root, size);
 }
 

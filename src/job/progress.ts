@@ -26,6 +26,8 @@ export abstract class QueuedOp {
   /** An operation in another queue that must finish before this one starts. */
   after: QueuedOp | undefined;
   onDone: (() => void) | undefined;
+  /** Whether the fast path has begun it. Its queue then has to take the rest, if only to abandon that. */
+  hasBegun = false;
 
   /** Notes its buffers' sizes, unless it has already. */
   abstract measureBuffers(): void;
@@ -122,7 +124,7 @@ export abstract class OpQueue<T extends QueuedOp> {
         if (op.after?.done === false) return Number.POSITIVE_INFINITY;
         running = op;
         op.checkBuffers();
-        if (!this.#operation) this.watchdog.check();
+        if (!this.#operation && !op.hasBegun) this.watchdog.check();
         this.#operation ??= this.start(op);
         if (!this.#advance(this.#operation)) return looks ? this.#inspect() : 0;
         this.#end(undefined);

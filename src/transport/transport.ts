@@ -1,6 +1,7 @@
 // What a transport brings, and what it may use. docs/architecture.md shows how to add one.
 import { Buffers } from "../core/bind";
 import type { Call } from "../core/call";
+import type { TypedArray } from "../core/element";
 import type { Operation, Steps } from "../core/operation";
 import type { TransportChoice, TransportName } from "../core/transports";
 import type { Device, Stream } from "../cuda/internal";
@@ -31,6 +32,8 @@ export interface Transport<B = RankBuffers> {
    * streams. The caller leaves `call` and `buffers` alone until the operation has finished.
    */
   start(call: Call, buffers: B): Operation;
+  /** For a transport of host arrays that compares calls itself. It has none where there is no machine code. */
+  openFastPath?(control: ControlPlane): FastCollective | undefined;
   /** Never waits for another process. */
   close(): void;
 }
@@ -51,6 +54,37 @@ export interface HostChannel {
   moveScratch?(address: number, bytes: number, owner: unknown): Steps;
   /** Called before its operations are advanced. Channels that share the function get one call for all. */
   readonly poll?: () => void;
+  /** `number` stands for these transfers in the flight recorder. */
+  openFastPath?(control: ControlPlane, number: number): FastTransfer | undefined;
+}
+
+/** How far machine code got with a call: it has finished, has not been touched, or has begun. Anything else is as `BEGUN`. */
+export const [DONE, DECLINED, BEGUN] = [1, 2, 3];
+
+/** Makes a whole call in one piece of machine code, and declines any that is not plainly right. */
+interface FastCall {
+  /** A buffer that the rank does not use is ignored. */
+  readonly run: (state: Int32Array, x: TypedArray, out: TypedArray, length: number, outLength: number) => number;
+  readonly state: Int32Array;
+}
+
+export type FastRun = FastCall["run"];
+
+export interface FastCollective extends FastCall {
+  /** `run` is for an `x` of up to this many bytes. */
+  readonly shortBytes: number;
+  /** Says what the calls from now on are, by one that has a count of 1. */
+  prepare(call: Call, isAsync: boolean): void;
+  /** What to call in its place for these longer buffers. */
+  runFor(x: TypedArray, out: TypedArray): FastRun;
+  /** The rest of a call that has begun. Its count goes into `call`. */
+  resume(call: Call, buffers: Buffers): Operation;
+}
+
+export interface FastTransfer extends FastCall {
+  /** With a `partner`, `run` sends `x` and has that one receive `out`. Without, it moves just `x`. */
+  prepare(call: Call, isAsync: boolean, partner?: FastTransfer): void;
+  resume(address: number): Operation;
 }
 
 /** Puts one message of GPU memory, to or from a peer, on the stream of its `GpuTransfers`. */

@@ -2,8 +2,9 @@
 import { expect, setDefaultTimeout, test } from "bun:test";
 import * as fc from "fast-check";
 import { Binder, Request } from "../../src/comm/rank/request";
-import { COLLECTIVE } from "../../src/core/call";
+import { Call, COLLECTIVE } from "../../src/core/call";
 import { elementType } from "../../src/core/element";
+import { FINISHED } from "../../src/core/operation";
 import { MiB } from "../../src/core/size";
 import { Segment } from "../../src/host/segment";
 import { SharedFile } from "../../src/host/shared-file";
@@ -16,6 +17,7 @@ import { MAX_RANKS } from "../../src/job/health/rank-table";
 import { ShmTransport } from "../../src/transport/shm/collectives";
 import { PAYLOAD_BYTES } from "../../src/transport/shm/common";
 import { ShmLayout } from "../../src/transport/shm/layout";
+import { DECLINED, DONE } from "../../src/transport/transport";
 import { full } from "../support/needs";
 import { ARRAYS, DTYPES, GUARD, guardedView, OPS, randomSource } from "../support/reference";
 import { guardedOnHost, planOf, prepare, SHAPES } from "../support/sweep";
@@ -37,6 +39,7 @@ const step = fc.record({
 function* play(control, shm, program) {
   const { rank, size } = control.members;
   const [binder, request] = [new Binder(rank, true), new Request(size)];
+  const fast = shm.openFastPath(control);
   for (const { name, dtype, op, seed, bytes, homes, repeats, isPaced } of program) {
     const type = elementType(dtype);
     const length = Math.floor(bytes / type.bytes);
@@ -62,8 +65,15 @@ function* play(control, shm, program) {
       if (options.sendCounts)
         call.setCounts(Float64Array.from(Array.from({ length: size }, (_, r) => plan.optionsOf(r).sendCounts).flat()));
 
-      control.begin(call);
-      const operation = shm.start(call, buffers);
+      // Ranks take the fast path or not, each by itself.
+      const tries = fast && call.flags === 0 && (seed + repeat + rank) % 3 > 0;
+      const [input, output] = [buffers.input ?? buffers.output, buffers.output ?? buffers.input];
+      if (tries) fast.prepare(new Call(size).set(call.collective, type, 1, call.op, call.root), isPaced);
+      const run = tries && input.byteLength > fast.shortBytes ? fast.runFor(input, output) : fast?.run;
+      const outcome = tries ? run(fast.state, input, output, input.length, output.length) : DECLINED;
+      if (outcome === DECLINED) control.begin(call);
+      const operation =
+        outcome === DECLINED ? shm.start(call, buffers) : outcome === DONE ? FINISHED : fast.resume(call, buffers);
       for (let done = false; !done; yield) {
         control.ring.shared.isPaced = isPaced;
         done = operation.advance();

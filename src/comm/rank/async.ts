@@ -12,7 +12,8 @@ import type {
   ReduceScatterOptions,
 } from "../types";
 import type { Engine } from "./engine";
-import type { Options, Request } from "./request";
+import type { FastPath } from "./fast-path";
+import type { Options } from "./request";
 
 /**
  * A communicator's calls as promises, which resolve once the work has finished, on the GPU too. Leave the buffers
@@ -23,51 +24,66 @@ import type { Options, Request } from "./request";
  */
 export class AsyncCalls {
   readonly #engine: Engine;
+  readonly #fast: FastPath;
 
   /** @internal */
   constructor(engine: Engine) {
     this.#engine = engine;
+    this.#fast = engine.asyncFastPath;
   }
 
   /** Combines `x`, or each array of a list, over all ranks. */
   allReduce(x: AnyBuffer | readonly AnyBuffer[], options?: AllReduceOptions): Promise<void> {
-    return Array.isArray(x) ? this.#fused(x, options) : this.#whole(COLLECTIVE.allReduce, x as AnyBuffer, options);
+    if (Array.isArray(x)) return this.#fused(x, options);
+    return (
+      this.#fast.whole(COLLECTIVE.allReduce, x, options) ?? this.#whole(COLLECTIVE.allReduce, x as AnyBuffer, options)
+    );
   }
 
   /** Combines `x` over all ranks, for the root alone. */
   reduce(x: AnyBuffer, options?: ReduceOptions): Promise<void> {
-    return this.#whole(COLLECTIVE.reduce, x, options);
+    return this.#fast.whole(COLLECTIVE.reduce, x, options) ?? this.#whole(COLLECTIVE.reduce, x, options);
   }
 
   /** Copies the root's `x` to every rank. */
   broadcast(x: AnyBuffer, options?: BroadcastOptions): Promise<void> {
-    return this.#whole(COLLECTIVE.broadcast, x, options);
+    return this.#fast.whole(COLLECTIVE.broadcast, x, options) ?? this.#whole(COLLECTIVE.broadcast, x, options);
   }
 
   /** Gives every rank every rank's `x`, in rank order. */
   allGather(x: AnyBuffer, out: AnyBuffer, options?: AllGatherOptions): Promise<void> {
-    return this.#blocks(COLLECTIVE.allGather, x, out, options);
+    return (
+      this.#fast.collective(COLLECTIVE.allGather, x, out, options) ??
+      this.#blocks(COLLECTIVE.allGather, x, out, options)
+    );
   }
 
   /** Gives the root every rank's `x`, in rank order. */
   gather(x: AnyBuffer, out?: AnyBuffer | null, options?: GatherOptions): Promise<void> {
-    return this.#blocks(COLLECTIVE.gather, x, out, options);
+    return (
+      this.#fast.collective(COLLECTIVE.gather, x, out ?? x, options) ?? this.#blocks(COLLECTIVE.gather, x, out, options)
+    );
   }
 
   /** Gives rank r block r of the combined `x`. */
   reduceScatter(x: AnyBuffer, out: AnyBuffer, options?: ReduceScatterOptions): Promise<void> {
-    return this.#blocks(COLLECTIVE.reduceScatter, x, out, options);
+    return (
+      this.#fast.collective(COLLECTIVE.reduceScatter, x, out, options) ??
+      this.#blocks(COLLECTIVE.reduceScatter, x, out, options)
+    );
   }
 
   /** Gives rank r block r of the root's `x`. */
   scatter(x: AnyBuffer | null | undefined, out: AnyBuffer, options?: GatherOptions): Promise<void> {
-    return this.#blocks(COLLECTIVE.scatter, x, out, options);
+    return (
+      this.#fast.collective(COLLECTIVE.scatter, x ?? out, out, options) ??
+      this.#blocks(COLLECTIVE.scatter, x, out, options)
+    );
   }
 
   /** Block r of `x` goes to rank r, and block r of `out` comes from it. */
-  async allToAll(x: AnyBuffer, out: AnyBuffer, options?: AllToAllOptions): Promise<void> {
-    const engine = this.#engine;
-    await engine.start(engine.lastingBinder.allToAll(engine.newRequest(), x, out, options));
+  allToAll(x: AnyBuffer, out: AnyBuffer, options?: AllToAllOptions): Promise<void> {
+    return this.#fast.collective(COLLECTIVE.allToAll, x, out, options) ?? this.#allToAll(x, out, options);
   }
 
   /** Resolves once every rank has called it. */
@@ -77,21 +93,20 @@ export class AsyncCalls {
   }
 
   /** Resolves once `x` may be reused, which can be only after the peer has received it. */
-  async send(x: AnyBuffer, to: number, options?: CallOptions): Promise<void> {
-    await this.#engine.startTransfers([this.#transfer(true, x, to, options)]);
+  send(x: AnyBuffer, to: number, options?: CallOptions): Promise<void> {
+    return this.#fast.transfer(true, x, to, options) ?? this.#transfers(options, [true, x, to]);
   }
 
   /** Resolves once `x` holds the next message from that rank. */
-  async recv(x: AnyBuffer, from: number, options?: CallOptions): Promise<void> {
-    await this.#engine.startTransfers([this.#transfer(false, x, from, options)]);
+  recv(x: AnyBuffer, from: number, options?: CallOptions): Promise<void> {
+    return this.#fast.transfer(false, x, from, options) ?? this.#transfers(options, [false, x, from]);
   }
 
   /** A send and a receive that progress together. */
-  async sendRecv(x: AnyBuffer, to: number, out: AnyBuffer, from: number, options?: CallOptions): Promise<void> {
-    await this.#engine.startTransfers([
-      this.#transfer(true, x, to, options),
-      this.#transfer(false, out, from, options),
-    ]);
+  sendRecv(x: AnyBuffer, to: number, out: AnyBuffer, from: number, options?: CallOptions): Promise<void> {
+    return (
+      this.#fast.sendRecv(x, to, out, from, options) ?? this.#transfers(options, [true, x, to], [false, out, from])
+    );
   }
 
   /** `calls` makes the communicator's blocking sends and receives, as for `group`. */
@@ -119,7 +134,18 @@ export class AsyncCalls {
     await engine.start(engine.lastingBinder.blocks(engine.newRequest(), collective, x, out, options));
   }
 
-  #transfer(sends: boolean, x: AnyBuffer, peer: number, options: CallOptions | undefined): Request {
-    return this.#engine.lastingBinder.transfer(this.#engine.newRequest(), sends, x, peer, options);
+  async #allToAll(x: AnyBuffer, out: AnyBuffer, options: Options | undefined): Promise<void> {
+    const engine = this.#engine;
+    await engine.start(engine.lastingBinder.allToAll(engine.newRequest(), x, out, options));
+  }
+
+  async #transfers(
+    options: CallOptions | undefined,
+    ...all: [sends: boolean, x: AnyBuffer, peer: number][]
+  ): Promise<void> {
+    const engine = this.#engine;
+    await engine.startTransfers(
+      all.map((each) => engine.lastingBinder.transfer(engine.newRequest(), ...each, options)),
+    );
   }
 }

@@ -9,7 +9,7 @@ import { survivable } from "../../job/health/failure";
 import type { WaitInfo } from "../../job/health/watchdog";
 import { OpQueue } from "../../job/progress";
 import { matched } from "../../transport/matched";
-import type { RankBuffers, Transport } from "../../transport/transport";
+import type { FastCollective, RankBuffers, Transport } from "../../transport/transport";
 import { takeTurn } from "../launch-order";
 import type { Selector } from "../select/selector";
 import type { CommContext } from "./context";
@@ -92,8 +92,12 @@ export class Collectives extends ControlQueue {
   }
 
   override start(request: Request): Operation {
-    this.control.begin(request.call);
+    if (!request.hasBegun) this.control.begin(request.call);
     return request.operation ?? this.startPart(request);
+  }
+
+  openFastPath(): FastCollective | undefined {
+    return this.#host?.openFastPath?.(this.control);
   }
 
   /** Moves data as a part of the call that has begun. */

@@ -26,6 +26,7 @@ import type {
 import { AsyncCalls } from "./async";
 import type { CommContext } from "./context";
 import type { Engine } from "./engine";
+import type { FastPath } from "./fast-path";
 import type { Helper } from "./helper";
 import type { Help } from "./planned";
 import type { Binder, Request } from "./request";
@@ -56,6 +57,7 @@ export class Communicator implements Disposable {
   /** The same calls, as promises. The event loop runs while they wait. */
   readonly async: AsyncCalls;
   readonly #engine: Engine;
+  readonly #fast: FastPath;
   readonly #request: Request;
   readonly #barrier: Request;
   readonly #pair: readonly [Request, Request];
@@ -69,6 +71,7 @@ export class Communicator implements Disposable {
     this.localRank = members.localRankOf(members.rank);
     this.async = new AsyncCalls(engine);
     this.#engine = engine;
+    this.#fast = engine.fastPath;
     this.#request = engine.newRequest();
     this.#pair = [engine.newRequest(), engine.newRequest()];
     this.#barrier = engine.newRequest(COLLECTIVE.barrier);
@@ -101,6 +104,7 @@ export class Communicator implements Disposable {
    * @example comm.allReduce(gradients, { op: "avg" });
    */
   allReduce(x: AnyBuffer | readonly AnyBuffer[], options?: AllReduceOptions): void {
+    if (this.#fast.whole(COLLECTIVE.allReduce, x, options)) return;
     this.#engine.run(
       Array.isArray(x)
         ? this.#engine.fuse(this.#binder, x, options)
@@ -121,6 +125,7 @@ export class Communicator implements Disposable {
 
   /** The same, but only the root gets the result. The other ranks' buffers stay as they were. */
   reduce(x: AnyBuffer, options?: ReduceOptions): void {
+    if (this.#fast.whole(COLLECTIVE.reduce, x, options)) return;
     this.#engine.run(this.#binder.whole(this.#request, COLLECTIVE.reduce, x, options));
   }
 
@@ -131,41 +136,49 @@ export class Communicator implements Disposable {
    * @example comm.broadcast(weights, { root: 0 });
    */
   broadcast(x: AnyBuffer, options?: BroadcastOptions): void {
+    if (this.#fast.whole(COLLECTIVE.broadcast, x, options)) return;
     this.#engine.run(this.#binder.whole(this.#request, COLLECTIVE.broadcast, x, options));
   }
 
   /** Gives every rank every rank's `x`, packed in rank order in `out`. `x` may be this rank's block of `out`. */
   allGather(x: AnyBuffer, out: AnyBuffer, options?: AllGatherOptions): void {
+    if (this.#fast.collective(COLLECTIVE.allGather, x, out, options)) return;
     this.#engine.run(this.#binder.blocks(this.#request, COLLECTIVE.allGather, x, out, options));
   }
 
   /** The same, but only the root gets them. The other ranks' `out` is ignored. */
   gather(x: AnyBuffer, out?: AnyBuffer | null, options?: GatherOptions): void {
+    if (this.#fast.collective(COLLECTIVE.gather, x, out ?? x, options)) return;
     this.#engine.run(this.#binder.blocks(this.#request, COLLECTIVE.gather, x, out, options));
   }
 
   /** Combines `x` over all ranks, and gives rank r block r of the result. `out` may be this rank's block of `x`. */
   reduceScatter(x: AnyBuffer, out: AnyBuffer, options?: ReduceScatterOptions): void {
+    if (this.#fast.collective(COLLECTIVE.reduceScatter, x, out, options)) return;
     this.#engine.run(this.#binder.blocks(this.#request, COLLECTIVE.reduceScatter, x, out, options));
   }
 
   /** Gives rank r block r of the root's `x`. The other ranks' `x` is ignored. */
   scatter(x: AnyBuffer | null | undefined, out: AnyBuffer, options?: GatherOptions): void {
+    if (this.#fast.collective(COLLECTIVE.scatter, x ?? out, out, options)) return;
     this.#engine.run(this.#binder.blocks(this.#request, COLLECTIVE.scatter, x, out, options));
   }
 
   /** Block r of `x` goes to rank r, and block r of `out` comes from it. The two must not overlap. */
   allToAll(x: AnyBuffer, out: AnyBuffer, options?: AllToAllOptions): void {
+    if (this.#fast.collective(COLLECTIVE.allToAll, x, out, options)) return;
     this.#engine.run(this.#binder.allToAll(this.#request, x, out, options));
   }
 
   /** Sends `x` to one rank, whose next `recv` from this one must match it. It may wait for that `recv`. */
   send(x: AnyBuffer, to: number, options?: CallOptions): void {
+    if (this.#fast.transfer(true, x, to, options)) return;
     this.#engine.transfer(this.#bindTransfer(0, true, x, to, options));
   }
 
   /** Fills `x` with the next message from one rank. It must have the same type and length, and live in the same way. */
   recv(x: AnyBuffer, from: number, options?: CallOptions): void {
+    if (this.#fast.transfer(false, x, from, options)) return;
     this.#engine.transfer(this.#bindTransfer(0, false, x, from, options));
   }
 
@@ -175,6 +188,7 @@ export class Communicator implements Disposable {
    * @example comm.sendRecv(edge, (comm.rank + 1) % comm.size, ghost, (comm.rank + comm.size - 1) % comm.size);
    */
   sendRecv(x: AnyBuffer, to: number, out: AnyBuffer, from: number, options?: CallOptions): void {
+    if (this.#fast.sendRecv(x, to, out, from, options)) return;
     const sending = this.#bindTransfer(0, true, x, to, options);
     const receiving = this.#bindTransfer(1, false, out, from, options);
     this.#engine.swap(this.#engine.isInGroup ? [sending, receiving] : this.#pair);
@@ -183,7 +197,7 @@ export class Communicator implements Disposable {
   /** Starts the sends and receives that `calls` makes together, once it has returned. If it throws, none starts. */
   group(calls: () => void, options?: NoOptions): void {
     checkNoOptions(options);
-    this.#engine.runTogether(this.#engine.collect(calls));
+    this.#engine.p2p.runTogether(this.#engine.collect(calls));
   }
 
   /** Returns once every rank has called it. It does not wait for work on the GPU. */

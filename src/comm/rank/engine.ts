@@ -8,12 +8,13 @@ import { hasSignal, heedSignals, isPutOff, listenerRun, refuseInListener } from 
 import type { SharedState } from "../../job/control/shared-state";
 import { peerLostError } from "../../job/health/failure";
 import type { Watchdog } from "../../job/health/watchdog";
-import { drive, progressAll } from "../../job/progress";
+import { drive, hasQueuedOps, progressAll } from "../../job/progress";
 import { ncclGroups, refuseInNcclGroup } from "../../nccl/group-state";
 import type { fusedCalls } from "../fused/rank";
 import type { AnyBuffer } from "../types";
 import { Collectives, lastGpuCollective } from "./collectives";
 import type { CommContext } from "./context";
+import { FastPath } from "./fast-path";
 import { P2pQueues } from "./p2p";
 import type { Help } from "./planned";
 import { Binder, type Options, Request } from "./request";
@@ -22,12 +23,14 @@ import { Binder, type Options, Request } from "./request";
 export class Engine {
   readonly context: CommContext;
   readonly collectives: Collectives;
+  readonly p2p: P2pQueues;
+  readonly fastPath: FastPath;
+  readonly asyncFastPath: FastPath;
   /** For calls that have finished when they return, and for those that may not have. */
   readonly binder: Binder;
   readonly lastingBinder: Binder;
   /** Compiled programs and the like, which close with it at the latest. */
   readonly dependents = new Set<Disposable>();
-  readonly #p2p: P2pQueues;
   readonly #watchdog: Watchdog;
   readonly #shared: SharedState;
   readonly #cancelExit: () => void;
@@ -35,6 +38,8 @@ export class Engine {
   #group: Request[] | undefined;
   #fused: ReturnType<typeof fusedCalls> | undefined;
   #closed = false;
+  /** The asynchronous calls whose promises have yet to settle. */
+  #unsettled = 0;
 
   constructor(context: CommContext, help?: Help) {
     const { members, watchdog } = context.control;
@@ -42,9 +47,11 @@ export class Engine {
     this.collectives = new Collectives(context, help);
     this.binder = new Binder(members.rank, false, () => this.device);
     this.lastingBinder = new Binder(members.rank, true, () => this.device);
-    this.#p2p = new P2pQueues(context);
+    this.p2p = new P2pQueues(context);
     this.#watchdog = watchdog;
     this.#shared = context.control.ring.shared;
+    this.fastPath = new FastPath(this, false);
+    this.asyncFastPath = new FastPath(this, true);
     this.#cancelExit = closeAtExit(this, context);
   }
 
@@ -55,6 +62,12 @@ export class Engine {
 
   get isInGroup(): boolean {
     return this.#group !== undefined;
+  }
+
+  /** Whether a call has nothing to wait for, or to be refused for, in this process. */
+  isIdle(): boolean {
+    const isBusy = this.#closed || this.#group !== undefined || this.#unsettled > 0 || ncclGroups.count > 0;
+    return !(isBusy || hasQueuedOps() || hasSignal() || listenerRun() > 0);
   }
 
   newRequest(collective?: number, operation?: Operation): Request {
@@ -100,7 +113,7 @@ export class Engine {
     if (this.#group !== undefined) {
       this.#group.push(request);
     } else {
-      this.#p2p.run(request);
+      this.p2p.run(request);
       request.clear();
     }
   }
@@ -113,7 +126,7 @@ export class Engine {
     if (this.#group !== undefined) {
       this.#group.push(...pair);
     } else {
-      this.#p2p.runTogether(pair);
+      this.p2p.runTogether(pair);
       pair[0].clear();
       pair[1].clear();
     }
@@ -145,10 +158,6 @@ export class Engine {
     return requests;
   }
 
-  runTogether(requests: readonly Request[]): void {
-    this.#p2p.runTogether(requests);
-  }
-
   /** Starts a collective, and resolves once it has finished, on the GPU too. */
   async start(request: Request): Promise<void> {
     const started = this.#hold(request, false);
@@ -159,11 +168,14 @@ export class Engine {
     this.collectives.add(request);
     drive();
     const site = mayFail(request) ? callSite() : undefined;
+    this.#unsettled++;
     try {
       await started;
       if (request.isOnGpu) await this.#finished(request.buffers.stream);
     } catch (error) {
       throw this.#rejection(site, error);
+    } finally {
+      this.#unsettled--;
     }
     await turnIfDue();
   }
@@ -173,18 +185,20 @@ export class Engine {
     checkApart(requests);
     const holds = requests.map((request) => this.#hold(request, true));
     // A queue's transfers finish in order, so only the last one on the GPU waits for its stream.
-    const lasts = new Map(requests.filter(({ isOnGpu }) => isOnGpu).map((each) => [this.#p2p.of(each), each]));
+    const lasts = new Map(requests.filter(({ isOnGpu }) => isOnGpu).map((each) => [this.p2p.of(each), each]));
     const ends = holds.map(async (started, i) => {
-      this.#p2p.add(requests[i]!);
+      this.p2p.add(requests[i]!);
       await started;
-      const queue = this.#p2p.of(requests[i]!);
+      const queue = this.p2p.of(requests[i]!);
       if (lasts.get(queue) === requests[i]) await this.#finished(queue.stream);
     });
     drive();
     const site = requests.some(mayFail) ? callSite() : undefined;
+    this.#unsettled++;
     const failed = (await Promise.allSettled(ends)).find((end) => end.status === "rejected");
+    this.#unsettled--;
     if (failed) {
-      for (const request of requests) this.#p2p.orderAfter(request);
+      for (const request of requests) this.p2p.orderAfter(request);
       throw this.#rejection(site, failed.reason);
     }
     await turnIfDue();
@@ -200,7 +214,7 @@ export class Engine {
     if (this.#closed || isPutOff(() => this.close())) return;
     this.#closed = true;
     this.#cancelExit();
-    const queues = this.#p2p.all;
+    const queues = this.p2p.all;
     using stack = new DisposableStack();
     stack.defer(() => this.context.close());
     for (const queue of [this.collectives, ...queues]) stack.defer(() => queue.close());

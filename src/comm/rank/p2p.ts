@@ -11,7 +11,7 @@ import type { PeerConnection } from "../../transport/p2p/peer-connection";
 import { moduleOf } from "../../transport/registry";
 import { chooseHostRoute, MOST_DIRECT } from "../../transport/select";
 import type { RouteRanks } from "../../transport/select-gpu";
-import type { HostChannel } from "../../transport/transport";
+import type { FastTransfer, HostChannel } from "../../transport/transport";
 import type { CommContext } from "./context";
 import type { Request } from "./request";
 
@@ -54,11 +54,16 @@ export class P2pQueue extends OpQueue<Request> implements RouteRanks {
 
   start(request: Request): Operation {
     const { call, buffers } = request;
-    this.control.recorder.record(this.control.label, this.#callNumber, call.code, call.count);
     this.connection.begin(call);
+    if (request.hasBegun) return request.operation!;
+    this.control.recorder.record(this.control.label, this.#callNumber, call.code, call.count);
     const channel = this.#host?.channel;
     if (call.flags === 0 && channel?.usesRing) return channel.move(buffers.inputAddress, call.bytes);
     return new Procedure(this.#transfer(request));
+  }
+
+  openFastPath(): FastTransfer | undefined {
+    return this.#host?.channel.openFastPath?.(this.control, this.#callNumber);
   }
 
   protected get position(): number {
@@ -152,7 +157,7 @@ export class P2pQueues {
     return this.#queues.filter((queue) => queue !== undefined);
   }
 
-  of({ peer, sends }: Request): P2pQueue {
+  of({ peer, sends }: Pick<Request, "peer" | "sends">): P2pQueue {
     const index = 2 * peer + (sends ? 1 : 0);
     this.#queues[index] ??= new P2pQueue(this.#context, peer, sends);
     return this.#queues[index];

@@ -77,7 +77,7 @@ export class Request extends QueuedOp {
 export type Options = AnyOptions & CallOptions & { readonly out?: AnyBuffer };
 
 const TRANSFER_OPTIONS = ["dtype", "stream"];
-const checkOptions = optionChecker(...TRANSFER_OPTIONS);
+export const checkOptions = optionChecker(...TRANSFER_OPTIONS);
 
 /** Fills in requests from a caller's arguments. It throws before anything is sent. */
 export class Binder {

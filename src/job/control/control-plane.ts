@@ -53,7 +53,6 @@ export class ControlPlane implements WaitInfo {
   readonly label: number;
   slack = 0;
   readonly #barrier: Barrier;
-  #calls = 0;
   #code = 0;
   #signature = 0;
   /** The machines whose messages this rank is waiting for. */
@@ -79,17 +78,19 @@ export class ControlPlane implements WaitInfo {
 
   /** The number of the current call, from 1 up. */
   get calls(): number {
-    return this.#calls;
+    return this.ring.calls;
   }
 
   /** Starts a collective, which every step from now on stands for. */
   begin(call: Call): void {
     const { code, signature } = call;
-    this.recorder.record(this.label, ++this.#calls, code, signature);
+    const number = this.ring.calls + 1;
+    this.recorder.record(this.label, number, code, signature);
     // Across machines, calls are compared in `gather`, where every rank sees them all.
     if (this.oob === undefined) {
-      this.ring.begin(this.#calls, code, signature);
+      this.ring.begin(number, code, signature);
     } else {
+      this.ring.begin(number, 0, 0);
       this.#code = code;
       this.#signature = signature;
     }
@@ -123,7 +124,7 @@ export class ControlPlane implements WaitInfo {
         const [code, signature] = new Float64Array(Uint8Array.from(record.subarray(0, call.length)).buffer);
         return [member, describeCall(code!, signature!)];
       });
-      throw mismatchError(this.#calls, new Map(described));
+      throw mismatchError(this.calls, new Map(described));
     }
     return records.map((record) => record.subarray(call.length));
   }
@@ -148,7 +149,7 @@ export class ControlPlane implements WaitInfo {
   }
 
   describe(): string {
-    return this.oob ? `call ${this.#calls}, ${describeCall(this.#code, this.#signature)}` : this.ring.describePending();
+    return this.oob ? `call ${this.calls}, ${describeCall(this.#code, this.#signature)}` : this.ring.describePending();
   }
 
   /**

@@ -1,6 +1,8 @@
 import type { BuncclError } from "../../core/error";
+import { hostKernels } from "../../host/kernels";
 import { viewOf } from "../../host/memory";
-import { currentCpu, sleepOn, wakeAll, yieldCpu } from "../../host/wait";
+import { struct } from "../../host/struct";
+import { currentCpu, sleepOn, yieldCpu } from "../../host/wait";
 import { decodeFailure, encodeFailure, FAILURE_BYTES } from "../health/failure";
 
 /** The distance that keeps a line clear of its neighbour's prefetches. */
@@ -24,7 +26,17 @@ export interface PartedMemory {
  * The memory that a communicator's ranks on one machine share, and what its step ring and channels have in common: who
  * has closed, what failed first, and how to sleep until a peer writes. Ranks are numbered within the machine.
  */
-export class SharedState {
+export class SharedState extends struct({
+  /** How long to spin on a missing word. It is 0 where that would keep a peer, or other work, off the CPU. */
+  spins: "int",
+  /** The steps left in this turn, or -1 while the caller is blocked anyway. */
+  allowance: "int",
+  /** What `spins` was before an attempt. */
+  usualSpins: "int",
+  awaitedWord: "int",
+  awaitedValue: "int",
+  awaitedRank: "int",
+}) {
   readonly rank: number;
   readonly size: number;
   readonly address: number;
@@ -32,23 +44,20 @@ export class SharedState {
   readonly numbers: Float64Array;
   /** Where each rank's part starts, in words. */
   readonly parts: Int32Array;
-  /** How long to spin on a missing word. It is 0 where that would keep a peer, or other work, off the CPU. */
-  spins = 0;
-  readonly #firstPart: number;
-  /** The steps left in this turn, or -1 while the caller is blocked anyway. */
-  #allowance = -1;
-  #awaitedWord = 0;
-  #awaitedValue = 0;
-  #awaitedRank = -1;
+  private readonly firstPart: number;
+  private readonly load = hostKernels().load;
+  private readonly wakeAll = hostKernels().wake;
 
   constructor(memory: PartedMemory, rank: number) {
+    super();
+    this.allowance = this.awaitedRank = -1;
     this.rank = rank;
     this.size = memory.parts.length;
     this.address = memory.address;
     this.words = new Int32Array(viewOf(memory.address, memory.bytes));
     this.numbers = new Float64Array(this.words.buffer);
     this.parts = Int32Array.from(memory.parts, (part) => (part - memory.address) / 4);
-    this.#firstPart = this.parts[0]!;
+    this.firstPart = this.parts[0]!;
   }
 
   /** The address that lies `offset` bytes into a rank's part. */
@@ -58,42 +67,59 @@ export class SharedState {
 
   /** Whether other work is waiting for this thread, so that a long operation should stop now and then. */
   get isPaced(): boolean {
-    return this.#allowance >= 0;
+    return this.allowance >= 0;
   }
 
   set isPaced(paced: boolean) {
-    this.#allowance = paced ? PACED_STEPS : -1;
+    this.allowance = paced ? PACED_STEPS : -1;
+  }
+
+  /**
+   * For machine code's try at a whole call. It gives a peer some tens of microseconds, or a few if other work is waiting.
+   * The way on from there is slow until the JIT has seen it, and a rank that took it too soon would make its peers late.
+   */
+  beginAttempt(isPaced: boolean): void {
+    this.usualSpins = this.spins;
+    this.spins = this.spins * (isPaced ? 2 : 16);
+    if (isPaced) this.allowance = PACED_STEPS;
+  }
+
+  endAttempt(): void {
+    this.spins = this.usualSpins;
+    this.allowance = -1;
   }
 
   /** Takes one step of this turn, if any is left. */
   mayStep(): boolean {
-    return this.#allowance < 0 || (this.#allowance > 0 && this.#allowance-- > 0);
+    const { allowance } = this;
+    if (allowance > 0) this.allowance = allowance - 1;
+    return allowance !== 0;
   }
 
   /** Call after publishing a word. */
   wake(word: number): void {
-    if (this.words[this.#firstPart + SLEEPERS] !== 0) wakeAll(this.address + 4 * word);
+    if (this.words[this.firstPart + SLEEPERS] !== 0) this.wakeAll(this.address + 4 * word);
   }
 
   /** Notes, for `rest`, that nothing can go on until `rank` writes a word. It should come to hold `value`. */
   expect(word: number, value: number, rank: number): false {
-    this.#awaitedWord = word;
-    this.#awaitedValue = value;
-    this.#awaitedRank = rank;
+    this.awaitedWord = word;
+    this.awaitedValue = value;
+    this.awaitedRank = rank;
     return false;
   }
 
   /** Gives up the CPU, for a moment or, if `tired`, for a nap. Returns false at once if no word is expected. */
   rest(tired: boolean): boolean {
-    const rank = this.#awaitedRank;
+    const rank = this.awaitedRank;
     if (rank < 0) return false;
-    this.#awaitedRank = -1;
+    this.awaitedRank = -1;
     // Two ranks that yield to each other stay on one CPU. One that sleeps is woken on an idle one.
     if (tired || (this.spins > 0 && this.#sharesCpuWith(rank))) {
-      Atomics.add(this.words, this.#firstPart + SLEEPERS, 1);
-      const seen = Atomics.load(this.words, this.#awaitedWord);
-      if (((seen - this.#awaitedValue) | 0) < 0) sleepOn(this.address + 4 * this.#awaitedWord, seen);
-      Atomics.sub(this.words, this.#firstPart + SLEEPERS, 1);
+      Atomics.add(this.words, this.firstPart + SLEEPERS, 1);
+      const seen = Atomics.load(this.words, this.awaitedWord);
+      if (((seen - this.awaitedValue) | 0) < 0) sleepOn(this.address + 4 * this.awaitedWord, seen);
+      Atomics.sub(this.words, this.firstPart + SLEEPERS, 1);
     } else {
       yieldCpu();
     }
@@ -102,23 +128,23 @@ export class SharedState {
 
   /** Whether any rank has published a failure. It costs one read of a line that nobody writes. */
   get hasFailed(): boolean {
-    return this.words[this.#firstPart + FIRST_FAILURE] !== 0;
+    return this.words[this.firstPart + FIRST_FAILURE] !== 0;
   }
 
   /** The same, ordered after this rank's earlier reads of a peer's memory. */
   hasFailedBefore(): boolean {
-    return Atomics.or(this.words, this.#firstPart + FIRST_FAILURE, 0) !== 0;
+    return this.load(this.words, this.firstPart + FIRST_FAILURE) !== 0;
   }
 
   firstFailure(): BuncclError {
-    return decodeFailure(this.#failureRecord(Atomics.load(this.words, this.#firstPart + FIRST_FAILURE) - 1));
+    return decodeFailure(this.#failureRecord(Atomics.load(this.words, this.firstPart + FIRST_FAILURE) - 1));
   }
 
   /** Publishes a failure, and returns whether it was the first. A rank that dies here holds no lock. */
   publishFailure(error: BuncclError): boolean {
     if (this.hasFailed) return false;
     this.#failureRecord(this.rank).set(encodeFailure(error));
-    return Atomics.compareExchange(this.words, this.#firstPart + FIRST_FAILURE, 0, this.rank + 1) === 0;
+    return Atomics.compareExchange(this.words, this.firstPart + FIRST_FAILURE, 0, this.rank + 1) === 0;
   }
 
   /** Says how far this rank has got with shrinking. Each vote is a bit, and stays. */

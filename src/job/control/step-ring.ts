@@ -2,6 +2,7 @@ import { describeCall } from "../../core/call";
 import type { BuncclError } from "../../core/error";
 import { roundUp } from "../../core/size";
 import { hostKernels } from "../../host/kernels";
+import { struct } from "../../host/struct";
 import { mismatchError } from "../health/failure";
 import { APART, SHARED_STATE_BYTES, type SharedState } from "./shared-state";
 
@@ -28,40 +29,40 @@ const BUFFERS_OFFSET = SLOTS_OFFSET + SLOTS * APART;
  *
  * Data posted with a step may be read from its arrival until the reader posts its next step.
  */
-export class StepRing {
+export class StepRing extends struct({
+  /** The number of the current call, and what its steps carry. */
+  calls: "number",
+  code: "int",
+  count: "number",
+  /** Step numbers wrap at 32 bits, and are compared only by their difference. */
+  posted: "int",
+  checked: "int",
+  /** The first rank whose slot for the step after `checked` has not been seen. */
+  awaited: "int",
+  disagreed: "boolean",
+  /** The buffer that the next step with data uses, and how many parts along from its own each rank finds it. */
+  buffer: "int",
+  turn: "int",
+}) {
   readonly rank: number;
   readonly size: number;
   readonly shared: SharedState;
   /** The most data that one step can carry. */
   readonly payloadBytes: number;
-  readonly #publish = hostKernels().publish;
-  readonly #fetch = hostKernels().fetch;
-  readonly #poll = hostKernels().poll;
-  readonly #address: number;
-  readonly #words: Int32Array;
-  readonly #numbers: Float64Array;
+  private readonly publish = hostKernels().publish;
+  private readonly fetch = hostKernels().fetch;
+  private readonly poll = hostKernels().poll;
+  private readonly address: number;
+  private readonly words: Int32Array;
+  private readonly numbers: Float64Array;
   /** These two count in words from the start of the mapping. */
-  readonly #parts: Int32Array;
-  readonly #ownSlots: number;
-  readonly #bufferBytes: number;
-  /** The buffer that the next step with data uses, and how many parts along from its own each rank finds it. */
-  #buffer = 0;
-  #turn = 0;
-
-  /** Step numbers wrap at 32 bits, and are compared only by their difference. */
-  #posted: number;
-  #checked: number;
-  /** The first rank whose slot for the step after `#checked` has not been seen. */
-  #awaited = 0;
-  #disagreed = false;
-
-  #calls = 0;
-  #code = 0;
-  #count = 0;
+  private readonly parts: Int32Array;
+  private readonly ownSlots: number;
+  private readonly bufferBytes: number;
   // This rank's side of each slot, kept in private memory because the shared line has moved to a peer's cache.
-  readonly #ownCodes = new Int32Array(SLOTS);
-  readonly #ownCounts = new Float64Array(SLOTS);
-  readonly #ownCalls = new Float64Array(SLOTS);
+  private readonly ownCodes = new Int32Array(SLOTS);
+  private readonly ownCounts = new Float64Array(SLOTS);
+  private readonly ownCalls = new Float64Array(SLOTS);
 
   static partBytes(payloadBytes: number): number {
     return BUFFERS_OFFSET + SLOTS * bufferBytes(payloadBytes);
@@ -69,25 +70,26 @@ export class StepRing {
 
   /** The memory starts as zeros, so `lastStep` must not be within `SLOTS` below 0. */
   constructor(shared: SharedState, payloadBytes: number, lastStep = 0) {
+    super();
     const { rank } = shared;
     this.rank = rank;
     this.size = shared.size;
     this.shared = shared;
     this.payloadBytes = payloadBytes;
-    this.#address = shared.address;
-    this.#words = shared.words;
-    this.#numbers = shared.numbers;
-    this.#parts = shared.parts;
-    this.#ownSlots = this.#parts[rank]! + SLOTS_OFFSET / 4;
-    this.#bufferBytes = bufferBytes(payloadBytes);
-    this.#posted = this.#checked = lastStep;
+    this.address = shared.address;
+    this.words = shared.words;
+    this.numbers = shared.numbers;
+    this.parts = shared.parts;
+    this.ownSlots = this.parts[rank]! + SLOTS_OFFSET / 4;
+    this.bufferBytes = bufferBytes(payloadBytes);
+    this.posted = this.checked = lastStep;
   }
 
   /** Starts a collective. The steps posted from now on carry its code and signature. */
   begin(callNumber: number, code: number, signature: number): void {
-    this.#calls = callNumber;
-    this.#code = code;
-    this.#count = signature;
+    this.calls = callNumber;
+    this.code = code;
+    this.count = signature;
   }
 
   /**
@@ -95,113 +97,115 @@ export class StepRing {
    * its peers' once the step has `arrived`.
    */
   payload(rank: number, bytes: number): number {
-    if (bytes <= INLINE_BYTES) return this.#address + 4 * this.#slot(rank, (this.#posted + 1) | 0) + INLINE_OFFSET;
-    const part = rank + this.#turn < this.size ? rank + this.#turn : rank + this.#turn - this.size;
-    return this.#address + (4 * this.#parts[part]! + BUFFERS_OFFSET + this.#buffer * this.#bufferBytes);
+    if (bytes <= INLINE_BYTES) return this.address + 4 * this.#slot(rank, (this.posted + 1) | 0) + INLINE_OFFSET;
+    const part = rank + this.turn < this.size ? rank + this.turn : rank + this.turn - this.size;
+    return this.address + (4 * this.parts[part]! + BUFFERS_OFFSET + this.buffer * this.bufferBytes);
   }
 
   /** Sends number `i` of six with the next step. They share their place with data that is short enough. */
   setInline(i: number, value: number): void {
-    this.#numbers[((this.#slot(this.rank, this.#posted + 1) + INLINE_OFFSET / 4) >> 1) + i] = value;
+    this.numbers[((this.#slot(this.rank, this.posted + 1) + INLINE_OFFSET / 4) >> 1) + i] = value;
   }
 
   inline(rank: number, i: number): number {
-    return this.#numbers[((this.#slot(rank, this.#posted) + INLINE_OFFSET / 4) >> 1) + i]!;
+    return this.numbers[((this.#slot(rank, this.posted) + INLINE_OFFSET / 4) >> 1) + i]!;
   }
 
   /** Whether the next step may be posted now. It always may after `arrived`. */
   hasRoom(): boolean {
-    return ((this.#posted - this.#checked) | 0) < LEAD ? this.shared.mayStep() : this.#makeRoom();
+    return ((this.posted - this.checked) | 0) < LEAD ? this.shared.mayStep() : this.#makeRoom();
   }
 
   /** Every rank passes the `bytes` that it gave to `payload`, whether or not it had any to send. */
   post(bytes = 0): void {
-    const words = this.#words;
-    const step = (this.#posted + 1) | 0;
+    const { words, code, count } = this;
+    const step = (this.posted + 1) | 0;
     const index = step & (SLOTS - 1);
-    const slot = this.#ownSlots + index * SLOT_WORDS;
-    words[slot + CODE] = this.#ownCodes[index] = this.#code;
-    this.#numbers[(slot + COUNT) >> 1] = this.#ownCounts[index] = this.#count;
-    this.#publish(words, slot + STAMP, step, this.#ownSlots + ((index + 1) & (SLOTS - 1)) * SLOT_WORDS);
-    this.#ownCalls[index] = this.#calls;
-    this.#posted = step;
+    const slot = this.ownSlots + index * SLOT_WORDS;
+    words[slot + CODE] = code;
+    this.numbers[(slot + COUNT) >> 1] = count;
+    this.publish(words, slot + STAMP, step, this.ownSlots + ((index + 1) & (SLOTS - 1)) * SLOT_WORDS);
+    this.ownCodes[index] = code;
+    this.ownCounts[index] = count;
+    this.ownCalls[index] = this.calls;
+    this.posted = step;
     if (bytes > INLINE_BYTES) this.#nextBuffer();
     this.shared.wake(slot + STAMP);
   }
 
   /** Whether all ranks have posted every step that this one has. Throws `mismatch` if they disagreed on one. */
   arrived(spins = this.shared.spins): boolean {
-    while (this.#checked !== this.#posted) {
-      const step = (this.#checked + 1) | 0;
+    while (this.checked !== this.posted) {
+      const step = (this.checked + 1) | 0;
       const index = step & (SLOTS - 1);
-      for (let peer = this.#awaited; peer < this.size; peer++) {
+      for (let peer = this.awaited; peer < this.size; peer++) {
         if (peer === this.rank) continue;
-        const slot = this.#parts[peer]! + SLOTS_OFFSET / 4 + index * SLOT_WORDS;
-        if (this.#poll(this.#words, slot + STAMP, step, spins) === 0) return this.#stopAt(peer, slot, step);
+        const slot = this.parts[peer]! + SLOTS_OFFSET / 4 + index * SLOT_WORDS;
+        if (this.poll(this.words, slot + STAMP, step, spins) === 0) return this.#stopAt(peer, slot, step);
         if (this.size > 2 && peer === (this.rank === 0 ? 1 : 0)) this.#fetchSlots(step);
         const agrees =
-          this.#words[slot + CODE] === this.#ownCodes[index] &&
-          this.#numbers[(slot + COUNT) >> 1] === this.#ownCounts[index];
-        if (!agrees) this.#disagreed = true;
+          this.words[slot + CODE] === this.ownCodes[index] &&
+          this.numbers[(slot + COUNT) >> 1] === this.ownCounts[index];
+        if (!agrees) this.disagreed = true;
       }
-      if (this.#disagreed) throw this.#mismatch(step);
-      this.#awaited = 0;
-      this.#checked = step;
+      if (this.disagreed) throw this.#mismatch(step);
+      this.awaited = 0;
+      this.checked = step;
     }
     return this.shared.mayStep();
   }
 
   /** The step that `arrived` stopped at. The members below serve whoever waits for it. */
   get pendingStep(): number {
-    return (this.#checked + 1) | 0;
+    return (this.checked + 1) | 0;
   }
 
   /** The ranks that have yet to post it. There are none if this rank is not waiting for a step. */
   missing(): number[] {
     const step = this.pendingStep;
-    if (this.#checked === this.#posted) return [];
-    const isMissing = (rank: number): boolean => this.#poll(this.#words, this.#slot(rank, step) + STAMP, step, 0) === 0;
+    if (this.checked === this.posted) return [];
+    const isMissing = (rank: number): boolean => this.poll(this.words, this.#slot(rank, step) + STAMP, step, 0) === 0;
     return Array.from({ length: this.size }, (_, rank) => rank).filter(isMissing);
   }
 
   /** The call of that step or, if every step has arrived, of the last. */
   describePending(): string {
-    const index = (this.#checked === this.#posted ? this.#posted : this.pendingStep) & (SLOTS - 1);
-    return `call ${this.#ownCalls[index]}, ${describeCall(this.#ownCodes[index]!, this.#ownCounts[index]!)}`;
+    const index = (this.checked === this.posted ? this.posted : this.pendingStep) & (SLOTS - 1);
+    return `call ${this.ownCalls[index]}, ${describeCall(this.ownCodes[index]!, this.ownCounts[index]!)}`;
   }
 
   /** Once one peer has posted, the rest probably have too, and their misses can overlap. */
   #fetchSlots(step: number): void {
-    for (let peer = 1; peer < this.size; peer++) this.#fetch(this.#address + 4 * this.#slot(peer, step), 1);
+    for (let peer = 1; peer < this.size; peer++) this.fetch(this.address + 4 * this.#slot(peer, step), 1);
   }
 
   #stopAt(peer: number, slot: number, step: number): false {
-    this.#awaited = peer;
+    this.awaited = peer;
     return this.shared.expect(slot + STAMP, step, peer);
   }
 
   #slot(rank: number, step: number): number {
-    return this.#parts[rank]! + SLOTS_OFFSET / 4 + (step & (SLOTS - 1)) * SLOT_WORDS;
+    return this.parts[rank]! + SLOTS_OFFSET / 4 + (step & (SLOTS - 1)) * SLOT_WORDS;
   }
 
   /** Checks every step that has come, so that their cache misses overlap. */
   #makeRoom(): boolean {
-    return this.arrived(0) || ((this.#posted - this.#checked) | 0) < LEAD || (this.shared.spins > 0 && this.arrived());
+    return this.arrived(0) || ((this.posted - this.checked) | 0) < LEAD || (this.shared.spins > 0 && this.arrived());
   }
 
   /** Each lap, ranks pass their buffers on. A rank then writes lines that it read last, and still has in cache. */
   #nextBuffer(): void {
-    this.#buffer = (this.#buffer + 1) & (SLOTS - 1);
-    if (this.#buffer === 0) this.#turn = (this.#turn + 1) % this.size;
+    this.buffer = (this.buffer + 1) & (SLOTS - 1);
+    if (this.buffer === 0) this.turn = (this.turn + 1) % this.size;
   }
 
   #mismatch(step: number): BuncclError {
     const calls = new Map<number, string>();
     for (let rank = 0; rank < this.size; rank++) {
       const slot = this.#slot(rank, step);
-      calls.set(rank, describeCall(this.#words[slot + CODE]!, this.#numbers[(slot + COUNT) >> 1]!));
+      calls.set(rank, describeCall(this.words[slot + CODE]!, this.numbers[(slot + COUNT) >> 1]!));
     }
-    return mismatchError(this.#ownCalls[step & (SLOTS - 1)]!, calls);
+    return mismatchError(this.ownCalls[step & (SLOTS - 1)]!, calls);
   }
 }
 

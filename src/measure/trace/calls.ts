@@ -1,5 +1,6 @@
 // A communicator's calls. Blocking or not, each is an event from when its queue starts it until it has finished.
 import { Collectives, ControlQueue } from "../../comm/rank/collectives";
+import { Engine } from "../../comm/rank/engine";
 import { P2pQueue } from "../../comm/rank/p2p";
 import type { Request } from "../../comm/rank/request";
 import { ScheduleComm } from "../../comm/rank/schedule-comm";
@@ -67,6 +68,9 @@ export function traceCalls(probe: Probe): void {
     const cause = (): unknown => control.watchdog.failure;
     return probe.follow(event, start, cause, () => outcomeOf(probe, call, transport()));
   }
+
+  // The fast path would go past all of these.
+  probe.wrap(Engine.prototype, "isIdle", () => false);
 
   probe.wrap(Collectives.prototype, "start", (track, start, request) => {
     const { call } = request;

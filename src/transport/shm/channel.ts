@@ -1,6 +1,7 @@
 import { KiB, MiB, roundDown } from "../../core/size";
 import { hostKernels } from "../../host/kernels";
 import { viewOf } from "../../host/memory";
+import { struct } from "../../host/struct";
 import { APART, type SharedState } from "../../job/control/shared-state";
 import { INLINE_BYTES } from "../../job/control/step-ring";
 import type { ControlChannel, ControlMessage } from "../p2p/control-channel";
@@ -35,97 +36,101 @@ export function channelBytes({ slots, chunkBytes }: ChannelShape): number {
 }
 
 /** One end of a ring of messages from one rank to another, in shared memory. */
-export class Channel implements ControlChannel {
+export class Channel
+  extends struct({
+    /** How many messages this end has posted or taken. */
+    position: "int",
+    /** For the sender, how many messages it knows to have been taken. */
+    knownTaken: "int",
+  })
+  implements ControlChannel
+{
   readonly chunkBytes: number;
-  /** How many messages this end has posted or taken. It wraps at 32 bits. */
-  position = 0;
-  readonly #shared: SharedState;
-  readonly #publish = hostKernels().publish;
-  readonly #poll = hostKernels().poll;
-  readonly #peer: number;
-  readonly #slots: number;
+  private readonly shared: SharedState;
+  private readonly publish = hostKernels().publish;
+  private readonly poll = hostKernels().poll;
+  private readonly load = hostKernels().load;
+  private readonly peer: number;
+  private readonly slots: number;
   /** These two count in words. */
-  readonly #taken: number;
-  readonly #firstSlot: number;
-  readonly #firstBuffer: number;
-  /** For the sender, how many messages it knows to have been taken. */
-  #knownTaken = 0;
+  private readonly taken: number;
+  private readonly firstSlot: number;
+  private readonly firstBuffer: number;
 
   /** `peer` is the other end's rank on this machine. */
   constructor(shared: SharedState, address: number, { slots, chunkBytes }: ChannelShape, peer: number) {
+    super();
     this.chunkBytes = chunkBytes;
-    this.#shared = shared;
-    this.#peer = peer;
-    this.#slots = slots;
-    this.#taken = (address - shared.address) / 4;
-    this.#firstSlot = this.#taken + SLOT_WORDS;
-    this.#firstBuffer = address + APART + slots * APART;
+    this.shared = shared;
+    this.peer = peer;
+    this.slots = slots;
+    this.taken = (address - shared.address) / 4;
+    this.firstSlot = this.taken + SLOT_WORDS;
+    this.firstBuffer = address + APART + slots * APART;
   }
 
   /** Where the next message's `bytes` of data are. */
   payload(bytes: number): number {
-    const index = this.position & (this.#slots - 1);
-    if (bytes > INLINE_BYTES) return this.#firstBuffer + index * (this.chunkBytes + APART);
-    return this.#shared.address + 4 * (this.#firstSlot + index * SLOT_WORDS) + INLINE_OFFSET;
+    const index = this.position & (this.slots - 1);
+    if (bytes > INLINE_BYTES) return this.firstBuffer + index * (this.chunkBytes + APART);
+    return this.shared.address + 4 * (this.firstSlot + index * SLOT_WORDS) + INLINE_OFFSET;
   }
 
   /** For the sender: whether the next message may be written. */
-  hasRoom(spins = this.#shared.spins): boolean {
-    if (((this.position - this.#knownTaken) | 0) < this.#slots) return true;
-    const { words } = this.#shared;
-    const stale = this.#knownTaken;
-    if (this.#poll(words, this.#taken, stale, 0) !== 0) this.#poll(words, this.#taken, (stale + 1) | 0, spins);
-    if (this.#poll(words, this.#taken, stale, 0) !== 0)
-      return this.#shared.expect(this.#taken, (stale + 1) | 0, this.#peer);
-    this.#knownTaken = Atomics.load(words, this.#taken);
+  hasRoom(spins = this.shared.spins): boolean {
+    if (((this.position - this.knownTaken) | 0) < this.slots) return true;
+    const { words } = this.shared;
+    const stale = this.knownTaken;
+    if (this.poll(words, this.taken, stale, 0) !== 0) this.poll(words, this.taken, (stale + 1) | 0, spins);
+    if (this.poll(words, this.taken, stale, 0) !== 0) return this.shared.expect(this.taken, (stale + 1) | 0, this.peer);
+    this.knownTaken = this.load(words, this.taken);
     return true;
   }
 
   post(code: number, count: number): void {
-    const { words, numbers } = this.#shared;
+    const { words, numbers } = this.shared;
     const slot = this.#slot;
     words[slot + CODE] = code;
     numbers[(slot + COUNT) >> 1] = count;
     this.position = (this.position + 1) | 0;
-    this.#publish(words, slot + STAMP, this.position, this.#slot);
-    this.#shared.wake(slot + STAMP);
+    this.publish(words, slot + STAMP, this.position, this.#slot);
+    this.shared.wake(slot + STAMP);
   }
 
   /** For the receiver: whether the next message is there. */
-  arrived(): boolean {
-    const { spins } = this.#shared;
+  arrived(spins = this.shared.spins): boolean {
     const stamp = (this.position + 1) | 0;
     const word = this.#slot + STAMP;
-    return this.#poll(this.#shared.words, word, stamp, spins) !== 0 || this.#shared.expect(word, stamp, this.#peer);
+    return this.poll(this.shared.words, word, stamp, spins) !== 0 || this.shared.expect(word, stamp, this.peer);
   }
 
   get code(): number {
-    return this.#shared.words[this.#slot + CODE]!;
+    return this.shared.words[this.#slot + CODE]!;
   }
 
   get count(): number {
-    return this.#shared.numbers[(this.#slot + COUNT) >> 1]!;
+    return this.shared.numbers[(this.#slot + COUNT) >> 1]!;
   }
 
   /** For a receiver that has to wait: says what it expects, so that a sender that leaves at once can tell a mismatch. */
   want(code: number, count: number): void {
-    const { words, numbers } = this.#shared;
+    const { words, numbers } = this.shared;
     const stamp = (this.position + 1) | 0;
-    if (words[this.#taken + WANTED_STAMP] === stamp) return;
-    words[this.#taken + WANTED_CODE] = code;
-    numbers[(this.#taken + WANTED_COUNT) >> 1] = count;
-    this.#publish(words, this.#taken + WANTED_STAMP, stamp, this.#taken);
+    if (words[this.taken + WANTED_STAMP] === stamp) return;
+    words[this.taken + WANTED_CODE] = code;
+    numbers[(this.taken + WANTED_COUNT) >> 1] = count;
+    this.publish(words, this.taken + WANTED_STAMP, stamp, this.taken);
   }
 
   /** For the sender: the oldest message that has not been taken, if the receiver waits for a different one. */
   unwanted(): { sent: ControlMessage; wanted: ControlMessage } | undefined {
-    const { words, numbers } = this.#shared;
-    const stamp = Atomics.load(words, this.#taken + WANTED_STAMP);
-    const wanted = { code: words[this.#taken + WANTED_CODE]!, count: numbers[(this.#taken + WANTED_COUNT) >> 1]! };
+    const { words, numbers } = this.shared;
+    const stamp = Atomics.load(words, this.taken + WANTED_STAMP);
+    const wanted = { code: words[this.taken + WANTED_CODE]!, count: numbers[(this.taken + WANTED_COUNT) >> 1]! };
     // The receiver takes a message before it wants the next, so these belong to `stamp` if that is still not taken.
-    const taken = Atomics.load(words, this.#taken);
+    const taken = Atomics.load(words, this.taken);
     if (taken === this.position || stamp !== ((taken + 1) | 0)) return undefined;
-    const slot = this.#firstSlot + (taken & (this.#slots - 1)) * SLOT_WORDS;
+    const slot = this.firstSlot + (taken & (this.slots - 1)) * SLOT_WORDS;
     const sent = { code: words[slot + CODE]!, count: numbers[(slot + COUNT) >> 1]! };
     return sent.code === wanted.code && sent.count === wanted.count ? undefined : { sent, wanted };
   }
@@ -133,8 +138,8 @@ export class Channel implements ControlChannel {
   /** Gives the message's slot back. */
   release(): void {
     this.position = (this.position + 1) | 0;
-    this.#publish(this.#shared.words, this.#taken, this.position, this.#taken);
-    this.#shared.wake(this.#taken);
+    this.publish(this.shared.words, this.taken, this.position, this.taken);
+    this.shared.wake(this.taken);
   }
 
   put({ code, count, body }: ControlMessage): void {
@@ -154,7 +159,7 @@ export class Channel implements ControlChannel {
   }
 
   get #slot(): number {
-    return this.#firstSlot + (this.position & (this.#slots - 1)) * SLOT_WORDS;
+    return this.firstSlot + (this.position & (this.slots - 1)) * SLOT_WORDS;
   }
 
   get #text(): Uint8Array {

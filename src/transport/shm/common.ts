@@ -1,7 +1,10 @@
 import { libc } from "../../../ffi/libc";
 import { KiB, MiB } from "../../core/size";
-import { type HostKernels, hostKernels } from "../../host/kernels";
+import { hostKernels } from "../../host/kernels";
+import { Struct } from "../../host/struct";
 import type { StepRing } from "../../job/control/step-ring";
+import { OneWayWriter } from "./one-way";
+import type { Slices } from "./slices";
 import { Windows } from "./windows";
 
 export const LINE = 64;
@@ -16,24 +19,32 @@ export const SMALL_BYTES = 8 * KiB;
 const STREAMING_BYTES = 16 * MiB;
 
 /** What the collectives of one `shm` transport share. */
-export class ShmContext {
+export class ShmContext extends Struct {
   readonly ring: StepRing;
   readonly windows: Windows;
-  readonly kernels: HostKernels = hostKernels();
+  readonly slices: Slices;
+  readonly writer = new OneWayWriter();
   readonly memcpy = libc.raw.memcpy;
+  readonly copy = hostKernels().copy;
+  readonly stream = hostKernels().stream;
+  readonly claim = hostKernels().claim;
+  readonly fetch = hostKernels().fetch;
+  readonly relay = hostKernels().relay;
   readonly table: Float64Array;
 
-  constructor(ring: StepRing) {
+  constructor(ring: StepRing, slices: Slices) {
+    super();
     this.ring = ring;
+    this.slices = slices;
     this.windows = new Windows(ring);
     this.table = new Float64Array(2 * ring.size);
   }
 
   /** Copies part of a result of `totalBytes` to the caller's array. */
   deliver(to: number, from: number, bytes: number, totalBytes: number): void {
-    const cached = totalBytes < STREAMING_BYTES ? bytes : Math.min(bytes, (LINE - (to % LINE)) % LINE);
-    this.kernels.copy(to, from, cached);
-    if (cached < bytes) this.kernels.stream(to + cached, from + cached, bytes - cached);
+    const cached = totalBytes < STREAMING_BYTES ? bytes : Math.min(bytes, -to & (LINE - 1));
+    this.memcpy(to, from, cached);
+    if (cached < bytes) this.stream(to + cached, from + cached, bytes - cached);
   }
 }
 

@@ -13,6 +13,8 @@ export const host: TransportModule["host"] = {
       window: 1,
       usesRing: true,
       move: (address, bytes) => pipe.start(connection.call.code, connection.call.count, address, bytes),
+      openFastPath: (control, number) =>
+        (require("./fast") as typeof import("./fast")).fastTransfer(pipe, control, number),
     };
   },
 };

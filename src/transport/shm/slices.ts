@@ -1,4 +1,5 @@
 import { KiB, MiB, roundDown } from "../../core/size";
+import { struct } from "../../host/struct";
 import { LINE } from "./common";
 
 const SLICE = 32 * KiB;
@@ -7,11 +8,15 @@ const SLICE = 32 * KiB;
 export const BUFFERS = 3;
 
 /** The staging for long messages. It is small, so that a few rounds of it stay in a core's cache. */
-export class Slices {
+export class Slices extends struct({
+  /** The rounds of all earlier all-reduces, so that slots go on trading directions from one call to the next. */
+  earlier: "int",
+}) {
   /** The size of a full slice. */
   readonly bytes: number;
-  readonly #starts: Float64Array;
-  readonly #stride: number;
+  private readonly starts: Float64Array;
+  private readonly size: number;
+  private readonly stride: number;
 
   /** What each of `size` ranks needs. */
   static partBytes(size: number): number {
@@ -20,14 +25,16 @@ export class Slices {
 
   /** `starts` has the address of each rank's part. */
   constructor(starts: Float64Array) {
+    super();
+    this.size = starts.length;
     this.bytes = sliceBytes(starts.length);
-    this.#starts = starts;
-    this.#stride = strideOf(starts.length);
+    this.starts = starts;
+    this.stride = strideOf(starts.length);
   }
 
   /** A slice in `rank`'s part. */
   at(rank: number, buffer: number, peer: number): number {
-    return this.#starts[rank]! + (buffer * this.#starts.length + peer) * this.#stride;
+    return this.starts[rank]! + (buffer * this.size + peer) * this.stride;
   }
 }
 

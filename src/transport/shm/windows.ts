@@ -1,8 +1,9 @@
-import type { Buffers, Sized } from "../../core/bind";
+import type { Sized } from "../../core/bind";
 import type { ElementType, TypedArray } from "../../core/element";
 import { MiB, roundDown } from "../../core/size";
 import { collectedViewOf, makePrivate, wholePages } from "../../host/memory";
 import type { Segment } from "../../host/segment";
+import { struct } from "../../host/struct";
 import type { StepRing } from "../../job/control/step-ring";
 
 interface Window {
@@ -28,16 +29,25 @@ const [INPUT_ID, INPUT_OFFSET, OUTPUT_ID, OUTPUT_OFFSET] = [0, 1, 2, 3];
  * A rank whose call fails cannot know that its peers have stopped, as one may only be slow. So it publishes the failure
  * and then `withdraw`s its output, and a peer checks for a failure before it vouches for what it has read.
  */
-export class Windows {
-  readonly #ring: StepRing;
+export class Windows extends struct({
+  /** Those of the current call's buffers, or 0 for an ordinary array. */
+  inputId: "int",
+  outputId: "int",
+  inputParts: "reference",
+  outputParts: "reference",
+}) {
+  declare inputParts: Float64Array;
+  declare outputParts: Float64Array;
+  private readonly ring: StepRing;
   /** Keyed by buffer, never by address: an ordinary array can come to live where a collected one did. */
   readonly #byBuffer = new WeakMap<ArrayBufferLike, Window>();
   #made = 0;
-  #input: Window | undefined;
   #output: Window | undefined;
 
   constructor(ring: StepRing) {
-    this.#ring = ring;
+    super();
+    this.ring = ring;
+    this.inputParts = this.outputParts = new Float64Array(ring.size);
   }
 
   /** Gives the segment to the collector, and returns this rank's part. */
@@ -47,32 +57,35 @@ export class Windows {
     return new type.Array(buffer);
   }
 
-  /**
-   * Says, inline with the next step, where this rank's buffers are, and returns whether they are windows worth using.
-   * Unless peers write to outputs, only the input counts.
-   */
-  offer(buffers: Buffers, withOutput = true): boolean {
-    const ring = this.#ring;
-    const { input, inputAddress } = buffers;
-    const output = withOutput ? buffers.output : input;
-    const outputAddress = withOutput ? buffers.outputAddress : inputAddress;
-    this.#input = this.#made === 0 ? undefined : this.#windowOf(input);
-    this.#output = this.#input && (output === input ? this.#input : this.#windowOf(output));
-    if (!this.#input || !this.#output) {
-      ring.setInline(INPUT_ID, 0);
-      return false;
-    }
-    ring.setInline(INPUT_ID, this.#input.id);
-    ring.setInline(INPUT_OFFSET, inputAddress - this.#input.segment.parts[ring.rank]!);
-    ring.setInline(OUTPUT_ID, this.#output.id);
-    ring.setInline(OUTPUT_OFFSET, outputAddress - this.#output.segment.parts[ring.rank]!);
+  /** Finds out, before a call starts, whether its buffers are windows worth using. */
+  locate(input: Sized | undefined, output: Sized | undefined, isPaced: boolean): void {
+    if (this.#made === 0) return;
+    const from = this.#windowOf(input, isPaced);
+    const to = from && (output === input ? from : this.#windowOf(output, isPaced));
+    this.inputId = from?.id ?? 0;
+    this.outputId = to?.id ?? 0;
+    if (from) this.inputParts = from.segment.parts;
+    if (to) this.outputParts = to.segment.parts;
+    this.#output = to;
+  }
+
+  /** Says, inline with the next step, where this rank's buffers are, and returns whether they are windows. */
+  offer(input: number, output: number, peersWrite: boolean): boolean {
+    const { ring, inputParts, outputParts } = this;
+    // Unless peers write to outputs, only the input counts.
+    if (!peersWrite) this.outputId = this.inputId;
+    ring.setInline(INPUT_ID, this.outputId === 0 ? 0 : this.inputId);
+    if (this.outputId === 0) return false;
+    ring.setInline(INPUT_OFFSET, input - inputParts[ring.rank]!);
+    ring.setInline(OUTPUT_ID, this.outputId);
+    ring.setInline(OUTPUT_OFFSET, output - outputParts[ring.rank]!);
     return true;
   }
 
   /** Cuts the output of the last offer off from the peers, for a call that will never finish. */
-  withdraw({ output, outputAddress }: Buffers, bytes: number): void {
+  withdraw(output: Sized | undefined, outputAddress: number, bytes: number): void {
     const segment = this.#output?.segment;
-    this.#input = this.#output = undefined;
+    this.#output = undefined;
     // A detached array's memory lives on in another buffer, unless the collector has taken that too.
     if (!segment || (output!.byteLength === 0 && !segment.isMapped)) return;
     const start = roundDown(outputAddress, wholePages(1));
@@ -81,45 +94,44 @@ export class Windows {
 
   /** Posts the step that follows this rank's use of its peers' arrays. One that has failed may have reused its own. */
   finish(): void {
-    const { shared } = this.#ring;
+    const { shared } = this.ring;
     if (shared.hasFailedBefore()) throw shared.firstFailure();
-    this.#ring.post();
+    this.ring.post();
   }
 
   // The rest read the step that carried the offers, so every rank reaches the same answers.
 
   offeredBy(rank: number): boolean {
-    return rank === this.#ring.rank ? this.#output !== undefined : this.#ring.inline(rank, INPUT_ID) !== 0;
+    return rank === this.ring.rank ? this.outputId !== 0 : this.ring.inline(rank, INPUT_ID) !== 0;
   }
 
   offeredByAny(): boolean {
-    for (let rank = 0; rank < this.#ring.size; rank++) if (this.offeredBy(rank)) return true;
+    for (let rank = 0; rank < this.ring.size; rank++) if (this.offeredBy(rank)) return true;
     return false;
   }
 
   sharedByAll(): boolean {
-    const ring = this.#ring;
-    if (!this.#input || !this.#output) return false;
+    const { ring } = this;
+    if (this.outputId === 0) return false;
     for (let rank = 0; rank < ring.size; rank++) {
       if (rank === ring.rank) continue;
-      if (ring.inline(rank, INPUT_ID) !== this.#input.id || ring.inline(rank, OUTPUT_ID) !== this.#output.id)
-        return false;
+      if (ring.inline(rank, INPUT_ID) !== this.inputId || ring.inline(rank, OUTPUT_ID) !== this.outputId) return false;
     }
     return true;
   }
 
   /** A peer's input, if `sharedByAll`. */
   inputOf(peer: number): number {
-    return this.#input!.segment.parts[peer]! + this.#ring.inline(peer, INPUT_OFFSET);
+    return this.inputParts[peer]! + this.ring.inline(peer, INPUT_OFFSET);
   }
 
   outputOf(peer: number): number {
-    return this.#output!.segment.parts[peer]! + this.#ring.inline(peer, OUTPUT_OFFSET);
+    return this.outputParts[peer]! + this.ring.inline(peer, OUTPUT_OFFSET);
   }
 
-  #windowOf(array: Sized | undefined): Window | undefined {
+  #windowOf(array: Sized | undefined, isPaced: boolean): Window | undefined {
     if (array === undefined || array.byteLength <= MOVABLE_BYTES) return undefined;
-    if (this.#ring.shared.isPaced && array.byteLength > UNINTERRUPTED_BYTES) return undefined;
+    if (isPaced && array.byteLength > UNINTERRUPTED_BYTES) return undefined;
     return this.#byBuffer.get((array as TypedArray).buffer);
   }
 }

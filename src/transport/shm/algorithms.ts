@@ -1,0 +1,61 @@
+import type { Buffers } from "../../core/bind";
+import { FROM_ROOT, GATHERS, SCATTERS, TO_ROOT } from "../../core/call";
+import type { Operation } from "../../core/operation";
+import { struct } from "../../host/struct";
+import { PipelinedBroadcast } from "./broadcast";
+import type { ShmContext } from "./common";
+import { Exchange } from "./exchange";
+import { OneShot } from "./one-shot";
+import { RankCall } from "./rank-call";
+import { TwoShotAllReduce } from "./two-shot";
+
+const [TWO_SHOT, BROADCAST, EXCHANGE] = [0, 1, 2];
+
+/** A call, and each algorithm that could run it. As an operation it is one that does not fit `oneShot`. */
+export class Algorithms extends struct({ chosen: "int" }) implements Operation {
+  readonly shm: ShmContext;
+  readonly call: RankCall;
+  readonly oneShot: OneShot;
+  /** The buffers of the call under way. Their owner lets go of the arrays. */
+  buffers: Buffers | undefined;
+  private readonly twoShot: TwoShotAllReduce;
+  private readonly broadcast: PipelinedBroadcast;
+  private readonly exchange: Exchange;
+
+  constructor(shm: ShmContext) {
+    super();
+    this.shm = shm;
+    this.call = new RankCall(shm.ring.rank, shm.ring.size);
+    this.oneShot = new OneShot(shm, this.call);
+    this.twoShot = new TwoShotAllReduce(shm, this.call);
+    this.broadcast = new PipelinedBroadcast(shm, this.call);
+    this.exchange = new Exchange(shm, this.call);
+  }
+
+  start(): this {
+    const { call } = this;
+    // With more than a few senders, a root that combined everything by itself would hold them all up.
+    if (call.has(SCATTERS | GATHERS) || (call.has(TO_ROOT) && this.shm.ring.size <= 3)) {
+      this.chosen = EXCHANGE;
+      this.exchange.start();
+    } else if (call.has(FROM_ROOT)) {
+      this.chosen = BROADCAST;
+      this.broadcast.start();
+    } else {
+      this.chosen = TWO_SHOT;
+      this.twoShot.start();
+    }
+    return this;
+  }
+
+  advance(): boolean {
+    if (this.chosen === TWO_SHOT) return this.twoShot.advance();
+    return this.chosen === BROADCAST ? this.broadcast.advance() : this.exchange.advance();
+  }
+
+  abandon(): void {
+    const { chosen, twoShot, broadcast, call } = this;
+    if (chosen !== EXCHANGE && (chosen === TWO_SHOT ? twoShot : broadcast).mayBeWritten)
+      this.shm.windows.withdraw(this.buffers!.output, call.output, call.bytes);
+  }
+}

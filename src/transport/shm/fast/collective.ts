@@ -1,0 +1,140 @@
+import { overlaps } from "../../../core/arguments";
+import type { Buffers } from "../../../core/bind";
+import { type Call, GATHERS, SCATTERS } from "../../../core/call";
+import type { TypedArray } from "../../../core/element";
+import type { Operation } from "../../../core/operation";
+import { struct } from "../../../host/struct";
+import type { ControlPlane } from "../../../job/control/control-plane";
+import type { StepRing } from "../../../job/control/step-ring";
+import type { FlightRecorder } from "../../../job/health/flight-recorder";
+import { BEGUN, DECLINED, DONE, type FastCollective, type FastRun } from "../../transport";
+import { Algorithms } from "../algorithms";
+import type { ShmContext } from "../common";
+import { type Compile, THROWN } from "./compile";
+
+/** A whole collective, from the checks on its buffers on. Long calls have a routine of their own, made when one comes. */
+export class WholeCollective
+  extends struct({
+    code: "int",
+    /** How many blocks each buffer has, and whether this rank uses both. */
+    inputBlocks: "int",
+    outputBlocks: "int",
+    usesBoth: "boolean",
+    limit: "int",
+    isAsync: "boolean",
+    isLong: "boolean",
+    isResuming: "boolean",
+  })
+  implements FastCollective, Operation
+{
+  readonly state = this.ints;
+  readonly run: FastRun;
+  shortBytes = 0;
+  private readonly algorithms: Algorithms;
+  private readonly ring: StepRing;
+  private readonly recorder: FlightRecorder;
+  private readonly label: number;
+  readonly #compile: Compile;
+  #runLong: FastRun | undefined;
+  /** It is set until a long call has been prepared for it. */
+  #call: Call | undefined;
+
+  constructor(shm: ShmContext, { recorder, label }: ControlPlane, compile: Compile) {
+    super();
+    this.algorithms = new Algorithms(shm);
+    this.ring = shm.ring;
+    this.recorder = recorder;
+    this.label = label;
+    this.#compile = compile;
+    this.run = compile(this, "attempt");
+  }
+
+  prepare(call: Call, isAsync: boolean): void {
+    const { rank, size } = this.ring;
+    this.algorithms.call.prepare(call);
+    this.#call = call;
+    this.code = call.code;
+    this.inputBlocks = call.has(SCATTERS) ? size : 1;
+    this.outputBlocks = call.has(GATHERS) ? size : 1;
+    this.usesBoth = !call.has(SCATTERS | GATHERS) || (call.sends(rank) && call.receives(rank));
+    this.limit = this.algorithms.oneShot.limit;
+    this.shortBytes = this.limit * (this.usesBoth ? this.inputBlocks : 1);
+    this.isAsync = isAsync;
+  }
+
+  runFor(x: TypedArray, out: TypedArray): FastRun {
+    const { call, shm } = this.algorithms;
+    if (this.#call) call.prepareLong(this.#call);
+    this.#call = undefined;
+    shm.windows.locate(x, out, this.isAsync);
+    this.#runLong ??= this.#compile(this, "attemptLong");
+    return this.#runLong;
+  }
+
+  resume(call: Call, buffers: Buffers): Operation {
+    this.ring.shared.endAttempt();
+    call.count = call.signature = this.ring.count;
+    this.algorithms.buffers = buffers;
+    this.algorithms.call.input = buffers.inputAddress;
+    this.algorithms.call.output = buffers.outputAddress;
+    return this.isLong ? this : this.algorithms.oneShot;
+  }
+
+  advance(): boolean {
+    const { state } = this;
+    this.isResuming = true;
+    const outcome = this.#runLong!(state, state, state, 0, 0);
+    this.isResuming = false;
+    return outcome === THROWN ? this.algorithms.advance() : outcome === DONE;
+  }
+
+  abandon(): void {
+    this.algorithms.abandon();
+  }
+
+  attempt(input: number, output: number, inputLength: number, outputLength: number): number {
+    this.isLong = false;
+    if (!this.#begin(input, output, inputLength, outputLength)) return DECLINED;
+    const { oneShot } = this.algorithms;
+    oneShot.start();
+    return this.#end(oneShot.advance());
+  }
+
+  attemptLong(input: number, output: number, inputLength: number, outputLength: number): number {
+    const { algorithms } = this;
+    if (this.isResuming) return algorithms.advance() ? DONE : BEGUN;
+    this.isLong = true;
+    if (!this.#begin(input, output, inputLength, outputLength)) return DECLINED;
+    algorithms.start();
+    return this.#end(algorithms.advance());
+  }
+
+  #begin(input: number, output: number, inputLength: number, outputLength: number): boolean {
+    const { ring, inputBlocks, outputBlocks } = this;
+    const { call } = this.algorithms;
+    let count = inputBlocks === 1 ? inputLength : outputLength;
+    if (inputBlocks > 1 && outputBlocks > 1) count = Math.floor(count / outputBlocks);
+    const bytes = count * call.elementBytes;
+    if (count === 0 || bytes > this.limit !== this.isLong || ring.shared.hasFailed) return false;
+    if (this.usesBoth) {
+      if (inputLength !== count * inputBlocks || outputLength !== count * outputBlocks) return false;
+      const own = ring.rank * bytes;
+      const isInPlace =
+        inputBlocks === 1
+          ? input === output + (outputBlocks === 1 ? 0 : own)
+          : outputBlocks === 1 && output === input + own;
+      if (!isInPlace && overlaps(input, bytes * inputBlocks, output, bytes * outputBlocks)) return false;
+    }
+    const number = ring.calls + 1;
+    this.recorder.record(this.label, number, this.code, count);
+    ring.begin(number, this.code, count);
+    call.place(input, output, bytes, count);
+    ring.shared.beginAttempt(this.isAsync);
+    return true;
+  }
+
+  #end(isDone: boolean): number {
+    this.ring.shared.endAttempt();
+    return isDone ? DONE : BEGUN;
+  }
+}

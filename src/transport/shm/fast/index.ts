@@ -1,0 +1,33 @@
+// Whole calls as machine code, compiled from the same TypeScript that otherwise runs them.
+import { bind } from "../../../../ffi/bind";
+import { fn } from "../../../../ffi/signature";
+import { hostKernels } from "../../../host/kernels";
+import type { Struct } from "../../../host/struct";
+import { loadMethod } from "../../../host/x86/compiled";
+import type { ControlPlane } from "../../../job/control/control-plane";
+import type { FastCollective, FastRun, FastTransfer } from "../../transport";
+import type { ShmContext } from "../common";
+import type { Pipe } from "../pipe";
+import { WholeCollective } from "./collective";
+import { TEXTS } from "./texts";
+import { WholeTransfer } from "./transfer";
+
+const RUN = fn("int", "typed array", "typed array", "typed array", "size_t", "size_t");
+/** By class and method. */
+const compiled = new Map<unknown, Map<string, FastRun>>();
+
+function compile(owner: Struct, method: string): FastRun {
+  owner.link();
+  const make = (): FastRun => bind(loadMethod(TEXTS, owner, method), RUN);
+  return compiled.getOrInsert(owner.constructor, new Map()).getOrInsertComputed(method, make);
+}
+
+const hasMachineCode = (): boolean => hostKernels().name !== "portable";
+
+export function fastCollective(shm: ShmContext, control: ControlPlane): FastCollective | undefined {
+  return hasMachineCode() ? new WholeCollective(shm, control, compile) : undefined;
+}
+
+export function fastTransfer(pipe: Pipe, control: ControlPlane, number: number): FastTransfer | undefined {
+  return hasMachineCode() ? new WholeTransfer(pipe, control, number, compile) : undefined;
+}

@@ -1,0 +1,171 @@
+// Calls that run whole in machine code behave as those that go the general way. The sweeps check their results.
+import { describe, expect, setDefaultTimeout, test } from "bun:test";
+import assert from "node:assert/strict";
+import { init } from "bunccl";
+import { instructionSets } from "../../src/host/kernels";
+import { full } from "../support/needs";
+import { expectSuccess, keepGoing, passJob, ROOT } from "../support/processes";
+import { assertFails, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
+
+setDefaultTimeout(120_000);
+
+const data = { root: ROOT };
+
+describe.skipIf(instructionSets().length === 1)("the fast path", () => {
+  test("takes every kind of plain call once a job has made some", async () => {
+    const counts = async ({ rank, root }) => {
+      const { Binder } = await import(`${root}/src/comm/rank/request.ts`);
+      let bound = 0;
+      for (const name of ["whole", "blocks", "allToAll", "transfer"]) {
+        const bind = Binder.prototype[name];
+        Binder.prototype[name] = function (...args) {
+          bound++;
+          return bind.apply(this, args);
+        };
+      }
+      using comm = await init();
+      const [x, all, out, peer] = [new Int32Array(3), new Int32Array(6), new Int32Array(6), 1 - rank];
+      const calls = [
+        ["allReduce", x, { op: "max" }],
+        ["reduce", all, { root: 1, out }],
+        ["broadcast", x],
+        ["allGather", all.subarray(3 * rank, 3 * rank + 3), all],
+        ["gather", x, rank === 0 ? all : null],
+        ["reduceScatter", all, x],
+        ["scatter", rank === 0 ? all : undefined, x],
+        ["allToAll", all, out],
+        ["sendRecv", all, peer, out, peer],
+        [rank === 0 ? "send" : "recv", x, peer],
+      ];
+      for (let round = 0; round < 8; round++) {
+        bound = 0;
+        for (const [name, ...args] of calls) await comm.async[name](...args).then(() => comm[name](...args));
+        if (rank === 0 && round % 7 === 0) console.log(bound);
+      }
+    };
+    expect(await passJob(2, counts, { data })).toBe("22\n0\n");
+  });
+
+  full.test("gives bad arguments the same errors, and touches nothing", async () => {
+    const misuses = async ({ rank, root }) => {
+      const { warmUp } = await import(`${root}/src/comm/rank/fast-path.ts`);
+      using comm = await init();
+      const [x, all, peer] = [new Int32Array(4), new Int32Array(8), 1 - rank];
+      const [detached, shrunk] = [new Int32Array(4), new Int32Array(new ArrayBuffer(16, { maxByteLength: 16 }), 0, 4)];
+      detached.buffer.transfer();
+      shrunk.buffer.resize(8);
+      const odd = [detached, shrunk, new DataView(x.buffer), { constructor: Int32Array, length: 4 }, null];
+      const bad = [
+        ...odd.flatMap((each) => [
+          ["allReduce", each],
+          ["broadcast", x, { out: each }],
+          ["scatter", all, each],
+          ["gather", each, all],
+          ["send", each, peer],
+          ["sendRecv", x, peer, each, peer],
+        ]),
+        ...[null, 1, [], { op: "mean" }, { root: 0 }, { opp: 1 }, { dtype: "float32" }, { stream: {} }].map(
+          (options) => ["allReduce", x, options],
+        ),
+        ...[2, -1, 0.5, "1", Number.NaN].flatMap((each) => [
+          ["broadcast", x, { root: each }],
+          ["recv", x, each],
+          ["sendRecv", x, each, all, peer],
+        ]),
+        ["allReduce", x, { out: all }],
+        ["allReduce", x, { out: new Uint32Array(4) }],
+        ["allReduce", all.subarray(0, 4), { out: all.subarray(1, 5) }],
+        ["allGather", x, x],
+        ["allGather", x, all, { counts: [4, 3] }],
+        ["allGather", all.subarray(4 * peer, 4 * peer + 4), all],
+        ["reduceScatter", all, all.subarray(2, 6)],
+        ["gather", x, undefined, { root: rank }],
+        ["scatter", undefined, x, { root: rank }],
+        ["scatter", x, undefined, { root: peer }],
+        ["allToAll", all, all],
+        ["allToAll", new Int32Array(7), new Int32Array(7)],
+        ["sendRecv", all, peer, all.subarray(7), peer],
+        ["send", x, peer, { root: 0 }],
+      ];
+      const errors = async () => {
+        const messages = [];
+        for (const [name, ...args] of bad) {
+          // These prepare the fast path for the same types.
+          const sum = inputOf("int32", 4, rank);
+          comm.allReduce(sum);
+          await comm.async.sendRecv(sum, peer, x, peer);
+          assertSameBits(x, reduced("int32", "sum", inputsOf("int32", 4, 2)));
+          const { message } = assertFails(() => comm[name](...args), "usage", /./);
+          await assert.rejects(comm.async[name](...args), { code: "usage", message });
+          messages.push(message);
+        }
+        return messages;
+      };
+      warmUp.callsLeft = Number.POSITIVE_INFINITY;
+      const general = await errors();
+      warmUp.callsLeft = 0;
+      assert.deepEqual(await errors(), general);
+      assertFails(() => comm.group(() => comm.allReduce(x)), "usage", /inside group/);
+      comm.close();
+      assertFails(() => comm.allReduce(x), "usage", /closed/);
+    };
+    await passJob(2, misuses, { data });
+  });
+
+  full.test("goes on with a late peer, on new arrays, beside a rank without machine code", async () => {
+    const waits = async ({ rank, root }) => {
+      if (rank === 2) process.env.BUNCCL_SIMD = "portable";
+      (await import(`${root}/src/comm/rank/fast-path.ts`)).warmUp.callsLeft = 0;
+      using comm = await init();
+      const [next, previous] = [(rank + 1) % 3, (rank + 2) % 3];
+      for (let seed = 0; seed < 60; seed++) {
+        const calls = seed % 4 < 2 ? comm : comm.async;
+        const length = [3, 500, 300_001][seed % 5] ?? 28;
+        // An array whose buffer has never been asked for moves when it is.
+        const [x, out] = [new Int32Array(inputOf("int32", length, rank, { seed })), new Int32Array(length).fill(-1)];
+        if (seed % 3 === rank) Bun.sleepSync(2);
+        await calls.sendRecv(x, next, out, previous);
+        assertSameBits(out, inputOf("int32", length, previous, { seed }));
+        const sum = new Int32Array(x);
+        if (seed % 3 === next) Bun.sleepSync(2);
+        await calls.allReduce(sum);
+        assertSameBits(sum, reduced("int32", "sum", inputsOf("int32", length, 3, { seed })));
+      }
+    };
+    await passJob(3, waits, { data });
+  });
+
+  full.test.each([
+    ["allReduce", /call 2\b.*allReduce\(2 × int32.*allReduce\(3 × int32/s],
+    ["sendRecv", /sent \d × int32, but rank \d expected \d × int32/],
+  ])("reports a mismatch in %s, and gives no result", async (name, pattern) => {
+    const differs = async ({ rank, root, name }) => {
+      (await import(`${root}/src/comm/rank/fast-path.ts`)).warmUp.callsLeft = 0;
+      using comm = await init();
+      const call = (x, out) =>
+        name === "allReduce" ? comm.allReduce(x, { out }) : comm.sendRecv(x, 1 - rank, out, 1 - rank);
+      call(new Int32Array(1), new Int32Array(1));
+      const out = new Int32Array(2 + rank).fill(-1);
+      for (let i = 0; i < 2; i++)
+        console.log(assertFails(() => call(new Int32Array(out.length), out), "mismatch", /./).message);
+      assert(out.every((each) => each === -1));
+    };
+    expect(expectSuccess(await keepGoing(2, differs, { data: { root: ROOT, name } }))).toMatch(pattern);
+  });
+
+  full.test("keeps promises in order", async () => {
+    const orders = async ({ root }) => {
+      (await import(`${root}/src/comm/rank/fast-path.ts`)).warmUp.callsLeft = 0;
+      using comm = await init();
+      for (let round = 0; round < 200; round++) {
+        const order = [];
+        const lengths = [1, round % 2 ? 20_000 : 1, 1, 1];
+        await Promise.all(
+          lengths.map((length, i) => comm.async.broadcast(new Int32Array(length)).then(() => order.push(i))),
+        );
+        assert.deepEqual(order, [0, 1, 2, 3]);
+      }
+    };
+    await passJob(2, orders, { data });
+  });
+});
