@@ -2,7 +2,7 @@ import { type Command, Option } from "commander";
 import { type DataCallName, DATA_CALL_NAMES as NAMES } from "../core/call";
 import { usageError } from "../core/error";
 import { MiB } from "../core/size";
-import { hostHasChoice } from "../core/transports";
+import { ACCUMULATIONS, hostHasChoice } from "../core/transports";
 import { MAX_RANKS } from "../job/health/rank-table";
 import type { TuneOptions } from "../measure/tune";
 import { sizeFlag } from "./nccl-tests";
@@ -27,6 +27,11 @@ export function addTune(program: Command): void {
     .addOption(new Option("--on <memory>", "the default is both").choices(["host", "gpu"]))
     .addOption(new Option("--collectives <list>", NAMES.join(", ")).argParser(collectivesFlag).default(NAMES, "all"))
     .addOption(new Option("-e, --maxbytes <size>", "the largest size").argParser(sizeFlag).default(64 * MiB, "64M"))
+    .addOption(
+      new Option("--accumulate <type>", "store the GPUs' choice for programs with this option")
+        .choices(ACCUMULATIONS)
+        .default("float32"),
+    )
     .action((flags: Flags) => runCommand("tune", () => tune(flags)));
 }
 

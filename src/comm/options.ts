@@ -1,7 +1,7 @@
 import * as z from "zod/mini";
 import { resolveTimeout } from "../core/environment";
 import { oneOf, parse, timeoutSchema, wholeNumber } from "../core/settings";
-import { ALGORITHMS, STREAM_TRANSPORTS } from "../core/transports";
+import { ACCUMULATIONS, ALGORITHMS, STREAM_TRANSPORTS } from "../core/transports";
 import { shapeSchema } from "../plan/compose/options";
 import type { Topology } from "../topology/topology";
 import type { CompileOptions } from "./composed/composition";
@@ -37,6 +37,7 @@ const groupSchema = z.strictObject({
   ...common,
   ...paths,
   transport: z.optional(oneOf(["auto", ...STREAM_TRANSPORTS])),
+  accumulate: z.optional(oneOf(ACCUMULATIONS)),
   helpers: z.optional(
     z.union([numbers("GPU numbers"), oneOf(["idle", "rest"])], 'must be an array of GPU numbers, "idle" or "rest"'),
   ),
@@ -56,11 +57,16 @@ export function parseGroupOptions(
   options: unknown = {},
 ): GroupSettings & { numbers: number[]; pathOptions: GroupPathOptions | undefined } {
   const numbers = parse(someOf("GPU number"), members, "DeviceGroup.open()'s list of members");
-  const { transport = "auto", timeout, ...rest } = parse(groupSchema, options, "DeviceGroup.open()");
+  const {
+    transport = "auto",
+    accumulate = "float32",
+    timeout,
+    ...rest
+  } = parse(groupSchema, options, "DeviceGroup.open()");
   const { helpers, topology, paths, shares, rehearse, algorithm } = rest;
   const plans =
     helpers?.length || topology !== undefined || paths !== undefined || shares || rehearse || algorithm === "planned";
-  return { numbers, transport, timeout: resolveTimeout(timeout), pathOptions: plans ? rest : undefined };
+  return { numbers, transport, accumulate, timeout: resolveTimeout(timeout), pathOptions: plans ? rest : undefined };
 }
 
 export function parseSubset(members: unknown, options: unknown = {}): SubsetOptions & { members: number[] } {

@@ -59,4 +59,8 @@ export function asksForMpi(name: string): boolean {
   return (info?.needsMpi ?? infoOf(info?.stagesThrough)?.needsMpi) === true;
 }
 
+/** What NCCL's reductions of 16-bit floats accumulate in. */
+export const ACCUMULATIONS = ["float32", "native"] as const;
+export type Accumulation = (typeof ACCUMULATIONS)[number];
+
 export const ALGORITHMS = ["auto", "direct", "planned"] as const;

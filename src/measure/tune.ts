@@ -11,6 +11,7 @@ import { ready, runNow } from "../core/operation";
 import { formatBytes } from "../core/size";
 import { takeTurns } from "../core/stats";
 import {
+  type Accumulation,
   carrying,
   STREAM_TRANSPORTS,
   type StreamTransportName,
@@ -27,6 +28,8 @@ import { allGatherResults, communicatorSubject, groupSubject, openGpuPath, type 
 export interface TuneOptions {
   readonly collectives: readonly DataCallName[];
   readonly maxbytes: number;
+  /** The choice for GPU buffers is stored for programs that pass the same. */
+  readonly accumulate: Accumulation;
 }
 
 const TURNS = 7;
@@ -132,7 +135,7 @@ export async function tuneGroup(members: readonly number[], options: TuneOptions
   const usual = owned.use(await DeviceGroup.open(members));
   for (const transport of [usual.transport as StreamTransportName, ...STREAM_TRANSPORTS])
     await enter(race, transport, async () => groupSubject(owned.use(await DeviceGroup.open(members, { transport }))));
-  run(race, onGroupGpus(usual.devices), options);
+  run(race, onGroupGpus(usual.devices, options.accumulate), options);
 }
 
 /** For the job of `comm`, whose transport is `auto`. Every rank calls it. */
@@ -155,5 +158,6 @@ export async function tuneJob(comm: Communicator, on: "host" | "gpu", options: T
     });
   }
   const facts = on === "gpu" && comm.context.gpuRoute!.facts;
-  run(race, facts ? onRanksGpus(control.members, facts, hasMpi) : onHost(control.members, hasMpi), options);
+  const key = facts ? onRanksGpus(control.members, facts, hasMpi, options.accumulate) : onHost(control.members, hasMpi);
+  run(race, key, options);
 }

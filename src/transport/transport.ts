@@ -3,7 +3,7 @@ import { Buffers } from "../core/bind";
 import type { Call } from "../core/call";
 import type { TypedArray } from "../core/element";
 import type { Operation, Steps } from "../core/operation";
-import type { TransportChoice, TransportName } from "../core/transports";
+import type { Accumulation, TransportChoice, TransportName } from "../core/transports";
 import type { Device, Stream } from "../cuda/internal";
 import type { ControlPlane } from "../job/control/control-plane";
 import type { Job } from "../job/job";
@@ -96,6 +96,7 @@ export interface RankContext {
   readonly control: ControlPlane;
   /** The transport that the caller named, or `auto`. */
   readonly wanted: TransportChoice;
+  readonly accumulate: Accumulation;
   readonly layout: ShmLayout;
   /** Collectives among the members on this machine. */
   readonly shm: ShmTransport;
@@ -131,7 +132,7 @@ export interface TransportModule {
   readonly group?: {
     /** Whether `auto` may take it for these members. */
     suits(devices: readonly Device[]): boolean;
-    open(devices: readonly Device[], timeout: number, isNamed: boolean): GroupTransport;
+    open(devices: readonly Device[], timeout: number, isNamed: boolean, accumulate: Accumulation): GroupTransport;
     openSchedules(devices: DeviceSet, timeout: number): GroupRunner;
     /** Why members that share a GPU cannot be captured in a graph, if they cannot. */
     readonly whyNoSharedGraph?: string;

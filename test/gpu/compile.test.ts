@@ -39,6 +39,8 @@ needs("nvrtc", "compiling", () => {
       ["sparse.cu", "sparse", [11]],
       ["local.cu", "fetch_flag", ["uint32"]],
       ["local.cu", "fold", ["float16", "max"]],
+      ["local.cu", "fold", ["bfloat16", "avg"]],
+      ["local.cu", "fold", ["int8", "prod"]],
       ["local.cu", "to_wide", ["bfloat16", "float32", "avg"]],
       ["local.cu", "from_wide", ["int16", "int32", "avg"]],
     ];

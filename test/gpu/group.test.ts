@@ -186,7 +186,11 @@ full.needs("cuda", "a DeviceGroup over ipc", () => {
     freed[1].close();
     using outsider = new Device(0);
     const flat = outsider.alloc("float32", 16);
+    // Two wraps of the same memory pass where their views are apart, and only there.
+    const wraps = gpus.devices.map((device) => device.wrap(flat.address, "float32", 16));
+    gpus.allReduce([wraps[0].subarray(0, 8), wraps[1].subarray(8)]);
     for (const [action, message] of [
+      [() => gpus.allReduce(wraps), /parts of one allocation/],
       [() => gpus.allReduce(xs[0]), /one entry for each of the 2 members/],
       [() => gpus.allReduce([xs[0]]), /2 members, but got 1/],
       [() => gpus.allReduce([xs[0], new Float32Array(8)]), /Member 1's array must be a DeviceArray/],

@@ -35,7 +35,7 @@ const winning = (...names) => ({
 });
 
 /** All-reduces three sizes, in a job or a group, and prints what carried each and what `explain` says. */
-async function observe({ root, memory, members, transport }) {
+async function observe({ root, memory, members, transport, accumulate }) {
   const used = [];
   for (const [file, name, label] of [
     ["shm/collectives", "ShmTransport", "shm"],
@@ -52,7 +52,8 @@ async function observe({ root, memory, members, transport }) {
       return start.apply(this, args);
     };
   }
-  using on = members ? await DeviceGroup.open(members, { transport }) : await init({ transport });
+  const options = { transport, accumulate };
+  using on = members ? await DeviceGroup.open(members, options) : await init(options);
   const rows = [20, 1000, 70_000].map((length) => {
     const xs = members
       ? on.devices.map((gpu, rank) => arraysOf({ gpu }, "gpu").from(rank, length))
@@ -201,6 +202,21 @@ full.needs("double", "a tuned machine that has changed", () => {
       const group = run([process.execPath, scriptOf(observe, { ...data, members: [0, 1] })], { env });
       for (const result of [await group, await runJob(2, observe, { data, env })])
         expectChoice(result, ["nccl", "nccl", "nccl"], /nccl is the default between distinct GPUs/, notes);
+    }
+  });
+
+  test("keeps each way of accumulating to its own choice", async () => {
+    for (const tuned of ["float32", "native"]) {
+      const env = doubleEnvironment({ DOUBLE_GPUS: "2", ...NO_MPI, BUNCCL_CACHE: newFolder() });
+      expectSuccess(await tune([...QUICK, "--accumulate", tuned], env));
+      for (const file of filesIn(env.BUNCCL_CACHE)) file.rewrite(winning("ipc", "ipc", "ipc"));
+      for (const accumulate of ["float32", "native"]) {
+        const data = { root: ROOT, memory: "gpu", accumulate };
+        const [name, reason] = accumulate === tuned ? ["ipc", /ipc took/] : ["nccl", /nccl is the default/];
+        const group = run([process.execPath, scriptOf(observe, { ...data, members: [0, 1] })], { env });
+        for (const result of [await group, await runJob(2, observe, { data, env })])
+          expectChoice(result, [name, name, name], reason);
+      }
     }
   });
 

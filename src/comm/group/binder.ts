@@ -38,7 +38,7 @@ export class GroupBinder {
   readonly all: readonly RankBuffers[];
   readonly #devices: readonly Device[];
   readonly #arrays: readonly GpuArrays[];
-  /** The inputs and outputs that were last found to be apart. Programs repeat their calls, and that takes n² steps. */
+  /** The allocations that were last found to be apart, and so any views of them. That takes n² steps. */
   readonly #apart: unknown[] = [];
 
   constructor(devices: readonly Device[]) {
@@ -138,8 +138,10 @@ export class GroupBinder {
     this.#place(options);
     const { all } = this;
     let isKnown = true;
-    for (let rank = 0; rank < all.length; rank++)
-      isKnown &&= all[rank]!.input === this.#apart[2 * rank] && all[rank]!.output === this.#apart[2 * rank + 1];
+    for (let rank = 0; isKnown && rank < all.length; rank++) {
+      const { input, output } = all[rank]!;
+      isKnown = allocationOf(input) === this.#apart[2 * rank] && allocationOf(output) === this.#apart[2 * rank + 1];
+    }
     if (!isKnown) this.#checkApart();
   }
 
@@ -158,20 +160,22 @@ export class GroupBinder {
 
   #checkApart(): void {
     const { all } = this;
+    let areWholesApart = true;
     for (let rank = 0; rank < all.length; rank++) {
       const own = all[rank]!;
       this.#checkOwner(rank, own.input as DeviceArray | undefined, this.#arrays[rank]!.inputRole);
       this.#checkOwner(rank, own.output as DeviceArray | undefined, this.#arrays[rank]!.outputRole);
       for (let other = 0; other < rank; other++) {
-        const theirs = all[other]!;
-        if (clashes(own.input, theirs) || (own.output !== own.input && clashes(own.output, theirs))) {
+        if (!anyPair(own, all[other]!, wholesClash)) continue;
+        areWholesApart = false;
+        if (anyPair(own, all[other]!, clash)) {
           throw usageError(`Members ${other} and ${rank} were given parts of one allocation. Each needs its own.`);
         }
       }
     }
-    for (let rank = 0; rank < all.length; rank++) {
-      this.#apart[2 * rank] = all[rank]!.input;
-      this.#apart[2 * rank + 1] = all[rank]!.output;
+    for (let rank = 0; areWholesApart && rank < all.length; rank++) {
+      this.#apart[2 * rank] = allocationOf(all[rank]!.input);
+      this.#apart[2 * rank + 1] = allocationOf(all[rank]!.output);
     }
   }
 
@@ -184,17 +188,23 @@ export class GroupBinder {
   }
 }
 
-function clashes(array: unknown, { input, output }: RankBuffers): boolean {
-  return (
-    clash(array as DeviceArray, input as DeviceArray) ||
-    (output !== input && clash(array as DeviceArray, output as DeviceArray))
-  );
+const allocationOf = (array: unknown): unknown => (array as DeviceArray | undefined)?.allocation;
+
+type Test = (a: DeviceArray, b: DeviceArray) => boolean;
+
+/** Whether it holds for a buffer of one member's and a buffer of another's. */
+function anyPair({ input, output }: RankBuffers, theirs: RankBuffers, test: Test): boolean {
+  return anyOf(input, theirs, test) || (output !== input && anyOf(output, theirs, test));
 }
 
-function clash(a: DeviceArray | undefined, b: DeviceArray | undefined): boolean {
-  return (
-    a !== undefined &&
-    b !== undefined &&
-    (a.allocation === b.allocation || overlaps(a.address, a.byteLength, b.address, b.byteLength))
-  );
+function anyOf(array: unknown, { input, output }: RankBuffers, test: Test): boolean {
+  if (array === undefined) return false;
+  if (input !== undefined && test(array as DeviceArray, input as DeviceArray)) return true;
+  return output !== undefined && output !== input && test(array as DeviceArray, output as DeviceArray);
 }
+
+const wholesClash: Test = ({ allocation: a }, { allocation: b }) =>
+  a === b || overlaps(a.address, a.bytes, b.address, b.bytes);
+
+const clash: Test = (a, b) =>
+  a.allocation === b.allocation || overlaps(a.address, a.byteLength, b.address, b.byteLength);

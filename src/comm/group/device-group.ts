@@ -18,6 +18,8 @@ import type { GroupTransfers } from "./p2p";
 export interface DeviceGroupOptions extends GroupPathOptions {
   /** `auto` means `nccl` between distinct GPUs, and `ipc` when members share a GPU or NCCL is missing. */
   readonly transport?: GroupSettings["transport"];
+  /** `native` lets NCCL round 16-bit floats at every hop, which is faster. The default is `float32`. */
+  readonly accumulate?: GroupSettings["accumulate"];
   /** Milliseconds that any one wait may last. The default is `BUNCCL_TIMEOUT`, or 10 minutes. */
   readonly timeout?: number;
 }

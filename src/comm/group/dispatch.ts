@@ -1,7 +1,13 @@
 import { CAPTURED, type Call } from "../../core/call";
 import { BuncclError, hasCode, note } from "../../core/error";
 import { FINISHED, ready, runNow, type Steps } from "../../core/operation";
-import { STREAM_TRANSPORTS, type StreamTransportName, TRANSPORT_INFO, type TransportName } from "../../core/transports";
+import {
+  type Accumulation,
+  STREAM_TRANSPORTS,
+  type StreamTransportName,
+  TRANSPORT_INFO,
+  type TransportName,
+} from "../../core/transports";
 import { type Device, type DeviceArray, type Stream, vendor } from "../../cuda/internal";
 import { areDistinct, testLinks } from "../../transport/group-links";
 import { moduleOf } from "../../transport/registry";
@@ -19,6 +25,7 @@ import type { GroupLayout } from "./layout";
 
 export interface GroupSettings {
   readonly transport: "auto" | StreamTransportName;
+  readonly accumulate: Accumulation;
   readonly timeout: number;
 }
 
@@ -35,18 +42,20 @@ export class GroupDispatch implements Ranks<All>, Disposable {
   readonly wanted: GroupSettings["transport"];
   readonly isLeader = true;
   readonly devices: ReadonlyMap<number, Device>;
+  readonly #accumulate: Accumulation;
   readonly #timeout: number;
   readonly #owned = new DisposableStack();
   /** The members and helpers, and what runs plans on them. */
   readonly #plans: { readonly layout: GroupLayout; readonly set: DeviceSet; readonly runner: GroupRunner } | undefined;
   readonly #members: readonly Device[];
 
-  constructor(devices: readonly Device[], { transport, timeout }: GroupSettings, layout?: GroupLayout) {
+  constructor(devices: readonly Device[], { transport, accumulate, timeout }: GroupSettings, layout?: GroupLayout) {
     this.streams = devices.map((device) => device.stream);
     this.size = devices.length;
     this.wanted = transport;
     this.devices = new Map(devices.entries());
     this.#members = devices;
+    this.#accumulate = accumulate;
     this.#timeout = timeout;
     using unlessOpened = new DisposableStack();
     unlessOpened.use(this.#owned);
@@ -112,7 +121,8 @@ export class GroupDispatch implements Ranks<All>, Disposable {
     testLinks(devices);
     try {
       const transport = yield* this.open(name);
-      const timings = wanted === "auto" && this.size > 1 ? loadTimings(onGroupGpus(devices)) : undefined;
+      const timings =
+        wanted === "auto" && this.size > 1 ? loadTimings(onGroupGpus(devices, this.#accumulate)) : undefined;
       return { name, transport, timings, sharesGpus: !areDistinct(devices) };
     } catch (error) {
       // Members that only their helpers connect have no direct path, which our own kernels can do without.
@@ -125,7 +135,8 @@ export class GroupDispatch implements Ranks<All>, Disposable {
 
   open(name: TransportName): Steps<GroupTransport> {
     if (!TRANSPORT_INFO[name].onStream) throw new BuncclError("unavailable", "It cannot serve a DeviceGroup.");
-    return ready(this.#own(moduleOf(name).group!.open(this.#members, this.#timeout, name === this.wanted)));
+    const isNamed = name === this.wanted;
+    return ready(this.#own(moduleOf(name).group!.open(this.#members, this.#timeout, isNamed, this.#accumulate)));
   }
 
   planned({ schedule }: RunnablePlan): GroupTransport {
@@ -146,7 +157,7 @@ export class GroupDispatch implements Ranks<All>, Disposable {
   }
 
   planKey(direct: string): TuningKey {
-    return withPaths(onGroupGpus(this.#members), [direct, this.transportsOf()]);
+    return withPaths(onGroupGpus(this.#members, this.#accumulate), [direct, this.transportsOf()]);
   }
 
   repeat(transport: GroupTransport, call: Call, all: All, calls: number): Steps {

@@ -5,7 +5,7 @@ import { COLLECTIVE } from "../../core/call";
 import { resolveTimeout } from "../../core/environment";
 import { show, usageError } from "../../core/error";
 import { Procedure } from "../../core/operation";
-import { ALGORITHMS, TRANSPORTS } from "../../core/transports";
+import { ACCUMULATIONS, ALGORITHMS, TRANSPORTS } from "../../core/transports";
 import { Device } from "../../cuda/internal";
 import { watchSignals } from "../../host/signals";
 import { Job } from "../../job/job";
@@ -21,10 +21,10 @@ import type { InitOptions } from "./init";
 import { Request } from "./request";
 import { SharedDevice } from "./shared-device";
 
-export const INIT_OPTIONS = ["transport", "algorithm", "topology", "timeout", "device"];
+export const INIT_OPTIONS = ["transport", "algorithm", "accumulate", "topology", "timeout", "device"];
 
 export async function connect(options: InitOptions | undefined): Promise<Communicator> {
-  const { transport, algorithm, topology, timeout, device } = checkInitOptions(options);
+  const { transport, algorithm, accumulate, topology, timeout, device } = checkInitOptions(options);
   watchSignals();
   const open = async (source: string | Topology): Promise<Planner> =>
     (await import("../../plan/planner")).Planner.open(source);
@@ -41,12 +41,14 @@ export async function connect(options: InitOptions | undefined): Promise<Communi
   const shared = [
     `transport: "${transport}"`,
     algorithm !== "auto" && `algorithm: "${algorithm}"`,
+    accumulate !== "float32" && `accumulate: "${accumulate}"`,
     given &&
       `topology: ${gpus} GPUs whose links hash to ${Bun.hash.crc32(JSON.stringify(given.topology.links)).toString(16)}`,
   ];
   const settings = {
     transport,
     algorithm,
+    accumulate,
     planner,
     shared: `init({ ${shared.filter(Boolean).join(", ")} })`,
     timeout,
@@ -70,12 +72,13 @@ export function checkInitOptions(
   options: InitOptions | undefined,
 ): InitOptions & Required<Omit<InitOptions, "topology" | "device">> {
   checkOptionNames(options, INIT_OPTIONS);
-  const { transport = "auto", algorithm = "auto", topology, timeout, device } = options ?? {};
+  const { transport = "auto", algorithm = "auto", accumulate = "float32", topology, timeout, device } = options ?? {};
   checkChoice("init(): transport", transport, TRANSPORTS);
   checkChoice("init(): algorithm", algorithm, ALGORITHMS);
+  checkChoice("init(): accumulate", accumulate, ACCUMULATIONS);
   if (topology === null || !["undefined", "string", "object"].includes(typeof topology))
     throw usageError(`init(): topology must be a preset's name, a file or a topology, but got ${show(topology)}.`);
   if (!(device === undefined || device instanceof Device || (Number.isInteger(device) && device >= 0)))
     throw usageError(`init(): device must be a GPU's number, or a Device, but got ${show(device)}.`);
-  return { transport, algorithm, topology, device, timeout: resolveTimeout(timeout) };
+  return { transport, algorithm, accumulate, topology, device, timeout: resolveTimeout(timeout) };
 }

@@ -1,6 +1,7 @@
 import { BuncclError, showRanks } from "../../core/error";
 import type { Steps } from "../../core/operation";
 import {
+  type Accumulation,
   asksForMpi,
   carrying,
   hostHasChoice,
@@ -38,6 +39,7 @@ const SPLIT_SLACK_MS = 3000;
 interface Settings {
   readonly transport: TransportChoice;
   readonly algorithm: Algorithm;
+  readonly accumulate: Accumulation;
   /** Rank r of the job is its topology's GPU r. There is none unless `init` was given a topology, or told to plan. */
   readonly planner: Planner | undefined;
   /** The options that all ranks must share, as text. */
@@ -138,6 +140,10 @@ export class CommContext implements RankContext, RouteRanks {
     this.#segment = segment;
     this.#routeHostArrays(mpi);
     settings.device.retain();
+  }
+
+  get accumulate(): Accumulation {
+    return this.settings.accumulate;
   }
 
   get hasMpi(): boolean {

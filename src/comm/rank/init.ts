@@ -1,5 +1,5 @@
 // The two ways into a job. The work of each loads on first use.
-import type { TransportChoice } from "../../core/transports";
+import type { Accumulation, TransportChoice } from "../../core/transports";
 import type { Device } from "../../cuda/internal";
 import type { Topology } from "../../topology/topology";
 import type { Algorithm } from "../select/policy";
@@ -11,6 +11,8 @@ export interface InitOptions {
   readonly transport?: TransportChoice;
   /** `auto` plans large messages where that pays, and `planned` plans all that it can. Every rank passes the same. */
   readonly algorithm?: Algorithm;
+  /** `native` lets NCCL round 16-bit floats at every hop, which is faster. Every rank passes the same. */
+  readonly accumulate?: Accumulation;
   /** A preset, a file or an object, as for `bunccl plan`. Rank r is its GPU r. Every rank passes the same. */
   readonly topology?: string | Topology;
   /** Milliseconds that any one wait may last. The default is `BUNCCL_TIMEOUT`, or 10 minutes. */

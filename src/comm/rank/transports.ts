@@ -60,8 +60,8 @@ abstract class CommRanks implements Ranks<RankBuffers> {
   }
 
   planKey(direct: string): TuningKey {
-    const { control, gpuRoute, hasMpi } = this.context;
-    return withPaths(onRanksGpus(control.members, gpuRoute!.facts, hasMpi), [direct, this.wanted]);
+    const { control, gpuRoute, hasMpi, accumulate } = this.context;
+    return withPaths(onRanksGpus(control.members, gpuRoute!.facts, hasMpi, accumulate), [direct, this.wanted]);
   }
 
   *repeat(transport: Transport, call: Call, [buffers]: readonly RankBuffers[], calls: number): Steps {
@@ -124,7 +124,8 @@ class GpuRanks extends CommRanks {
     const { context } = this;
     const { name, facts, sharesGpus } = (yield* this.findRoute())!;
     const transport = matched(context.control, yield* context.openOnGpu(name));
-    const load = (): unknown => loadTimings(onRanksGpus(context.control.members, facts, context.hasMpi));
+    const load = (): unknown =>
+      loadTimings(onRanksGpus(context.control.members, facts, context.hasMpi, context.accumulate));
     const isTunable = this.wanted === "auto" && this.size > 1;
     const [timings] = isTunable ? yield* context.allGatherResults(() => (this.isLeader ? load() : undefined)) : [];
     const noKernels =

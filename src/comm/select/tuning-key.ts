@@ -1,6 +1,7 @@
 // What the times of each kind of run depend on. `bunccl tune` stores them under these, and `auto` looks there.
 import { cpus } from "node:os";
 import { note } from "../../core/error";
+import type { Accumulation } from "../../core/transports";
 import { type Device, vendor } from "../../cuda/internal";
 import type { Members } from "../../job/control/members";
 import { mpiLibrary } from "../../mpi/runtime";
@@ -11,6 +12,9 @@ import type { TuningKey } from "./cache";
 import type { Timings } from "./timings";
 
 const ranksByMachine = ({ machines }: Members): number[] => machines.map(({ length }) => length);
+
+/** The default has no entry in a key. */
+const unlessDefault = (accumulate: Accumulation): object => (accumulate === "float32" ? {} : { accumulate });
 
 /** Host arrays. */
 export function onHost(members: Members, hasMpi: boolean): TuningKey {
@@ -23,9 +27,20 @@ export function onHost(members: Members, hasMpi: boolean): TuningKey {
 }
 
 /** GPU buffers, with a process for each rank. */
-export function onRanksGpus(members: Members, facts: readonly GpuFacts[], hasMpi: boolean): TuningKey {
+export function onRanksGpus(
+  members: Members,
+  facts: readonly GpuFacts[],
+  hasMpi: boolean,
+  accumulate: Accumulation,
+): TuningKey {
   return {
-    hardware: { memory: "gpu", gpus: facts.map(({ gpu }) => gpu), ranks: ranksByMachine(members), hasMpi },
+    hardware: {
+      memory: "gpu",
+      gpus: facts.map(({ gpu }) => gpu),
+      ranks: ranksByMachine(members),
+      hasMpi,
+      ...unlessDefault(accumulate),
+    },
     versions: () => ({
       ...vendor.versions(),
       nccl: (facts[0]!.probes.nccl as NcclFacts | undefined)?.version?.text ?? null,
@@ -35,9 +50,9 @@ export function onRanksGpus(members: Members, facts: readonly GpuFacts[], hasMpi
 }
 
 /** The GPUs of a DeviceGroup. */
-export function onGroupGpus(devices: readonly Device[]): TuningKey {
+export function onGroupGpus(devices: readonly Device[], accumulate: Accumulation): TuningKey {
   return {
-    hardware: { memory: "gpu", gpus: devices.map(({ uuid }) => uuid) },
+    hardware: { memory: "gpu", gpus: devices.map(({ uuid }) => uuid), ...unlessDefault(accumulate) },
     versions: () => ({ ...vendor.versions(), nccl: installedNccl()?.text ?? null }),
   };
 }

@@ -1,4 +1,4 @@
-// Work within one GPU, around a library that moves the data. Each takes two addresses, a count and the number of ranks.
+// Work within one GPU, around a library that moves the data. Each starts with two addresses, a count and the number of ranks.
 #include "elements.cuh"
 
 namespace bunccl {
@@ -20,15 +20,47 @@ template <class T, class Wide, class Op> __global__ void from_wide(T* to, const 
   total.finish(to[i], int(ranks), total.KEEPS_SPARE ? OVERFLOW_SCALE : 1);
 }
 
-// Combines an input for each rank, in order. Each starts at the first 16-byte boundary after the one before.
-template <class T, class Op> __global__ void fold(T* to, const T* from, uint64 count, uint64 ranks) {
-  const uint64 i = uint64(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (i >= count) return;
-  const uint64 stride = (count * sizeof(T) + 15) / 16 * 16 / sizeof(T);
-  Total<T, Op> total;
-  total.start(widen(from[i]));
-  for (uint64 r = 1; r < ranks; r++) total.add(widen(from[r * stride + i]));
-  total.finish(to[i], int(ranks));
+template <class T> constexpr int LANES = 16 / sizeof(T);
+template <class T> using Vector = Pack<T, LANES<T>>;
+
+// These move 16 bytes at once where that many are `left` and aligned, and otherwise go element by element.
+template <class T> __device__ Vector<T> load_vector(const T* from, uint64 left) {
+  if (left >= LANES<T> && uint64(from) % 16 == 0) return *reinterpret_cast<const Vector<T>*>(from);
+  Vector<T> x;
+#pragma unroll
+  for (int i = 0; i < LANES<T>; i++) x.lanes[i] = from[i < left ? i : 0];
+  return x;
+}
+
+template <class T> __device__ void store_vector(T* to, uint64 left, const Vector<T>& x) {
+  if (left >= LANES<T> && uint64(to) % 16 == 0) return void(*reinterpret_cast<Vector<T>*>(to) = x);
+#pragma unroll
+  for (int i = 0; i < LANES<T>; i++) {
+    if (i < left) to[i] = x.lanes[i];
+  }
+}
+
+// Combines an input for each rank, in order, 16 bytes to a thread. Each starts at the first 16-byte boundary after the
+// one before, but that of `rank` is read from `own`, which may be `to`.
+template <class T, class Op>
+__global__ void fold(T* to, const T* from, uint64 count, uint64 ranks, uint64 rank, const T* own) {
+  constexpr int N = LANES<T>;
+  const uint64 at = (uint64(blockIdx.x) * blockDim.x + threadIdx.x) * N;
+  if (at >= count) return;
+  const uint64 stride = (count + N - 1) / N * N;
+  const auto load = [&](uint64 r) { return load_vector((r == rank ? own : from + r * stride) + at, count - at); };
+  Total<T, Op> totals[N];
+  Vector<T> x = load(0);
+#pragma unroll
+  for (int i = 0; i < N; i++) totals[i].start(widen(x.lanes[i]));
+  for (uint64 r = 1; r < ranks; r++) {
+    x = load(r);
+#pragma unroll
+    for (int i = 0; i < N; i++) totals[i].add(widen(x.lanes[i]));
+  }
+#pragma unroll
+  for (int i = 0; i < N; i++) totals[i].finish(x.lanes[i], int(ranks));
+  store_vector(to + at, count - at, x);
 }
 
 // Brings a flag from host memory, which takes a microsecond for each reader, to where a whole grid can look at it.

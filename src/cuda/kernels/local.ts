@@ -6,8 +6,8 @@ import { LaunchShape, type Module, ParameterBlock } from "../module";
 import type { Stream } from "../stream";
 import { loadBuiltin } from "./builtin";
 
-export const loadFold = (device: Device, type: ElementType, op: number): Module =>
-  loadBuiltin([device], "local.cu", "fold", [type.name, OPERATORS[op]!])[0]!;
+export const loadFold = (devices: readonly Device[], type: ElementType, op: number): Module[] =>
+  loadBuiltin(devices, "local.cu", "fold", [type.name, OPERATORS[op]!]);
 
 export const loadFetchFlag = (device: Device): Module =>
   loadBuiltin([device], "local.cu", "fetch_flag", ["uint32"])[0]!;
@@ -23,7 +23,7 @@ type Launch = { readonly shape: LaunchShape; readonly parameters: ParameterBlock
 const launches = new WeakMap<Module, Launch>();
 const newLaunch = (): Launch => ({ shape: new LaunchShape(THREADS), parameters: new ParameterBlock([1, 1, 1, 1]) });
 
-/** Enqueues a kernel from local.cu, with a thread for each element. */
+/** Enqueues a cast or `fetch_flag`, with a thread for each element. */
 export function launchLocal(module: Module, on: Stream, to: number, from: number, count: number, ranks: number): void {
   const { shape, parameters } = launches.getOrInsertComputed(module, newLaunch);
   parameters.set(0, to);
@@ -31,5 +31,31 @@ export function launchLocal(module: Module, on: Stream, to: number, from: number
   parameters.set(2, count);
   parameters.set(3, ranks);
   shape.gridX = Math.ceil(count / THREADS);
+  module.launch(on, shape, parameters);
+}
+
+/** What a thread of `fold` takes at once. Its inputs lie a multiple of this apart. */
+export const PACK_BYTES = 16;
+const newFold = (): Launch => ({ shape: new LaunchShape(THREADS), parameters: new ParameterBlock([1, 1, 1, 1, 1, 1]) });
+
+/** Enqueues the reduction of an input of `bytes` for each rank. They start at `from`, but this rank's is at `own`. */
+export function launchFold(
+  module: Module,
+  on: Stream,
+  { type, size }: Call,
+  to: number,
+  from: number,
+  bytes: number,
+  rank: number,
+  own: number,
+): void {
+  const { shape, parameters } = launches.getOrInsertComputed(module, newFold);
+  parameters.set(0, to);
+  parameters.set(1, from);
+  parameters.set(2, bytes / type.bytes);
+  parameters.set(3, size);
+  parameters.set(4, rank);
+  parameters.set(5, own);
+  shape.gridX = Math.ceil(bytes / (THREADS * PACK_BYTES));
   module.launch(on, shape, parameters);
 }

@@ -2,10 +2,10 @@ import type { Call } from "../../core/call";
 import { type Operation, Procedure, type Steps } from "../../core/operation";
 import { MiB, roundUp } from "../../core/size";
 import { type Device, DeviceArray, type Stream } from "../../cuda/internal";
-import { launchLocal, loadFold } from "../../cuda/kernels/local";
+import { launchFold, loadFold } from "../../cuda/kernels/local";
 import { mpiCollectives } from "../../mpi/collectives";
 import type { MpiHandle } from "../../mpi/handle";
-import { ALIGNMENT, HostWorkspace, type Workspace } from "../../mpi/workspace";
+import { HostWorkspace, type Workspace } from "../../mpi/workspace";
 import type { RankBuffers, Transport } from "../transport";
 
 /** Host arrays through MPI or, given a device, GPU memory through an MPI that is known to take it. */
@@ -67,10 +67,9 @@ class GpuWorkspace implements Workspace {
     this.#stream.copy(to, from, bytes);
   }
 
-  fold({ type, op, size }: Call, to: number, from: number, bytes: number, rank: number, own: number): void {
-    const module = loadFold(this.#device, type, op);
-    this.copy(from + rank * roundUp(bytes, ALIGNMENT), own, bytes);
-    launchLocal(module, this.#stream, to, from, bytes / type.bytes, size);
+  fold(call: Call, to: number, from: number, bytes: number, rank: number, own: number): void {
+    const [module] = loadFold([this.#device], call.type, call.op);
+    launchFold(module!, this.#stream, call, to, from, bytes, rank, own);
   }
 
   settle(): Steps {

@@ -3,15 +3,18 @@ import { type ElementType, elementType } from "../../core/element";
 import { FINISHED, type Operation } from "../../core/operation";
 import { OPERATORS, operatorId } from "../../core/operator";
 import { clip, MiB } from "../../core/size";
+import type { Accumulation } from "../../core/transports";
 import { DeviceArray } from "../../cuda/internal";
 import { launchLocal, loadCasts } from "../../cuda/kernels/local";
 import { abandonGroup, endGroup, grouped, startGroup } from "../../nccl/group";
 import type { NcclHandle } from "../../nccl/handle";
 import { hasNcclType, NCCL_BYTES, ncclOp, ncclType } from "../../nccl/status";
 import type { RankBuffers, Transport } from "../transport";
+import { SliceExchange } from "./exchange";
 
+const SCRATCH_BYTES = 32 * MiB;
 /** How many elements are widened to 4 bytes at a time. */
-const ROUND = (32 * MiB) / 4;
+const ROUND = SCRATCH_BYTES / 4;
 const [SUM, AVG] = [operatorId("sum"), operatorId("avg")];
 const EVERYONE = -1;
 
@@ -19,17 +22,30 @@ const EVERYONE = -1;
 export class NcclTransport implements Transport<readonly RankBuffers[]> {
   readonly name = "nccl";
   readonly #handles: readonly NcclHandle[];
+  readonly #accumulate: Accumulation;
+  readonly #spansMachines: boolean;
   #scratch: readonly DeviceArray[] | undefined;
+  #exchange: SliceExchange | undefined;
 
   /** Takes over the handles. */
-  constructor(handles: readonly NcclHandle[]) {
+  constructor(handles: readonly NcclHandle[], accumulate: Accumulation, spansMachines = false) {
     this.#handles = handles;
+    this.#accumulate = accumulate;
+    this.#spansMachines = spansMachines;
   }
 
   start(call: Call, all: readonly RankBuffers[]): Operation {
     if (call.count === 0) return FINISHED;
-    if (widensForNccl(call)) {
-      this.#reduceWidened(call, all);
+    if (needsOwnArithmetic(call, this.#accumulate)) {
+      this.#scratch ??= this.#handles.map(newScratch);
+      for (let i = 0; i < all.length; i++) this.#scratch[i]!.order.startOn(all[i]!.stream);
+      // Between machines, NCCL's rings and trees cross the network far less often than messages between all pairs.
+      if (this.#spansMachines) {
+        this.#reduceWidened(call, all);
+      } else {
+        this.#exchange ??= new SliceExchange(this.#handles, this.#scratch);
+        this.#exchange.reduce(call, all);
+      }
     } else if (this.#handles.length === 1 && isOneCall(call.name, call.flags)) {
       enqueue(this.#handles[0]!, call, all[0]!);
     } else {
@@ -56,9 +72,7 @@ export class NcclTransport implements Transport<readonly RankBuffers[]> {
     const wide = type.kind === "float" ? type.accumulator : elementType("int32");
     const partial = op === AVG ? SUM : op;
     const [toWide, fromWide] = loadCasts(devices, call, wide);
-    this.#scratch ??= devices.map((device) => DeviceArray.scratch(device, 4 * ROUND));
     const ranks = this.#handles.map((handle, i) => ({ handle, ...all[i]!, scratch: this.#scratch![i]! }));
-    for (const { scratch, stream } of ranks) scratch.order.startOn(stream);
 
     const owners = call.has(SCATTERS) ? Array(size).keys() : [call.name === "reduce" ? call.root : EVERYONE];
     for (const owner of owners) {
@@ -82,12 +96,15 @@ export class NcclTransport implements Transport<readonly RankBuffers[]> {
   }
 }
 
+const newScratch = ({ device }: NcclHandle): DeviceArray => DeviceArray.scratch(device, SCRATCH_BYTES);
+
 /** NCCL has no 16-bit integers, and rounds narrow floats at every hop. One hop, or a comparison, rounds no more. */
-function widensForNccl(call: Call): boolean {
+function needsOwnArithmetic(call: Call, accumulate: Accumulation): boolean {
   const { type, op, size } = call;
   if (!call.has(REDUCES)) return false;
   if (!hasNcclType(type)) return true;
-  return type.accumulator !== type && (op === AVG || (size > 2 && OPERATORS[op] !== "min" && OPERATORS[op] !== "max"));
+  if (type.accumulator === type || accumulate === "native") return false;
+  return op === AVG || (size > 2 && OPERATORS[op] !== "min" && OPERATORS[op] !== "max");
 }
 
 type OneCall = Exclude<DataCollective, "allToAll" | "gather" | "scatter">;

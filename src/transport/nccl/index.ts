@@ -68,7 +68,8 @@ export const gpu: TransportModule["gpu"] = {
   },
 
   *open(context) {
-    return forOneRank(new NcclTransport([yield* openHandle(context)]));
+    const { accumulate, control } = context;
+    return forOneRank(new NcclTransport([yield* openHandle(context)], accumulate, control.members.spansMachines));
   },
 
   connect: connectNccl,
@@ -86,7 +87,7 @@ export const group: TransportModule["group"] = {
     return !!version && !objectionToAge(version);
   },
 
-  open: (devices, timeout) => new NcclTransport(openTested(devices, timeout)),
+  open: (devices, timeout, _, accumulate) => new NcclTransport(openTested(devices, timeout), accumulate),
 
   openSchedules(devices, timeout) {
     const { ncclRunner } = require("./group-runner") as typeof import("./group-runner");
