@@ -246,9 +246,10 @@ full.needs("nccl-ranks", "a DeviceGroup over nccl", () => {
 
   test("16-bit types go through a fixed amount of scratch, alone on the GPU", async () => {
     using gpus = await open(2, "nccl");
-    check(gpus, "int16", "avg", 100, 0);
+    // NCCL allocates for each kind of call when it first sees one, and a whole round makes every kind.
+    check(gpus, "int16", "avg", 17_000_003, 0);
     const before = gpus.devices[0].memory().free;
-    check(gpus, "int16", "avg", 40_000_003, 1);
+    check(gpus, "int16", "avg", 100_000_003, 1);
     expect(before - gpus.devices[0].memory().free).toBeLessThan(64 * 2 ** 20);
   });
 });
