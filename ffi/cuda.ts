@@ -18,6 +18,7 @@ export const libcuda = new Library({
     cuDeviceGetName: fn("CUresult", "char*", "int", "CUdevice"),
     cuDeviceGetUuid_v2: fn("CUresult", "CUuuid*", "CUdevice"),
     cuDevicePrimaryCtxGetState: fn("CUresult", "CUdevice", "unsigned int*", "int*"),
+    cuPointerGetAttributes: fn("CUresult", "unsigned int", "CUpointer_attribute*", "void**", "CUdeviceptr"),
     cuPointerGetAttribute: fn("CUresult", "void*", "CUpointer_attribute", "CUdeviceptr"),
     cuStreamBatchMemOp_v2: fn("CUresult", "CUstream", UINT, "CUstreamBatchMemOpParams*", UINT),
 

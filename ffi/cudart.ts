@@ -47,6 +47,7 @@ export const libcudart = new Library({
     cudaEventDestroy: fn("cudaError_t", "cudaEvent_t"),
     cudaEventRecord: fn("cudaError_t", "cudaEvent_t", "cudaStream_t"),
     cudaEventQuery: fn("cudaError_t", "cudaEvent_t"),
+    cudaEventSynchronize: fn("cudaError_t", "cudaEvent_t"),
     cudaEventElapsedTime: fn("cudaError_t", "float*", "cudaEvent_t", "cudaEvent_t"),
 
     cudaIpcGetMemHandle: fn("cudaError_t", "cudaIpcMemHandle_t*", "void*"),

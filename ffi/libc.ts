@@ -58,6 +58,7 @@ export const libc = new Library({
     fcntl: { ...fn("int", "int", "int", "void*"), fixed: 2 },
 
     pthread_create: fn("int", "pthread_t*", "const pthread_attr_t*", "std::add_pointer_t<void*(void*)>", "void*"),
+    pthread_join: fn("int", "pthread_t", "void**"),
     pthread_tryjoin_np: fn("int", "pthread_t", "void**"),
     pthread_mutexattr_init: fn("int", "pthread_mutexattr_t*"),
     pthread_mutexattr_setpshared: fn("int", "pthread_mutexattr_t*", "int"),

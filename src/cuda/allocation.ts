@@ -7,7 +7,8 @@ import type { Device } from "./device";
 import { Export } from "./ipc/export";
 import { Import } from "./ipc/import";
 import type { Reference } from "./ipc/table";
-import { freeSafely, reclaim } from "./release";
+import { freeBlock, Pool } from "./pool";
+import { isAllWorkDone, reclaim } from "./release";
 import { Resource } from "./resource";
 import { cudaError } from "./runtime";
 import { UseOrder } from "./stream";
@@ -20,17 +21,30 @@ export class Allocation extends Resource {
   readonly address: number;
   readonly bytes: number;
   readonly order = new UseOrder(this);
+  /** Whether an array has given out its address. Until then, nothing but `alloc`'s zeroing can have touched it. */
+  isUsed = true;
   /** Who frees it: this object, the library that it was borrowed from, or its exporter. */
   readonly #origin: "own" | "borrowed" | Import;
   #export: Export | undefined;
   #isUnexportable = false;
   #isParked = false;
+  #pool: Pool | undefined;
 
   private constructor(device: Device, address: number, bytes: number, origin: "own" | "borrowed" | Import) {
     super(device, "DeviceArray");
     this.address = address;
     this.bytes = bytes;
     this.#origin = origin;
+  }
+
+  /** From the device's pool, if that has the size, and back to it. Its first use must be on the device's own stream. */
+  static pooled(device: Device, bytes: number): Allocation {
+    reclaim();
+    const address = device.pool.take(bytes);
+    const allocation =
+      address === undefined ? Allocation.allocate(device, bytes) : new Allocation(device, address, bytes, "own");
+    allocation.#pool = device.pool;
+    return allocation;
   }
 
   /** Its bytes are whatever they were. */
@@ -43,6 +57,7 @@ export class Allocation extends Resource {
     };
     let status = attempt(false);
     if (status === CUDART.cudaErrorMemoryAllocation) {
+      Pool.emptyAll();
       const deadline = performance.now() + RECLAIM_MS;
       do {
         libcudart.raw.cudaGetLastError();
@@ -116,9 +131,14 @@ export class Allocation extends Resource {
   }
 
   protected release(): void {
-    this.order.drain();
+    if (this.isUsed) this.order.drain();
+    // While any stream runs, only CUDA's own free knows when the memory is safe to hand out again.
+    if (this.#pool && !this.#export && !this.#isParked && (!this.isUsed || isAllWorkDone())) {
+      this.#pool.put(this.address, this.bytes);
+      return;
+    }
     const free = (): void => {
-      if (this.#origin === "own" && !this.#isParked) freeSafely("cudaFree", () => libcudart.raw.cudaFree(this.address));
+      if (this.#origin === "own" && !this.#isParked) freeBlock(this.address);
     };
     if (this.#origin instanceof Import) this.#origin.release();
     else if (this.#export) this.#export.retire(free);

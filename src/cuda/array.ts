@@ -3,7 +3,7 @@ import { checkNoOptions, checkOptionNames, checkShape, type NoOptions, overlaps 
 import type { Memory } from "../core/bind";
 import { type ArrayOf, type DType, type ElementType, elementType, elementTypeOf } from "../core/element";
 import { show, usageError } from "../core/error";
-import { newArray } from "../core/size";
+import { MiB, newArray } from "../core/size";
 import { Allocation } from "./allocation";
 import type { Device } from "./device";
 import { readToken, writeToken } from "./ipc/token";
@@ -19,6 +19,10 @@ export interface StreamOption {
 }
 
 const STREAM_OPTION = ["stream"];
+
+/** Below this, CUDA's own copy of ordinary memory has finished before threads could help. */
+const PIPELINE_BYTES = 4 * MiB;
+const pipeline = (): typeof import("./pipeline") => require("./pipeline");
 
 /**
  * Elements in GPU memory. Get one from `device.alloc()` or `device.wrap()`.
@@ -82,6 +86,7 @@ export class DeviceArray<D extends DType = DType> implements Disposable {
   get address(): number {
     this.allocation.checkOpen();
     if (this.#closed) throw usageError("This DeviceArray was used after it was closed.");
+    this.allocation.isUsed = true;
     return this.#address;
   }
 
@@ -184,7 +189,9 @@ export class DeviceArray<D extends DType = DType> implements Disposable {
     const host = this.#hostAddress(role, hostArray);
     inFlight.add(hostArray);
     try {
-      stream.copy(writes ? address : host, writes ? host : address, this.byteLength);
+      const bytes = this.byteLength;
+      if (bytes < PIPELINE_BYTES || !pipeline().copyInPieces(stream, address, host, bytes, writes))
+        stream.copy(writes ? address : host, writes ? host : address, bytes);
       if (!(writesOver && stream.outlastFailure())) stream.synchronize();
     } finally {
       inFlight.delete(hostArray);

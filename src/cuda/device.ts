@@ -11,6 +11,7 @@ import { Event, type EventOptions } from "./event";
 import { Graph } from "./graph";
 import type { CompileOptions, Kernel, Parameter } from "./kernel";
 import { PinnedArray } from "./pinned";
+import { Pool } from "./pool";
 import type { Resource } from "./resource";
 import { cudaError, cudart, driver, fixNumbering, formatUuid } from "./runtime";
 import { Stream } from "./stream";
@@ -35,6 +36,8 @@ export class Device implements Disposable {
   readonly ordinal: number;
   /** @internal */
   readonly resources = new Set<Resource>();
+  /** @internal */
+  readonly pool: Pool;
   /** @internal The graph that its work goes to, in place of the GPU. */
   capturing: Graph | undefined;
   /** @internal How many asynchronous calls are waiting for their peers before they use its streams. */
@@ -54,6 +57,7 @@ export class Device implements Disposable {
     checkOrdinal(ordinal);
     this.ordinal = ordinal;
     this.#stream = new Stream(this);
+    this.pool = new Pool(ordinal);
   }
 
   /** Where this device's work goes, unless a call names another stream. */
@@ -106,12 +110,12 @@ export class Device implements Disposable {
     return attributeOf(this.ordinal, CUDART.cudaDevAttrMultiProcessorCount);
   }
 
-  /** The GPU's memory in bytes, counting every process. */
+  /** The GPU's memory in bytes, counting every process. What this thread keeps for its next arrays counts as free. */
   memory(): { free: number; total: number } {
     const [free, total] = [new BigUint64Array(1), new BigUint64Array(1)];
     this.activate();
     cudart.cudaMemGetInfo(free, total);
-    return { free: Number(free[0]), total: Number(total[0]) };
+    return { free: Number(free[0]) + Pool.bytesOn(this.ordinal), total: Number(total[0]) };
   }
 
   /** An array of zeros in GPU memory. */
@@ -119,7 +123,11 @@ export class Device implements Disposable {
     checkNoOptions(options);
     const type = elementType(dtype);
     this.refuseInCapture("alloc()");
-    return new DeviceArray(Allocation.allocate(this, byteLengthOf(type, length)), type, length).fillBytes(0);
+    const bytes = byteLengthOf(type, length);
+    this.#checkOpen();
+    const array = new DeviceArray(Allocation.pooled(this, bytes), type, length).fillBytes(0);
+    array.allocation.isUsed = false;
+    return array;
   }
 
   /**
@@ -253,7 +261,7 @@ export class Device implements Disposable {
     });
     // The stack unwinds in reverse. Streams go last, because the rest wait on them.
     const [streams, others] = [true, false].map((is) => [...this.resources].filter((r) => r instanceof Stream === is));
-    for (const resource of [...streams!, ...others!]) stack.use(resource);
+    for (const resource of [...streams!, this.pool, ...others!]) stack.use(resource);
     // Its events go with the rest, and an asynchronous wait takes a closed one as done.
     for (const stream of streams as Stream[]) stream.drain();
   }

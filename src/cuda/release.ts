@@ -8,6 +8,9 @@ const GRACE_MS = 1000;
 /** The streams that may wait for a peer, by handle, each with a wait of its own that has a deadline. */
 export const dependentStreams = new Map<number, () => void>();
 
+/** The handles of all of this thread's streams. */
+export const openStreams = new Set<number>();
+
 /** Captures and NCCL groups, whose work has its addresses but is not on a stream yet. Nothing is freed meanwhile. */
 export const openScopes = new Set<object>();
 
@@ -26,6 +29,13 @@ export function isStuck(stream: number): boolean {
 /** Whether a free would not have to wait for any peer. */
 export function canFreeAtOnce(): boolean {
   return openScopes.size === 0 && !dependentStreams.keys().some(isRunning);
+}
+
+/** Whether no work of this thread can still touch memory that was closed, even through another array or from another GPU. */
+export function isAllWorkDone(): boolean {
+  if (openScopes.size > 0) return false;
+  for (const stream of openStreams) if (libcudart.raw.cudaStreamQuery(stream) !== 0) return false;
+  return !stuck.values().some(isRunning);
 }
 
 /** Gives a failed stream a moment to finish. If it does not, nothing is freed until it has. */

@@ -6,7 +6,7 @@ import { progress, type Steps } from "../core/operation";
 import type { Device } from "./device";
 import { Event } from "./event";
 import type { Graph } from "./graph";
-import { dependentStreams, freeSafely, isStuck, waitOrMarkStuck } from "./release";
+import { dependentStreams, freeSafely, isStuck, openStreams, waitOrMarkStuck } from "./release";
 import { Resource } from "./resource";
 import { cudart } from "./runtime";
 import { block, isReady, poll, type StreamWatchdog, unreported, untilReady } from "./wait";
@@ -37,6 +37,7 @@ export class Stream extends Resource {
     const handle = readAddress((out) => cudart.cudaStreamCreateWithFlags(out, CUDART.cudaStreamNonBlocking));
     super(device, "Stream");
     this.#handle = handle;
+    openStreams.add(handle);
   }
 
   /** The `cudaStream_t`. */
@@ -142,6 +143,7 @@ export class Stream extends Resource {
     this.drain();
     this.#isClosing = true;
     dependentStreams.delete(this.#handle);
+    openStreams.delete(this.#handle);
     for (const marker of this.#markers) marker.close();
     freeSafely("cudaStreamDestroy", () => libcudart.raw.cudaStreamDestroy(this.#handle));
   }

@@ -126,6 +126,14 @@ API int cuPointerGetAttribute(uint64_t* out, int attribute, const void* address)
   return *out = known.at(attribute), OK;
 }
 
+// Unlike that one, it takes any address. Only the memory type is known here.
+API int cuPointerGetAttributes(unsigned count, int* attributes, unsigned** outs, const void* address) {
+  INSIST(count == 1 && *attributes == 2);
+  uint64_t type = 0;
+  cuPointerGetAttribute(&type, 2, address);
+  return **outs = type, OK;
+}
+
 API int cudaMemcpyAsync(void* to, const void* from, size_t bytes, int, Stream* stream) {
   bool is_pageable = false;
   for (const void* address : {(const void*)to, from}) {

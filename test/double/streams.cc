@@ -165,6 +165,11 @@ API int cudaEventQuery(Event* event) {
   return event->marks->passed >= event->marks->recorded ? OK : NOT_READY;
 }
 
+API int cudaEventSynchronize(Event* event) {
+  wait_until([&] { return cudaEventQuery(event) != NOT_READY; });
+  return cudaEventQuery(event);
+}
+
 API int cudaEventElapsedTime(float* milliseconds, Event* start, Event* end) {
   REQUIRE(start->gpu == end->gpu && !((start->flags | end->flags) & NO_TIMING), INVALID_HANDLE);
   REQUIRE(cudaEventQuery(start) == OK && cudaEventQuery(end) == OK, NOT_READY);

@@ -1,5 +1,6 @@
 import { describe, test } from "bun:test";
 import { existsSync } from "node:fs";
+import { availableParallelism } from "node:os";
 import { dirname, join } from "node:path";
 import { Device } from "bunccl";
 import { libcudart, libnccl, libnvrtc } from "bunccl/ffi";
@@ -25,6 +26,7 @@ const PROBES = {
   full: () => Boolean(process.env.BUNCCL_TEST_FULL),
   cuda: () => Device.count() > 0,
   "two-gpus": () => Device.count() > 1,
+  "two-cores": () => availableParallelism() > 1,
   nccl: () => has("cuda") && libnccl.isInstalled(),
   "nccl-fp8": () => has("nccl") && ncclVersion().code >= 22400,
   "nccl-windows": () => has("nccl") && libnccl.has("ncclCommWindowRegister"),
