@@ -65,8 +65,8 @@ static void* run_lane(void* lane) {
 }
 
 // The caller is the first lane. Every thread has ended on return. Returns CUDA's status.
-int copy(char* gpu, char* host, long bytes, _Bool writes, int ordinal, void* stream, char* slots, void** events,
-         long piece, int count) {
+int copy(char* gpu, char* host, long bytes, _Bool writes, long ordinal, void* stream, char* slots, void** events,
+         long piece, long count) {
   Job job;
   Lane lanes[MOST_LANES];
   job.gpu = gpu, job.host = host, job.stream = stream, job.ordinal = ordinal, job.writes = writes;

@@ -27,8 +27,9 @@ const LANE_BYTES = 2 * MiB;
 /** Making a pipeline costs about what it saves on this much, so a device gets one once it has copied that. */
 const DUE_BYTES = 64 * MiB;
 
+/** Compiled C reads an "i32" as 0 if JavaScript holds that number as a double. */
 const SYMBOLS = {
-  copy: { args: ["i64", "i64", "i64", "bool", "i32", "i64", "i64", "ptr", "i64", "i32"], returns: "i32" },
+  copy: { args: ["i64", "i64", "i64", "bool", "i64", "i64", "i64", "ptr", "i64", "i64"], returns: "i32" },
 } as const;
 
 let compiled: Library<typeof SYMBOLS> | undefined;
