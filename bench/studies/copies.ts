@@ -7,7 +7,7 @@ import { formatBytes, KiB, MiB } from "../../src/core/size";
 import { markdownTable, median } from "../support";
 
 const TURNS = 5;
-const COPIED = [4 * KiB, 256 * KiB, 4 * MiB, 16 * MiB, 64 * MiB, 256 * MiB];
+const COPIED = [4 * KiB, 256 * KiB, 4 * MiB, 12 * MiB, 64 * MiB, 256 * MiB];
 const ALLOCATED = [4 * KiB, MiB];
 
 using gpu = new Device(0);

@@ -21,7 +21,7 @@ export interface StreamOption {
 const STREAM_OPTION = ["stream"];
 
 /** Below this, CUDA's own copy of ordinary memory has finished before threads could help. */
-const PIPELINE_BYTES = 4 * MiB;
+const PIPELINE_BYTES = 12 * MiB;
 const pipeline = (): typeof import("./pipeline") => require("./pipeline");
 
 /**

@@ -25,7 +25,7 @@ const PIECE_BYTES = MiB;
 /** A thread is worth starting for this much. */
 const LANE_BYTES = 2 * MiB;
 /** Making a pipeline costs about what it saves on this much, so a device gets one once it has copied that. */
-const DUE_BYTES = 64 * MiB;
+const DUE_BYTES = 256 * MiB;
 
 /** Compiled C reads an "i32" as 0 if JavaScript holds that number as a double. */
 const SYMBOLS = {

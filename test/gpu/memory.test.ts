@@ -104,9 +104,13 @@ needs("two-cores", "with several cores", () =>
         };
         const unpin = (address) => ++calls.unpins && raw.cudaHostUnregister(address);
         libcudart.raw = new Proxy({}, { get: (_, name) => (name === "cudaHostUnregister" ? unpin : raw[name]) });
-        const gpu = new Device(0);
+        // The last GPU, by a number that JavaScript holds as a double.
+        const gpu = new Device(Float64Array.of(Device.count() - 1)[0]);
         const x = gpu.alloc("uint8", 65 * MiB);
-        for (const [skew, bytes] of [64 * MiB + 5, 8 * MiB, 9 * MiB - 1, 16 * MiB + 1, 35 * MiB + 77].entries()) {
+        for (let i = 0; i < 4; i++) x.read();
+        assert.equal(calls.plain, 3);
+        calls.plain = 0;
+        for (const [skew, bytes] of [64 * MiB + 5, 12 * MiB, 13 * MiB - 1, 16 * MiB + 1, 35 * MiB + 77].entries()) {
           const data = randomFillSync(new Uint8Array(bytes + skew)).subarray(skew);
           const expected = Buffer.concat([Buffer.alloc(3, POISON), data, Buffer.alloc(3, POISON)]);
           const whole = x.subarray(0, bytes + 6).fillBytes(POISON);
@@ -138,7 +142,7 @@ needs("two-cores", "with several cores", () =>
         assert.equal(calls.unpins, 2);
       };
       const data = { root: `${import.meta.dir}/../..` };
-      await passAlone(script, { data, env: { ...gpus(1), BUNCCL_SIMD: "portable" } });
+      await passAlone(script, { data, env: { ...gpus(2), BUNCCL_SIMD: "portable" } });
     });
 
     test("do not wait for a collective on another stream, whose peer waits for them", async () => {
@@ -148,7 +152,7 @@ needs("two-cores", "with several cores", () =>
         const [small, large] = [gpu.alloc("int32", 1).write(Int32Array.of(rank + 1)), gpu.alloc("uint8", 2 ** 26)];
         const stream = gpu.createStream();
         comm.allReduce(small);
-        for (const value of [1, 2]) {
+        for (const value of [1, 2, 3]) {
           const data = new Uint8Array(2 ** 26).fill(value + rank);
           const pending = rank === 0 && comm.async.allReduce(small, { stream });
           if (rank === 0) assert(Buffer.from(large.write(data).read().buffer).equals(data));
@@ -156,7 +160,7 @@ needs("two-cores", "with several cores", () =>
           else comm.recv(new Uint8Array(1), 0);
           await (pending || comm.async.allReduce(small, { stream }));
         }
-        assert.equal(small.read()[0], 12);
+        assert.equal(small.read()[0], 24);
       };
       await passJob(2, script, { env: gpus(1) });
     });
@@ -164,7 +168,7 @@ needs("two-cores", "with several cores", () =>
     test("leave a process whole when their Worker is terminated", async () => {
       const copier = () => {
         const [x, data] = [new Device(0).alloc("uint8", 2 ** 26), new Uint8Array(2 ** 26)];
-        for (;;) postMessage(x.write(data).read(data).length);
+        for (let i = 0; ; i++) if (x.write(data).read(data) && i === 2) postMessage("copying");
       };
       const script = async ({ module }) => {
         const { Worker } = await import("node:worker_threads");
@@ -174,7 +178,7 @@ needs("two-cores", "with several cores", () =>
         await worker.terminate();
         using gpu = new Device(0);
         const data = Buffer.alloc(2 ** 26, "bunccl!");
-        assert(data.equals(gpu.alloc("uint8", data.length).write(data).read()));
+        for (let i = 0; i < 3; i++) assert(data.equals(gpu.alloc("uint8", data.length).write(data).read()));
       };
       await passAlone(script, { data: { module: moduleOf(copier) }, env: gpus(1) });
     });
