@@ -41,6 +41,10 @@ const FAILS = moduleOf(async (comm, how) => {
       using _ = comm;
       comm.broadcast(new Int32Array(1), { root: 9 });
     },
+    several: () => {
+      using _ = { [Symbol.dispose]: () => assert.fail("in cleanup") };
+      throw new AggregateError([Object.assign(new RangeError("too far"), { code: "FAR" }), 7]);
+    },
     timer: () => new Promise(() => setTimeout(() => assert.fail("in a timer"))),
     exit: () => process.exit(0),
     never: () => new Promise(() => {}),
@@ -79,6 +83,12 @@ describe.each([false, true])("with threads: %p", (threads) => {
     expect(error).toBeInstanceOf(BuncclError);
     expect(error).toMatchObject({ code: "usage", rank: 1 });
     expect(await failing("timer")).toMatchObject({ message: "in a timer", rank: 1 });
+  });
+
+  full.test("an error keeps those that it holds", async () => {
+    const { name, error, suppressed } = await failing("several");
+    expect([name, error.message, suppressed.name]).toEqual(["SuppressedError", "in cleanup", "AggregateError"]);
+    expect(suppressed.errors).toMatchObject([{ message: "too far", code: "FAR" }, 7]);
   });
 
   full.test("a rank that ends with no result is named", async () => {
@@ -175,6 +185,17 @@ test.each([
     code: "usage",
     message: expect.stringMatching(message),
   });
+});
+
+full.test.each(["returns", "throws"])("all of a rank's output reaches a slow pipe when it %s", async (how) => {
+  const module = moduleOf((_, how) => {
+    setInterval(() => {}, 1000);
+    for (const stream of [process.stdout, process.stderr]) stream.write("x".repeat(1e6));
+    if (how === "throws") throw new Error("on purpose");
+  });
+  const script = scriptOf(({ module, how }) => spawn(module, { ranks: 1, data: how }).catch(() => {}), { module, how });
+  const counted = await run(["sh", "-c", '"$@" 2>&1 | { sleep 0.5; wc -c; }', "sh", process.execPath, script]);
+  expect(Number(expectSuccess(counted))).toBe(2e6);
 });
 
 full.test("no rank outlives a script that is killed", async () => {
