@@ -4,8 +4,11 @@ import { homedir } from "node:os";
 import { dirname, join } from "node:path";
 import { attempt } from "./error";
 
+/** A container's user may have none. Nothing can then be read or saved there, as /dev/null is no folder. */
+export const homeFolder = (): string => attempt(homedir) ?? "/dev/null";
+
 export function storePath(folder: string, name: string): string {
-  const home = process.env.BUNCCL_CACHE || join(process.env.XDG_CACHE_HOME || join(homedir(), ".cache"), "bunccl");
+  const home = process.env.BUNCCL_CACHE || join(process.env.XDG_CACHE_HOME || join(homeFolder(), ".cache"), "bunccl");
   return join(home, folder, name);
 }
 

@@ -1,8 +1,8 @@
 import { readFileSync } from "node:fs";
-import { homedir } from "node:os";
 import { join } from "node:path";
 import { exportEnvironment } from "../../ffi/libc";
 import { attempt, BuncclError, showRanks } from "../core/error";
+import { homeFolder } from "../core/store";
 
 /** What NCCL saw when it started. */
 let seen: Map<string, string | undefined> | undefined;
@@ -20,7 +20,7 @@ export function exportNcclSettings(): void {
 /** A setting as NCCL finds it: in the environment, or else in the user's or the machine's file. */
 export function ncclSetting(name: string): string | undefined {
   if (process.env[name] !== undefined) return process.env[name];
-  for (const file of [process.env.NCCL_CONF_FILE || join(homedir(), ".nccl.conf"), "/etc/nccl.conf"]) {
+  for (const file of [process.env.NCCL_CONF_FILE || join(homeFolder(), ".nccl.conf"), "/etc/nccl.conf"]) {
     const lines = attempt(() => readFileSync(file, "utf8").split("\n"));
     const line = lines?.find((each) => each.startsWith(`${name}=`));
     if (line) return line.slice(name.length + 1);

@@ -3,13 +3,21 @@ import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { init } from "bunccl";
 import { instructionSets } from "../../src/host/kernels";
+import { COMPILER_TEXTS } from "../../src/host/x86/compiler-texts";
 import { full } from "../support/needs";
-import { expectSuccess, keepGoing, passJob, ROOT } from "../support/processes";
+import { CLI, expectSuccess, keepGoing, passJob, ROOT, run, scriptOf } from "../support/processes";
 import { assertFails, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
 
 setDefaultTimeout(120_000);
 
 const data = { root: ROOT };
+
+test("an edit to any file of the compiler changes the cache's key", async () => {
+  const names = COMPILER_TEXTS.flatMap((text) => [...text.matchAll(/from "\.\/(.+)"/g)].map((match) => match[1]));
+  expect(names).toContain("parser");
+  for (const name of names)
+    assert(COMPILER_TEXTS.includes(await Bun.file(`${ROOT}/src/host/x86/${name}.ts`).text()), name);
+});
 
 describe.skipIf(instructionSets().length === 1)("the fast path", () => {
   test("takes every kind of plain call once a job has made some", async () => {
@@ -151,6 +159,42 @@ describe.skipIf(instructionSets().length === 1)("the fast path", () => {
       assert(out.every((each) => each === -1));
     };
     expect(expectSuccess(await keepGoing(2, differs, { data: { root: ROOT, name } }))).toMatch(pattern);
+  });
+
+  full.test("lets go of an asynchronous call's arrays, as the general way does", async () => {
+    const drops = async ({ root }) => {
+      const { warmUp } = await import(`${root}/src/comm/rank/fast-path.ts`);
+      using comm = await init();
+      const used = async (name) => {
+        const x = new Float32Array(2 ** 21);
+        await comm.async[name](x);
+        return new WeakRef(x);
+      };
+      for (warmUp.callsLeft of [Number.POSITIVE_INFINITY, 0]) {
+        const refs = [await used("broadcast"), await used("allReduce")];
+        for (let tries = 0; refs.some((ref) => ref.deref()); tries++) {
+          assert(tries < 50, "an array is still held");
+          await Bun.sleep(1);
+          Bun.gc(true);
+        }
+      }
+    };
+    await passJob(2, drops, { data });
+  });
+
+  full.needs("containers", "for a user who has no home folder", () => {
+    test("runs without a cache", async () => {
+      const sums = async ({ rank }) => {
+        using comm = await init();
+        for (let i = 0; i < 30; i++) {
+          const x = Int32Array.of(i + rank);
+          comm.allReduce(x);
+          assert.equal(x[0], 2 * i + 1);
+        }
+      };
+      const homeless = ["unshare", "--user", "--map-user=54321", "env", "-uHOME", "-uXDG_CACHE_HOME", "-uBUNCCL_CACHE"];
+      expectSuccess(await run([...homeless, ...CLI, "run", "-n", "2", scriptOf(sums)]));
+    });
   });
 
   full.test("keeps promises in order", async () => {

@@ -176,6 +176,8 @@ export class Engine {
       throw this.#rejection(site, error);
     } finally {
       this.#unsettled--;
+      // A transport keeps the buffers of its last call.
+      request.clear();
     }
     await turnIfDue();
   }

@@ -1,9 +1,8 @@
 import { existsSync, readFileSync, statSync } from "node:fs";
-import { homedir } from "node:os";
 import { join } from "node:path";
 import { explaining } from "../../../core/error";
 import { KiB } from "../../../core/size";
-import { writeWhole } from "../../../core/store";
+import { homeFolder, writeWhole } from "../../../core/store";
 import { newNonce } from "./protocol";
 
 const MAX_BYTES = 64 * KiB;
@@ -13,7 +12,7 @@ export function jobSecret(): string {
   const given = process.env.BUNCCL_SECRET?.trim();
   if (given) return given;
 
-  const path = join(homedir(), ".bunccl", "secret");
+  const path = join(homeFolder(), ".bunccl", "secret");
   const explain = (why: string): string =>
     `Cannot use the job's secret in ${path}: ${why}. Or set BUNCCL_SECRET for every rank.`;
   return explaining("unavailable", explain, () => {
