@@ -183,6 +183,25 @@ describe("failures", () => {
     });
   });
 
+  full.test("a member that waits for a member that waits for a helper names the helper", async () => {
+    await passJob(3, async () => {
+      using comm = await init({ timeout: 20_000 });
+      using quick = await init({ timeout: 3000 });
+      using pair = quick.subset([0, 1], { paths: "0-2-1" });
+      if (pair.isMember) {
+        // This deadline comes before that of the broadcast.
+        const received = pair.rank === 1 && pair.async.recv(new Int32Array(1), 0).catch((error) => error);
+        await Bun.sleep(1000);
+        const { ranks, message } = assertFails(() => pair.broadcast(new Int32Array(1000)), "timeout", /recv\(/);
+        assert.deepEqual(ranks, [2], message);
+        await received;
+      }
+      // A helper that waited in a call would be one more link of a circle.
+      await Bun.sleep(pair.isMember ? 0 : 4000);
+      comm.barrier();
+    });
+  });
+
   test("members that disagree get a mismatch, also if only one would plan, and so do their helpers", async () => {
     await passJob(4, async () => {
       using comm = await init({ topology: "dgx1-v100" });

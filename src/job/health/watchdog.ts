@@ -153,7 +153,9 @@ export class Watchdog {
     this.mention(suspects, waitInfo, waited);
     if (waited <= this.timeout + waitInfo.slack) return;
     const late = this.#causesOf(suspects);
-    const hint = late.some((rank) => this.#isHelper(rank)) ? "Every helper must be in serve(). " : waitInfo.hint;
+    const hint = late.some((rank) => this.#withHelpers.#isHelper(rank))
+      ? "Every helper must be in serve(). "
+      : waitInfo.hint;
     throw this.fail(
       timeoutError(
         late.map((rank) => this.nameOf(rank)),
@@ -218,6 +220,11 @@ export class Watchdog {
     return exitReason;
   }
 
+  /** The one that watches these members' helpers too, if they have any. It numbers the members alike. */
+  get #withHelpers(): Watchdog {
+    return this.#linked.find(({ helpers }) => helpers > 0) ?? this;
+  }
+
   get #long(): number {
     return Math.min(LONG_WAIT_MS, this.timeout / 2);
   }
@@ -232,10 +239,10 @@ export class Watchdog {
 
   /**
    * A rank that is itself waiting, in any communicator, is not at fault, so the blame goes on to those that it waits
-   * for. If none of those is a member, the awaited ranks are all that can be named.
+   * for. If none of those is a member or a helper, the awaited ranks are all that can be named.
    */
   #causesOf(awaited: readonly number[]): readonly number[] {
-    const { jobRanks } = this.#members;
+    const { jobRanks } = this.#withHelpers.#members;
     const [reached, causes] = [new Set(awaited.map((rank) => jobRanks[rank]!)), [] as number[]];
     for (const jobRank of reached) {
       const next = this.#awaitedBy(jobRank);
@@ -246,7 +253,8 @@ export class Watchdog {
   }
 
   #networkHint(ranks: readonly number[]): string {
-    return ranks.some((rank) => this.#members.localRankOf(rank) < 0) ? this.#liveness.networkHint() : "";
+    const members = this.#withHelpers.#members;
+    return ranks.some((rank) => members.localRankOf(rank) < 0) ? this.#liveness.networkHint() : "";
   }
 
   #isHelper(rank: number): boolean {
