@@ -224,9 +224,10 @@ full.onGpus("a subset with GPU buffers", (gpus, isReal) => {
       if (!pair.isMember) return pair.serve();
       process.on("SIGTERM", () => {});
       const x = pair.gpu.alloc("int8", 1 << 20);
-      pair.broadcast(x);
-      if (pair.rank === 1) process.kill(pids[2], "SIGKILL");
       const work = () => {
+        // Rank 0 may still be in this call when the helper dies.
+        pair.broadcast(x);
+        if (pair.rank === 1) process.kill(pids[2], "SIGKILL");
         for (;;) pair.broadcast(x);
       };
       console.log(`blames ${assertFails(work, "peer-lost", /was a helper/).ranks}`);
