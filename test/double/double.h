@@ -5,6 +5,8 @@
 // DOUBLE_MEMORY_MIB limits each process's memory. Copies over DOUBLE_HUNG_LINK, such as "2-3", never finish, and those
 // over DOUBLE_DEAD_LINK deliver zeros. With DOUBLE_WRONG_SUMS=1, NCCL leaves a rank out of each reduction's last element.
 // The first copy over DOUBLE_STALLED_LINK takes 4 s. DOUBLE_DRIVER is the newest CUDA that the driver runs, such as 12040.
+// Each of NCCL's launches takes DOUBLE_NCCL_MS longer. DOUBLE_BAD_KERNEL, such as "push wrong 100", makes a kernel on GPU 1 go
+// bad after so many launches: it is "wrong" in one element, "lost" to its peers, "slow", or "stuck" for good.
 // DOUBLE_NCCL is NCCL's version, such as 22203, whose rules it then keeps. CUDA_VISIBLE_DEVICES works as usual.
 #pragma once
 #include <atomic>
@@ -50,6 +52,7 @@ enum Status {
 
 using Work = std::function<void()>;
 struct Stream;
+struct Graph;
 
 inline int setting(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 
@@ -61,6 +64,9 @@ bool goes_through_host(int gpu, int peer);
 bool enable_lazily(int peer);
 int ordinal_of(int gpu);
 int gpu_of(Stream* stream);
+bool is_capturing(Stream* stream);
+// Of a graph that is built of one node, and not captured.
+Work& only_work_of(Graph* graph);
 // -1 unless the address is in GPU memory.
 int gpu_holding(const void* address);
 // Whether a GPU's work may use these bytes: its own, a peer's that it was given access to, or pinned ones.
@@ -71,5 +77,9 @@ bool is_stale(const void* address);
 int enqueue(Stream* stream, Work work);
 // The same, for a library that sets the GPU by itself.
 int enqueue_anywhere(Stream* stream, Work work);
+// As CUDA's frees do, it keeps every thread from launching a kernel while it waits.
 void finish_all_streams();
+inline std::mutex& launch_lock = *new std::mutex;
+API int cudaMalloc(void** out, size_t bytes);
+API int cudaFree(void* address);
 void wait_until(const std::function<bool()>& done);

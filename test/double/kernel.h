@@ -4,6 +4,7 @@
 
 #define __global__
 #define __device__
+#define __noinline__
 #define __shared__ static thread_local
 #define __grid_constant__
 #define __launch_bounds__(...)
@@ -18,7 +19,13 @@ inline bool __syncthreads_and(bool holds) { return double_place->meet(holds); }
 inline void __syncthreads() { double_place->meet(true); }
 
 inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+inline void __threadfence_system() { __threadfence(); }
 inline unsigned atomicAdd(unsigned* at, unsigned x) { return __atomic_fetch_add(at, x, __ATOMIC_RELAXED); }
+inline unsigned atomicInc(unsigned* at, unsigned last) {
+  unsigned old = *at;
+  while (!__atomic_compare_exchange_n(at, &old, old >= last ? 0 : old + 1, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
+  return old;
+}
 inline unsigned atomicExch(unsigned* at, unsigned x) { return __atomic_exchange_n(at, x, __ATOMIC_RELAXED); }
 
 inline float __fmul_rn(float a, float b) { return a * b; }

@@ -137,6 +137,26 @@ std::string contents(const std::string& path) {
   return text.str();
 }
 
+std::atomic<int> running_kernels;
+
+std::string fault_of(const Module* module) {
+  static std::atomic<int> launches;
+  std::string kernel, fault;
+  int after = 0;
+  std::istringstream(getenv("DOUBLE_BAD_KERNEL") ?: "") >> kernel >> fault >> after;
+  const bool is_meant = module->gpu == 1 && !kernel.empty() && strstr((const char*)dlsym(module->code, "double_name"), kernel.c_str());
+  return is_meant && launches++ >= after ? fault : "";
+}
+
+// Changes the first float that the kernel could take for data. Flags and counts are whole numbers, which as floats are tiny.
+void spoil_input(const std::vector<std::vector<void*>>& arguments, int gpu) {
+  for (const auto& words : arguments) {
+    for (void* word : words) {
+      if (gpu_holding(word) == gpu && *(float*)word >= 1) return void(*(float*)word += 1);
+    }
+  }
+}
+
 }  // namespace
 
 API int nvrtcVersion(int* major, int* minor) { return *major = 13, *minor = 0, OK; }
@@ -179,6 +199,9 @@ API int nvrtcDestroyProgram(Program** program) { return std::filesystem::remove_
 
 API int cuModuleLoadData(Module** out, const size_t* image) {
   REQUIRE(current_gpu() >= 0, INVALID_CONTEXT);
+  // Like a free, it waits for every kernel, and lets no other be launched meanwhile.
+  std::lock_guard no_launches(launch_lock);
+  wait_until([] { return running_kernels == 0; });
   const int fd = memfd_create("module", MFD_CLOEXEC);
   INSIST(write(fd, image + 1, image[0]) == ssize_t(image[0]));
   void* code = dlopen(("/proc/self/fd/" + std::to_string(fd)).c_str(), RTLD_NOW);
@@ -204,8 +227,9 @@ API int cuFuncGetParamInfo(Module* module, size_t index, size_t*, size_t* bytes)
   return (*bytes = module->sizes[index]) ? OK : INVALID_VALUE;
 }
 
-API int cuLaunchKernel(Module* module, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned x, unsigned y,
-                       unsigned z, unsigned, Stream* stream, char** parameters, void**) {
+// Checks a launch, and gives its work. Only one that `is_enqueued` at once holds up the loading of others.
+static int bind_kernel(Work& work, Module* module, Dim grid, Dim size, char** parameters, bool is_enqueued) {
+  const unsigned grid_x = grid.x, grid_y = grid.y, grid_z = grid.z, x = size.x, y = size.y, z = size.z;
   REQUIRE(module->gpu == current_gpu() && !module->unloaded, INVALID_HANDLE);
   REQUIRE(grid_x * grid_y * grid_z > 0 && x * y * z > 0 && x * y * z <= 1024, INVALID_VALUE);
   std::vector<std::vector<void*>> values;
@@ -217,8 +241,16 @@ API int cuLaunchKernel(Module* module, unsigned grid_x, unsigned grid_y, unsigne
       REQUIRE(!is_stale(word) && (gpu_holding(word) < 0 || is_reachable(module->gpu, word, 0)), ILLEGAL_ADDRESS);
     }
   }
-  return enqueue(stream, [=]() mutable {
+  const std::string fault = fault_of(module);
+  const int counted = (std::lock_guard(launch_lock), is_enqueued && fault != "stuck");
+  running_kernels += counted;
+  work = [=]() mutable {
+    const std::shared_ptr<void> at_end(nullptr, [=](void*) { running_kernels -= counted; });
     INSIST(!module->unloaded);
+    while (fault == "stuck") usleep(100000);
+    if (fault == "slow") usleep(60000);
+    if (fault == "lost") return;
+    if (fault == "wrong") spoil_input(values, module->gpu);
     std::vector<void*> table;
     for (auto& value : values) table.push_back(value.data());
     const auto block = [&](unsigned i) {
@@ -234,5 +266,44 @@ API int cuLaunchKernel(Module* module, unsigned grid_x, unsigned grid_y, unsigne
     INSIST(!module->is_cooperative || blocks <= 8);
     if (module->is_cooperative) return pool->run_all(blocks, block);
     for (unsigned i = 0; i < blocks; i++) block(i);
-  });
+  };
+  return OK;
+}
+
+API int cuLaunchKernel(Module* module, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned x, unsigned y,
+                       unsigned z, unsigned, Stream* stream, char** parameters, void**) {
+  Work work;
+  return bind_kernel(work, module, {grid_x, grid_y, grid_z}, {x, y, z}, parameters, !is_capturing(stream)) ?: enqueue(stream, work);
+}
+
+struct KernelNode {
+  Module* module;
+  Dim grid, block;
+  unsigned shared_bytes;
+  char** parameters;
+};
+
+// Arguments are checked as they are set, so a node does nothing until then.
+API int cuGraphAddKernelNode_v2(void** out, Graph* graph, void*, size_t count, const KernelNode* node) {
+  REQUIRE(count == 0 && node->module->gpu == current_gpu(), INVALID_VALUE);
+  return only_work_of(graph) = [] { INSIST(false); }, *out = graph, OK;
+}
+
+API int cuGraphExecKernelNodeSetParams_v2(Graph* graph, void*, const KernelNode* node) {
+  return bind_kernel(only_work_of(graph), node->module, node->grid, node->block, node->parameters, false);
+}
+
+struct LaunchConfig {
+  Dim grid, block;
+  unsigned shared_bytes;
+  Stream* stream;
+  const int* attributes;
+  unsigned count;
+};
+
+// A kernel that may start early starts in its turn here.
+API int cuLaunchKernelEx(const LaunchConfig* config, Module* module, char** parameters, void** extra) {
+  const auto [grid, block, shared_bytes, stream, attributes, count] = *config;
+  REQUIRE(count == 1 && attributes[0] == 6 && !is_capturing(stream), INVALID_VALUE);
+  return cuLaunchKernel(module, grid.x, grid.y, grid.z, block.x, block.y, block.z, shared_bytes, stream, parameters, extra);
 }

@@ -30,7 +30,7 @@ struct Handle {
 
 std::recursive_mutex& lock = *new std::recursive_mutex;
 std::map<const char*, Block>& blocks = *new std::map<const char*, Block>;
-size_t used;
+std::atomic<size_t> used;
 
 size_t limit() { return size_t(setting("DOUBLE_MEMORY_MIB", 4096)) << 20; }
 

@@ -1,6 +1,7 @@
 // NCCL over a shared file. A send finishes only once it has been received, a call waits without end for its peers,
 // and nothing is compared, so whatever could hang or go wrong with the real one does here.
 #include "double.h"
+#include <algorithm>
 #include <fcntl.h>
 #include <filesystem>
 #include <sys/mman.h>
@@ -8,7 +9,7 @@
 
 namespace {
 
-enum { INTERNAL_ERROR = 3, INVALID_ARGUMENT = 4, INVALID_USAGE = 5, IN_PROGRESS = 7, MAX_RANKS = 8, CHUNK = 65536 };
+enum { UNHANDLED_CUDA_ERROR = 1, INTERNAL_ERROR = 3, INVALID_ARGUMENT = 4, INVALID_USAGE = 5, IN_PROGRESS = 7, MAX_RANKS = 8, CHUNK = 65536 };
 enum { SUM, PROD, MAX, MIN, AVG };
 constexpr int SIZES[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
 
@@ -23,11 +24,11 @@ struct Config {
 };
 
 struct Shared {
-  std::atomic<int> joined, left, connected;
+  std::atomic<int> joined, left, connected, registered;
   char heir[128];
   struct {
     int pid;
-    size_t place;
+    size_t place, windows[2];
   } ranks[MAX_RANKS];
   struct {
     std::atomic<size_t> bytes;
@@ -53,6 +54,12 @@ struct Comm {
   std::atomic<bool> aborted{false}, is_busy{false}, revoked{false}, is_connecting{false};
   Slot* slot = nullptr;
   bool is_running = false;
+  int registrations = 0;
+  struct Window {
+    int number;
+    size_t bytes;
+  };
+  std::map<const char*, Window> windows;
   // Each piece of enqueued or captured work holds it.
   std::shared_ptr<int> in_use = std::make_shared<int>();
 };
@@ -159,7 +166,10 @@ int flush() {
   std::map<std::pair<Comm*, Stream*>, std::vector<Call>> batches;
   for (Call& call : std::exchange(grouped, {})) batches[{call.comm, call.stream}].push_back(call);
   for (auto& [key, calls] : batches) {
-    status |= enqueue_anywhere(key.second, [calls = calls, held = key.first->in_use] { run(calls); });
+    status |= enqueue_anywhere(key.second, [calls = calls, held = key.first->in_use] {
+      if (const int delay = setting("DOUBLE_NCCL_MS", 0)) usleep(1000 * delay);
+      run(calls);
+    });
     if (!key.first->blocks) key.first->is_busy = true, start_job(key.first), status = IN_PROGRESS;
   }
   return status;
@@ -179,6 +189,11 @@ int add(Call call, std::initializer_list<std::pair<const void*, size_t>> buffers
     wait_until([&] { return !waits || comm->shared->connected == comm->size || comm->revoked; });
     comm->is_connecting = false;
     if (comm->revoked) return INTERNAL_ERROR;
+  }
+  // Calls on windows count on every rank's passing one, and nothing here could check that. So all must.
+  for (auto [address, bytes] : buffers) {
+    const auto holds = [at = address](auto& each) { return at >= each.first && at < each.first + each.second.bytes; };
+    INSIST(comm->registrations == 0 || bytes == 0 || std::any_of(comm->windows.begin(), comm->windows.end(), holds));
   }
   return grouped.push_back(call), flush();
 }
@@ -321,6 +336,27 @@ API int ncclCommDestroy(Comm* comm) {
   wait_until([&] { return is_alone || comm->shared->left == comm->size; });
   return munmap(comm->shared, sizeof(Shared));
 }
+
+API int ncclMemAlloc(void** out, size_t bytes) { return cudaMalloc(out, bytes) == OK ? OK : UNHANDLED_CUDA_ERROR; }
+API int ncclMemFree(void* address) { return cudaFree(address); }
+
+// It waits for all ranks. Each must have the same windows, or the real one would give the new one different places.
+API int ncclCommWindowRegister(Comm* comm, char* address, size_t bytes, char** out, int flags) {
+  REQUIRE(version() >= 23007 && flags == 1 && bytes % 4096 == 0 && is_reachable(comm->gpu, address, bytes), INVALID_ARGUMENT);
+  const int number = ++comm->registrations;
+  size_t others = 0;
+  for (const auto& [start, window] : comm->windows) others += std::hash<std::string>()(std::to_string(window.number));
+  comm->shared->ranks[comm->rank].windows[number % 2] = others;
+  comm->shared->registered++;
+  comm->is_connecting = true;
+  wait_until([&] { return comm->shared->registered >= number * comm->size || comm->revoked; });
+  comm->is_connecting = false;
+  if (comm->revoked) return INTERNAL_ERROR;
+  for (int r = 0; r < comm->size; r++) INSIST(comm->shared->ranks[r].windows[number % 2] == others);
+  return comm->windows[*out = address] = {number, bytes}, OK;
+}
+
+API int ncclCommWindowDeregister(Comm* comm, char* window) { return comm->windows.erase(window) ? OK : INVALID_ARGUMENT; }
 
 API int ncclAllReduce(const char* from, char* to, size_t count, int type, int op, Comm* comm, Stream* stream) {
   return reduce(from, to, count, type, op, -1, false, comm, stream);

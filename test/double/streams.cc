@@ -84,13 +84,15 @@ enum { NO_TIMING = 2, INTERPROCESS = 4 };
 
 static std::mutex& streams_lock = *new std::mutex;
 static std::vector<Stream*>& streams = *new std::vector<Stream*>;
-static std::set<Graph*>& capturing = *new std::set<Graph*>;
+static thread_local std::set<Graph*>& capturing = *new std::set<Graph*>;
 
 void wait_until(const std::function<bool()>& done) {
   for (int polls = 0; !done(); polls++) polls < 200 ? sched_yield() : usleep(200);
 }
 
 int gpu_of(Stream* stream) { return stream->gpu; }
+
+bool is_capturing(Stream* stream) { return stream->capture; }
 
 int enqueue_anywhere(Stream* stream, Work work) {
   REQUIRE(stream && !stream->destroyed, INVALID_HANDLE);
@@ -107,8 +109,9 @@ int enqueue(Stream* stream, Work work) {
 
 void finish_all_streams() {
   INSIST(capturing.empty());
-  std::lock_guard guard(streams_lock);
-  for (Stream* stream : streams) wait_until([&] { return stream->pending == 0; });
+  std::lock_guard no_launches(launch_lock);
+  const auto all = (std::lock_guard(streams_lock), std::vector(streams));
+  for (Stream* stream : all) wait_until([&] { return stream->pending == 0; });
 }
 
 API int cudaStreamCreateWithFlags(Stream** out, unsigned) {
@@ -248,6 +251,9 @@ API int cudaStreamEndCapture(Stream* origin, Graph** out) {
   REQUIRE(is_joined, UNJOINED);
   return *out = graph, OK;
 }
+
+API int cuGraphCreate(Graph** out, unsigned) { return *out = new Graph{{{nullptr}}, {{nullptr, 1}}}, OK; }
+Work& only_work_of(Graph* graph) { return graph->nodes.at(0).work; }
 
 API int cudaGraphInstantiateWithFlags(Graph** out, Graph* graph, unsigned long long) { return *out = new Graph(*graph), OK; }
 API int cudaGraphUpload(Graph*, Stream* stream) { return enqueue(stream, [] {}); }
