@@ -4,6 +4,7 @@ import { fn } from "./signature";
 import { readInt, struct } from "./struct";
 
 const UINT = "unsigned int";
+const NODE = "const CUDA_KERNEL_NODE_PARAMS*";
 
 /** The CUDA driver, for the few things that the runtime lacks or changed between versions. */
 export const libcuda = new Library({
@@ -42,6 +43,10 @@ export const libcuda = new Library({
       "void**",
       "void**",
     ),
+    cuGraphCreate: fn("CUresult", "CUgraph*", UINT),
+    cuGraphAddKernelNode_v2: fn("CUresult", "CUgraphNode*", "CUgraph", "const CUgraphNode*", "size_t", NODE),
+    cuGraphExecKernelNodeSetParams_v2: fn("CUresult", "CUgraphExec", "CUgraphNode", NODE),
+    cuLaunchKernelEx: fn("CUresult", "const CUlaunchConfig*", "CUfunction", "void**", "void**"),
   },
 });
 
@@ -61,10 +66,42 @@ export const CUDA = {
   CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: 11,
   CU_POINTER_ATTRIBUTE_RANGE_SIZE: 12,
   CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: 8,
+  CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: 6,
   CU_STREAM_MEM_OP_WRITE_VALUE_32: 2,
   CU_STREAM_MEM_OP_WAIT_VALUE_64: 4,
   CU_STREAM_WAIT_VALUE_GEQ: 0,
 } as const;
+
+export const launchConfig = struct("CUlaunchConfig", {
+  gridDimX: 4,
+  gridDimY: 4,
+  gridDimZ: 4,
+  blockDimX: 4,
+  blockDimY: 4,
+  blockDimZ: 4,
+  sharedMemBytes: 4,
+  hStream: 8,
+  attrs: 8,
+  numAttrs: 4,
+});
+
+export const kernelNodeParams = struct("CUDA_KERNEL_NODE_PARAMS", {
+  func: 8,
+  gridDimX: 4,
+  gridDimY: 4,
+  gridDimZ: 4,
+  blockDimX: 4,
+  blockDimY: 4,
+  blockDimZ: 4,
+  sharedMemBytes: 4,
+  kernelParams: 8,
+  extra: 8,
+  kern: 8,
+  ctx: 8,
+});
+
+/** A `CUlaunchAttribute` has its number, and then a union of values. */
+export const LAUNCH_ATTRIBUTE = { bytes: 72, valueOffset: 8 } as const;
 
 /** The size of one stream memory operation. */
 export const MEM_OP_BYTES = 48;

@@ -1,5 +1,6 @@
 import { type Pointer, read } from "bun:ffi";
 import type { NativeFailure } from "../src/core/error";
+import { bind } from "./bind";
 import { Library } from "./library";
 import { fn } from "./signature";
 import { readString, struct } from "./struct";
@@ -90,6 +91,7 @@ export const LIBC = {
   O_CLOEXEC: 0x80000,
   LOCK_SH: 1,
   LOCK_EX: 2,
+  LOCK_UN: 8,
   LOCK_NB: 4,
   F_SETFL: 4,
   F_SETOWN: 8,
@@ -178,4 +180,13 @@ export function exportEnvironment(prefix: string): void {
   for (const [name, value] of Object.entries(process.env)) {
     if (name.startsWith(prefix) && value !== undefined) libc.raw.setenv(name, String(value), 1);
   }
+}
+
+/** A descriptor for reading, which is closed when this thread ends in any way. Bun leaves a terminated Worker's open. */
+export function openForThread(path: string): number {
+  const [fd, close] = [libc.raw.open(path, LIBC.O_CLOEXEC), libc.addressOf("close")];
+  // It is what C++ uses for a thread's destructors, and no header declares it.
+  const atThreadExit = bind(libc.addressOf("__cxa_thread_atexit_impl"), fn("int", "void*", "void*", "void*"));
+  if (fd >= 0) atThreadExit(close, fd, close);
+  return fd;
 }

@@ -40,6 +40,9 @@ export const SCALARS = {
   CUfunction: "ptr",
   CUstream: "ptr",
   CUcontext: "ptr",
+  CUgraph: "ptr",
+  CUgraphNode: "ptr",
+  CUgraphExec: "ptr",
 
   CUptiResult: "i32",
   CUpti_ActivityKind: "i32",

@@ -57,8 +57,10 @@ export function textOf(buffer: Uint8Array): string {
 
 /** Stores a 64-bit address or size at `words[index]` and the word after, without making a BigInt. */
 export function store64(words: Uint32Array, index: number, value: number): void {
-  words[index] = value;
-  words[index + 1] = value / 2 ** 32;
+  const high = Math.floor(value * 2 ** -32);
+  // A number beyond the signed 32 bits would be cut to size by a slow call.
+  words[index] = (value - high * 2 ** 32 - 2 ** 31) ^ 0x80000000;
+  words[index + 1] = high;
 }
 
 /**

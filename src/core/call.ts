@@ -160,6 +160,11 @@ export class Call {
     return whole.flags & UNEVEN ? this.setCounts(whole.#blocks!.counts.map(clipped)) : this;
   }
 
+  /** An object that is the same for as long as its uneven blocks are. */
+  get layout(): object | undefined {
+    return this.flags & UNEVEN ? this.#blocks : undefined;
+  }
+
   /** For transports, which are given no other calls. */
   get name(): DataCollective {
     return NAMES[this.collective] as DataCollective;

@@ -8,7 +8,7 @@ import { Export } from "./ipc/export";
 import { Import } from "./ipc/import";
 import type { Reference } from "./ipc/table";
 import { freeBlock, Pool } from "./pool";
-import { isAllWorkDone, reclaim } from "./release";
+import { freePostponed, isAllWorkDone, reclaim } from "./release";
 import { Resource } from "./resource";
 import { cudaError } from "./runtime";
 import { UseOrder } from "./stream";
@@ -29,6 +29,7 @@ export class Allocation extends Resource {
   #isUnexportable = false;
   #isParked = false;
   #pool: Pool | undefined;
+  #giveBack: (() => void) | undefined;
 
   private constructor(device: Device, address: number, bytes: number, origin: "own" | "borrowed" | Import) {
     super(device, "DeviceArray");
@@ -52,6 +53,7 @@ export class Allocation extends Resource {
     const out = new BigUint64Array(1);
     const attempt = (mayWait: boolean): number => {
       reclaim(mayWait);
+      if (mayWait) freePostponed();
       device.activate();
       return bytes === 0 ? 0 : libcudart.raw.cudaMalloc(out, bytes);
     };
@@ -97,6 +99,13 @@ export class Allocation extends Resource {
     return new Allocation(device, address, bytes, "borrowed");
   }
 
+  /** Memory from another library's allocator, which gets it back through `giveBack`. */
+  static lent(device: Device, address: number, bytes: number, giveBack: () => void): Allocation {
+    const allocation = new Allocation(device, address, bytes, "borrowed");
+    allocation.#giveBack = giveBack;
+    return allocation;
+  }
+
   static import(device: Device, reference: Reference): Allocation {
     const opened = Import.open(device, "array", reference);
     return new Allocation(device, opened.value, opened.bytes, opened);
@@ -139,9 +148,10 @@ export class Allocation extends Resource {
     }
     const free = (): void => {
       if (this.#origin === "own" && !this.#isParked) freeBlock(this.address);
+      this.#giveBack?.();
     };
     if (this.#origin instanceof Import) this.#origin.release();
-    else if (this.#export) this.#export.retire(free);
+    else if (this.#export) this.#export.retire(free, this.#origin === "own" && !this.#isParked);
     else free();
   }
 }

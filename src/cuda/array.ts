@@ -50,6 +50,11 @@ export class DeviceArray<D extends DType = DType> implements Disposable {
   }
 
   /** @internal */
+  static lent(device: Device, address: number, type: ElementType, length: number, giveBack: () => void): DeviceArray {
+    return new DeviceArray(Allocation.lent(device, address, length * type.bytes, giveBack), type, length);
+  }
+
+  /** @internal */
   static import(device: Device, token: Uint8Array): DeviceArray {
     const { reference, type, offset, length } = readToken("array", token);
     if (length === 0) return new DeviceArray(Allocation.allocate(device, 0), type, 0);
@@ -84,9 +89,10 @@ export class DeviceArray<D extends DType = DType> implements Disposable {
 
   /** The device pointer to the first element. */
   get address(): number {
-    this.allocation.checkOpen();
+    const { allocation } = this;
+    if (allocation.isReleased) allocation.checkOpen();
     if (this.#closed) throw usageError("This DeviceArray was used after it was closed.");
-    this.allocation.isUsed = true;
+    allocation.isUsed = true;
     return this.#address;
   }
 
@@ -245,12 +251,13 @@ export class GpuArrays implements Memory<DeviceArray> {
   }
 
   typeOf(array: DeviceArray, role: string, dtype: DType | undefined): ElementType {
-    addressOn(this.device, array, role);
+    if (!(array instanceof DeviceArray) || array.device !== this.device) addressOn(this.device, array, role);
     if (dtype === undefined || dtype === array.dtype) return array.type;
     throw usageError(`${role} holds ${array.dtype}, but dtype is ${show(dtype)}.`);
   }
 
   addressOf(array: DeviceArray): number {
-    return array.length === 0 ? 0 : array.address;
+    const { address } = array;
+    return array.length === 0 ? 0 : address;
   }
 }

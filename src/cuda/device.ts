@@ -62,7 +62,7 @@ export class Device implements Disposable {
 
   /** Where this device's work goes, unless a call names another stream. */
   get stream(): Stream {
-    this.#checkOpen();
+    if (this.#closed) this.#checkOpen();
     return this.#stream;
   }
 
@@ -216,12 +216,17 @@ export class Device implements Disposable {
     if (!this.canAccessPeer(peer)) {
       throw new BuncclError("unavailable", `${this} has no peer access to ${peer}. See \`nvidia-smi topo -p2p r\`.`);
     }
-    if (this.reaches(peer)) return;
+    this.enableAccessTo(peer.ordinal);
+  }
+
+  /** @internal The same by the GPU's number. */
+  enableAccessTo(ordinal: number): void {
+    if (this.reaches({ ordinal })) return;
     this.activate();
-    const status = libcudart.raw.cudaDeviceEnablePeerAccess(peer.ordinal, 0);
+    const status = libcudart.raw.cudaDeviceEnablePeerAccess(ordinal, 0);
     if (status === CUDART.cudaErrorPeerAccessAlreadyEnabled) libcudart.raw.cudaGetLastError();
     else if (status !== 0) throw cudaError("cudaDeviceEnablePeerAccess", status);
-    enabledPeers.set(this.ordinal, (enabledPeers.get(this.ordinal) ?? new Set<number>()).add(peer.ordinal));
+    enabledPeers.set(this.ordinal, (enabledPeers.get(this.ordinal) ?? new Set<number>()).add(ordinal));
   }
 
   /** @internal CUDA then takes copies to that GPU through the host. */
@@ -232,13 +237,13 @@ export class Device implements Disposable {
   }
 
   /** @internal */
-  reaches(peer: Device): boolean {
+  reaches(peer: Pick<Device, "ordinal">): boolean {
     return peer.ordinal === this.ordinal || enabledPeers.get(this.ordinal)?.has(peer.ordinal) === true;
   }
 
   /** Makes this the calling thread's current GPU, for code that calls CUDA itself. bunccl's own calls do so anyway. */
   activate(): void {
-    this.#checkOpen();
+    if (this.#closed) this.#checkOpen();
     // Never cached: any other library may have changed the current device.
     const status = libcudart.raw.cudaSetDevice(this.ordinal);
     if (status !== 0) throw cudaError("cudaSetDevice", status);

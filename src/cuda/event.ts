@@ -11,7 +11,7 @@ import { openScopes } from "./release";
 import { Resource } from "./resource";
 import { checkRelease, cudart } from "./runtime";
 import { type Stream, streamOn } from "./stream";
-import { block, isReady, type StreamWatchdog, untilReady } from "./wait";
+import { block, isConfirmed, isReady, type StreamWatchdog, untilReady } from "./wait";
 
 /** For `device.createEvent()`. Asking for both throws `usage`. */
 export interface EventOptions {
@@ -72,7 +72,7 @@ export class Event extends Resource {
   /** Whether the work before the last `record` has finished. */
   get done(): boolean {
     if (this.#recordedIn) throw usageError("An event that was recorded in a graph only orders the work in that graph.");
-    return isReady("cudaEventQuery", libcudart.raw.cudaEventQuery(this.unsafeHandle));
+    return isConfirmed(this.watchdogs) && isReady("cudaEventQuery", libcudart.raw.cudaEventQuery(this.unsafeHandle));
   }
 
   /** Places the event after everything now on the stream, which by default is the device's. */
@@ -81,6 +81,7 @@ export class Event extends Resource {
     const handle = this.unsafeHandle;
     this.#stream = streamOn(this.device, stream);
     this.#recordedIn = this.#stream.capture;
+    this.#stream.beforeMore?.();
     this.device.activate();
     cudart.cudaEventRecord(handle, this.#stream.unsafeHandle);
     return this;

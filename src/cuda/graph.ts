@@ -8,6 +8,7 @@ import { freePostponed, openScopes } from "./release";
 import { Resource } from "./resource";
 import { checkRelease, cudart } from "./runtime";
 import { type Stream, streamOn } from "./stream";
+import { block, isConfirmed, untilReady } from "./wait";
 
 /** Something that a graph's work needs. */
 interface Dependency {
@@ -41,6 +42,9 @@ export class Graph extends Resource {
       device.refuseInCapture("capture()");
       if (device.unstartedCalls > 0)
         throw usageError("Asynchronous GPU calls are pending. Await them before capture().");
+      // A kernel may be loaded in the capture, which waits for those that run, and nothing can watch over them there.
+      const { watchdogs } = device.stream;
+      if (!isConfirmed(watchdogs)) block(untilReady(() => isConfirmed(watchdogs), watchdogs));
     }
     using unlessCaptured = new DisposableStack();
     unlessCaptured.defer(freePostponed);

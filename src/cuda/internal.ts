@@ -8,11 +8,11 @@ export { Graph } from "./graph";
 export type { Export } from "./ipc/export";
 export { PeerMemory } from "./ipc/import";
 export type { Reference, TablePlace } from "./ipc/table";
+export { beginLaunch, endLaunch, whileLocked } from "./launch-lock";
 export type { MemoryOps } from "./memory-ops";
 export type { Module } from "./module";
 export { type PinnedArray, pin, pinnedAddressOn, unpin } from "./pinned";
 export { freePostponed, freeSafely, openScopes, reclaim } from "./release";
-export type { Replays } from "./replays";
 export { Resource } from "./resource";
 export { isOutOfMemory } from "./runtime";
 export { meet, type Stream, streamOn, UsedStreams, type UseOrder } from "./stream";
@@ -24,5 +24,4 @@ export const onDemand = {
   memoryOps: (): typeof import("./memory-ops") => require("./memory-ops"),
   peerTest: (): typeof import("./peer-test") => require("./peer-test"),
   recording: (): typeof import("./activity/recording") => require("./activity/recording"),
-  replays: (): typeof import("./replays") => require("./replays"),
 };

@@ -33,7 +33,8 @@ export class MemoryOps {
 
   enqueue(stream: Stream): void {
     const operations = this.#operations;
-    const handle = stream.admit();
+    // There are at most two of these to a kernel or a copy, which CUDA's queue has room for.
+    const handle = stream.admit(0);
     stream.device.activate();
     const status = libcuda.raw.cuStreamBatchMemOp_v2(handle, operations.length / MEM_OP_BYTES, operations, 0);
     if (status !== 0) throw driverError("cuStreamBatchMemOp", status);

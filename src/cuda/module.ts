@@ -1,14 +1,37 @@
-import { libcuda } from "../../ffi/cuda";
+import { CUDA, LAUNCH_ATTRIBUTE, launchConfig, libcuda } from "../../ffi/cuda";
 import { libcudart } from "../../ffi/cudart";
 import { readAddress, stableAddressOf, store64 } from "../../ffi/struct";
+import { resolveTimeout } from "../core/environment";
 import type { Device } from "./device";
 import type { Graph } from "./graph";
+import { KernelGraph } from "./kernel-graph";
+import { holdLaunches } from "./launch-lock";
 import type { Cubin } from "./nvrtc";
-import { freeSafely } from "./release";
+import { drainDependents, freeSafely } from "./release";
 import { Resource } from "./resource";
 import { driver, driverError } from "./runtime";
 import type { Stream } from "./stream";
 import { UsedStreams } from "./stream";
+
+/** The first architecture that can set up a kernel while the one before it runs. */
+const EARLY_ARCHITECTURE = 90;
+
+/** Making a graph costs about what this many launches of it save. */
+const GRAPH_DUE = 16;
+
+/** A `CUlaunchConfig`, and behind it the one attribute that it points to. */
+const early = new Uint32Array((launchConfig.size + LAUNCH_ATTRIBUTE.bytes) / 4);
+const attrs = stableAddressOf(early) + launchConfig.size;
+early.set(
+  new Uint32Array(
+    launchConfig.pack({ gridDimY: 1, gridDimZ: 1, blockDimY: 1, blockDimZ: 1, attrs, numAttrs: 1 }).buffer,
+  ),
+);
+early[launchConfig.size / 4] = CUDA.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+early[(launchConfig.size + LAUNCH_ATTRIBUTE.valueOffset) / 4] = 1;
+
+const { gridDimX, blockDimX, hStream } = launchConfig.offsets;
+const [GRID, BLOCK, STREAM] = [gridDimX / 4, blockDimX / 4, hStream / 4];
 
 /** One kernel's code, loaded on a GPU. */
 export class Module extends Resource {
@@ -17,8 +40,14 @@ export class Module extends Resource {
   /** The streams that it has run on, which must finish before it is unloaded. */
   readonly #streams = new UsedStreams();
   readonly #handle: number;
+  readonly #canStartEarly: boolean;
+  /** A graph does not run beside itself, so each stream has its own. */
+  readonly #graphs = new Map<Stream, KernelGraph>();
+  #launches = 0;
 
   constructor(device: Device, { symbol, image }: Cubin) {
+    drainDependents();
+    using _lock = holdLaunches(resolveTimeout(undefined));
     device.activate();
     const handle = readAddress((out) => driver.cuModuleLoadData(out, image));
     // This also undoes lazy loading, which could otherwise stall a launch behind a kernel that waits for it.
@@ -26,14 +55,48 @@ export class Module extends Resource {
     super(device, "Kernel");
     this.#handle = handle;
     this.entry = entry;
+    this.#canStartEarly = device.architecture >= EARLY_ARCHITECTURE;
   }
 
   launch(stream: Stream, shape: LaunchShape, { table }: ParameterBlock): void {
-    const { gridX, gridY, gridZ, blockX, blockY, blockZ, sharedBytes } = shape;
     this.#streams.add(stream);
     if (stream.capture) this.#runIn(stream.capture);
     const handle = stream.admit();
     stream.device.activate();
+    const graph = shape.isGraph ? this.#graphs.get(stream) : undefined;
+    if (graph) {
+      graph.launch(handle, shape.gridX, shape.blockX, table);
+      return;
+    }
+    if (!shape.startsEarly || !this.#canStartEarly || stream.capture) {
+      this.#launchInTurn(handle, shape, table);
+      return;
+    }
+    early[GRID] = shape.gridX;
+    early[BLOCK] = shape.blockX;
+    store64(early, STREAM, handle);
+    const status = libcuda.raw.cuLaunchKernelEx(early, this.entry, table, null);
+    if (status !== 0) throw driverError("cuLaunchKernelEx", status);
+  }
+
+  /** Makes the graph for its launches on a stream, once they have been frequent enough to pay for that. */
+  prepareGraph(stream: Stream, { table }: ParameterBlock): void {
+    if (this.#graphs.has(stream) || ++this.#launches < GRAPH_DUE) return;
+    for (const [old, graph] of this.#graphs) if (old.closed && this.#graphs.delete(old)) graph.close();
+    stream.device.activate();
+    this.#graphs.set(stream, new KernelGraph(this.entry, table, stream.unsafeHandle));
+  }
+
+  protected release(): void {
+    this.#streams.drain();
+    for (const graph of this.#graphs.values()) graph.close();
+    const { ordinal } = this.device;
+    const unload = (): number => libcudart.raw.cudaSetDevice(ordinal) || libcuda.raw.cuModuleUnload(this.#handle);
+    freeSafely("cuModuleUnload", unload);
+  }
+
+  #launchInTurn(stream: number, shape: LaunchShape, table: Uint32Array): void {
+    const { gridX, gridY, gridZ, blockX, blockY, blockZ, sharedBytes } = shape;
     const status = libcuda.raw.cuLaunchKernel(
       this.entry,
       gridX,
@@ -43,18 +106,11 @@ export class Module extends Resource {
       blockY,
       blockZ,
       sharedBytes,
-      handle,
+      stream,
       table,
       null,
     );
     if (status !== 0) throw driverError("cuLaunchKernel", status);
-  }
-
-  protected release(): void {
-    this.#streams.drain();
-    const { ordinal } = this.device;
-    const unload = (): number => libcudart.raw.cudaSetDevice(ordinal) || libcuda.raw.cuModuleUnload(this.#handle);
-    freeSafely("cuModuleUnload", unload);
   }
 
   #runIn(graph: Graph): void {
@@ -70,6 +126,10 @@ export class LaunchShape {
   blockY = 1;
   blockZ = 1;
   sharedBytes = 0;
+  /** Programmatic dependent launch, for a kernel of one dimension that starts with `follow_earlier_kernel`. */
+  startsEarly = false;
+  /** Whether the host's time counts for more than the GPU's. It takes a kernel of one dimension, and `prepareGraph`. */
+  isGraph = false;
 
   constructor(threads = 1) {
     this.blockX = threads;

@@ -1,9 +1,12 @@
 // Releasing GPU resources without hanging. CUDA's own frees wait for all running work, with no deadline.
 import { CUDART, libcudart } from "../../ffi/cudart";
+import { holdLaunches } from "./launch-lock";
 import { checkRelease } from "./runtime";
 
 /** How long a stream gets to run dry after a collective on it has failed. */
 const GRACE_MS = 1000;
+/** How long a free waits for other threads to end their launches. */
+const FREE_PATIENCE_MS = 20;
 
 /** The streams that may wait for a peer, by handle, each with a wait of its own that has a deadline. */
 export const dependentStreams = new Map<number, () => void>();
@@ -45,7 +48,15 @@ export function waitOrMarkStuck(stream: number): void {
   if (isRunning(stream)) stuck.add(stream);
 }
 
-/** Runs a CUDA call that frees something: now, or with the first one that finds no stream stuck and no scope open. */
+/** For a CUDA call that will wait for all running kernels, where no deadline reaches. */
+export function drainDependents(): void {
+  if (openScopes.size === 0) for (const [stream, drain] of dependentStreams) if (isRunning(stream)) drain();
+}
+
+/**
+ * Runs a CUDA call that frees something: now, or with the first one that finds no stream stuck, no scope open and no
+ * threads in the middle of a launch.
+ */
 export function freeSafely(name: string, free: () => number): void {
   postponed.push({ name, free });
   freePostponed();
@@ -53,9 +64,10 @@ export function freeSafely(name: string, free: () => number): void {
 
 export function freePostponed(): void {
   if (openScopes.size > 0 || postponed.length === 0) return;
-  for (const [stream, drain] of dependentStreams) if (isRunning(stream)) drain();
+  drainDependents();
   for (const stream of stuck) if (!isRunning(stream)) stuck.delete(stream);
-  while (stuck.size === 0 && postponed.length > 0) {
+  using lock = holdLaunches(FREE_PATIENCE_MS);
+  while (lock && stuck.size === 0 && postponed.length > 0) {
     const next = postponed.shift()!;
     checkRelease(next.name, next.free());
   }

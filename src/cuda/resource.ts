@@ -9,7 +9,8 @@ export abstract class Resource implements Disposable {
   readonly #kind: string;
   /** No interrupted call can be using what a listener has made itself. */
   readonly #madeIn = listenerRun();
-  #closed = false;
+  /** @internal The same as `closed`. A hot path reads this itself, since code that all kinds share is slow. */
+  isReleased = false;
 
   protected constructor(device: Device, kind: string) {
     this.device = device;
@@ -19,7 +20,7 @@ export abstract class Resource implements Disposable {
 
   /** Whether it or its device has been closed. Giving it more work then throws `usage`. */
   get closed(): boolean {
-    return this.#closed;
+    return this.isReleased;
   }
 
   /** Waits for the GPU work that uses it, and releases it. Closing twice is harmless. */
@@ -29,11 +30,11 @@ export abstract class Resource implements Disposable {
 
   /** @internal The same, even in a signal's listener that has interrupted a call. */
   closeNow(): void {
-    if (this.#closed) return;
+    if (this.isReleased) return;
     try {
       this.release();
     } finally {
-      this.#closed = true;
+      this.isReleased = true;
       this.device.resources.delete(this);
     }
   }
@@ -45,7 +46,7 @@ export abstract class Resource implements Disposable {
 
   /** @internal */
   checkOpen(): void {
-    if (!this.#closed) return;
+    if (!this.isReleased) return;
     throw usageError(`This ${this.#kind} was used after ${this.device.closed ? "its Device" : "it"} was closed.`);
   }
 

@@ -9,7 +9,7 @@ import type { Graph } from "./graph";
 import { dependentStreams, freeSafely, isStuck, openStreams, waitOrMarkStuck } from "./release";
 import { Resource } from "./resource";
 import { cudart } from "./runtime";
-import { block, isReady, poll, type StreamWatchdog, unreported, untilReady } from "./wait";
+import { block, isConfirmed, isReady, poll, type StreamWatchdog, unreported, untilReady } from "./wait";
 
 /** Up to twice this much work may be outstanding on a stream that waits for peers. CUDA's own queue holds about 1,000. */
 const BATCH = 128;
@@ -22,6 +22,8 @@ export class Stream extends Resource {
   capture: Graph | undefined;
   /** @internal The collectives that will be enqueued here. Closing waits for them. */
   readonly collectives = new Set<Unstarted>();
+  /** @internal While it is set, this must have returned before anything more is enqueued. */
+  beforeMore: (() => void) | undefined;
   readonly #handle: number;
   /** Events that mark a position in this stream, and are not in use. */
   readonly #markers: Event[] = [];
@@ -49,7 +51,7 @@ export class Stream extends Resource {
   /** Whether everything enqueued so far has finished. */
   get idle(): boolean {
     this.device.refuseInCapture("Waiting for a stream");
-    return isReady("cudaStreamQuery", libcudart.raw.cudaStreamQuery(this.unsafeHandle));
+    return isConfirmed(this.watchdogs) && this.#hasRunDry;
   }
 
   /** Blocks until everything enqueued so far has finished. It throws if a collective on this stream failed. */
@@ -99,9 +101,12 @@ export class Stream extends Resource {
    * @internal Returns the handle, for enqueuing one piece of work. CUDA would block on a full queue where no deadline
    * reaches, so a host that is far ahead waits here instead. Set the current device afterwards.
    */
-  admit(): number {
-    if (this.watchdogs.size > 0 && !this.device.capturing && ++this.#admitted >= BATCH) this.#endBatch();
-    return this.unsafeHandle;
+  admit(pieces = 1): number {
+    this.beforeMore?.();
+    if (this.watchdogs.size > 0 && !this.device.capturing) this.#admitted += pieces;
+    if (this.#admitted >= BATCH) this.#endBatch();
+    if (this.isReleased) this.checkOpen();
+    return this.#handle;
   }
 
   /** @internal Marks this point of the stream now, and returns a wait for it. */
@@ -122,7 +127,7 @@ export class Stream extends Resource {
   outlastFailure(): boolean {
     if (!this.watchdogs.values().some(({ closed, failure }) => !closed && failure)) return false;
     this.drain();
-    return this.idle;
+    return this.#hasRunDry;
   }
 
   /** @internal Waits before something that the work uses is freed. A failure is for a wait or a call to report. */
@@ -146,6 +151,10 @@ export class Stream extends Resource {
     openStreams.delete(this.#handle);
     for (const marker of this.#markers) marker.close();
     freeSafely("cudaStreamDestroy", () => libcudart.raw.cudaStreamDestroy(this.#handle));
+  }
+
+  get #hasRunDry(): boolean {
+    return isReady("cudaStreamQuery", libcudart.raw.cudaStreamQuery(this.unsafeHandle));
   }
 
   #endBatch(): void {
@@ -174,7 +183,7 @@ export class Stream extends Resource {
 /** The stream that a call on `device` runs on, given its `stream` option. In a capture, it joins the graph. */
 export function streamOn(device: Device, option: Stream = device.stream): Stream {
   if (!(option instanceof Stream)) throw usageError(`stream must be a Stream, but got ${show(option)}.`);
-  option.checkOpen();
+  if (option.isReleased) option.checkOpen();
   if (option.device !== device) throw usageError("The stream belongs to another Device. Use device.createStream().");
   if (device.capturing && !option.capture) device.capturing.fork(option);
   return option;
@@ -214,7 +223,7 @@ export class UseOrder {
   /** Call before enqueuing work that uses the memory. */
   useOn(stream: Stream): void {
     this.collective?.wait();
-    this.startOn(stream);
+    if (stream !== this.#last || stream.capture) this.startOn(stream);
   }
 
   /** The same, for a communicator's call, which has waited its turn. */
@@ -246,7 +255,11 @@ export class UseOrder {
 export class UsedStreams {
   readonly #streams = new Set<Stream>();
 
+  #last: Stream | undefined;
+
   add(stream: Stream): void {
+    if (stream === this.#last) return;
+    this.#last = stream;
     if (this.#streams.has(stream)) return;
     for (const used of this.#streams) if (used.closed) this.#streams.delete(used);
     this.#streams.add(stream);

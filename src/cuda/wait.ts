@@ -8,12 +8,16 @@ import { cudaError } from "./runtime";
 
 /** A wait that has lasted this long sleeps between polls. */
 const AWAKE_MS = 50;
+/** A short call ends within this, which is less than a turn of the event loop would add to it. */
+const SPIN_MS = 0.05;
 
 /** Watches over GPU work that depends on peers, and so could fail, or never end. */
 export interface StreamWatchdog {
   readonly closed: boolean;
   /** Throws if the work has failed, or is overdue after the host has waited this many milliseconds. */
   check(waited: number): void;
+  /** Whether work that has ended may yet turn out to be of a call that the peers did not make. It may throw as `check` does. */
+  isAhead?(): boolean;
   /** What has cut the work short, if it may let later waits pass. */
   readonly failure?: BuncclError | undefined;
   /** Whether it does so, because the caller knows. */
@@ -36,6 +40,12 @@ export function* untilReady(isReady: () => boolean, watchdogs: Set<StreamWatchdo
   }
 }
 
+/** Whether the results of work that has ended may be read. */
+export function isConfirmed(watchdogs: Set<StreamWatchdog>): boolean {
+  for (const watchdog of watchdogs) if (!watchdog.closed && watchdog.isAhead?.()) return false;
+  return true;
+}
+
 export function block(wait: Steps): void {
   const start = performance.now();
   while (!wait.next().done) {
@@ -56,7 +66,12 @@ export async function poll(wait: Steps, watchdogs: Set<StreamWatchdog>): Promise
     }
   };
   const start = performance.now();
-  while (!isDone()) await (performance.now() - start < AWAKE_MS ? new Promise(setImmediate) : Bun.sleep(1));
+  // The caller's own code goes first.
+  await undefined;
+  while (!isDone()) {
+    const waited = performance.now() - start;
+    if (waited > SPIN_MS) await (waited < AWAKE_MS ? new Promise(setImmediate) : Bun.sleep(1));
+  }
   for (const { failure } of concerned) if (failure) throw failure;
   await turnIfDue();
 }

@@ -10,8 +10,9 @@ import { startThread } from "../host/thread";
 import { yieldCpu } from "../host/wait";
 import { ncclError } from "./status";
 
-/** The calls that move data. None has more than eight arguments, and all are integers or addresses. */
-export type DataCall = `nccl${"AllReduce" | "Reduce" | "Broadcast" | "AllGather" | "ReduceScatter" | "Send" | "Recv"}`;
+/** The calls that move data, or ready memory for that. None has more than eight arguments, and all are integers or addresses. */
+export type DataCall =
+  `nccl${"AllReduce" | "Reduce" | "Broadcast" | "AllGather" | "ReduceScatter" | "Send" | "Recv" | "CommWindowRegister"}`;
 
 /** A call is a function's address and its arguments. Its status replaces the address. */
 const WORDS = 9;

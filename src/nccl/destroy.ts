@@ -22,6 +22,9 @@ export function destroyInBackground(comm: number): void {
   threads = [...stillRunning(), thread];
 }
 
+/** While one runs, it may free memory. That waits for every kernel, and keeps this thread from launching meanwhile. */
+export const isDestroying = (): boolean => threads !== undefined && threads.length > 0 && stillRunning().length > 0;
+
 function stillRunning(): number[] {
   threads = threads?.filter((thread) => libc.raw.pthread_tryjoin_np(thread, null) !== 0) ?? [];
   return threads;

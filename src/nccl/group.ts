@@ -3,7 +3,7 @@ import { checkNoOptions, type NoOptions, runSynchronously } from "../core/argume
 import { attempt, usageError } from "../core/error";
 import { freePostponed, openScopes } from "../cuda/internal";
 import { ncclGroups } from "./group-state";
-import { hasFailed, nccl, ncclError } from "./status";
+import { hasFailed, ncclError } from "./status";
 
 /** A non-blocking communicator, whose calls NCCL may still be enqueuing after they return. */
 export interface Unsettled {
@@ -12,6 +12,8 @@ export interface Unsettled {
 
 let depth = 0;
 const unsettled = new Set<Unsettled>();
+
+export const isGrouping = (): boolean => depth > 0;
 
 /** Waits for the communicator now, or at the end of the open group, which is when its calls start. */
 export function settleAfterGroup(communicator: Unsettled): void {
@@ -50,7 +52,8 @@ export function grouped(calls: () => void): void {
 }
 
 export function startGroup(): void {
-  nccl.ncclGroupStart();
+  const status = libnccl.raw.ncclGroupStart();
+  if (status !== 0) throw ncclError("ncclGroupStart", status);
   depth++;
 }
 

@@ -9,14 +9,13 @@ import { type DataCall, NcclCallThread } from "./call-thread";
 import { configOf } from "./config";
 import { abortTogether, destroyInBackground } from "./destroy";
 import { exportNcclSettings } from "./environment";
-import { grouped, settleAfterGroup, type Unsettled } from "./group";
+import { grouped, isGrouping, settleAfterGroup, type Unsettled } from "./group";
 import { emptyJobSlot, hasJobSlots } from "./job-slot";
 import { objectionToAge, prepareSharing } from "./limits";
 import { hasFailed, nccl, ncclError, ncclVersion } from "./status";
 
 /** A call thread that is still inside NCCL after this long is waiting for a peer. */
 const RETURN_MS = 100;
-const NEXT_CONFIG = configOf(true);
 
 export interface HandleOptions {
   readonly id: Uint8Array;
@@ -27,7 +26,7 @@ export interface HandleOptions {
   /** If it is not blocking: the caller waits for `isSettled` after each call, and the call itself does not. */
   readonly polled?: boolean;
   /** How many thread blocks NCCL may use. */
-  readonly blocks?: number;
+  readonly blocks?: number | undefined;
   /** With one, the constructor does not wait for NCCL to start. */
   readonly watchdog?: NcclWatchdog;
 }
@@ -44,6 +43,8 @@ interface NcclWatchdog {
 export class NcclHandle extends Resource implements StreamWatchdog, Unsettled {
   readonly rank: number;
   readonly size: number;
+  /** Set while its calls are known to wait for no peer. This thread then makes them itself. */
+  isConnected = false;
   readonly #timeout: number;
   readonly #watchdog: NcclWatchdog | undefined;
   readonly #settlesItself: boolean;
@@ -62,6 +63,7 @@ export class NcclHandle extends Resource implements StreamWatchdog, Unsettled {
   #siblings: readonly NcclHandle[] = [this];
   /** Where NCCL puts the blocking communicator that will replace this one. */
   readonly #next = new BigUint64Array(new ArrayBuffer(8));
+  readonly #nextConfig: Uint8Array;
   #delegates = false;
   #thread: NcclCallThread | undefined;
   /** The call thread in whose slot its job is. */
@@ -81,9 +83,10 @@ export class NcclHandle extends Resource implements StreamWatchdog, Unsettled {
   static openAll(
     devices: readonly Device[],
     timeout: number,
-    part?: Pick<HandleOptions, "id" | "size"> & { readonly first: number },
+    part?: Pick<HandleOptions, "id" | "size" | "blocks"> & { readonly first: number },
   ): NcclHandle[] {
-    const blocks = prepareSharing(devices);
+    const fitting = prepareSharing(devices);
+    const blocks = part?.blocks ?? fitting;
     const { id, first, size } = part ?? { id: NcclHandle.uniqueId(), first: 0, size: devices.length };
     const handles: NcclHandle[] = [];
     try {
@@ -114,6 +117,7 @@ export class NcclHandle extends Resource implements StreamWatchdog, Unsettled {
     this.#settlesItself = !blocking && !polled;
     this.#hasJobSlots = hasJobSlots();
     this.#borrowsSlots = this.#hasJobSlots && !blocking && watchdog !== undefined;
+    this.#nextConfig = configOf(true, blocks);
     exportNcclSettings();
     const config = configOf(blocking, blocks);
     try {
@@ -135,7 +139,7 @@ export class NcclHandle extends Resource implements StreamWatchdog, Unsettled {
 
   /** The `ncclComm_t`. It throws if the communicator has failed or is closed. */
   get comm(): number {
-    this.checkOpen();
+    if (this.isReleased) this.checkOpen();
     if (this.#failure) throw this.#failure;
     this.#comm ||= Number(this.#slot[0]);
     return this.#comm;
@@ -161,7 +165,14 @@ export class NcclHandle extends Resource implements StreamWatchdog, Unsettled {
     if (!this.#borrowsSlots) NcclCallThread.prepare();
     while (!this.isSettled()) yield;
     this.device.activate();
-    this.#launch("ncclCommSplit", this.comm, 0, this.rank, stableAddressOf(this.#next), stableAddressOf(NEXT_CONFIG));
+    this.#launch(
+      "ncclCommSplit",
+      this.comm,
+      0,
+      this.rank,
+      stableAddressOf(this.#next),
+      stableAddressOf(this.#nextConfig),
+    );
     while (!this.isSettled() || this.#next[0] === 0n) yield;
     destroyInBackground(this.comm);
     [this.#comm, this.#next[0], this.#delegates] = [Number(this.#next[0]), 0n, true];
@@ -169,7 +180,13 @@ export class NcclHandle extends Resource implements StreamWatchdog, Unsettled {
 
   /** Makes a call, whose arguments are as in nccl.h. */
   call(name: DataCall, a: number, b: number, c: number, d: number, e: number, f: number, g = 0, h = 0): void {
-    if (this.#delegates) {
+    if (this.#delegates && this.isConnected) {
+      this.device.activate();
+      const status = libnccl.raw[name as "ncclReduce"](a, b, c, d, e, f, g, h);
+      if (hasFailed(status)) throw ncclError(name, status);
+      // NCCL_COMM_BLOCKING=0 overrules a communicator's own setting.
+      if (status !== 0 || isGrouping()) settleAfterGroup(this);
+    } else if (this.#delegates) {
       this.#thread ??= NcclCallThread.acquire(this.device.ordinal);
       this.#thread.add(name, a, b, c, d, e, f, g, h);
       settleAfterGroup(this);
@@ -203,7 +220,7 @@ export class NcclHandle extends Resource implements StreamWatchdog, Unsettled {
         waited = this.#clock.read();
       }
       const error = thread?.error;
-      if (error) throw this.#fail(error);
+      if (error) throw this.fail(error);
       this.#endJob();
     } finally {
       this.#thread = undefined;
@@ -211,8 +228,18 @@ export class NcclHandle extends Resource implements StreamWatchdog, Unsettled {
     }
   }
 
+  /** Waits for its work, within the deadline. */
+  drain(): void {
+    this.#streams.drain();
+  }
+
   check(waited: number): void {
     this.#poll(waited);
+  }
+
+  /** Aborts it because of an error of NCCL's, and returns the error to throw, which names the cause if it can. */
+  fail(error: BuncclError): BuncclError {
+    return this.abort(this.#watchdog?.diagnose(error) ?? error);
   }
 
   /** Stops all work on the communicator. Later calls, and waits on its streams, throw `reason`. */
@@ -235,7 +262,7 @@ export class NcclHandle extends Resource implements StreamWatchdog, Unsettled {
 
   protected release(): void {
     if (this.#slot[0] === 0n) return;
-    this.#streams.drain();
+    this.drain();
     for (const graph of this.#graphs) graph.close();
     // A communicator that is still connecting cannot be destroyed.
     if (!this.#failure && this.#lender) this.abort(usageError("The NCCL communicator was closed while it connected."));
@@ -269,17 +296,13 @@ export class NcclHandle extends Resource implements StreamWatchdog, Unsettled {
   /** Once NCCL says that the last call has ended. */
   #endJob(): void {
     const status = this.#hasJobSlots ? emptyJobSlot(this.comm) : 0;
-    if (status !== 0) throw this.#fail(ncclError("ncclCommCount", status));
+    if (status !== 0) throw this.fail(ncclError("ncclCommCount", status));
     this.#returnSlot();
   }
 
   #returnSlot(): void {
     this.#lender?.release();
     this.#lender = undefined;
-  }
-
-  #fail(error: BuncclError): BuncclError {
-    return this.abort(this.#watchdog?.diagnose(error) ?? error);
   }
 
   /** An abort frees the communicator, so the thread must be out of it first. Before NCCL 2.28.7, only an abort gets it out. */
@@ -304,7 +327,7 @@ export class NcclHandle extends Resource implements StreamWatchdog, Unsettled {
   #poll(waited: number): number {
     nccl.ncclCommGetAsyncError(this.comm, this.#state);
     const state = this.#state[0]!;
-    if (hasFailed(state)) throw this.#fail(ncclError("ncclCommGetAsyncError", state));
+    if (hasFailed(state)) throw this.fail(ncclError("ncclCommGetAsyncError", state));
     if (waited <= this.#timeout) return state;
     throw this.abort(
       new BuncclError(

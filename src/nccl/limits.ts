@@ -47,7 +47,8 @@ export function prepareSharing(devices: readonly Device[]): number | undefined {
   const objection = objectionToSharing(ncclVersion(), ranks);
   if (objection) throw objection;
   allowSharedGpus();
-  // Ranks on one GPU wait for each other, so all their blocks must fit it at once.
-  const room = Math.min(...devices.map((device) => device.multiprocessors)) / Math.max(...sharers);
-  return Math.max(1, Math.min(64, 2 ** Math.floor(Math.log2(room))));
+  return blocksFor(Math.min(...devices.map((device) => device.multiprocessors)) / Math.max(...sharers));
 }
+
+/** Ranks on one GPU wait for each other, so all their blocks must fit it at once. Each has this many multiprocessors. */
+export const blocksFor = (room: number): number => Math.max(1, Math.min(64, 2 ** Math.floor(Math.log2(room))));

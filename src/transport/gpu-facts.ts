@@ -2,6 +2,8 @@ import type { TransportName } from "../core/transports";
 import { canAccess, Device, uuidOf } from "../cuda/internal";
 import { pidNamespace } from "../host/process";
 import type { Members } from "../job/control/members";
+import type { GpuRoute } from "./select-gpu";
+import type { RankContext } from "./transport";
 
 /** What one rank knows of its GPU. It is short enough for a control message. */
 export interface GpuFacts {
@@ -43,4 +45,15 @@ export function factsOf(device: Device, { rank, locals }: Members): GpuFacts {
 export function sharers(all: readonly GpuFacts[], hostOf: (facts: GpuFacts) => unknown): number[] | undefined {
   const groups = Map.groupBy(all, (facts) => `${hostOf(facts)} ${facts.gpu}`).values();
   return groups.find(({ length }) => length > 1)?.map(({ rank }) => rank);
+}
+
+/**
+ * Kernels that wait for each other must all be resident. A block for each multiprocessor leaves half of it free. Threads
+ * that share a GPU leave room for the job's other ranks too, which may be in the middle of another communicator's call.
+ */
+export function roomFor({ gpu, job }: RankContext, { sharesGpus, areThreads }: GpuRoute): number {
+  return Math.max(
+    1,
+    Math.floor(gpu.device.multiprocessors / (sharesGpus && areThreads ? job.members.locals.length : 1)),
+  );
 }

@@ -1,6 +1,10 @@
-import { type BuncclError, usageError } from "../core/error";
+import { attempt, type BuncclError, usageError } from "../core/error";
+import { WaitClock } from "../core/wait-clock";
 import {
+  beginLaunch,
+  block,
   type Device,
+  endLaunch,
   PeerMemory,
   reclaim,
   type Stream,
@@ -8,6 +12,8 @@ import {
   type TablePlace,
   UsedStreams,
   unreported,
+  untilReady,
+  whileLocked,
 } from "../cuda/internal";
 import type { ControlPlane } from "../job/control/control-plane";
 import { timeoutError } from "../job/health/failure";
@@ -23,6 +29,17 @@ const INSPECT_MS = 1;
 /** A kernel's own deadline names the late rank, so the host's comes a little after it, and NCCL's after that. */
 const SLACK_MS = 500;
 
+/** Those of this thread. */
+const open = new Set<GpuRank>();
+
+/**
+ * Waits until the peers have made every call that this thread has launched. Work that waits for a peer on another stream
+ * could otherwise come to hold up those kernels, or be held up by them, in a hardware queue.
+ */
+export function catchUpAll(): void {
+  for (const gpu of open) gpu.catchUp();
+}
+
 /** One rank's GPU within a communicator: what its collectives and transfers share, and what watches over their work. */
 export class GpuRank implements StreamWatchdog {
   readonly device: Device;
@@ -35,6 +52,9 @@ export class GpuRank implements StreamWatchdog {
   #prober: Prober | undefined;
   readonly #work: WaitInfo = { awaited: () => [], describe: () => this.#describeWork(), slack: SLACK_MS };
   #inspectedAt = 0;
+  /** How long this rank has been asked whether its peers have caught up, since it made that call. */
+  readonly #polling = new WaitClock();
+  #polledCall = 0;
 
   /** `flagsOffset` is where the flags are in each part of the shared memory. */
   constructor(device: Device, control: ControlPlane, flagsOffset: number) {
@@ -45,6 +65,8 @@ export class GpuRank implements StreamWatchdog {
     control.watchdog.beforeThrow.push(() => this.closed || this.drain());
     // A peer that has run out of memory may be waiting for this process to unmap some.
     idleHooks.add(reclaim);
+    whileLocked.add(progressAll);
+    open.add(this);
   }
 
   get prober(): Prober {
@@ -99,22 +121,61 @@ export class GpuRank implements StreamWatchdog {
     try {
       const late = this.flags.lateRanks();
       watchdog.check();
-      if (late)
+      const waitInfo = this.#lookAtPeers();
+      if (late) {
+        const absent = waitInfo.awaited();
+        const ranks = absent.length > 0 ? absent : late.map((rank) => members.locals[rank]!);
         throw timeoutError(
-          late.map((rank) => watchdog.nameOf(members.locals[rank]!)),
+          ranks.map((rank) => watchdog.nameOf(rank)),
           watchdog.timeout,
-          this.#describeWork(),
+          waitInfo.describe(),
         );
+      }
       if (waited < INSPECT_MS || performance.now() - this.#inspectedAt < INSPECT_MS) return;
       this.#inspectedAt = performance.now();
       if (unreported.drains + unreported.polls === 0) heedSignalsInCall();
       for (const hook of idleHooks) if (hook !== reclaim) hook();
-      watchdog.inspect(this.#work, waited);
+      watchdog.inspect(waitInfo, waited);
       for (const handle of this.#handles) if (!handle.closed) handle.check(0);
     } catch (error) {
       const failure = watchdog.fail(error);
+      watchdog.isRejected ||= unreported.polls > 0 && unreported.drains === 0;
       throw unreported.drains + unreported.polls > 0 || isInQueuedOp() ? failure : watchdog.surface(failure);
     }
+  }
+
+  /** A caller who polls a stream has no other deadline. */
+  isAhead(): boolean {
+    const { control } = this;
+    if (!control.isAhead) return false;
+    if (this.#polledCall !== control.calls) this.#polling.restart();
+    this.#polledCall = control.calls;
+    this.check(this.#polling.read());
+    return control.isAhead && !this.closed;
+  }
+
+  /** Waits until it is not. A failure is for another wait or a call to report. */
+  readonly catchUp = (): void => {
+    if (!this.control.isAhead) return;
+    unreported.drains++;
+    attempt(() => block(untilReady(() => !this.isAhead(), new Set([this]))));
+    unreported.drains--;
+  };
+
+  // For a rank whose peers are threads of its process, around each launch: see `MatchedTransport`.
+
+  readonly beginLaunch = beginLaunch;
+
+  /** The step before has arrived, so there is room for this one. */
+  hasLaunched(stream: Stream): void {
+    this.control.ring.post();
+    this.control.runAhead();
+    stream.beforeMore = this.catchUp;
+  }
+
+  endLaunch(stream: Stream): void {
+    stream.beforeMore = undefined;
+    endLaunch();
   }
 
   /** Once a failure is known, lets the work that it cut short run out, and leaves the streams to the caller. */
@@ -136,13 +197,24 @@ export class GpuRank implements StreamWatchdog {
   /** Waits for the work that has been enqueued, within the deadline. */
   drain(): void {
     this.#streams.drain();
+    this.catchUp();
   }
 
   close(): void {
     if (this.closed) return;
+    // What NCCL frees in the background would wait for another communicator's kernels, unwatched.
+    if (this.#handles.length > 0) catchUpAll();
     this.closed = true;
+    open.delete(this);
     using stack = new DisposableStack();
     for (const owned of [this.#prober, this.flags, ...this.#peers.values(), ...this.#handles]) stack.use(owned);
+  }
+
+  /** What a wait for the GPU is really for. It throws if a call that ran ahead was a `mismatch`. */
+  #lookAtPeers(): WaitInfo {
+    const { control } = this;
+    if (control.isAhead) control.hasMatched(0);
+    return control.isAhead ? control : this.#work;
   }
 
   /** The host runs ahead, and knows only the latest call that the GPU may have reached. */
@@ -156,9 +228,9 @@ export class GpuRank implements StreamWatchdog {
     const { watchdog } = this.control;
     try {
       for (const start = performance.now(); performance.now() - start < SLACK_MS; Bun.sleepSync(INSPECT_MS))
-        watchdog.inspect(this.#work, 0);
+        watchdog.inspect(this.#lookAtPeers(), 0);
     } catch (cause) {
-      return cause as BuncclError;
+      return watchdog.fail(cause) as BuncclError;
     }
     return watchdog.fail(error) as BuncclError;
   }

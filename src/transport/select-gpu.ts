@@ -37,6 +37,8 @@ export interface GpuRoute {
   readonly name: TransportName;
   readonly facts: readonly GpuFacts[];
   readonly sharesGpus: boolean;
+  /** Whether they are several, and all in one process. */
+  readonly areThreads: boolean;
 }
 
 /** All the ranks run it, and get each other's facts, with the peer access that they claim put to the test. */
@@ -70,15 +72,18 @@ export function chooseGpuRoute(
   const throughHost = carrying("gpu").filter((name) =>
     TRANSPORT_INFO[name].stagesThrough ? host : name === host && !info?.stagesThrough,
   );
-  // A thread that frees memory waits for its whole GPU, where another thread's kernel could be waiting for it.
-  const mayWaitOnGpu = !info && !sharers(facts, ({ process }) => process);
+  const processes = new Set(facts.map(({ process }) => process)).size;
+  const areThreads = processes === 1 && facts.length > 1;
+  // A thread that frees memory waits for its whole GPU, where another thread's kernel could be waiting for it. Ranks
+  // keep in step to prevent that only if all are threads of one process.
+  const mayWaitOnGpu = !info && (areThreads || !sharers(facts, ({ process }) => process));
   const names = info?.onStream ? [wanted as TransportName] : [...(mayWaitOnGpu ? onStream : []), ...throughHost];
 
   let objection: BuncclError | undefined;
   for (const name of names.filter((each) => reaches(each, site))) {
     try {
       checkRoute(context, name, facts, name === wanted);
-      return { name, facts, sharesGpus };
+      return { name, facts, sharesGpus, areThreads };
     } catch (error) {
       objection ??= error as BuncclError;
     }

@@ -1,14 +1,15 @@
 // What a transport brings, and what it may use. docs/architecture.md shows how to add one.
 import { Buffers } from "../core/bind";
 import type { Call } from "../core/call";
-import type { TypedArray } from "../core/element";
+import type { ElementType, TypedArray } from "../core/element";
 import type { Operation, Steps } from "../core/operation";
 import type { Accumulation, TransportChoice, TransportName } from "../core/transports";
-import type { Device, Stream } from "../cuda/internal";
+import type { Device, DeviceArray, Stream } from "../cuda/internal";
 import type { ControlPlane } from "../job/control/control-plane";
 import type { Job } from "../job/job";
 import type { MpiHandle } from "../mpi/handle";
 import type { GpuRank } from "./gpu-rank";
+import type { KernelStatus } from "./ipc/status";
 import type { GpuTransfers } from "./p2p/gpu";
 import type { PeerConnection } from "./p2p/peer-connection";
 import type { DeviceSet, GroupRunner } from "./schedule/device-set";
@@ -27,6 +28,12 @@ export interface Transport<B = RankBuffers> {
   readonly name: string;
   /** Does whatever may allocate or wait, and returns the streams that the call will run on, if those are not the buffers' own. */
   prepare?(call: Call, buffers: B): readonly Stream[];
+  /** For a rank's GPU transport: loads and allocates what the call needs, before any peer may launch it. */
+  load?(call: Call): void;
+  /** Adds to the step in which ranks on one machine compare the call. It returns false until the ring has room. */
+  announce?(call: Call, buffers: B): boolean;
+  /** Whether such a call may be launched before it is known to match the peers'. It must then touch no peer's buffers. */
+  runsAhead?(call: Call): boolean;
   /**
    * Starts a call whose arguments have been checked. A GPU transport has done its part once the work is on the
    * streams. The caller leaves `call` and `buffers` alone until the operation has finished.
@@ -87,8 +94,24 @@ export interface FastTransfer extends FastCall {
   resume(address: number): Operation;
 }
 
-/** Puts one message of GPU memory, to or from a peer, on the stream of its `GpuTransfers`. */
-export type GpuChannel = (array: unknown, address: number, bytes: number) => Steps;
+/** Puts one message of GPU memory, to or from a peer, on a stream. */
+export interface GpuChannel {
+  move(array: unknown, address: number, bytes: number, stream: Stream): Steps;
+  /** Whether a message can go on the caller's stream, since it never waits there for what the peer has yet to enqueue. */
+  readonly takesAnyStream?: boolean;
+  close?(): void;
+}
+
+/** Arrays on which a transport has a faster way, if every rank passes the same parts of them. */
+export interface GpuAllocator {
+  readonly transport: Transport;
+  alloc(type: ElementType, length: number): Steps<DeviceArray>;
+  /** Whether that way has such a call. */
+  suits(call: Call): boolean;
+  /** A step that every rank takes for every call. It says whether all have passed the same parts. */
+  agree(buffers: RankBuffers): Steps<boolean>;
+  close(): void;
+}
 
 /** What a transport may use of one rank of a communicator. */
 export interface RankContext {
@@ -125,6 +148,11 @@ export interface TransportModule {
     check(request: RouteRequest): void;
     /** Every member runs it. */
     open(context: RankContext, route: GpuRoute): Steps<Transport> | Transport;
+    /** The same for a test of its kernels. If they give up, only `status` hears of it. */
+    openTrial?(context: RankContext, route: GpuRoute, status: KernelStatus): Steps<Transport>;
+    /** For `comm.alloc`, which every member runs: memory of its own kind if it has any, or else what it does to a plain array. */
+    openAllocator?(context: RankContext, route: GpuRoute): Steps<GpuAllocator | undefined>;
+    share?(context: RankContext, array: DeviceArray): Steps;
     connect(transfers: GpuTransfers): GpuChannel;
     /** For a transport that puts a whole schedule on a stream. Every member runs it. */
     openSchedules?(context: RankContext): Steps<(rank: EnqueuedRank) => void>;
@@ -133,6 +161,7 @@ export interface TransportModule {
     /** Whether `auto` may take it for these members. */
     suits(devices: readonly Device[]): boolean;
     open(devices: readonly Device[], timeout: number, isNamed: boolean, accumulate: Accumulation): GroupTransport;
+    openTrial?(devices: readonly Device[], status: KernelStatus): GroupTransport;
     openSchedules(devices: DeviceSet, timeout: number): GroupRunner;
     /** Why members that share a GPU cannot be captured in a graph, if they cannot. */
     readonly whyNoSharedGraph?: string;

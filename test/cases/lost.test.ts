@@ -24,7 +24,7 @@ async function killedInClose({ root, rank, transport, memory, file, owner, metho
     return comm.close();
   }
   process.on("SIGTERM", () => {});
-  const { ranks } = assertFails(() => comm.allReduce(x), "peer-lost", /Lost rank 1/);
+  const { ranks } = assertFails(() => comm.allReduce(x) ?? read(x), "peer-lost", /Lost rank 1/);
   assertFails(() => comm.barrier(), "peer-lost", /Lost rank 1/);
   comm.close();
   console.log(`${rank} lost ${ranks}`);

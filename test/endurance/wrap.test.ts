@@ -11,7 +11,7 @@ import { BACK_SHAPE, Channel, forwardShape } from "../../src/transport/shm/chann
 import { PAYLOAD_BYTES, ShmContext } from "../../src/transport/shm/common";
 import { ShmLayout } from "../../src/transport/shm/layout";
 import { Pipe } from "../../src/transport/shm/pipe";
-import { slowFill } from "../support/gpu";
+import { slowFill, useOnly } from "../support/gpu";
 import { has, onGpus } from "../support/needs";
 import { passAlone, passJob, ROOT, writeFile } from "../support/processes";
 import { assertFails, assertSameBits, inputOf, inputsOf, POISON, randomSource, reduced } from "../support/reference";
@@ -73,11 +73,12 @@ test.each(ENDS.flatMap((end) => [BACK_SHAPE, forwardShape(2), forwardShape(100)]
 /** Ranks of one process, or each rank of a job, with the count of their kernels' barriers set just before `end`. */
 async function acrossEpochs({ root, rank, end, isJob }) {
   const { DeviceArray } = await import(`${root}/src/cuda/array.ts`);
-  const { ABORTED_OFFSET } = await import(`${root}/src/cuda/kernels/direct.ts`);
+  useOnly("direct");
+  const { ABORTED_OFFSET, SIGNAL_BYTES } = await import(`${root}/src/cuda/kernels/direct.ts`);
   const [scratch, signals] = [DeviceArray.scratch, []];
   DeviceArray.scratch = (device, bytes) => {
     const array = scratch(device, bytes);
-    if (bytes === ABORTED_OFFSET + 4) signals.push(array.subarray(0, ABORTED_OFFSET));
+    if (bytes === SIGNAL_BYTES) signals.push(array.subarray(0, ABORTED_OFFSET));
     return array;
   };
   const options = { transport: "ipc", algorithm: "direct", timeout: 20_000 };
@@ -105,10 +106,53 @@ async function acrossEpochs({ root, rank, end, isJob }) {
   for (const each of signals) assert(new Uint32Array(each.read().buffer).includes((end + 6) >>> 0));
 }
 
-/** Starts a process's count of exports five short of its end. */
+/**
+ * The same for the rounds of the push kernel. Every line of each inbox is also given the flag that it would have if it had
+ * last been written 2^32 rounds before one of those to come.
+ */
+async function acrossRounds({ root, rank, end, isJob }) {
+  const { DeviceArray } = await import(`${root}/src/cuda/array.ts`);
+  const { laneBytes } = await import(`${root}/src/cuda/kernels/push.ts`);
+  const [scratch, lanes] = [DeviceArray.scratch, []];
+  DeviceArray.scratch = (device, bytes) => {
+    const array = scratch(device, bytes);
+    if (bytes % laneBytes(2) === 0) lanes.push(array.subarray(0, laneBytes(2)));
+    return array;
+  };
+  const options = { transport: "ipc", timeout: 20_000 };
+  using ranks = isJob ? await init(options) : await DeviceGroup.open([0, 0], options);
+  const devices = isJob ? [ranks.gpu] : ranks.devices;
+  const fills = devices.map(slowFill);
+  const sum = (seed, length) => {
+    const [xs, outs] = [0, 1].map(() => devices.map((device) => device.alloc("int32", length).fillBytes(POISON)));
+    for (const [i, x] of xs.entries()) {
+      const r = isJob ? rank : i;
+      fills[i](x, (seed + 1) * (r === 0 ? 1 : 1000), r === seed % 2 ? 10 : 0);
+    }
+    ranks.allReduce(isJob ? xs[0] : xs, { out: isJob ? outs[0] : outs });
+    for (const out of outs) assertSameBits(out.read(), new Int32Array(length).fill(1001 * (seed + 1)), `call ${seed}`);
+  };
+  sum(0, 1);
+  assert.equal(lanes.length, devices.length);
+  if (isJob) ranks.barrier();
+  for (const lane of lanes) {
+    // A lane starts with its round, whether it has given up, and its peers' rounds. A line's flags are its odd words.
+    const words = new Uint32Array(laneBytes(2) / 4)
+      .fill(end + 2)
+      .fill(end - 6, 0, 34)
+      .fill(0, 1, 2);
+    lane.write(new Uint8Array(words.buffer));
+  }
+  if (isJob) ranks.barrier();
+  // Only short calls come before the wrap, so the long ones after it read lines that no peer has written since.
+  for (let seed = 1; seed <= 12; seed++) sum(seed, seed <= 6 ? 1 : 500);
+  for (const lane of lanes) assert.equal(new Uint32Array(lane.read().buffer)[0], (end + 6) >>> 0);
+}
+
+/** Starts a process's count of exports six short of its end. */
 const LATE_GENERATIONS = String.raw`Bun.plugin({
   setup: (build) => build.onLoad({ filter: /cuda\/ipc\/export\.ts$/ }, ({ path }) => ({
-    contents: require("node:fs").readFileSync(path, "utf8").replace("generations = 0", "generations = 2 ** 31 - 6"),
+    contents: require("node:fs").readFileSync(path, "utf8").replace("generations = 0", "generations = 2 ** 31 - 7"),
     loader: "ts",
   })),
 });`;
@@ -116,6 +160,14 @@ const LATE_GENERATIONS = String.raw`Bun.plugin({
 onGpus("counters that wrap", (gpus, isReal) => {
   test.each(ENDS)("the kernels of a group meet across barrier %d", (end) =>
     passAlone(acrossEpochs, { data: { root: ROOT, end }, env: gpus(1) }),
+  );
+
+  test.each(ENDS)("the flags of a group hold across round %d", (end) =>
+    passAlone(acrossRounds, { data: { root: ROOT, end }, env: gpus(1) }),
+  );
+
+  test.each(ENDS)("the flags of a job hold across round %d", (end) =>
+    passJob(2, acrossRounds, { data: { root: ROOT, end, isJob: true }, env: gpus(end === 2 ** 31 ? 1 : 2) }),
   );
 
   // Processes that share a GPU meet at flags, which are lowered again and count nothing.
@@ -126,6 +178,7 @@ onGpus("counters that wrap", (gpus, isReal) => {
   test("exports stay apart as their generations, and the count of those retired, wrap", async () => {
     const script = async ({ rank }) => {
       const { readSync, writeSync } = await import("node:fs");
+      useOnly("direct");
       using host = await init();
       using comm = await init({ transport: "ipc" });
       using other = new Device(0);

@@ -4,7 +4,7 @@ import { expect, setDefaultTimeout, test } from "bun:test";
 import { existsSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { CUDA, CUDART, LIBC, libc, libcuda, libcudart, libnccl, libnvrtc, NCCL, NVRTC, ncclConfig_t } from "bunccl/ffi";
-import { MEM_OP_BYTES, waitValueParams } from "../../ffi/cuda";
+import { kernelNodeParams, LAUNCH_ATTRIBUTE, launchConfig, MEM_OP_BYTES, waitValueParams } from "../../ffi/cuda";
 import { CUPTI, copyRecord, kernelRecord, libcupti, libstdcxx } from "../../ffi/cupti";
 import { addrinfo, cmsghdr, flock, iovec, LIBC_ROOM, msghdr, timespec, ucred } from "../../ffi/libc";
 import { LOADER_CONSTANTS, LOADER_FUNCTIONS, link_map } from "../../ffi/loader";
@@ -87,15 +87,23 @@ needs("cc", "libc's headers", () => {
 });
 
 needs("headers", "NVIDIA's headers", () => {
-  test("agree on the size of a stream memory operation", async () => {
-    expect(await complaints(["cuda.h"], [check("size", `sizeof(CUstreamBatchMemOpParams) == ${MEM_OP_BYTES}`)])).toBe(
-      "",
-    );
+  test("agree on the layout of the unions", async () => {
+    const conditions = [
+      `sizeof(CUstreamBatchMemOpParams) == ${MEM_OP_BYTES}`,
+      `sizeof(CUlaunchAttribute) == ${LAUNCH_ATTRIBUTE.bytes}`,
+      `offsetof(CUlaunchAttribute, value) == ${LAUNCH_ATTRIBUTE.valueOffset}`,
+    ];
+    expect(
+      await complaints(
+        ["cuda.h"],
+        conditions.map((condition) => check("layout", condition)),
+      ),
+    ).toBe("");
   });
 
   test.each([
     ["cuda_runtime_api.h", libcudart, CUDART, []],
-    ["cuda.h", libcuda, CUDA, [waitValueParams]],
+    ["cuda.h", libcuda, CUDA, [waitValueParams, launchConfig, kernelNodeParams]],
     ["nvrtc.h", libnvrtc, NVRTC, []],
     ["nccl.h", libnccl, NCCL, [ncclConfig_t]],
   ])("%s agrees with our declarations", async (header, { definition: { functions } }, constants, structs) => {

@@ -3,7 +3,7 @@ import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { Device, DeviceGroup, init } from "bunccl";
 import { cudaAwareMpi } from "../support/cuda-aware";
-import { slowFill } from "../support/gpu";
+import { slowFill, useOnly } from "../support/gpu";
 import { MPIS } from "../support/mpi";
 import { apart, full, has, needs, onGpus } from "../support/needs";
 import { expectSuccess, keepGoing, passJob, passMpi, runJob, runTorchrun, scriptOf } from "../support/processes";
@@ -68,7 +68,7 @@ onGpus("a Communicator", (gpus, isReal) => {
           comm.recv(doomed, (rank + 1) % size);
         };
         assertFails(() => comm.group(closesEarly), "usage", /DeviceArray was used after it was closed/);
-        const call = () => comm.allReduce(rank === 0 ? y : new Int32Array(5000));
+        const call = () => comm.allReduce(rank === 0 ? y : new Int32Array(5000)) ?? y.read();
         assertFails(call, "mismatch", /rank 0 called allReduce\(5000 × int32 on the GPU/);
       });
     });
@@ -143,6 +143,7 @@ onGpus("a Communicator", (gpus, isReal) => {
 
   full.test("never uses a mapping of memory that was freed, and gives that memory back, alone on the GPU", async () => {
     const script = async ({ rank, elements }) => {
+      useOnly("direct");
       using comm = await init();
       const free = () => comm.gpu.memory().free;
       const before = free();

@@ -118,7 +118,8 @@ needs("full", "a GPU array", () => {
     test.each([
       ["one GPU, through the inbox", 1, 2 ** 22, false],
       ["one GPU, in slices", 1, 2 ** 23, true],
-      ["a GPU each, through the inbox", 2, 2 ** 22, true],
+      ["one GPU, pushed", 1, 2 ** 12, false],
+      ["a GPU each, pushed", 2, 2 ** 12, false],
       ["a GPU each, in slices", 2, 2 ** 23, false],
     ])("keeps what was written: %s", async (_, count, length, awaits) => {
       await passJob(2, stopsAPeer, { env: gpus(count), data: { length, awaits } });

@@ -155,9 +155,7 @@ describe.each([false, true])("with threads: %p", (threads) => {
         for (const { sum } of results) assertSameBits(sum, reduced("int32", "sum", inputsOf("int32", 300_001, 3)));
         console.log(results[0].transports.gpu);
       };
-      expect(await passAlone(parent, { data: { module: SUMS, threads }, env: gpus(1) })).toBe(
-        threads ? "staged\n" : "ipc\n",
-      );
+      expect(await passAlone(parent, { data: { module: SUMS, threads }, env: gpus(1) })).toBe("ipc\n");
     });
   });
 });

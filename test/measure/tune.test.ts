@@ -42,7 +42,8 @@ async function observe({ root, memory, members, transport, accumulate }) {
     ["mpi/collectives", "MpiTransport", "mpi"],
     ["nccl/collectives", "NcclTransport", "nccl"],
     ["staged/collectives", "StagedTransport", "staged"],
-    ["ipc/rank", "IpcJobTransport", "ipc"],
+    ["ipc/direct", "DirectTransport", "ipc"],
+    ["ipc/push", "PushTransport", "ipc"],
     ["ipc/group", "IpcGroupTransport", "ipc"],
   ]) {
     const { prototype } = (await import(`${root}/src/transport/${file}.ts`))[name];
@@ -196,7 +197,7 @@ full.needs("double", "a tuned machine that has changed", () => {
     const data = { root: ROOT, memory: "gpu" };
     for (const [change, notes] of [
       [{ DOUBLE_NCCL: "22803" }, /It is stale.*"nccl":"2.28.3"/],
-      [{ BUNCCL_LIBNVRTC: "/nowhere/libnvrtc.so" }, /ipc is not used, though `bunccl tune` chose it/],
+      [{ BUNCCL_LIBNVRTC: "/nowhere/libnvrtc.so" }, /ipc is not used, though it was timed to be faster/],
     ]) {
       const env = environment(change);
       const group = run([process.execPath, scriptOf(observe, { ...data, members: [0, 1] })], { env });

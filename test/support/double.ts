@@ -35,7 +35,14 @@ function buildDouble() {
   // A real NVML would describe the real GPUs, so one without a driver is found first.
   const { BUNCCL_LIBNVML, STUB_MACHINE } = nvmlStub("broken");
   const LD_LIBRARY_PATH = [dirname(BUNCCL_LIBNVML), process.env.LD_LIBRARY_PATH].filter(Boolean).join(":");
-  return { ...Object.fromEntries(overrides), STUB_MACHINE, LD_LIBRARY_PATH, CUDA_VISIBLE_DEVICES: undefined };
+  // Its times mean nothing, so only the tests of that choice let them make one.
+  return {
+    ...Object.fromEntries(overrides),
+    STUB_MACHINE,
+    LD_LIBRARY_PATH,
+    CUDA_VISIBLE_DEVICES: undefined,
+    BUNCCL_AUTOTUNE: "0",
+  };
 }
 
 let double: object | undefined;

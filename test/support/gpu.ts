@@ -46,3 +46,12 @@ export function adder(device) {
   const kernel = device.compile(source, "add", ["int32*", "int32", "int32"]);
   return (x, value, stream) => kernel.launch({ grid: 1, block: 64, stream }, x, x.length, value);
 }
+
+/** From now on, this thread's calls over ipc take one kind of kernel wherever that can work. */
+export function useOnly(variant) {
+  const { linked, shared, parted } = require("../../src/cuda/kernels/push").PUSH_LIMITS;
+  const most = variant === "direct" ? -1 : 2 ** 30;
+  for (const limits of [linked, shared])
+    Object.assign(limits, { oneShot: most, twoShot: most, unsliced: variant === "two shots" ? 0 : 2 ** 30 });
+  parted.oneShot = most;
+}

@@ -19,7 +19,7 @@ import assert from "node:assert/strict";
 import { Device, DeviceGroup, init, spawn } from "${ROOT}/src/index.ts";
 import { group, NcclCommunicator } from "${ROOT}/src/nccl/index.ts";
 import { MpiCommunicator, mpiLibrary } from "${ROOT}/src/mpi/index.ts";
-import { adder, slowFill } from "${ROOT}/test/support/gpu.ts";
+import { adder, guardedArray, slowFill, useOnly } from "${ROOT}/test/support/gpu.ts";
 import { assertAccumulatesWide, plannedTraffic, sweepSubset, trafficSince } from "${ROOT}/test/support/planned.ts";
 import { checkPrograms, checkStandard } from "${ROOT}/test/support/composed.ts";
 import * as kit from "${ROOT}/src/measure/index.ts";

@@ -11,7 +11,8 @@ import {
   ownCounts,
 } from "../../core/bind";
 import { Call, COLLECTIVE, GATHERS, UNEVEN } from "../../core/call";
-import { show, usageError } from "../../core/error";
+import { elementType } from "../../core/element";
+import { orError, show, usageError } from "../../core/error";
 import { operatorId } from "../../core/operator";
 import { type Device, DeviceArray, GpuArrays, type Stream, streamOn } from "../../cuda/internal";
 import { refuseInNcclGroup } from "../../nccl/group-state";
@@ -41,7 +42,13 @@ export class GroupBinder {
   /** The allocations that were last found to be apart, and so any views of them. That takes n² steps. */
   readonly #apart: unknown[] = [];
 
+  /** The last `exchange`, and its bytes from each member to each. */
+  readonly #exchange: Call;
+  readonly #exchanged: Float64Array;
+
   constructor(devices: readonly Device[]) {
+    this.#exchange = new Call(devices.length);
+    this.#exchanged = new Float64Array(devices.length ** 2);
     this.call = new Call(devices.length);
     this.all = devices.map(() => new RankBuffers());
     this.#devices = devices;
@@ -88,7 +95,8 @@ export class GroupBinder {
     checkOptions(collective, options);
     const gathers = this.call.set(collective).has(GATHERS);
     const isRooted = collective === COLLECTIVE.gather || collective === COLLECTIVE.scatter;
-    const [blocks, wholes] = (gathers ? [xs, outs] : [outs, xs]) as [Arrays, RootArrays];
+    const blocks = (gathers ? xs : outs) as Arrays;
+    const wholes = gathers ? outs : xs;
     this.checkList(gathers ? "The first argument" : "out", blocks);
     if (!(isRooted && wholes instanceof DeviceArray)) this.checkList(gathers ? "out" : "The first argument", wholes);
     for (let rank = 0; rank < blocks.length; rank++) {
@@ -127,6 +135,40 @@ export class GroupBinder {
     this.#finish(options);
   }
 
+  /** Binds a `sendRecv` as an uneven all-to-all. It gives nothing unless the call is plainly right. */
+  exchange(xs: Arrays, to: readonly number[], outs: Arrays, from: readonly number[]): Call | undefined {
+    const size = this.#devices.length;
+    const counts = this.#exchanged;
+    let isSame = true;
+    for (let rank = 0; rank < size; rank++) {
+      const x = xs[rank];
+      const out = outs[rank];
+      const peer = to[rank]!;
+      const target = Number.isInteger(peer) && from[peer] === rank ? outs[peer] : undefined;
+      if (
+        !(x instanceof DeviceArray && out instanceof DeviceArray) ||
+        x.type !== target?.type ||
+        x.length !== target.length
+      )
+        return undefined;
+      if (x.device !== this.#devices[rank] || out.device !== x.device || x.length === 0) return undefined;
+      const own = this.all[rank]!;
+      const bytes = x.byteLength;
+      own.input = x;
+      own.output = out;
+      own.inputAddress = x.address;
+      own.outputAddress = out.address;
+      if (overlaps(own.inputAddress, bytes, own.outputAddress, out.byteLength)) return undefined;
+      isSame &&= counts[rank * size + peer] === bytes;
+    }
+    if (!isSame) {
+      counts.fill(0);
+      for (const [rank, x] of xs.entries()) counts[rank * size + to[rank]!] = x.byteLength;
+      this.#exchange.set(COLLECTIVE.allToAll, elementType("uint8")).setCounts(counts);
+    }
+    return orError(() => this.#finish(undefined)) ? undefined : this.#exchange;
+  }
+
   checkList(role: string, list: unknown): void {
     const size = this.#devices.length;
     if (Array.isArray(list) && list.length === size) return;
@@ -140,7 +182,9 @@ export class GroupBinder {
     let isKnown = true;
     for (let rank = 0; isKnown && rank < all.length; rank++) {
       const { input, output } = all[rank]!;
-      isKnown = allocationOf(input) === this.#apart[2 * rank] && allocationOf(output) === this.#apart[2 * rank + 1];
+      isKnown =
+        (input as DeviceArray | undefined)?.allocation === this.#apart[2 * rank] &&
+        (output as DeviceArray | undefined)?.allocation === this.#apart[2 * rank + 1];
     }
     if (!isKnown) this.#checkApart();
   }

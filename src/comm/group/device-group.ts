@@ -16,7 +16,7 @@ import type { GroupTransfers } from "./p2p";
 
 /** How a group moves data. */
 export interface DeviceGroupOptions extends GroupPathOptions {
-  /** `auto` means `nccl` between distinct GPUs, and `ipc` when members share a GPU or NCCL is missing. */
+  /** `auto` means whichever is faster between distinct GPUs, and `ipc` when members share a GPU or NCCL is missing. */
   readonly transport?: GroupSettings["transport"];
   /** `native` lets NCCL round 16-bit floats at every hop, which is faster. The default is `float32`. */
   readonly accumulate?: GroupSettings["accumulate"];
@@ -120,7 +120,7 @@ export class DeviceGroup implements Disposable {
     ) as unknown as AsyncGroupCalls;
   }
 
-  /** The transport of the direct path: `"nccl"` or `"ipc"`. Where `bunccl tune` has chosen the other, see `explain()`. */
+  /** The transport of the direct path: `"nccl"` or `"ipc"`. Where the other was timed to be faster, see `explain()`. */
   get transport(): string {
     return this.#dispatch.name;
   }
@@ -211,8 +211,17 @@ export class DeviceGroup implements Disposable {
   /** Member r sends `xs[r]` to `to[r]`, and receives `outs[r]` from `from[r]`. */
   sendRecv(xs: Arrays, to: readonly number[], outs: Arrays, from: readonly number[], options?: NoOptions): void {
     checkNoOptions(options);
-    for (const [role, list] of Object.entries({ "The first argument": xs, to, out: outs, from }))
-      this.#open.checkList(role, list);
+    this.#open.checkList("The first argument", xs);
+    this.#binder.checkList("to", to);
+    this.#binder.checkList("out", outs);
+    this.#binder.checkList("from", from);
+    // A member for each end of each pair is an all-to-all with one block a member, which our kernels do in one launch.
+    const call =
+      this.#transfers.isInGroup || this.devices[0]!.capturing ? undefined : this.#binder.exchange(xs, to, outs, from);
+    if (call && this.#dispatch.isDirect(call)) {
+      this.#dispatch.run(call, this.#binder.all);
+      return;
+    }
     this.group(() => {
       for (const [rank, x] of xs.entries()) this.send(x, to[rank]!);
       for (const [rank, out] of outs.entries()) this.recv(out, from[rank]!);

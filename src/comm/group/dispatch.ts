@@ -1,6 +1,6 @@
 import { CAPTURED, type Call } from "../../core/call";
 import { BuncclError, hasCode, note } from "../../core/error";
-import { FINISHED, ready, runNow, type Steps } from "../../core/operation";
+import { FINISHED, type Operation, ready, runNow, type Steps } from "../../core/operation";
 import {
   type Accumulation,
   STREAM_TRANSPORTS,
@@ -10,6 +10,7 @@ import {
 } from "../../core/transports";
 import { type Device, type DeviceArray, type Stream, vendor } from "../../cuda/internal";
 import { areDistinct, testLinks } from "../../transport/group-links";
+import type { KernelStatus } from "../../transport/ipc/status";
 import { moduleOf } from "../../transport/registry";
 import { DeviceSet, type GroupRunner } from "../../transport/schedule/device-set";
 import { MOST_DIRECT } from "../../transport/select";
@@ -20,7 +21,7 @@ import type { RunnablePlan } from "../select/plan-catalog";
 import type { DefaultTransport, Ranks } from "../select/ranks";
 import { Selector } from "../select/selector";
 import { type LinkTraffic, linkTraffic } from "../select/traffic";
-import { loadTimings, onGroupGpus, withPaths } from "../select/tuning-key";
+import { loadTimings, mayAutotune, onGroupGpus, withPaths } from "../select/tuning-key";
 import type { GroupLayout } from "./layout";
 
 export interface GroupSettings {
@@ -42,8 +43,8 @@ export class GroupDispatch implements Ranks<All>, Disposable {
   readonly wanted: GroupSettings["transport"];
   readonly isLeader = true;
   readonly devices: ReadonlyMap<number, Device>;
+  readonly timeout: number;
   readonly #accumulate: Accumulation;
-  readonly #timeout: number;
   readonly #owned = new DisposableStack();
   /** The members and helpers, and what runs plans on them. */
   readonly #plans: { readonly layout: GroupLayout; readonly set: DeviceSet; readonly runner: GroupRunner } | undefined;
@@ -56,7 +57,7 @@ export class GroupDispatch implements Ranks<All>, Disposable {
     this.devices = new Map(devices.entries());
     this.#members = devices;
     this.#accumulate = accumulate;
-    this.#timeout = timeout;
+    this.timeout = timeout;
     using unlessOpened = new DisposableStack();
     unlessOpened.use(this.#owned);
     if (layout?.catalog && canPlan(devices, layout)) {
@@ -90,6 +91,12 @@ export class GroupDispatch implements Ranks<All>, Disposable {
     this.#launch(transport, call, all, streams);
   }
 
+  /** Whether our own kernels would take the call. */
+  isDirect(call: Call): boolean {
+    const transport = this.selector.direct(call)!;
+    return transport.name === MOST_DIRECT && transport.prepare === undefined;
+  }
+
   traffic(): LinkTraffic[] {
     const { layout, set, runner } = this.#plans ?? {};
     set?.synchronize();
@@ -121,9 +128,18 @@ export class GroupDispatch implements Ranks<All>, Disposable {
     testLinks(devices);
     try {
       const transport = yield* this.open(name);
-      const timings =
-        wanted === "auto" && this.size > 1 ? loadTimings(onGroupGpus(devices, this.#accumulate)) : undefined;
-      return { name, transport, timings, sharesGpus: !areDistinct(devices) };
+      const key = wanted === "auto" && this.size > 1 ? onGroupGpus(devices, this.#accumulate) : undefined;
+      const reaches = (device: Device): boolean =>
+        device.canCompile && devices.every((peer) => device.canAccessPeer(peer));
+      const mayTry = !!key && name !== MOST_DIRECT && mayAutotune() && devices.every(reaches);
+      const timings = key && loadTimings(key, mayTry);
+      return {
+        name,
+        transport,
+        timings,
+        untimed: mayTry && !timings ? key : undefined,
+        sharesGpus: !areDistinct(devices),
+      };
     } catch (error) {
       // Members that only their helpers connect have no direct path, which our own kernels can do without.
       const { runner, layout } = this.#plans ?? {};
@@ -136,7 +152,15 @@ export class GroupDispatch implements Ranks<All>, Disposable {
   open(name: TransportName): Steps<GroupTransport> {
     if (!TRANSPORT_INFO[name].onStream) throw new BuncclError("unavailable", "It cannot serve a DeviceGroup.");
     const isNamed = name === this.wanted;
-    return ready(this.#own(moduleOf(name).group!.open(this.#members, this.#timeout, isNamed, this.#accumulate)));
+    return ready(this.#own(moduleOf(name).group!.open(this.#members, this.timeout, isNamed, this.#accumulate)));
+  }
+
+  openTrial(status: KernelStatus): Steps<GroupTransport> {
+    return ready(moduleOf(MOST_DIRECT).group!.openTrial!(this.#members, status));
+  }
+
+  startTrial(transport: GroupTransport, call: Call, all: All): Operation {
+    return transport.start(call, all);
   }
 
   planned({ schedule }: RunnablePlan): GroupTransport {
@@ -171,8 +195,8 @@ export class GroupDispatch implements Ranks<All>, Disposable {
     takeTurn(streams ?? this.streams);
     for (let rank = 0; rank < all.length; rank++) {
       const { input, output, stream } = all[rank]!;
-      (input as DeviceArray | undefined)?.order.useOn(stream);
-      (output as DeviceArray | undefined)?.order.useOn(stream);
+      (input as DeviceArray | undefined)?.allocation.order.useOn(stream);
+      (output as DeviceArray | undefined)?.allocation.order.useOn(stream);
     }
     transport.start(call, all);
   }

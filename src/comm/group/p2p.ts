@@ -19,6 +19,10 @@ export class GroupTransfers {
     this.#devices = devices;
   }
 
+  get isInGroup(): boolean {
+    return this.#open !== undefined;
+  }
+
   /** The member that makes the call is the one whose device `x` was allocated from. */
   add(sends: boolean, x: DeviceArray, peer: number): void {
     if (!this.#open) throw usageError("One thread drives every member, so send and recv must be inside group().");

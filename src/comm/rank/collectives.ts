@@ -2,6 +2,7 @@ import { completeCounts, ownCounts } from "../../core/bind";
 import { CAPTURED, type Call, COLLECTIVE, REPLAY_CALLS, UNEVEN } from "../../core/call";
 import { BuncclError, usageError } from "../../core/error";
 import { complete, type Operation, Procedure, runNow, type Steps } from "../../core/operation";
+import { KiB } from "../../core/size";
 import { infoOf, STREAM_TRANSPORTS } from "../../core/transports";
 import { type DeviceArray, type Graph, reclaim, type Stream } from "../../cuda/internal";
 import type { ControlPlane } from "../../job/control/control-plane";
@@ -9,15 +10,18 @@ import { survivable } from "../../job/health/failure";
 import type { WaitInfo } from "../../job/health/watchdog";
 import { OpQueue } from "../../job/progress";
 import { matched } from "../../transport/matched";
-import type { FastCollective, RankBuffers, Transport } from "../../transport/transport";
+import type { FastCollective, GpuAllocator, RankBuffers, Transport } from "../../transport/transport";
 import { takeTurn } from "../launch-order";
 import type { Selector } from "../select/selector";
+import { confirmOther, takeOver } from "./ahead";
 import type { CommContext } from "./context";
 import type { Help, PlannedCalls } from "./planned";
 import { Request } from "./request";
 
 /** A call that goes direct does not need the helpers, but their loss must not go unnoticed for long. */
 const CALLS_BETWEEN_LOOKS = 64;
+/** Our own kernels would have to copy a longer message in an allocator's memory, which was not timed. */
+const UNEXPORTED_BYTES = 128 * KiB;
 
 /** Collective calls that bring their own operation, in the order made. */
 export class ControlQueue extends OpQueue<Request> {
@@ -47,6 +51,8 @@ export class ControlQueue extends OpQueue<Request> {
 /** All of a communicator's collectives, in the order made. Each is given to the transport that is chosen for it. */
 export class Collectives extends ControlQueue {
   readonly help: Help | undefined;
+  /** It is opened by the first `alloc` on the GPU. */
+  allocator: GpuAllocator | undefined;
   readonly #context: CommContext;
   /** The transport for host arrays, if there is nothing to choose. Such a job loads no selector. */
   readonly #host: Transport | undefined;
@@ -107,6 +113,21 @@ export class Collectives extends ControlQueue {
       return this.#host.start(call, request.buffers);
     if (this.help?.context && ++this.#parts % CALLS_BETWEEN_LOOKS === 0) this.planned.lookAtHelpers();
     if (call.traits === 0) return this.control.matchCall();
+    if (request.isOnGpu && this.allocator && !needsCounts(call)) return new Procedure(this.#preferAllocator(request));
+    return this.#select(request);
+  }
+
+  *#preferAllocator(request: Request): Steps {
+    const allocator = this.allocator!;
+    const [{ call }, selector] = [request, this.selector(true)];
+    const agrees = (yield* allocator.agree(request.buffers)) && !selector.isPlanned(call);
+    if (agrees && allocator.suits(call)) yield this.#startOn(allocator.transport, request);
+    else if (agrees && call.bytes > UNEXPORTED_BYTES) yield this.#startOn(selector.default!.transport, request);
+    else yield this.#select(request);
+  }
+
+  #select(request: Request): Operation {
+    const { call } = request;
     const selector = this.selector(request.isOnGpu);
     const isPlain = !(call.flags & CAPTURED || needsCounts(call) || selector.isPlanned(call));
     const transport = isPlain ? selector.pick(call) : undefined;
@@ -159,10 +180,11 @@ export class Collectives extends ControlQueue {
 
   /** Puts a call on GPU buffers after their earlier uses, and after the collectives before it. */
   orderOnGpu({ input, output, stream }: RankBuffers): void {
+    takeOver(this.#context);
     if (stream.capture) this.#addReplayStep(stream.capture);
     this.#enter(stream);
-    (input as DeviceArray | undefined)?.order.startOn(stream);
-    (output as DeviceArray | undefined)?.order.startOn(stream);
+    (input as DeviceArray | undefined)?.allocation.order.startOn(stream);
+    if (output !== input) (output as DeviceArray | undefined)?.allocation.order.startOn(stream);
   }
 
   #enter(stream: Stream): void {
@@ -179,6 +201,7 @@ export class Collectives extends ControlQueue {
     replay.call.set(COLLECTIVE.replay, undefined, (replay.call.count || calls * REPLAY_CALLS) + 1);
     graph.dependOn(this.#context.gpu, (stream) => {
       this.control.watchdog.check();
+      confirmOther(this.#context);
       replay.after = lastGpuCollective.request;
       this.run(replay);
       this.#enter(stream);

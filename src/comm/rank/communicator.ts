@@ -1,11 +1,11 @@
 import { checkNoOptions, checkOptionNames, checkRank, type NoOptions } from "../../core/arguments";
-import { COLLECTIVE } from "../../core/call";
-import { type ArrayOf, type DType, elementType } from "../../core/element";
+import { COLLECTIVE, ON_GPU } from "../../core/call";
+import { type ArrayOf, type DType, type ElementType, elementType } from "../../core/element";
 import { show, usageError } from "../../core/error";
 import type { Steps } from "../../core/operation";
-import { hostByteLengthOf } from "../../core/size";
-import type { TransportChoice } from "../../core/transports";
-import type { Device } from "../../cuda/internal";
+import { byteLengthOf, hostByteLengthOf } from "../../core/size";
+import type { MemorySpace, TransportChoice } from "../../core/transports";
+import type { Device, DeviceArray } from "../../cuda/internal";
 import { refuseInListener } from "../../host/signals";
 import type { Composition } from "../composed/composition";
 import type { ExplainedCall, ExplainOptions, Explanation } from "../select/explain";
@@ -34,6 +34,11 @@ import type { SubsetOptions } from "./subset";
 
 // Bun takes about a third of a millisecond to load a module, so whatever a script may never use is loaded where it is.
 const values = (): typeof import("../../job/control/control-plane") => require("../../job/control/control-plane");
+
+function memoryNamed(on: MemorySpace | undefined): MemorySpace {
+  if ((on ?? "host") === "host" || on === "gpu") return on ?? "host";
+  throw usageError(`on must be "host" or "gpu", but got ${show(on)}.`);
+}
 
 /** The calls of `init` that have not ended. */
 export const pendingInits = { count: 0 };
@@ -88,7 +93,7 @@ export class Communicator implements Disposable {
   }
 
   /**
-   * The transports that collectives use, except where `bunccl tune` has chosen another: see `explain()`. The one for GPU
+   * The transports that collectives use, except where another was timed to be faster: see `explain()`. The one for GPU
    * buffers is settled by the first call that has any.
    */
   get transports(): { readonly host: string | undefined; readonly gpu: string | undefined } {
@@ -225,16 +230,24 @@ export class Communicator implements Disposable {
    * ranks call it together, with the same arguments. It is an ordinary typed array: it outlives the communicator, and
    * the collector frees it.
    */
-  alloc<D extends DType>(dtype: D, length: number, options?: NoOptions): ArrayOf[D] {
-    checkNoOptions(options);
+  alloc<D extends DType>(dtype: D, length: number, options?: { readonly on?: "host" }): ArrayOf[D];
+  /**
+   * The same on the GPU. The array is registered with NCCL or mapped to the peers, and is closed like any other.
+   *
+   * @example using x = comm.alloc("float32", 2 ** 20, { on: "gpu" });
+   */
+  alloc<D extends DType>(dtype: D, length: number, options: { readonly on: "gpu" }): DeviceArray<D>;
+  alloc(dtype: DType, length: number, options?: { readonly on?: MemorySpace }): AnyBuffer {
+    checkOptionNames(options, ["on"]);
     const type = elementType(dtype);
+    if (memoryNamed(options?.on) === "gpu") return this.#allocOnGpu(type, length);
     hostByteLengthOf(type, length);
     const request = this.#engine.newRequest();
     const { shm, control } = this.#engine.context;
     return this.#engine.meet(
       request,
       shm.alloc(control, request.call.set(COLLECTIVE.alloc, type, length)),
-    ) as ArrayOf[D];
+    ) as AnyBuffer;
   }
 
   /**
@@ -316,8 +329,7 @@ export class Communicator implements Disposable {
     collective: ExplainedCall = "allReduce",
     options?: ExplainOptions & { readonly on?: "host" | "gpu" },
   ): Explanation {
-    const on = options?.on ?? "host";
-    if (on !== "host" && on !== "gpu") throw usageError(`on must be "host" or "gpu", but got ${show(on)}.`);
+    const on = memoryNamed(options?.on);
     return this.#engine.collectives.selector(on === "gpu").explain(collective, options, on);
   }
 
@@ -352,6 +364,16 @@ export class Communicator implements Disposable {
     if (pendingInits.count > 0 && this.context.hasMpi)
       throw usageError("MPI opens one communicator at a time. Await init() before calling split() or subset().");
     return this.#engine.meet(this.#engine.newRequest(collective), steps);
+  }
+
+  #allocOnGpu(type: ElementType, length: number): DeviceArray {
+    const { allocOnGpu } = require("./gpu-alloc") as typeof import("./gpu-alloc");
+    const engine = this.#engine;
+    byteLengthOf(type, length);
+    engine.device.refuseInCapture("alloc()");
+    const request = engine.newRequest();
+    request.call.set(COLLECTIVE.alloc, type, length).flags = ON_GPU;
+    return engine.meet(request, allocOnGpu(engine.context, engine.collectives, request.call));
   }
 
   #gather(collective: number, own: Uint8Array, root = 0): Uint8Array[] {

@@ -30,6 +30,7 @@ import { ShmLayout } from "../../transport/shm/layout";
 import type { HostRoute, RankContext, Transport } from "../../transport/transport";
 import type { Algorithm } from "../select/policy";
 import type { Timings } from "../select/timings";
+import { forget } from "./ahead";
 import type { SharedDevice } from "./shared-device";
 
 /** A deadline in MPI ends the job, so a short timeout does not count the time that a split takes on a busy machine. */
@@ -205,7 +206,7 @@ export class CommContext implements RankContext, RouteRanks {
   }
 
   /** Has a transport closed with this. */
-  own(transport: Transport): Transport {
+  own<T extends { close(): void }>(transport: T): T {
     return this.#owned.adopt(transport, () => transport.close());
   }
 
@@ -224,15 +225,25 @@ export class CommContext implements RankContext, RouteRanks {
 
   /** After a failure, frees the GPU of this communicator's work. */
   retireGpu(): void {
+    this.#gpu?.catchUp();
     if (!this.control.ring.shared.hasFailed) return;
     this.control.watchdog.surface();
     this.#gpu?.retire();
   }
 
+  /** Waits until the peers have made the calls that ran ahead. It throws if they never will, unless the caller knows. */
+  confirm(): void {
+    this.#gpu?.catchUp();
+    const { isAhead, watchdog } = this.control;
+    if (isAhead && watchdog.failure && !watchdog.isSurfaced && !watchdog.isRejected) throw watchdog.surface();
+  }
+
   /** Closing tells the peers that this rank has done all that it started, so its GPU work must have finished first. */
   leave(): void {
+    forget(this);
     this.#gpu?.drain();
     this.control.leave();
+    this.confirm();
   }
 
   close(): void {

@@ -12,6 +12,7 @@ import { drive, hasQueuedOps, progressAll } from "../../job/progress";
 import { ncclGroups, refuseInNcclGroup } from "../../nccl/group-state";
 import type { fusedCalls } from "../fused/rank";
 import type { AnyBuffer } from "../types";
+import { confirmOther, isOtherAhead } from "./ahead";
 import { Collectives, lastGpuCollective } from "./collectives";
 import type { CommContext } from "./context";
 import { FastPath } from "./fast-path";
@@ -240,6 +241,7 @@ export class Engine {
   }
 
   #rejection(site: BuncclError | undefined, error: unknown): unknown {
+    this.#watchdog.isRejected ||= error === this.#watchdog.failure;
     this.#watchdog.letGo();
     return thrownAt(site, error);
   }
@@ -258,6 +260,7 @@ export class Engine {
   #hold(request: Request, isTransfer: boolean): Promise<void> {
     this.checkCollective();
     refuseInNcclGroup();
+    if (request.isOnGpu) confirmOther(this.context);
     const { input, output, stream } = request.buffers;
     const orders = request.isOnGpu
       ? [input, output, ...request.others].flatMap((array) => (array as DeviceArray | undefined)?.order ?? [])
@@ -295,6 +298,7 @@ export class Engine {
     if (hasSignal()) heedSignalsFor([requests].flat());
     refuseInNcclGroup();
     if (this.#shared.hasFailed) throw this.#watchdog.surface();
+    if (isOtherAhead(this.context) && isAnyOnGpu(requests)) confirmOther(this.context);
   }
 
   #checkOpen(): void {
@@ -329,6 +333,10 @@ function heedSignalsFor(requests: readonly Request[]): void {
     for (const request of requests) request.clear();
     throw error;
   }
+}
+
+function isAnyOnGpu(requests: Request | readonly Request[]): boolean {
+  return [requests].flat().some(({ isOnGpu }) => isOnGpu);
 }
 
 /** For a request that has been started. */

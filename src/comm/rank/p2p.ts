@@ -82,21 +82,26 @@ export class P2pQueue extends OpQueue<Request> implements RouteRanks {
     this.#host = name && { name, channel: moduleOf(name).host!.connect(context, connection, false) };
   }
 
-  *#transfer({ call, buffers, isOnGpu }: Request): Steps {
-    const { connection } = this;
+  *#transfer(request: Request): Steps {
+    const [{ connection }, { call, buffers, isOnGpu }] = [this, request];
     yield* connection.announce();
     if (call.count === 0) return;
     if (isOnGpu || !this.#host) this.#gpu ??= yield* this.#openGpu(isOnGpu);
     if (!isOnGpu && this.#host) return yield* connection.move(this.#host.channel, buffers.inputAddress, call.bytes);
 
-    const { stream } = this.#gpu!;
+    const gpu = this.#gpu!;
+    gpu.catchUp();
     reclaim();
-    if (isOnGpu) {
+    request.isInline &&= gpu.takesAnyStream;
+    const stream = request.isInline ? buffers.stream : gpu.stream;
+    if (request.isInline) {
+      (buffers.input as DeviceArray).order.startOn(stream);
+    } else if (isOnGpu) {
       (buffers.input as DeviceArray).order.precede(stream);
       // Closing a stream has waited for its work.
       if (!buffers.stream.closed) stream.waitFor(buffers.stream);
     }
-    yield* this.#gpu!.move(buffers.input, buffers.inputAddress);
+    yield* gpu.move(buffers.input, buffers.inputAddress, stream);
   }
 
   /** There is nothing to open if host arrays get MPI instead. */
@@ -163,8 +168,9 @@ export class P2pQueues {
     return this.#queues[index];
   }
 
-  /** Queues a transfer that nobody blocks on. */
-  add(request: Request): void {
+  /** Queues a transfer. It `isAlone` if the caller blocks on it, and on all else that is pending. */
+  add(request: Request, isAlone = false): void {
+    request.isInline = isAlone && request.isOnGpu;
     this.#sentToSelf += this.#toSelf(request);
     this.#follow(request).add(request);
   }
@@ -178,10 +184,12 @@ export class P2pQueues {
   /** The same for several, which progress together. */
   runTogether(requests: readonly Request[]): void {
     this.#checkSelf(requests);
-    for (let i = 0; i < requests.length; i++) this.add(requests[i]!);
+    const isAlone = !hasQueuedOps();
+    for (let i = 0; i < requests.length; i++) this.add(requests[i]!, isAlone);
     const spins = this.#context.control.ring.shared.spins > 0;
     for (let i = 0; i < requests.length; i++) waitFor(requests[i]!, spins);
-    for (let i = 0; i < requests.length; i++) if (requests[i]!.isOnGpu) this.#join(requests[i]!);
+    for (let i = 0; i < requests.length; i++)
+      if (requests[i]!.isOnGpu && !requests[i]!.isInline) this.#join(requests[i]!);
     const { watchdog } = this.#context.control;
     for (let i = 0; i < requests.length; i++) if (requests[i]!.error) throw watchdog.surface(requests[i]!.error);
   }

@@ -32,6 +32,8 @@ export class Request extends QueuedOp {
   /** For a transfer, the rank at the other end. */
   peer = 0;
   sends = false;
+  /** Whether such a transfer may go, or has gone, on its buffer's stream. That saves two waits between streams. */
+  isInline = false;
   #inputBytes = 0;
   #outputBytes = 0;
   #otherBytes: readonly number[] = [];

@@ -1,15 +1,16 @@
 // A communicator's side of its selectors: how its ranks open transports, and run plans.
 
 import type { Call } from "../../core/call";
-import { BuncclError } from "../../core/error";
-import { complete, Procedure, type Steps } from "../../core/operation";
+import { BuncclError, orError } from "../../core/error";
+import { complete, type Operation, Procedure, type Steps } from "../../core/operation";
 import { hostHasChoice, TRANSPORT_INFO, type TransportChoice, type TransportName } from "../../core/transports";
 import { type Device, isOutOfMemory, vendor } from "../../cuda/internal";
 import { isSurvivable, survivable } from "../../job/health/failure";
 import type { Schedule } from "../../plan/schedule/format";
+import type { KernelStatus } from "../../transport/ipc/status";
 import { matched } from "../../transport/matched";
 import { moduleOf } from "../../transport/registry";
-import { chooseHostRoute, reaches } from "../../transport/select";
+import { chooseHostRoute, MOST_DIRECT, reaches } from "../../transport/select";
 import type { GpuRoute } from "../../transport/select-gpu";
 import type { RankBuffers, Transport } from "../../transport/transport";
 import type { TuningKey } from "../select/cache";
@@ -17,11 +18,17 @@ import type { RunnablePlan } from "../select/plan-catalog";
 import { NO_TOPOLOGY, type Policy } from "../select/policy";
 import type { DefaultTransport, Ranks } from "../select/ranks";
 import { Selector } from "../select/selector";
-import { loadTimings, onRanksGpus, withPaths } from "../select/tuning-key";
+import type { Timings } from "../select/timings";
+import { loadTimings, mayAutotune, onRanksGpus, withPaths } from "../select/tuning-key";
 import type { Collectives } from "./collectives";
 import type { CommContext } from "./context";
 
 const routes = (): typeof import("../../transport/select-gpu") => require("../../transport/select-gpu");
+
+interface Stored {
+  readonly timings: Timings | undefined;
+  readonly mayTry: boolean;
+}
 
 abstract class CommRanks implements Ranks<RankBuffers> {
   readonly size: number;
@@ -52,6 +59,19 @@ abstract class CommRanks implements Ranks<RankBuffers> {
 
   readonly isSurvivable = isSurvivable;
   readonly excusesPlans = (error: unknown): boolean => isSurvivable(error) && isOutOfMemory(error);
+
+  get timeout(): number {
+    return this.context.control.watchdog.timeout;
+  }
+
+  openTrial(status: KernelStatus): Steps<Transport> {
+    return moduleOf(MOST_DIRECT).gpu!.openTrial!(this.context, this.context.gpuRoute!, status);
+  }
+
+  startTrial(transport: Transport, call: Call, [buffers]: readonly RankBuffers[]): Operation {
+    this.context.gpu.watch(buffers!.stream);
+    return transport.start(call, buffers!);
+  }
 
   planned(plan: RunnablePlan): Transport {
     const start = (call: Call, buffers: RankBuffers): Procedure<void> =>
@@ -123,15 +143,19 @@ class GpuRanks extends CommRanks {
   *openDefault(): Steps<DefaultTransport<RankBuffers>> {
     const { context } = this;
     const { name, facts, sharesGpus } = (yield* this.findRoute())!;
-    const transport = matched(context.control, yield* context.openOnGpu(name));
-    const load = (): unknown =>
-      loadTimings(onRanksGpus(context.control.members, facts, context.hasMpi, context.accumulate));
+    const transport = yield* this.#openMatched(name);
+    const key = onRanksGpus(context.control.members, facts, context.hasMpi, context.accumulate);
     const isTunable = this.wanted === "auto" && this.size > 1;
-    const [timings] = isTunable ? yield* context.allGatherResults(() => (this.isLeader ? load() : undefined)) : [];
+    const hasRival = isTunable && name !== MOST_DIRECT && !sharesGpus && context.site.isLocal;
+    const couldTry = hasRival && !orError(() => routes().checkRoute(context, MOST_DIRECT, facts, false));
+    // The first rank's variables and files count for all.
+    const load = (mayTry = couldTry && mayAutotune()): Stored => ({ mayTry, timings: loadTimings(key, mayTry) });
+    const [stored] = isTunable ? yield* context.allGatherResults(() => (this.isLeader ? load() : undefined)) : [];
+    const { timings, mayTry } = stored ?? {};
     const noKernels =
       facts.some(({ compiles }) => !compiles) && `Plans need ${vendor.aCompiler} that knows every rank's GPU.`;
     const policy = noKernels ? { direct: noKernels } : sharesGpus ? "predicted" : undefined;
-    return { name, transport, sharesGpus, timings: timings as DefaultTransport<RankBuffers>["timings"], policy };
+    return { name, transport, sharesGpus, timings, untimed: mayTry && !timings ? key : undefined, policy };
   }
 
   /** A link may have broken since it was timed, and a GPU may be hidden. */
@@ -141,7 +165,13 @@ class GpuRanks extends CommRanks {
     if (!moduleOf(name).gpu || !reaches(name, context.site) || (needsHost && !context.hostRoute))
       throw survivable(new BuncclError("unavailable", "It cannot join these GPUs now. See `bunccl doctor`."));
     routes().checkRoute(context, name, context.gpuRoute!.facts, false);
-    return matched(context.control, yield* context.openOnGpu(name));
+    return yield* this.#openMatched(name);
+  }
+
+  *#openMatched(name: TransportName): Steps<Transport> {
+    const { context } = this;
+    const isThread = context.gpuRoute!.areThreads && TRANSPORT_INFO[name].onStream;
+    return matched(context.control, yield* context.openOnGpu(name), isThread ? context.gpu : undefined);
   }
 
   transportsOf(schedule: Schedule): string | undefined {

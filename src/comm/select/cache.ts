@@ -54,9 +54,13 @@ export class TuningFile<T> {
   }
 
   /** For the choice between transports. */
-  static ofTransports(tuningKey: TuningKey): TuningFile<Timings> {
+  static ofTransports(tuningKey: TuningKey, isRetimed = false): TuningFile<Timings> {
     const schema = each(DATA_CALL_NAMES, z.array(transportRange));
-    return new TuningFile(schema, tuningKey, "the defaults hold until `bunccl tune` is run again");
+    return new TuningFile(
+      schema,
+      tuningKey,
+      isRetimed ? "the transports are timed again" : "the defaults hold until `bunccl tune` is run again",
+    );
   }
 
   private constructor(schema: z.ZodMiniType<T>, tuningKey: TuningKey, remedy: string) {
@@ -97,7 +101,7 @@ export class TuningFile<T> {
   store(collectives: T): T {
     if (this.save(collectives, this.#isDamaged)) return collectives;
     const other = this.#isDamaged || !existsSync(this.path) ? undefined : this.load();
-    if (!other) note(`${this.path} cannot be written, so the next run may choose other paths. ${OTHER_CACHE}`);
+    if (!other) note(`${this.path} cannot be written, so the next run may choose another way. ${OTHER_CACHE}`);
     return other ?? collectives;
   }
 

@@ -1,9 +1,10 @@
 // What a selector needs of a Communicator or a DeviceGroup. `B` is one rank's buffers, or those of each member.
 import type { Call } from "../../core/call";
-import type { Steps } from "../../core/operation";
+import type { Operation, Steps } from "../../core/operation";
 import type { TransportChoice, TransportName } from "../../core/transports";
 import type { Device } from "../../cuda/internal";
 import type { Schedule } from "../../plan/schedule/format";
+import type { KernelStatus } from "../../transport/ipc/status";
 import type { RankBuffers, Transport } from "../../transport/transport";
 import type { TuningKey } from "./cache";
 import type { RunnablePlan } from "./plan-catalog";
@@ -18,8 +19,10 @@ export interface DefaultTransport<B> {
   /** Why `auto` took it, if there is more to say than that it is the default. */
   readonly reason?: string | undefined;
   readonly sharesGpus?: boolean;
-  /** What `bunccl tune` stored for these ranks. */
+  /** What has been stored for these ranks. */
   readonly timings?: Timings | undefined;
+  /** Where that would be, if there is none and our own kernels could take its place. */
+  readonly untimed?: TuningKey | undefined;
   /** What plans rest on, if timing them against it would show nothing. */
   readonly policy?: Policy | undefined;
 }
@@ -41,6 +44,10 @@ export interface Ranks<B> {
   openDefault(): Steps<DefaultTransport<B>>;
   /** Opens a transport that was timed to win. */
   open(name: TransportName): Steps<Transport<B>>;
+  /** Opens our own kernels for a trial, starts one of its calls, and says how long any wait may last. */
+  openTrial(status: KernelStatus): Steps<Transport<B>>;
+  startTrial(transport: Transport<B>, call: Call, buffers: readonly RankBuffers[]): Operation;
+  readonly timeout: number;
   /** A plan is one more transport. */
   planned(plan: RunnablePlan): Transport<B>;
   /** The transports that a schedule's hops take, if that is known yet. */

@@ -4,6 +4,7 @@ import type { Steps } from "../../core/operation";
 import { infoOf } from "../../core/transports";
 import { isOutOfMemory } from "../../cuda/internal";
 import { isRooted } from "../../plan/lower";
+import { MOST_DIRECT } from "../../transport/select";
 import type { Transport } from "../../transport/transport";
 import { callToExplain, type ExplainOptions, type Explanation } from "./explain";
 import type { PlanCatalog, RunnablePlan } from "./plan-catalog";
@@ -17,7 +18,7 @@ const UNTIMED: Selection = { reason: "Whether GPU buffers are planned is settled
 
 /**
  * Decides the way of each call on one kind of memory, for a Communicator or a DeviceGroup: the default transport, one
- * that `bunccl tune` found to be faster, or a plan. That depends only on what ranks compare, and every way starts by
+ * that was timed to be faster, or a plan. That depends only on what ranks compare, and every way starts by
  * comparing it, so ranks that disagree still get a `mismatch`.
  */
 export class Selector<B> {
@@ -56,9 +57,10 @@ export class Selector<B> {
   /** The transport that a call takes if it is not planned. */
   direct(call: Call): Transport<B> | undefined {
     const below = this.#defaultBelow;
-    if (below === undefined || call.flags & CAPTURED || call.bytes * call.size < below[call.collective]!)
-      return this.default?.transport;
-    return this.#transportIn(this.#rows[rowOf(call.collective, call.wholeBytes)]);
+    if (below === undefined || call.bytes * call.size < below[call.collective]!) return this.default?.transport;
+    const row = this.#rows[rowOf(call.collective, call.wholeBytes)];
+    // The others may not be fit for a graph.
+    return this.#transportIn(call.flags & CAPTURED && row?.transport !== MOST_DIRECT ? undefined : row);
   }
 
   /** Does what `pick` lacks for this call, and returns its answer. A planned call needs no direct path. */
@@ -71,7 +73,11 @@ export class Selector<B> {
   /** Opens the default transport, and those that were timed to be faster at some size. */
   *open(): Steps<DefaultTransport<B>> {
     if (this.default) return this.default;
-    const usual = yield* this.#ranks.openDefault();
+    let usual = yield* this.#ranks.openDefault();
+    if (usual.untimed) {
+      const { measureOnFirstUse } = require("./first-use") as typeof import("./first-use");
+      usual = { ...usual, timings: yield* measureOnFirstUse(this.#ranks, usual, usual.untimed) };
+    }
     const rows = usual.timings ? rowsOf(usual.timings) : [];
     this.#transports.set(usual.name, usual.transport);
     for (const name of new Set(rows.flatMap((row) => row?.transport ?? []))) {
@@ -79,7 +85,7 @@ export class Selector<B> {
         if (name !== usual.name) this.#transports.set(name, yield* this.#ranks.open(name));
       } catch (error) {
         if (!this.#ranks.isSurvivable(error)) throw error;
-        this.#note(`${name} is not used, though \`bunccl tune\` chose it. ${(error as Error).message}`);
+        this.#note(`${name} is not used, though it was timed to be faster. ${(error as Error).message}`);
       }
     }
     this.#rows = rows.map((row) => (row && this.#transports.has(row.transport) ? row : undefined));
@@ -140,7 +146,9 @@ export class Selector<B> {
     const info = infoOf(transport.name);
     const [between, within] = ["between distinct GPUs", sharesGpus ? "where ranks share a GPU" : "here"];
     const where = !info?.onStream ? "here" : info.reach === "job" ? between : within;
-    return reason ?? `${transport.name} is the default ${where}, and \`bunccl tune\` has chosen nothing for this call.`;
+    return (
+      reason ?? `${transport.name} is the default ${where}, and nothing has been timed to be faster for this call.`
+    );
   }
 
   #selectionFor(call: Call): Selection | undefined {

@@ -1,5 +1,6 @@
 // What the times of each kind of run depend on. `bunccl tune` stores them under these, and `auto` looks there.
 import { cpus } from "node:os";
+import { fromEnvironment } from "../../core/environment";
 import { note } from "../../core/error";
 import type { Accumulation } from "../../core/transports";
 import { type Device, vendor } from "../../cuda/internal";
@@ -65,10 +66,13 @@ export function withPaths({ hardware, versions }: TuningKey, transports: readonl
 /** Every split and every group looks for its file. */
 const noted = new Set<string>();
 
-/** What `bunccl tune` stored under this key. */
-export function loadTimings(key: TuningKey): Timings | undefined {
+/** Whether the first use of some GPUs may time our kernels there. */
+export const mayAutotune = (): boolean => fromEnvironment("BUNCCL_AUTOTUNE") !== 0;
+
+/** What was stored under this key. If it cannot be used and `isRetimed`, the caller is about to measure. */
+export function loadTimings(key: TuningKey, isRetimed = false): Timings | undefined {
   const { TuningFile } = require("./cache") as typeof import("./cache");
-  return TuningFile.ofTransports(key).load((text) => {
+  return TuningFile.ofTransports(key, isRetimed).load((text) => {
     if (!noted.has(text)) note(text);
     noted.add(text);
   });

@@ -4,8 +4,8 @@ import { addReclaimer, type Reclaimer, reclaim, removeReclaimer } from "../relea
 import { cudart } from "../runtime";
 import { ExportTable, HANDLE_BYTES, type Reference, SLOTS } from "./table";
 
-/** By slot, this process's exports that have not been freed. */
-const exports = new Map<number, Export>();
+/** This thread's exports that have not been freed. */
+let slotsInUse = 0;
 const freeSlots: number[] = [];
 let generations = 0;
 
@@ -19,7 +19,7 @@ const reaper: Reclaimer = {
       const { slot } = each.reference;
       if (ExportTable.own().hasImporters(slot)) continue;
       retired.delete(each);
-      exports.delete(slot);
+      slotsInUse--;
       freeSlots.push(slot);
       free();
     }
@@ -32,7 +32,6 @@ export class Export {
   readonly reference: Reference;
   /** The memory's first address, or the `cudaEvent_t`. */
   readonly value: number;
-  readonly ordinal: number;
 
   /** `address` must start an allocation from `cudaMalloc`. */
   static ofMemory(device: Device, address: number, bytes: number): Export {
@@ -41,12 +40,6 @@ export class Export {
 
   static ofEvent(device: Device, event: number): Export {
     return new Export(device, event, 0, cudart.cudaIpcGetEventHandle);
-  }
-
-  /** CUDA refuses to open a handle in the process that made it, so that process looks here. */
-  static find({ id, slot }: Reference): Export | undefined {
-    const found = exports.get(slot);
-    return found?.reference.id === id ? found : undefined;
   }
 
   /** The bytes that have been closed here, but that an importer still has mapped. */
@@ -63,22 +56,23 @@ export class Export {
     const handle = new Uint8Array(HANDLE_BYTES);
     device.activate();
     getHandle(handle, value);
-    const slot = freeSlots.pop() ?? exports.size + 1;
+    const slot = freeSlots.pop() ?? slotsInUse + 1;
     if (slot === SLOTS) throw new BuncclError("unavailable", `A process can have ${SLOTS - 1} exports open at once.`);
     generations = (generations % (2 ** 31 - 1)) + 1;
 
     const table = ExportTable.own();
-    table.publish(slot, generations, handle, bytes);
+    table.publish(slot, generations, handle, bytes, { value, ordinal: device.ordinal });
     this.reference = { ...table.place, slot, generation: generations };
     this.value = value;
-    this.ordinal = device.ordinal;
-    exports.set(slot, this);
+    slotsInUse++;
   }
 
-  /** Lets nobody else open it, and runs `free` once no living process has it open. */
-  retire(free: () => void): void {
-    ExportTable.own().retire(this.reference.slot);
-    retired.set(this, free);
+  /** Lets nobody else open it, and runs `free` once no living process has it open. Any thread can free a plain block. */
+  retire(free: () => void, isPlainBlock = false): void {
+    const [table, { slot, generation }] = [ExportTable.own(), this.reference];
+    table.retire(slot);
+    if (isPlainBlock) table.leaveToLast(slot, generation);
+    retired.set(this, () => (!isPlainBlock || table.isLast(slot, generation)) && free());
     addReclaimer(reaper, false);
     reclaim(true);
   }

@@ -4,7 +4,6 @@ import { usageError } from "../../core/error";
 import type { Device } from "../device";
 import { addReclaimer, freeSafely, type Reclaimer, reclaim, removeReclaimer } from "../release";
 import { cudart } from "../runtime";
-import { Export } from "./export";
 import { ExportTable, type Reference, type TablePlace } from "./table";
 
 /** Each export is opened once for each GPU, however many views there are of it. */
@@ -24,7 +23,12 @@ export class Import {
     kind: "array" | "event",
     reference: Reference,
     table = ExportTable.open(reference),
+    isPeers = false,
   ): Import {
+    const original = table.isLive(reference.slot, reference.generation) ? table.originalOf(reference.slot) : undefined;
+    if (original && isPeers) device.enableAccessTo(original.ordinal);
+    else if (original && original.ordinal !== device.ordinal)
+      throw usageError(`This process exported that ${kind} from GPU ${original.ordinal}. Open it on the same GPU.`);
     const key = [reference.id, reference.slot, reference.generation, device.ordinal].join();
     if (!table.isLive(reference.slot, reference.generation)) throw table.closedError();
     const opened = imports.getOrInsertComputed(key, () => new Import(device, kind, reference, table, key));
@@ -36,11 +40,8 @@ export class Import {
     const { slot, generation } = reference;
     const { ordinal } = device;
     const signOut = table.signIn(slot, generation);
-    const own = Export.find(reference);
+    const own = table.originalOf(slot);
     try {
-      if (own && own.ordinal !== ordinal) {
-        throw usageError(`This process exported that ${kind} from GPU ${own.ordinal}. Open it on the same GPU.`);
-      }
       device.activate();
       const handle = table.handleOf(slot);
       this.value =
@@ -63,7 +64,7 @@ export class Import {
       freeSafely(name, () => {
         const status = own ? 0 : libcudart.raw.cudaSetDevice(ordinal) || libcudart.raw[name](this.value);
         signOut();
-        return status;
+        return own && table.isLast(slot, generation) ? libcudart.raw.cudaFree(this.value) : status;
       });
       if (own) reclaim();
     };
@@ -92,9 +93,15 @@ export class PeerMemory implements Reclaimer, Disposable {
   addressOf(slot: number, generation: number): number {
     const cached = this.#bySlot.get(slot);
     if (cached?.reference.generation === generation) return cached.value;
-    const opened = Import.open(this.#device, "array", { ...this.#table.place, slot, generation }, this.#table);
+    const opened = this.#open(slot, generation);
     this.#bySlot.set(slot, opened);
     return opened.value;
+  }
+
+  /** The same for memory that stays mapped until the result is disposed, even if the peer has closed it. */
+  hold({ slot, generation }: Reference): Disposable & { readonly address: number } {
+    const opened = this.#open(slot, generation);
+    return { address: opened.value, [Symbol.dispose]: () => opened.release() };
   }
 
   isDue(): boolean {
@@ -109,6 +116,10 @@ export class PeerMemory implements Reclaimer, Disposable {
   [Symbol.dispose](): void {
     removeReclaimer(this);
     this.#release(() => true);
+  }
+
+  #open(slot: number, generation: number): Import {
+    return Import.open(this.#device, "array", { ...this.#table.place, slot, generation }, this.#table, true);
   }
 
   #release(isOver: (reference: Reference) => boolean): void {

@@ -8,11 +8,11 @@ import { type FilePlace, SharedFile } from "../../host/shared-file";
 export const HANDLE_BYTES = 64;
 
 // Slot 0 has the table's count of retirements, and its owner's PID namespace. Each other slot has an export's generation while it is
-// live, its size and CUDA's handle, and then the keys of those who have it open.
+// live, its size, its value and GPU in the owner's process, CUDA's handle, and then the keys of those who have it open.
 const SLOT_BYTES = 512;
 const SLOT_WORDS = SLOT_BYTES / 4;
 const [RETIREMENTS, PID_NAMESPACE] = [0, 2];
-const [GENERATION, BYTES, HANDLE, IMPORTERS] = [0, 2, 16, 32];
+const [GENERATION, ORDINAL, BYTES, VALUE, UNFREED, HANDLE, IMPORTERS] = [0, 1, 2, 4, 6, 16, 32];
 
 /** Pages are taken only as slots are used. */
 export const SLOTS = 65_536;
@@ -25,6 +25,13 @@ export type TablePlace = FilePlace;
 export interface Reference extends TablePlace {
   readonly slot: number;
   readonly generation: number;
+}
+
+/** An export as its own process knows it. */
+export interface Original {
+  /** The memory's first address, or the `cudaEvent_t`. */
+  readonly value: number;
+  readonly ordinal: number;
 }
 
 let own: { readonly table: ExportTable; readonly file: SharedFile } | undefined;
@@ -76,7 +83,9 @@ export class ExportTable {
     return this.#words[RETIREMENTS]!;
   }
 
-  publish(slot: number, generation: number, handle: Uint8Array, bytes: number): void {
+  publish(slot: number, generation: number, handle: Uint8Array, bytes: number, { value, ordinal }: Original): void {
+    this.#words[slot * SLOT_WORDS + ORDINAL] = ordinal;
+    this.#numbers[(slot * SLOT_WORDS + VALUE) / 2] = value;
     this.handleOf(slot).set(handle);
     this.#numbers[(slot * SLOT_WORDS + BYTES) / 2] = bytes;
     Atomics.store(this.#words, slot * SLOT_WORDS + GENERATION, generation);
@@ -87,12 +96,32 @@ export class ExportTable {
     Atomics.add(this.#words, RETIREMENTS, 1);
   }
 
+  /** A thread may end before another has let go of its memory. So whichever of them is the last then frees it. */
+  leaveToLast(slot: number, generation: number): void {
+    Atomics.store(this.#words, slot * SLOT_WORDS + UNFREED, generation);
+  }
+
+  /** Whether the caller is that one. */
+  isLast(slot: number, generation: number): boolean {
+    if (!this.#isUnused(slot)) return false;
+    return Atomics.compareExchange(this.#words, slot * SLOT_WORDS + UNFREED, generation, 0) === generation;
+  }
+
   isLive(slot: number, generation: number): boolean {
     return Atomics.load(this.#words, slot * SLOT_WORDS + GENERATION) === generation;
   }
 
   handleOf(slot: number): Uint8Array {
     return new Uint8Array(this.#words.buffer, slot * SLOT_BYTES + 4 * HANDLE, HANDLE_BYTES);
+  }
+
+  /** CUDA refuses to open a handle in the process that made it, so its threads use this. */
+  originalOf(slot: number): Original | undefined {
+    if (this.place.pid !== process.pid || !this.#sharesPids) return undefined;
+    return {
+      value: this.#numbers[(slot * SLOT_WORDS + VALUE) / 2]!,
+      ordinal: this.#words[slot * SLOT_WORDS + ORDINAL]!,
+    };
   }
 
   bytesOf(slot: number): number {
@@ -130,7 +159,11 @@ export class ExportTable {
       const hasDied = key < 0 ? !(opened ?? own!.file).isLocked(-key) : key > 0 && this.#sharesPids && !isAlive(key);
       if (hasDied) Atomics.compareExchange(importers, i, key, 0);
     }
-    return importers.some((_, i) => Atomics.load(importers, i) !== 0);
+    return !this.#isUnused(slot);
+  }
+
+  #isUnused(slot: number): boolean {
+    return this.#importersOf(slot).every((_, i, importers) => Atomics.load(importers, i) === 0);
   }
 
   #importersOf(slot: number): Int32Array {

@@ -9,6 +9,8 @@ import { HEADERS, KERNELS, type KernelFile } from "./sources";
 /** The sizes that the kernels and their callers share. `MAX_PACKED` arrays fill the 4 KiB of a kernel's arguments. */
 export const LIMITS = {
   THREADS: 512,
+  PUSH_WORDS: 4,
+  PUSH_DEPTH: 4,
   MAX_RANKS: 32,
   MAX_BLOCKS: 256,
   MAX_PACKED: 250,

@@ -12,66 +12,90 @@ struct Signals {
   uint32 epoch[MAX_BLOCKS];
   // Set for good by any rank that gives up.
   uint32 aborted;
+  // A count of tiles, which is back at 0 when all have been taken.
+  uint32 taken;
 };
+
+// A stream may do the waiting by itself, before the kernel and after it.
+enum Waits : uint64 { NEVER, MEETS, LINGERS };
 
 template <int RANKS> struct Meeting {
   uint64 rank;
-  // 0 if the stream has done the waiting, and will do it again afterwards.
-  uint64 waits;
+  Waits waits;
   Deadline deadline;
   Signals* signals[RANKS];
 };
 
 template <int WIDTH> struct Task {
-  // This rank's position among the `workers` that share the data, or `workers` if it is not one.
-  uint64 worker;
-  uint64 workers;
-  // The elements before `head` and from `tail` on go one by one. Those between go 16 bytes at a time.
+  // Tiles hold the elements from `head` to `tail`. Those before and after, up to `count`, are too few for a vector.
   uint64 head;
   uint64 tail;
   uint64 count;
+  // Whether every buffer is aligned to 16 bytes at `head`.
+  uint32 is_aligned;
+  // How many of its tiles are this rank's.
+  uint32 tiles;
   const void* inputs[WIDTH];
   // Null where a rank wants no result, or has it already.
   void* outputs[WIDTH];
 };
 
 // One task that spans all ranks' buffers, or a task for each rank that joins just two.
-template <int WIDTH, int RANKS> struct Work { Task<WIDTH> tasks[RANKS / WIDTH]; };
+template <int WIDTH, int RANKS> struct Work {
+  // This rank has `tiles` in all, each of `tile` elements. Of a task it has every `workers`th one, from number `worker` on.
+  uint32 tiles, tile, worker, workers;
+  // Its blocks start with the tiles from `first` on. Those from `second` on go to whichever block is free, by this count.
+  uint32 first, second;
+  uint32* taken;
+  // Whether the next kernel may wait beside this one all through its work.
+  uint64 is_short;
+  Task<WIDTH> tasks[RANKS / WIDTH];
+};
 
 // Run by thread `peer` of a block. Returns false if the collective has been given up.
-template <int RANKS> __device__ bool meet(const Meeting<RANKS>& meeting, int peer, uint32 barrier) {
+template <int RANKS> __device__ bool meet(const Meeting<RANKS>& meeting, int peer, uint32 barrier, bool has_written) {
   Signals* own = meeting.signals[meeting.rank];
-  store_release(&meeting.signals[peer]->reached[blockIdx.x][meeting.rank], barrier);
+  uint32* signal = &meeting.signals[peer]->reached[blockIdx.x][meeting.rank];
+  // What earlier kernels wrote is visible already, and a release costs a fence.
+  has_written ? store_release(signal, barrier) : store_relaxed(signal, barrier);
 
   for (Patience patience{meeting.deadline};;) {
-    // A rank that comes after the others gave up finds their barrier complete, and must not touch their buffers.
-    if (load_relaxed(&own->aborted)) return false;
     if (int32(load_acquire(&own->reached[blockIdx.x][peer]) - barrier) >= 0) return true;
     if (!patience.has_run_out(peer)) continue;
     for (int r = 0; r < RANKS; r++) store_release(&meeting.signals[r]->aborted, 1);
+    return false;
   }
 }
 
-template <int RANKS> __device__ bool barrier(const Meeting<RANKS>& meeting, uint32 number) {
-  bool met = threadIdx.x >= RANKS || threadIdx.x == meeting.rank || meet(meeting, threadIdx.x, number);
+template <int RANKS> __device__ bool barrier(const Meeting<RANKS>& meeting, uint32 number, bool has_written) {
+  bool met = threadIdx.x >= RANKS || threadIdx.x == meeting.rank || meet(meeting, threadIdx.x, number, has_written);
   return __syncthreads_and(met);
 }
 
-// Reduces the inputs in rank order, in packs of N elements, and writes each result to every output. One thread
-// reads and writes each position, so an output may be its input. A single input is copied bit for bit.
-template <class T, class Op, int INPUTS, int N, int UNROLL, int WIDTH>
-__device__ void process(const Task<WIDTH>& task, uint64 begin, uint64 end) {
-  using P = Pack<T, N>;
-  const uint64 packs = (end - begin) / N;
-  const uint64 stride = task.workers * gridDim.x * THREADS;
-  const uint64 first = (task.worker * gridDim.x + blockIdx.x) * THREADS + threadIdx.x;
+// After giving up. A peer that came at that very moment may be writing to this rank's output, and will end by itself.
+// The first polls take far longer than its signal needs to get here.
+template <int RANKS> __device__ void linger(const Meeting<RANKS>& meeting, uint32 passed) {
+  constexpr uint32 LEAST_POLLS = 256, MOST_POLLS = 1 << 22;
+  const uint32 peer = threadIdx.x;
+  if (meeting.waits != LINGERS || peer >= RANKS || peer == meeting.rank) return;
+  store_release(&meeting.signals[peer]->reached[blockIdx.x][meeting.rank], passed + 2);
+  const uint32* reached = &meeting.signals[meeting.rank]->reached[blockIdx.x][peer];
+  for (uint32 polls = 0; (load_acquire(reached) == passed + 1 || polls < LEAST_POLLS) && polls < MOST_POLLS; polls++) {}
+}
 
-  for (uint64 base = first; base < packs; base += UNROLL * stride) {
+// The block reduces some elements of the inputs in rank order, in packs of N, and writes each result to every output.
+// One thread reads and writes each position, so an output may be its input. A single input is copied bit for bit.
+template <class T, class Op, int INPUTS, int N, int UNROLL, int WIDTH>
+__device__ void process(const Task<WIDTH>& task, uint64 begin, uint32 count) {
+  using P = Pack<T, N>;
+  const uint32 packs = count / N;
+#pragma unroll 1
+  for (uint32 base = threadIdx.x; base < packs; base += UNROLL * THREADS) {
     P results[UNROLL];
 #pragma unroll
     for (int u = 0; u < UNROLL; u++) {
       // Reading the first position again, in place of a branch, keeps all the loads in flight together.
-      const uint64 at = base + u * stride < packs ? base + u * stride : base;
+      const uint32 at = base + u * THREADS < packs ? base + u * THREADS : base;
       auto load = [&](int r) { return reinterpret_cast<const P*>(static_cast<const T*>(task.inputs[r]) + begin)[at]; };
       results[u] = load(0);
       if constexpr (INPUTS > 1) {
@@ -94,9 +118,26 @@ __device__ void process(const Task<WIDTH>& task, uint64 begin, uint64 end) {
       P* output = reinterpret_cast<P*>(static_cast<T*>(task.outputs[r]) + begin);
 #pragma unroll
       for (int u = 0; u < UNROLL; u++) {
-        if (base + u * stride < packs) output[base + u * stride] = results[u];
+        if (base + u * THREADS < packs) output[base + u * THREADS] = results[u];
       }
     }
+  }
+}
+
+template <class T, class Op, int INPUTS, int WIDTH, int RANKS> __device__ void process_tile(const Work<WIDTH, RANKS>& work, uint32 number) {
+  int t = 0;
+  while (WIDTH < RANKS && number >= work.tasks[t].tiles) number -= work.tasks[t++].tiles;
+  const Task<WIDTH>& task = work.tasks[t];
+  const uint64 index = uint64(number) * work.workers + work.worker;
+  const uint64 begin = task.head + index * work.tile;
+  const uint32 count = begin >= task.tail ? 0 : task.tail - begin < work.tile ? task.tail - begin : work.tile;
+  // The memory system is full with eight vectors in flight for each thread, or sixteen elements.
+  constexpr int UNROLL = WIDTH == 1 ? 8 : INPUTS == 1 ? 4 : (INPUTS + 7) / INPUTS;
+  if (task.is_aligned) process<T, Op, INPUTS, 16 / sizeof(T), UNROLL>(task, begin, count);
+  else process<T, Op, INPUTS, 1, (INPUTS + 15) / INPUTS>(task, begin, count);
+#pragma unroll 1
+  for (int edge = 0; index == 0 && edge < 2; edge++) {
+    process<T, Op, INPUTS, 1, 1>(task, edge ? task.tail : 0, edge ? task.count - task.tail : task.head);
   }
 }
 
@@ -104,26 +145,31 @@ __device__ void process(const Task<WIDTH>& task, uint64 begin, uint64 end) {
 template <class T, class Op, int INPUTS, int WIDTH, int RANKS>
 __global__ void __launch_bounds__(THREADS, 2)
     direct(const __grid_constant__ Meeting<RANKS> meeting, const __grid_constant__ Work<WIDTH, RANKS> work) {
+  __shared__ uint32 next_tiles[2];
   Signals* own = meeting.signals[meeting.rank];
+  follow_earlier_kernel();
+  if (meeting.waits) report_start(meeting.deadline);
   const uint32 passed = own->epoch[blockIdx.x];
-  // A stream's waits are released when a collective is given up, and the peers' buffers are then not to be touched.
-  if (meeting.waits ? !barrier(meeting, passed + 1) : load_relaxed(&own->aborted)) return;
+  // A rank that comes after the others gave up finds their barrier complete, or its stream's waits released. It must not
+  // touch their buffers.
+  if (!__syncthreads_and(load_relaxed(&own->aborted) == 0)) return;
+  if (meeting.waits && !barrier(meeting, passed + 1, false)) return linger(meeting, passed);
+  // The two grids may fill the GPU, so the next kernel is let in only once this one is sure to end soon.
+  if (work.is_short) admit_next_kernel();
 
-#pragma unroll 1
-  for (int t = 0; t < RANKS / WIDTH; t++) {
-    const Task<WIDTH>& task = work.tasks[t];
-    if (task.worker == task.workers) continue;
-    // Four loads in flight for each thread fill the memory system.
-    constexpr int UNROLL = INPUTS >= 4 ? 1 : 4 / INPUTS;
-    process<T, Op, INPUTS, 16 / sizeof(T), UNROLL>(task, task.head, task.tail);
-    process<T, Op, INPUTS, 1, UNROLL>(task, 0, task.head);
-    process<T, Op, INPUTS, 1, 1>(task, task.tail, task.count);
+  // Some multiprocessors get more of the memory's bandwidth than others, so each block takes the next tile that is free.
+  const uint32 tiles = work.tiles;
+  for (uint32 tile = work.first + blockIdx.x, turn = 0; tile < tiles; tile = next_tiles[turn], turn ^= 1) {
+    const uint32 next = threadIdx.x == 0 && tiles > work.second ? atomicInc(work.taken, tiles - 1) : 0;
+    process_tile<T, Op, INPUTS>(work, tile);
+    if (threadIdx.x == 0) next_tiles[turn] = work.second + next;
+    // The block's writes also come before its signal.
+    __syncthreads();
   }
   if (!meeting.waits) return;
 
-  // The block's writes come before its signal.
-  __syncthreads();
-  if (barrier(meeting, passed + 2) && threadIdx.x == 0) own->epoch[blockIdx.x] = passed + 2;
+  if (!barrier(meeting, passed + 2, WIDTH > 1)) return linger(meeting, passed);
+  if (threadIdx.x == 0) own->epoch[blockIdx.x] = passed + 2;
 }
 
 }  // namespace bunccl

@@ -12,6 +12,8 @@ constexpr int MAX_BLOCKS = BUNCCL_MAX_BLOCKS;
 struct Status {
   uint32 abort;
   uint32 late[MAX_RANKS];
+  // The `ticket` of the last kernel that has started.
+  uint32 started;
 };
 
 // The clock is the host's, in milliseconds, and stands still while the process is suspended.
@@ -19,7 +21,13 @@ struct Deadline {
   Status* status;
   const uint32* clock;
   uint64 timeout_ms;
+  // Unless it is 0, the host wants to know how far the GPU has got.
+  uint64 ticket;
 };
+
+__device__ inline void report_start(const Deadline& deadline) {
+  if (deadline.ticket && blockIdx.x == 0 && threadIdx.x == 0) store_relaxed(&deadline.status->started, deadline.ticket);
+}
 
 // Decides when one wait is given up.
 struct Patience {
@@ -29,8 +37,11 @@ struct Patience {
   uint32 spins = 0;
 
   // Called after each poll that fails. The host's flag is a bus round trip away, so it is read less often.
-  __device__ bool has_run_out(int peer) {
-    if (++spins % 256 != 0) return false;
+  __device__ bool has_run_out(int peer) { return is_due() && is_over(peer); }
+
+  __device__ bool is_due() { return between_polls(), ++spins % 256 == 0; }
+
+  __device__ bool is_over(int peer) {
     Status* status = deadline.status;
     const uint32 now = load_relaxed(deadline.clock), aborted = load_relaxed(&status->abort);
     if (start == 0) start = now;

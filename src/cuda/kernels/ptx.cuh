@@ -19,6 +19,36 @@ __device__ inline void store_release(unsigned* to, unsigned value) {
   asm volatile("st.release.sys.global.u32 [%0], %1;" : : "l"(to), "r"(value) : "memory");
 }
 
+__device__ inline void store_relaxed(unsigned* to, unsigned value) {
+  asm volatile("st.relaxed.sys.global.u32 [%0], %1;" : : "l"(to), "r"(value) : "memory");
+}
+
+// Each half is one access, which no link splits. The pair need not land together.
+__device__ inline void load_pair(const void* from, unsigned long long& low, unsigned long long& high) {
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(low), "=l"(high) : "l"(from) : "memory");
+}
+
+__device__ inline void store_pair(void* to, unsigned long long low, unsigned long long high) {
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" : : "l"(to), "l"(low), "l"(high) : "memory");
+}
+
+// The hardware runs a block's other threads while one spins, so this needs no instruction.
+__device__ inline void between_polls() {}
+
+// A kernel that may be launched early touches no memory before this, which waits until the one before it has ended.
+__device__ inline void follow_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" : : : "memory");
+#endif
+}
+
+// Once every block has come here, the stream's next kernel is launched, if it may be launched early.
+__device__ inline void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 __device__ inline unsigned long long load_acquire(const unsigned long long* from) {
   unsigned long long value;
   asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");

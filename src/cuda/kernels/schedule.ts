@@ -8,12 +8,14 @@ import type { Device } from "../device";
 import { LaunchShape, type Module, ParameterBlock } from "../module";
 import type { Stream } from "../stream";
 import { LIMITS, loadBuiltin } from "./builtin";
-import { type Deadline, setDeadline } from "./peers";
+import { DEADLINE_SLOTS, type Deadline, setDeadline } from "./peers";
 import type { DevicePlan } from "./schedule-plan";
 
 // The layouts of `BarrierFlags` and `Run` in schedule.cu.
 export const BARRIER_BYTES = 8 * LIMITS.MAX_RANKS + 8;
-const [PLAN, CALL, ELEMENTS, CHUNKS, STRIPES, DEADLINE, INPUT, OUTPUTS] = [0, 1, 2, 3, 4, 5, 8, 9];
+const [PLAN, CALL, ELEMENTS, CHUNKS, STRIPES, DEADLINE] = [0, 1, 2, 3, 4, 5];
+const INPUT = DEADLINE + DEADLINE_SLOTS;
+const OUTPUTS = INPUT + 1;
 
 export function loadInterpreters(plans: readonly DevicePlan[], { type, op, traits }: Call): Module[] {
   const devices = plans.map(({ device }) => device);

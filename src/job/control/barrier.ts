@@ -5,12 +5,15 @@ import type { StepRing } from "./step-ring";
 export class Barrier implements Operation {
   readonly #ring: StepRing;
   #posted = false;
+  #waits = true;
 
   constructor(ring: StepRing) {
     this.#ring = ring;
   }
 
-  start(): this {
+  /** Unless it `waits`, it has finished once this rank has posted. */
+  start(waits = true): this {
+    this.#waits = waits;
     this.#posted = false;
     return this;
   }
@@ -21,6 +24,6 @@ export class Barrier implements Operation {
       this.#ring.post();
       this.#posted = true;
     }
-    return this.#ring.arrived();
+    return !this.#waits || this.#ring.arrived();
   }
 }

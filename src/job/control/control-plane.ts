@@ -1,22 +1,20 @@
 import { deserialize, serialize } from "node:v8";
-import { type Call, describeCall } from "../../core/call";
+import type { Call } from "../../core/call";
 import { explaining, usageError } from "../../core/error";
-import { type Operation, outcomeOf, Procedure, progress, resultsOf, type Steps } from "../../core/operation";
+import { type Operation, outcomeOf, Procedure, resultsOf, type Steps } from "../../core/operation";
 import { formatBytes, MiB } from "../../core/size";
-import { KIND, type OobChannel } from "../bootstrap/oob";
-import { attributed, decodeFailure, encodeFailure, mismatchError, survivable } from "../health/failure";
+import type { OobChannel } from "../bootstrap/oob";
+import { attributed, decodeFailure, encodeFailure, survivable } from "../health/failure";
 import type { FlightRecorder } from "../health/flight-recorder";
 import { type Liveness, type WaitInfo, Watchdog } from "../health/watchdog";
 import { Barrier } from "./barrier";
-import { gatherOnRing, pack, unpack } from "./gather";
+import { gatherOnRing } from "./gather";
+import type { MachineSteps } from "./machine-steps";
 import type { Members } from "./members";
 import type { StepRing } from "./step-ring";
 
 /** Values go through the control plane, and every rank holds all of them at once. */
 const MAX_VALUE_BYTES = 256 * MiB;
-
-/** A machine's own ranks know best which of them is late, so those who wait for the machine wait a little longer. */
-const SLACK_MS = 1000;
 
 const NOTHING = new Uint8Array();
 
@@ -39,8 +37,7 @@ export function decodeValue<T>(bytes: Uint8Array): T {
 /**
  * A communicator's control plane: the steps in which its ranks compare their calls and exchange small data.
  *
- * On one machine, a step is one of the step ring's. Across machines it has three parts: each machine gathers on its
- * ring, the machines' leaders send that to each other out of band, and they put what they got on their rings.
+ * On one machine, a step is one of the step ring's. Across machines it is one of `MachineSteps`.
  */
 export class ControlPlane implements WaitInfo {
   readonly members: Members;
@@ -51,12 +48,10 @@ export class ControlPlane implements WaitInfo {
   readonly commId: number;
   readonly recorder: FlightRecorder;
   readonly label: number;
-  slack = 0;
   readonly #barrier: Barrier;
-  #code = 0;
-  #signature = 0;
-  /** The machines whose messages this rank is waiting for. */
-  #lateMachines: readonly (readonly number[])[] = [];
+  readonly #machines: MachineSteps | undefined;
+  /** The ring's step for the last call that ran ahead. */
+  #launchedStep: number | undefined;
 
   constructor(
     members: Members,
@@ -74,6 +69,8 @@ export class ControlPlane implements WaitInfo {
     this.oob = oob;
     this.watchdog = new Watchdog(members, ring.shared, liveness, oob, timeout);
     this.#barrier = new Barrier(this.ring);
+    this.#machines =
+      oob && new (require("./machine-steps") as typeof import("./machine-steps")).MachineSteps(members, ring, oob);
   }
 
   /** The number of the current call, from 1 up. */
@@ -86,47 +83,52 @@ export class ControlPlane implements WaitInfo {
     const { code, signature } = call;
     const number = this.ring.calls + 1;
     this.recorder.record(this.label, number, code, signature);
-    // Across machines, calls are compared in `gather`, where every rank sees them all.
-    if (this.oob === undefined) {
+    // Across machines, calls are compared where every rank sees them all.
+    if (this.#machines === undefined) {
       this.ring.begin(number, code, signature);
     } else {
       this.ring.begin(number, 0, 0);
-      this.#code = code;
-      this.#signature = signature;
+      this.#machines.code = code;
+      this.#machines.signature = signature;
     }
   }
 
   /** One step with no data. Once it has finished, every rank has reached the same call. */
   matchCall(): Operation {
-    return this.oob ? new Procedure(this.gather(NOTHING)) : this.#barrier.start();
+    return this.#machines ? new Procedure(this.#machines.gather(NOTHING)) : this.#barrier.start();
+  }
+
+  /** Whether the members are few enough for `postCall`. */
+  get canPost(): boolean {
+    return this.#machines?.canPost ?? true;
+  }
+
+  /** The first half of such a step, which waits only if this rank is far ahead. All ranks take it for the same calls. */
+  postCall(): Operation {
+    return this.#machines ? new Procedure(this.#machines.post()) : this.#barrier.start(false);
+  }
+
+  /** The second half. It throws `mismatch` if the ranks disagree. */
+  hasMatched(spins?: number): boolean {
+    return this.#machines ? this.#machines.hasMatched() : this.ring.arrived(spins);
+  }
+
+  /** Notes that the call is being launched without that. */
+  runAhead(): void {
+    if (this.#machines) this.#machines.runAhead();
+    else this.#launchedStep = this.ring.posted;
+  }
+
+  /** Whether such a call has yet to be seen to match. Until then, nobody may be told that its work has finished. */
+  get isAhead(): boolean {
+    if (this.#launchedStep !== undefined && ((this.#launchedStep - this.ring.checked) | 0) <= 0)
+      this.#launchedStep = undefined;
+    return this.#machines?.isAhead ?? this.#launchedStep !== undefined;
   }
 
   /** One step, which gives every rank every rank's bytes. */
-  *gather(own: Uint8Array): Steps<Uint8Array[]> {
-    if (!this.oob) return yield* gatherOnRing(this.ring, own);
-    const { machines, locals, rank, size } = this.members;
-    const call = new Uint8Array(Float64Array.of(this.#code, this.#signature).buffer);
-    const here = yield* gatherOnRing(this.ring, Buffer.concat([call, own]));
-    const others = machines.filter((machine) => machine !== locals);
-
-    const remote = rank === locals[0] ? pack(yield* this.#swap(pack(here), others)) : NOTHING;
-    this.slack = 2 * SLACK_MS;
-    const batches = unpack((yield* gatherOnRing(this.ring, remote))[0]!);
-    this.slack = 0;
-
-    const records = Array<Uint8Array>(size);
-    for (const [i, member] of locals.entries()) records[member] = here[i]!;
-    for (const [m, machine] of others.entries()) {
-      for (const [i, record] of unpack(batches[m]!).entries()) records[machine[i]!] = record;
-    }
-    if (records.some((record) => call.some((byte, i) => byte !== record[i]))) {
-      const described = records.map((record, member): [number, string] => {
-        const [code, signature] = new Float64Array(Uint8Array.from(record.subarray(0, call.length)).buffer);
-        return [member, describeCall(code!, signature!)];
-      });
-      throw mismatchError(this.calls, new Map(described));
-    }
-    return records.map((record) => record.subarray(call.length));
+  gather(own: Uint8Array): Steps<Uint8Array[]> {
+    return this.#machines ? this.#machines.gather(own) : gatherOnRing(this.ring, own);
   }
 
   /**
@@ -142,14 +144,17 @@ export class ControlPlane implements WaitInfo {
     return resultsOf(outcomes, (failure) => survivable(decodeFailure(failure)));
   }
 
+  get slack(): number {
+    return this.#machines?.slack ?? 0;
+  }
+
   awaited(): number[] {
-    const { locals, jobRanks } = this.members;
-    const late = this.#lateMachines.filter(([first]) => !this.oob!.has(KIND.step, jobRanks[first!]!));
-    return [...this.ring.missing().map((localRank) => locals[localRank]!), ...late.flat()];
+    const { locals } = this.members;
+    return [...this.ring.missing().map((localRank) => locals[localRank]!), ...(this.#machines?.awaited() ?? [])];
   }
 
   describe(): string {
-    return this.oob ? `call ${this.calls}, ${describeCall(this.#code, this.#signature)}` : this.ring.describePending();
+    return this.#machines ? this.#machines.describe() : this.ring.describePending();
   }
 
   /**
@@ -166,19 +171,5 @@ export class ControlPlane implements WaitInfo {
     const { shared } = this.ring;
     const published = !this.watchdog.failure && shared.hasFailed ? shared.firstFailure() : undefined;
     if (published?.code === "mismatch" && published.ranks.includes(this.members.rank)) throw published;
-  }
-
-  /** Sends this machine's batch of records to the others, and returns theirs. */
-  *#swap(batch: Uint8Array, others: readonly (readonly number[])[]): Steps<Uint8Array[]> {
-    const oob = this.oob!;
-    const leaders = others.map(([first]) => this.members.jobRanks[first!]!);
-    oob.send(KIND.step, leaders, batch);
-    this.#lateMachines = others;
-    this.slack = SLACK_MS;
-    for (oob.collect(); !leaders.every((from) => oob.has(KIND.step, from)); oob.collect()) yield;
-    this.#lateMachines = [];
-    progress.count++;
-    while (!oob.transport.isFlushed()) yield;
-    return leaders.map((from) => oob.take(KIND.step, from)!);
   }
 }

@@ -6,8 +6,8 @@ import { struct } from "../../host/struct";
 import { mismatchError } from "../health/failure";
 import { APART, SHARED_STATE_BYTES, type SharedState } from "./shared-state";
 
-/** How many steps a rank that only sends may be ahead of what it has checked. */
-const LEAD = 16;
+/** How many steps a rank that only sends, or only launches, may be ahead of what it has checked. */
+export const LEAD = 16;
 /** A peer may lag by LEAD steps, and have LEAD more still to check, so a slot is free after twice that. */
 const SLOTS = 2 * LEAD;
 

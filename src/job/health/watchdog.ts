@@ -65,6 +65,8 @@ export class Watchdog {
   helpers = 0;
   /** Whether a blocking call has thrown the failure at the caller, who so knows that unfinished results are undefined. */
   isSurfaced = false;
+  /** Whether a promise has been rejected with it. */
+  isRejected = false;
   readonly #members: Members;
   readonly #shared: SharedState;
   readonly #liveness: Liveness;

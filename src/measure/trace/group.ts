@@ -3,6 +3,7 @@ import { DeviceGroup } from "../../comm/group/device-group";
 import { GroupDispatch } from "../../comm/group/dispatch";
 import type { Call } from "../../core/call";
 import { type Device, type DeviceArray, Graph } from "../../cuda/internal";
+import { MOST_DIRECT } from "../../transport/select";
 import { callLabel, outcomeOf, tracedBytes } from "./calls";
 import { type Label, NONE } from "./log";
 import { CALLS, type Probe } from "./probe";
@@ -26,18 +27,52 @@ export function traceGroups(probe: Probe): () => GroupCall | undefined {
   let current: GroupCall | undefined;
   /** The sends and receives of the `group` that is open. */
   let transfers: number[] | undefined;
+  /** Those of the `sendRecv` under way, which may run as an all-to-all. */
+  let peers: { readonly to: readonly number[]; readonly from: readonly number[] } | undefined;
+
+  function beginTransfer(name: string, rank: number, x: DeviceArray, peer: number, transport: string): number {
+    const event = begin(
+      trackOf(x.device, rank),
+      name,
+      { dtype: x.type.name, on: "gpu", peer, transport },
+      x.byteLength,
+    );
+    if (event !== NONE) probe.streams.add(x.device.stream);
+    return event;
+  }
+
+  probe.wrap(DeviceGroup.prototype, "sendRecv", (_, proceed, _xs, to, _outs, from) => {
+    peers = { to, from };
+    try {
+      proceed();
+    } finally {
+      peers = undefined;
+    }
+  });
 
   probe.wrap(GroupDispatch.prototype, "run", (dispatch, proceed, call, all) => {
     current = { call, tracks: all.map(({ stream }, rank) => trackOf(stream.device, rank)) };
-    const events = current.tracks.map((track, rank) => {
-      const label = probe.note(dispatch, call.code * call.size + rank, () => callLabel(track, call, { on: "gpu" }));
-      const event = log.begin(label, tracedBytes(call));
-      if (event !== NONE) probe.streams.add(all[rank]!.stream);
-      return event;
-    });
+    const halves =
+      peers &&
+      all.flatMap(({ input, output }, rank) => [
+        beginTransfer("send", rank, input as DeviceArray, peers!.to[rank]!, MOST_DIRECT),
+        beginTransfer("recv", rank, output as DeviceArray, peers!.from[rank]!, MOST_DIRECT),
+      ]);
+    const events =
+      halves ??
+      current.tracks.map((track, rank) => {
+        const label = probe.note(dispatch, call.code * call.size + rank, () => callLabel(track, call, { on: "gpu" }));
+        const event = log.begin(label, tracedBytes(call));
+        if (event !== NONE) probe.streams.add(all[rank]!.stream);
+        return event;
+      });
     probe.scheduled.delete(call);
     try {
-      probe.during(events, proceed, () => outcomeOf(probe, call, dispatch.selector.direct(call)!.name));
+      probe.during(
+        events,
+        proceed,
+        halves ? undefined : () => outcomeOf(probe, call, dispatch.selector.direct(call)!.name),
+      );
     } finally {
       current = undefined;
     }
@@ -68,16 +103,11 @@ export function traceGroups(probe: Probe): () => GroupCall | undefined {
   for (const name of ["send", "recv"] as const) {
     probe.wrap(DeviceGroup.prototype, name, ({ devices }, proceed, x: DeviceArray, peer: number) => {
       proceed();
-      const args = { dtype: x.type.name, on: "gpu", peer, transport: "copy" };
-      const event = begin(trackOf(x.device, devices.indexOf(x.device)), name, args, x.byteLength);
-      if (event !== NONE) probe.streams.add(x.device.stream);
-      transfers?.push(event);
+      transfers?.push(beginTransfer(name, devices.indexOf(x.device), x, peer, "copy"));
     });
   }
 
   probe.wrap(Graph.prototype, "enqueue", ({ device }, proceed, stream) => {
-    // A call that comes often is launched as a graph, which is no event of its own.
-    if (current) return proceed();
     const event = begin(tracks.get(device) ?? CALLS, "launch a graph");
     if (event !== NONE) probe.streams.add(stream);
     probe.during([event], proceed);

@@ -1,8 +1,10 @@
-import { type Device, pin, pinnedAddressOn, unpin } from "../../cuda/internal";
+import { type Device, type MemoryOps, onDemand, pin, pinnedAddressOn, unpin } from "../../cuda/internal";
 import { STATUS } from "../../cuda/kernels/peers";
 import { wholePages } from "../../host/memory";
 import type { SharedState } from "../../job/control/shared-state";
 import { FIRST_FLAG, FLAG_BYTES, FLAG_KINDS, flagBytes } from "./flag-layout";
+
+const offsetOf = (kind: number, raiser: number): number => FIRST_FLAG + (raiser * FLAG_KINDS + kind) * FLAG_BYTES;
 
 /**
  * The words through which the processes of one machine hold up and release each other's streams. They are in shared
@@ -24,7 +26,26 @@ export class Flags implements Disposable {
 
   /** The GPU's address for the flag that `raiser` raises and `owner` waits for. */
   addressOf(kind: number, owner: number, raiser: number): number {
-    return this.#areaOf(owner) + FIRST_FLAG + (raiser * FLAG_KINDS + kind) * FLAG_BYTES;
+    return this.#areaOf(owner) + offsetOf(kind, raiser);
+  }
+
+  /** What makes a stream meet all the peers' streams. A rank raises a flag again only after a meeting of another kind. */
+  barrier(kind: number): MemoryOps {
+    const { rank, size } = this.#shared;
+    const peers = [...Array(size).keys()].filter((peer) => peer !== rank);
+    return new (onDemand.memoryOps().MemoryOps)(
+      peers.map((peer) => this.addressOf(kind, peer, rank)),
+      peers.map((peer) => this.addressOf(kind, rank, peer)),
+    );
+  }
+
+  /** For a flag that only hosts use, as a count. */
+  store(kind: number, owner: number, count: number): void {
+    Atomics.store(this.#shared.words, this.#wordAt(owner, offsetOf(kind, this.#shared.rank)), count);
+  }
+
+  load(kind: number, raiser: number): number {
+    return Atomics.load(this.#shared.words, this.#wordAt(this.#shared.rank, offsetOf(kind, raiser)));
   }
 
   get statusAddress(): number {
@@ -36,7 +57,7 @@ export class Flags implements Disposable {
     const { words, size } = this.#shared;
     const status = this.#wordAt(0, 0);
     if (words[status + STATUS.abort] === 0) return undefined;
-    return [...Array(Math.min(size, STATUS.words - STATUS.late)).keys()].filter(
+    return [...Array(Math.min(size, STATUS.started - STATUS.late)).keys()].filter(
       (rank) => words[status + STATUS.late + rank] !== 0,
     );
   }

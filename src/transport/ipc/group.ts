@@ -1,39 +1,30 @@
-import { type BlockCollective, type Call, UNEVEN } from "../../core/call";
+import type { Call } from "../../core/call";
 import { BuncclError } from "../../core/error";
 import { FINISHED, type Operation } from "../../core/operation";
-import {
-  type Device,
-  type DeviceArray,
-  type Graph,
-  type Module,
-  meet,
-  onDemand,
-  type Replays,
-  type Stream,
-} from "../../cuda/internal";
+import { type Device, meet } from "../../cuda/internal";
 import { newSignals, PeerKernels } from "../../cuda/kernels/direct";
 import { type Deadline, MAX_RANKS } from "../../cuda/kernels/peers";
+import { newInbox, PushKernels } from "../../cuda/kernels/push";
+import { areDistinct } from "../group-links";
 import type { RankBuffers, Transport } from "../transport";
 import { KernelStatus } from "./status";
 
-/** Whether each rank copies what the others have for it, and does not do a share of the work for all. */
-function pulls({ name }: Call): boolean {
-  return (name satisfies "allReduce" | "reduce" | "broadcast" | BlockCollective) === "allToAll";
-}
+/** With more calls than this yet to start, the GPU is what the host would wait for. */
+const BACKLOG = 4;
+const MOST_TICKETS = 2 ** 30;
 
 /** Our own kernels, with every rank in this process. */
 export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
   readonly name = "ipc";
   readonly #kernels: PeerKernels;
-  readonly #signals: readonly DeviceArray[];
+  readonly #push: PushKernels;
+  readonly #owned: DisposableStack;
   readonly #status: KernelStatus;
   readonly #deadlines: readonly Deadline[];
-  readonly #devices: readonly Device[];
-  readonly #replays: Replays;
-  #call!: Call;
-  #modules!: readonly Module[];
+  #ticket = 0;
 
-  constructor(devices: readonly Device[], timeout: number) {
+  /** It takes over the status, which it makes itself if given a timeout. */
+  constructor(devices: readonly Device[], status: KernelStatus | number) {
     if (devices.length > MAX_RANKS)
       throw new BuncclError("unavailable", `The ipc transport takes up to ${MAX_RANKS} ranks, not ${devices.length}.`);
     for (const device of devices) {
@@ -47,39 +38,48 @@ export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
     if (maxBlocks === 0)
       throw new BuncclError("unavailable", "More ranks share a GPU than it has multiprocessors. Use fewer.");
 
-    this.#status = new KernelStatus(devices, timeout);
+    using owned = new DisposableStack();
+    const signals = devices.map((device) => owned.use(newSignals(device)).address);
+    const inboxes = devices.map((device) => owned.use(newInbox(device, devices.length, maxBlocks)).address);
+    this.#status = typeof status === "number" ? new KernelStatus(devices, status) : status;
     this.#deadlines = devices.map((device) => this.#status.deadlineOn(device));
-    this.#signals = devices.map(newSignals);
-    const addresses = this.#signals.map(({ address }) => address);
-    this.#kernels = new PeerKernels(devices, addresses, maxBlocks);
-    this.#devices = devices;
-    this.#replays = new (onDemand.replays().Replays)(devices, 2 + 2 * devices.length, () => {
-      for (const [rank, { stream }] of devices.entries()) this.#launch(rank, stream, true);
+    this.#kernels = new PeerKernels(devices, signals, maxBlocks, {
+      isOneGpu: devices.every(({ ordinal }) => ordinal === devices[0]!.ordinal),
     });
+    this.#push = new PushKernels(devices, inboxes, maxBlocks, areDistinct(devices) ? "linked" : "shared");
+    this.#owned = owned.move();
   }
 
   start(call: Call, all: readonly RankBuffers[]): Operation {
     this.#status.check(0);
     if (call.count === 0) return FINISHED;
     const kernels = this.#kernels;
-    this.#call = call;
-    this.#modules = pulls(call) ? kernels.pullersFor(call) : kernels.modulesFor(call);
-    for (let rank = 0; rank < all.length; rank++) {
-      kernels.inputs[rank] = all[rank]!.inputAddress;
-      kernels.outputs[rank] = all[rank]!.outputAddress;
-    }
+    const push = this.#push;
     // A GPU may run a graph's branches one after another, so within one graph the ranks meet through its edges.
     const graph = all[0]!.stream.capture;
     const isOneGraph = graph !== undefined && graph === all.at(-1)!.stream.capture;
-    const replay = graph || call.flags & UNEVEN ? undefined : this.#findReplay(call, all);
+    const isPushed = !isOneGraph && push.takes(call);
+    const modules = isPushed ? push.modulesFor(call) : kernels.sharersFor(call);
+    const keepsUp = this.#nextTicket(graph !== undefined);
+    for (let rank = 0; rank < all.length; rank++) {
+      const { stream, inputAddress, outputAddress } = all[rank]!;
+      const deadline = this.#deadlines[rank]!;
+      deadline.isGraph = keepsUp;
+      if (keepsUp && isPushed) push.prepareGraph(modules[rank]!, stream, rank, deadline);
+      if (isPushed) continue;
+      if (keepsUp) kernels.prepareGraph(modules[rank]!, stream);
+      kernels.inputs[rank] = inputAddress;
+      kernels.outputs[rank] = outputAddress;
+    }
     if (graph) this.#prepareCapture(all);
     if (isOneGraph) meet(all.map(({ stream }) => stream));
     try {
       for (let rank = 0; rank < all.length; rank++) {
-        const { stream } = all[rank]!;
-        if (!graph) this.#status.watch(rank, stream);
-        if (replay) replay[rank]!.enqueue(stream);
-        else this.#launch(rank, stream, !isOneGraph);
+        const buffers = all[rank]!;
+        const deadline = this.#deadlines[rank]!;
+        if (!graph) this.#status.watch(rank, buffers.stream);
+        if (isPushed) push.launch(modules[rank]!, call, rank, buffers, deadline);
+        else kernels.launchShare(modules[rank]!, call, rank, buffers.stream, isOneGraph ? undefined : deadline);
       }
     } catch (error) {
       // The ranks that did launch would wait for the rest.
@@ -91,30 +91,18 @@ export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
   }
 
   close(): void {
-    using stack = new DisposableStack();
-    for (const signals of this.#signals) stack.use(signals);
-    stack.use(this.#replays);
+    using _owned = this.#owned;
     this.#status.close();
   }
 
-  #launch(rank: number, stream: Stream, waits: boolean): void {
-    const call = this.#call;
-    const kernels = this.#kernels;
-    const bytes = pulls(call) ? kernels.setPulls(call, rank) : kernels.setShare(call, rank);
-    kernels.launch(this.#modules[rank]!, bytes, rank, stream, waits ? this.#deadlines[rank] : undefined);
-  }
-
-  #findReplay(call: Call, all: readonly RankBuffers[]): readonly Graph[] | undefined {
-    const { key } = this.#replays;
-    key[0] = call.code;
-    key[1] = call.count;
-    for (let rank = 0; rank < all.length; rank++) {
-      // A graph is uploaded on its device's own stream, which a call on another must not wait for.
-      if (all[rank]!.stream !== this.#devices[rank]!.stream) return undefined;
-      key[2 + 2 * rank] = all[rank]!.inputAddress;
-      key[3 + 2 * rank] = all[rank]!.outputAddress;
-    }
-    return this.#replays.find();
+  /**
+   * Numbers the first member's next kernel, and says whether its GPU keeps up. One thread launches for all, so short calls
+   * then take as long as the launches, and graphs are quickest. Otherwise kernels that start early are.
+   */
+  #nextTicket(isCaptured: boolean): boolean {
+    if (!isCaptured) this.#ticket = (this.#ticket % MOST_TICKETS) + 1;
+    this.#deadlines[0]!.ticket = isCaptured ? 0 : this.#ticket;
+    return !isCaptured && (this.#ticket - this.#status.started + MOST_TICKETS) % MOST_TICKETS <= BACKLOG;
   }
 
   #prepareCapture(all: readonly RankBuffers[]): void {

@@ -6,8 +6,8 @@ import { pidNamespace } from "../../host/process";
 import { areDistinct } from "../group-links";
 import type { TransportModule } from "../transport";
 import { IpcGroupTransport } from "./group";
-import { connectIpc } from "./p2p";
-import { IpcJobTransport } from "./rank";
+import { IpcChannel } from "./p2p";
+import { openIpc, shareOverIpc } from "./rank";
 
 export const gpu: TransportModule["gpu"] = {
   /** The driver often refuses a handle that comes from another PID namespace. */
@@ -22,8 +22,8 @@ export const gpu: TransportModule["gpu"] = {
       new BuncclError("unavailable", `The ipc transport ${reason}.`, { ranks });
     if (!isNamed && facts.some(({ probes }) => probes.ipc !== facts[0]!.probes.ipc))
       throw refusal("is not sure to work between PID namespaces");
-    if (new Set(facts.map(({ process }) => process)).size < facts.length)
-      throw refusal("joins processes, and not the threads of one. A DeviceGroup drives the GPUs of one process");
+    if (![1, facts.length].includes(new Set(facts.map(({ process }) => process)).size))
+      throw refusal("joins processes, or the threads of one, but not a mix of the two");
     if (facts.length > MAX_RANKS) throw refusal(`takes up to ${MAX_RANKS} ranks, not ${facts.length}`);
     for (const { rank, gpu, compiles, unreachable, visible } of facts) {
       if (!compiles) throw refusal(`needs ${vendor.aCompiler} that knows rank ${rank}'s GPU`, [rank]);
@@ -35,8 +35,10 @@ export const gpu: TransportModule["gpu"] = {
     }
   },
 
-  open: (context, { sharesGpus }) => IpcJobTransport.open(context.gpu, sharesGpus),
-  connect: connectIpc,
+  open: openIpc,
+  openTrial: (context, route, status) => openIpc(context, route, status.deadlineOn(context.gpu.device)),
+  share: shareOverIpc,
+  connect: (transfers) => new IpcChannel(transfers),
 };
 
 export const group: TransportModule["group"] = {
@@ -53,6 +55,8 @@ export const group: TransportModule["group"] = {
       });
     }
   },
+
+  openTrial: (devices, status) => new IpcGroupTransport(devices, status),
 
   openSchedules(devices, timeout) {
     const { Interpreter } = require("../schedule/interpreter") as typeof import("../schedule/interpreter");

@@ -27,9 +27,17 @@ export class KernelStatus implements StreamWatchdog {
     return deadlineOn(device, this.#memory.addressOn(device), this.#timeout);
   }
 
+  get started(): number {
+    return this.#memory.array[STATUS.started]!;
+  }
+
+  get hasGivenUp(): boolean {
+    return this.#memory.array[STATUS.abort] !== 0;
+  }
+
   watch(rank: number, stream: Stream): void {
     this.#streams[rank] = stream;
-    stream.addWatchdog(this);
+    if (!stream.watchdogs.has(this)) stream.addWatchdog(this);
   }
 
   /** For a graph's launch. */
@@ -59,6 +67,7 @@ export class KernelStatus implements StreamWatchdog {
 
   /** Waits for the kernels, and throws a failure that nobody has seen yet. */
   close(): void {
+    if (this.closed) return;
     const wasKnown = this.#failure !== undefined;
     this.#drain();
     this.closed = true;

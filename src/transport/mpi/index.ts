@@ -26,14 +26,16 @@ export const gpu: TransportModule["gpu"] = {
   open: (context) => new MpiTransport(context.mpi!, context.gpu.device),
 
   /** MPI cannot give a send back, so it gets only scratch memory, which is left to it after a failure. */
-  connect: (transfers) => (_, address, bytes) =>
-    transfers.through("gpu", address, bytes, function* (scratch, slot, size) {
-      let hasMoved = false;
-      try {
-        yield* transfers.connection.move(transfers.hostChannel(), slot, size, scratch);
-        hasMoved = true;
-      } finally {
-        if (!hasMoved) (scratch.array as DeviceArray).allocation.park();
-      }
-    }),
+  connect: (transfers) => ({
+    move: (_, address, bytes) =>
+      transfers.through("gpu", address, bytes, function* (scratch, slot, size) {
+        let hasMoved = false;
+        try {
+          yield* transfers.connection.move(transfers.hostChannel(), slot, size, scratch);
+          hasMoved = true;
+        } finally {
+          if (!hasMoved) (scratch.array as DeviceArray).allocation.park();
+        }
+      }),
+  }),
 };

@@ -34,18 +34,27 @@ export class NcclTransport implements Transport<readonly RankBuffers[]> {
     this.#spansMachines = spansMachines;
   }
 
+  /** Whether the call's slices go to their owners by sends and receives. */
+  exchanges(call: Call): boolean {
+    return !this.#spansMachines && needsOwnArithmetic(call, this.#accumulate);
+  }
+
+  load(call: Call): void {
+    if (call.count === 0 || !needsOwnArithmetic(call, this.#accumulate)) return;
+    this.#scratch ??= this.#handles.map(newScratch);
+    // Between machines, NCCL's rings and trees cross the network far less often than messages between all pairs.
+    if (this.#spansMachines) return;
+    this.#exchange ??= new SliceExchange(this.#handles, this.#scratch);
+    this.#exchange.load(call);
+  }
+
   start(call: Call, all: readonly RankBuffers[]): Operation {
     if (call.count === 0) return FINISHED;
     if (needsOwnArithmetic(call, this.#accumulate)) {
-      this.#scratch ??= this.#handles.map(newScratch);
-      for (let i = 0; i < all.length; i++) this.#scratch[i]!.order.startOn(all[i]!.stream);
-      // Between machines, NCCL's rings and trees cross the network far less often than messages between all pairs.
-      if (this.#spansMachines) {
-        this.#reduceWidened(call, all);
-      } else {
-        this.#exchange ??= new SliceExchange(this.#handles, this.#scratch);
-        this.#exchange.reduce(call, all);
-      }
+      this.load(call);
+      for (let i = 0; i < all.length; i++) this.#scratch![i]!.order.startOn(all[i]!.stream);
+      if (this.#exchange) this.#exchange.reduce(call, all);
+      else this.#reduceWidened(call, all);
     } else if (this.#handles.length === 1 && isOneCall(call.name, call.flags)) {
       enqueue(this.#handles[0]!, call, all[0]!);
     } else {
@@ -99,7 +108,7 @@ export class NcclTransport implements Transport<readonly RankBuffers[]> {
 const newScratch = ({ device }: NcclHandle): DeviceArray => DeviceArray.scratch(device, SCRATCH_BYTES);
 
 /** NCCL has no 16-bit integers, and rounds narrow floats at every hop. One hop, or a comparison, rounds no more. */
-function needsOwnArithmetic(call: Call, accumulate: Accumulation): boolean {
+export function needsOwnArithmetic(call: Call, accumulate: Accumulation): boolean {
   const { type, op, size } = call;
   if (!call.has(REDUCES)) return false;
   if (!hasNcclType(type)) return true;
@@ -110,7 +119,7 @@ function needsOwnArithmetic(call: Call, accumulate: Accumulation): boolean {
 type OneCall = Exclude<DataCollective, "allToAll" | "gather" | "scatter">;
 
 /** Whether every NCCL that we support has this collective. */
-function isOneCall(name: DataCollective, flags: number): name is OneCall {
+export function isOneCall(name: DataCollective, flags: number): name is OneCall {
   return !(flags & UNEVEN) && name !== "allToAll" && name !== "gather" && name !== "scatter";
 }
 
@@ -156,17 +165,4 @@ function reduce(
   if (owner === EVERYONE)
     handle.call("ncclAllReduce", from, to, count, ncclType(type), ncclOp(op), handle.comm, stream);
   else handle.call("ncclReduce", from, to, count, ncclType(type), ncclOp(op), owner, handle.comm, stream);
-}
-
-/** For a process that drives one rank. */
-export function forOneRank(transport: Transport<readonly RankBuffers[]>): Transport {
-  const all: RankBuffers[] = [];
-  return {
-    name: transport.name,
-    start(call, buffers) {
-      all[0] = buffers;
-      return transport.start(call, all);
-    },
-    close: () => transport.close(),
-  };
 }

@@ -1,5 +1,5 @@
 import { CAPTURED, type Call, SCATTERS, TO_ROOT } from "../../core/call";
-import { OPERATORS } from "../../core/operator";
+import { reductionKey } from "../../core/operator";
 import { clip, MiB, roundDown, roundUp } from "../../core/size";
 import type { DeviceArray, Module } from "../../cuda/internal";
 import { launchFold, loadFold, PACK_BYTES } from "../../cuda/kernels/local";
@@ -40,10 +40,18 @@ export class SliceExchange {
     this.#lengths = new Float64Array(size);
   }
 
+  load({ type, op }: Call): void {
+    this.#folds[reductionKey(type, op)] ??= loadFold(
+      this.#handles.map(({ device }) => device),
+      type,
+      op,
+    );
+  }
+
+  /** The call has been loaded. */
   reduce(call: Call, all: readonly RankBuffers[]): void {
     const { type, op, size, bytes } = call;
-    const kind = type.id * OPERATORS.length + op;
-    this.#folds[kind] ??= this.#load(call);
+    const folds = this.#folds[reductionKey(type, op)]!;
     this.#call = call;
     this.#all = all;
     const scatters = call.has(SCATTERS);
@@ -57,15 +65,10 @@ export class SliceExchange {
         const length = this.#lengths[rank]!;
         const to = scatters ? outputAddress + done : this.#resultOf(i);
         const own = inputAddress + this.#starts[rank]!;
-        if (length > 0) launchFold(this.#folds[kind][i]!, stream, call, to, this.#slot(i, 0), length, rank, own);
+        if (length > 0) launchFold(folds[i]!, stream, call, to, this.#slot(i, 0), length, rank, own);
       }
       if (!scatters) grouped(this.#gather);
     }
-  }
-
-  #load({ type, op }: Call): Module[] {
-    const devices = this.#handles.map(({ device }) => device);
-    return loadFold(devices, type, op);
   }
 
   #cut(done: number, bytes: number): void {

@@ -1,18 +1,17 @@
 // GPU buffers through NCCL.
 import { hostname } from "node:os";
 import { BuncclError, showRanks } from "../../core/error";
-import type { Steps } from "../../core/operation";
 import { machine, machineName } from "../../host/machine";
 import { filterForNccl, ownInterfaces } from "../../job/bootstrap/rendezvous/interfaces";
 import { ncclSetting, ncclUsesBrokenLinks, objectionToLateness, setForNccl } from "../../nccl/environment";
-import { NcclHandle } from "../../nccl/handle";
 import { allowSharedGpus, isSharingOff, objectionToAge, objectionToSharing } from "../../nccl/limits";
 import { installedNccl, ncclVersion } from "../../nccl/status";
 import { type GpuFacts, sharers } from "../gpu-facts";
 import { areDistinct, openTested } from "../group-links";
-import type { RankContext, TransportModule } from "../transport";
-import { forOneRank, NcclTransport } from "./collectives";
+import type { TransportModule } from "../transport";
+import { NcclTransport } from "./collectives";
 import { connectNccl } from "./p2p";
+import { NcclRankTransport, openHandle } from "./rank";
 
 export interface NcclFacts {
   readonly version: { readonly code: number; readonly text: string } | undefined;
@@ -67,10 +66,11 @@ export const gpu: TransportModule["gpu"] = {
     if (sharing) allowSharedGpus();
   },
 
-  *open(context) {
-    const { accumulate, control } = context;
-    return forOneRank(new NcclTransport([yield* openHandle(context)], accumulate, control.members.spansMachines));
+  *open(context, route) {
+    return new NcclRankTransport(context, route, yield* openHandle(context, route));
   },
+
+  openAllocator: (context, route) => (require("./windows") as typeof import("./windows")).openWindows(context, route),
 
   connect: connectNccl,
 
@@ -96,11 +96,3 @@ export const group: TransportModule["group"] = {
 
   whyNoSharedGraph: "NCCL's ranks cannot share a GPU in a graph. Use the ipc transport.",
 };
-
-function* openHandle({ control, gpu }: RankContext): Steps<NcclHandle> {
-  const { rank, size } = control.members;
-  const [id] = yield* control.allGatherResults(() => (rank === 0 ? NcclHandle.uniqueId() : undefined));
-  const handle = gpu.openNccl({ id: id!, rank, size });
-  if (size > 1) yield* handle.delegate();
-  return handle;
-}

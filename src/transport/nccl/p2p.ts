@@ -1,3 +1,4 @@
+import type { Steps } from "../../core/operation";
 import { NcclHandle } from "../../nccl/handle";
 import { NCCL_BYTES } from "../../nccl/status";
 import type { GpuTransfers } from "../p2p/gpu";
@@ -27,7 +28,7 @@ export function connectNccl({ gpu, connection, stream }: GpuTransfers): GpuChann
   const { jobRanks, rank } = gpu.control.members;
   let handle: NcclHandle | undefined;
 
-  return function* (_, address, bytes) {
+  function* move(_: unknown, address: number, bytes: number): Steps {
     const ticket = { time: 0, sender: jobRanks[connection.sends ? rank : connection.peer]! };
     try {
       let id: string | undefined;
@@ -59,5 +60,7 @@ export function connectNccl({ gpu, connection, stream }: GpuTransfers): GpuChann
     } finally {
       tickets.delete(ticket);
     }
-  };
+  }
+
+  return { move };
 }

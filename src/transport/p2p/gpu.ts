@@ -3,7 +3,7 @@ import type { Steps } from "../../core/operation";
 import { MiB } from "../../core/size";
 import type { TransportName } from "../../core/transports";
 import type { Stream } from "../../cuda/internal";
-import type { GpuRank } from "../gpu-rank";
+import { catchUpAll, type GpuRank } from "../gpu-rank";
 import { moduleOf } from "../registry";
 import { Scratch, stageTransfer } from "../staged/collectives";
 import type { GpuChannel, HostChannel } from "../transport";
@@ -34,12 +34,23 @@ export class GpuTransfers implements Disposable {
     this.#channel = moduleOf(name).gpu!.connect(this);
   }
 
-  /** Enqueues the connection's transfer on `stream`. One of a host array has finished when this does. */
-  move(array: unknown, address: number): Steps {
+  /** Call before putting anything on a stream for a transfer. */
+  readonly catchUp = catchUpAll;
+
+  /** Whether a transfer of GPU memory may go on another stream than `stream`. */
+  get takesAnyStream(): boolean {
+    return this.#channel.takesAnyStream === true;
+  }
+
+  /** Enqueues the connection's transfer. One of a host array has finished when this does. */
+  move(array: unknown, address: number, stream = this.stream): Steps {
     const { bytes, flags } = this.connection.call;
-    this.gpu.watch(this.stream);
-    if (flags & ON_GPU) return this.#channel(array, address, bytes);
-    return this.through("gpu", address, bytes, (scratch, slot, size) => this.#channel(scratch.array, slot, size));
+    const channel = this.#channel;
+    this.gpu.watch(stream);
+    if (flags & ON_GPU) return channel.move(array, address, bytes, stream);
+    return this.through("gpu", address, bytes, (scratch, slot, size) =>
+      channel.move(scratch.array, slot, size, stream),
+    );
   }
 
   /** Takes a transfer through scratch memory in pieces. `move` sends or receives each. */
@@ -48,16 +59,18 @@ export class GpuTransfers implements Disposable {
     address: number,
     bytes: number,
     move: (scratch: Scratch, slot: number, bytes: number) => Steps,
+    stream = this.stream,
   ): Steps {
     const scratch = this.#scratches.getOrInsertComputed(
       where,
       () => new Scratch(this.gpu.device, where, 2, SLOT_BYTES),
     );
-    return stageTransfer(scratch, this.stream, this.connection.sends, address, bytes, move.bind(undefined, scratch));
+    return stageTransfer(scratch, stream, this.connection.sends, address, bytes, move.bind(undefined, scratch));
   }
 
   [Symbol.dispose](): void {
     using stack = new DisposableStack();
+    stack.defer(() => this.#channel.close?.());
     for (const owned of [this.stream, ...this.#scratches.values()]) stack.use(owned);
   }
 }

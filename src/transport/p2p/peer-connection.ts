@@ -12,6 +12,8 @@ import { type ControlChannel, type ControlMessage, OobControlChannel } from "./c
 
 /** How long the control messages of a rank that has closed may still be on their way from another machine. */
 const LINGER_MS = 5000;
+/** Long enough for one more look at what a rank on this machine did before it closed. */
+const LAST_LOOK_MS = 1;
 
 /** This rank's end of the way from one rank to another: its transfer under way, and control messages in both directions. */
 export class PeerConnection implements WaitInfo {
@@ -87,6 +89,14 @@ export class PeerConnection implements WaitInfo {
     const { code, count } = this.#incoming;
     if (code !== this.call.code || count !== this.call.count) throw this.mismatch({ code, count });
     return this.#incoming.take() as T;
+  }
+
+  /** Waits for something that the peer does, and does before it closes. */
+  *until(isDone: () => boolean): Steps {
+    this.#wait("peer", LAST_LOOK_MS);
+    while (!isDone()) yield;
+    this.#wait("gpu");
+    progress.count++;
   }
 
   /** Sends or receives host bytes. With an `owner` they are scratch memory, which the channel may keep after a failure. */

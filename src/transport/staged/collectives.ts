@@ -50,15 +50,27 @@ export class StagedTransport implements Transport {
   readonly #scratch: Scratch;
 
   /** `inner` works on memory of the kind `where`, and is not closed with this. */
-  constructor(device: Device, rank: number, where: "pinned" | "gpu", inner: Transport, name = "staged") {
+  constructor(
+    device: Device,
+    rank: number,
+    where: "pinned" | "gpu",
+    inner: Transport,
+    name = "staged",
+    slotBytes = SLOT_BYTES[where],
+  ) {
     this.name = name;
     this.#rank = rank;
     this.#inner = inner;
-    this.#scratch = new Scratch(device, where, SLOTS, SLOT_BYTES[where]);
+    this.#scratch = new Scratch(device, where, SLOTS, slotBytes);
   }
 
   start(call: Call, buffers: RankBuffers): Operation {
     return new Procedure(this.#run(call, buffers, ArrayBuffer.isView(buffers.input ?? buffers.output)));
+  }
+
+  /** Whether these are the buffers of one of its pieces. */
+  holds({ input }: RankBuffers): boolean {
+    return input === this.#scratch.array;
   }
 
   close(): void {

@@ -8,8 +8,10 @@ export const gpu: TransportModule["gpu"] = {
   open: ({ gpu, control, hostTransport }) =>
     new StagedTransport(gpu.device, control.members.rank, "pinned", hostTransport!),
 
-  connect: (transfers) => (_, address, bytes) =>
-    transfers.through("pinned", address, bytes, (scratch, slot, size) =>
-      transfers.connection.move(transfers.hostChannel(), slot, size, scratch),
-    ),
+  connect: (transfers) => ({
+    move: (_, address, bytes) =>
+      transfers.through("pinned", address, bytes, (scratch, slot, size) =>
+        transfers.connection.move(transfers.hostChannel(), slot, size, scratch),
+      ),
+  }),
 };

@@ -1,0 +1,24 @@
+// A GPU call may return before its peers have made theirs. What it writes must not reach other ranks until they have.
+import type { CommContext } from "./context";
+
+/** The communicator of this thread's last collective on GPU buffers. No other can be ahead. */
+let last: CommContext | undefined;
+
+export function isOtherAhead(context: CommContext): boolean {
+  return last !== context && last !== undefined && last.control.isAhead;
+}
+
+/** Before a communicator takes GPU buffers. It throws if the other one's calls have failed, and the caller does not know. */
+export function confirmOther(context: CommContext): void {
+  if (isOtherAhead(context)) last!.confirm();
+}
+
+/** The same for a collective, which may itself run ahead. */
+export function takeOver(context: CommContext): void {
+  confirmOther(context);
+  last = context;
+}
+
+export function forget(context: CommContext): void {
+  if (last === context) last = undefined;
+}

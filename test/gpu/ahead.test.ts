@@ -1,0 +1,239 @@
+// A GPU call returns before the peers have made theirs. Ranks hold each other back through a second communicator.
+import { describe, expect, setDefaultTimeout, test } from "bun:test";
+import assert from "node:assert/strict";
+import { init } from "bunccl";
+import { adder, guardedArray } from "../support/gpu";
+import { apart, full, has, onGpus } from "../support/needs";
+import { expectSuccess, freePort, keepGoing, passJob, ROOT, run, scriptOf } from "../support/processes";
+import { assertFails, assertRejects, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
+import { arraysOf } from "../support/scenarios";
+
+setDefaultTimeout(120_000);
+
+onGpus("a host that runs ahead", (gpus, isReal) => {
+  const routes = [
+    ["ipc on one GPU", { transport: "ipc" }, 1],
+    ...(isReal && !has("two-gpus") ? [] : [["ipc on a GPU each", { transport: "ipc" }, 3]]),
+    ["nccl", { transport: "nccl" }, 3],
+    ["nccl between machines", { transport: "nccl", machines: [0, 1, 1] }, 3],
+  ];
+
+  // Over NCCL, calls run ahead once it has cleared up after its start.
+  const settled = `() => { while (require("${ROOT}/src/nccl/destroy.ts").isDestroying()) Bun.sleepSync(1); }`;
+
+  describe.each(routes)("over %s", (_, route, count) => {
+    const size = isReal && !route.machines ? 2 : 3;
+    /** What the ranks print. A launcher would put them all on its own machine. */
+    async function outputOf(body, { kills = false } = {}) {
+      const script = apart(`(data) => (${body})({ ...data, settled: ${settled} })`);
+      const options = { data: route, env: gpus(count) };
+      if (!route.machines)
+        return kills ? (await keepGoing(size, script, options)).stdout : passJob(size, script, options);
+      const job = {
+        WORLD_SIZE: "3",
+        MASTER_ADDR: "127.0.0.1",
+        MASTER_PORT: "1",
+        BUNCCL_RENDEZVOUS: `127.0.0.1:${freePort()}`,
+      };
+      const ranks = route.machines.map((machine, rank) => {
+        const env = { ...options.env, ...job, RANK: `${rank}`, BUNCCL_HOSTID: `host${machine}` };
+        return run([process.execPath, scriptOf(script, route)], { env });
+      });
+      return (await Promise.all(ranks)).map(kills ? ({ stdout }) => stdout : expectSuccess).join("");
+    }
+
+    test("makes 16 calls before its peers make any, and then waits for them", async () => {
+      const script = async ({ rank, transport, settled }) => {
+        using side = await init();
+        using comm = await init({ transport });
+        const { from, poisoned } = arraysOf(comm, "gpu");
+        const xs = Array.from({ length: 17 }, (_, seed) => [from(rank, 500, seed), poisoned(500)]);
+        comm.allReduce(poisoned(500));
+        comm.gpu.synchronize();
+        settled();
+        if (rank > 0) side.barrier();
+        for (const [x, out] of xs.slice(0, 16)) comm.allReduce(x, { out });
+        if (rank === 0) assert.equal(comm.gpu.stream.idle, false);
+        if (rank === 0) side.barrier();
+        comm.allReduce(xs[16][0], { out: xs[16][1] });
+        for (const [seed, [, out]] of xs.entries())
+          assertSameBits(out.read(), reduced("int32", "sum", inputsOf("int32", 500, comm.size, { seed })));
+
+        comm.context.control.watchdog.timeout = 500;
+        let calls = 0;
+        const flood = () => {
+          for (; ; calls++) comm.allReduce(xs[0][0]);
+        };
+        if (rank === 0) assertFails(flood, "timeout", /rank.* in call 19, allReduce\(500 × int32 on the GPU/);
+        assert.equal(calls, rank === 0 ? 16 : 0);
+        side.barrier();
+      };
+      await outputOf(script);
+    });
+
+    full.test("hears of a mismatch before any result, and no kernel leaves its buffers", async () => {
+      const script = async ({ rank, transport, settled }) => {
+        using side = await init();
+        const ways = {
+          read: (out) => out.read(),
+          idle: ({ device }) => {
+            while (!device.stream.idle);
+          },
+          event: ({ device }) => {
+            for (const event = device.createEvent().record(); !event.done; );
+          },
+          pinned: (out) => {
+            const host = out.device.allocPinned("int32", out.length);
+            out.copyTo(host);
+            host.synchronize();
+          },
+          promise: ({ device }) => device.stream.finished(),
+          close: (_, comm) => comm.close(),
+        };
+        for (const [way, look] of Object.entries(ways)) {
+          using comm = await init({ transport, device: side.gpu });
+          const [x, out] = [0, 1].map(() => guardedArray(comm.gpu, "int32", rank === 0 ? 100 : 3000, 1));
+          // A root that only sends finishes without its peers, and must still not seem to have succeeded.
+          const call = (length) =>
+            comm[way === "idle" ? "broadcast" : "allReduce"](x.view.subarray(0, length), {
+              out: out.view.subarray(0, length),
+            });
+          call(100);
+          comm.gpu.synchronize();
+          settled();
+          if (rank > 0) side.barrier();
+          const disagree = async () => {
+            call();
+            if (rank === 0) side.barrier();
+            await look(out.view, comm);
+          };
+          await assertRejects(disagree(), "mismatch", /call 2:(?=.*rank 0 called \w+\(100 ×).*3000 ×/s);
+          comm.close();
+          for (const { collect } of [x, out]) collect();
+        }
+      };
+      await outputOf(script);
+    });
+
+    full.test("lets a late peer finish after the root has closed", async () => {
+      const script = async ({ rank, transport, settled }) => {
+        using comm = await init({ transport });
+        const x = arraysOf(comm, "gpu").from(rank, 500);
+        comm.broadcast(x.subarray(0, 0));
+        comm.broadcast(arraysOf(comm, "gpu").poisoned(500));
+        comm.gpu.synchronize();
+        settled();
+        if (rank === 0) return comm.broadcast(x);
+        await Bun.sleep(100 * rank);
+        await comm.async.broadcast(x);
+        assertSameBits(x.read(), inputOf("int32", 500, 0));
+      };
+      await outputOf(script);
+    });
+
+    full.test("keeps an asynchronous call off the stream until its peers have made it", async () => {
+      const script = async ({ rank, transport, settled }) => {
+        using side = await init();
+        using comm = await init({ transport });
+        const { from } = arraysOf(comm, "gpu");
+        const [x, other] = [from(rank, 500), from(7, 500)];
+        comm.allReduce(from(0, 500));
+        settled();
+        if (rank > 0) side.barrier();
+        const pending = comm.async.allReduce(x);
+        assertSameBits(other.read(), inputOf("int32", 500, 7));
+        if (rank === 0) side.barrier();
+        await pending;
+        assertSameBits(x.read(), reduced("int32", "sum", inputsOf("int32", 500, comm.size)));
+      };
+      await outputOf(script);
+    });
+
+    full.test("notices a peer that dies without calling, even as it loads a kernel", async () => {
+      const script = async ({ rank, transport, settled }) => {
+        const side = await init();
+        using comm = await init({ transport });
+        const x = comm.gpu.alloc("int32", 500);
+        comm.allReduce(x);
+        x.read();
+        settled();
+        if (rank === 0) comm.allReduce(x);
+        side.barrier();
+        if (rank === comm.size - 1) process.kill(process.pid, "SIGKILL");
+        const goOn = () => {
+          if (rank === 0) adder(comm.gpu);
+          else comm.allReduce(x);
+          x.read();
+        };
+        console.log(assertFails(goOn, "peer-lost", /Lost rank/).ranks.join());
+      };
+      expect(await outputOf(script, { kills: true })).toBe(`${size - 1}\n`.repeat(size - 1));
+    });
+
+    full.test(
+      "is told that its peers never called, by close() or before another communicator gets the result",
+      async () => {
+        const script = async ({ rank, transport, settled }) => {
+          using side = await init({ transport });
+          const x = arraysOf(side, "gpu").from(rank, 500);
+          const uses = [
+            (comm) => comm.close(),
+            () => side.broadcast(x),
+            () => side.send(x, 1),
+            () => side.async.broadcast(x),
+          ];
+          for (const use of uses) {
+            using comm = side.split(0);
+            comm.allReduce(x);
+            x.read();
+            settled();
+            if (rank === 0) comm.allReduce(x);
+            side.barrier();
+            if (rank === 0) await assertRejects((async () => use(comm))(), "peer-lost", /closed its communicator/);
+          }
+          side.allReduce(x.write(inputOf("int32", 500, rank)));
+          assertSameBits(x.read(), reduced("int32", "sum", inputsOf("int32", 500, side.size)));
+        };
+        await outputOf(script);
+      },
+    );
+
+    if (route.machines) return;
+    full.test("can shrink before it has heard of the death", async () => {
+      const script = async ({ rank, transport, settled }) => {
+        const side = await init();
+        using comm = await init({ transport });
+        const x = comm.gpu.alloc("int32", 500);
+        comm.allReduce(x);
+        x.read();
+        settled();
+        if (rank === 0) comm.allReduce(x);
+        side.barrier();
+        if (rank === comm.size - 1) await Bun.sleep(200).then(() => process.kill(process.pid, "SIGKILL"));
+        using rest = comm.shrink();
+        rest.allReduce(x.write(inputOf("int32", 500, rank)));
+        assertSameBits(x.read(), reduced("int32", "sum", inputsOf("int32", 500, rest.size)));
+        console.log(rest.size);
+      };
+      expect(await outputOf(script, { kills: true })).toBe(`${size - 1}\n`.repeat(size - 1));
+    });
+  });
+
+  full.test("sends short messages before they are received, over ipc", async () => {
+    const script = async ({ rank }) => {
+      using comm = await init({ transport: "ipc" });
+      const { from, poisoned } = arraysOf(comm, "gpu");
+      const streams = [comm.gpu.stream, comm.gpu.createStream()];
+      const lengths = Array.from({ length: 41 }, (_, i) => [1000, 3, 131_072, 131_073][i < 5 ? 0 : i % 4]);
+      const xs = lengths.map((length, seed) => (rank === 0 ? from(0, length, seed) : poisoned(length)));
+      for (const [i, x] of xs.entries()) {
+        // The first sets the way up. The next four are all sent before the barrier, and received after it.
+        if (i === (rank === 0 ? 5 : 1)) comm.barrier();
+        const calls = i > 5 && (i + rank) % 3 === 0 ? comm.async : comm;
+        await calls[rank === 0 ? "send" : "recv"](x, 1 - rank, { stream: streams[i % 5 === 0 ? 1 : 0] });
+      }
+      for (const [seed, x] of xs.entries()) assertSameBits(x.read(), inputOf("int32", x.length, 0, { seed }));
+    };
+    await passJob(2, script, { env: gpus(1) });
+  });
+});

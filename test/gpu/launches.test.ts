@@ -1,0 +1,61 @@
+import { setDefaultTimeout } from "bun:test";
+import assert from "node:assert/strict";
+import { DeviceGroup } from "bunccl";
+import { adder, slowFill } from "../support/gpu";
+import { full, onGpus } from "../support/needs";
+import { passAlone, ROOT } from "../support/processes";
+import { assertSameBits, inputsOf } from "../support/reference";
+
+setDefaultTimeout(240_000);
+
+async function calling({ root, size }) {
+  const { KernelGraph } = await import(`${root}/src/cuda/kernel-graph.ts`);
+  const { launch } = KernelGraph.prototype;
+  let asGraphs = 0;
+  KernelGraph.prototype.launch = function (...args) {
+    asGraphs++;
+    launch.apply(this, args);
+  };
+  using group = await DeviceGroup.open(Array(size).fill(0), { timeout: 20_000 });
+  const adders = group.devices.map(adder);
+  const late = slowFill(group.devices[0]);
+  const pad = group.devices[0].alloc("int32", 1);
+  for (const most of [300, 150_000]) {
+    const expected = inputsOf("int32", most, size);
+    const xs = group.devices.map((device, rank) => device.alloc("int32", most).write(expected[rank]));
+    // Each call has other views, of another length, and changes what the next one gets.
+    const call = (i) => {
+      const op = i % 2 ? "max" : "sum";
+      for (const [rank, add] of adders.entries()) add(xs[rank].subarray(0, 200), rank * i);
+      for (const [rank, x] of expected.entries()) x.set(x.subarray(0, 200).map((value) => value + rank * i));
+      group.allReduce(
+        xs.map((x) => x.subarray(i, most - 2 * i)),
+        { op },
+      );
+      const parts = expected.map((x) => x.subarray(i, most - 2 * i));
+      const result = parts.reduce((a, b) =>
+        a.map((value, at) => (op === "sum" ? value + b[at] : Math.max(value, b[at]))),
+      );
+      for (const part of parts) part.set(result);
+    };
+    for (let i = 0; i < 40; i++) {
+      call(i);
+      if (i % 3 === 0) group.synchronize();
+    }
+    group.synchronize();
+    assert(asGraphs >= 10 * size && asGraphs % size === 0, `${asGraphs} launches were graphs`);
+    asGraphs = 0;
+    late(pad, 1, 1500);
+    const hold = pad.device.createEvent().record();
+    for (let i = 40; i < 52; i++) call(i);
+    if (!hold.done) assert(asGraphs > 0 && asGraphs <= 4 * size, `${asGraphs} launches were graphs`);
+    for (const [rank, x] of xs.entries()) assertSameBits(x.read(), expected[rank]);
+    asGraphs = 0;
+  }
+}
+
+onGpus("a DeviceGroup's calls", (gpus, isReal) => {
+  full.test.each(isReal ? [2, 8] : [2])("are launched as graphs only while the GPU keeps up, with %d members", (size) =>
+    passAlone(calling, { data: { root: ROOT, size }, env: gpus(1) }),
+  );
+});

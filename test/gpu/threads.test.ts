@@ -1,0 +1,135 @@
+// A Communicator whose ranks are threads of one process, so that their kernels run at once even on one GPU.
+import { expect, setDefaultTimeout, test } from "bun:test";
+import assert from "node:assert/strict";
+import { Device, spawn } from "bunccl";
+import { adder, slowFill, useOnly } from "../support/gpu";
+import { full, has, onGpus } from "../support/needs";
+import { moduleOf, passAlone, ROOT } from "../support/processes";
+import { assertFails, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
+import { arraysOf } from "../support/scenarios";
+import { BRIEF, FULL, sweepCommunicator } from "../support/sweep";
+
+setDefaultTimeout(240_000);
+
+/** Runs a function on each thread, and gives what they returned. */
+async function onThreads(ranks, body, { env, data, ...options }) {
+  const parent = async ({ module, options }) => console.log(JSON.stringify(await spawn(module, options)));
+  const settings = { ranks, threads: true, timeout: 60_000, data, ...options };
+  return JSON.parse(await passAlone(parent, { data: { module: moduleOf(body), options: settings }, env }));
+}
+
+onGpus("threads", (gpus, isReal) => {
+  const sweeps = async (comm, { variant, memory = "gpu", settings }) => {
+    if (variant) useOnly(variant);
+    assert((await sweepCommunicator(comm, memory, settings)) > 0);
+    return comm.transports.gpu;
+  };
+  const brief = { ...BRIEF, ops: ["avg"], dtypes: ["bfloat16"] };
+
+  full.test.each([
+    ["auto", 1, { settings: isReal ? FULL : BRIEF }],
+    ["auto", 1, { variant: "direct", settings: isReal ? BRIEF : brief }],
+    [
+      "auto",
+      1,
+      { memory: "wrapped", settings: { ...brief, long: [3_000_001], names: ["allReduce", "allToAll", "sendRecv"] } },
+    ],
+    ...(isReal ? [] : [["ipc", 3, { variant: "direct", settings: brief }]]),
+    ...(isReal && !has("nccl-ranks") ? [] : [["nccl", 3, { settings: { ...brief, ops: ["sum"], exact: true } }]]),
+  ])("run every collective over %s on %d GPUs, %j", async (transport, count, data) => {
+    const env = { ...gpus(count), ...(transport === "nccl" && { CUDA_DEVICE_MAX_CONNECTIONS: "32" }) };
+    expect(await onThreads(3, sweeps, { transport, data, env })).toEqual(
+      Array(3).fill(transport === "auto" ? "ipc" : transport),
+    );
+  });
+
+  full.test("free memory, load kernels and enqueue work while others are in the middle of a call", async () => {
+    const meddles = async (comm, { rounds }) => {
+      using row = comm.split(comm.rank % 2);
+      const { from } = arraysOf(comm, "gpu");
+      const [add, other] = [adder(comm.gpu), from(0, 10)];
+      for (let seed = 0; seed < rounds; seed++) {
+        const [on, length] = [seed % 3 ? row : comm, seed % 4 ? 1000 : 200_000];
+        using x = from(on.rank, length, seed);
+        const pending = on.async.allReduce(x);
+        if ((seed + comm.rank) % 3 === 0) comm.gpu.alloc("uint8", 33 * 2 ** 20).close();
+        if ((seed + comm.rank) % 7 === 0) adder(comm.gpu);
+        add(other, 1);
+        await pending;
+        on.allReduce(x, { op: "max" });
+        add(x, 0);
+        assertSameBits(x.read(), reduced("int32", "sum", inputsOf("int32", length, on.size, { seed })));
+      }
+      return other.read()[0] - inputOf("int32", 10, 0)[0];
+    };
+    const rounds = isReal ? 200 : 24;
+    // One hardware queue is the worst case.
+    const env = { ...gpus(1), CUDA_DEVICE_MAX_CONNECTIONS: "1" };
+    expect(await onThreads(4, meddles, { data: { rounds }, timeout: 20_000, env })).toEqual(Array(4).fill(rounds));
+  });
+
+  full.test.each([1000, 1_000_000])("let go of %d elements when one is held up past the deadline", async (length) => {
+    const isLate = async (comm, { length }) => {
+      using host = comm.split(0);
+      const [x, fill] = [arraysOf(comm, "gpu").from(comm.rank, length), slowFill(comm.gpu)];
+      comm.allReduce(x);
+      x.read();
+      host.barrier();
+      comm.context.control.watchdog.timeout = 200;
+      if (comm.rank === 1) fill(x, 1, 1300);
+      const { ranks } = assertFails(() => comm.allReduce(x) ?? x.read(), "timeout", /rank/);
+      if (comm.rank === 0) x.write(new Int32Array(length).fill(7));
+      if (comm.rank === 1) comm.gpu.synchronize();
+      host.barrier();
+      return comm.rank === 0 ? [...new Set(x.read())] : ranks.length;
+    };
+    expect((await onThreads(2, isLate, { data: { length }, env: gpus(1) }))[0]).toEqual([7]);
+  });
+
+  test("can free and load after one was terminated in the middle of a launch", async () => {
+    const script = async ({ lock }) => {
+      const { holdLaunches } = await import(lock);
+      const { Worker } = await import("node:worker_threads");
+      const launches = `require("node:worker_threads").parentPort.postMessage(require("${lock}").beginLaunch()); for (;;);`;
+      const worker = new Worker(launches, { eval: true });
+      assert(await new Promise((resolve) => worker.on("message", resolve)));
+      assert.equal(holdLaunches(10), undefined);
+      await worker.terminate();
+      assert(holdLaunches(20_000));
+    };
+    await passAlone(script, { data: { lock: `${ROOT}/src/cuda/launch-lock.ts` } });
+  });
+
+  test("that share a GPU are told that a graph cannot hold their collectives, and go on", async () => {
+    const captures = (comm) => {
+      const x = comm.gpu.alloc("int32", 1).write(Int32Array.of(comm.rank + 1));
+      comm.allReduce(x);
+      comm.gpu.synchronize();
+      comm.barrier();
+      assertFails(() => comm.gpu.capture(() => comm.allReduce(x)), "usage", /Threads that share a GPU.*DeviceGroup/);
+      comm.allReduce(x);
+      return x.read()[0];
+    };
+    expect(await onThreads(2, captures, { env: gpus(1) })).toEqual([6, 6]);
+  });
+
+  full.test("give back their memory when they have ended, in any order, alone on the GPU", async () => {
+    const sums = async (comm) => {
+      const x = comm.gpu.alloc("int32", 2 ** 22);
+      comm.allReduce(x);
+      comm.sendRecv(x.subarray(0, 9), 1 - comm.rank, x.subarray(9, 18), 1 - comm.rank);
+      x.read();
+      await Bun.sleep(100 * comm.rank);
+    };
+    const parent = async ({ module }) => {
+      using observer = new Device(0);
+      const frees = [];
+      for (let i = 0; i < 5; i++) {
+        await spawn(module, { ranks: 2, threads: true });
+        frees.push(observer.memory().free);
+      }
+      assert(frees[0] - frees[4] < 8 * 2 ** 20, `${frees}`);
+    };
+    await passAlone(parent, { data: { module: moduleOf(sums) }, env: gpus(1) });
+  });
+});
