@@ -2,28 +2,37 @@
 import { cpus } from "node:os";
 import { Device } from "bunccl";
 import { Command, Option } from "commander";
-import { integer } from "../src/cli/support";
+import { choice, integer } from "../src/cli/support";
 import { MiB } from "../src/core/size";
+import { ACCUMULATIONS, type Accumulation, STREAM_TRANSPORTS, type StreamTransportName } from "../src/core/transports";
 import { hostKernels } from "../src/host/kernels";
 import { parseSize } from "../src/measure/timing/sizes";
 import type { Entry } from "./compare/contender";
 import { mpiEntries } from "./compare/entries";
-import { frameworkEntries, gpuEntries, processEntries, thinNcclEntries } from "./compare/gpu-entries";
+import { frameworkEntries, thinNcclEntries } from "./compare/gpu-entries";
 import { findMpis } from "./compare/mpis";
 import { race } from "./compare/race";
+import { compareOnGpus, INTERFACES } from "./gpu/compare";
+import { CLOCKS, DTYPES } from "./gpu/measure";
+import { PATTERNS as GPU_PATTERNS } from "./gpu/patterns";
 import { compare, DEFAULT_PATTERNS, EFFORTS, libraries, PATTERNS } from "./loop/compare";
 import { micro } from "./micro";
 import { scratchFolder } from "./support";
 
 const SIZES = {
   host: { short: "8,1K,64K,1M,16M", full: "8,64,512,4K,32K,256K,2M,16M" },
-  gpu: { short: "1K,64K,1M,16M,256M", full: "8,1K,64K,1M,4M,16M,64M,256M" },
+  gpu: { short: "4K,64K,1M,16M", full: "4K,16K,64K,256K,1M,4M,16M,64M" },
 };
 
-/** All that the GPU's workers and Gloo's have. */
+/** All that Gloo's worker has. */
 const BASIC_PATTERNS = ["all_reduce", "broadcast"];
 
 const list = (text: string): string[] => text.split(",");
+
+const someOf =
+  (names: readonly string[]) =>
+  (text: string): string[] =>
+    list(text).map(choice(names));
 
 const program = new Command("bun bench");
 const options = program
@@ -31,9 +40,14 @@ const options = program
   .addOption(new Option("--on <memory>", "the default is gpu if there is one").choices(["host", "gpu"]))
   .option("--ranks <list>", "such as 2,4,8", (text) => list(text).map(integer(2)))
   .option("--sizes <list>", "such as 1K,1M")
-  .option("--patterns <list>", `on the host, any of ${PATTERNS.join(", ")}`, list)
+  .option("--patterns <list>", `any of ${PATTERNS.join(", ")}`, list)
   .addOption(new Option("--loop <length>", "on the host, only this one").choices(Object.keys(EFFORTS)))
-  .option("--processes", "on GPUs, a process for each rank in place of one for all")
+  .option("--through <list>", `on GPUs, any of ${INTERFACES.join(", ")}`, someOf(INTERFACES), ["group", "threads"])
+  .option("--clocks <list>", `on GPUs, any of ${CLOCKS.join(", ")}`, someOf(CLOCKS), ["host", "device"])
+  .option("--dtypes <list>", "on GPUs", someOf(DTYPES), [...DTYPES])
+  .addOption(new Option("--transport <name>", "on GPUs, in place of auto").choices(STREAM_TRANSPORTS))
+  .addOption(new Option("--accumulate <type>", "on GPUs").choices(ACCUMULATIONS))
+  .option("--skew <elements>", "on GPUs, how much later each rank's views start than the last's", integer(0, 15), 0)
   .option(
     "--bindings",
     "only what a call costs: bunccl/mpi and bunccl/nccl beside C, and a Communicator beside PyTorch",
@@ -49,19 +63,26 @@ const options = program
     sizes?: string;
     patterns?: string[];
     loop?: keyof typeof EFFORTS;
-    processes?: true;
+    through: (typeof INTERFACES)[number][];
+    clocks: (typeof CLOCKS)[number][];
+    dtypes: (typeof DTYPES)[number][];
+    transport?: StreamTransportName;
+    accumulate?: Accumulation;
+    skew: number;
     bindings?: true;
     rounds?: number;
     mpi: string[];
     gloo?: true;
   }>();
 
+// Ranks that share a GPU then have a hardware queue each.
+process.env.CUDA_DEVICE_MAX_CONNECTIONS ??= "32";
 const gpus = options.on === "host" ? 0 : Device.count();
 const on = options.on ?? (gpus > 0 ? "gpu" : "host");
 const sizes = list(options.sizes ?? SIZES[on][options.full ? "full" : "short"]).map(parseSize);
-const isBasic = on === "gpu" || options.gloo;
-const patterns = options.patterns ?? (isBasic ? BASIC_PATTERNS : DEFAULT_PATTERNS);
-const unknown = patterns.find((pattern) => !(isBasic ? BASIC_PATTERNS : PATTERNS).includes(pattern));
+const only = on === "gpu" ? Object.keys(GPU_PATTERNS) : options.gloo && BASIC_PATTERNS;
+const patterns = options.patterns ?? only ?? DEFAULT_PATTERNS;
+const unknown = patterns.find((pattern) => !(only ?? PATTERNS).includes(pattern));
 if (unknown) program.error(`There is no pattern ${unknown} for ${options.gloo ? "--gloo" : `--on ${on}`}.`);
 
 const folder = scratchFolder();
@@ -82,13 +103,10 @@ function onHost(ranks: number): void {
 }
 
 async function onGpus(ranks: number): Promise<void> {
-  using first = new Device(0);
-  const title = `${ranks} ${options.processes ? "processes" : "ranks"} ${ranks > gpus ? `sharing ${gpus} ×` : "on"} ${first.name}`;
-  const devices = Array.from({ length: ranks }, (_, rank) => rank % gpus);
-  const setup = { folder, maxBytes: Math.max(MiB, ...sizes) };
-  const entries = (options.processes ? processEntries : gpuEntries)(setup, devices);
-  const rounds = options.rounds ?? (options.full ? 15 : 5);
-  await race(entries, folder, { title, patterns, sizes, rounds, minIterations: 20 });
+  const { dtypes, clocks, transport, accumulate, skew } = options;
+  const rounds = options.rounds ?? (options.full ? 7 : 3);
+  for (const through of options.through)
+    await compareOnGpus({ ranks, through, transport, accumulate, patterns, dtypes, sizes, clocks, rounds, skew });
 }
 
 async function bindings(): Promise<void> {

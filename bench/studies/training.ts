@@ -36,7 +36,7 @@ if (where === "group") {
   };
   fused();
   verify(lists.flat(), gpus.size);
-  // Both are warm, and replayed where they can be.
+  // Both are warm.
   const finish = (): void => gpus.synchronize();
   timeInTurns([fused, apart], finish, 20, 2);
   report(`${gpus.size} members over ${gpus.transport}`, timeInTurns([fused, apart], finish, 5), ["fused", "200 calls"]);
