@@ -16,8 +16,8 @@ import { UsedStreams } from "./stream";
 /** The first architecture that can set up a kernel while the one before it runs. */
 const EARLY_ARCHITECTURE = 90;
 
-/** Making a graph costs about what this many launches of it save. */
-const GRAPH_DUE = 16;
+/** The calls between two tries at making a graph. */
+const GRAPH_RETRY = 16;
 
 /** A `CUlaunchConfig`, and behind it the one attribute that it points to. */
 const early = new Uint32Array((launchConfig.size + LAUNCH_ATTRIBUTE.bytes) / 4);
@@ -43,7 +43,7 @@ export class Module extends Resource {
   readonly #canStartEarly: boolean;
   /** A graph does not run beside itself, so each stream has its own. */
   readonly #graphs = new Map<Stream, KernelGraph>();
-  #launches = 0;
+  #callsWithoutGraph = 0;
 
   constructor(device: Device, { symbol, image }: Cubin) {
     drainDependents();
@@ -79,9 +79,14 @@ export class Module extends Resource {
     if (status !== 0) throw driverError("cuLaunchKernelEx", status);
   }
 
-  /** Makes the graph for its launches on a stream, once they have been frequent enough to pay for that. */
+  /** Asked once for each call. The first usually finds the GPU idle, as the kernel has just been loaded. */
+  isGraphDue(stream: Stream): boolean {
+    return !this.#graphs.has(stream) && this.#callsWithoutGraph++ % GRAPH_RETRY === 0;
+  }
+
+  /** Makes the graph for its launches on a stream. That can wait for all work on the GPU, with no deadline. */
   prepareGraph(stream: Stream, { table }: ParameterBlock): void {
-    if (this.#graphs.has(stream) || ++this.#launches < GRAPH_DUE) return;
+    if (this.#graphs.has(stream)) return;
     for (const [old, graph] of this.#graphs) if (old.closed && this.#graphs.delete(old)) graph.close();
     stream.device.activate();
     this.#graphs.set(stream, new KernelGraph(this.entry, table, stream.unsafeHandle));

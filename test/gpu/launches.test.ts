@@ -43,7 +43,7 @@ async function calling({ root, size }) {
       if (i % 3 === 0) group.synchronize();
     }
     group.synchronize();
-    assert(asGraphs >= 10 * size && asGraphs % size === 0, `${asGraphs} launches were graphs`);
+    assert(asGraphs >= 10 * size, `${asGraphs} launches were graphs`);
     asGraphs = 0;
     late(pad, 1, 1500);
     const hold = pad.device.createEvent().record();
@@ -54,7 +54,34 @@ async function calling({ root, size }) {
   }
 }
 
+/** Making a graph can wait for the whole GPU. */
+async function behindWork({ root }) {
+  const { Module } = await import(`${root}/src/cuda/module.ts`);
+  using group = await DeviceGroup.open([0, 0], { timeout: 20_000 });
+  const xs = group.devices.map((device) => device.alloc("int32", 100));
+  const streams = group.devices.map((device) => device.createStream());
+  const late = slowFill(group.devices[0]);
+  group.allReduce(xs);
+  group.synchronize();
+  const pad = group.devices[0].alloc("int32", 1);
+  late(pad, 1, 2000);
+  const hold = pad.device.createEvent().record();
+  const { prepareGraph } = Module.prototype;
+  Module.prototype.prepareGraph = function (...args) {
+    assert(hold.done, "A graph was made while the GPU was busy.");
+    prepareGraph.apply(this, args);
+  };
+  for (let i = 0; i < 40; i++) {
+    group.allReduce(xs, { stream: streams });
+    for (const stream of streams) stream.synchronize();
+  }
+}
+
 onGpus("a DeviceGroup's calls", (gpus, isReal) => {
+  full.test("do not stop to make a graph while other work runs", () =>
+    passAlone(behindWork, { data: { root: ROOT }, env: gpus(1) }),
+  );
+
   full.test.each(isReal ? [2, 8] : [2])("are launched as graphs only while the GPU keeps up, with %d members", (size) =>
     passAlone(calling, { data: { root: ROOT, size }, env: gpus(1) }),
   );

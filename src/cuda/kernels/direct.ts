@@ -143,7 +143,6 @@ export class PeerKernels {
     module.launch(stream, this.#shape, parameters);
   }
 
-  /** It may wait for the GPU, so it comes before any rank's launch. */
   prepareGraph(module: Module, stream: Stream): void {
     module.prepareGraph(stream, this.#parameters);
   }

@@ -98,7 +98,6 @@ export class PushKernels {
     return this.#modules.get(key) ?? this.#load(key, call);
   }
 
-  /** It may wait for the GPU, so it comes before any rank's launch. */
   prepareGraph(module: Module, stream: Stream, rank: number, deadline: Deadline): void {
     module.prepareGraph(stream, this.#parameters[rank] ?? this.#newParameters(rank, deadline));
   }

@@ -1,7 +1,7 @@
 import type { Call } from "../../core/call";
 import { BuncclError } from "../../core/error";
 import { FINISHED, type Operation } from "../../core/operation";
-import { type Device, meet } from "../../cuda/internal";
+import { type Device, holdLaunches, isAllWorkDone, type Module, meet } from "../../cuda/internal";
 import { newSignals, PeerKernels } from "../../cuda/kernels/direct";
 import { type Deadline, MAX_RANKS } from "../../cuda/kernels/peers";
 import { newInbox, PushKernels } from "../../cuda/kernels/push";
@@ -61,13 +61,10 @@ export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
     const isPushed = !isOneGraph && push.takes(call);
     const modules = isPushed ? push.modulesFor(call) : kernels.sharersFor(call);
     const keepsUp = this.#nextTicket(graph !== undefined);
+    if (keepsUp && modules[0]!.isGraphDue(all[0]!.stream)) this.#prepareGraphs(modules, all, isPushed);
     for (let rank = 0; rank < all.length; rank++) {
-      const { stream, inputAddress, outputAddress } = all[rank]!;
-      const deadline = this.#deadlines[rank]!;
-      deadline.isGraph = keepsUp;
-      if (keepsUp && isPushed) push.prepareGraph(modules[rank]!, stream, rank, deadline);
-      if (isPushed) continue;
-      if (keepsUp) kernels.prepareGraph(modules[rank]!, stream);
+      const { inputAddress, outputAddress } = all[rank]!;
+      this.#deadlines[rank]!.isGraph = keepsUp;
       kernels.inputs[rank] = inputAddress;
       kernels.outputs[rank] = outputAddress;
     }
@@ -103,6 +100,16 @@ export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
     if (!isCaptured) this.#ticket = (this.#ticket % MOST_TICKETS) + 1;
     this.#deadlines[0]!.ticket = isCaptured ? 0 : this.#ticket;
     return !isCaptured && (this.#ticket - this.#status.started + MOST_TICKETS) % MOST_TICKETS <= BACKLOG;
+  }
+
+  /** It does nothing unless the GPUs are idle, since it might have to wait for them. */
+  #prepareGraphs(modules: readonly Module[], all: readonly RankBuffers[], isPushed: boolean): void {
+    using lock = holdLaunches(0);
+    if (!lock || !isAllWorkDone()) return;
+    for (const [rank, { stream }] of all.entries()) {
+      if (isPushed) this.#push.prepareGraph(modules[rank]!, stream, rank, this.#deadlines[rank]!);
+      else this.#kernels.prepareGraph(modules[rank]!, stream);
+    }
   }
 
   #prepareCapture(all: readonly RankBuffers[]): void {
