@@ -6,10 +6,11 @@ import { nativeError } from "../core/error";
 import { atExit } from "../core/exit";
 import { WaitClock } from "../core/wait-clock";
 
-/** At a clean exit, how long NCCL gets to send what its threads still hold. */
+/** How long NCCL gets to free its memory, and to send what its threads still hold. A longer destroy is waiting for a peer. */
 const PARTING_MS = 2000;
 
 let threads: number[] | undefined;
+let lastStart = 0;
 
 /** Destroys a communicator on a thread of its own, which runs no JavaScript. */
 export function destroyInBackground(comm: number): void {
@@ -20,10 +21,14 @@ export function destroyInBackground(comm: number): void {
   );
   if (status !== 0) throw nativeError("unavailable", libcFailure("pthread_create", status));
   threads = [...stillRunning(), thread];
+  lastStart = performance.now();
 }
 
 /** While one runs, it may free memory. That waits for every kernel, and keeps this thread from launching meanwhile. */
 export const isDestroying = (): boolean => threads !== undefined && threads.length > 0 && stillRunning().length > 0;
+
+/** Whether one runs that is worth waiting for. */
+export const isDestroyEnding = (): boolean => isDestroying() && performance.now() - lastStart < PARTING_MS;
 
 function stillRunning(): number[] {
   threads = threads?.filter((thread) => libc.raw.pthread_tryjoin_np(thread, null) !== 0) ?? [];

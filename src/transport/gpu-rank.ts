@@ -19,6 +19,7 @@ import type { ControlPlane } from "../job/control/control-plane";
 import { timeoutError } from "../job/health/failure";
 import type { WaitInfo } from "../job/health/watchdog";
 import { heedSignalsInCall, idleHooks, isInQueuedOp, progressAll } from "../job/progress";
+import { isDestroyEnding } from "../nccl/destroy";
 import { type HandleOptions, NcclHandle } from "../nccl/handle";
 import { Flags } from "./ipc/flags";
 import { Prober } from "./peer-test";
@@ -163,6 +164,9 @@ export class GpuRank implements StreamWatchdog {
   };
 
   // For a rank whose peers are threads of its process, around each launch: see `MatchedTransport`.
+
+  /** It comes before the call is posted. A free on NCCL's thread would keep this one from launching, and wait for the others' kernels. */
+  readonly isFreeing = isDestroyEnding;
 
   readonly beginLaunch = beginLaunch;
 

@@ -60,7 +60,7 @@ export class MatchedTransport implements Transport, Operation {
   advance(): boolean {
     const control = this.#control;
     if (this.#phase === ANNOUNCING) {
-      if (this.#inner.announce?.(this.#call, this.#buffers) === false) return false;
+      if (this.#thread?.isFreeing() || this.#inner.announce?.(this.#call, this.#buffers) === false) return false;
       this.#operation = this.#posts ? control.postCall() : control.matchCall();
       this.#phase = POSTING;
     }

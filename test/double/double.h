@@ -5,7 +5,8 @@
 // DOUBLE_MEMORY_MIB limits each process's memory. Copies over DOUBLE_HUNG_LINK, such as "2-3", never finish, and those
 // over DOUBLE_DEAD_LINK deliver zeros. With DOUBLE_WRONG_SUMS=1, NCCL leaves a rank out of each reduction's last element.
 // The first copy over DOUBLE_STALLED_LINK takes 4 s. DOUBLE_DRIVER is the newest CUDA that the driver runs, such as 12040.
-// Each of NCCL's launches takes DOUBLE_NCCL_MS longer. DOUBLE_BAD_KERNEL, such as "push wrong 100", makes a kernel on GPU 1 go
+// Each of NCCL's launches takes DOUBLE_NCCL_MS longer, and its destroys DOUBLE_DESTROY_MS.
+// DOUBLE_BAD_KERNEL, such as "push wrong 100", makes a kernel on GPU 1 go
 // bad after so many launches: it is "wrong" in one element, "lost" to its peers, "slow", or "stuck" for good.
 // DOUBLE_NCCL is NCCL's version, such as 22203, whose rules it then keeps. CUDA_VISIBLE_DEVICES works as usual.
 #pragma once

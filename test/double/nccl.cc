@@ -334,6 +334,7 @@ API int ncclCommDestroy(Comm* comm) {
   ncclCommAbort(comm);
   const bool is_alone = comm->shared->ranks[(comm->rank + 1) % comm->size].pid == getpid();
   wait_until([&] { return is_alone || comm->shared->left == comm->size; });
+  usleep(1000 * setting("DOUBLE_DESTROY_MS", 0));
   return munmap(comm->shared, sizeof(Shared));
 }
 

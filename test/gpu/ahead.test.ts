@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { init } from "bunccl";
 import { adder, guardedArray } from "../support/gpu";
 import { apart, full, has, onGpus } from "../support/needs";
-import { expectSuccess, freePort, keepGoing, passJob, ROOT, run, scriptOf } from "../support/processes";
+import { expectSuccess, freePort, keepGoing, passJob, run, scriptOf } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
 
@@ -18,14 +18,11 @@ onGpus("a host that runs ahead", (gpus, isReal) => {
     ["nccl between machines", { transport: "nccl", machines: [0, 1, 1] }, 3],
   ];
 
-  // Over NCCL, calls run ahead once it has cleared up after its start.
-  const settled = `() => { while (require("${ROOT}/src/nccl/destroy.ts").isDestroying()) Bun.sleepSync(1); }`;
-
   describe.each(routes)("over %s", (_, route, count) => {
     const size = isReal && !route.machines ? 2 : 3;
     /** What the ranks print. A launcher would put them all on its own machine. */
     async function outputOf(body, { kills = false } = {}) {
-      const script = apart(`(data) => (${body})({ ...data, settled: ${settled} })`);
+      const script = apart(body);
       const options = { data: route, env: gpus(count) };
       if (!route.machines)
         return kills ? (await keepGoing(size, script, options)).stdout : passJob(size, script, options);
@@ -43,14 +40,13 @@ onGpus("a host that runs ahead", (gpus, isReal) => {
     }
 
     test("makes 16 calls before its peers make any, and then waits for them", async () => {
-      const script = async ({ rank, transport, settled }) => {
+      const script = async ({ rank, transport }) => {
         using side = await init();
         using comm = await init({ transport });
         const { from, poisoned } = arraysOf(comm, "gpu");
         const xs = Array.from({ length: 17 }, (_, seed) => [from(rank, 500, seed), poisoned(500)]);
         comm.allReduce(poisoned(500));
         comm.gpu.synchronize();
-        settled();
         if (rank > 0) side.barrier();
         for (const [x, out] of xs.slice(0, 16)) comm.allReduce(x, { out });
         if (rank === 0) assert.equal(comm.gpu.stream.idle, false);
@@ -72,7 +68,7 @@ onGpus("a host that runs ahead", (gpus, isReal) => {
     });
 
     full.test("hears of a mismatch before any result, and no kernel leaves its buffers", async () => {
-      const script = async ({ rank, transport, settled }) => {
+      const script = async ({ rank, transport }) => {
         using side = await init();
         const ways = {
           read: (out) => out.read(),
@@ -100,7 +96,6 @@ onGpus("a host that runs ahead", (gpus, isReal) => {
             });
           call(100);
           comm.gpu.synchronize();
-          settled();
           if (rank > 0) side.barrier();
           const disagree = async () => {
             call();
@@ -116,13 +111,12 @@ onGpus("a host that runs ahead", (gpus, isReal) => {
     });
 
     full.test("lets a late peer finish after the root has closed", async () => {
-      const script = async ({ rank, transport, settled }) => {
+      const script = async ({ rank, transport }) => {
         using comm = await init({ transport });
         const x = arraysOf(comm, "gpu").from(rank, 500);
         comm.broadcast(x.subarray(0, 0));
         comm.broadcast(arraysOf(comm, "gpu").poisoned(500));
         comm.gpu.synchronize();
-        settled();
         if (rank === 0) return comm.broadcast(x);
         await Bun.sleep(100 * rank);
         await comm.async.broadcast(x);
@@ -132,13 +126,12 @@ onGpus("a host that runs ahead", (gpus, isReal) => {
     });
 
     full.test("keeps an asynchronous call off the stream until its peers have made it", async () => {
-      const script = async ({ rank, transport, settled }) => {
+      const script = async ({ rank, transport }) => {
         using side = await init();
         using comm = await init({ transport });
         const { from } = arraysOf(comm, "gpu");
         const [x, other] = [from(rank, 500), from(7, 500)];
         comm.allReduce(from(0, 500));
-        settled();
         if (rank > 0) side.barrier();
         const pending = comm.async.allReduce(x);
         assertSameBits(other.read(), inputOf("int32", 500, 7));
@@ -150,13 +143,12 @@ onGpus("a host that runs ahead", (gpus, isReal) => {
     });
 
     full.test("notices a peer that dies without calling, even as it loads a kernel", async () => {
-      const script = async ({ rank, transport, settled }) => {
+      const script = async ({ rank, transport }) => {
         const side = await init();
         using comm = await init({ transport });
         const x = comm.gpu.alloc("int32", 500);
         comm.allReduce(x);
         x.read();
-        settled();
         if (rank === 0) comm.allReduce(x);
         side.barrier();
         if (rank === comm.size - 1) process.kill(process.pid, "SIGKILL");
@@ -173,7 +165,7 @@ onGpus("a host that runs ahead", (gpus, isReal) => {
     full.test(
       "is told that its peers never called, by close() or before another communicator gets the result",
       async () => {
-        const script = async ({ rank, transport, settled }) => {
+        const script = async ({ rank, transport }) => {
           using side = await init({ transport });
           const x = arraysOf(side, "gpu").from(rank, 500);
           const uses = [
@@ -186,7 +178,6 @@ onGpus("a host that runs ahead", (gpus, isReal) => {
             using comm = side.split(0);
             comm.allReduce(x);
             x.read();
-            settled();
             if (rank === 0) comm.allReduce(x);
             side.barrier();
             if (rank === 0) await assertRejects((async () => use(comm))(), "peer-lost", /closed its communicator/);
@@ -200,13 +191,12 @@ onGpus("a host that runs ahead", (gpus, isReal) => {
 
     if (route.machines) return;
     full.test("can shrink before it has heard of the death", async () => {
-      const script = async ({ rank, transport, settled }) => {
+      const script = async ({ rank, transport }) => {
         const side = await init();
         using comm = await init({ transport });
         const x = comm.gpu.alloc("int32", 500);
         comm.allReduce(x);
         x.read();
-        settled();
         if (rank === 0) comm.allReduce(x);
         side.barrier();
         if (rank === comm.size - 1) await Bun.sleep(200).then(() => process.kill(process.pid, "SIGKILL"));

@@ -68,6 +68,30 @@ onGpus("threads", (gpus, isReal) => {
     expect(await onThreads(4, meddles, { data: { rounds }, timeout: 20_000, env })).toEqual(Array(4).fill(rounds));
   });
 
+  (isReal && !has("nccl-ranks") ? test.skip : full.test)(
+    "launch nothing while NCCL frees a communicator's memory",
+    async () => {
+      const churns = async (comm, { root }) => {
+        const { isDestroying } = await import(`${root}/src/nccl/destroy.ts`);
+        const sum = (on, seed) => {
+          const x = arraysOf(comm, "gpu").from(comm.rank, 1000, seed);
+          on.allReduce(x);
+          assert(!isDestroying());
+          for (let i = 0; i < 20; i++) on.allReduce(x, { op: "max" });
+          assertSameBits(x.read(), reduced("int32", "sum", inputsOf("int32", 1000, 2, { seed })));
+        };
+        for (const seed of [0, 1]) {
+          sum(comm, seed);
+          using other = comm.split(0);
+          sum(other, seed + 2);
+        }
+        return comm.rank;
+      };
+      const env = { ...gpus(2), DOUBLE_DESTROY_MS: "200", CUDA_DEVICE_MAX_CONNECTIONS: "32" };
+      expect(await onThreads(2, churns, { transport: "nccl", data: { root: ROOT }, env })).toEqual([0, 1]);
+    },
+  );
+
   full.test.each([1000, 1_000_000])("let go of %d elements when one is held up past the deadline", async (length) => {
     const isLate = async (comm, { length }) => {
       using host = comm.split(0);

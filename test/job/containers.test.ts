@@ -210,7 +210,7 @@ needs("containers", "ranks in containers", () => {
         const { ExportTable } = await import(`${root}/src/cuda/ipc/table.ts`);
         const { scriptOf } = await import(`${root}/test/support/processes.ts`);
         const table = ExportTable.own();
-        table.publish(1, 7, new Uint8Array(64), 1);
+        table.publish(1, 7, new Uint8Array(64), 1, { value: 0, ordinal: 0 });
         const cmd = [...container, process.execPath, scriptOf(importer, { root, place: table.place })];
         const child = Bun.spawn({ cmd, stdin: "pipe" });
         await child.stdout.getReader().read();

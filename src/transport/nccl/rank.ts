@@ -1,7 +1,7 @@
 import { CAPTURED, type Call, UNEVEN } from "../../core/call";
 import { hasCode } from "../../core/error";
 import { FINISHED, type Operation, type Steps } from "../../core/operation";
-import { isDestroying } from "../../nccl/destroy";
+import { isDestroyEnding, isDestroying } from "../../nccl/destroy";
 import { NcclHandle } from "../../nccl/handle";
 import { blocksFor } from "../../nccl/limits";
 import { roomFor } from "../gpu-facts";
@@ -83,5 +83,7 @@ export function* openHandle(context: RankContext, route?: GpuRoute): Steps<NcclH
   const blocks = route?.sharesGpus && route.areThreads ? blocksFor(roomFor(context, route)) : undefined;
   const handle = gpu.openNccl({ id: id!, rank, size, blocks });
   if (size > 1) yield* handle.delegate();
+  // It is soon over while the GPU is idle, and could drag on between the kernels of a loop.
+  while (isDestroyEnding()) yield;
   return handle;
 }
