@@ -210,7 +210,7 @@ needs("cuda", "a trace on a real GPU", () => {
   /** In microseconds. CUPTI only estimates how the GPU's clock lies to the host's. */
   const SLACK = 2000;
   const BYTES = 4 * 2 ** 20;
-  const isOurs = ({ cat, name }) => cat === "kernel" && /bunccl.*direct/.test(name);
+  const isOurs = ({ cat, name }) => cat === "kernel" && /bunccl.*(direct|push)/.test(name);
 
   /** Runs checks that, if they fail, show all that the run printed and recorded. */
   function check({ file, status, stdout, stderr }, checks, path = file) {
