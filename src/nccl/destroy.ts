@@ -27,8 +27,9 @@ export function destroyInBackground(comm: number): void {
 /** While one runs, it may free memory. That waits for every kernel, and keeps this thread from launching meanwhile. */
 export const isDestroying = (): boolean => threads !== undefined && threads.length > 0 && stillRunning().length > 0;
 
-/** Whether one runs that is worth waiting for. */
-export const isDestroyEnding = (): boolean => isDestroying() && performance.now() - lastStart < PARTING_MS;
+/** Whether one runs that is worth waiting for, in a call that has this timeout. */
+export const isDestroyEnding = (timeout: number): boolean =>
+  isDestroying() && performance.now() - lastStart < Math.min(PARTING_MS, timeout / 2);
 
 function stillRunning(): number[] {
   threads = threads?.filter((thread) => libc.raw.pthread_tryjoin_np(thread, null) !== 0) ?? [];

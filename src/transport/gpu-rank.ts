@@ -166,7 +166,9 @@ export class GpuRank implements StreamWatchdog {
   // For a rank whose peers are threads of its process, around each launch: see `MatchedTransport`.
 
   /** It comes before the call is posted. A free on NCCL's thread would keep this one from launching, and wait for the others' kernels. */
-  readonly isFreeing = isDestroyEnding;
+  isFreeing(): boolean {
+    return isDestroyEnding(this.control.watchdog.timeout);
+  }
 
   readonly beginLaunch = beginLaunch;
 

@@ -209,6 +209,43 @@ onGpus("a host that runs ahead", (gpus, isReal) => {
     });
   });
 
+  full.test.each([true, false])(
+    "recovers from a death that a split ran ahead of, closing it first: %p",
+    async (closes) => {
+      const script = async ({ rank, closes }) => {
+        using comm = await init({ transport: "ipc" });
+        using pair = comm.split(rank % 2);
+        const x = comm.gpu.alloc("int32", 500);
+        pair.allReduce(x);
+        x.read();
+        if (rank === 0) pair.allReduce(x);
+        comm.barrier();
+        if (rank === 2) process.kill(process.pid, "SIGKILL");
+        assertFails(() => comm.barrier(), "peer-lost", /Lost rank 2/);
+        if (closes) pair.close();
+        using rest = comm.shrink();
+        rest.allReduce(x.write(inputOf("int32", 500, rank)));
+        assertSameBits(x.read(), reduced("int32", "sum", inputsOf("int32", 500, 2)));
+        console.log(rest.size);
+      };
+      const { stdout, stderr, status } = await keepGoing(3, script, { data: { closes }, env: gpus(1) });
+      expect({ stdout, status }, stderr).toEqual({ stdout: "2\n2\n", status: 0 });
+    },
+  );
+
+  if (!isReal)
+    full.test("does not spend a short timeout on NCCL's clearing up", async () => {
+      const script = async ({ rank }) => {
+        for (const timeout of [60_000, 1900]) {
+          using comm = await init({ transport: "nccl", timeout });
+          const x = arraysOf(comm, "gpu").from(rank, 500);
+          comm.allReduce(x);
+          assertSameBits(x.read(), reduced("int32", "sum", inputsOf("int32", 500, 2)));
+        }
+      };
+      await passJob(2, script, { env: { ...gpus(2), DOUBLE_DESTROY_MS: "2500" } });
+    });
+
   full.test("sends short messages before they are received, over ipc", async () => {
     const script = async ({ rank }) => {
       using comm = await init({ transport: "ipc" });

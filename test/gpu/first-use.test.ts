@@ -13,10 +13,17 @@ import { arraysOf } from "../support/scenarios";
 setDefaultTimeout(240_000);
 
 /** Sums and gathers, and prints the way of two calls and how many batches the trial ran. */
-async function firstCalls({ root, isGroup, effort, first, transport }) {
+async function firstCalls({ root, isGroup, effort, first, transport, compiling }) {
   const { EFFORT } = await import(`${root}/src/comm/select/first-use.ts`);
   const { Trial } = await import(`${root}/src/comm/select/trial.ts`);
+  const { PushKernels } = await import(`${root}/src/cuda/kernels/push.ts`);
   Object.assign(EFFORT, effort);
+  const { modulesFor } = PushKernels.prototype;
+  PushKernels.prototype.modulesFor = function (call) {
+    Bun.sleepSync(compiling ?? 0);
+    compiling = 0;
+    return modulesFor.call(this, call);
+  };
   const [{ run }, batches] = [Trial.prototype, []];
   Trial.prototype.run = function (...args) {
     return batches.push(args[1].length) && run.apply(this, args);
@@ -121,7 +128,11 @@ needs("double", "the first use of some GPUs", () => {
 
     full.test("stores nothing if compiling took the time", async () => {
       const cache = newCache();
-      const found = await observe(cache, {}, { effort: { ...PATIENT, milliseconds: 1, compiling: 0 } });
+      const found = await observe(
+        cache,
+        {},
+        { effort: { ...PATIENT, milliseconds: 1, compiling: 2000 }, compiling: 2100 },
+      );
       expect(found).toEqual({ ways: ["nccl", "nccl"], isTried: true, notes: [expect.stringMatching(/tries again/)] });
       expect(filesIn(cache)).toEqual([]);
     });

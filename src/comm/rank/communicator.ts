@@ -340,9 +340,9 @@ export class Communicator implements Disposable {
   }
 
   /**
-   * Leaves without waiting for any peer to call, once this rank's GPU work has finished. A peer that still needs this
-   * rank gets `peer-lost`, and pending promises reject. It throws only if this rank ran ahead of a call that is now
-   * known to have been a `mismatch`, and it closes even then.
+   * Leaves once this rank's GPU work has finished, without waiting for any peer to close. A peer that still needs this
+   * rank gets `peer-lost`, and pending promises reject. It throws only if a call that this rank ran ahead with has
+   * failed, and it closes even then.
    */
   close(): void {
     this.#engine.close();

@@ -30,7 +30,7 @@ import { ShmLayout } from "../../transport/shm/layout";
 import type { HostRoute, RankContext, Transport } from "../../transport/transport";
 import type { Algorithm } from "../select/policy";
 import type { Timings } from "../select/timings";
-import { forget } from "./ahead";
+import { forget, isCallerWarned } from "./ahead";
 import type { SharedDevice } from "./shared-device";
 
 /** A deadline in MPI ends the job, so a short timeout does not count the time that a split takes on a busy machine. */
@@ -243,7 +243,8 @@ export class CommContext implements RankContext, RouteRanks {
     forget(this);
     this.#gpu?.drain();
     this.control.leave();
-    this.confirm();
+    // Thrown as a `using` block unwinds, it would hide the first error.
+    if (!isCallerWarned() || this.control.watchdog.failure?.code === "mismatch") this.confirm();
   }
 
   close(): void {

@@ -7,7 +7,7 @@ import type { Device, DeviceArray, Stream } from "../../cuda/internal";
 import { hasSignal, heedSignals, isPutOff, listenerRun, refuseInListener } from "../../host/signals";
 import type { SharedState } from "../../job/control/shared-state";
 import { peerLostError } from "../../job/health/failure";
-import type { Watchdog } from "../../job/health/watchdog";
+import { thrown, type Watchdog } from "../../job/health/watchdog";
 import { drive, hasQueuedOps, progressAll } from "../../job/progress";
 import { ncclGroups, refuseInNcclGroup } from "../../nccl/group-state";
 import type { fusedCalls } from "../fused/rank";
@@ -241,7 +241,10 @@ export class Engine {
   }
 
   #rejection(site: BuncclError | undefined, error: unknown): unknown {
-    this.#watchdog.isRejected ||= error === this.#watchdog.failure;
+    if (error === this.#watchdog.failure) {
+      this.#watchdog.isRejected = true;
+      thrown.count++;
+    }
     this.#watchdog.letGo();
     return thrownAt(site, error);
   }

@@ -4,6 +4,7 @@ import { Procedure } from "../../core/operation";
 import type { ControlPlane } from "../../job/control/control-plane";
 import { findSurvivors, isUnanimous } from "../../job/health/survivors";
 import { SPARE_PAYLOAD_BYTES, SPARE_RINGS } from "../../transport/shm/layout";
+import { retireLast } from "./ahead";
 import { ControlQueue } from "./collectives";
 import { CommContext } from "./context";
 import { Request } from "./request";
@@ -18,6 +19,7 @@ export function shrink(old: CommContext): CommContext {
     );
   control.watchdog.noticeDeaths("shrink()");
   old.retireGpu();
+  retireLast();
   for (let lost: unknown; ; ) {
     if (old.shrinks === SPARE_RINGS)
       throw new BuncclError(

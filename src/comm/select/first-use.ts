@@ -128,12 +128,15 @@ class FirstUse<B> {
     using owned = new DisposableStack();
     const isCapturing = (): boolean => ranks.devices.values().some(({ capturing }) => capturing);
     if ((yield* ranks.allGatherResults(isCapturing)).includes(true)) throw new Doubt();
+    const start = performance.now();
     yield* ranks.allGatherResults(() => {
       this.#trial = owned.use(
         new Trial(ranks, Math.max(LONGEST_STRESS_BYTES, ...EFFORT.sizes), Math.min(EFFORT.timeout, ranks.timeout / 4)),
       );
     });
     yield* this.#trial.begin();
+    // That compiles too, and waits for the script's earlier work.
+    this.#loading += performance.now() - start;
     this.#ours = this.#trial.own(yield* ranks.openTrial(this.#trial.status));
     yield* this.#stress();
 

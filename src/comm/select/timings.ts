@@ -1,4 +1,4 @@
-// What `bunccl tune` stores: the transports' times, and the winner at each size.
+// What `bunccl tune` and a first use store: the transports' times, and the winner at each size.
 import { collectiveNamed, DATA_CALL_NAMES, type DataCallName } from "../../core/call";
 import { formatBytes } from "../../core/size";
 import type { TransportName } from "../../core/transports";

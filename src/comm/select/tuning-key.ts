@@ -1,4 +1,4 @@
-// What the times of each kind of run depend on. `bunccl tune` stores them under these, and `auto` looks there.
+// What the times of each kind of run depend on. They are stored under these, and `auto` looks there.
 import { cpus } from "node:os";
 import { fromEnvironment } from "../../core/environment";
 import { note } from "../../core/error";

@@ -52,6 +52,9 @@ const LONG_WAIT_MS = 30_000;
 /** Past this share of the deadline, the error is near enough to say it. */
 const LAST_NOTE = 0.9;
 
+/** How many failures have been thrown at this thread's script, by any communicator. */
+export const thrown = { count: 0 };
+
 /** Sees to it that no wait of a communicator outlasts its peers or its deadline, and that all ranks hear why. */
 export class Watchdog {
   /** Milliseconds that any one wait may last. */
@@ -108,6 +111,7 @@ export class Watchdog {
     if (error !== this.#failure) return error;
     // It may have been found in another call, or from the event loop.
     if (!this.isSurfaced) Error.captureStackTrace(error as BuncclError, this.surface);
+    thrown.count++;
     for (const each of this.#linked) each.isSurfaced ||= each.#failure !== undefined;
     this.letGo();
     heedSignalsBefore(error);

@@ -50,6 +50,11 @@ export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
     this.#owned = owned.move();
   }
 
+  load(call: Call): void {
+    if (this.#push.takes(call)) this.#push.modulesFor(call);
+    else this.#kernels.sharersFor(call);
+  }
+
   start(call: Call, all: readonly RankBuffers[]): Operation {
     this.#status.check(0);
     if (call.count === 0) return FINISHED;

@@ -84,6 +84,6 @@ export function* openHandle(context: RankContext, route?: GpuRoute): Steps<NcclH
   const handle = gpu.openNccl({ id: id!, rank, size, blocks });
   if (size > 1) yield* handle.delegate();
   // It is soon over while the GPU is idle, and could drag on between the kernels of a loop.
-  while (isDestroyEnding()) yield;
+  while (isDestroyEnding(control.watchdog.timeout)) yield;
   return handle;
 }
