@@ -35,8 +35,9 @@ import type { SubsetOptions } from "./subset";
 // Bun takes about a third of a millisecond to load a module, so whatever a script may never use is loaded where it is.
 const values = (): typeof import("../../job/control/control-plane") => require("../../job/control/control-plane");
 
-function memoryNamed(on: MemorySpace | undefined): MemorySpace {
-  if ((on ?? "host") === "host" || on === "gpu") return on ?? "host";
+function memoryNamed(option: MemorySpace | undefined): MemorySpace {
+  const on = option ?? "host";
+  if (on === "host" || on === "gpu") return on;
   throw usageError(`on must be "host" or "gpu", but got ${show(on)}.`);
 }
 

@@ -149,7 +149,10 @@ class GpuRanks extends CommRanks {
     const hasRival = isTunable && name !== MOST_DIRECT && !sharesGpus && context.site.isLocal;
     const couldTry = hasRival && !orError(() => routes().checkRoute(context, MOST_DIRECT, facts, false));
     // The first rank's variables and files count for all.
-    const load = (mayTry = couldTry && mayAutotune()): Stored => ({ mayTry, timings: loadTimings(key, mayTry) });
+    const load = (): Stored => {
+      const mayTry = couldTry && mayAutotune();
+      return { mayTry, timings: loadTimings(key, mayTry) };
+    };
     const [stored] = isTunable ? yield* context.allGatherResults(() => (this.isLeader ? load() : undefined)) : [];
     const { timings, mayTry } = stored ?? {};
     const noKernels =

@@ -51,8 +51,7 @@ export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
   }
 
   load(call: Call): void {
-    if (this.#push.takes(call)) this.#push.modulesFor(call);
-    else this.#kernels.sharersFor(call);
+    this.#modulesFor(call, this.#push.takes(call));
   }
 
   start(call: Call, all: readonly RankBuffers[]): Operation {
@@ -64,7 +63,7 @@ export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
     const graph = all[0]!.stream.capture;
     const isOneGraph = graph !== undefined && graph === all.at(-1)!.stream.capture;
     const isPushed = !isOneGraph && push.takes(call);
-    const modules = isPushed ? push.modulesFor(call) : kernels.sharersFor(call);
+    const modules = this.#modulesFor(call, isPushed);
     const keepsUp = this.#nextTicket(graph !== undefined);
     if (keepsUp && modules[0]!.isGraphDue(all[0]!.stream)) this.#prepareGraphs(modules, all, isPushed);
     for (let rank = 0; rank < all.length; rank++) {
@@ -95,6 +94,10 @@ export class IpcGroupTransport implements Transport<readonly RankBuffers[]> {
   close(): void {
     using _owned = this.#owned;
     this.#status.close();
+  }
+
+  #modulesFor(call: Call, isPushed: boolean): readonly Module[] {
+    return isPushed ? this.#push.modulesFor(call) : this.#kernels.sharersFor(call);
   }
 
   /**
