@@ -7,6 +7,7 @@ import { show, usageError } from "../core/error";
 import { operatorId } from "../core/operator";
 import { HostArrays } from "../host/arrays";
 import { BlockingCollectives } from "./blocking";
+import { abortMpi } from "./ending";
 import { MAX_COUNT, MpiHandle } from "./handle";
 import { isGpuAware, mpi, mpiError } from "./runtime";
 import { BlockingTransfers, type Received } from "./transfers";
@@ -175,7 +176,7 @@ export class MpiCommunicator implements Disposable {
 
   /** Ends every rank of the job with this status. */
   abort(status = 1): void {
-    mpi.MPI_Abort(this.#open.comm, status);
+    abortMpi(this.#open.comm, status);
   }
 
   /** Frees a communicator from `split`. MPI itself goes on until the process ends. */

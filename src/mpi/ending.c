@@ -6,7 +6,11 @@
 #define WORKER_MS 1000
 // Long enough for a thread or a rank to leave the MPI call that it is in.
 #define QUIET_MS 50
+// How long the launcher gets to read a failing rank's last words.
+#define OUTPUT_MS 1000
 #define SIGALRM 14
+#define F_GETPIPE_SZ 1032
+#define FIONREAD 0x541b
 
 // A user's machine may have no headers and nothing to link with, so functions are looked up in the loaded library.
 #define FIND(name) ((void* (*)(long, const char*))DLSYM)(LIBRARY, #name)
@@ -44,12 +48,23 @@ static void drain(void) {
   CALL(MPI_Barrier)(oob);
 }
 
+static int has_unread_output(int fd) {
+  int bytes;
+  return CALL(fcntl)(fd, F_GETPIPE_SZ) > 0 && CALL(ioctl)(fd, FIONREAD, &bytes) == 0 && bytes > 0;
+}
+
+// MPICH's launcher passes on output in the order that it read it, and drops what it had not read when the abort came.
+void abort_job(long comm, int status) {
+  for (int ms = 0; ms < OUTPUT_MS && (has_unread_output(1) || has_unread_output(2)); ms++) CALL(usleep)(1000);
+  CALL(MPI_Abort)(comm, status);
+}
+
 void end(int status) {
   int is_finalized;
   CALL(MPI_Finalized)(&is_finalized);
   // Finalizing waits for every rank, so a rank that is failing would hang those that wait for it in a collective.
   if (status != 0 && size > 1) {
-    if (!is_finalized && !is_ending) CALL(MPI_Abort)(MPI_COMM_WORLD, status);
+    if (!is_finalized && !is_ending) abort_job(MPI_COMM_WORLD, status);
     return;
   }
   CALL(pthread_mutex_lock)(mutex);

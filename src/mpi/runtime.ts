@@ -62,7 +62,7 @@ export function startMpi(): MpiConstants {
     if (!readInt(mpi.MPI_Initialized)) {
       // One thread enters MPI. At any higher thread level, Open MPI 4 takes locks that nearly double its latency.
       mpi.MPI_Init(null, null);
-      endMpiAtExit(constants);
+      endMpiAtExit();
     }
     for (const comm of [constants.MPI_COMM_WORLD, constants.MPI_COMM_SELF]) {
       mpi.MPI_Comm_set_errhandler(comm, constants.MPI_ERRORS_RETURN);

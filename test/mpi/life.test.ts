@@ -36,6 +36,26 @@ needs("full", "MPI's life", () =>
         expect(failed.status).toBe(1);
       });
 
+      test.each(["process.exit(3)", "comm.abort(3)"])(
+        "%s ends the job only once the output is read",
+        async (ending) => {
+          const text = `${IMPORTS}
+          const comm = MpiCommunicator.world();
+          if (comm.rank === 0) await Bun.sleep(60_000);
+          console.error("first\\nlast");
+          ${ending};`;
+          const cwd = newFolder();
+          writeFile("rank.ts", text, cwd);
+          const slowly =
+            '"$0" rank.ts 2>&1 | { while read line && [ "$line" != first ]; do :; done; sleep 0.2; touch read; cat; }';
+          const { status } = await run([...mpi.command(2), "sh", "-c", slowly, process.execPath], {
+            cwd,
+            env: mpi.env,
+          });
+          expect([status, await Bun.file(`${cwd}/read`).exists()]).toEqual([3, true]);
+        },
+      );
+
       const inWorker = (afterwards, ending) => ({
         "rank.ts": `
           if (Bun.isMainThread) {
