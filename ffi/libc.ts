@@ -97,6 +97,7 @@ export const LIBC = {
   F_SETOWN: 8,
   F_SETSIG: 10,
   SYS_futex: process.arch === "arm64" ? 98 : 202,
+  SYS_sched_yield: process.arch === "arm64" ? 124 : 24,
   FUTEX_WAIT: 0,
   FUTEX_WAKE: 1,
   PTHREAD_PROCESS_SHARED: 1,

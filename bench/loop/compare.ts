@@ -6,7 +6,7 @@
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { formatBytes } from "../../src/core/size";
-import { cpuMask, cpusIn } from "../../src/host/wait";
+import { cpuMask, cpusIn } from "../../src/host/cpus";
 import type { Entry } from "../compare/contender";
 import { CLI, torchVersion } from "../compare/entries";
 import type { Mpi } from "../compare/mpis";

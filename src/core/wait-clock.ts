@@ -6,9 +6,9 @@ export class WaitClock {
   #readAt = performance.now();
   #waited = 0;
 
-  restart(): void {
+  restart(waited = 0): void {
     this.#readAt = performance.now();
-    this.#waited = 0;
+    this.#waited = waited;
   }
 
   /** The milliseconds waited so far. `blocked` is the longest that the waiter may have blocked since it last looked. */

@@ -32,6 +32,8 @@ export interface HostKernels {
   publish(words: Int32Array, index: number, value: number, next: number): void;
   /** Waits up to `spins` polls for a word to hold `value`. If it returns 1, later reads see what was published. */
   poll(words: Int32Array, index: number, value: number, spins: number): number;
+  /** Gives up the CPU at least once, and then until a word has reached `value`, for some tens of microseconds at most. */
+  yieldFor(words: Int32Array, index: number, value: number): void;
   /** Reads a word, after all earlier reads and before all later ones. */
   load(words: Int32Array, index: number): number;
   /** Wakes all who sleep on the word at this address. */

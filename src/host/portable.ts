@@ -5,7 +5,7 @@ import type { ElementType, TypedArray } from "../core/element";
 import { OPERATORS, type Op, OVERFLOW_SCALE, reductionKey } from "../core/operator";
 import { KiB } from "../core/size";
 import type { HostKernels, Reducer } from "./kernels";
-import { wakeAll } from "./wait";
+import { wakeAll, yieldCpu } from "./wait";
 
 /** A view of foreign memory costs an allocation, so data is copied through fixed blocks that stay in cache. */
 const BLOCK_BYTES = 8 * KiB;
@@ -36,6 +36,7 @@ export function portableKernels(): HostKernels {
       for (let i = 0; i <= spins; i++) if (Atomics.load(words, index) === value) return 1;
       return 0;
     },
+    yieldFor: yieldCpu,
     load: (words, index) => Atomics.or(words, index, 0),
     wake: wakeAll,
     addressOf: ptr,

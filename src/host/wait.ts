@@ -1,5 +1,5 @@
 // How a thread gives up its CPU while it waits for another process.
-import { LIBC, LIBC_ROOM, libc, timespec } from "../../ffi/libc";
+import { LIBC, libc, timespec } from "../../ffi/libc";
 
 /** The longest sleep. It bounds how late a waiter sees a dead peer, or a wake-up that raced with its sleep. */
 const NAP_MS = 4;
@@ -21,19 +21,4 @@ export function nap(): void {
 
 export function yieldCpu(): void {
   libc.raw.sched_yield();
-}
-
-export function currentCpu(): number {
-  return libc.raw.sched_getcpu();
-}
-
-/** The CPUs that this thread may run on, one bit each. */
-export function cpuMask(): Uint8Array {
-  const mask = new Uint8Array(LIBC_ROOM.cpu_set_t);
-  // It fails only past 1,024 CPUs, where there are enough for everyone.
-  return libc.raw.sched_getaffinity(0, mask.length, mask) === 0 ? mask : mask.fill(0xff);
-}
-
-export function cpusIn(mask: Uint8Array): number[] {
-  return Array.from({ length: 8 * mask.length }, (_, cpu) => cpu).filter((cpu) => (mask[cpu >> 3]! >> (cpu & 7)) & 1);
 }

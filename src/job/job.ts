@@ -1,5 +1,6 @@
 import { type BuncclError, note } from "../core/error";
 import { atExit } from "../core/exit";
+import { cpuQuota } from "../host/cpus";
 import { hostKernels } from "../host/kernels";
 import { machine } from "../host/machine";
 import { unmapWithWorker } from "../host/memory";
@@ -21,6 +22,8 @@ import { dieWithParent } from "./launch/die-with-parent";
 
 /** A few microseconds of polling between visits to the scheduler. */
 const SPINS = 64;
+/** Waking from a sleep takes tens of microseconds, so a waiter stays awake for many times that, unless peers need its quota. */
+const [AWAKE_US, RATIONED_AWAKE_US] = [2000, 30];
 /** The number of the communicator in which all ranks meet. */
 const JOB_CONTEXT = 0;
 
@@ -142,6 +145,7 @@ export class Job implements Liveness {
   ): ControlPlane {
     const shared = new SharedState(memory, members.localRankOf(members.rank));
     shared.spins = this.#rankTable.isCrowded(this.localRank) ? 0 : SPINS;
+    shared.awakeMicroseconds = this.members.locals.length > cpuQuota() ? RATIONED_AWAKE_US : AWAKE_US;
     const oob = members.spansMachines ? this.#router!.channel(commId) : undefined;
     return new ControlPlane(members, new StepRing(shared, payloadBytes), this, oob, timeout, commId);
   }

@@ -8,7 +8,7 @@ import { nap, yieldCpu } from "../host/wait";
 import type { SharedState } from "./control/shared-state";
 import type { WaitInfo, Watchdog } from "./health/watchdog";
 
-/** Waking from a sleep takes tens of microseconds, so a waiter stays awake for many times that. */
+/** After this long without progress, a wait that nothing can wake takes naps. */
 const AWAKE_MS = 2;
 /** A helper may wait for hours, and must leave the CPU to those that work. */
 const DORMANT_MS = 100;
@@ -102,6 +102,11 @@ export abstract class OpQueue<T extends QueuedOp> {
     if (this.#ops.push(op) === 1) active.push(this as OpQueue<QueuedOp>);
   }
 
+  /** Gives up the CPU for a moment, if the operation waits for a word in shared memory. */
+  rest(): boolean {
+    return this.#shared.rest(false);
+  }
+
   measureBuffers(): void {
     for (const op of this.#ops) op.measureBuffers();
   }
@@ -143,7 +148,7 @@ export abstract class OpQueue<T extends QueuedOp> {
     this.#lastPosition = Number.NaN;
     do {
       const idle = this.#inspect();
-      if (!this.#shared.rest(idle > AWAKE_MS)) rest(idle, this.waitInfo.isSlow);
+      if (!this.#shared.rest(1000 * idle > this.#shared.awakeMicroseconds)) rest(idle, this.waitInfo.isSlow);
     } while (!this.#advance(operation));
   }
 
@@ -156,12 +161,15 @@ export abstract class OpQueue<T extends QueuedOp> {
 
   /** Returns the milliseconds for which the operation has not moved, and throws if it never will. */
   #inspect(): number {
+    this.#shared.keepApart();
     const position = this.position + this.#ownProgress;
     if (position !== this.#lastPosition) {
+      const isFirst = Number.isNaN(this.#lastPosition);
       this.#lastPosition = position;
-      this.#stalled.restart();
+      const isTired = this.#shared.isTired && isFirst;
+      this.#stalled.restart(isTired ? AWAKE_MS : 0);
       this.#inspectedAt = 0;
-      return 0;
+      if (!isTired) return 0;
     }
     const idle = this.#stalled.read();
     if (idle - this.#inspectedAt > INSPECT_MS) {
@@ -264,7 +272,7 @@ function turn(): void {
   if (idle > AWAKE_MS) {
     setTimeout(turn, 1);
   } else {
-    yieldCpu();
+    if (!(active.length === 1 && active[0]!.rest())) yieldCpu();
     setImmediate(turn);
   }
 }

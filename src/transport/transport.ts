@@ -65,8 +65,11 @@ export interface HostChannel {
   openFastPath?(control: ControlPlane, number: number): FastTransfer | undefined;
 }
 
-/** How far machine code got with a call: it has finished, has not been touched, or has begun. Anything else is as `BEGUN`. */
-export const [DONE, DECLINED, BEGUN] = [1, 2, 3];
+/**
+ * How far machine code got with a call: it has finished, has not been touched, has begun, or is for the other routine.
+ * Anything else is as `BEGUN`.
+ */
+export const [DONE, DECLINED, BEGUN, TOO_LONG] = [1, 2, 3, 4];
 
 /** Makes a whole call in one piece of machine code, and declines any that is not plainly right. */
 interface FastCall {
@@ -78,11 +81,9 @@ interface FastCall {
 export type FastRun = FastCall["run"];
 
 export interface FastCollective extends FastCall {
-  /** `run` is for an `x` of up to this many bytes. */
-  readonly shortBytes: number;
   /** Says what the calls from now on are, by one that has a count of 1. */
   prepare(call: Call, isAsync: boolean): void;
-  /** What to call in its place for these longer buffers. */
+  /** What to call for buffers that `run` found `TOO_LONG`. */
   runFor(x: TypedArray, out: TypedArray): FastRun;
   /** The rest of a call that has begun. Its count goes into `call`. */
   resume(call: Call, buffers: Buffers): Operation;

@@ -17,6 +17,7 @@ const ALL = [
   savedStateRoutine,
   routines.publishRoutine,
   routines.pollRoutine,
+  routines.yieldRoutine,
   routines.loadRoutine,
   routines.wakeRoutine,
   routines.addressRoutine,
@@ -69,6 +70,7 @@ needs("objdump", "the assembler", () => {
         .replace(/^movzx (\w+),(B|W)/, (_, to, size) => `movzx${size.toLowerCase()} ${to},${size}`)
         .replace(/\w+ PTR |\+riz\*1/g, "")
         .replace("movabs", "mov")
+        .replace("rex.W call", "call")
         .replace(/^vcmpunord(p.) (.*)/, "vcmp$1 $2,0x3")
         .replace(/^(j\w+|call) (0x\w+)/, (_, jump, target) => `${jump} @${positions.get(target)}`)
         .trim(),

@@ -17,7 +17,7 @@ import { MAX_RANKS } from "../../src/job/health/rank-table";
 import { ShmTransport } from "../../src/transport/shm/collectives";
 import { PAYLOAD_BYTES } from "../../src/transport/shm/common";
 import { ShmLayout } from "../../src/transport/shm/layout";
-import { DECLINED, DONE } from "../../src/transport/transport";
+import { DECLINED, DONE, TOO_LONG } from "../../src/transport/transport";
 import { full } from "../support/needs";
 import { ARRAYS, DTYPES, GUARD, guardedView, OPS, randomSource } from "../support/reference";
 import { guardedOnHost, planOf, prepare, SHAPES } from "../support/sweep";
@@ -69,8 +69,9 @@ function* play(control, shm, program) {
       const tries = fast && call.flags === 0 && (seed + repeat + rank) % 3 > 0;
       const [input, output] = [buffers.input ?? buffers.output, buffers.output ?? buffers.input];
       if (tries) fast.prepare(new Call(size).set(call.collective, type, 1, call.op, call.root), isPaced);
-      const run = tries && input.byteLength > fast.shortBytes ? fast.runFor(input, output) : fast?.run;
-      const outcome = tries ? run(fast.state, input, output, input.length, output.length) : DECLINED;
+      const args = tries && [fast.state, input, output, input.length, output.length];
+      let outcome = tries ? fast.run(...args) : DECLINED;
+      if (outcome === TOO_LONG) outcome = fast.runFor(input, output)(...args);
       if (outcome === DECLINED) control.begin(call);
       const operation =
         outcome === DECLINED ? shm.start(call, buffers) : outcome === DONE ? FINISHED : fast.resume(call, buffers);

@@ -53,11 +53,10 @@ describe("ranks that disagree", () => {
         using comm = await init();
         comm.barrier();
         const call = new Function("comm", `comm.${rank === 2 ? odd : usual}`);
-        const isRoot = rank !== 1 && usual.startsWith("broadcast");
         const attempt = () => {
           call(comm);
-          // Only a root may hear of it one call late.
-          if (isRoot) comm.barrier();
+          // Only a rank that agrees with its source may hear of it one call late.
+          if (usual.startsWith("broadcast")) comm.barrier();
         };
         const { message, ranks } = assertFails(attempt, "mismatch", /call 2: ranks 0, 1 called/);
         assertFails(() => comm.barrier(), "mismatch", /call 2/);

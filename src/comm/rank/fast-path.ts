@@ -5,7 +5,7 @@ import { attempt } from "../../core/error";
 import { turnIfDue } from "../../core/event-loop";
 import { operatorId } from "../../core/operator";
 import { HostArrays } from "../../host/arrays";
-import { DECLINED, DONE, type FastCollective, type FastTransfer } from "../../transport/transport";
+import { DECLINED, DONE, type FastCollective, type FastTransfer, TOO_LONG } from "../../transport/transport";
 import type { Engine } from "./engine";
 import { checkOptions, type Options, type Request } from "./request";
 
@@ -65,8 +65,8 @@ export class FastPath {
     if (!isSame || site!.Array !== x.constructor) site = this.#prepareCollective(collective, x, options);
     const fast = site?.fast;
     if (fast === undefined) return undefined;
-    const run = x.byteLength > fast.shortBytes ? fast.runFor(x, out) : fast.run;
-    const outcome = run(fast.state, x, out, x.length, out.length);
+    let outcome = fast.run(fast.state, x, out, x.length, out.length);
+    if (outcome === TOO_LONG) outcome = fast.runFor(x, out)(fast.state, x, out, x.length, out.length);
     if (outcome === DONE) return (this.#isAsync && turnIfDue()) || RESOLVED;
     return outcome === DECLINED ? undefined : this.#resumeCollective(site!, x, out);
   }
@@ -137,14 +137,18 @@ export class FastPath {
     request.operation = fast!.resume(request.call, request.buffers);
     if (this.#isAsync) return this.#engine.start(request);
     this.#engine.collectives.run(request);
-    request.clear();
-    return RESOLVED;
+    return this.#end([request]);
   }
 
   #resumeTransfers(requests: readonly Request[]): Promise<void> {
     if (this.#isAsync) return this.#engine.startTransfers(requests);
     if (requests.length === 1) this.#engine.p2p.run(requests[0]!);
     else this.#engine.p2p.runTogether(requests);
+    return this.#end(requests);
+  }
+
+  #end(requests: readonly Request[]): Promise<void> {
+    this.#engine.context.control.ring.shared.isTired = false;
     for (const request of requests) request.clear();
     return RESOLVED;
   }

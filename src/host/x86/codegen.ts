@@ -1,15 +1,21 @@
-// The instructions for one function of compiler.ts. It allocates no registers: these routines wait for cache lines, not sums.
-import { Struct } from "../struct";
+// The x86-64 code for one function of ir.ts.
 import type { Asm } from "./assembler";
 import type { Mnemonic } from "./instructions";
+import type { Instruction, IrFunction, Place, Temporary, Value } from "./ir";
+import type { JumpLabel, MemoryOperand, Register } from "./operands";
 import {
   at,
-  type JumpLabel,
   label,
-  type MemoryOperand,
   r8,
   r9,
+  r10,
+  r11,
+  r12,
+  r13,
+  r14,
+  r15,
   rax,
+  rbp,
   rbx,
   rcx,
   rdi,
@@ -19,349 +25,216 @@ import {
   sized,
   vector,
 } from "./operands";
-import { type Block, binary, type Expression, number, type Statement } from "./parser";
-import type { Definition, Sources } from "./sources";
+import { allocate, type Homes } from "./registers";
 
+/** No temporary has the first four, or rax, so any instruction's code may use them. */
 const ARGUMENTS = [rdi, rsi, rdx, rcx, r8, r9];
-/** `this` is in rbx, and every other value has a slot in the frame. With the return address, frames keep the stack aligned. */
-const FRAME_BYTES = 248;
-const [eax, xmm0] = [sized(rax, 4), vector(0, 16)];
+const VOLATILE = [r10, r11, r8, r9];
+const PRESERVED = [rbx, r12, r13, r14, r15];
+/** The bottom of a frame is for a call's seventh and eighth argument, and for its fifth and sixth on their way. */
+const OUTGOING = [6, 7, 4, 5];
+const xmm0 = vector(0, 16);
 
 const ARITHMETIC: Record<string, Mnemonic> = {
   "+": "add",
   "-": "sub",
+  "*": "imul",
   "&": "and",
   "|": "or",
   "<<": "shl",
   ">>": "sar",
 };
-/** The jumps for when a comparison fails, and when it holds. */
-const JUMPS: Record<string, readonly [Mnemonic, Mnemonic]> = {
-  "===": ["jne", "je"],
-  "!==": ["je", "jne"],
-  "<": ["jge", "jl"],
-  "<=": ["jg", "jle"],
-  ">": ["jle", "jg"],
-  ">=": ["jl", "jge"],
-};
+const JUMPS: Record<string, Mnemonic> = { "===": "je", "!==": "jne", "<": "jl", "<=": "jle", ">": "jg", ">=": "jge" };
+const LOADS = { word: "mov", int: "movsxd", float: "vcvttsd2si" } as const;
 
-/** A value in memory. A `word` has 64 bits. */
-interface Place {
-  readonly at: MemoryOperand;
-  readonly as: "word" | "int" | "float";
-}
+type Operand = Register | MemoryOperand | number;
 
-/** What the functions of one routine share. */
-interface Unit {
-  readonly asm: Asm;
-  readonly sources: Sources;
-  readonly labelOf: (definition: Definition) => JumpLabel;
-  readonly thrown: JumpLabel;
-}
+const isRegister = (operand: Operand): operand is Register => typeof operand === "object" && operand.kind !== "memory";
+const isPowerOfTwo = (value: Value): value is number => typeof value === "number" && Number.isInteger(Math.log2(value));
 
-export class FunctionCompiler {
-  readonly #unit: Unit;
+export class FunctionEmitter {
   readonly #asm: Asm;
-  readonly #definition: Definition;
+  readonly #function: IrFunction;
+  readonly #homes: Homes;
   readonly #end = label();
-  /** Each local's slot, and an example of the struct or array that it holds. */
-  #locals = new Map<string, { readonly slot: MemoryOperand; readonly example?: unknown }>();
-  #slots = 1;
-  /** Where `continue` goes. */
-  #next: JumpLabel | undefined;
 
-  constructor(unit: Unit, definition: Definition) {
-    this.#unit = unit;
-    this.#asm = unit.asm;
-    this.#definition = definition;
+  constructor(asm: Asm, fn: IrFunction) {
+    this.#asm = asm;
+    this.#function = fn;
+    this.#homes = allocate(fn, VOLATILE, PRESERVED);
   }
 
-  emit(): void {
-    const asm = this.#asm;
-    const { owner, parameters, body } = this.#definition;
-    asm("sub", rsp, FRAME_BYTES);
-    asm("mov", at(rsp), rbx);
-    if (owner) asm("mov", rbx, rdi);
-    for (const [i, name] of parameters.entries()) {
-      this.#locals.set(name, { slot: this.#newSlot() });
-      asm("mov", this.#locals.get(name)!.slot, ARGUMENTS[owner ? i + 1 : i]!);
+  /** The routine's outermost function is given the label at which it returns 0, whatever function jumps there. */
+  emit(thrown?: JumpLabel): void {
+    const [asm, { parameters, code }] = [this.#asm, this.#function];
+    const homes = new Set(this.#homes.values());
+    const saved = thrown ? [rbp, ...PRESERVED] : PRESERVED.filter((register) => homes.has(register));
+    const slots = OUTGOING.length + [...homes].filter((home) => typeof home === "number").length;
+    // With the return address, frames keep the stack aligned.
+    const frameBytes = 8 * ((slots + saved.length) | 1);
+    asm("sub", rsp, frameBytes);
+    for (const [i, register] of saved.entries()) asm("mov", at(rsp, 8 * (slots + i)), register);
+    if (thrown) asm("mov", rbp, rsp);
+    if (parameters[5]) asm("mov", rax, r9);
+    for (const i of [4, 5, 0, 1, 2, 3]) if (parameters[i]) this.#set(parameters[i], i === 5 ? rax : ARGUMENTS[i]!);
+    for (const [i, instruction] of code.entries()) if (!this.#fallsThrough(i)) this.#instruction(instruction);
+    if (thrown) {
+      asm(thrown);
+      asm("mov", rsp, rbp);
+      asm("mov", rax, 0);
     }
-    this.#block(body);
     asm(this.#end);
-    asm("mov", rbx, at(rsp));
-    asm("add", rsp, FRAME_BYTES);
+    for (const [i, register] of saved.entries()) asm("mov", register, at(rsp, 8 * (slots + i)));
+    asm("add", rsp, frameBytes);
     asm("ret");
   }
 
-  #block(body: Block): void {
-    const [locals, slots] = [this.#locals, this.#slots];
-    this.#locals = new Map(locals);
-    for (const statement of body) this.#statement(statement);
-    [this.#locals, this.#slots] = [locals, slots];
+  /** Whether it is a jump to where it would go anyway. */
+  #fallsThrough(i: number): boolean {
+    const { code } = this.#function;
+    const jump = code[i]!;
+    if (jump.kind !== "jump") return false;
+    for (let next = code[++i]; next?.kind === "label"; next = code[++i]) if (next.label === jump.label) return true;
+    return false;
   }
 
-  #statement(statement: Statement): void {
-    const [asm, slots] = [this.#asm, this.#slots];
-    switch (statement.kind) {
-      case "declare":
-        this.#evaluate(statement.value);
-        this.#locals.set(statement.name, { slot: this.#save(), example: this.#exampleOf(statement.value) });
-        return;
-      case "assign":
-        this.#assign(statement.target, statement.value);
+  #instruction(instruction: Instruction): void {
+    const asm = this.#asm;
+    const [to, a, b] = [instruction.to!, instruction.args[0]!, instruction.args[1]!];
+    switch (instruction.kind) {
+      case "move":
+        this.#set(to, this.#inRegister(a, this.#registerFor(to)));
         break;
-      case "evaluate":
-      case "return":
-        this.#evaluate(statement.value);
-        if (statement.kind === "return") asm("jmp", this.#end);
+      case "calculate":
+        this.#set(to, this.#calculate(instruction.operator, this.#registerFor(to), a, b));
         break;
-      case "if":
-        this.#either(
-          statement.test,
-          () => this.#block(statement.yes),
-          statement.no[0] && (() => this.#block(statement.no)),
+      case "load":
+        if (!this.#homes.has(to)) break;
+        asm(LOADS[instruction.place.as], this.#registerFor(to), this.#address(instruction.place, a, b));
+        this.#set(to, this.#registerFor(to));
+        break;
+      case "store":
+        this.#store(
+          instruction.place,
+          this.#inRegister(a, rax),
+          this.#address(instruction.place, b, instruction.args[2]),
         );
         break;
-      case "loop": {
-        const [top, end, outer] = [label(), label(), this.#next];
-        asm(top);
-        this.#branch(statement.test, false, end);
-        this.#next = label();
-        this.#block(statement.body);
-        asm(this.#next);
-        this.#next = outer;
-        this.#block(statement.update);
-        asm("jmp", top);
-        asm(end);
+      case "label":
+        asm(instruction.label);
         break;
-      }
-      case "block":
-        this.#block(statement.body);
+      case "jump":
+        asm("jmp", instruction.label);
+        break;
+      case "branch":
+        asm("cmp", this.#inRegister(a, rax), this.#operandOf(b, rcx));
+        asm(JUMPS[instruction.operator]!, instruction.label);
+        break;
+      case "call":
+        this.#call(instruction.args, instruction.label);
+        this.#set(to, rax);
         break;
       default:
-        asm("jmp", statement.kind === "throw" ? this.#unit.thrown : this.#next!);
+        if (a !== undefined) this.#load(rax, a);
+        asm("jmp", this.#end);
     }
-    this.#slots = slots;
   }
 
-  #assign(target: Expression, value: Expression): void {
+  /** Returns the register that has the result, which is `wanted` if that is no more work. */
+  #calculate(operator: string, wanted: Register, a: Value, b: Value): Register {
     const asm = this.#asm;
-    this.#evaluate(value);
-    const saved =
-      target.kind === "element" || (target.kind === "member" && target.object.kind !== "name")
-        ? this.#save()
-        : undefined;
-    const place = this.#placeOf(target);
-    if (!place) throw this.#cannot("assign to this");
-    if (saved) asm("mov", rax, saved);
-    if (place.as === "float") {
-      asm("vxorps", xmm0, xmm0, xmm0);
-      asm("vcvtsi2sd", xmm0, xmm0, rax);
-      asm("vmovsd", place.at, xmm0);
+    const right = this.#operandOf(b, rcx);
+    const left = this.#operandOf(a, rax);
+    if (operator === "|" && b === 0) {
+      asm("movsxd", wanted, sized(this.#inRegister(a, rax), 4));
+      return wanted;
+    }
+    if (operator === "+" && isRegister(left) && (typeof right === "number" || isRegister(right))) {
+      asm("lea", wanted, typeof right === "number" ? at(left, right) : at(left, 0, right));
+      return wanted;
+    }
+    const shifts = (operator === "*" || operator === "/") && isPowerOfTwo(b);
+    const divides = !shifts && (operator === "/" || operator === "%");
+    const result = divides || right === wanted ? rax : wanted;
+    this.#load(result, a);
+    if (shifts) {
+      asm(operator === "*" ? "shl" : "sar", result, Math.log2(b));
+    } else if (divides) {
+      asm("cqo");
+      asm("idiv", this.#inRegister(b, rcx));
+      if (operator === "%") return rdx;
+    } else if (operator === "min" || operator === "max") {
+      const other = this.#inRegister(b, rcx);
+      asm("cmp", result, other);
+      asm(operator === "min" ? "cmovg" : "cmovl", result, other);
     } else {
-      asm("mov", place.at, place.as === "int" ? eax : rax);
+      asm(ARITHMETIC[operator]!, result, operator === "*" ? this.#inRegister(b, rcx) : right);
+      if (operator === "|" || operator === "<<") asm("movsxd", result, sized(result, 4));
     }
+    return result;
   }
 
-  #either(test: Expression, yes: () => void, no: (() => void) | undefined): void {
-    const [otherwise, end] = [label(), label()];
-    this.#branch(test, false, otherwise);
-    yes();
-    if (no) this.#asm("jmp", end);
-    this.#asm(otherwise);
-    no?.();
-    this.#asm(end);
-  }
-
-  /** Jumps if the test's truth is `when`. */
-  #branch(test: Expression, when: boolean, to: JumpLabel): void {
-    const operator = test.kind === "binary" ? test.operator : "";
-    if (test.kind === "not") {
-      this.#branch(test.operand, !when, to);
-    } else if (test.kind === "binary" && (operator === "&&" || operator === "||")) {
-      const [settles, past] = [operator === "||", label()];
-      this.#branch(test.left, settles, settles === when ? to : past);
-      this.#branch(test.right, when, to);
-      this.#asm(past);
-    } else if (test.kind === "binary" && JUMPS[operator]) {
-      this.#asm("cmp", rax, this.#operands(test.left, test.right));
-      this.#asm(JUMPS[operator][Number(when)]!, to);
+  #store({ as }: Place, value: Register, to: MemoryOperand): void {
+    if (as === "float") {
+      this.#asm("vxorps", xmm0, xmm0, xmm0);
+      this.#asm("vcvtsi2sd", xmm0, xmm0, value);
+      this.#asm("vmovsd", to, xmm0);
     } else {
-      this.#branch(binary("!==", test, number(0)), when, to);
+      this.#asm("mov", to, as === "int" ? sized(value, 4) : value);
     }
   }
 
-  /** Leaves the value in rax. */
-  #evaluate(expression: Expression): void {
-    const [asm, slots] = [this.#asm, this.#slots];
-    const constant = this.#constantOf(expression);
-    const place = constant === undefined ? this.#placeOf(expression) : undefined;
-    if (constant !== undefined) asm("mov", rax, constant === (constant | 0) ? constant : BigInt(constant));
-    else if (place) asm(({ word: "mov", int: "movsxd", float: "vcvttsd2si" } as const)[place.as], rax, place.at);
-    else if (expression.kind === "name" && expression.name === "this") asm("mov", rax, rbx);
-    else if (expression.kind === "member") this.#call(expression, []);
-    else if (expression.kind === "call") this.#call(expression.callee, expression.args);
-    else if (expression.kind === "choice")
-      this.#either(
-        expression.test,
-        () => this.#evaluate(expression.yes),
-        () => this.#evaluate(expression.no),
-      );
-    else if (expression.kind === "binary" && !JUMPS[expression.operator] && !["&&", "||"].includes(expression.operator))
-      this.#calculate(expression.operator, expression.left, expression.right);
-    else if (expression.kind === "binary" || expression.kind === "not")
-      this.#evaluate({ kind: "choice", test: expression, yes: number(1), no: number(0) });
-    else throw this.#cannot(`find ${JSON.stringify(expression)}`);
-    this.#slots = slots;
-  }
-
-  #calculate(operator: string, left: Expression, right: Expression): void {
-    const asm = this.#asm;
-    const operand = this.#operands(left, right);
-    if (ARITHMETIC[operator]) {
-      asm(ARITHMETIC[operator], rax, operand);
-      if (operator === "|" || operator === "<<") asm("movsxd", rax, eax);
-      return;
+  #call(all: readonly Value[], target: JumpLabel | undefined): void {
+    const args = target ? all : all.slice(0, -1);
+    const outgoing = (i: number): MemoryOperand => at(rsp, 8 * OUTGOING.indexOf(i));
+    for (const [i, value] of args.entries()) {
+      if (i < 4) this.#load(ARGUMENTS[i]!, value);
+      else this.#asm("mov", outgoing(i), this.#inRegister(value, rax));
     }
-    if (operand !== rcx) asm("mov", rcx, operand);
-    if (operator === "*") {
-      asm("imul", rax, rcx);
-      return;
+    if (!target) this.#load(rax, all.at(-1)!);
+    for (const i of [4, 5]) if (i < args.length) this.#asm("mov", ARGUMENTS[i]!, outgoing(i));
+    this.#asm("call", target ?? rax);
+  }
+
+  #address({ as, offset }: Place, base: Value, index: Value | undefined): MemoryOperand {
+    const register = this.#inRegister(base, rdx);
+    return index === undefined
+      ? at(register, offset)
+      : at(register, offset, this.#inRegister(index, rcx), as === "int" ? 4 : 8);
+  }
+
+  /** A constant that is too large for an instruction goes in `spare`. */
+  #operandOf(value: Value, spare: Register): Operand {
+    if (typeof value !== "number") {
+      const home = this.#homes.get(value)!;
+      return typeof home === "number" ? at(rsp, 8 * (OUTGOING.length + home)) : home;
     }
-    if (operator === "**") throw this.#cannot("raise to a power");
-    asm("cqo");
-    asm("idiv", rcx);
-    if (operator === "%") asm("mov", rax, rdx);
+    if (value === (value | 0)) return value;
+    this.#asm("mov", spare, BigInt(value));
+    return spare;
   }
 
-  /** Leaves the left one in rax, and returns the right one. */
-  #operands(left: Expression, right: Expression): number | MemoryOperand | typeof rcx {
-    this.#evaluate(left);
-    const simple = this.#operandOf(right);
-    if (simple !== undefined) return simple;
-    const saved = this.#save();
-    this.#evaluate(right);
-    this.#asm("mov", rcx, rax);
-    this.#asm("mov", rax, saved);
-    this.#slots--;
-    return rcx;
+  /** Its own, or else `spare`. */
+  #inRegister(value: Value, spare: Register): Register {
+    const operand = this.#operandOf(value, spare);
+    if (isRegister(operand)) return operand;
+    this.#asm("mov", spare, operand);
+    return spare;
   }
 
-  /** A small constant or a local, which takes no code to get. */
-  #operandOf(expression: Expression): number | MemoryOperand | undefined {
-    const constant = this.#constantOf(expression);
-    if (constant !== undefined) return constant === (constant | 0) ? constant : undefined;
-    return expression.kind === "name" ? this.#locals.get(expression.name)?.slot : undefined;
+  #load(register: Register, value: Value): void {
+    const holder = this.#inRegister(value, register);
+    if (holder !== register) this.#asm("mov", register, holder);
   }
 
-  #call(callee: Expression, args: readonly Expression[]): void {
-    const asm = this.#asm;
-    const member = callee.kind === "member" ? callee : undefined;
-    if (member?.object.kind === "name" && member.object.name === "Math") {
-      this.#math(member.name, args[0]!, args[1]!);
-      return;
-    }
-    const owner = member && this.#exampleOf(member.object);
-    const isNative = owner instanceof Struct && owner.fields.includes(member!.name);
-    let target: Definition | undefined;
-    if (callee.kind === "name") target = this.#unit.sources.function(this.#definition.text, callee.name);
-    else if (!(owner instanceof Struct)) throw this.#cannot(`use ${member?.name} of something that is no struct`);
-    else if (!isNative) target = this.#unit.sources.method(owner, member!.name);
-    const omitted = (target?.defaults.slice(args.length) ?? []).map((value) => {
-      if (!value) throw this.#cannot(`leave out an argument of ${target!.name}`);
-      return asSeenBy(value, member?.object);
-    });
-
-    const values = [...(target?.owner ? [member!.object] : []), ...args, ...omitted, ...(target ? [] : [callee])].map(
-      (value) => {
-        const simple = value.kind === "name" && value.name === "this" ? rbx : this.#operandOf(value);
-        if (simple === undefined) this.#evaluate(value);
-        return simple ?? this.#save();
-      },
-    );
-    const to = target ? this.#unit.labelOf(target) : values.pop()!;
-    for (const [i, value] of values.entries()) asm("mov", ARGUMENTS[i]!, value);
-    asm("call", to);
+  /** Where to work out a temporary's value. */
+  #registerFor(temporary: Temporary): Register {
+    const home = this.#homes.get(temporary);
+    return typeof home === "object" ? home : rax;
   }
 
-  #math(name: string, a: Expression, b: Expression): void {
-    if (name === "min" || name === "max") {
-      const operand = this.#operands(a, b);
-      if (operand !== rcx) this.#asm("mov", rcx, operand);
-      this.#asm("cmp", rax, rcx);
-      this.#asm(name === "min" ? "cmovg" : "cmovl", rax, rcx);
-    } else if ((name === "floor" || name === "ceil") && a.kind === "binary" && a.operator === "/") {
-      // Both are of sizes, which are not negative.
-      this.#calculate("/", name === "floor" ? a.left : binary("-", binary("+", a.left, a.right), number(1)), a.right);
-    } else {
-      throw this.#cannot(`use Math.${name} so`);
-    }
+  #set(temporary: Temporary, from: Register): void {
+    const home = this.#homes.has(temporary) ? this.#operandOf(temporary, rax) : from;
+    if (home !== from) this.#asm("mov", home, from);
   }
-
-  /** It uses rax only for an element, or a field of a struct that has no name. */
-  #placeOf(expression: Expression): Place | undefined {
-    if (expression.kind === "name") {
-      const local = this.#locals.get(expression.name);
-      return local && { at: local.slot, as: "word" };
-    }
-    if (expression.kind === "element") {
-      const array = this.#exampleOf(expression.array);
-      if (!(array instanceof Int32Array || array instanceof Float64Array)) throw this.#cannot("index this");
-      const index = this.#operands(expression.array, expression.index);
-      if (index !== rcx) this.#asm("mov", rcx, index);
-      this.#asm("mov", rdx, rax);
-      return array instanceof Int32Array
-        ? { at: at(rdx, 0, rcx, 4), as: "int" }
-        : { at: at(rdx, 0, rcx, 8), as: "float" };
-    }
-    if (expression.kind !== "member") return undefined;
-    const { object, name } = expression;
-    const owner = this.#exampleOf(object);
-    const slot = owner instanceof Struct ? owner.fields.indexOf(name) : -1;
-    if (slot < 0) return undefined;
-    const kind = this.#unit.sources.kindOf(owner as Struct, name);
-    const isThis = object.kind === "name" && object.name === "this";
-    if (object.kind !== "name") this.#evaluate(object);
-    if (!isThis) this.#asm("mov", rdx, this.#operandOf(object) ?? rax);
-    return {
-      at: at(isThis ? rbx : rdx, 8 * slot),
-      as: !kind ? "word" : kind === "int" || kind === "boolean" ? "int" : "float",
-    };
-  }
-
-  /** Types come from the struct that is being compiled: a field holds the same class in all of them. */
-  #exampleOf(expression: Expression): unknown {
-    if (expression.kind === "name")
-      return expression.name === "this" ? this.#definition.owner : this.#locals.get(expression.name)?.example;
-    const owner = expression.kind === "member" && this.#exampleOf(expression.object);
-    return owner instanceof Struct && expression.kind === "member" && owner.fields.includes(expression.name)
-      ? Reflect.get(owner, expression.name)
-      : undefined;
-  }
-
-  #constantOf(expression: Expression): number | undefined {
-    return this.#unit.sources.fold(this.#definition.text, expression);
-  }
-
-  /** Puts rax in a new slot. */
-  #save(): MemoryOperand {
-    const slot = this.#newSlot();
-    this.#asm("mov", slot, rax);
-    return slot;
-  }
-
-  #newSlot(): MemoryOperand {
-    if (8 * this.#slots === FRAME_BYTES) throw this.#cannot("hold so many values");
-    return at(rsp, 8 * this.#slots++);
-  }
-
-  #cannot(what: string): TypeError {
-    return new TypeError(`In ${this.#definition.name}, the compiler cannot ${what}.`);
-  }
-}
-
-/** A default argument, with the object that the method is called on in place of its `this`. */
-function asSeenBy(value: Expression, owner: Expression | undefined): Expression {
-  if (value.kind === "member") return { ...value, object: asSeenBy(value.object, owner) };
-  return value.kind === "name" && value.name === "this" ? owner! : value;
 }

@@ -5,8 +5,11 @@ import assembler from "./assembler" with { type: "text" };
 import codegen from "./codegen" with { type: "text" };
 import compiler from "./compiler" with { type: "text" };
 import instructions from "./instructions" with { type: "text" };
+import ir from "./ir" with { type: "text" };
+import lower from "./lower" with { type: "text" };
 import operands from "./operands" with { type: "text" };
 import parser from "./parser" with { type: "text" };
+import registers from "./registers" with { type: "text" };
 import sources from "./sources" with { type: "text" };
 
 export const COMPILER_TEXTS: readonly string[] = [
@@ -15,7 +18,10 @@ export const COMPILER_TEXTS: readonly string[] = [
   codegen,
   compiler,
   instructions,
+  ir,
+  lower,
   operands,
   parser,
+  registers,
   sources,
 ];

@@ -11,34 +11,26 @@
 
 import type { Struct } from "../struct";
 import type { Routine } from "./assembler";
-import { FunctionCompiler } from "./codegen";
-import { at, type JumpLabel, label, rax, rbp, rbx, rsp } from "./operands";
+import { FunctionEmitter } from "./codegen";
+import { lower } from "./lower";
+import { type JumpLabel, label } from "./operands";
 import { type Definition, Sources, type Texts } from "./sources";
 
 /** The routine takes the struct's `ints`, and then the method's arguments, which must not be negative. */
 export function compileMethod(texts: Texts, owner: Struct, name: string): Routine {
   const sources = new Sources(texts);
   return (asm) => {
-    const [labels, thrown, end] = [new Map<Definition, JumpLabel>(), label(), label()];
-    const labelOf = (definition: Definition): JumpLabel => labels.getOrInsertComputed(definition, label);
-    asm("sub", rsp, 24);
-    asm("mov", at(rsp), rbp);
-    asm("mov", at(rsp, 8), rbx);
-    asm("mov", rbp, rsp);
-    asm("call", labelOf(sources.method(owner, name)));
-    asm("jmp", end);
-    asm(thrown);
-    asm("mov", rsp, rbp);
-    asm("mov", rax, 0);
-    asm(end);
-    asm("mov", rbp, at(rsp));
-    asm("mov", rbx, at(rsp, 8));
-    asm("add", rsp, 24);
-    asm("ret");
+    const [labels, thrown] = [new Map<Definition, JumpLabel>(), label()];
+    const unit = {
+      sources,
+      thrown,
+      labelOf: (definition: Definition) => labels.getOrInsertComputed(definition, label),
+    };
+    new FunctionEmitter(asm, lower(unit, sources.method(owner, name))).emit(thrown);
     // The map grows as calls are met.
     for (const [definition, start] of labels) {
       asm(start);
-      new FunctionCompiler({ asm, sources, labelOf, thrown }, definition).emit();
+      new FunctionEmitter(asm, lower(unit, definition)).emit();
     }
   };
 }

@@ -63,6 +63,7 @@ export const INSTRUCTIONS = {
   ret: [["", "C3"]],
 
   cpuid: [["", "0F A2"]],
+  rdtsc: [["", "0F 31"]],
   xgetbv: [["", "0F 01 D0"]],
   pause: [["", "F3 90"]],
   sfence: [["", "0F AE F8"]],

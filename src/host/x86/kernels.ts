@@ -13,6 +13,7 @@ import {
   reduceRoutine,
   relayRoutine,
   wakeRoutine,
+  yieldRoutine,
 } from "./routines";
 
 const COPY = fn("void", "void*", "void*", "size_t");
@@ -35,6 +36,7 @@ export function x86Kernels(name: InstructionSet, width: number): HostKernels {
     claim: makeCallable(prefetchRoutine("prefetchw"), HINT),
     publish: makeCallable(publishRoutine, fn("void", "typed array", "size_t", "int", "size_t")),
     poll: makeCallable(pollRoutine, fn("int", "typed array", "size_t", "int", "int")),
+    yieldFor: makeCallable(yieldRoutine, fn("void", "typed array", "size_t", "int")),
     load: makeCallable(loadRoutine, fn("int", "typed array", "size_t")),
     wake: makeCallable(wakeRoutine, fn("void", "void*")),
     addressOf: makeCallable(addressRoutine, fn("double", "typed array")),

@@ -36,6 +36,10 @@ export const r8 = general(8);
 export const r9 = general(9);
 export const r10 = general(10);
 export const r11 = general(11);
+export const r12 = general(12);
+export const r13 = general(13);
+export const r14 = general(14);
+export const r15 = general(15);
 export const k1: Register = { kind: "mask", number: 1, bytes: 8 };
 
 /** xmm, ymm or zmm register 0 to 15, for 16, 32 or 64 bytes. */

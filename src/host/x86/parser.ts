@@ -11,7 +11,7 @@ export type Expression =
   | { readonly kind: "choice"; readonly test: Expression; readonly yes: Expression; readonly no: Expression };
 
 export type Statement =
-  | { readonly kind: "declare"; readonly name: string; readonly value: Expression }
+  | { readonly kind: "declare"; readonly name: string; readonly value: Expression; readonly isVariable: boolean }
   | { readonly kind: "assign"; readonly target: Expression; readonly value: Expression }
   | { readonly kind: "evaluate" | "return"; readonly value: Expression }
   | { readonly kind: "if"; readonly test: Expression; readonly yes: Block; readonly no: Block }
@@ -25,6 +25,8 @@ export interface ParsedFunction {
   readonly parameters: readonly string[];
   readonly defaults: readonly (Expression | undefined)[];
   readonly body: Block;
+  /** Of its text. */
+  readonly length: number;
 }
 
 const TOKEN =
@@ -45,6 +47,8 @@ export const binary = (operator: string, left: Expression, right: Expression): E
 /** It starts at some place in a file, and reads no further than it is asked to. */
 export class Parser {
   readonly #text: string;
+  /** Where the last token ended, and where the current one does. */
+  #start = 0;
   #end: number;
   #token = "";
 
@@ -56,6 +60,7 @@ export class Parser {
 
   /** A function or method, from its opening parenthesis on. Types are passed over. */
   function(): ParsedFunction {
+    const start = this.#end;
     this.#expect("(");
     const parameters: string[] = [];
     const defaults: (Expression | undefined)[] = [];
@@ -65,11 +70,8 @@ export class Parser {
       while (!this.#take(",") && this.#token !== ")") this.#next();
     }
     while (this.#token !== "{" && this.#token !== "=>") this.#next();
-    return {
-      parameters,
-      defaults,
-      body: this.#take("=>") ? [{ kind: "return", value: this.expression() }] : this.#statement(),
-    };
+    const body: Block = this.#take("=>") ? [{ kind: "return", value: this.expression() }] : this.#braced();
+    return { parameters, defaults, body, length: this.#start - start };
   }
 
   expression(): Expression {
@@ -80,12 +82,15 @@ export class Parser {
     return { kind: "choice", test, yes, no: this.expression() };
   }
 
+  #braced(): Block {
+    this.#expect("{");
+    const body: Statement[] = [];
+    while (!this.#take("}")) body.push(...this.#statement());
+    return body;
+  }
+
   #statement(): Block {
-    if (this.#take("{")) {
-      const body: Statement[] = [];
-      while (!this.#take("}")) body.push(...this.#statement());
-      return [{ kind: "block", body }];
-    }
+    if (this.#token === "{") return [{ kind: "block", body: this.#braced() }];
     if (this.#take("if"))
       return [
         { kind: "if", test: this.#primary(), yes: this.#statement(), no: this.#take("else") ? this.#statement() : [] },
@@ -112,7 +117,7 @@ export class Parser {
       while (this.#token !== ";") this.#next();
       return [{ kind: "throw" }];
     }
-    if (this.#take("const") || this.#take("let")) return this.#declaration();
+    if (this.#token === "const" || this.#token === "let") return this.#declaration(this.#next() === "let");
     const target = this.expression();
     if (this.#token === ";") return [{ kind: "evaluate", value: target }];
     const operator = this.#next();
@@ -127,12 +132,12 @@ export class Parser {
     ];
   }
 
-  #declaration(): Block {
+  #declaration(isVariable: boolean): Block {
     const names = this.#take("{") ? this.#list("}", () => this.#next()) : this.#next();
     this.#expect("=");
     const value = this.expression();
-    if (typeof names === "string") return [{ kind: "declare", name: names, value }];
-    return names.map((name) => ({ kind: "declare", name, value: { kind: "member", object: value, name } }));
+    if (typeof names === "string") return [{ kind: "declare", name: names, value, isVariable }];
+    return names.map((name) => ({ kind: "declare", name, value: { kind: "member", object: value, name }, isVariable }));
   }
 
   #binary(least: number): Expression {
@@ -175,7 +180,7 @@ export class Parser {
 
   #next(): string {
     const token = this.#token;
-    TOKEN.lastIndex = this.#end;
+    TOKEN.lastIndex = this.#start = this.#end;
     this.#token = TOKEN.exec(this.#text)?.[1] ?? "";
     if (!token && !this.#token) throw this.#unexpected("the end");
     if (this.#token) this.#end = TOKEN.lastIndex;

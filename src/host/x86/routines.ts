@@ -12,6 +12,8 @@ const UNROLL = 4;
 /** The hardware's prefetcher stops at each page, and follows few streams. This is how far ahead we ask. */
 const AHEAD = 1024;
 
+const YIELD_CYCLES = 100_000;
+
 /** Every routine takes its size in rcx, and counts the bytes that it has done in r9. */
 const [BYTES, DONE] = [rcx, r9];
 
@@ -196,6 +198,28 @@ export const pollRoutine: Routine = (asm) => {
   asm("ret");
   asm(gaveUp);
   asm("xor", rax, rax);
+  asm("ret");
+};
+
+/** `(words, index, value)` */
+export const yieldRoutine: Routine = (asm) => {
+  const [top, end] = [label(), label()];
+  const [value, start, eax] = [sized(r8, 4), sized(r9, 4), sized(rax, 4)];
+  asm("mov", r8, rdx);
+  asm("rdtsc");
+  asm("mov", start, eax);
+  asm(top);
+  asm("mov", rax, LIBC.SYS_sched_yield);
+  asm("syscall");
+  asm("mov", eax, at(rdi, 0, rsi, 4));
+  asm("sub", eax, value);
+  asm("cmp", eax, 0);
+  asm("jge", end);
+  asm("rdtsc");
+  asm("sub", eax, start);
+  asm("cmp", eax, YIELD_CYCLES);
+  asm("jb", top);
+  asm(end);
   asm("ret");
 };
 

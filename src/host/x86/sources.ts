@@ -16,7 +16,7 @@ export interface Definition extends ParsedFunction {
   readonly owner?: Struct | undefined;
 }
 
-const FOLDS: Record<string, (a: number, b: number) => number> = {
+export const FOLDS: Record<string, (a: number, b: number) => number> = {
   "+": (a, b) => a + b,
   "-": (a, b) => a - b,
   "*": (a, b) => a * b,

@@ -1,8 +1,10 @@
+import { libc } from "../../../ffi/libc";
 import type { BuncclError } from "../../core/error";
+import { moveOffCpus } from "../../host/cpus";
 import { hostKernels } from "../../host/kernels";
 import { viewOf } from "../../host/memory";
 import { struct } from "../../host/struct";
-import { currentCpu, sleepOn, yieldCpu } from "../../host/wait";
+import { sleepOn } from "../../host/wait";
 import { decodeFailure, encodeFailure, FAILURE_BYTES } from "../health/failure";
 
 /** The distance that keeps a line clear of its neighbour's prefetches. */
@@ -14,6 +16,10 @@ export const SHARED_STATE_BYTES = APART + FAILURE_BYTES;
 
 /** How many steps an asynchronous operation may take before the event loop gets a turn. */
 const PACED_STEPS = 32;
+
+/** A rank moves ever more slowly, as the scheduler may be right, and the other CPUs busy. */
+const [FEWEST_COLLISIONS, MOST_COLLISIONS] = [4, 1024];
+const CLOCK_MONOTONIC = 1;
 
 /** One mapping that holds a part for each rank of a machine. */
 export interface PartedMemory {
@@ -31,11 +37,18 @@ export class SharedState extends struct({
   spins: "int",
   /** The steps left in this turn, or -1 while the caller is blocked anyway. */
   allowance: "int",
-  /** What `spins` was before an attempt. */
-  usualSpins: "int",
+  /** How long a waiter stays awake. */
+  awakeMicroseconds: "int",
   awaitedWord: "int",
   awaitedValue: "int",
   awaitedRank: "int",
+  /** Stands for what `linger` was last called for, since that time. */
+  lingeredFor: "number",
+  lingeredSince: "number",
+  /** Set if it was in vain, until the rest of that call has finished. */
+  isTired: "boolean",
+  collisions: "int",
+  collisionsToMove: "int",
 }) {
   readonly rank: number;
   readonly size: number;
@@ -47,10 +60,15 @@ export class SharedState extends struct({
   private readonly firstPart: number;
   private readonly load = hostKernels().load;
   private readonly wakeAll = hostKernels().wake;
+  private readonly yieldFor = hostKernels().yieldFor;
+  private readonly currentCpu = libc.raw.sched_getcpu;
+  private readonly clock = libc.raw.clock_gettime;
+  private readonly time = new Int32Array(4);
 
   constructor(memory: PartedMemory, rank: number) {
     super();
     this.allowance = this.awaitedRank = -1;
+    this.collisionsToMove = FEWEST_COLLISIONS;
     this.rank = rank;
     this.size = memory.parts.length;
     this.address = memory.address;
@@ -74,18 +92,12 @@ export class SharedState extends struct({
     this.allowance = paced ? PACED_STEPS : -1;
   }
 
-  /**
-   * For machine code's try at a whole call. It gives a peer some tens of microseconds, or a few if other work is waiting.
-   * The way on from there is slow until the JIT has seen it, and a rank that took it too soon would make its peers late.
-   */
+  /** For machine code's try at a whole call. If other work is waiting, it gives a peer only a few microseconds. */
   beginAttempt(isPaced: boolean): void {
-    this.usualSpins = this.spins;
-    this.spins = this.spins * (isPaced ? 2 : 16);
     if (isPaced) this.allowance = PACED_STEPS;
   }
 
   endAttempt(): void {
-    this.spins = this.usualSpins;
     this.allowance = -1;
   }
 
@@ -114,15 +126,42 @@ export class SharedState extends struct({
     const rank = this.awaitedRank;
     if (rank < 0) return false;
     this.awaitedRank = -1;
-    // Two ranks that yield to each other stay on one CPU. One that sleeps is woken on an idle one.
-    if (tired || (this.spins > 0 && this.#sharesCpuWith(rank))) {
+    if (tired) {
       Atomics.add(this.words, this.firstPart + SLEEPERS, 1);
       const seen = Atomics.load(this.words, this.awaitedWord);
       if (((seen - this.awaitedValue) | 0) < 0) sleepOn(this.address + 4 * this.awaitedWord, seen);
       Atomics.sub(this.words, this.firstPart + SLEEPERS, 1);
     } else {
-      yieldCpu();
+      this.yieldFor(this.words, this.awaitedWord, this.awaitedValue);
     }
+    return true;
+  }
+
+  /** The scheduler leaves two ranks that take turns on one CPU for many milliseconds, though another is idle. */
+  keepApart(): void {
+    if (!this.#mustMove()) return;
+    this.collisions = 0;
+    this.collisionsToMove = Math.min(2 * this.collisionsToMove, MOST_COLLISIONS);
+    const noted = Array.from(this.parts, (part) => this.words[part + CPU]! - 1);
+    moveOffCpus(noted.filter((cpu) => cpu >= 0));
+  }
+
+  /**
+   * For machine code that has stalled: rests, and returns whether to try again. It does the waiting that is not spent
+   * asleep. A loop in JavaScript would set the JIT to work, which takes a core and so makes a peer late in turn.
+   */
+  linger(microseconds: number): boolean {
+    if (this.hasFailed || this.allowance === 0 || this.#mustMove()) return false;
+    this.clock(CLOCK_MONOTONIC, this.time);
+    const now = this.time[0]! * 1_000_000 + Math.floor(this.time[2]! / 1000);
+    const wait = this.awaitedWord + this.awaitedValue;
+    if (wait !== this.lingeredFor) this.lingeredSince = now;
+    this.lingeredFor = wait;
+    if (now - this.lingeredSince >= Math.min(microseconds, this.awakeMicroseconds)) {
+      this.isTired = !this.isPaced;
+      return false;
+    }
+    this.yieldFor(this.words, this.awaitedWord, this.awaitedValue);
     return true;
   }
 
@@ -164,11 +203,19 @@ export class SharedState extends struct({
     return Atomics.load(this.words, this.parts[rank]! + CLOSED) !== 0;
   }
 
-  /** Notes which CPU this rank waits on, and returns whether the other last waited on the same. */
-  #sharesCpuWith(rank: number): boolean {
-    const [own, cpu] = [this.parts[this.rank]! + CPU, currentCpu() + 1];
-    if (this.words[own] !== cpu) this.words[own] = cpu;
-    return this.words[this.parts[rank]! + CPU] === cpu;
+  /** Notes which CPU this rank waits on. Returns whether it has often found the awaited rank there, and is the one to move. */
+  #mustMove(): boolean {
+    const { words, awaitedRank } = this;
+    if (this.spins === 0 || awaitedRank < 0) return false;
+    const own = this.parts[this.rank]! + CPU;
+    const cpu = (this.currentCpu() | 0) + 1;
+    if (words[own] !== cpu) words[own] = cpu;
+    if (awaitedRank < this.rank && words[this.parts[awaitedRank]! + CPU] === cpu) {
+      // The note may be old, so it counts only once.
+      words[this.parts[awaitedRank]! + CPU] = 0;
+      this.collisions++;
+    }
+    return this.collisions >= this.collisionsToMove;
   }
 
   #failureRecord(rank: number): Uint8Array {

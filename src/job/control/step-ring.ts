@@ -18,8 +18,9 @@ const INLINE_OFFSET = 16;
 export const INLINE_BYTES = 112;
 const SLOT_WORDS = APART / 4;
 
-// Each rank's part goes on with its slots, and as many buffers for the data that does not fit a slot.
-const SLOTS_OFFSET = SHARED_STATE_BYTES;
+// Each rank's part goes on with its `changedAt`, its slots, and as many buffers for the data that does not fit a slot.
+const CHANGED_AT = SHARED_STATE_BYTES / 4;
+const SLOTS_OFFSET = SHARED_STATE_BYTES + APART;
 const BUFFERS_OFFSET = SLOTS_OFFSET + SLOTS * APART;
 
 /**
@@ -27,6 +28,7 @@ const BUFFERS_OFFSET = SLOTS_OFFSET + SLOTS * APART;
  * In each, every rank posts a slot with the step's number, the call that it is making and some data; a step has
  * arrived once all ranks' slots are there and agree on the call. Nothing here waits: see `OpQueue`.
  *
+ * A rank that reads from one source waits for that one alone, and compares the rest within the next `LEAD` steps.
  * Data posted with a step may be read from its arrival until the reader posts its next step.
  */
 export class StepRing extends struct({
@@ -36,10 +38,10 @@ export class StepRing extends struct({
   count: "number",
   /** Step numbers wrap at 32 bits, and are compared only by their difference. */
   posted: "int",
+  /** The last step on which all ranks are known to agree. */
   checked: "int",
-  /** The first rank whose slot for the step after `checked` has not been seen. */
-  awaited: "int",
-  disagreed: "boolean",
+  /** The first step of the run of equal calls that ends with the last. */
+  changedAt: "int",
   /** The buffer that the next step with data uses, and how many parts along from its own each rank finds it. */
   buffer: "int",
   turn: "int",
@@ -52,6 +54,7 @@ export class StepRing extends struct({
   private readonly publish = hostKernels().publish;
   private readonly fetch = hostKernels().fetch;
   private readonly poll = hostKernels().poll;
+  private readonly load = hostKernels().load;
   private readonly address: number;
   private readonly words: Int32Array;
   private readonly numbers: Float64Array;
@@ -59,6 +62,8 @@ export class StepRing extends struct({
   private readonly parts: Int32Array;
   private readonly ownSlots: number;
   private readonly bufferBytes: number;
+  /** For each rank, the last step up to which it is known to agree with this one. */
+  private readonly agreed: Int32Array;
   // This rank's side of each slot, kept in private memory because the shared line has moved to a peer's cache.
   private readonly ownCodes = new Int32Array(SLOTS);
   private readonly ownCounts = new Float64Array(SLOTS);
@@ -82,7 +87,8 @@ export class StepRing extends struct({
     this.parts = shared.parts;
     this.ownSlots = this.parts[rank]! + SLOTS_OFFSET / 4;
     this.bufferBytes = bufferBytes(payloadBytes);
-    this.posted = this.checked = lastStep;
+    this.posted = this.checked = this.changedAt = lastStep;
+    this.agreed = new Int32Array(this.size).fill(lastStep);
   }
 
   /** Starts a collective. The steps posted from now on carry its code and signature. */
@@ -113,7 +119,7 @@ export class StepRing extends struct({
 
   /** Whether the next step may be posted now. It always may after `arrived`. */
   hasRoom(): boolean {
-    return ((this.posted - this.checked) | 0) < LEAD ? this.shared.mayStep() : this.#makeRoom();
+    return (((this.posted - this.checked) | 0) < LEAD || this.#makeRoom()) && this.shared.mayStep();
   }
 
   /** Every rank passes the `bytes` that it gave to `payload`, whether or not it had any to send. */
@@ -122,6 +128,11 @@ export class StepRing extends struct({
     const step = (this.posted + 1) | 0;
     const index = step & (SLOTS - 1);
     const slot = this.ownSlots + index * SLOT_WORDS;
+    const before = (index - 1) & (SLOTS - 1);
+    if (code !== this.ownCodes[before] || count !== this.ownCounts[before]) {
+      this.changedAt = step;
+      words[this.parts[this.rank]! + CHANGED_AT] = step;
+    }
     words[slot + CODE] = code;
     this.numbers[(slot + COUNT) >> 1] = count;
     this.publish(words, slot + STAMP, step, this.ownSlots + ((index + 1) & (SLOTS - 1)) * SLOT_WORDS);
@@ -135,24 +146,14 @@ export class StepRing extends struct({
 
   /** Whether all ranks have posted every step that this one has. Throws `mismatch` if they disagreed on one. */
   arrived(spins = this.shared.spins): boolean {
-    while (this.checked !== this.posted) {
-      const step = (this.checked + 1) | 0;
-      const index = step & (SLOTS - 1);
-      for (let peer = this.awaited; peer < this.size; peer++) {
-        if (peer === this.rank) continue;
-        const slot = this.parts[peer]! + SLOTS_OFFSET / 4 + index * SLOT_WORDS;
-        if (this.poll(this.words, slot + STAMP, step, spins) === 0) return this.#stopAt(peer, slot, step);
-        if (this.size > 2 && peer === (this.rank === 0 ? 1 : 0)) this.#fetchSlots(step);
-        const agrees =
-          this.words[slot + CODE] === this.ownCodes[index] &&
-          this.numbers[(slot + COUNT) >> 1] === this.ownCounts[index];
-        if (!agrees) this.disagreed = true;
-      }
-      if (this.disagreed) throw this.#mismatch(step);
-      this.awaited = 0;
-      this.checked = step;
-    }
-    return this.shared.mayStep();
+    return this.#check(this.posted, spins) && this.shared.mayStep();
+  }
+
+  /** The same for one rank, whose data alone may then be read. The others are compared later. */
+  arrivedFrom(source: number): boolean {
+    if (this.#follow(source, this.posted, this.shared.spins)) return this.shared.mayStep();
+    // Whoever waits, or finds a mismatch, needs to know where all ranks are.
+    return this.arrived(0) || this.#follow(source, this.posted, 0);
   }
 
   /** The step that `arrived` stopped at. The members below serve whoever waits for it. */
@@ -174,23 +175,75 @@ export class StepRing extends struct({
     return `call ${this.ownCalls[index]}, ${describeCall(this.ownCodes[index]!, this.ownCounts[index]!)}`;
   }
 
+  /** Compares every rank's steps up to `last`, as far as they have come. */
+  #check(last: number, spins: number): boolean {
+    const { rank, size, agreed, posted } = this;
+    let lag = 0;
+    let hasAll = true;
+    for (let peer = 0; peer < size; peer++) {
+      if (peer === rank) continue;
+      if (!this.#follow(peer, last, hasAll ? spins : 0)) hasAll = false;
+      if (size > 2 && hasAll && peer === (rank === 0 ? 1 : 0)) this.#fetchSlots(last);
+      lag = Math.max(lag, (posted - agreed[peer]!) | 0);
+    }
+    this.checked = (posted - lag) | 0;
+    if (!hasAll) this.#refuseMismatch();
+    return hasAll;
+  }
+
+  /** The same for one rank. If both have repeated one call since they last agreed, its last step stands for all. */
+  #follow(peer: number, last: number, spins: number): boolean {
+    const { words, agreed } = this;
+    while (((last - agreed[peer]!) | 0) > 0) {
+      let step = (agreed[peer]! + 1) | 0;
+      if (step !== last && this.#repeats(peer, step, last, spins)) step = last;
+      const slot = this.#slot(peer, step);
+      if (this.poll(words, slot + STAMP, step, spins) === 0) return this.shared.expect(slot + STAMP, step, peer);
+      if (!this.#agrees(slot, step)) return false;
+      agreed[peer] = step;
+    }
+    return true;
+  }
+
+  #repeats(peer: number, first: number, last: number, spins: number): boolean {
+    const { words } = this;
+    if (((first - this.changedAt) | 0) < 0 || this.poll(words, this.#slot(peer, last) + STAMP, last, spins) === 0)
+      return false;
+    // The peer wrote this before it posted the step that it names.
+    return ((first - this.load(words, this.parts[peer]! + CHANGED_AT)) | 0) >= 0;
+  }
+
+  #agrees(slot: number, step: number): boolean {
+    const index = step & (SLOTS - 1);
+    return (
+      this.words[slot + CODE] === this.ownCodes[index] && this.numbers[(slot + COUNT) >> 1] === this.ownCounts[index]
+    );
+  }
+
+  /** The error names every rank's call, so it waits until all have posted the first step on which some disagree. */
+  #refuseMismatch(): void {
+    const step = this.pendingStep;
+    let agrees = true;
+    for (let peer = 0; peer < this.size; peer++) {
+      const slot = this.#slot(peer, step);
+      if (this.poll(this.words, slot + STAMP, step, 0) === 0) return;
+      if (!this.#agrees(slot, step)) agrees = false;
+    }
+    if (!agrees) throw this.#mismatch(step);
+  }
+
   /** Once one peer has posted, the rest probably have too, and their misses can overlap. */
   #fetchSlots(step: number): void {
     for (let peer = 1; peer < this.size; peer++) this.fetch(this.address + 4 * this.#slot(peer, step), 1);
-  }
-
-  #stopAt(peer: number, slot: number, step: number): false {
-    this.awaited = peer;
-    return this.shared.expect(slot + STAMP, step, peer);
   }
 
   #slot(rank: number, step: number): number {
     return this.parts[rank]! + SLOTS_OFFSET / 4 + (step & (SLOTS - 1)) * SLOT_WORDS;
   }
 
-  /** Checks every step that has come, so that their cache misses overlap. */
+  /** It tries for half of the lead at once, so that a peer's line is seldom read. */
   #makeRoom(): boolean {
-    return this.arrived(0) || ((this.posted - this.checked) | 0) < LEAD || (this.shared.spins > 0 && this.arrived());
+    return this.#check((this.posted - LEAD / 2) | 0, this.shared.spins) || ((this.posted - this.checked) | 0) < LEAD;
   }
 
   /** Each lap, ranks pass their buffers on. A rank then writes lines that it read last, and still has in cache. */

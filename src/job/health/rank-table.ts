@@ -2,8 +2,8 @@ import { constants } from "node:os";
 import { LIBC, LIBC_ROOM, libc } from "../../../ffi/libc";
 import { MAX_JOB_RANKS } from "../../core/call";
 import { usageError } from "../../core/error";
+import { cpuMask, cpusIn } from "../../host/cpus";
 import { viewOf } from "../../host/memory";
-import { cpuMask, cpusIn } from "../../host/wait";
 import { FlightRecorder, RECORDER_BYTES } from "./flight-recorder";
 
 /** The most ranks on one machine. */

@@ -61,7 +61,8 @@ export class PipelinedBroadcast extends struct({
         windows.finish();
         this.phase = DONE;
       }
-      if (!ring.arrived()) return false;
+      if (!(this.phase === RECEIVE || !windows.offeredBy(ring.rank) ? ring.arrivedFrom(call.root) : ring.arrived()))
+        return false;
       if (this.phase === DONE) return true;
 
       const carriesData = this.phase === RECEIVE || !windows.offeredBy(call.root);

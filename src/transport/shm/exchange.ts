@@ -67,7 +67,7 @@ export class Exchange extends struct({
         windows.finish();
         this.phase = DONE;
       }
-      if (hearsOthers && !ring.arrived()) return false;
+      if (hearsOthers && !(call.has(FROM_ROOT) ? ring.arrivedFrom(call.root) : ring.arrived())) return false;
       if (this.phase === DONE) return true;
 
       this.offering = false;
@@ -143,7 +143,7 @@ export class Exchange extends struct({
   #copy(to: number, from: number, bytes: number): void {
     const { shm } = this;
     if (bytes > SMALL_BYTES && this.call.has(FROM_ROOT | TO_ROOT)) shm.writer.write(to, from, bytes);
-    else if (bytes > SMALL_BYTES) shm.copy(to, from, bytes);
+    else if (bytes > 2 * SMALL_BYTES) shm.copy(to, from, bytes);
     else if (bytes > 0) shm.memcpy(to, from, bytes);
   }
 

@@ -45,7 +45,7 @@ export class OneShot extends struct({ isPosted: "boolean" }) implements Operatio
       this.#post(isRoot);
     }
     if (this.call.traits & (isRoot ? FROM_ROOT : TO_ROOT)) return true;
-    if (!ring.arrived()) return false;
+    if (!(this.call.traits & FROM_ROOT ? ring.arrivedFrom(this.call.root) : ring.arrived())) return false;
     this.#receive();
     return true;
   }

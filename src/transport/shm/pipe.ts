@@ -8,7 +8,7 @@ import { OneWayWriter } from "./one-way";
 
 /** A short message still goes in a few pieces, so that the sender's copy overlaps the receiver's. */
 const PIECES = 4;
-const SHORTEST_PIECE = 4 * KiB;
+const SHORTEST_PIECE = 16 * KiB;
 
 /** Moves host bytes through one end of a channel. The sender has finished once the last piece is in it. */
 export class Pipe

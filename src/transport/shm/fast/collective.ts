@@ -7,10 +7,13 @@ import { struct } from "../../../host/struct";
 import type { ControlPlane } from "../../../job/control/control-plane";
 import type { StepRing } from "../../../job/control/step-ring";
 import type { FlightRecorder } from "../../../job/health/flight-recorder";
-import { BEGUN, DECLINED, DONE, type FastCollective, type FastRun } from "../../transport";
+import { BEGUN, DECLINED, DONE, type FastCollective, type FastRun, TOO_LONG } from "../../transport";
 import { Algorithms } from "../algorithms";
 import type { ShmContext } from "../common";
 import { type Compile, THROWN } from "./compile";
+
+/** An asynchronous call waits about as long as it takes to queue it before the JIT has seen that way. */
+const ASYNC_MICROSECONDS = 50;
 
 /** A whole collective, from the checks on its buffers on. Long calls have a routine of their own, made when one comes. */
 export class WholeCollective
@@ -29,7 +32,6 @@ export class WholeCollective
 {
   readonly state = this.ints;
   readonly run: FastRun;
-  shortBytes = 0;
   private readonly algorithms: Algorithms;
   private readonly ring: StepRing;
   private readonly recorder: FlightRecorder;
@@ -58,7 +60,6 @@ export class WholeCollective
     this.outputBlocks = call.has(GATHERS) ? size : 1;
     this.usesBoth = !call.has(SCATTERS | GATHERS) || (call.sends(rank) && call.receives(rank));
     this.limit = this.algorithms.oneShot.limit;
-    this.shortBytes = this.limit * (this.usesBoth ? this.inputBlocks : 1);
     this.isAsync = isAsync;
   }
 
@@ -94,47 +95,56 @@ export class WholeCollective
 
   attempt(input: number, output: number, inputLength: number, outputLength: number): number {
     this.isLong = false;
-    if (!this.#begin(input, output, inputLength, outputLength)) return DECLINED;
+    const start = this.#begin(input, output, inputLength, outputLength);
+    if (start !== BEGUN) return start;
     const { oneShot } = this.algorithms;
     oneShot.start();
-    return this.#end(oneShot.advance());
+    while (!oneShot.advance()) if (!this.#linger()) return this.#end(BEGUN);
+    return this.#end(DONE);
   }
 
   attemptLong(input: number, output: number, inputLength: number, outputLength: number): number {
     const { algorithms } = this;
     if (this.isResuming) return algorithms.advance() ? DONE : BEGUN;
     this.isLong = true;
-    if (!this.#begin(input, output, inputLength, outputLength)) return DECLINED;
+    if (this.#begin(input, output, inputLength, outputLength) !== BEGUN) return DECLINED;
     algorithms.start();
-    return this.#end(algorithms.advance());
+    while (!algorithms.advance()) if (!this.#linger()) return this.#end(BEGUN);
+    return this.#end(DONE);
   }
 
-  #begin(input: number, output: number, inputLength: number, outputLength: number): boolean {
+  #begin(input: number, output: number, inputLength: number, outputLength: number): number {
     const { ring, inputBlocks, outputBlocks } = this;
     const { call } = this.algorithms;
     let count = inputBlocks === 1 ? inputLength : outputLength;
     if (inputBlocks > 1 && outputBlocks > 1) count = Math.floor(count / outputBlocks);
     const bytes = count * call.elementBytes;
-    if (count === 0 || bytes > this.limit !== this.isLong || ring.shared.hasFailed) return false;
+    if (bytes > this.limit && !this.isLong) return TOO_LONG;
+    if (count === 0 || ring.shared.hasFailed) return DECLINED;
     if (this.usesBoth) {
-      if (inputLength !== count * inputBlocks || outputLength !== count * outputBlocks) return false;
+      if (inputLength !== count * inputBlocks || outputLength !== count * outputBlocks) return DECLINED;
       const own = ring.rank * bytes;
       const isInPlace =
         inputBlocks === 1
           ? input === output + (outputBlocks === 1 ? 0 : own)
           : outputBlocks === 1 && output === input + own;
-      if (!isInPlace && overlaps(input, bytes * inputBlocks, output, bytes * outputBlocks)) return false;
+      if (!isInPlace && overlaps(input, bytes * inputBlocks, output, bytes * outputBlocks)) return DECLINED;
     }
     const number = ring.calls + 1;
     this.recorder.record(this.label, number, this.code, count);
     ring.begin(number, this.code, count);
     call.place(input, output, bytes, count);
     ring.shared.beginAttempt(this.isAsync);
-    return true;
+    return BEGUN;
   }
 
-  #end(isDone: boolean): number {
+  #linger(): boolean {
+    const { shared } = this.ring;
+    return shared.linger(this.isAsync ? ASYNC_MICROSECONDS : shared.awakeMicroseconds);
+  }
+
+  #end(outcome: number): number {
     this.ring.shared.endAttempt();
-    return isDone ? DONE : BEGUN;
+    return outcome;
   }
 }

@@ -80,13 +80,16 @@ export class WholeTransfer
     this.begin(address, length);
     if (hasPartner) partner.begin(partnerAddress, partnerLength);
     shared.beginAttempt(this.isAsync);
-    const isDone = hasPartner ? this.#swap(shared.spins) : this.move(shared.spins);
+    let isDone = this.#try(shared.spins);
+    // The peer of an asynchronous transfer may be waiting for this rank's next call.
+    while (!isDone && !this.isAsync && shared.linger(shared.awakeMicroseconds)) isDone = this.#try(shared.spins);
     shared.endAttempt();
     return isDone ? DONE : BEGUN;
   }
 
-  #swap(spins: number): boolean {
+  #try(spins: number): boolean {
     const { partner } = this;
+    if (!this.hasPartner) return this.move(spins);
     for (let left = spins; left >= 0; left -= TURN_SPINS) {
       const before = this.pipe.offset + partner.pipe.offset;
       if (this.move(0)) return partner.move(spins);
@@ -103,7 +106,7 @@ export class WholeTransfer
   }
 
   move(spins: number): boolean {
-    this.isDone = this.pipe.move(spins);
+    if (!this.isDone) this.isDone = this.pipe.move(spins);
     return this.isDone;
   }
 }

@@ -1,0 +1,27 @@
+// The CPUs that a thread may use.
+import { LIBC_ROOM, libc } from "../../ffi/libc";
+
+/** The CPUs that this thread may run on, one bit each. */
+export function cpuMask(): Uint8Array {
+  const mask = new Uint8Array(LIBC_ROOM.cpu_set_t);
+  // It fails only past 1,024 CPUs, where there are enough for everyone.
+  return libc.raw.sched_getaffinity(0, mask.length, mask) === 0 ? mask : mask.fill(0xff);
+}
+
+export function cpusIn(mask: Uint8Array): number[] {
+  return Array.from({ length: 8 * mask.length }, (_, cpu) => cpu).filter((cpu) => (mask[cpu >> 3]! >> (cpu & 7)) & 1);
+}
+
+/** How many CPUs' worth of time a container's quota leaves this process, if that is fewer than it may run on. */
+export function cpuQuota(): number {
+  const usable = navigator.hardwareConcurrency;
+  return usable < cpusIn(cpuMask()).length ? usable : Number.POSITIVE_INFINITY;
+}
+
+/** Moves this thread to a CPU other than these, if it may use one. It stays free to run on all that it could. */
+export function moveOffCpus(cpus: Iterable<number>): void {
+  const mask = cpuMask();
+  const others = mask.slice();
+  for (const cpu of cpus) others[cpu >> 3]! &= ~(1 << (cpu & 7));
+  if (libc.raw.sched_setaffinity(0, others.length, others) === 0) libc.raw.sched_setaffinity(0, mask.length, mask);
+}
