@@ -1,9 +1,10 @@
 // Trains a small neural network. Each rank takes a share of every batch, and the ranks add up their gradients.
 //
-//   bunx bunccl run -n 4 examples/data-parallel.ts [--gpu] [--sparse 0.01]
+//   bunx bunccl run -n 4 examples/data-parallel.ts [--gpu] [--sparse 0.01] [--width 2048 --steps 5] [--blocking]
 //
 // The batch is the same for any number of ranks, so the loss is too, up to rounding. `--sparse` trains a second time,
-// sending only that fraction of each gradient. The last line of output is JSON.
+// sending only that fraction of each gradient. With wide layers, `--blocking` shows what asynchronous calls save.
+// The last line of output is JSON.
 import { parseArgs } from "node:util";
 import { type DeviceArray, init } from "bunccl";
 import { gpuBackend } from "./data-parallel/gpu";
@@ -11,15 +12,23 @@ import { type Backend, hostBackend, type Layer } from "./data-parallel/host";
 
 type Floats = Float32Array | DeviceArray<"float32">;
 
-const [INPUTS, OUTPUTS] = [16, 4];
-const WIDTHS = [INPUTS, 64, 64, OUTPUTS];
+const { values: flags } = parseArgs({
+  options: {
+    gpu: { type: "boolean" },
+    sparse: { type: "string" },
+    width: { type: "string", default: "64" },
+    steps: { type: "string", default: "120" },
+    blocking: { type: "boolean" },
+  },
+});
+
+const [INPUTS, OUTPUTS, WIDTH] = [16, 4, Number(flags.width)];
+const WIDTHS = [INPUTS, WIDTH, WIDTH, OUTPUTS];
 const BATCH = 64;
 const BATCHES = 50;
-const STEPS = 120;
-const RATE = 0.1;
+const STEPS = Number(flags.steps);
+const RATE = 0.1 * Math.min(1, 64 / WIDTH);
 const MOMENTUM = 0.9;
-
-const { values: flags } = parseArgs({ options: { gpu: { type: "boolean" }, sparse: { type: "string" } } });
 
 using comm = await init();
 const backend: Backend<Floats> = flags.gpu ? await gpuBackend(comm.gpu) : hostBackend;
@@ -86,24 +95,31 @@ async function train(density?: number) {
   const sparse = density === undefined ? [] : layers.map(() => owned.use(comm.sparse({ density, momentum: MOMENTUM })));
   const momentum = density === undefined ? MOMENTUM : 0;
 
+  const waits = new Float64Array(STEPS);
   for (let step = 0; step < STEPS; step++) {
     const { x, targets } = batches[step % BATCHES]!;
     forward(layers, x);
     backend.compare(layers.at(-1)!, targets, 1 / BATCH);
 
     // Each layer's gradient sets off as soon as it is known, and nothing waits for it until all layers are done.
-    // On the host, the calls that are under way move on whenever another is made.
+    // On the host, a long call goes on in another thread meanwhile.
     const sums: Promise<void>[] = [];
+    let inCalls = 0;
     for (let depth = layers.length - 1; depth >= 0; depth--) {
       const [layer, below] = [layers[depth]!, layers[depth - 1]];
       backend.differentiate(layer, below?.y ?? x);
       const reducer = sparse[depth] ?? comm;
+      const start = performance.now();
       // Uses of a GPU array keep their order across streams, so the update waits for the sum, and the host does not.
       if (stream) reducer.allReduce(layer.gradient, { stream });
+      else if (flags.blocking) reducer.allReduce(layer.gradient);
       else sums.push(reducer.async.allReduce(layer.gradient));
+      inCalls += performance.now() - start;
       if (below) backend.propagate(layer, below);
     }
+    const start = performance.now();
     await Promise.all(sums);
+    waits[step] = inCalls + performance.now() - start;
     for (const layer of layers) backend.update(layer, RATE, momentum);
   }
 
@@ -111,9 +127,13 @@ async function train(density?: number) {
   const denseBytes = (array: Floats) => Math.round((STEPS * array.byteLength * 2 * (comm.size - 1)) / comm.size);
   const bytesSent = layers.reduce((sum, layer, i) => sum + (sparse[i]?.bytesSent ?? denseBytes(layer.gradient)), 0);
   const loss = measureLoss(layers);
+  // All but the slowest rank of a step also wait for that one's arithmetic.
+  comm.allReduce(waits, { op: "min" });
+  const waited = waits.sort()[STEPS >> 1]!;
   if (comm.rank === 0) {
     const name = density === undefined ? "dense" : `sparse at ${density}`;
     console.log(`${name}: loss ${initialLoss.toFixed(4)} → ${loss.toFixed(4)}, ${bytesSent} bytes sent by each rank`);
+    console.log(`${name}: a step waits ${waited.toFixed(2)} ms for its sums`);
   }
   return { initialLoss, loss, bytesSent };
 }

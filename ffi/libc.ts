@@ -136,6 +136,7 @@ export const LIBC = {
 export const LIBC_ROOM = {
   pthread_mutex_t: 48,
   pthread_mutexattr_t: 8,
+  pthread_cond_t: 48,
   cpu_set_t: 128,
   sockaddr_storage: 128,
 } as const;

@@ -6,6 +6,16 @@ export interface Operation {
   abandon?(): void;
 }
 
+/** What a step of machine code says. It returns 0 for an error. */
+export const [STEP_DONE, STEP_MOVED, STEP_STALLED] = [1, 2, 3];
+
+/** One that any thread can move, by calling the machine code at `code` with `link()`. Only `advance` throws its errors. */
+export interface NativeOperation extends Operation {
+  readonly code: number;
+  readonly isDone: boolean;
+  link(): number;
+}
+
 export const FINISHED: Operation = { advance: () => true };
 
 /**

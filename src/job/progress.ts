@@ -1,12 +1,15 @@
-// How operations make progress: spun by a blocking call, or polled between turns of the event loop.
+// How operations make progress: spun by a blocking call, polled between turns of the event loop, or lent to a thread.
 
+import type { TypedArray } from "../core/element";
 import { noteTurn } from "../core/event-loop";
-import { type Operation, progress } from "../core/operation";
+import { type NativeOperation, type Operation, progress } from "../core/operation";
 import { WaitClock } from "../core/wait-clock";
 import { hasSignal, heedSignalsInWait, refuseInListener } from "../host/signals";
 import { nap, yieldCpu } from "../host/wait";
 import type { SharedState } from "./control/shared-state";
 import type { WaitInfo, Watchdog } from "./health/watchdog";
+import { countPending, forget, lend, recall } from "./lending";
+import type { Lendable, LendingQueue } from "./progress-thread";
 
 /** After this long without progress, a wait that nothing can wake takes naps. */
 const AWAKE_MS = 2;
@@ -16,18 +19,28 @@ const DORMANT_MS = 100;
 const INSPECT_MS = 1;
 /** How long asynchronous work may keep the event loop waiting, if its operations allow. */
 const TURN_MS = 0.5;
+/** A shorter stall is not worth a turn of the event loop. */
+const STALL_MS = 0.1;
 /** Rounds of polling between visits to the scheduler, while several queues are blocked on. */
 const SPIN_ROUNDS = 64;
 
 /** One call's place in a queue. */
-export abstract class QueuedOp {
+export abstract class QueuedOp implements Lendable {
   done = true;
   error: unknown;
   /** An operation in another queue that must finish before this one starts. */
   after: QueuedOp | undefined;
   onDone: (() => void) | undefined;
-  /** Whether the fast path has begun it. Its queue then has to take the rest, if only to abandon that. */
+  /** Whether the fast path has begun it, or the progress thread may have. Its queue then has to take the rest, if only to abandon that. */
   hasBegun = false;
+  native: NativeOperation | undefined;
+  isDetached = false;
+  lendableBytes = 0;
+
+  /** Of its data, if that is on the host. */
+  abstract get hostBytes(): number;
+
+  abstract get hostArrays(): readonly TypedArray[] | undefined;
 
   /** Notes its buffers' sizes, unless it has already. */
   abstract measureBuffers(): void;
@@ -40,6 +53,8 @@ export abstract class QueuedOp {
 const active: OpQueue<QueuedOp>[] = [];
 let isProgressing = false;
 let isDriven = false;
+/** How many queued operations have ended. */
+let ended = 0;
 /** The operation whose code is running. It may itself wait, as for a GPU. */
 let running: QueuedOp | undefined;
 
@@ -47,7 +62,7 @@ let running: QueuedOp | undefined;
 export const idleHooks = new Set<() => void>();
 
 /** Operations that run one after another: a communicator's collectives, or its transfers to or from one peer. */
-export abstract class OpQueue<T extends QueuedOp> {
+export abstract class OpQueue<T extends QueuedOp> implements LendingQueue<T> {
   protected readonly watchdog: Watchdog;
   readonly #shared: SharedState;
   readonly #ops: T[] = [];
@@ -69,6 +84,23 @@ export abstract class OpQueue<T extends QueuedOp> {
   protected abstract get position(): number;
 
   protected abstract get waitInfo(): WaitInfo;
+
+  /** The rest of a call as machine code, if there is such a thing. It has not been started unless it is the first. */
+  protected toNative?(op: T, started: Operation | undefined): NativeOperation | undefined;
+
+  get ops(): readonly T[] {
+    return this.#ops;
+  }
+
+  nativeOf(op: T): NativeOperation | undefined {
+    if (op.native || op.after) return op.native;
+    const started = op === this.#ops[0] ? this.#operation : undefined;
+    if (op.hasBegun && !started) return undefined;
+    op.native = this.toNative?.(op, started);
+    if (op.native && started) this.#operation = op.native;
+    op.hasBegun ||= op.native !== undefined;
+    return op.native;
+  }
 
   get queued(): number {
     return this.#ops.length;
@@ -99,6 +131,8 @@ export abstract class OpQueue<T extends QueuedOp> {
   add(op: T): void {
     op.done = false;
     op.error = undefined;
+    op.lendableBytes = op.onDone ? op.hostBytes : 0;
+    countPending(op.lendableBytes, 1);
     if (this.#ops.push(op) === 1) active.push(this as OpQueue<QueuedOp>);
   }
 
@@ -113,20 +147,22 @@ export abstract class OpQueue<T extends QueuedOp> {
 
   /** Ends every queued operation with this error. */
   cancel(error: unknown): void {
+    recall();
     this.#operation?.abandon?.();
     while (this.#ops.length > 0) this.#end(error);
   }
 
   /** Does what can be done without waiting, and returns the milliseconds for which nothing has moved. */
-  progress(paced: boolean, looks: boolean): number {
+  progress(paced: boolean, looks: boolean, skipsLent: boolean): number {
     const shared = this.#shared;
     const { spins } = shared;
-    shared.spins = 0;
+    if (active.length > 1) shared.spins = 0;
     shared.isPaced = paced;
     try {
       while (this.#ops.length > 0) {
         const op = this.#ops[0]!;
         if (op.after?.done === false) return Number.POSITIVE_INFINITY;
+        if (skipsLent && op.native?.isDone === false) return 0;
         running = op;
         op.checkBuffers();
         if (!this.#operation && !op.hasBegun) this.watchdog.check();
@@ -196,9 +232,12 @@ export abstract class OpQueue<T extends QueuedOp> {
     }
     this.#operation = undefined;
     this.#lastPosition = Number.NaN;
+    ended++;
     op.done = true;
     op.error = error;
     op.after = undefined;
+    countPending(op.lendableBytes, -1);
+    forget(op);
     op.onDone?.();
   }
 }
@@ -223,15 +262,16 @@ export function hasQueuedOps(): boolean {
 }
 
 /** Gives every queue a turn. Returns the milliseconds for which none has moved. */
-export function progressAll(paced = false, looks = true): number {
+export function progressAll(paced = false, looks = true, skipsLent = false): number {
   // An operation may itself wait for a GPU, and that wait must not re-enter it.
   if (isProgressing) return 0;
   isProgressing = true;
+  recall();
   let idle = Number.POSITIVE_INFINITY;
   try {
     for (let i = 0; i < active.length; ) {
       const queue = active[i]!;
-      idle = Math.min(idle, queue.progress(paced, looks));
+      idle = Math.min(idle, queue.progress(paced, looks, skipsLent));
       if (active[i] === queue) i++;
     }
   } finally {
@@ -249,11 +289,13 @@ export function waitFor(op: QueuedOp, spins = false): void {
     const idle = progressAll(false, looks);
     if (looks && !op.done) rest(idle);
   }
+  if (!isProgressing) lend(active);
 }
 
 /** Starts the queued operations, and keeps them moving between turns of the event loop until none is left. */
 export function drive(): void {
-  progressAll(true);
+  progressAll(true, true, true);
+  if (!isProgressing) lend(active);
   if (isDriven || active.length === 0) return;
   isDriven = true;
   setImmediate(turn);
@@ -261,20 +303,21 @@ export function drive(): void {
 
 function turn(): void {
   noteTurn();
-  const end = performance.now() + TURN_MS;
-  let [idle, before] = [0, 0];
-  do {
-    before = progress.count;
+  const [end, endedBefore] = [performance.now() + TURN_MS, ended];
+  let [idle, goesOn] = [0, true];
+  while (goesOn && active.length > 0 && performance.now() < end) {
+    const before = progress.count;
     idle = progressAll(true);
-  } while (active.length > 0 && (idle === 0 || progress.count !== before) && performance.now() < end);
+    if (idle === 0 || progress.count !== before || active.length === 0) continue;
+    // What the script does about a call that has ended may be what the others wait for.
+    goesOn = ended === endedBefore && idle < STALL_MS;
+    if (idle <= AWAKE_MS && !(active.length === 1 && active[0]!.rest())) yieldCpu();
+  }
   isDriven = active.length > 0;
   if (!isDriven) return;
-  if (idle > AWAKE_MS) {
-    setTimeout(turn, 1);
-  } else {
-    if (!(active.length === 1 && active[0]!.rest())) yieldCpu();
-    setImmediate(turn);
-  }
+  if (idle > AWAKE_MS) setTimeout(turn, 1);
+  else setImmediate(turn);
+  lend(active);
 }
 
 /** After `idle` milliseconds without progress. */

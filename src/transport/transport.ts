@@ -2,7 +2,7 @@
 import { Buffers } from "../core/bind";
 import type { Call } from "../core/call";
 import type { ElementType, TypedArray } from "../core/element";
-import type { Operation, Steps } from "../core/operation";
+import type { NativeOperation, Operation, Steps } from "../core/operation";
 import type { Accumulation, TransportChoice, TransportName } from "../core/transports";
 import type { Device, DeviceArray, Stream } from "../cuda/internal";
 import type { ControlPlane } from "../job/control/control-plane";
@@ -41,6 +41,8 @@ export interface Transport<B = RankBuffers> {
   start(call: Call, buffers: B): Operation;
   /** For a transport of host arrays that compares calls itself. It has none where there is no machine code. */
   openFastPath?(control: ControlPlane): FastCollective | undefined;
+  /** The rest of a call, for the progress thread. Unless it was `started`, that includes what `control.begin` does. */
+  lend?(control: ControlPlane, call: Call, buffers: B, started?: Operation): NativeOperation | undefined;
   /** Never waits for another process. */
   close(): void;
 }
@@ -63,6 +65,8 @@ export interface HostChannel {
   readonly poll?: () => void;
   /** `number` stands for these transfers in the flight recorder. */
   openFastPath?(control: ControlPlane, number: number): FastTransfer | undefined;
+  /** The rest of a transfer, for the progress thread. */
+  lend?(fast: FastTransfer, call: Call, address: number, hasStarted: boolean): NativeOperation;
 }
 
 /**

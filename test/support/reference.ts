@@ -133,6 +133,23 @@ export function assertGuardsIntact(whole, length, skew) {
   );
 }
 
+/** Keeps the thread from the event loop until something has come true. */
+export function spinUntil(holds) {
+  for (const end = performance.now() + 60_000; !holds(); Bun.sleepSync(1))
+    assert(performance.now() < end, `never ${holds}`);
+}
+
+export function threadNames() {
+  const { readdirSync, readFileSync } = process.getBuiltinModule("node:fs");
+  return readdirSync("/proc/self/task").flatMap((id) => {
+    try {
+      return readFileSync(`/proc/self/task/${id}/comm`, "utf8").trim();
+    } catch {
+      return [];
+    }
+  });
+}
+
 /** Runs `action`, which must throw a BuncclError with this code and message. Returns the error. */
 export function assertFails(action, code, message) {
   try {

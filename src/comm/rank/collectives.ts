@@ -1,7 +1,7 @@
 import { completeCounts, ownCounts } from "../../core/bind";
 import { CAPTURED, type Call, COLLECTIVE, REPLAY_CALLS, UNEVEN } from "../../core/call";
 import { BuncclError, usageError } from "../../core/error";
-import { complete, type Operation, Procedure, runNow, type Steps } from "../../core/operation";
+import { complete, type NativeOperation, type Operation, Procedure, runNow, type Steps } from "../../core/operation";
 import { KiB } from "../../core/size";
 import { infoOf, STREAM_TRANSPORTS } from "../../core/transports";
 import { type DeviceArray, type Graph, reclaim, type Stream } from "../../cuda/internal";
@@ -99,7 +99,13 @@ export class Collectives extends ControlQueue {
 
   override start(request: Request): Operation {
     if (!request.hasBegun) this.control.begin(request.call);
-    return request.operation ?? this.startPart(request);
+    return request.native ?? request.operation ?? this.startPart(request);
+  }
+
+  protected override toNative({ call, buffers }: Request, started: Operation | undefined): NativeOperation | undefined {
+    // A wait for the GPU looks at the ring until the calls that ran ahead have matched.
+    if (this.control.isAhead || needsCounts(call)) return undefined;
+    return this.#host?.lend?.(this.control, call, buffers, started);
   }
 
   openFastPath(): FastCollective | undefined {

@@ -8,6 +8,7 @@ import { hasSignal, heedSignals, isPutOff, listenerRun, refuseInListener } from 
 import type { SharedState } from "../../job/control/shared-state";
 import { peerLostError } from "../../job/health/failure";
 import { thrown, type Watchdog } from "../../job/health/watchdog";
+import { buffersReleased } from "../../job/lending";
 import { drive, hasQueuedOps, progressAll } from "../../job/progress";
 import { ncclGroups, refuseInNcclGroup } from "../../nccl/group-state";
 import type { fusedCalls } from "../fused/rank";
@@ -288,8 +289,8 @@ export class Engine {
         stream.collectives.delete(request);
       }
       if (lastGpuCollective.request === request) lastGpuCollective.request = undefined;
-      if (request.error) reject(request.error);
-      else resolve();
+      const settle = (): void => (request.error ? reject(request.error) : resolve());
+      if (!buffersReleased()?.then(settle)) settle();
     };
     if (!this.#launches(request)) return promise;
     // Even one that has started counts until the caller's code yields, so a group() straight after is refused on every rank.

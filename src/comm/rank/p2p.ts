@@ -1,5 +1,12 @@
 import { BuncclError, usageError } from "../../core/error";
-import { type Operation, outcomeOf, Procedure, resultsOf, type Steps } from "../../core/operation";
+import {
+  type NativeOperation,
+  type Operation,
+  outcomeOf,
+  Procedure,
+  resultsOf,
+  type Steps,
+} from "../../core/operation";
 import type { TransportName } from "../../core/transports";
 import { type DeviceArray, reclaim, type Stream } from "../../cuda/internal";
 import type { ControlPlane } from "../../job/control/control-plane";
@@ -26,6 +33,7 @@ export class P2pQueue extends OpQueue<Request> implements RouteRanks {
   readonly #callNumber: number;
   #host: { readonly name: TransportName; readonly channel: HostChannel } | undefined;
   #gpu: GpuTransfers | undefined;
+  #fast: FastTransfer | undefined;
 
   constructor(context: CommContext, peer: number, sends: boolean) {
     const { control } = context;
@@ -55,7 +63,7 @@ export class P2pQueue extends OpQueue<Request> implements RouteRanks {
   start(request: Request): Operation {
     const { call, buffers } = request;
     this.connection.begin(call);
-    if (request.hasBegun) return request.operation!;
+    if (request.hasBegun) return request.native ?? request.operation!;
     this.control.recorder.record(this.control.label, this.#callNumber, call.code, call.count);
     const channel = this.#host?.channel;
     if (call.flags === 0 && channel?.usesRing) return channel.move(buffers.inputAddress, call.bytes);
@@ -63,7 +71,14 @@ export class P2pQueue extends OpQueue<Request> implements RouteRanks {
   }
 
   openFastPath(): FastTransfer | undefined {
-    return this.#host?.channel.openFastPath?.(this.control, this.#callNumber);
+    this.#fast ??= this.#host?.channel.openFastPath?.(this.control, this.#callNumber);
+    return this.#fast;
+  }
+
+  protected override toNative({ call, buffers }: Request, started: Operation | undefined): NativeOperation | undefined {
+    const channel = this.#host?.channel;
+    const fast = channel?.lend && this.openFastPath();
+    return fast && channel!.lend!(fast, call, buffers.inputAddress, started !== undefined);
   }
 
   protected get position(): number {

@@ -9,7 +9,7 @@ import {
   type Sized,
 } from "../../core/bind";
 import { CAPTURED, Call, COLLECTIVE, ON_GPU } from "../../core/call";
-import { elementTypeOf } from "../../core/element";
+import { elementTypeOf, type TypedArray } from "../../core/element";
 import { usageError } from "../../core/error";
 import type { Operation } from "../../core/operation";
 import { operatorId } from "../../core/operator";
@@ -67,12 +67,26 @@ export class Request extends QueuedOp {
       this.#otherBytes = this.others.map(({ byteLength }) => byteLength);
   }
 
+  get hostBytes(): number {
+    return this.isOnGpu ? 0 : this.call.bytes;
+  }
+
+  get hostArrays(): TypedArray[] | undefined {
+    const arrays = [this.buffers.input, this.buffers.output].filter((array) => array !== undefined);
+    const isPlain = arrays.length > 0 && this.others.length === 0 && (this.hasBegun || !this.operation);
+    return isPlain && this.onDone && !this.isOnGpu && this.#isWhole ? (arrays as TypedArray[]) : undefined;
+  }
+
   checkBuffers(): void {
+    if (this.#isWhole && !this.isDetached) return;
+    throw usageError("An array's buffer was detached or shrunk while a call was using it. Await the call first.");
+  }
+
+  get #isWhole(): boolean {
     const { input, output } = this.buffers;
     let isWhole = (input?.byteLength ?? 0) >= this.#inputBytes && (output?.byteLength ?? 0) >= this.#outputBytes;
     for (let i = 0; i < this.#otherBytes.length; i++) isWhole &&= this.others[i]!.byteLength >= this.#otherBytes[i]!;
-    if (isWhole) return;
-    throw usageError("An array's buffer was detached or shrunk while a call was using it. Await the call first.");
+    return isWhole;
   }
 }
 

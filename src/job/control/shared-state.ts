@@ -1,5 +1,6 @@
 import { libc } from "../../../ffi/libc";
 import type { BuncclError } from "../../core/error";
+import { STEP_DONE, STEP_MOVED, STEP_STALLED } from "../../core/operation";
 import { moveOffCpus } from "../../host/cpus";
 import { hostKernels } from "../../host/kernels";
 import { viewOf } from "../../host/memory";
@@ -99,6 +100,13 @@ export class SharedState extends struct({
 
   endAttempt(): void {
     this.allowance = -1;
+  }
+
+  /** Ends an attempt, and says what came of it as a `NativeOperation` does. */
+  endStep(isDone: boolean): number {
+    const hasMoved = this.allowance < PACED_STEPS;
+    this.endAttempt();
+    return isDone ? STEP_DONE : hasMoved ? STEP_MOVED : STEP_STALLED;
   }
 
   /** Takes one step of this turn, if any is left. */

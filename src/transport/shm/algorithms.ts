@@ -1,5 +1,5 @@
 import type { Buffers } from "../../core/bind";
-import { FROM_ROOT, GATHERS, SCATTERS, TO_ROOT } from "../../core/call";
+import { type Call, FROM_ROOT, GATHERS, SCATTERS, TO_ROOT, UNEVEN } from "../../core/call";
 import type { Operation } from "../../core/operation";
 import { struct } from "../../host/struct";
 import { PipelinedBroadcast } from "./broadcast";
@@ -9,9 +9,9 @@ import { OneShot } from "./one-shot";
 import { RankCall } from "./rank-call";
 import { TwoShotAllReduce } from "./two-shot";
 
-const [TWO_SHOT, BROADCAST, EXCHANGE] = [0, 1, 2];
+const [TWO_SHOT, BROADCAST, EXCHANGE, ONE_SHOT] = [0, 1, 2, 3];
 
-/** A call, and each algorithm that could run it. As an operation it is one that does not fit `oneShot`. */
+/** A call, and each algorithm that could run it. */
 export class Algorithms extends struct({ chosen: "int" }) implements Operation {
   readonly shm: ShmContext;
   readonly call: RankCall;
@@ -32,6 +32,22 @@ export class Algorithms extends struct({ chosen: "int" }) implements Operation {
     this.exchange = new Exchange(shm, this.call);
   }
 
+  /** Returns whether the call is short. */
+  prepare(call: Call, buffers: Buffers): boolean {
+    this.call.prepare(call);
+    this.call.place(buffers.inputAddress, buffers.outputAddress, call.bytes, 1);
+    if ((call.flags & UNEVEN) === 0 && call.bytes <= this.oneShot.limit) return true;
+    this.call.prepareLong(call);
+    this.buffers = buffers;
+    return false;
+  }
+
+  startShort(): this {
+    this.chosen = ONE_SHOT;
+    this.oneShot.start();
+    return this;
+  }
+
   start(): this {
     const { call } = this;
     // With more than a few senders, a root that combined everything by itself would hold them all up.
@@ -49,13 +65,14 @@ export class Algorithms extends struct({ chosen: "int" }) implements Operation {
   }
 
   advance(): boolean {
+    if (this.chosen === ONE_SHOT) return this.oneShot.advance();
     if (this.chosen === TWO_SHOT) return this.twoShot.advance();
     return this.chosen === BROADCAST ? this.broadcast.advance() : this.exchange.advance();
   }
 
   abandon(): void {
     const { chosen, twoShot, broadcast, call } = this;
-    if (chosen !== EXCHANGE && (chosen === TWO_SHOT ? twoShot : broadcast).mayBeWritten)
+    if (chosen === TWO_SHOT ? twoShot.mayBeWritten : chosen === BROADCAST && broadcast.mayBeWritten)
       this.shm.windows.withdraw(this.buffers!.output, call.output, call.bytes);
   }
 }

@@ -1,7 +1,7 @@
 import type { Buffers } from "../../core/bind";
-import { type BlockCollective, type Call, UNEVEN } from "../../core/call";
+import type { BlockCollective, Call } from "../../core/call";
 import type { TypedArray } from "../../core/element";
-import { FINISHED, type Operation, type Steps } from "../../core/operation";
+import { FINISHED, type NativeOperation, type Operation, type Steps } from "../../core/operation";
 import { newArray } from "../../core/size";
 import type { ControlPlane } from "../../job/control/control-plane";
 import { shareSegment } from "../../job/control/share";
@@ -11,6 +11,8 @@ import { Algorithms } from "./algorithms";
 import { ShmContext } from "./common";
 import type { ShmLayout } from "./layout";
 import { Slices } from "./slices";
+
+const fast = (): typeof import("./fast") => require("./fast");
 
 /** Host arrays between the processes of one machine. Its steps carry the call, so it needs no other agreement. */
 export class ShmTransport implements Transport<Buffers> {
@@ -34,18 +36,20 @@ export class ShmTransport implements Transport<Buffers> {
       return FINISHED;
     }
     const algorithms = this.#algorithms;
-    algorithms.call.prepare(call);
-    algorithms.call.place(inputAddress, outputAddress, call.bytes, 1);
-    if ((call.flags & UNEVEN) === 0 && call.bytes <= algorithms.oneShot.limit) return algorithms.oneShot.start();
-    algorithms.call.prepareLong(call);
-    algorithms.buffers = buffers;
+    if (algorithms.prepare(call, buffers)) return algorithms.startShort();
     windows.locate(buffers.input, buffers.output, ring.shared.isPaced);
     return algorithms.start();
   }
 
   openFastPath(control: ControlPlane): FastCollective | undefined {
     if (this.context.ring.size === 1) return undefined;
-    return (require("./fast") as typeof import("./fast")).fastCollective(this.context, control);
+    return fast().fastCollective(this.context, control);
+  }
+
+  lend(control: ControlPlane, call: Call, buffers: Buffers, started?: Operation): NativeOperation | undefined {
+    return this.context.ring.size === 1
+      ? undefined
+      : fast().lentCollective(this.context, control, call, buffers, started);
   }
 
   /** Makes an array on every rank, which the others on its machine can reach. */

@@ -2,6 +2,8 @@
 import type { TransportModule } from "../transport";
 import { Pipe } from "./pipe";
 
+const fast = (): typeof import("./fast") => require("./fast");
+
 export const host: TransportModule["host"] = {
   open: ({ shm }) => shm,
 
@@ -13,8 +15,8 @@ export const host: TransportModule["host"] = {
       window: 1,
       usesRing: true,
       move: (address, bytes) => pipe.start(connection.call.code, connection.call.count, address, bytes),
-      openFastPath: (control, number) =>
-        (require("./fast") as typeof import("./fast")).fastTransfer(pipe, control, number),
+      openFastPath: (control, number) => fast().fastTransfer(pipe, control, number),
+      lend: (...args) => fast().lentTransfer(...args),
     };
   },
 };

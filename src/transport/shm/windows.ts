@@ -69,6 +69,11 @@ export class Windows extends struct({
     this.#output = to;
   }
 
+  locateNone(): void {
+    this.inputId = 0;
+    this.outputId = 0;
+  }
+
   /** Says, inline with the next step, where this rank's buffers are, and returns whether they are windows. */
   offer(input: number, output: number, peersWrite: boolean): boolean {
     const { ring, inputParts, outputParts } = this;

@@ -32,7 +32,7 @@ export class WholeCollective
 {
   readonly state = this.ints;
   readonly run: FastRun;
-  private readonly algorithms: Algorithms;
+  readonly algorithms: Algorithms;
   private readonly ring: StepRing;
   private readonly recorder: FlightRecorder;
   private readonly label: number;
@@ -78,7 +78,7 @@ export class WholeCollective
     this.algorithms.buffers = buffers;
     this.algorithms.call.input = buffers.inputAddress;
     this.algorithms.call.output = buffers.outputAddress;
-    return this.isLong ? this : this.algorithms.oneShot;
+    return this.isLong ? this : this.algorithms;
   }
 
   advance(): boolean {
@@ -98,7 +98,7 @@ export class WholeCollective
     const start = this.#begin(input, output, inputLength, outputLength);
     if (start !== BEGUN) return start;
     const { oneShot } = this.algorithms;
-    oneShot.start();
+    this.algorithms.startShort();
     while (!oneShot.advance()) if (!this.#linger()) return this.#end(BEGUN);
     return this.#end(DONE);
   }

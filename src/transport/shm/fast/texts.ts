@@ -2,6 +2,7 @@
 // The text of all that the fast paths run. It is imported, and not read, so that a bundled program has it too.
 import argumentsText from "../../../core/arguments" with { type: "text" };
 import callText from "../../../core/call" with { type: "text" };
+import operationText from "../../../core/operation" with { type: "text" };
 import sizeText from "../../../core/size" with { type: "text" };
 import type { Texts } from "../../../host/x86/sources";
 import sharedStateText from "../../../job/control/shared-state" with { type: "text" };
@@ -40,6 +41,11 @@ import windowsText from "../windows" with { type: "text" };
 import { Windows } from "../windows";
 import collectiveText from "./collective" with { type: "text" };
 import { WholeCollective } from "./collective";
+import compileText from "./compile" with { type: "text" };
+import lentCollectiveText from "./lent-collective" with { type: "text" };
+import { LentCollective } from "./lent-collective";
+import lentTransferText from "./lent-transfer" with { type: "text" };
+import { LentTransfer } from "./lent-transfer";
 import transferText from "./transfer" with { type: "text" };
 import { WholeTransfer } from "./transfer";
 
@@ -63,6 +69,8 @@ export const TEXTS: Texts = {
     [Pipe, pipeText],
     [WholeCollective, collectiveText],
     [WholeTransfer, transferText],
+    [LentCollective, lentCollectiveText],
+    [LentTransfer, lentTransferText],
   ]),
-  others: [argumentsText, callText, sizeText, failureText, transportText],
+  others: [argumentsText, callText, compileText, operationText, sizeText, failureText, transportText],
 };

@@ -27,7 +27,7 @@ export class WholeTransfer
   declare partner: WholeTransfer;
   readonly state = this.ints;
   readonly run: FastRun;
-  private readonly pipe: Pipe;
+  readonly pipe: Pipe;
   private readonly recorder: FlightRecorder;
   private readonly label: number;
   private readonly number: number;
@@ -100,9 +100,13 @@ export class WholeTransfer
   }
 
   begin(address: number, length: number): void {
-    this.recorder.record(this.label, this.number, this.code, length);
-    this.pipe.start(this.code, length, address, length * this.elementBytes);
+    this.start(this.code, length, address, length * this.elementBytes);
     this.isDone = false;
+  }
+
+  start(code: number, count: number, address: number, bytes: number): void {
+    this.recorder.record(this.label, this.number, code, count);
+    this.pipe.start(code, count, address, bytes);
   }
 
   move(spins: number): boolean {
