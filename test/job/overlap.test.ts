@@ -72,7 +72,7 @@ describe.skipIf(instructionSets().length === 1)("a long asynchronous call", () =
         if (how === "transfer") after = new Int32Array(buffer.transfer());
         if (how === "free") buffer.transfer(0);
         if (how === "resize") buffer.resize(0);
-        if (how === "grow") after = new Int32Array((memory.grow(1), memory.buffer));
+        if (how === "grow" && memory.grow(1)) after = new Int32Array(memory.buffer);
         after.fill(9);
         Bun.gc(true);
         patient.barrier();

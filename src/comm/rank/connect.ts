@@ -1,7 +1,8 @@
 // The work of `init`.
 
+import { noFTL } from "bun:jsc";
 import { checkChoice, checkOptionNames } from "../../core/arguments";
-import { COLLECTIVE } from "../../core/call";
+import { COLLECTIVE, DATA_CALLS } from "../../core/call";
 import { resolveTimeout } from "../../core/environment";
 import { show, usageError } from "../../core/error";
 import { Procedure } from "../../core/operation";
@@ -12,16 +13,23 @@ import { Job } from "../../job/job";
 import { drive } from "../../job/progress";
 import type { Planner } from "../../plan/planner";
 import type { Topology } from "../../topology/topology";
+import { AsyncCalls } from "./async";
 import { ControlQueue } from "./collectives";
 import { Communicator } from "./communicator";
 import { CommContext } from "./context";
-// A Communicator loads this on first use, which is quicker here, with the rest.
-import "./engine";
+import { Engine } from "./engine";
+import { FastPath } from "./fast-path";
 import type { InitOptions } from "./init";
 import { Request } from "./request";
 import { SharedDevice } from "./shared-device";
 
 export const INIT_OPTIONS = ["transport", "algorithm", "accumulate", "topology", "timeout", "device"];
+
+// The JIT's last tier takes a core for milliseconds for each function, which holds up every rank of a full machine. These
+// are short enough to become part of their callers anyway.
+for (const name of [...Object.values(DATA_CALLS), "send", "recv", "sendRecv"] as const)
+  for (const { prototype } of [Communicator, AsyncCalls]) noFTL(prototype[name]);
+for (const method of [FastPath.prototype.whole, Engine.prototype.isIdle]) noFTL(method);
 
 export async function connect(options: InitOptions | undefined): Promise<Communicator> {
   const { transport, algorithm, accumulate, topology, timeout, device } = checkInitOptions(options);
