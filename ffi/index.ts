@@ -11,3 +11,4 @@ export { libnvml, NVML, nvmlFieldValue_t, nvmlPciInfo_t } from "./nvml";
 export { libnvrtc, NVRTC } from "./nvrtc";
 export { type CType, type Functions, fn, type Signature } from "./signature";
 export { readAddress, readInt, type Struct, struct } from "./struct";
+export { libucp, UCX } from "./ucx";

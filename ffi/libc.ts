@@ -12,6 +12,7 @@ export const libc = new Library({
     __errno_location: fn("int*"),
     strerror: fn("char*", "int"),
     setenv: fn("int", "const char*", "const char*", "int"),
+    unsetenv: fn("int", "const char*"),
     free: fn("void", "void*"),
     memcpy: { ...fn("void*", "void*", "const void*", "size_t"), discards: true },
 
@@ -80,6 +81,7 @@ export const LIBC = {
   MAP_PRIVATE: 2,
   MAP_FIXED: 0x10,
   MAP_ANONYMOUS: 0x20,
+  MAP_NORESERVE: 0x4000,
   MADV_DONTNEED: 4,
   MADV_REMOVE: 9,
   MADV_COLLAPSE: 25,

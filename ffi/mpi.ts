@@ -111,6 +111,7 @@ export const libmpi = new Library({
     MPI_Group_free: fn("int", "MPI_Group*"),
     MPI_Comm_create_group: fn("int", "MPI_Comm", "MPI_Group", "int", "MPI_Comm*"),
     MPI_Comm_free: fn("int", "MPI_Comm*"),
+    MPI_Comm_get_attr: fn("int", "MPI_Comm", "int", "void*", "int*"),
     MPI_Comm_set_errhandler: fn("int", "MPI_Comm", "MPI_Errhandler"),
 
     MPI_Barrier: fn("int", "MPI_Comm"),
@@ -176,6 +177,7 @@ const CONSTANTS = {
   MPI_STATUS_IGNORE: [0, 1, 0],
   MPI_ANY_SOURCE: [-1, -2, -1],
   MPI_ANY_TAG: [-1, -1, -2],
+  MPI_TAG_UB: [0, 0x64400001, 501],
   MPI_UNDEFINED: [-32766, -32766, -32766],
   /** The offsets of these fields in an `MPI_Status`. */
   MPI_SOURCE: [0, 8, 0],

@@ -63,6 +63,13 @@ export const SCALARS = {
   ncclComm_t: "ptr",
   ncclWindow_t: "ptr",
 
+  ucs_status_t: "i8",
+  ucs_status_ptr_t: FFIType.i64_fast,
+  ucp_tag_t: FFIType.i64_fast,
+  ucp_context_h: "ptr",
+  ucp_worker_h: "ptr",
+  ucp_ep_h: "ptr",
+
   // MPICH's handles are ints. Each takes a whole register or stack slot, so a pointer's place serves for both.
   MPI_Comm: "ptr",
   MPI_Datatype: "ptr",

@@ -12,8 +12,8 @@ import { expectSuccess, ROOT, run } from "./support/processes";
 setDefaultTimeout(120_000);
 
 /** A layer may import those below it. Those on one line may import each other only as `SIDEWAYS` allows. */
-const LAYERS = ["cli", "measure", "comm", "transport", "host cuda nccl mpi job", "ffi", "plan", "topology", "core"];
-const SIDEWAYS = ["cuda→host", "nccl→host", "nccl→cuda", "mpi→host", "job→host", "job→mpi"];
+const LAYERS = ["cli", "measure", "comm", "transport", "host cuda nccl mpi ucx job", "ffi", "plan", "topology", "core"];
+const SIDEWAYS = ["cuda→host", "nccl→host", "nccl→cuda", "mpi→host", "job→host", "job→mpi", "ucx→host", "job→ucx"];
 const PURE = ["plan", "topology", "core"];
 
 const layerOf = (path) => path.replace(/^src\//, "").split("/")[0];

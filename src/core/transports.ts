@@ -8,6 +8,8 @@ interface TransportInfo {
   readonly reach: "machine" | "job";
   /** It works only in a job that has MPI. */
   readonly needsMpi?: true;
+  /** It works only among ranks that have connected through UCX. */
+  readonly needsUcx?: true;
   /** Its own steps compare the ranks' calls. Any other gets a call only once all ranks have made the same. */
   readonly matchesCalls?: true;
   /** Its work runs on a GPU's stream with no help from the host, so it can be part of a graph, and serve a DeviceGroup. */
@@ -20,6 +22,7 @@ interface TransportInfo {
 const TABLE = {
   shm: { memory: ["host"], reach: "machine", matchesCalls: true },
   mpi: { memory: ["host", "gpu"], reach: "job", needsMpi: true },
+  ucx: { memory: ["host"], reach: "job", needsUcx: true },
   nccl: { memory: ["gpu"], reach: "job", onStream: true },
   ipc: { memory: ["gpu"], reach: "machine", matchesCalls: true, onStream: true },
   staged: { memory: ["gpu"], reach: "job", stagesThrough: "mpi" },
@@ -51,7 +54,7 @@ export const cannotCarry = (name: string | undefined, memory: MemorySpace): bool
 
 /** Whether `auto` has several ways for host arrays, so that `bunccl tune` can choose among them. */
 export const hostHasChoice = (hasMpi: boolean): boolean =>
-  hasMpi || carrying("host").filter((name) => !asksForMpi(name)).length > 1;
+  hasMpi || carrying("host").filter((name) => !asksForMpi(name) && !TRANSPORT_INFO[name].needsUcx).length > 1;
 
 /** Whether a communicator that names it starts MPI, if its job can. */
 export function asksForMpi(name: string): boolean {

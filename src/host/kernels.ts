@@ -13,11 +13,22 @@ import { x86Kernels } from "./x86/kernels";
  */
 export type Reducer = (table: Float64Array, inputs: number, outputs: number, bytes: number) => void;
 
+/**
+ * For a reduction in stages. `prepare` makes terms of a type's accumulator, and `finish` makes elements of their sum.
+ * `bytes` counts the elements.
+ */
+export interface Converter {
+  prepare(to: number, from: number, bytes: number): void;
+  finish(to: number, from: number, bytes: number): void;
+}
+
 /** The loops that move and reduce host memory, for one instruction set. */
 export interface HostKernels {
   readonly name: InstructionSet;
   /** `op` is a position in `OPERATORS`. One that `claims` takes its inputs' lines so that this core can write them next. */
   reducer(type: ElementType, op: number, claims?: boolean): Reducer;
+  /** The sum is divided by `terms`. Floats are scaled so that so many cannot overflow. */
+  converter(type: ElementType, terms: number): Converter;
   /** Copies between buffers that another core is about to read, or has just written. */
   copy(to: number, from: number, bytes: number): void;
   /** Copies past the caches, for data too large to stay in them. `to` must start a cache line. */

@@ -38,6 +38,11 @@ export function reserve(bytes: number): number {
   return start;
 }
 
+/** Swaps a mapping for untouched private pages, so that a library that still writes there does no harm. */
+export function forsake(address: number, bytes: number): void {
+  map(address, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | LIBC.MAP_NORESERVE);
+}
+
 export function unmap(address: number, bytes: number): void {
   if (bytes > 0) libc.raw.munmap(address, bytes);
 }

@@ -2,9 +2,9 @@
 import { ptr } from "bun:ffi";
 import { libc } from "../../ffi/libc";
 import type { ElementType, TypedArray } from "../core/element";
-import { OPERATORS, type Op, OVERFLOW_SCALE, reductionKey } from "../core/operator";
+import { headroomBits, OPERATORS, type Op, OVERFLOW_SCALE, reductionKey } from "../core/operator";
 import { KiB } from "../core/size";
-import type { HostKernels, Reducer } from "./kernels";
+import type { Converter, HostKernels, Reducer } from "./kernels";
 import { wakeAll, yieldCpu } from "./wait";
 
 /** A view of foreign memory costs an allocation, so data is copied through fixed blocks that stay in cache. */
@@ -23,6 +23,7 @@ export function portableKernels(): HostKernels {
       if (!reducers.has(key)) reducers.set(key, makeReducer(type, OPERATORS[op]!));
       return reducers.get(key)!;
     },
+    converter: makeConverter,
     copy: memcpy,
     stream: memcpy,
     relay(to, through, from, bytes) {
@@ -74,6 +75,40 @@ function makeReducer(type: ElementType, op: Op): Reducer {
         memcpy(table[entry]! + done, block, blockBytes);
       }
     }
+  };
+}
+
+function makeConverter(type: ElementType, terms: number): Converter {
+  const { memcpy } = libc.raw;
+  const { accumulator, bits } = type;
+  const length = BLOCK_BYTES / accumulator.bytes;
+  const [elements, sums] = [type, accumulator].map(
+    (each) => new each.Array(new ArrayBuffer(length * each.bytes)),
+  ) as TypedArray[];
+  const [values, wide] = [elements, sums] as unknown as [Values, Values];
+  const scale = type.kind === "float" ? 2 ** -headroomBits(terms) : 1;
+  const inBlocks =
+    (convert: (count: number, to: number, from: number) => void, toBytes: number, fromBytes: number) =>
+    (to: number, from: number, bytes: number): void => {
+      for (let done = 0; done < bytes / type.bytes; done += length)
+        convert(Math.min(length, bytes / type.bytes - done), to + done * toBytes, from + done * fromBytes);
+    };
+  const prepare = (count: number, to: number, from: number): void => {
+    memcpy(elements!, from, count * type.bytes);
+    for (let i = 0; i < count; i++)
+      wide[i] = type.kind === "float" ? scale * (bits?.toNumber(values[i]!) ?? values[i]!) : values[i]!;
+    memcpy(to, sums!, count * accumulator.bytes);
+  };
+  const finish = (count: number, to: number, from: number): void => {
+    memcpy(sums!, from, count * accumulator.bytes);
+    divideAll(sums!, terms * scale);
+    for (let i = 0; i < count; i++)
+      values[i] = bits ? bits.from(wide[i]!) : Number.isNaN(wide[i]) ? Number.NaN : wide[i]!;
+    memcpy(to, elements!, count * type.bytes);
+  };
+  return {
+    prepare: inBlocks(prepare, accumulator.bytes, type.bytes),
+    finish: inBlocks(finish, type.bytes, accumulator.bytes),
   };
 }
 

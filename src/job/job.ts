@@ -1,5 +1,6 @@
 import { type BuncclError, note } from "../core/error";
 import { atExit } from "../core/exit";
+import type { Network } from "../core/network";
 import { cpuQuota } from "../host/cpus";
 import { hostKernels } from "../host/kernels";
 import { machine } from "../host/machine";
@@ -10,6 +11,7 @@ import { JOB_PAYLOAD_BYTES, type JobMemory, jobMemoryBytes, mapJobMemory } from 
 import type { MpiOnDemand } from "./bootstrap/mpi-on-demand";
 import { OobRouter } from "./bootstrap/oob";
 import { type Placement, readPlacement } from "./bootstrap/placement";
+import type { UcxAccess } from "./bootstrap/ucx";
 import { ControlPlane } from "./control/control-plane";
 import { Members } from "./control/members";
 import { type PartedMemory, SharedState } from "./control/shared-state";
@@ -52,6 +54,7 @@ export class Job implements Liveness {
   readonly #parentTable: RankTable | undefined;
   readonly #router: OobRouter | undefined;
   #commIds = 0;
+  #ucx: UcxAccess | undefined;
 
   /** The first call's timeout serves for finding the other ranks. */
   static join(timeout: number): Promise<Job> {
@@ -112,7 +115,7 @@ export class Job implements Liveness {
     this.control = this.newControl(this.members, memory, JOB_PAYLOAD_BYTES, JOB_CONTEXT, Number.POSITIVE_INFINITY);
     atExit("communicators", (status) => {
       this.#rankTable.noteLeaving(this.localRank);
-      if (status === 0) this.control.watchdog.leave();
+      if (status === 0) this.control.sayGoodbye();
     });
     if (!Bun.isMainThread) this.#endWithWorker(memory, parentMemory === undefined && machineOf.length === 1);
   }
@@ -120,6 +123,14 @@ export class Job implements Liveness {
   /** This rank's position among the job's ranks on its machine. */
   get localRank(): number {
     return this.members.localRankOf(this.members.rank);
+  }
+
+  get ucx(): UcxAccess {
+    // Ranks that met on loopback, or share a machine, need no other interface.
+    const isNear = !this.members.spansMachines || !this.hasMpi;
+    const address = this.provenAddress ?? (isNear ? "127.0.0.1" : undefined);
+    this.#ucx ??= new (require("./bootstrap/ucx") as typeof import("./bootstrap/ucx")).UcxAccess(address);
+    return this.#ucx;
   }
 
   /** A number that no other communicator of the job has. */
@@ -142,12 +153,13 @@ export class Job implements Liveness {
     payloadBytes: number,
     commId: number,
     timeout: number,
+    network?: Network,
   ): ControlPlane {
     const shared = new SharedState(memory, members.localRankOf(members.rank));
     shared.spins = this.#rankTable.isCrowded(this.localRank) ? 0 : SPINS;
     shared.awakeMicroseconds = this.members.locals.length > cpuQuota() ? RATIONED_AWAKE_US : AWAKE_US;
     const oob = members.spansMachines ? this.#router!.channel(commId) : undefined;
-    return new ControlPlane(members, new StepRing(shared, payloadBytes), this, oob, timeout, commId);
+    return new ControlPlane(members, new StepRing(shared, payloadBytes), this, oob, timeout, commId, network);
   }
 
   exitReasonOf(rank: number): string | undefined {

@@ -148,8 +148,8 @@ export async function tuneJob(comm: Communicator, on: "host" | "gpu", options: T
   const near = chooseHostRoute("auto", { isLocal: true, hasMpi })!.name;
   const usual = on === "gpu" ? (comm.transports.gpu as TransportName) : near;
   for (const name of [usual, ...carrying(on)]) {
-    const { needsMpi, stagesThrough } = TRANSPORT_INFO[name];
-    if (needsMpi && !hasMpi) continue;
+    const { needsMpi, needsUcx, stagesThrough } = TRANSPORT_INFO[name];
+    if ((needsMpi && !hasMpi) || (needsUcx && site.isLocal)) continue;
     await enter(race, name, async () => {
       // On one machine `auto` stages through shared memory, even in a job with MPI.
       const named = owned.use(comm.splitOver(stagesThrough && site.isLocal ? near : name));

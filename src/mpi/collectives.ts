@@ -1,14 +1,13 @@
 import { libmpi } from "../../ffi/mpi";
 import type { Buffers } from "../core/bind";
-import { type BlockCollective, type Call, REDUCES, SCATTERS, UNEVEN } from "../core/call";
+import { type BlockCollective, type Call, REDUCES, SCATTERS } from "../core/call";
+import { TAG } from "../core/network";
 import type { Steps } from "../core/operation";
 import { clip, KiB, MiB, roundDown, roundUp } from "../core/size";
-import { type MpiHandle, TAG } from "./handle";
-import { exactReductions, type NativeReduction } from "./reductions";
+import type { MpiHandle } from "./handle";
 import { Requests } from "./requests";
 import { ALIGNMENT, type Workspace } from "./workspace";
 
-/** From slices of this size on, they beat MPI's non-blocking reductions, which send a whole message up a tree and down. */
 const SLICED_BYTES = 32 * KiB;
 /** A round's slices for all ranks take this much, unless that would make each shorter than `SLICED_BYTES`. */
 const ROUND_BYTES = 8 * MiB;
@@ -30,13 +29,11 @@ interface Rounds {
 }
 
 /**
- * Every collective over MPI's non-blocking calls, for any length, type and operator. It uses MPI's own collective
- * where that is sure to be right, and otherwise builds one from messages. Neither can be taken back, so MPI sees only
- * the workspace, and the caller's buffers are left alone once the steps have been abandoned.
+ * Every collective over MPI's non-blocking calls, for GPU memory and for what `bunccl/mpi` finds no call of MPI's for.
+ * They cannot be taken back, so MPI sees only the workspace, and the caller's buffers are left alone once the steps have been abandoned.
  */
 export function mpiCollectives(handle: MpiHandle, workspace: Workspace): (call: Call, buffers: Buffers) => Steps {
   const { rank, size, comm, constants } = handle;
-  const reductions = exactReductions(constants);
   const share = Math.max(SLICED_BYTES, roundDown(ROUND_BYTES / size, ALIGNMENT));
   const sliceBytes = Math.min(workspace.sliceBytes, share);
   const sliceOf = (bytes: number): number => Math.min(roundUp(bytes, ALIGNMENT), sliceBytes);
@@ -78,15 +75,13 @@ export function mpiCollectives(handle: MpiHandle, workspace: Workspace): (call: 
   }
 
   function roundsOf(call: Call, input: number, output: number): Rounds {
-    const { isHost } = workspace;
     const { name } = call;
-    if (name === "broadcast") return broadcast(call, input, output);
-    if (name === "allGather" && isHost && !(call.flags & UNEVEN)) return allGather(call, input, output);
-    name satisfies "allReduce" | "reduce" | BlockCollective;
-    if (!call.has(REDUCES) || call.size === 1) return exchange(call, input, output);
-    const isShort = call.bytes < call.size * SLICED_BYTES;
-    const native = isHost && isShort && !call.has(SCATTERS) ? reductions[call.type.id]![call.op] : undefined;
-    return native ? reduceNatively(call, native, input, output) : reduceBySlices(call, input, output);
+    name satisfies "allReduce" | "reduce" | "broadcast" | BlockCollective;
+    return call.has(REDUCES) && call.size > 1
+      ? reduceBySlices(call, input, output)
+      : name === "broadcast"
+        ? broadcast(call, input, output)
+        : exchange(call, input, output);
   }
 
   function broadcast({ bytes, root }: Call, input: number, output: number): Rounds {
@@ -106,28 +101,6 @@ export function mpiCollectives(handle: MpiHandle, workspace: Workspace): (call: 
       },
       finish(round, { inbox }): undefined {
         if (rank !== root || input !== output) workspace.copy(output + round * slice, inbox, length(round));
-      },
-    };
-  }
-
-  function allGather({ bytes }: Call, input: number, output: number): Rounds {
-    const { MPI_BYTE, MPI_IN_PLACE } = constants;
-    const slice = sliceOf(bytes);
-    const length = (round: number): number => clip(round * slice, slice, bytes);
-    return {
-      count: Math.ceil(bytes / slice),
-      boxBytes: size * slice,
-      load: (round, { inbox }) => workspace.copy(inbox + rank * length(round), input + round * slice, length(round)),
-      start(round, { inbox, requests }): void {
-        requests.start("MPI_Iallgather", (request) =>
-          libmpi.raw.MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, inbox, length(round), MPI_BYTE, comm, request),
-        );
-      },
-      finish(round, { inbox }): undefined {
-        for (let from = 0; from < size; from++) {
-          if (from !== rank || input !== output + rank * bytes)
-            workspace.copy(output + from * bytes + round * slice, inbox + from * length(round), length(round));
-        }
       },
     };
   }
@@ -163,31 +136,6 @@ export function mpiCollectives(handle: MpiHandle, workspace: Workspace): (call: 
       finish(round, { inbox }): undefined {
         for (let from = 0; from < size; from++)
           if (from !== rank) workspace.copy(target(round, from), inbox + from * slice, length(round, from, rank));
-      },
-    };
-  }
-
-  function reduceNatively(call: Call, { datatype, op }: NativeReduction, input: number, output: number): Rounds {
-    const { count, bytes, root } = call;
-    const receives = call.receives(rank);
-    return {
-      count: 1,
-      boxBytes: roundUp(bytes, ALIGNMENT),
-      load: (_, { inbox }) => workspace.copy(inbox, input, bytes),
-      start(_, { inbox, requests }): void {
-        const [from, to] = receives ? [constants.MPI_IN_PLACE, inbox] : [inbox, 0];
-        if (call.name === "reduce") {
-          requests.start("MPI_Ireduce", (request) =>
-            libmpi.raw.MPI_Ireduce(from, to, count, datatype, op, root, comm, request),
-          );
-        } else {
-          requests.start("MPI_Iallreduce", (request) =>
-            libmpi.raw.MPI_Iallreduce(from, to, count, datatype, op, comm, request),
-          );
-        }
-      },
-      finish(_, { inbox }): undefined {
-        if (receives) workspace.copy(output, inbox, bytes);
       },
     };
   }
@@ -244,12 +192,12 @@ export function mpiCollectives(handle: MpiHandle, workspace: Workspace): (call: 
     for (let i = 1; i < size; i++) {
       const peer = (rank + size - i) % size;
       const [address, bytes] = from(peer);
-      if (bytes > 0) handle.receive(requests, address, bytes, peer, TAG.collective);
+      if (bytes > 0) handle.receive(requests, address, bytes, peer, TAG.gpuCollective);
     }
     for (let i = 1; i < size; i++) {
       const peer = (rank + i) % size;
       const [address, bytes] = to(peer);
-      if (bytes > 0) handle.send(requests, address, bytes, peer, TAG.collective);
+      if (bytes > 0) handle.send(requests, address, bytes, peer, TAG.gpuCollective);
     }
   }
 }

@@ -6,8 +6,6 @@ import { mpi, startMpi } from "./runtime";
 /** MPI counts in ints. */
 export const MAX_COUNT = 2 ** 31 - 1;
 
-export const TAG = { collective: 1, transfer: 0 } as const;
-
 /** How MPI reaches another rank. */
 export interface MpiPeer {
   readonly handle: MpiHandle;

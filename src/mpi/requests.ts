@@ -1,5 +1,5 @@
 import { libmpi, MPI_ROOM, mpiAbi } from "../../ffi/mpi";
-import { progress, type Steps } from "../core/operation";
+import { progress } from "../core/operation";
 import { mpiError } from "./runtime";
 
 /** What MPI may use until the process ends: calls that nobody waits for any more cannot all be taken back. */
@@ -43,14 +43,6 @@ export class Requests implements Starter<Requests> {
       if (status !== 0) throw mpiError(name, status);
     }
     return true;
-  }
-
-  *wait(): Steps {
-    try {
-      while (!this.test()) yield;
-    } finally {
-      this.abandon();
-    }
   }
 
   /** Only a receive can be taken back, and only before its message has come. */
@@ -108,11 +100,12 @@ export class RequestPool implements Starter<Pooled> {
     if (status !== 0) throw mpiError(name, status);
   }
 
-  /** Gives up on the messages that have not finished. */
-  abandon(): void {
-    if (this.#owners.length === 0) return;
+  /** Gives up on the messages that have not finished, and returns whether there were any. */
+  abandon(): boolean {
+    if (this.#owners.length === 0) return false;
     for (const [index, { name }] of this.#owners.splice(0).entries())
       if (name === "MPI_Irecv") libmpi.raw.MPI_Cancel(this.#requests.subarray(index * this.#words));
+    return true;
   }
 
   /** The last request takes the place of each that has finished, from the back. */

@@ -2,16 +2,14 @@ import { libc } from "../../ffi/libc";
 import type { Call } from "../core/call";
 import type { Steps } from "../core/operation";
 import { KiB, roundUp } from "../core/size";
+import { returnBlock, takeBlock } from "../host/blocks";
 import { hostKernels } from "../host/kernels";
-import { returnBlock, takeBlock } from "./blocks";
 
 /** Slices start on this boundary, which suits every element type. */
 export const ALIGNMENT = 16;
 
 /** The memory that a collective gives to MPI, and the local work around it, in the kind that the buffers live in. */
 export interface Workspace {
-  /** Whether MPI's own non-blocking collectives can reach this memory. */
-  readonly isHost: boolean;
   /** The most that a round should send to one rank. */
   readonly sliceBytes: number;
   /** Memory for one call. */
@@ -30,7 +28,6 @@ export interface Workspace {
 }
 
 export class HostWorkspace implements Workspace {
-  readonly isHost = true;
   readonly sliceBytes = 512 * KiB;
   readonly take = takeBlock;
   readonly release = returnBlock;

@@ -8,7 +8,9 @@ import type { RankBuffers, Transport } from "./transport";
 
 /** The transport as a communicator may use it: one that does not compare calls by itself has that done for it. */
 export function matched(control: ControlPlane, transport: Transport, thread?: GpuRank): Transport {
-  return infoOf(transport.name)?.matchesCalls ? transport : new MatchedTransport(control, transport, thread);
+  return (transport.matchesCalls ?? infoOf(transport.name)?.matchesCalls)
+    ? transport
+    : new MatchedTransport(control, transport, thread);
 }
 
 const [ANNOUNCING, POSTING, MATCHING, RUNNING, MEETING, OVER] = [0, 1, 2, 3, 4, 5];

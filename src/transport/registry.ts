@@ -5,6 +5,7 @@ import type { TransportModule } from "./transport";
 const MODULES: Record<TransportName, () => TransportModule> = {
   shm: () => require("./shm"),
   mpi: () => require("./mpi"),
+  ucx: () => require("./ucx"),
   nccl: () => require("./nccl"),
   ipc: () => require("./ipc"),
   staged: () => require("./staged"),

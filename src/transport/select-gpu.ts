@@ -64,7 +64,7 @@ export function chooseGpuRoute(
   facts: readonly GpuFacts[],
   { wanted, hasMpi, isHop = false }: { wanted: TransportChoice; hasMpi: boolean; isHop?: boolean },
 ): GpuRoute {
-  const site = { isLocal: facts.every(({ machine }) => machine === facts[0]!.machine), hasMpi };
+  const site = { isLocal: facts.every(({ machine }) => machine === facts[0]!.machine), hasMpi, hasUcx: context.hasUcx };
   const sharesGpus = sharers(facts, ({ machine }) => machine) !== undefined;
   const [info, host] = [infoOf(wanted), chooseHostRoute(wanted, site)?.name];
   // Ranks that share a GPU, and a plan's hop, which must cross the link that the plan names, are best served directly.
@@ -88,9 +88,9 @@ export function chooseGpuRoute(
       objection ??= error as BuncclError;
     }
   }
-  const limit = info?.reach === "machine" ? "works only within one machine" : "needs mpirun to leave a machine";
+  const limit = info?.reach === "machine" ? "works only within one machine" : "needs MPI or UCX to leave a machine";
   if (info) throw objection ?? survivable(new BuncclError("unavailable", `The ${wanted} transport ${limit}.`));
-  const message = `Data moves between machines through NCCL or MPI, and this job has neither. ${objection!.message} Or start the job with mpirun.`;
+  const message = `Data moves between machines through NCCL, MPI or UCX, and this job has none. ${objection!.message} Or install UCX, or start the job with mpirun.`;
   throw survivable(new BuncclError("unavailable", message, { ranks: objection!.ranks }));
 }
 
@@ -121,7 +121,7 @@ export function* findGpuRoute(
 ): Steps<GpuRoute | undefined> {
   const { job, control } = context;
   try {
-    if (canUseGpu) yield* ranks.allGatherResults(() => checkCanStage(canUseGpu));
+    if (canUseGpu) yield* ranks.allGatherResults(() => checkCanStage(context, canUseGpu));
     return chooseGpuRoute(context, yield* gatherFacts(context, ranks, wanted), { wanted, hasMpi: ranks.hasMpi });
   } catch (error) {
     const hasNoRoute = isSurvivable(error) && hasCode(error, "unavailable") && control.members.spansMachines;
@@ -132,13 +132,13 @@ export function* findGpuRoute(
 }
 
 /** MPI is quicker for host arrays, and opens no context on a GPU that the script never asked for. */
-function checkCanStage(mayUseGpu: () => boolean): void {
+function checkCanStage({ job }: RankContext, mayUseGpu: () => boolean): void {
   const lack = !installedNccl() ? "NCCL is not installed" : Device.count() === 0 && "there is no GPU";
   if (lack) {
     throw new BuncclError(
       "unavailable",
-      `Host arrays move between machines through MPI, or else through NCCL, and here ${lack}. Start the job with mpirun, ` +
-        "or install NCCL on machines with GPUs. Barriers, values, and communicators split by machine need neither.",
+      `Host arrays move between machines through MPI, UCX or NCCL. This job has no MPI, and ${lack}. Barriers, values, and ` +
+        `communicators split by machine need none. ${job.ucx.problem?.message ?? "Start the job with mpirun."}`,
     );
   }
   if (!mayUseGpu()) throw new BuncclError("unavailable", "Host arrays go through MPI.");

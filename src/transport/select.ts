@@ -13,11 +13,12 @@ import type { HostRoute } from "./transport";
 export interface Site {
   readonly isLocal: boolean;
   readonly hasMpi: boolean;
+  readonly hasUcx?: boolean;
 }
 
-export function reaches(name: TransportName, { isLocal, hasMpi }: Site): boolean {
-  const { reach, needsMpi } = TRANSPORT_INFO[name];
-  return (isLocal || reach === "job") && (hasMpi || !needsMpi);
+export function reaches(name: TransportName, { isLocal, hasMpi, hasUcx = false }: Site): boolean {
+  const { reach, needsMpi, needsUcx } = TRANSPORT_INFO[name];
+  return (isLocal || reach === "job") && (hasMpi || !needsMpi) && (hasUcx || !needsUcx);
 }
 
 /** There is none if the transport that was named does not reach, or none does. One for GPU buffers leaves it to `auto`. */

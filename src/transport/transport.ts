@@ -26,6 +26,8 @@ export class RankBuffers extends Buffers {
 /** A way to run collectives. `B` is what it works on: one rank's buffers, or those of each rank in this process. */
 export interface Transport<B = RankBuffers> {
   readonly name: string;
+  /** In place of what its row of the table says. */
+  readonly matchesCalls?: boolean;
   /** Does whatever may allocate or wait, and returns the streams that the call will run on, if those are not the buffers' own. */
   prepare?(call: Call, buffers: B): readonly Stream[];
   /** For a rank's GPU transport: loads and allocates what the call needs, before any peer may launch it. */
@@ -130,12 +132,14 @@ export interface RankContext {
   readonly shm: ShmTransport;
   /** All members, once the job has started MPI. */
   readonly mpi: MpiHandle | undefined;
-  /** Each machine's first member, if this rank is one and there are several. */
-  readonly leaders: MpiHandle | undefined;
+  /** Whether all members can reach each other through `job.ucx`. */
+  readonly hasUcx: boolean;
   /** The default for host arrays, if any transport reaches all members. It does not compare calls unless its entry says so. */
   readonly hostTransport: Transport | undefined;
   /** It is opened on first use. */
   readonly gpu: GpuRank;
+  /** Says that a library may write to this rank's shared memory for good. */
+  keepMemory(): void;
 }
 
 /** What each transport's index.ts exports: a part for each kind of memory in its entry of the table, and one for `onStream`. */

@@ -27,6 +27,7 @@ const ALL = [
     routines.copyRoutine(width, false),
     routines.copyRoutine(width, true),
     routines.relayRoutine(width),
+    ...ELEMENT_TYPES.flatMap((type) => [false, true].map((finishes) => routines.convertRoutine(type, finishes, width))),
     ...ELEMENT_TYPES.flatMap((type) => OPERATORS.map((op) => routines.reduceRoutine(type, op, width))),
   ]),
 ];

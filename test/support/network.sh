@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs a shell script on a private network of machines host0, host1 and so on. Nothing can leave it, or outlive it.
 #
-#   network.sh COUNT SCRIPT      In the script, `$ON HOST COMMAND...` runs a command on a machine.
+#   network.sh COUNT SCRIPT [ARGUMENT...]      In the script, `$ON HOST COMMAND...` runs a command on a machine.
 #
 # Like real machines, each has a container bridge that leads nowhere, and takes its own name for a loopback address.
 set -euo pipefail
@@ -42,4 +42,4 @@ for i in $(seq 0 $last); do
 done
 
 export ON="$0 --on" REMOTE_SHELL="$0 --shell"
-bash -c "$3"
+bash -c "$3" bash "${@:4}"

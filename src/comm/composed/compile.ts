@@ -58,6 +58,8 @@ export function* compile(engine: Engine, views: Views, given: unknown): Steps<Pr
   const crossesOnHost = control.members.spansMachines && (!buffers.device || shape.transports.some(asksForMpi));
   if (crossesOnHost || shape.transports.some((name) => infoOf(name)?.needsMpi))
     yield* collectives.planned.within(comm, call, comm.context.openMpi());
+  if (shape.transports.some((name) => infoOf(name)?.needsUcx))
+    yield* collectives.planned.within(comm, call, comm.context.openUcx());
   if (buffers.device) yield* collectives.planned.within(comm, call, comm.openGpu());
 
   using unlessCompiled = new DisposableStack();

@@ -64,7 +64,7 @@ export async function connect(options: InitOptions | undefined): Promise<Communi
   };
 
   job.control.watchdog.timeout = timeout;
-  const opening = new Procedure(CommContext.open(job, job.control, undefined, settings, { color: 0, key: 0 }));
+  const opening = new Procedure(CommContext.open(job, job.control, {}, settings, { color: 0, key: 0 }));
   const request = new Request(job.members.size, COLLECTIVE.init, opening);
   await new Promise<void>((resolve) => {
     request.onDone = resolve;

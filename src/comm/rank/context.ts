@@ -1,4 +1,5 @@
 import { BuncclError, showRanks } from "../../core/error";
+import type { Network } from "../../core/network";
 import type { Steps } from "../../core/operation";
 import {
   type Accumulation,
@@ -10,6 +11,7 @@ import {
   type TransportName,
 } from "../../core/transports";
 import { freeSafely } from "../../cuda/internal";
+import { forsake, unmap } from "../../host/memory";
 import type { Segment } from "../../host/segment";
 import type { ControlPlane } from "../../job/control/control-plane";
 import type { Members } from "../../job/control/members";
@@ -49,6 +51,12 @@ interface Settings {
   readonly device: SharedDevice;
 }
 
+/** What a communicator's ranks all have, to reach each other. */
+interface Libraries {
+  readonly mpi?: MpiHandle | undefined;
+  readonly hasUcx?: boolean;
+}
+
 /** Which new communicator a rank wants to be in, and where in it. */
 export interface SplitKey {
   readonly color: number | null;
@@ -64,7 +72,7 @@ export class CommContext implements RankContext, RouteRanks {
   readonly layout: ShmLayout;
   readonly shm: ShmTransport;
   mpi: MpiHandle | undefined;
-  leaders: MpiHandle | undefined;
+  hasUcx: boolean;
   /** Whether it had MPI from the start. The two ends of a transfer can rely on no later one. */
   readonly opensWithMpi: boolean;
   hostRoute: HostRoute | undefined;
@@ -79,12 +87,13 @@ export class CommContext implements RankContext, RouteRanks {
   readonly #onGpu = new Map<TransportName, Transport>();
   #onHost: Transport | undefined;
   #gpu: GpuRank | undefined;
+  #keepsMemory = false;
 
   /** Every rank of `parent` runs it, and those of one colour share a context. `init` splits the job in this way. */
   static *open(
     job: Job,
     parent: ControlPlane,
-    parentMpi: MpiHandle | undefined,
+    inherited: Libraries,
     settings: Settings,
     splitKey: SplitKey,
   ): Steps<CommContext | null> {
@@ -100,9 +109,13 @@ export class CommContext implements RankContext, RouteRanks {
     const members =
       splitKey.color === null ? undefined : job.membersOf(ranks.map((rank) => parent.members.jobRanks[rank]!));
 
-    let mpi = parentMpi;
+    let { mpi, hasUcx = false } = inherited;
+    const { needsUcx } = infoOf(transport) ?? {};
+    const isOnlyWay = parent === job.control && job.members.spansMachines && !job.hasMpi && !job.mpiOnDemand;
+    if (!hasUcx && (needsUcx || isOnlyWay)) hasUcx = yield* job.ucx.connect(parent);
+    if (needsUcx && !hasUcx) throw survivable(job.ucx.problem!);
     if (parent === job.control) {
-      checkReach(transport, job);
+      checkReach(transport, job, hasUcx);
       if (infoOf(transport)?.needsMpi || job.hasMpi || (asksForMpi(transport) && job.mpiOnDemand)) {
         const { MpiHandle } = require("../../mpi/handle") as typeof import("../../mpi/handle");
         yield* parent.allGatherResults(() => void MpiHandle.world());
@@ -111,14 +124,16 @@ export class CommContext implements RankContext, RouteRanks {
     }
     const timings = hostHasChoice(!!mpi) ? yield* shareHostTimings(parent, members, transport, !!mpi) : [];
     const locals = members?.locals.map((rank) => ranks[rank]!) ?? [];
-    const layout = new ShmLayout(Math.max(1, locals.length));
+    const layout = new ShmLayout(Math.max(1, locals.length), members?.spansMachines);
     const segment = yield* shareSegment(parent, locals, layout.partBytes, "staging");
     // MPI's splits block. Every rank has just taken the same step, but one may have been stopped since.
     using _killTimer = mpi && killTimerForSplit(parent);
     mpi = mpi?.split(members && ranks[0], members?.rank ?? 0);
     if (!members || !segment) return null;
-    const control = job.newControl(members, segment, PAYLOAD_BYTES, all[ranks[0]!]!.commId, settings.timeout);
-    return new CommContext(job, settings, control, segment, layout, mpi, timings[ranks[0]!]);
+    const { commId } = all[ranks[0]!]!;
+    const network = members.spansMachines ? controlNetwork(job, commId, members, { mpi, hasUcx }) : undefined;
+    const control = job.newControl(members, segment, PAYLOAD_BYTES, commId, settings.timeout, network);
+    return new CommContext(job, settings, control, segment, layout, { mpi, hasUcx }, timings[ranks[0]!]);
   }
 
   private constructor(
@@ -127,7 +142,7 @@ export class CommContext implements RankContext, RouteRanks {
     control: ControlPlane,
     segment: Segment,
     layout: ShmLayout,
-    mpi: MpiHandle | undefined,
+    { mpi, hasUcx = false }: Libraries,
     hostTimings: Timings | undefined,
   ) {
     this.job = job;
@@ -136,6 +151,7 @@ export class CommContext implements RankContext, RouteRanks {
     this.layout = layout;
     this.shm = new ShmTransport(control.ring, layout);
     this.wanted = settings.transport;
+    this.hasUcx = hasUcx;
     this.opensWithMpi = mpi !== undefined;
     this.hostTimings = hostTimings;
     this.#segment = segment;
@@ -152,7 +168,7 @@ export class CommContext implements RankContext, RouteRanks {
   }
 
   get site(): Site {
-    return { isLocal: !this.control.members.spansMachines, hasMpi: this.hasMpi };
+    return { isLocal: !this.control.members.spansMachines, hasMpi: this.hasMpi, hasUcx: this.hasUcx };
   }
 
   get hostTransport(): Transport | undefined {
@@ -189,6 +205,16 @@ export class CommContext implements RankContext, RouteRanks {
     this.#routeHostArrays(mpiOnDemand.start().among(control.members.jobRanks));
   }
 
+  /** Every member runs it. It throws on all of them if UCX does not work. */
+  *openUcx(): Steps {
+    this.hasUcx ||= yield* this.job.ucx.connect(this.control);
+    if (!this.hasUcx) throw survivable(this.job.ucx.problem!);
+  }
+
+  keepMemory(): void {
+    this.#keepsMemory = true;
+  }
+
   /** Every member runs it, once `gpuRoute` is settled. Each transport is opened once. */
   *openOnGpu(name: TransportName): Steps<Transport> {
     if (!this.#onGpu.has(name)) {
@@ -213,7 +239,7 @@ export class CommContext implements RankContext, RouteRanks {
   /** Every member runs it, and those of one colour get a new communicator's context. */
   *split(splitKey: SplitKey, settings = this.settings): Steps<CommContext | null> {
     if (asksForMpi(settings.transport)) yield* this.openMpi();
-    return yield* CommContext.open(this.job, this.control, this.mpi, settings, splitKey);
+    return yield* CommContext.open(this.job, this.control, this, settings, splitKey);
   }
 
   /** One of the spare step rings, with a part for each of these members, who are on this machine. */
@@ -249,27 +275,29 @@ export class CommContext implements RankContext, RouteRanks {
 
   close(): void {
     using stack = new DisposableStack();
-    const unmap = (): number => {
-      this.#segment.unmap();
+    const release = (): number => {
+      (this.#keepsMemory ? forsake : unmap)(this.#segment.address, this.#segment.bytes);
       return 0;
     };
     stack.defer(() => this.settings.device.release());
     // Part of it may be pinned until a stuck stream has finished.
-    stack.defer(() => (this.#gpu ? freeSafely("munmap", unmap) : void unmap()));
+    stack.defer(() => (this.#gpu ? freeSafely("munmap", release) : void release()));
     stack.defer(() => this.#gpu?.close());
     // MPI would give a later communicator the same context, and with it any message that was left behind.
-    const handles = this.control.ring.shared.hasFailed ? [] : [this.mpi, this.leaders];
-    for (const handle of handles) stack.defer(() => handle?.free());
+    if (!this.control.ring.shared.hasFailed) stack.defer(() => this.mpi?.free());
     stack.use(this.#owned);
   }
 
-  /** It blocks in MPI if the machines' first ranks need a handle. */
   #routeHostArrays(mpi: MpiHandle | undefined): void {
-    const { rank, locals, spansMachines } = this.control.members;
     this.mpi = mpi;
     this.hostRoute = chooseHostRoute(this.wanted, this.site);
-    if (spansMachines && !this.hostRoute?.isNamed) this.leaders = mpi?.split(rank === locals[0] ? 0 : undefined, rank);
   }
+}
+
+/** With neither library, steps between machines go through the rendezvous. */
+function controlNetwork(job: Job, commId: number, members: Members, { mpi, hasUcx }: Libraries): Network | undefined {
+  if (mpi) return new (require("../../mpi/messages") as typeof import("../../mpi/messages")).MpiNetwork(mpi);
+  return hasUcx ? job.ucx.networkOf(commId, members) : undefined;
 }
 
 /** Each communicator's first rank reads the choice for all. */
@@ -301,12 +329,12 @@ function killTimerForSplit(parent: ControlPlane): Disposable {
   );
 }
 
-function checkReach(transport: TransportChoice, { members, hasMpi, mpiOnDemand }: Job): void {
+function checkReach(transport: TransportChoice, { members, hasMpi, mpiOnDemand }: Job, hasUcx: boolean): void {
   const info = infoOf(transport);
-  const site = { isLocal: !members.spansMachines, hasMpi: hasMpi || !!mpiOnDemand };
+  const site = { isLocal: !members.spansMachines, hasMpi: hasMpi || !!mpiOnDemand, hasUcx };
   const lacksHostPath = info?.stagesThrough && !carrying("host").some((name) => reaches(name, site));
   if (site.isLocal || !(info?.reach === "machine" || lacksHostPath)) return;
-  const reach = lacksHostPath ? "needs mpirun to leave a machine" : "works only within one machine";
+  const reach = lacksHostPath ? "needs MPI or UCX to leave a machine" : "works only within one machine";
   const away = members.machines[1]!;
   throw survivable(
     new BuncclError(

@@ -67,7 +67,8 @@ export class P2pQueue extends OpQueue<Request> implements RouteRanks {
     this.control.recorder.record(this.control.label, this.#callNumber, call.code, call.count);
     const channel = this.#host?.channel;
     if (call.flags === 0 && channel?.usesRing) return channel.move(buffers.inputAddress, call.bytes);
-    return new Procedure(this.#transfer(request));
+    const carried = call.flags === 0 && channel ? this.connection.carry(buffers.inputAddress) : undefined;
+    return carried ?? new Procedure(this.#transfer(request));
   }
 
   openFastPath(): FastTransfer | undefined {
@@ -93,7 +94,11 @@ export class P2pQueue extends OpQueue<Request> implements RouteRanks {
   #openHost(): void {
     const [context, { connection }] = [this.#context, this];
     const wanted = connection.peer === this.control.members.rank ? "auto" : context.wanted;
-    const name = chooseHostRoute(wanted, { isLocal: connection.ring !== undefined, hasMpi: this.hasMpi })?.name;
+    const name = chooseHostRoute(wanted, {
+      isLocal: connection.ring !== undefined,
+      hasMpi: this.hasMpi,
+      hasUcx: context.hasUcx,
+    })?.name;
     this.#host = name && { name, channel: moduleOf(name).host!.connect(context, connection, false) };
   }
 

@@ -81,7 +81,7 @@ export class ScheduleComm implements WaitInfo, ExecutorBackend {
   }
 
   get linger(): number {
-    return this.#executor ? this.#linger : 0;
+    return this.#executor ? this.#linger : this.control.linger;
   }
 
   awaited(): number[] {
@@ -97,7 +97,7 @@ export class ScheduleComm implements WaitInfo, ExecutorBackend {
     const { rank } = this.control.members;
     const isOnGpu = (call.flags & ON_GPU) !== 0;
     if (isOnGpu) yield* this.openGpu();
-    else if (this.control.members.spansMachines) yield* this.context.openMpi();
+    else if (this.control.members.spansMachines && !this.context.hasUcx) yield* this.context.openMpi();
     const device = isOnGpu ? this.context.gpu.device : undefined;
     this.#schedules[Number(isOnGpu)] ??= this.#owned.use(new RankSchedules(rank, device));
     const schedules = this.#schedules[Number(isOnGpu)]!;
@@ -196,13 +196,13 @@ export class ScheduleComm implements WaitInfo, ExecutorBackend {
         context.connect(peer, sends),
       );
       connection.mpi ??= context.mpi && { handle: context.mpi, rank: peer };
-      const host = chooseHostRoute(wanted, { isLocal: connection.ring !== undefined, hasMpi: context.hasMpi })?.name;
+      const host = chooseHostRoute(wanted, { ...context.site, isLocal: connection.ring !== undefined })?.name;
       const onGpu = isOnGpu ? this.#routeTo(peer, wanted) : undefined;
       if (!host && !onGpu) {
         const isConfined = infoOf(wanted)?.reach === "machine";
         const why = isConfined
           ? `The ${wanted} transport works only within one machine`
-          : "This job has no MPI. Start it with mpirun";
+          : "This job has neither MPI nor UCX. Install UCX, or start it with mpirun";
         throw this.#unreachable(peer, why);
       }
       if (!onGpu) return new HostP2pChannel(host!, connection, this.#connect(host!, connection));

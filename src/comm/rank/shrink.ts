@@ -39,7 +39,7 @@ export function shrink(old: CommContext): CommContext {
     const spare = job.newControl(members, memory, SPARE_PAYLOAD_BYTES, commId, control.watchdog.timeout);
     spare.watchdog.names = survivors.map((rank) => control.watchdog.nameOf(rank));
 
-    const opening = new Procedure(CommContext.open(job, spare, undefined, settings, { color: 0, key: 0 }));
+    const opening = new Procedure(CommContext.open(job, spare, { hasUcx: old.hasUcx }, settings, { color: 0, key: 0 }));
     try {
       new ControlQueue(spare).run(new Request(members.size, COLLECTIVE.shrink, opening));
     } catch (error) {

@@ -116,23 +116,23 @@ class HostRanks extends CommRanks {
     }
     const { hostRoute, hostTransport, hostTimings } = context;
     // A tuning file calls the default across machines by the transport within each.
-    const { name } = chooseHostRoute(this.wanted, { isLocal: true, hasMpi: context.hasMpi })!;
+    const { name } = chooseHostRoute(this.wanted, { ...context.site, isLocal: true })!;
     return { name, transport: matched(control, hostTransport!), reason: only(hostRoute!.name), timings: hostTimings };
   }
 
   *open(name: TransportName): Steps<Transport> {
     const { context } = this;
     const { host } = moduleOf(name);
+    if (TRANSPORT_INFO[name].needsUcx) yield* context.openUcx();
     if (host && reaches(name, context.site)) return matched(context.control, context.own(host.open(context, true)));
-    yield* [];
     throw survivable(new BuncclError("unavailable", "It cannot join these ranks."));
   }
 
   transportsOf(): string {
-    const { control, job, hasMpi } = this.collectives.planned.widest;
+    const { control, job, hasMpi, hasUcx } = this.collectives.planned.widest;
     const { machines, size } = control.members;
     const nameFor = (isLocal: boolean): string | undefined =>
-      chooseHostRoute(this.wanted, { isLocal, hasMpi: hasMpi || !!job.mpiOnDemand })?.name;
+      chooseHostRoute(this.wanted, { isLocal, hasMpi: hasMpi || !!job.mpiOnDemand, hasUcx })?.name;
     const names = [machines.length < size && nameFor(true), machines.length > 1 && nameFor(false)];
     return [...new Set(names.filter(Boolean))].join("+");
   }
@@ -197,7 +197,7 @@ function policyOf(context: CommContext, collectives: Collectives, isOnGpu: boole
   if (!insists && !planner) return { direct: NO_TOPOLOGY };
   const { widest } = collectives.planned;
   if (!isOnGpu && !widest.hostRoute && !widest.job.mpiOnDemand)
-    return { direct: "Between machines, plans for host arrays need MPI." };
+    return { direct: "Between machines, plans for host arrays need MPI or UCX." };
   if (insists || isOnGpu) return insists ? "planned" : undefined;
   const isEven = widest === context && context.hostRoute && TRANSPORT_INFO[context.hostRoute.name].reach === "machine";
   return isEven ? { direct: "Shared memory joins all these ranks equally." } : "predicted";

@@ -104,6 +104,18 @@ export class Lanes {
       this.#asm(`vdiv${this.#packed}`, x, x, vector(DIVISOR, x.bytes));
   }
 
+  /** After `prepare`, takes a factor for `scale` that fills 64 bits, and has `divide` undo it. */
+  useScale(factor: Register, width: number): void {
+    const [scale, divisor] = [vector(SCALE, width), vector(DIVISOR, width)];
+    this.#asm("vmovq", sized(scale, 16), factor);
+    this.#asm("vpbroadcastq", scale, sized(scale, 16));
+    this.#asm(`vmul${this.#packed}`, divisor, divisor, scale);
+  }
+
+  scale(x: Register): void {
+    this.#asm(`vmul${this.#packed}`, x, x, vector(SCALE, x.bytes));
+  }
+
   /** Sets the zero flag only if every lane of these is finite. */
   testFinite([first, ...rest]: readonly Register[]): void {
     const [all] = scratch(first!);

@@ -124,6 +124,35 @@ export function reduceRoutine(type: ElementType, op: Op, width: number, claims =
   };
 }
 
+/** `(to, terms, from, bytes, factor)` is one half of a `Converter`. `factor` points to 64 bits of lanes. */
+export function convertRoutine(type: ElementType, finishes: boolean, width: number): Routine {
+  return (asm) => {
+    const [to, from, factor] = [rdi, r10, r8];
+    const lanes = new Lanes(asm, type, "avg");
+    const [widening, isFloat] = [lanes.laneBytes / type.bytes, type.kind === "float"];
+    asm("mov", from, rdx);
+    asm("mov", factor, at(factor));
+    lanes.prepare(width);
+    if (isFloat) lanes.useScale(factor, width);
+    cover(asm, width, 1 / widening, type.bytes, ({ registers, bytes, piece }) => {
+      const wide = (base: Register, i: number): MemoryOperand =>
+        at(base, i * bytes * widening, DONE, widening as 1 | 2);
+      for (const [i, x] of registers.entries()) {
+        if (finishes) {
+          loadBytes(asm, x, wide(from, i), bytes * widening);
+          lanes.divide(x);
+          store(asm, piece(to, i), lanes.finish(x, bytes), bytes);
+        } else {
+          lanes.load(x, piece(from, i), bytes);
+          if (isFloat) lanes.scale(x);
+          store(asm, wide(to, i), x, bytes * widening);
+        }
+      }
+    });
+    asm("ret");
+  };
+}
+
 /** `(to, from, bytes)`. With `streaming`, it writes past the caches, and `to` must start a cache line. */
 export function copyRoutine(width: number, streaming: boolean): Routine {
   return (asm) => {

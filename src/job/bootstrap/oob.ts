@@ -17,8 +17,8 @@ export interface OobTransport {
   noteFailure?(): void;
 }
 
-/** A step of a collective; the two directions of a transfer's handshake; a failure; a close; a vote on shrinking. */
-export const KIND = { step: 0, forward: 1, back: 2, failed: 3, closed: 4, vote: 5 } as const;
+/** A step of a collective; the two directions of a transfer's handshake; a failure; a close; a vote on shrinking; a rank's calls. */
+export const KIND = { step: 0, forward: 1, back: 2, failed: 3, closed: 4, vote: 5, history: 6 } as const;
 const KINDS = Object.keys(KIND).length;
 
 /** A message starts with its kind and its communicator's number. */
@@ -32,6 +32,8 @@ export class OobChannel {
   readonly closedRanks = new Set<number>();
   /** Each rank's votes, a bit for each. */
   readonly votes = new Map<number, number>();
+  onHistory: ((from: number, body: Uint8Array) => void) | undefined;
+  onClosed: ((from: number, body: Uint8Array) => void) | undefined;
   readonly #router: OobRouter;
   readonly #commId: number;
   readonly #queues = new Map<number, Uint8Array[]>();
@@ -63,13 +65,19 @@ export class OobChannel {
 
   deliver(kind: number, from: number, body: Uint8Array): void {
     if (kind === KIND.failed) this.failure ??= body;
-    else if (kind === KIND.closed) this.closedRanks.add(from);
+    else if (kind === KIND.history) this.onHistory?.(from, body);
+    else if (kind === KIND.closed) this.#noteClosed(from, body);
     else if (kind === KIND.vote) this.votes.set(from, (this.votes.get(from) ?? 0) | (1 << body[0]!));
     else this.#queues.getOrInsertComputed(from * KINDS + kind, () => []).push(body);
   }
 
   close(): void {
     this.#router.discard(this.#commId);
+  }
+
+  #noteClosed(from: number, body: Uint8Array): void {
+    this.closedRanks.add(from);
+    this.onClosed?.(from, body);
   }
 }
 

@@ -1,6 +1,7 @@
 import { deserialize, serialize } from "node:v8";
 import type { Call } from "../../core/call";
 import { explaining, usageError } from "../../core/error";
+import type { Network } from "../../core/network";
 import { type Operation, outcomeOf, Procedure, resultsOf, type Steps } from "../../core/operation";
 import { formatBytes, MiB } from "../../core/size";
 import type { OobChannel } from "../bootstrap/oob";
@@ -15,8 +16,6 @@ import type { StepRing } from "./step-ring";
 
 /** Values go through the control plane, and every rank holds all of them at once. */
 const MAX_VALUE_BYTES = 256 * MiB;
-
-const NOTHING = new Uint8Array();
 
 const cannotClone = (why: string): string => `The value cannot be cloned, so it cannot be sent: ${why}`;
 
@@ -48,8 +47,8 @@ export class ControlPlane implements WaitInfo {
   readonly commId: number;
   readonly recorder: FlightRecorder;
   readonly label: number;
+  readonly machines: MachineSteps | undefined;
   readonly #barrier: Barrier;
-  readonly #machines: MachineSteps | undefined;
   /** The ring's step for the last call that ran ahead. */
   #launchedStep: number | undefined;
 
@@ -60,6 +59,7 @@ export class ControlPlane implements WaitInfo {
     oob: OobChannel | undefined,
     timeout: number,
     commId: number,
+    network?: Network,
   ) {
     this.commId = commId;
     this.recorder = liveness.recorder;
@@ -69,8 +69,15 @@ export class ControlPlane implements WaitInfo {
     this.oob = oob;
     this.watchdog = new Watchdog(members, ring.shared, liveness, oob, timeout);
     this.#barrier = new Barrier(this.ring);
-    this.#machines =
-      oob && new (require("./machine-steps") as typeof import("./machine-steps")).MachineSteps(members, ring, oob);
+    this.machines =
+      oob &&
+      new (require("./machine-steps") as typeof import("./machine-steps")).MachineSteps(
+        members,
+        ring,
+        oob,
+        this.watchdog,
+        network,
+      );
   }
 
   /** The number of the current call, from 1 up. */
@@ -83,39 +90,32 @@ export class ControlPlane implements WaitInfo {
     const { code, signature } = call;
     const number = this.ring.calls + 1;
     this.recorder.record(this.label, number, code, signature);
-    // Across machines, calls are compared where every rank sees them all.
-    if (this.#machines === undefined) {
-      this.ring.begin(number, code, signature);
-    } else {
-      this.ring.begin(number, 0, 0);
-      this.#machines.code = code;
-      this.#machines.signature = signature;
-    }
+    (this.machines ?? this.ring).begin(number, code, signature);
   }
 
   /** One step with no data. Once it has finished, every rank has reached the same call. */
   matchCall(): Operation {
-    return this.#machines ? new Procedure(this.#machines.gather(NOTHING)) : this.#barrier.start();
+    return this.machines ? this.machines.barrier() : this.#barrier.start();
   }
 
   /** Whether the members are few enough for `postCall`. */
   get canPost(): boolean {
-    return this.#machines?.canPost ?? true;
+    return this.machines?.canPost ?? true;
   }
 
   /** The first half of such a step, which waits only if this rank is far ahead. All ranks take it for the same calls. */
   postCall(): Operation {
-    return this.#machines ? new Procedure(this.#machines.post()) : this.#barrier.start(false);
+    return this.machines ? new Procedure(this.machines.post()) : this.#barrier.start(false);
   }
 
   /** The second half. It throws `mismatch` if the ranks disagree. */
   hasMatched(spins?: number): boolean {
-    return this.#machines ? this.#machines.hasMatched() : this.ring.arrived(spins);
+    return this.machines ? this.machines.hasMatched() : this.ring.arrived(spins);
   }
 
   /** Notes that the call is being launched without that. */
   runAhead(): void {
-    if (this.#machines) this.#machines.runAhead();
+    if (this.machines) this.machines.runAhead();
     else this.#launchedStep = this.ring.posted;
   }
 
@@ -123,12 +123,12 @@ export class ControlPlane implements WaitInfo {
   get isAhead(): boolean {
     if (this.#launchedStep !== undefined && ((this.#launchedStep - this.ring.checked) | 0) <= 0)
       this.#launchedStep = undefined;
-    return this.#machines?.isAhead ?? this.#launchedStep !== undefined;
+    return this.machines?.isAhead ?? this.#launchedStep !== undefined;
   }
 
   /** One step, which gives every rank every rank's bytes. */
   gather(own: Uint8Array): Steps<Uint8Array[]> {
-    return this.#machines ? this.#machines.gather(own) : gatherOnRing(this.ring, own);
+    return this.machines ? this.machines.gather(own) : gatherOnRing(this.ring, own);
   }
 
   /**
@@ -145,16 +145,29 @@ export class ControlPlane implements WaitInfo {
   }
 
   get slack(): number {
-    return this.#machines?.slack ?? 0;
+    return this.machines?.slack ?? 0;
+  }
+
+  get linger(): number {
+    return this.machines?.linger ?? 0;
+  }
+
+  get hint(): string | undefined {
+    return this.machines?.hint;
   }
 
   awaited(): number[] {
-    const { locals } = this.members;
-    return [...this.ring.missing().map((localRank) => locals[localRank]!), ...(this.#machines?.awaited() ?? [])];
+    return this.machines?.awaited() ?? this.ring.missing();
   }
 
   describe(): string {
-    return this.#machines ? this.#machines.describe() : this.ring.describePending();
+    return this.machines ? this.machines.describe() : this.ring.describePending();
+  }
+
+  /** Tells the peers that this rank is gone. */
+  sayGoodbye(): void {
+    this.watchdog.leave(this.machines?.lastWords());
+    this.machines?.links.close();
   }
 
   /**
@@ -162,9 +175,12 @@ export class ControlPlane implements WaitInfo {
    * leave may be the first to see a mismatch.
    */
   leave(): void {
-    this.watchdog.leave();
+    const verdict = this.machines?.lastLook();
+    if (verdict) this.watchdog.fail(verdict);
+    this.sayGoodbye();
+    if (verdict) throw this.watchdog.failure;
     try {
-      if (!this.watchdog.failure) this.ring.arrived(0);
+      if (!this.watchdog.failure && !this.machines) this.ring.arrived(0);
     } catch (error) {
       throw this.watchdog.fail(error);
     }

@@ -1,81 +1,210 @@
-import { describeCall } from "../../core/call";
-import { progress, type Steps } from "../../core/operation";
-import { KIND, type OobChannel } from "../bootstrap/oob";
-import { mismatchError } from "../health/failure";
+import { BuncclError, hasCode } from "../../core/error";
+import type { Network } from "../../core/network";
+import { complete, type Operation, Procedure, progress, type Steps } from "../../core/operation";
+import { WaitClock } from "../../core/wait-clock";
+import type { OobChannel } from "../bootstrap/oob";
+import { decodeFailure } from "../health/failure";
+import type { Watchdog } from "../health/watchdog";
+import { Barrier } from "./barrier";
 import { gatherOnRing, pack, unpack } from "./gather";
+import { Histories, type History } from "./histories";
+import { type Link, type LinkKind, Links } from "./links";
 import type { Members } from "./members";
 import { LEAD, type StepRing } from "./step-ring";
 
-/** A machine's own ranks know best which of them is late, so those who wait for the machine wait a little longer. */
+/** Those nearest to a late rank can name it best, so a wait that may be second-hand lasts some of these longer. */
 const SLACK_MS = 1000;
-/** The most messages that it may cost a call to tell every rank of each machine's part, and not just the leaders. */
-const MOST_EXTRA_MESSAGES = 128;
-const CALL_BYTES = 16;
+/** How long a wait lasts before it asks its peers for their calls, and how far apart its later questions get. */
+const [FIRST_QUESTION_MS, LONGEST_PAUSE_MS] = [250, 8000];
+/** How long the messages of a rank that has closed may still be on their way. */
+export const LINGER_MS = 5000;
+/** By then the rendezvous has told of a peer that is unreachable because it has gone. */
+const UNREACHABLE_MS = 30_000;
+/** A rank that only sends stops after this many calls, for a step in which all hear from all. */
+const MOST_UNHEARD = 64;
+/** Running ahead takes a message from each leader to every rank elsewhere, so it is for small jobs. */
+const [MOST_MACHINES, MOST_EXTRA_MESSAGES] = [8, 128];
 const NOTHING = new Uint8Array();
 
-/** This machine's part of a step: a record from each of its ranks, which starts with that rank's call. */
-interface Step {
-  readonly number: number;
-  readonly call: Uint8Array;
-  readonly here: readonly Uint8Array[];
+/** What a rank says as it closes. */
+interface LastWords {
+  readonly history: History;
+  readonly sent: Partial<Record<LinkKind, Record<number, number>>>;
+}
+
+/** An operation between machines, which can say whom it is waiting for there. */
+export interface RemoteOperation extends Operation {
+  awaited(): number[];
+  readonly network?: Network | undefined;
 }
 
 /**
- * The steps of a communicator that spans machines. Each machine gathers on its ring, the machines' leaders send that to
- * each other out of band, and they put what they got on their rings.
+ * The steps of a communicator that spans machines. Each machine's ranks meet on their ring, and the machines' leaders
+ * pass on what they know, in rounds whose distances double. So a step takes a leader log M messages.
  *
- * A leader that has run ahead may be busy elsewhere when the answers come, so for such a step each sends to every rank.
+ * A leader that has run ahead may be busy elsewhere when it should pass something on, so for such a step each sends to every rank.
  */
 export class MachineSteps {
   readonly canPost: boolean;
-  code = 0;
-  signature = 0;
+  readonly histories: Histories;
+  readonly links: Links;
   readonly #members: Members;
   readonly #ring: StepRing;
   readonly #oob: OobChannel;
-  readonly #others: readonly (readonly number[])[];
-  /** Their leaders' numbers in the job. */
-  readonly #leaders: readonly number[];
+  readonly #watchdog: Watchdog;
+  readonly #barrier: Barrier;
+  readonly #machine: number;
+  readonly #lastWords = new Map<number, LastWords>();
   /** The steps that have been posted, and whose other parts this rank has not seen. The first `#ahead` were launched. */
-  readonly #unmatched: Step[] = [];
+  readonly #unmatched: { readonly number: number; readonly digest: number; readonly leaders: number[] }[] = [];
   #ahead = 0;
-  #waitingFor: "leaders" | "own leader" | undefined;
+  /** The parts of calls in a row that some rank may have left without hearing from all. */
+  #unheard = 0;
+  /** The leaders that a step is waiting for. */
+  #partners: number[] = [];
+  #remote: RemoteOperation | undefined;
+  #firstStep = 0;
+  readonly #stall = new WaitClock();
+  #stalledAt = -1;
+  #nextQuestion = 0;
 
-  constructor(members: Members, ring: StepRing, oob: OobChannel) {
+  constructor(members: Members, ring: StepRing, oob: OobChannel, watchdog: Watchdog, network: Network | undefined) {
+    const { machines, locals, size, jobRanks } = members;
+    this.histories = new Histories(members, oob);
+    this.links = new Links(members, oob, network);
     this.#members = members;
     this.#ring = ring;
     this.#oob = oob;
-    this.#others = members.machines.filter((machine) => machine !== members.locals);
-    this.#leaders = this.#others.map(([first]) => members.jobRanks[first!]!);
-    this.canPost = this.#others.length * (members.size - members.machines.length) <= MOST_EXTRA_MESSAGES;
+    this.#watchdog = watchdog;
+    this.#barrier = new Barrier(ring);
+    this.#machine = machines.indexOf(locals);
+    this.canPost =
+      machines.length <= MOST_MACHINES && (machines.length - 1) * (size - machines.length) <= MOST_EXTRA_MESSAGES;
+    oob.onClosed = (jobRank, body) => {
+      const words = JSON.parse(new TextDecoder().decode(body)) as LastWords;
+      this.#lastWords.set(jobRanks.indexOf(jobRank), words);
+      this.histories.hear(jobRanks.indexOf(jobRank), words.history);
+    };
+  }
+
+  /** The ring compares the digest, so a machine's ranks agree on all their calls too. */
+  begin(number: number, code: number, signature: number): void {
+    this.histories.record(code, signature);
+    this.#ring.begin(number, code, this.histories.digest);
+    this.#firstStep = this.#ring.posted;
+    this.#stalledAt = -1;
   }
 
   get slack(): number {
-    if (this.#waitingFor === "own leader") return 2 * SLACK_MS;
-    return this.#waitingFor || this.#unmatched.length > 0 ? SLACK_MS : 0;
+    if (this.histories.isDisputed) return 4 * SLACK_MS;
+    const { length } = this.#awaitedElsewhere();
+    const near = length > 0 ? 1 : this.#ring.checked === this.#firstStep ? 0 : 2;
+    const awaited = this.awaited();
+    const areWaiting = awaited.length > 0 && awaited.every((rank) => this.histories.answered.has(rank));
+    return (areWaiting ? 3 : near) * SLACK_MS;
+  }
+
+  /** A rank that closed before it had made the awaited call has nothing on its way. */
+  get linger(): number {
+    const number = this.#unmatched[0]?.number ?? this.#ring.calls;
+    const isShort = (rank: number): boolean => (this.#lastWords.get(rank)?.history.last ?? number) < number;
+    const awaited = this.#awaitedElsewhere();
+    return awaited.length > 0 && !awaited.some(isShort) ? LINGER_MS : 0;
+  }
+
+  get hint(): string | undefined {
+    const problem = this.#remote?.network?.problem ?? this.links.network?.problem;
+    return problem && `${problem}. `;
   }
 
   get isAhead(): boolean {
     return this.#ahead > 0;
   }
 
+  awaited(): number[] {
+    if (this.histories.isDisputed) return [];
+    return [...this.#ring.missing().map((localRank) => this.#members.locals[localRank]!), ...this.#awaitedElsewhere()];
+  }
+
+  describe(): string {
+    return this.histories.describe(this.#unmatched[0]?.number);
+  }
+
+  /** Whether a rank that has closed sent more on a link than this rank has taken. */
+  isOwed(peer: number, kind: LinkKind): boolean {
+    return (this.#lastWords.get(peer)?.sent[kind]?.[this.#members.rank] ?? 0) > this.links.to(peer, kind).taken;
+  }
+
+  /** For a rank that closes: the mismatch that it has yet to throw, if what has come shows one. */
+  lastLook(): BuncclError | undefined {
+    if (this.#watchdog.failure) return undefined;
+    this.#oob.collect();
+    const published = this.#oob.failure && decodeFailure(this.#oob.failure);
+    if (published)
+      return published.code === "mismatch" && published.ranks.includes(this.#members.rank) ? published : undefined;
+    return this.histories.isDisputed ? this.histories.verdict(false) : undefined;
+  }
+
+  lastWords(): Uint8Array {
+    const sent = { forward: this.links.sentCounts("forward"), back: this.links.sentCounts("back") };
+    return Buffer.from(JSON.stringify({ history: this.histories.own(this.#unheard + LEAD), sent } satisfies LastWords));
+  }
+
+  /** Runs a part of the current call whose messages carry the digest. It `reachesAll` if every rank hears from every other. */
+  run(operation: RemoteOperation, reachesAll: boolean): Operation {
+    this.#unheard = reachesAll ? 0 : this.#unheard + 1;
+    return this.#unheard < MOST_UNHEARD ? this.#watch(operation, operation) : new Procedure(this.#catchUp(operation));
+  }
+
+  *#catchUp(operation: RemoteOperation): Steps {
+    yield this.#watch(operation, operation);
+    yield this.barrier();
+  }
+
+  /** Where ranks disagree the operation never finishes, and they get a `mismatch`. */
+  #watch(operation: Operation, remote?: RemoteOperation): Operation {
+    let isStuck = false;
+    this.#remote = remote;
+    const advance = (): boolean => {
+      try {
+        if (!isStuck && (this.#unmatched.length === 0 || this.hasMatched()) && operation.advance()) return true;
+      } catch (error) {
+        if (!hasCode(error, "mismatch") || error === this.#watchdog.failure) throw error;
+        // The ring knows only this machine's ranks.
+        isStuck = true;
+        this.histories.dispute();
+      }
+      return this.#stalled();
+    };
+    return { advance, abandon: () => operation.abandon?.() };
+  }
+
+  barrier(): Operation {
+    this.#unheard = 0;
+    return this.#watch(new Procedure(this.#meet()));
+  }
+
   *gather(own: Uint8Array): Steps<Uint8Array[]> {
-    return yield* this.#finish(yield* this.#gatherHere(own));
+    const procedure = new Procedure(this.#gather(own));
+    yield* complete(this.#watch(procedure));
+    return procedure.result;
   }
 
   /** Tells the other machines of the current call, once this one's ranks have made it. */
   *post(): Steps {
     while (!this.hasMatched() && this.#unmatched.length >= LEAD) yield;
-    const step = yield* this.#gatherHere(NOTHING);
-    // A rank here that makes another call takes the rest of the usual way, which ends in the error.
-    if (!agree(step.call, step.here)) yield* this.#finish(step);
-    const { rank, locals, jobRanks } = this.#members;
-    if (rank === locals[0]) {
-      const remote = this.#others.flat().map((member) => jobRanks[member]!);
-      this.#oob.send(KIND.step, remote, pack(step.here));
-      while (!this.#oob.transport.isFlushed()) yield;
+    const { rank, locals, machines } = this.#members;
+    const [earlier, others] = [this.#unmatched.splice(0), machines.filter((machine) => machine !== locals)];
+    try {
+      yield* complete(this.#watch(new Procedure(this.#tell(rank === locals[0] ? others.flat() : []))));
+    } finally {
+      this.#unmatched.push(...earlier);
     }
-    this.#unmatched.push(step);
+    this.#unmatched.push({
+      number: this.#ring.calls,
+      digest: this.histories.digest,
+      leaders: others.map(([first]) => first!),
+    });
   }
 
   runAhead(): void {
@@ -84,81 +213,96 @@ export class MachineSteps {
 
   /** Whether all machines have posted every step that this one has. Throws `mismatch` if they disagreed on one. */
   hasMatched(): boolean {
-    for (let batches: Uint8Array[] | undefined; this.#unmatched.length > 0; ) {
-      batches = this.#takeBatches();
-      if (!batches) return false;
-      this.#recordsOf(this.#unmatched[0]!, batches);
+    for (let step = this.#unmatched[0]; step; step = this.#unmatched[0]) {
+      const { leaders, digest } = step;
+      while (leaders.length > 0 && this.#take(this.links.to(leaders.at(-1)!, "step"), digest)) leaders.pop();
+      if (leaders.length > 0) return this.#stalled();
       this.#unmatched.shift();
       if (this.#ahead > 0) this.#ahead--;
     }
     return true;
   }
 
-  /** The ranks elsewhere that this one is waiting for. One that has run ahead may close before its leader is heard from. */
-  awaited(): number[] {
-    if (this.#waitingFor !== "leaders" && this.#unmatched.length === 0) return [];
-    const late = this.#others.filter((_, m) => !this.#oob.has(KIND.step, this.#leaders[m]!));
-    return late.flatMap((machine) => (this.#unmatched.length > 0 ? machine[0]! : machine));
+  #awaitedElsewhere(): number[] {
+    return this.#unmatched[0]?.leaders.slice(-1) ?? this.#remote?.awaited() ?? this.#partners;
   }
 
-  describe(): string {
-    const step = this.#unmatched[0];
-    return step
-      ? `call ${step.number}, ${describeRecord(step.call)}`
-      : `call ${this.#ring.calls}, ${describeCall(this.code, this.signature)}`;
-  }
-
-  *#gatherHere(own: Uint8Array): Steps<Step> {
-    const call = new Uint8Array(Float64Array.of(this.code, this.signature).buffer);
-    return { number: this.#ring.calls, call, here: yield* gatherOnRing(this.#ring, Buffer.concat([call, own])) };
-  }
-
-  *#finish(step: Step): Steps<Uint8Array[]> {
-    const { rank, locals } = this.#members;
-    while (!this.hasMatched()) yield;
-    const remote = rank === locals[0] ? pack(yield* this.#swap(pack(step.here))) : NOTHING;
-    this.#waitingFor = "own leader";
-    const batches = unpack((yield* gatherOnRing(this.#ring, remote))[0]!);
-    this.#waitingFor = undefined;
-    return this.#recordsOf(step, batches).map((record) => record.subarray(CALL_BYTES));
-  }
-
-  /** Sends this machine's batch of records to the other leaders, and returns theirs. */
-  *#swap(batch: Uint8Array): Steps<Uint8Array[]> {
-    this.#oob.send(KIND.step, this.#leaders, batch);
-    this.#waitingFor = "leaders";
-    let batches = this.#takeBatches();
-    for (; !batches; batches = this.#takeBatches()) yield;
-    this.#waitingFor = "own leader";
-    while (!this.#oob.transport.isFlushed()) yield;
-    return batches;
-  }
-
-  /** The next message from each of the other leaders, once all have come. */
-  #takeBatches(): Uint8Array[] | undefined {
-    const oob = this.#oob;
-    oob.collect();
-    if (!this.#leaders.every((from) => oob.has(KIND.step, from))) return undefined;
-    progress.count++;
-    return this.#leaders.map((from) => oob.take(KIND.step, from)!);
-  }
-
-  /** Every rank's record. It throws unless all are of the same call. */
-  #recordsOf({ number, call, here }: Step, batches: readonly Uint8Array[]): Uint8Array[] {
-    const records = Array<Uint8Array>(this.#members.size);
-    for (const [i, member] of this.#members.locals.entries()) records[member] = here[i]!;
-    for (const [m, machine] of this.#others.entries()) {
-      for (const [i, record] of unpack(batches[m]!).entries()) records[machine[i]!] = record;
+  /** Asks the awaited ranks for their calls now and then, and throws once a dispute has been settled. */
+  #stalled(): false {
+    const { histories } = this;
+    const verdict = histories.isDisputed && histories.verdict();
+    if (verdict) throw this.#watchdog.fail(verdict);
+    const position = progress.count + this.#ring.checked;
+    if (this.#stalledAt !== position) {
+      this.#stalledAt = position;
+      this.#stall.restart();
+      this.#nextQuestion = Math.min(FIRST_QUESTION_MS, this.#watchdog.timeout / 4);
+      if (histories.answered.size > 0) histories.answered.clear();
+    } else if (this.#stall.read() > this.#nextQuestion) {
+      this.#nextQuestion += Math.min(this.#nextQuestion, LONGEST_PAUSE_MS);
+      if (this.hint && this.#stall.read() > UNREACHABLE_MS)
+        throw new BuncclError("native", `${this.hint}Look at the network between the machines.`);
+      histories.ask(this.awaited());
     }
-    if (agree(call, records)) return records;
-    throw mismatchError(number, new Map(records.map(describeRecord).entries()));
+    return false;
   }
-}
 
-const agree = (call: Uint8Array, records: readonly Uint8Array[]): boolean =>
-  records.every((record) => call.every((byte, i) => byte === record[i]));
+  *#meet(): Steps {
+    const { rank, locals } = this.#members;
+    if (locals.length > 1) yield this.#barrier.start();
+    if (rank === locals[0]) yield* this.#disseminate(undefined);
+    if (locals.length > 1) yield this.#barrier.start();
+  }
 
-function describeRecord(record: Uint8Array): string {
-  const [code, signature] = new Float64Array(Uint8Array.from(record.subarray(0, CALL_BYTES)).buffer);
-  return describeCall(code!, signature!);
+  *#tell(ranks: readonly number[]): Steps {
+    yield this.#barrier.start();
+    for (const rank of ranks) this.links.to(rank, "step").put(0, this.histories.digest);
+    for (const rank of ranks) {
+      for (this.#partners = [rank]; !this.links.to(rank, "step").isFlushed(); ) yield;
+    }
+    this.#partners = [];
+  }
+
+  *#gather(own: Uint8Array): Steps<Uint8Array[]> {
+    const { rank, size, locals, machines } = this.#members;
+    const here = locals.length > 1 ? yield* gatherOnRing(this.#ring, own) : [own];
+    let batches = [pack(here)];
+    if (rank === locals[0]) yield* this.#disseminate(batches);
+    if (locals.length > 1) {
+      const [remote] = yield* gatherOnRing(this.#ring, rank === locals[0] ? pack(batches.slice(1)) : NOTHING);
+      batches = [batches[0]!, ...unpack(remote!)];
+    }
+    const all = Array<Uint8Array>(size);
+    for (const [i, batch] of batches.entries()) {
+      const machine = machines[(this.#machine + i) % machines.length]!;
+      for (const [j, bytes] of unpack(batch).entries()) all[machine[j]!] = bytes;
+    }
+    return all;
+  }
+
+  /** Adds the batch of each machine after this one, in turn, to `batches`. */
+  *#disseminate(batches: Uint8Array[] | undefined): Steps {
+    const { machines } = this.#members;
+    const [{ length }, { digest }] = [machines, this.histories];
+    for (let distance = 1; distance < length; distance *= 2) {
+      const to = machines[(this.#machine + length - distance) % length]![0]!;
+      const from = machines[(this.#machine + distance) % length]![0]!;
+      const [outgoing, incoming] = [this.links.to(to, "step"), this.links.to(from, "step")];
+      outgoing.put(0, digest, batches && pack(batches.slice(0, length - distance)));
+      this.#partners = [from];
+      let body = this.#take(incoming, digest);
+      for (; !body; body = this.#take(incoming, digest)) yield;
+      batches?.push(...unpack(body));
+      for (this.#partners = [to]; !outgoing.isFlushed(); ) yield;
+    }
+    this.#partners = [];
+  }
+
+  /** The body of the next message, once it has come, unless its sender has made other calls. */
+  #take(link: Link, digest: number): Uint8Array | undefined {
+    if (!link.arrived()) return undefined;
+    if (link.count !== digest) return void this.histories.dispute();
+    progress.count++;
+    return link.take();
+  }
 }

@@ -40,7 +40,7 @@ export interface WaitInfo {
   /** Milliseconds for which data from a rank that has closed may still be on its way. */
   readonly linger?: number;
   /** A likely cause of a timeout, as a sentence and a space. */
-  readonly hint?: string;
+  readonly hint?: string | undefined;
   /** Whether it moves so slowly that a nap between looks costs nothing. */
   readonly isSlow?: boolean;
   /** Where its ranks are watched, if they are not those of the communicator that waits. */
@@ -150,7 +150,7 @@ export class Watchdog {
       const goneFor = this.#gone.getOrInsertComputed(rank, () => new WaitClock()).read();
       // It may have done its part, and then left, since the operation last looked.
       const hasDoneIt = awaited.length > 0 ? !waitInfo.awaited().includes(rank) && awaited.includes(rank) : isNews;
-      if (hasDoneIt || goneFor < (waitInfo.linger ?? 0)) continue;
+      if (hasDoneIt || (this.hasClosed(rank) && goneFor < (waitInfo.linger ?? 0))) continue;
       const told = this.#isHelper(rank) ? `was a helper, and ${exitReason}` : exitReason;
       throw this.fail(peerLostError(this.nameOf(rank), told, waitInfo.describe()));
     }
@@ -209,9 +209,9 @@ export class Watchdog {
   }
 
   /** Tells the peers that this rank is gone. */
-  leave(): void {
+  leave(lastWords?: Uint8Array): void {
     this.#shared.markClosed();
-    this.#notifyOtherMachines(KIND.closed);
+    this.#notifyOtherMachines(KIND.closed, lastWords);
     this.#oob?.close();
   }
 

@@ -5,32 +5,31 @@ import { type Device, DeviceArray, type Stream } from "../../cuda/internal";
 import { launchFold, loadFold } from "../../cuda/kernels/local";
 import { mpiCollectives } from "../../mpi/collectives";
 import type { MpiHandle } from "../../mpi/handle";
-import { HostWorkspace, type Workspace } from "../../mpi/workspace";
+import type { Workspace } from "../../mpi/workspace";
 import type { RankBuffers, Transport } from "../transport";
 
-/** Host arrays through MPI or, given a device, GPU memory through an MPI that is known to take it. */
+/** GPU memory through an MPI that is known to take it. */
 export class MpiTransport implements Transport {
   readonly name = "mpi";
   readonly #run: ReturnType<typeof mpiCollectives>;
-  readonly #onGpu: GpuWorkspace | undefined;
+  readonly #onGpu: GpuWorkspace;
 
-  constructor(handle: MpiHandle, device?: Device) {
-    this.#onGpu = device && new GpuWorkspace(device);
-    this.#run = mpiCollectives(handle, this.#onGpu ?? new HostWorkspace());
+  constructor(handle: MpiHandle, device: Device) {
+    this.#onGpu = new GpuWorkspace(device);
+    this.#run = mpiCollectives(handle, this.#onGpu);
   }
 
   start(call: Call, buffers: RankBuffers): Operation {
-    this.#onGpu?.useOn(buffers.stream);
+    this.#onGpu.useOn(buffers.stream);
     return new Procedure(this.#run(call, buffers));
   }
 
   close(): void {
-    this.#onGpu?.close();
+    this.#onGpu.close();
   }
 }
 
 class GpuWorkspace implements Workspace {
-  readonly isHost = false;
   /** Each round waits for the stream, so rounds are long. */
   readonly sliceBytes = 4 * MiB;
   readonly #device: Device;

@@ -1,18 +1,26 @@
 // Host arrays through MPI, and GPU buffers too if it says that it takes them.
 import { BuncclError } from "../../core/error";
+import { TAG } from "../../core/network";
 import type { DeviceArray } from "../../cuda/internal";
+import type { MpiHandle } from "../../mpi/handle";
+import { MpiNetwork } from "../../mpi/messages";
 import { hasMpiStarted, isGpuAware } from "../../mpi/runtime";
-import type { TransportModule } from "../transport";
-import { MpiTransport } from "./collectives";
-import { hierarchical } from "./hierarchical";
-import { connectMpi } from "./p2p";
+import { NetworkTransport } from "../network/collectives";
+import { connectNetwork } from "../network/p2p";
+import type { RankContext, TransportModule } from "../transport";
+
+const forTransfers = new WeakMap<RankContext, Map<MpiHandle, MpiNetwork>>();
 
 export const host: TransportModule["host"] = {
-  open(context, isNamed) {
-    const flat = new MpiTransport(context.mpi!);
-    return isNamed ? flat : hierarchical(context, flat);
+  open: (context, isNamed) => new NetworkTransport(isNamed ? "mpi" : "shm+mpi", context, new MpiNetwork(context.mpi!)),
+
+  connect(context, { mpi, sends }, forSchedule) {
+    const { handle, rank, tag = TAG.transfer } = mpi!;
+    const network = forTransfers
+      .getOrInsert(context, new Map())
+      .getOrInsertComputed(handle, () => new MpiNetwork(handle));
+    return connectNetwork({ network, rank, tag }, sends, forSchedule);
   },
-  connect: connectMpi,
 };
 
 export const gpu: TransportModule["gpu"] = {
@@ -23,7 +31,10 @@ export const gpu: TransportModule["gpu"] = {
       throw new BuncclError("unavailable", "This MPI does not take GPU buffers.");
   },
 
-  open: (context) => new MpiTransport(context.mpi!, context.gpu.device),
+  open(context) {
+    const { MpiTransport } = require("./collectives") as typeof import("./collectives");
+    return new MpiTransport(context.mpi!, context.gpu.device);
+  },
 
   /** MPI cannot give a send back, so it gets only scratch memory, which is left to it after a failure. */
   connect: (transfers) => ({

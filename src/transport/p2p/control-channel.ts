@@ -1,4 +1,4 @@
-import type { OobChannel } from "../../job/bootstrap/oob";
+import type { Link } from "../../job/control/links";
 
 /** A short message about a transfer. */
 export interface ControlMessage {
@@ -23,50 +23,38 @@ export interface ControlChannel {
 }
 
 /** A control channel to or from another machine. */
-export class OobControlChannel implements ControlChannel {
-  readonly #oob: OobChannel;
-  readonly #kind: number;
-  readonly #peer: number;
-  #message: ControlMessage | undefined;
+export class LinkControlChannel implements ControlChannel {
+  readonly #link: Link;
 
-  /** `peer` is a rank of the job. */
-  constructor(oob: OobChannel, kind: number, peer: number) {
-    this.#oob = oob;
-    this.#kind = kind;
-    this.#peer = peer;
+  constructor(link: Link) {
+    this.#link = link;
   }
 
   hasRoom(): boolean {
     return true;
   }
 
-  put(message: ControlMessage): void {
-    this.#oob.send(this.#kind, [this.#peer], Buffer.from(JSON.stringify(message)));
+  put({ code, count, body }: ControlMessage): void {
+    this.#link.put(code, count, Buffer.from(JSON.stringify(body ?? null)));
   }
 
   isFlushed(): boolean {
-    return this.#oob.transport.isFlushed();
+    return this.#link.isFlushed();
   }
 
   arrived(): boolean {
-    if (this.#message) return true;
-    this.#oob.collect();
-    const bytes = this.#oob.take(this.#kind, this.#peer);
-    if (bytes) this.#message = JSON.parse(new TextDecoder().decode(bytes));
-    return bytes !== undefined;
+    return this.#link.arrived();
   }
 
   get code(): number {
-    return this.#message!.code;
+    return this.#link.code;
   }
 
   get count(): number {
-    return this.#message!.count;
+    return this.#link.count;
   }
 
   take(): unknown {
-    const { body } = this.#message!;
-    this.#message = undefined;
-    return body;
+    return JSON.parse(new TextDecoder().decode(this.#link.take()));
   }
 }

@@ -1,17 +1,16 @@
 import { type Call, describeData } from "../../core/call";
 import { BuncclError } from "../../core/error";
-import { complete, progress, type Steps } from "../../core/operation";
-import { KIND } from "../../job/bootstrap/oob";
+import { complete, type Operation, progress, type Steps } from "../../core/operation";
 import type { ControlPlane } from "../../job/control/control-plane";
+import { INLINE_BODY_BYTES, type LinkKind, NetworkLink } from "../../job/control/links";
+import { LINGER_MS, type MachineSteps } from "../../job/control/machine-steps";
 import type { WaitInfo } from "../../job/health/watchdog";
 import type { MpiPeer } from "../../mpi/handle";
 import { BACK_SHAPE, Channel } from "../shm/channel";
 import type { ShmLayout } from "../shm/layout";
 import type { HostChannel } from "../transport";
-import { type ControlChannel, type ControlMessage, OobControlChannel } from "./control-channel";
+import { type ControlChannel, type ControlMessage, LinkControlChannel } from "./control-channel";
 
-/** How long the control messages of a rank that has closed may still be on their way from another machine. */
-const LINGER_MS = 5000;
 /** Long enough for one more look at what a rank on this machine did before it closed. */
 const LAST_LOOK_MS = 1;
 
@@ -23,32 +22,61 @@ export class PeerConnection implements WaitInfo {
   readonly ring: Channel | undefined;
   readonly slack = 0;
   readonly hint: string;
-  linger = 0;
   mpi: MpiPeer | undefined;
   /** The transfer under way. */
   call!: Call;
   /** Whether the peer may be counting on this end to finish that transfer. */
   isEngaged = false;
   readonly #rank: number;
+  readonly #machines: MachineSteps | undefined;
+  /** The way from the sender to the receiver, if their control messages go through a network. */
+  readonly #link: NetworkLink | undefined;
+  #linger = 0;
   readonly #outgoing: ControlChannel;
   readonly #incoming: ControlChannel;
   /** It is undefined while data goes through the ring. */
   #waitingFor: "room" | "message" | "peer" | "gpu" | undefined;
 
-  constructor({ members, oob, ring: { shared } }: ControlPlane, layout: ShmLayout, peer: number, sends: boolean) {
+  constructor({ members, machines, ring: { shared } }: ControlPlane, layout: ShmLayout, peer: number, sends: boolean) {
     const localPeer = members.localRankOf(peer);
     const [sender, receiver] = sends ? [shared.rank, localPeer] : [localPeer, shared.rank];
     const inMemory = (offset: number, shape = layout.forwardShape): Channel =>
       new Channel(shared, shared.addressIn(receiver, offset), shape, localPeer);
-    const outOfBand = (kind: number): ControlChannel => new OobControlChannel(oob!, kind, members.jobRanks[peer]!);
+    const linked = (kind: LinkKind): ControlChannel => new LinkControlChannel(machines!.links.to(peer, kind));
     this.ring = localPeer < 0 ? undefined : inMemory(layout.forwardFrom(sender));
-    const forward = this.ring ?? outOfBand(KIND.forward);
-    const back = this.ring ? inMemory(layout.backTo(sender), BACK_SHAPE) : outOfBand(KIND.back);
+    const forward = this.ring ?? linked("forward");
+    const back = this.ring ? inMemory(layout.backTo(sender), BACK_SHAPE) : linked("back");
     [this.#outgoing, this.#incoming] = sends ? [forward, back] : [back, forward];
     this.peer = peer;
     this.sends = sends;
     this.hint = sends ? "A send may wait for its recv, so ranks that send to each other need sendRecv or group. " : "";
     this.#rank = members.rank;
+    this.#machines = this.ring ? undefined : machines;
+    const link = this.#machines?.links.to(peer, "forward");
+    this.#link = link instanceof NetworkLink ? link : undefined;
+  }
+
+  get linger(): number {
+    const isOwed = this.#waitingFor === "message" && this.#machines?.isOwed(this.peer, this.sends ? "back" : "forward");
+    return isOwed ? LINGER_MS : this.#linger;
+  }
+
+  /** A whole transfer of host bytes, if they are few enough to go with its announcement. */
+  carry(address: number): Operation | undefined {
+    const [link, { code, count, bytes }] = [this.#link, this.call];
+    if (!link || bytes > INLINE_BODY_BYTES) return undefined;
+    this.#wait(this.sends ? "peer" : "message");
+    if (this.sends) {
+      link.putInline(code, count, address, bytes);
+      return { advance: () => link.isFlushed() };
+    }
+    const advance = (): boolean => {
+      if (!link.arrived()) return false;
+      if (link.code !== code || link.count !== count) throw this.mismatch(link);
+      link.takeInline(address);
+      return true;
+    };
+    return { advance };
   }
 
   awaited(): number[] {
@@ -133,8 +161,8 @@ export class PeerConnection implements WaitInfo {
     );
   }
 
-  #wait(what: "peer" | "gpu" | undefined, linger = 0): void {
+  #wait(what: "message" | "peer" | "gpu" | undefined, linger = 0): void {
     this.#waitingFor = what;
-    this.linger = linger;
+    this.#linger = linger;
   }
 }

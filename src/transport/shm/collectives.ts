@@ -21,7 +21,7 @@ export class ShmTransport implements Transport<Buffers> {
   readonly #algorithms: Algorithms;
 
   constructor(ring: StepRing, layout: ShmLayout) {
-    const staging = Float64Array.from({ length: ring.size }, (_, rank) => ring.shared.addressIn(rank, layout.slices));
+    const staging = Float64Array.from({ length: ring.size }, (_, rank) => ring.shared.addressIn(rank, layout.staging));
     this.context = new ShmContext(ring, new Slices(staging));
     this.#algorithms = new Algorithms(this.context);
   }

@@ -1,4 +1,4 @@
-import { KiB, roundUp } from "../../core/size";
+import { KiB, MiB, roundUp } from "../../core/size";
 import { StepRing } from "../../job/control/step-ring";
 import { flagBytes } from "../ipc/flag-layout";
 import { BACK_SHAPE, type ChannelShape, channelBytes, forwardShape } from "./channel";
@@ -8,6 +8,9 @@ import { Slices } from "./slices";
 /** The largest page that Linux uses for ordinary memory. */
 const PAGE_BYTES = 64 * KiB;
 
+/** Between machines, a rank's staging is an inbox and a work area. */
+export const [INBOX_BYTES, WORK_BYTES] = [MiB, 2.5 * MiB];
+
 /** Step rings on which the survivors of a failure meet. Each attempt needs a clean one. */
 export const SPARE_RINGS = 3;
 export const SPARE_PAYLOAD_BYTES = 256;
@@ -15,8 +18,8 @@ const SPARE_BYTES = StepRing.partBytes(SPARE_PAYLOAD_BYTES);
 
 /** What lies where in each rank's part of a communicator's shared memory. Its size does not depend on the messages. */
 export class ShmLayout {
-  /** They follow the shared state and the step ring. */
-  readonly slices = StepRing.partBytes(PAYLOAD_BYTES);
+  /** It follows the shared state and the step ring. */
+  readonly staging = StepRing.partBytes(PAYLOAD_BYTES);
   readonly forwardShape: ChannelShape;
   /** The words that GPUs wait on, in whole pages. */
   readonly flags: number;
@@ -25,9 +28,9 @@ export class ShmLayout {
   readonly #spares: number;
 
   /** `size` counts the ranks on the machine. */
-  constructor(size: number) {
+  constructor(size: number, spansMachines = false) {
     this.forwardShape = forwardShape(size);
-    this.#channels = roundUp(this.slices + Slices.partBytes(size), KiB);
+    this.#channels = roundUp(this.staging + (spansMachines ? INBOX_BYTES + WORK_BYTES : Slices.partBytes(size)), KiB);
     this.#spares = roundUp(this.forwardFrom(size), KiB);
     this.flags = roundUp(this.spareRing(SPARE_RINGS), PAGE_BYTES);
     this.partBytes = this.flags + roundUp(flagBytes(size), PAGE_BYTES);

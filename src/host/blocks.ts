@@ -1,10 +1,10 @@
-// The host memory that MPI's non-blocking calls are given. They cannot be taken back, so they never get a caller's
+// The host memory that a network's messages are given. They cannot be taken back, so they never get a caller's
 // array. A block that an abandoned call has is not returned, and stays mapped for good.
 import { KiB, MiB } from "../core/size";
-import { mapPrivate, unmap } from "../host/memory";
+import { mapPrivate, unmap } from "./memory";
 
 const SMALLEST_BYTES = 4 * KiB;
-/** Spare blocks keep their pages, and whatever MPI has registered them with, up to this much. */
+/** Spare blocks keep their pages, and whatever a library has registered them with, up to this much. */
 const MAX_SPARE_BYTES = 64 * MiB;
 
 /** By the logarithm of their size. */

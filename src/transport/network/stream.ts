@@ -1,16 +1,22 @@
-import { libc } from "../../ffi/libc";
-import { type Operation, progress } from "../core/operation";
-import { KiB } from "../core/size";
-import { returnBlock, takeBlock } from "./blocks";
-import { type MpiPeer, TAG } from "./handle";
-import type { Pooled, RequestPool } from "./requests";
+import { libc } from "../../../ffi/libc";
+import type { Network, Pending } from "../../core/network";
+import { type Operation, progress } from "../../core/operation";
+import { KiB } from "../../core/size";
+import { returnBlock, takeBlock } from "../../host/blocks";
+
+/** How a network reaches another rank. */
+export interface NetworkPeer {
+  readonly network: Network;
+  readonly rank: number;
+  readonly tag: number;
+}
 
 /** Small enough that a piece is still in the cache for its second copy. Both ends cut a message alike. */
 const PIECE_BYTES = 256 * KiB;
 
 interface Message {
   address: number;
-  /** The bytes that MPI has not been given, and those that have not arrived or left. */
+  /** The bytes that the network has not been given, and those that have not arrived or left. */
   unstarted: number;
   unfinished: number;
   readonly confirms: boolean;
@@ -21,7 +27,7 @@ interface Piece {
   readonly address: number;
   readonly bytes: number;
   readonly block: number;
-  readonly call: Pooled;
+  readonly call: Pending;
 }
 
 /** A send that `confirms` finishes only once its receive has started. `bytes` is not 0. */
@@ -31,10 +37,9 @@ type Move = (address: number, bytes: number, confirms: boolean) => Operation;
  * One end of the host messages from one rank to another, in order. They pass through blocks in pieces, so the caller's
  * memory is touched only while one of its operations is started or advanced.
  *
- * Up to `window` pieces are under way. Whoever runs it polls the pool, which is abandoned with any message.
+ * Up to `window` pieces are under way. Whoever runs it polls the network, which is abandoned with any message.
  */
-export function messageStream(peer: MpiPeer, pool: RequestPool, sends: boolean, window: number): Move {
-  const { handle, rank, tag = TAG.transfer } = peer;
+export function messageStream({ network, rank, tag }: NetworkPeer, sends: boolean, window: number): Move {
   const waiting: Message[] = [];
   const pieces: Piece[] = [];
 
@@ -49,8 +54,8 @@ export function messageStream(peer: MpiPeer, pool: RequestPool, sends: boolean, 
       if (message.unstarted === 0) waiting.shift();
       if (sends) libc.raw.memcpy(block, address, bytes);
       const call = sends
-        ? handle.send(pool, block, bytes, rank, tag, message.confirms && message.unstarted === 0)
-        : handle.receive(pool, block, bytes, rank, tag);
+        ? network.send(block, bytes, rank, tag, message.confirms && message.unstarted === 0)
+        : network.receive(block, bytes, rank, tag);
       pieces.push({ message, address, bytes, block, call });
     }
   }
@@ -67,7 +72,7 @@ export function messageStream(peer: MpiPeer, pool: RequestPool, sends: boolean, 
 
   function abandon(): void {
     waiting.length = pieces.length = 0;
-    pool.abandon();
+    network.abandon();
   }
 
   return (address, bytes, confirms) => {

@@ -1,0 +1,84 @@
+// How ranks come to reach each other through UCX.
+import { attempt, BuncclError, showRanks } from "../../core/error";
+import { TAG } from "../../core/network";
+import { outcomeOf, type Steps } from "../../core/operation";
+import { WaitClock } from "../../core/wait-clock";
+import { returnBlock, takeBlock } from "../../host/blocks";
+import { UcxNetwork } from "../../ucx/network";
+import { UcxWorker } from "../../ucx/worker";
+import type { ControlPlane } from "../control/control-plane";
+import type { Members } from "../control/members";
+import { idleHooks } from "../progress";
+import { interfaceWith } from "./rendezvous/interfaces";
+
+/** How long a first message may take, before UCX is taken not to get through. */
+const GREETING_MS = 10_000;
+
+/** A job's hold on UCX. */
+export class UcxAccess {
+  /** Why the ranks that last tried cannot use it. */
+  problem: BuncclError | undefined;
+  readonly #netInterface: string | undefined;
+  #worker: UcxWorker | undefined;
+
+  /** `address` is one of this machine's that the other ranks reach, if one is known. */
+  constructor(address: string | undefined) {
+    this.#netInterface = address && interfaceWith(address);
+  }
+
+  /** Every rank of `control` runs it, and all learn whether they can use UCX from now on. */
+  *connect(control: ControlPlane): Steps<boolean> {
+    const { jobRanks } = control.members;
+    const open = () =>
+      outcomeOf(
+        () => this.#open().contact,
+        (error) => (error as Error).message,
+      );
+    const outcomes = yield* control.allGatherResults(open);
+    let failures = outcomes.map((outcome) => ("failure" in outcome ? outcome.failure : undefined));
+    if (!failures.some(Boolean)) {
+      for (const [rank, outcome] of outcomes.entries())
+        if ("value" in outcome) this.#worker!.contacts.getOrInsert(jobRanks[rank]!, outcome.value);
+      const failure = control.members.size > 1 ? yield* this.#greet(control) : undefined;
+      failures = yield* control.allGatherResults(() => failure);
+    }
+    const ranks = failures.flatMap((failure, rank) => (failure ? control.watchdog.nameOf(rank) : []));
+    const message = `UCX does not work for ${showRanks(ranks)}. ${failures.find(Boolean)}`;
+    this.problem = ranks.length > 0 ? new BuncclError("unavailable", message, { ranks }) : undefined;
+    return ranks.length === 0;
+  }
+
+  networkOf(commId: number, members: Members): UcxNetwork {
+    return new UcxNetwork(this.#worker!, commId, members);
+  }
+
+  #open(): UcxWorker {
+    if (!this.#worker) {
+      this.#worker = new UcxWorker(this.#netInterface);
+      // A peer may be connecting, or reading what this rank has sent.
+      idleHooks.add(() => this.#worker!.progress());
+    }
+    return this.#worker;
+  }
+
+  /** Each rank sends a byte to the next, as a firewall may let only the rendezvous through. Returns what went wrong. */
+  *#greet({ commId, members }: ControlPlane): Steps<string | undefined> {
+    const { rank, size } = members;
+    const [network, block, clock] = [this.networkOf(commId, members), takeBlock(2), new WaitClock()];
+    const received = network.receive(block, 1, (rank + size - 1) % size, TAG.greeting);
+    const sent = attempt(() => network.send(block + 1, 1, (rank + 1) % size, TAG.greeting));
+    try {
+      for (; sent && !network.problem && clock.read() < GREETING_MS; yield) {
+        network.poll();
+        if (sent.isDone && received.isDone) return undefined;
+      }
+    } finally {
+      if (!network.abandon()) returnBlock(block, 2);
+    }
+    const where = process.env.UCX_NET_DEVICES ?? this.#netInterface;
+    return (
+      `${network.problem ?? "Its first message did not get through"}${where ? ` on ${where}` : ""}. It listens on a free ` +
+      "port of each rank: open a range in the firewall and name it in UCX_TCP_PORT_RANGE, or set UCX_NET_DEVICES."
+    );
+  }
+}

@@ -1,0 +1,88 @@
+import type { Buffers } from "../../core/bind";
+import { Call, FROM_ROOT, TO_ROOT, UNEVEN } from "../../core/call";
+import { type Network, TAG } from "../../core/network";
+import { FINISHED, type Operation } from "../../core/operation";
+import { mapPrivate, unmap } from "../../host/memory";
+import type { ControlPlane } from "../../job/control/control-plane";
+import { INBOX_BYTES, WORK_BYTES } from "../shm/layout";
+import type { RankContext, Transport } from "../transport";
+import { Pipeline } from "./pipeline";
+import { type Machines, Plan } from "./plan";
+
+const MOST_PLANS = 256;
+
+/**
+ * Host arrays over MPI or UCX. Between machines, a machine's ranks pool their data in shared memory, and the tags of the
+ * messages stand for the calls. On one machine, each rank counts as a machine.
+ */
+export class NetworkTransport implements Transport<Buffers> {
+  readonly name: string;
+  readonly matchesCalls: boolean;
+  readonly #context: RankContext;
+  readonly #control: ControlPlane;
+  readonly #pipeline: Pipeline;
+  /** There are none unless some machine has several ranks. */
+  readonly #pooled: Machines | undefined;
+  #apart: Machines | undefined;
+  /** For even blocks, by code and count. */
+  readonly #plans = new Map<number, Map<number, Plan>>();
+  #planCount = 0;
+
+  constructor(name: string, context: RankContext, network: Network) {
+    const { control, layout } = context;
+    const { members, ring } = control;
+    const { machines, locals, size, spansMachines } = members;
+    const partsAt = (offset: number): number[] => locals.map((_, place) => ring.shared.addressIn(place, offset));
+    this.name = name;
+    this.matchesCalls = spansMachines;
+    this.#context = context;
+    this.#control = control;
+    this.#pipeline = new Pipeline(network, ring, members.rank);
+    if (!spansMachines || machines.length === size) return;
+    const [inboxes, workAreas] = [partsAt(layout.staging), partsAt(layout.staging + INBOX_BYTES)];
+    this.#pooled = {
+      ranks: machines,
+      own: machines.indexOf(locals),
+      inboxes,
+      workAreas,
+      inboxBytes: INBOX_BYTES,
+      workBytes: WORK_BYTES,
+    };
+  }
+
+  start(call: Call, buffers: Buffers): Operation {
+    const { machines } = this.#control;
+    if (call.count === 0) return machines?.barrier() ?? FINISHED;
+    const tag = TAG.data + ((machines?.histories.digest ?? 0) % this.#pipeline.network.dataTags);
+    const operation = this.#pipeline.start(this.#planFor(call), buffers, tag);
+    return machines?.run(operation, !call.has(FROM_ROOT | TO_ROOT) && !(call.flags & UNEVEN)) ?? operation;
+  }
+
+  close(): void {
+    if (this.#pipeline.isInUse) this.#context.keepMemory();
+    else if (this.#apart) unmap(this.#apart.workAreas[0]!, this.#apart.workBytes);
+  }
+
+  #planFor(call: Call): Plan {
+    if (call.flags & UNEVEN) return this.#newPlan(call);
+    const found = this.#plans.get(call.code)?.get(call.count);
+    if (found) return found;
+    if (++this.#planCount % MOST_PLANS === 0) this.#plans.clear();
+    const plan = this.#newPlan(new Call(call.size).setToPiece(call, 0, call.count));
+    this.#plans.getOrInsert(call.code, new Map()).set(call.count, plan);
+    return plan;
+  }
+
+  /** An all-to-all of very many ranks does not fit the shared memory. */
+  #newPlan(call: Call): Plan {
+    const pooled = this.#pooled && new Plan(call, this.#pooled);
+    if (pooled && pooled.width > 0) return pooled;
+    if (!this.#apart) {
+      const { rank, size } = this.#control.members;
+      const workBytes = Math.max(2 * WORK_BYTES, Plan.leastWorkBytes(size));
+      const ranks = Array.from({ length: size }, (_, each) => [each]);
+      this.#apart = { ranks, own: rank, inboxes: [], workAreas: [mapPrivate(workBytes)], inboxBytes: 0, workBytes };
+    }
+    return new Plan(call, this.#apart);
+  }
+}
