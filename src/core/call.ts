@@ -37,6 +37,7 @@ const TRAITS = {
   density: 0,
   fused: HAS_DATA | REDUCES,
   sparse: HAS_DATA | REDUCES,
+  grow: 0,
 };
 
 export type CallName = keyof typeof TRAITS;
@@ -245,6 +246,7 @@ export function describeCall(code: number, signature: number): string {
     return `launch() of the graph that captured ${signature % REPLAY_CALLS} calls from call ${Math.floor(signature / REPLAY_CALLS)} on`;
   }
   if (name === "run") return `run() of the program that call ${signature} compiled`;
+  if (name === "grow") return signature > 0 ? `grow({ ranks: ${signature} })` : "grow()";
   if (name === "trial") return "a program's validate() or measure()";
   if (name === "density") return `sparse allReduce() at a density that sends ${signature} elements`;
   const parts = [

@@ -1,3 +1,4 @@
+import { MAX_JOB_RANKS } from "../core/call";
 import { type BuncclError, note } from "../core/error";
 import { atExit } from "../core/exit";
 import type { Network } from "../core/network";
@@ -7,14 +8,17 @@ import { machine } from "../host/machine";
 import { unmapWithWorker } from "../host/memory";
 import { type FilePlace, SharedFile } from "../host/shared-file";
 import type { Bootstrap } from "./bootstrap/bootstrap";
-import { JOB_PAYLOAD_BYTES, type JobMemory, jobMemoryBytes, mapJobMemory } from "./bootstrap/job-memory";
+import { JOB_PAYLOAD_BYTES, JOB_SPARES, type JobMemory, jobMemoryBytes, mapJobMemory } from "./bootstrap/job-memory";
 import type { MpiOnDemand } from "./bootstrap/mpi-on-demand";
-import { OobRouter } from "./bootstrap/oob";
+import { type OobChannel, OobRouter } from "./bootstrap/oob";
 import { type Placement, readPlacement } from "./bootstrap/placement";
+import type { RendezvousClient } from "./bootstrap/rendezvous/client";
+import type { PeerInfo } from "./bootstrap/rendezvous/protocol";
 import type { UcxAccess } from "./bootstrap/ucx";
 import { ControlPlane } from "./control/control-plane";
 import { Members } from "./control/members";
 import { type PartedMemory, SharedState } from "./control/shared-state";
+import { SPARE_BYTES } from "./control/spare-rings";
 import { StepRing } from "./control/step-ring";
 import type { FlightRecorder } from "./health/flight-recorder";
 import type { RankTable } from "./health/rank-table";
@@ -29,26 +33,36 @@ const [AWAKE_US, RATIONED_AWAKE_US] = [2000, 30];
 /** The number of the communicator in which all ranks meet. */
 const JOB_CONTEXT = 0;
 
-/** The messages about starting MPI belongs to no communicator. */
-const MPI_CONTEXT = Number.POSITIVE_INFINITY;
+/** The messages about starting MPI, and those to newcomers, belong to no communicator. */
+const [MPI_CONTEXT, INVITATIONS] = [Number.POSITIVE_INFINITY, Number.NEGATIVE_INFINITY];
 
 let joining: Promise<Job> | undefined;
 
 /** This process's membership of its job. It lasts as long as the process, and serves every communicator. */
 export class Job implements Liveness {
   readonly placement: Placement;
-  /** All of the job's ranks. */
+  /** This rank's number in the job. Newcomers' follow those of the ranks that it started with. */
+  readonly rank: number;
+  /** The ranks that the job started with or, for a newcomer, itself alone. */
   readonly members: Members;
   /** Whether the ranks met through MPI, which is then there for data too. */
   readonly hasMpi: boolean;
   /** Under srun with PMI, starts MPI for the data that has no other way. */
   readonly mpiOnDemand: MpiOnDemand | undefined;
-  /** An address of this machine that another has talked to, if one is known. */
-  readonly provenAddress: string | undefined;
+  readonly rendezvous: RendezvousClient | undefined;
+  /** What it told the rendezvous of itself. */
+  readonly info: PeerInfo | undefined;
+  /** It is false for a newcomer until a communicator has taken it in. */
+  hasPlace: boolean;
+  /** Whether a communicator has failed here for a rank that has ended, in a job that can go on without it. */
+  hasLostRank = false;
   /** Where ranks meet to open communicators. */
   readonly control: ControlPlane;
   readonly recorder: FlightRecorder;
-  readonly #machineOf: readonly number[];
+  readonly #machineOf: Map<number, number>;
+  /** For the ranks in the rank table, their places in it. */
+  readonly #localRanks: ReadonlyMap<number, number>;
+  readonly #memory: JobMemory;
   readonly #rankTable: RankTable;
   /** The rank table that `bunccl run` reads, which on one machine is the same. */
   readonly #parentTable: RankTable | undefined;
@@ -68,10 +82,12 @@ export class Job implements Liveness {
     const { rank, size, parent, rendezvous } = placement;
     if (parent) dieWithParent(parent.pid);
     const parentMemory = parent && openJobMemory(parent, parent.ranks);
-    if (parentMemory && !rendezvous) return new Job(placement, rank, Array(size).fill(0), parentMemory, parentMemory);
+    if (parentMemory && !rendezvous)
+      return new Job(placement, rank, new Map(Array(size).fill(0).entries()), parentMemory, parentMemory);
 
     using offered = SharedFile.create(0);
-    if (size === 1) return new Job(placement, 0, [0], newJobMemory(offered, 1), parentMemory);
+    if (size === 1 && !(parent && rendezvous))
+      return new Job(placement, 0, new Map([[0, 0]]), newJobMemory(offered, 1), parentMemory);
 
     const [{ bootstrap }, machines] = await Promise.all([
       import("./bootstrap/bootstrap"),
@@ -79,6 +95,16 @@ export class Job implements Liveness {
     ]);
     const met = await bootstrap(placement, machines.ownInfo(offered), timeout);
     const router = new OobRouter(met.transport);
+    if (placement.isNewcomer)
+      return new Job(
+        placement,
+        met.rank,
+        new Map([[met.rank, met.rank]]),
+        newJobMemory(offered, 1),
+        parentMemory,
+        met,
+        router,
+      );
     const found = await machines.findMachines(met.peers, met.rank, router.channel(JOB_CONTEXT), timeout);
     using file = found.file;
     const { machineOf } = found;
@@ -88,41 +114,69 @@ export class Job implements Liveness {
     machine.hasNamesake = met.peers.some(
       ({ host }, other) => host === met.peers[met.rank]!.host && machineOf[other] !== machineOf[met.rank],
     );
-    return new Job(placement, met.rank, machineOf, newJobMemory(file, locals), parentMemory, met, router);
+    return new Job(
+      placement,
+      met.rank,
+      new Map(machineOf.entries()),
+      newJobMemory(file, locals),
+      parentMemory,
+      met,
+      router,
+    );
   }
 
   private constructor(
     placement: Placement,
     rank: number,
-    machineOf: readonly number[],
+    machineOf: Map<number, number>,
     memory: JobMemory,
     parentMemory: JobMemory | undefined,
     met?: Bootstrap,
     router?: OobRouter,
   ) {
     this.placement = placement;
-    this.members = new Members([...machineOf.keys()], rank, machineOf);
-    this.hasMpi = met?.throughMpi ?? false;
-    this.provenAddress = met?.provenAddress;
+    this.rank = rank;
     this.#machineOf = machineOf;
+    this.members = this.membersOf([...machineOf.keys()]);
+    this.#localRanks = new Map(this.members.locals.map((local, i) => [this.members.jobRanks[local]!, i]));
+    this.#memory = memory;
+    this.hasPlace = !placement.isNewcomer;
+    this.hasMpi = met?.throughMpi ?? false;
+    this.rendezvous = met?.rendezvous;
+    this.info = met?.info;
     this.#rankTable = memory.rankTable;
     this.#parentTable = parentMemory?.rankTable;
     this.#router = router;
     this.mpiOnDemand = met?.openMpiOnDemand?.(this.members, router!.channel(MPI_CONTEXT));
-    this.#rankTable.join(this.localRank);
+    this.#rankTable.join(this.#place);
     // The launcher reports a death that no rank has noticed, so where there is one, the records are in its memory.
-    this.recorder = (this.#parentTable ?? this.#rankTable).recorderOf(this.#ranksHere.indexOf(rank));
+    this.recorder = this.#parentTable?.recorderOf(this.#placeInParent) ?? this.#rankTable.recorderOf(this.#place);
+    if (placement.isNewcomer) this.#parentTable?.noteJobRank(this.#placeInParent, rank);
     this.control = this.newControl(this.members, memory, JOB_PAYLOAD_BYTES, JOB_CONTEXT, Number.POSITIVE_INFINITY);
     atExit("communicators", (status) => {
-      this.#rankTable.noteLeaving(this.localRank);
+      this.#rankTable.noteLeaving(this.#place);
       if (status === 0) this.control.sayGoodbye();
     });
-    if (!Bun.isMainThread) this.#endWithWorker(memory, parentMemory === undefined && machineOf.length === 1);
+    if (!Bun.isMainThread) this.#endWithWorker(memory, parentMemory === undefined && machineOf.size === 1);
   }
 
-  /** This rank's position among the job's ranks on its machine. */
+  /** This rank's position among the job's ranks on its machine. A replacement has that of the rank that it replaces. */
   get localRank(): number {
-    return this.members.localRankOf(this.members.rank);
+    return this.placement.isNewcomer ? this.#placeInParent : this.#place;
+  }
+
+  get spansMachines(): boolean {
+    return new Set(this.#machineOf.values()).size > 1;
+  }
+
+  /** An address of this machine that another has talked to, if one is known. */
+  get provenAddress(): string | undefined {
+    return this.rendezvous?.provenAddress;
+  }
+
+  /** In a job that has a rendezvous. */
+  get invitations(): OobChannel {
+    return this.#router!.channel(INVITATIONS);
   }
 
   get ucx(): UcxAccess {
@@ -135,15 +189,36 @@ export class Job implements Liveness {
 
   /** A number that no other communicator of the job has. */
   newCommId(): number {
-    return ++this.#commIds * this.members.size + this.members.rank;
+    return ++this.#commIds * MAX_JOB_RANKS + this.rank;
   }
 
   labelOf(commId: number): number {
-    return Math.floor(commId / this.members.size);
+    return Math.floor(commId / MAX_JOB_RANKS);
   }
 
   membersOf(jobRanks: readonly number[]): Members {
-    return new Members(jobRanks, this.members.rank, this.#machineOf);
+    return new Members(jobRanks, this.rank, (rank) => this.machineOf(rank));
+  }
+
+  machineOf(rank: number): number {
+    return this.#machineOf.get(rank)!;
+  }
+
+  learnMachines(ranks: readonly number[], machines: readonly number[]): void {
+    for (const [i, rank] of ranks.entries()) this.#machineOf.set(rank, machines[i]!);
+  }
+
+  /** These ranks have a new communicator, and have gone on without those before them that have ended. */
+  noteGrowth(ranks: readonly number[]): void {
+    this.hasPlace = true;
+    this.excuse(this.rendezvous!.lostRanks.filter((rank) => !ranks.includes(rank)));
+  }
+
+  /** One of the spare step rings, with a part for each of these of `members`, who are on this machine. */
+  spareRing(index: number, ranks: readonly number[]): PartedMemory {
+    const { address, bytes, parts } = this.#memory;
+    const offset = JOB_SPARES + index * SPARE_BYTES;
+    return { address, bytes, parts: ranks.map((rank) => parts[this.members.localRankOf(rank)]! + offset) };
   }
 
   /** `memory` has a part for each of the members on this machine. */
@@ -156,16 +231,21 @@ export class Job implements Liveness {
     network?: Network,
   ): ControlPlane {
     const shared = new SharedState(memory, members.localRankOf(members.rank));
-    shared.spins = this.#rankTable.isCrowded(this.localRank) ? 0 : SPINS;
-    shared.awakeMicroseconds = this.members.locals.length > cpuQuota() ? RATIONED_AWAKE_US : AWAKE_US;
+    const neighbours = Math.max(this.members.locals.length, shared.size);
+    shared.spins = this.#rankTable.isCrowded(this.#place, neighbours - this.#rankTable.size) ? 0 : SPINS;
+    shared.awakeMicroseconds = neighbours > cpuQuota() ? RATIONED_AWAKE_US : AWAKE_US;
     const oob = members.spansMachines ? this.#router!.channel(commId) : undefined;
     return new ControlPlane(members, new StepRing(shared, payloadBytes), this, oob, timeout, commId, network);
   }
 
   exitReasonOf(rank: number): string | undefined {
-    const localRank = this.members.localRankOf(rank);
+    const localRank = this.#localRanks.get(rank);
     const transport = this.#router?.transport;
-    if (localRank < 0) return transport!.exitReasonOf(rank) ?? transport!.outage;
+    if (localRank === undefined) {
+      // Where a newcomer shares a machine, their communicator may have no other reason to read messages.
+      if (this.machineOf(rank) === this.machineOf(this.rank)) this.#router!.collect();
+      return transport!.exitReasonOf(rank) ?? transport!.outage;
+    }
     // The rank table knows nothing of a rank that died before it took its place there.
     if (!this.#rankTable.hasJoined(localRank)) this.#router?.collect();
     return this.#rankTable.exitReasonOf(localRank) ?? transport?.exitReasonOf(rank);
@@ -173,9 +253,8 @@ export class Job implements Liveness {
 
   /** The survivors have gone on without these ranks. */
   excuse(ranks: readonly number[]): void {
-    const { parent } = this.placement;
     for (const rank of ranks) this.#parentTable?.excuse(rank);
-    if (parent) this.#parentTable!.forgetBlame(this.members.rank - parent.firstRank);
+    this.#parentTable?.forgetBlame(this.#placeInParent);
   }
 
   report({ code, message }: BuncclError, culprit: number | undefined): void {
@@ -190,12 +269,12 @@ export class Job implements Liveness {
   }
 
   publishAwaited(ranks: readonly number[]): void {
-    this.#rankTable.publishAwaited(this.localRank, ranks);
+    this.#rankTable.publishAwaited(this.#place, ranks);
   }
 
   awaitedBy(rank: number, within: number): number[] {
-    const localRank = this.members.localRankOf(rank);
-    return localRank < 0 ? [] : this.#rankTable.awaitedBy(localRank, within);
+    const localRank = this.#localRanks.get(rank);
+    return localRank === undefined ? [] : this.#rankTable.awaitedBy(localRank, within);
   }
 
   claimNote(within: number): boolean {
@@ -205,20 +284,28 @@ export class Job implements Liveness {
   noteFailure(culprit: number | undefined): void {
     this.#router?.transport.noteFailure?.();
     this.mpiOnDemand?.noteFailure();
-    const { parent } = this.placement;
     // A rank that closes on a pending call names itself, and the launcher must still take it for the first failure.
-    if (parent && culprit !== undefined && culprit !== this.members.rank)
-      this.#parentTable!.blame(this.members.rank - parent.firstRank, culprit);
+    if (culprit === undefined || culprit === this.rank) return;
+    this.#parentTable?.blame(this.#placeInParent, culprit);
+    this.hasLostRank ||= !this.hasMpi && !this.mpiOnDemand && this.exitReasonOf(culprit) !== undefined;
   }
 
   /** A process may start any number of Workers. Only one that is terminated while it has peers leaves its mapping. */
   #endWithWorker({ address, bytes }: JobMemory, isAlone: boolean): void {
     const release = (): void => {
-      this.#rankTable.release(this.localRank, !isAlone);
+      this.#rankTable.release(this.#place, !isAlone);
       unmapWithWorker(address, bytes);
     };
     if (isAlone) release();
     else atExit("memory", release);
+  }
+
+  get #place(): number {
+    return this.#localRanks.get(this.rank)!;
+  }
+
+  get #placeInParent(): number {
+    return this.placement.rank - this.placement.parent!.firstRank;
   }
 
   /** The job's ranks whose calls are recorded together with this one's. */

@@ -10,6 +10,7 @@ import { addrinfo, cmsghdr, flock, iovec, LIBC_ROOM, msghdr, timespec, ucred } f
 import { LOADER_CONSTANTS, LOADER_FUNCTIONS, link_map } from "../../ffi/loader";
 import { libnvml, NVML, nvmlFieldValue_t, nvmlPciInfo_t } from "../../ffi/nvml";
 import { BY_VALUE, SCALARS } from "../../ffi/signature";
+import * as ucx from "../../ffi/ucx";
 import { includeFolders, needs } from "../support/needs";
 import { run, writeFile } from "../support/processes";
 
@@ -83,6 +84,17 @@ needs("cc", "libc's headers", () => {
       structs: [{ ...timespec, offsets: { tv_sec: 0, tv_nsec: 4 } }],
     });
     expect((await complaints(headers, lines)).match(/error: static.assert.*/g)).toHaveLength(3);
+  });
+});
+
+needs("ucx-header", "UCX's headers", () => {
+  test("agree with our declarations", async () => {
+    const lines = assertions({
+      functions: ucx.libucp.definition.functions,
+      constants: ucx.UCX,
+      structs: [ucx.ucp_params_t, ucx.ucp_worker_params_t, ucx.ucp_ep_params_t, ucx.ucp_request_param_t],
+    });
+    expect(await complaints(["ucp/api/ucp.h"], [...lines, check("status", "sizeof(ucs_status_t) == 1")])).toBe("");
   });
 });
 

@@ -98,7 +98,7 @@ full.test("any program gives the reference's bits under any interleaving, also a
       using file = SharedFile.create(size * partBytes);
       const segments = Array.from({ length: size }, (_, rank) => new Segment(file, rank, size, partBytes));
       const running = segments.map((segment, rank) => {
-        const members = new Members([...segments.keys()], rank, Array(size).fill(0));
+        const members = new Members([...segments.keys()], rank, () => 0);
         const ring = new StepRing(new SharedState(segment, rank), PAYLOAD_BYTES, lastStep);
         const recorder = new FlightRecorder(new Float64Array(RECORDER_BYTES / 8));
         return play(
@@ -123,6 +123,8 @@ full.test("any program gives the reference's bits under any interleaving, also a
 });
 
 test("staging is at most 8 MiB a rank, for any number of ranks", () => {
-  const sizes = Array.from({ length: MAX_RANKS }, (_, i) => Segment.partBytes(new ShmLayout(i + 1).partBytes));
-  expect(Math.max(...sizes)).toBeLessThanOrEqual(8 * MiB);
+  const sizes = Array.from({ length: MAX_RANKS }, (_, i) =>
+    [false, true].map((spans) => Segment.partBytes(new ShmLayout(i + 1, spans).partBytes)),
+  );
+  expect(Math.max(...sizes.flat())).toBeLessThanOrEqual(8 * MiB);
 });

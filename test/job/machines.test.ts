@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { init } from "bunccl";
 import { MPIS } from "../support/mpi";
 import { full, needs, onGpus } from "../support/needs";
-import { LAUNCHERS, mpirun, onMachines, runOnMachines } from "../support/network";
+import { LAUNCHERS, mpirun, NO_UCX, onMachines, runOnMachines } from "../support/network";
 import { CLI, expectSuccess, scriptOf, sortedLines } from "../support/processes";
 import { assertFails, assertRejects } from "../support/reference";
 import { asynchrony, control, sameBits, transfers } from "../support/scenarios";
@@ -23,24 +23,45 @@ function expectOneVerdict({ stdout, stderr }, count, verdict) {
 
 full.needs("netns", "a job on several machines", () => {
   describe.each(Object.keys(LAUNCHERS))("under %s", (name) => {
-    test("has barriers, values and split with neither MPI nor NCCL", async () => {
-      expect(sortedLines(await pass(LAUNCHERS[name], [2, 1, 2], control))).toEqual(
+    test("has barriers, values and split with no library at all", async () => {
+      expect(sortedLines(await pass(LAUNCHERS[name], [2, 1, 2], control, { env: NO_UCX }))).toEqual(
         [0, 1, 2, 3, 4].map((rank) => `rank ${rank} of 5`),
       );
+    });
+
+    needs("ucx", "with UCX", () => {
+      test("moves arrays over the interface that reached the rendezvous, and listens on no other", async () => {
+        await pass(LAUNCHERS[name], [1, 2], async () => {
+          using comm = await init();
+          const x = new Float32Array(100_000).fill(comm.rank + 1);
+          comm.allReduce(x);
+          assert.deepEqual([comm.transports.host, new Set(x)], ["shm+ucx", new Set([6])]);
+          const sockets = Bun.spawnSync(["ss", "-Hltn"]).stdout.toString().trim().split("\n");
+          const addresses = sockets.map((line) => line.split(/\s+/)[3].replace(/:\d+$/, ""));
+          // The rendezvous listens on all.
+          const own = addresses.filter((address) => address !== "*");
+          assert.deepEqual(
+            own.map((address) => address.slice(0, 8)),
+            Array(comm.localSize).fill("10.77.0."),
+          );
+          comm.barrier();
+        });
+      });
     });
 
     test("shares memory within each machine, and says how to get arrays between them", async () => {
       const output = await pass(LAUNCHERS[name], [2, 2], async () => {
         process.env.CUDA_VISIBLE_DEVICES = "";
+        process.env.BUNCCL_LIBUCX = "/nowhere";
         await assertRejects(init({ transport: "shm" }), "unavailable", /works only within one machine/);
         using comm = await init();
         const x = Int32Array.of(comm.rank);
         assertFails(
           () => comm.allReduce(x),
           "unavailable",
-          /through MPI, or else through NCCL.*Start the job with mpirun/,
+          /through MPI, UCX or NCCL.*UCX does not work for ranks 0.*Cannot load UCX/,
         );
-        assertFails(() => comm.sendRecv(x, comm.rank ^ 2, x.slice(), comm.rank ^ 2), "unavailable", /mpirun/);
+        assertFails(() => comm.sendRecv(x, comm.rank ^ 2, x.slice(), comm.rank ^ 2), "unavailable", /Cannot load UCX/);
         const { hostname } = await import("node:os");
         using machine = comm.split(Number(hostname().at(-1)));
         machine.allReduce(x);
@@ -122,8 +143,8 @@ full.needs("netns", "a job on several machines", () => {
     );
   });
 
-  onGpus("without MPI", (gpus, isReal) => {
-    const env = () => ({ ...gpus(2), NCCL_SOCKET_IFNAME: undefined, NCCL_IB_DISABLE: "1" });
+  onGpus("without MPI or UCX", (gpus, isReal) => {
+    const env = () => ({ ...gpus(2), ...NO_UCX, NCCL_SOCKET_IFNAME: undefined, NCCL_IB_DISABLE: "1" });
     // Ranks of one machine can share a real GPU only from NCCL 2.30.
     const layout = isReal ? [1, 1] : [2, 2];
 
@@ -139,11 +160,11 @@ full.needs("netns", "a job on several machines", () => {
       pass(ours, layout, transfers, { data: { memory, long: 2e6 }, env: env() }),
     );
 
-    test("leaves staging out of a tuning, as it would need MPI", async () => {
+    test("leaves staging out of a tuning, as it would need MPI or UCX", async () => {
       const commands = LAUNCHERS["bunccl run"]([1, 1], CLI[1]).map((words) => [...words, "tune", "--on", "gpu"]);
       const result = await onMachines(2, commands, { env: env() });
       expect(expectSuccess(result)).toContain("nothing to choose, with only nccl");
-      expect(result.stderr).toContain("staged is left out. The staged transport needs mpirun");
+      expect(result.stderr).toContain("staged is left out. The staged transport needs MPI or UCX");
     });
 
     test("points NCCL at the interface that reached the rendezvous", async () => {

@@ -54,6 +54,7 @@ const PROBES = {
   "other-user": () =>
     process.getuid() === 0 && Bun.spawnSync([process.execPath, "-e", "process.setuid(65534)"]).success,
   ucx: () => Bun.spawnSync(["/sbin/ldconfig", "-p"]).stdout.includes("libucs.so.0 "),
+  "ucx-header": () => has("cc") && Bun.file("/usr/include/ucp/api/ucp.h").size > 0,
   taskset: () => Boolean(Bun.which("taskset")),
   timens: () => has("netns") && Bun.spawnSync(["unshare", "--time", "--fork", "true"]).success,
   objdump: () => process.arch === "x64" && Boolean(Bun.which("objdump")),

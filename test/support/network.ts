@@ -1,5 +1,5 @@
 import { join } from "node:path";
-import { CLI, ROOT, run, scriptOf, writeFile } from "./processes";
+import { CLI, freePort, ROOT, run, scriptOf, writeFile } from "./processes";
 
 const quoted = (words) => words.map((word) => Bun.$.escape(String(word))).join(" ");
 
@@ -108,6 +108,24 @@ export function mpirun(mpi) {
  * A host name of its own would not, as the ranks could still share memory.
  */
 export const AS_OWN_MACHINE = ["sh", "-c", 'BUNCCL_HOSTID=host$OMPI_COMM_WORLD_RANK$PMI_RANK exec "$@"', "sh"];
+
+/** For a job that is to find no UCX. */
+export const NO_UCX = { BUNCCL_LIBUCX: "/nowhere/libucp.so.0" };
+
+/** Runs `bunccl run` once for each machine, all on loopback and told apart by BUNCCL_HOSTID. It needs no root. */
+export async function runOnLoopback(layout, body, { data, env, flags = [], port = freePort(), ...options } = {}) {
+  const script = typeof body === "string" ? body : scriptOf(body, data);
+  const all = await Promise.all(
+    layout.map((ranks, node) => {
+      const place = ["--nodes", layout.length, "--node-rank", node, "--rendezvous", `127.0.0.1:${port}`];
+      const cmd = [...CLI, "run", "-n", ranks, ...place, ...flags, script].map(String);
+      return run(cmd, { ...options, env: { BUNCCL_HOSTID: `host${node}`, ...env } });
+    }),
+  );
+  const [stdout, stderr] = ["stdout", "stderr"].map((name) => all.map((each) => each[name]).join(""));
+  const statuses = all.map(({ status }) => status);
+  return { stdout, stderr, statuses, status: Math.max(...statuses) };
+}
 
 export function runOnMachines(launcher, layout, body, { data, ...options } = {}) {
   return onMachines(layout.length, launcher(layout, scriptOf(body, data)), options);

@@ -1,5 +1,5 @@
-import { checkNoOptions, checkOptionNames, checkRank, type NoOptions } from "../../core/arguments";
-import { COLLECTIVE, ON_GPU } from "../../core/call";
+import { checkNoOptions, checkOptionNames, checkRank, checkWhole, type NoOptions } from "../../core/arguments";
+import { COLLECTIVE, MAX_JOB_RANKS, ON_GPU } from "../../core/call";
 import { type ArrayOf, type DType, type ElementType, elementType } from "../../core/element";
 import { show, usageError } from "../../core/error";
 import type { Steps } from "../../core/operation";
@@ -58,6 +58,12 @@ export class Communicator implements Disposable {
   readonly size: number;
   /** This rank's position among the communicator's ranks on its machine. */
   readonly localRank: number;
+  /** How many of the communicator's ranks are on that machine. */
+  readonly localSize: number;
+  /** That machine's position among the communicator's, which are in the order of their first ranks. */
+  readonly machine: number;
+  /** Whether this rank came into a running job with this communicator. */
+  readonly isNewcomer: boolean;
   /** It tells a subset's members from its helpers. */
   readonly isMember = true;
   /** The same calls, as promises. The event loop runs while they wait. */
@@ -69,12 +75,15 @@ export class Communicator implements Disposable {
   readonly #pair: readonly [Request, Request];
 
   /** @internal */
-  constructor(context: CommContext, help?: Help) {
+  constructor(context: CommContext, help?: Help, isNewcomer = false) {
     const { members } = context.control;
     const engine = new (require("./engine") as typeof import("./engine")).Engine(context, help);
     this.rank = members.rank;
     this.size = members.size;
     this.localRank = members.localRankOf(members.rank);
+    this.localSize = members.locals.length;
+    this.machine = members.machines.indexOf(members.locals);
+    this.isNewcomer = isNewcomer;
     this.async = new AsyncCalls(engine);
     this.#engine = engine;
     this.#fast = engine.fastPath;
@@ -279,7 +288,24 @@ export class Communicator implements Disposable {
     checkNoOptions(options);
     this.#engine.settle();
     const { shrink } = require("./shrink") as typeof import("./shrink");
-    return new Communicator(shrink(this.context));
+    return new Communicator(shrink(this.context, this.context.settings));
+  }
+
+  /**
+   * Waits for that many newcomers, and resolves with a new communicator: these ranks in the same order, and then they. Every
+   * rank calls it. This one stays open, and the new one has its options and its `gpu`.
+   *
+   * @example comm = await comm.grow({ ranks: 1 });
+   */
+  grow(options: { readonly ranks: number }): Promise<Communicator>;
+  /** The same with whoever is waiting now. It resolves with `null` if nobody is. */
+  grow(options?: { readonly ranks?: undefined }): Promise<Communicator | null>;
+  async grow(options?: { readonly ranks?: number | undefined }): Promise<Communicator | null> {
+    checkOptionNames(options, ["ranks"]);
+    if (options?.ranks !== undefined) checkWhole("ranks", options.ranks, 1, MAX_JOB_RANKS - this.size);
+    this.#engine.checkCollective();
+    const context = await (require("./grow") as typeof import("./grow")).grow(this.#engine, options?.ranks);
+    return context ? new Communicator(context) : null;
   }
 
   /** @internal The same as `split`, with a transport of its own. */

@@ -63,12 +63,18 @@ export async function connect(options: InitOptions | undefined): Promise<Communi
     device: new SharedDevice(device, job.localRank),
   };
 
-  job.control.watchdog.timeout = timeout;
-  const opening = new Procedure(CommContext.open(job, job.control, {}, settings, { color: 0, key: 0 }));
-  const request = new Request(job.members.size, COLLECTIVE.init, opening);
+  if (job.placement.isNewcomer) {
+    if (job.hasPlace)
+      throw usageError("A newcomer calls init() once. To get another communicator, split() the one that it gave.");
+    return new Communicator(await (await import("./grow")).awaitGrowth(job, settings), undefined, true);
+  }
+  const { control } = job.hasLostRank ? (await import("./world")).ranksLeft(job, settings) : job;
+  control.watchdog.timeout = timeout;
+  const opening = new Procedure(CommContext.open(job, control, { isFirst: true }, settings, { color: 0, key: 0 }));
+  const request = new Request(control.members.size, COLLECTIVE.init, opening);
   await new Promise<void>((resolve) => {
     request.onDone = resolve;
-    new ControlQueue(job.control).add(request);
+    new ControlQueue(control).add(request);
     drive();
   });
   if (request.error) throw request.error;

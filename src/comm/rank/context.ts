@@ -39,7 +39,7 @@ import type { SharedDevice } from "./shared-device";
 const SPLIT_SLACK_MS = 3000;
 
 /** What a communicator passes on to those split from it. */
-interface Settings {
+export interface Settings {
   readonly transport: TransportChoice;
   readonly algorithm: Algorithm;
   readonly accumulate: Accumulation;
@@ -55,6 +55,8 @@ interface Settings {
 interface Libraries {
   readonly mpi?: MpiHandle | undefined;
   readonly hasUcx?: boolean;
+  /** Whether they are joining, and so have yet to see what their options need. */
+  readonly isFirst?: boolean;
 }
 
 /** Which new communicator a rank wants to be in, and where in it. */
@@ -111,11 +113,12 @@ export class CommContext implements RankContext, RouteRanks {
 
     let { mpi, hasUcx = false } = inherited;
     const { needsUcx } = infoOf(transport) ?? {};
-    const isOnlyWay = parent === job.control && job.members.spansMachines && !job.hasMpi && !job.mpiOnDemand;
+    const everyone = inherited.isFirst ? job.membersOf(parent.members.jobRanks) : undefined;
+    const isOnlyWay = everyone?.spansMachines && !job.hasMpi && !job.mpiOnDemand;
     if (!hasUcx && (needsUcx || isOnlyWay)) hasUcx = yield* job.ucx.connect(parent);
     if (needsUcx && !hasUcx) throw survivable(job.ucx.problem!);
-    if (parent === job.control) {
-      checkReach(transport, job, hasUcx);
+    if (everyone) {
+      checkReach(transport, job, everyone, hasUcx);
       if (infoOf(transport)?.needsMpi || job.hasMpi || (asksForMpi(transport) && job.mpiOnDemand)) {
         const { MpiHandle } = require("../../mpi/handle") as typeof import("../../mpi/handle");
         yield* parent.allGatherResults(() => void MpiHandle.world());
@@ -239,7 +242,7 @@ export class CommContext implements RankContext, RouteRanks {
   /** Every member runs it, and those of one colour get a new communicator's context. */
   *split(splitKey: SplitKey, settings = this.settings): Steps<CommContext | null> {
     if (asksForMpi(settings.transport)) yield* this.openMpi();
-    return yield* CommContext.open(this.job, this.control, this, settings, splitKey);
+    return yield* CommContext.open(this.job, this.control, { mpi: this.mpi, hasUcx: this.hasUcx }, settings, splitKey);
   }
 
   /** One of the spare step rings, with a part for each of these members, who are on this machine. */
@@ -329,7 +332,7 @@ function killTimerForSplit(parent: ControlPlane): Disposable {
   );
 }
 
-function checkReach(transport: TransportChoice, { members, hasMpi, mpiOnDemand }: Job, hasUcx: boolean): void {
+function checkReach(transport: TransportChoice, { hasMpi, mpiOnDemand }: Job, members: Members, hasUcx: boolean): void {
   const info = infoOf(transport);
   const site = { isLocal: !members.spansMachines, hasMpi: hasMpi || !!mpiOnDemand, hasUcx };
   const lacksHostPath = info?.stagesThrough && !carrying("host").some((name) => reaches(name, site));

@@ -2,23 +2,26 @@ import { COLLECTIVE } from "../../core/call";
 import { BuncclError, hasCode } from "../../core/error";
 import { Procedure } from "../../core/operation";
 import type { ControlPlane } from "../../job/control/control-plane";
+import { SPARE_PAYLOAD_BYTES, SPARE_RINGS } from "../../job/control/spare-rings";
 import { findSurvivors, isUnanimous } from "../../job/health/survivors";
-import { SPARE_PAYLOAD_BYTES, SPARE_RINGS } from "../../transport/shm/layout";
 import { retireLast } from "./ahead";
 import { ControlQueue } from "./collectives";
-import { CommContext } from "./context";
+import { CommContext, type Settings } from "./context";
 import { Request } from "./request";
 
+export type Shrinkable = Pick<CommContext, "job" | "control" | "shrinks" | "hasUcx" | "spareRing"> &
+  Partial<Pick<CommContext, "retireGpu">>;
+
 /** Connects the ranks that are left. They meet on a spare step ring, and take the next if another dies meanwhile. */
-export function shrink(old: CommContext): CommContext {
-  const { job, control, settings } = old;
+export function shrink(old: Shrinkable, settings: Settings): CommContext {
+  const { job, control } = old;
   if (job.hasMpi || job.mpiOnDemand?.hasStarted)
     throw new BuncclError(
       "unavailable",
       "MPI cannot go on without a rank, and its launcher ends the job. To shrink, use `bunccl run --keep-going`.",
     );
   control.watchdog.noticeDeaths("shrink()");
-  old.retireGpu();
+  old.retireGpu?.();
   retireLast();
   for (let lost: unknown; ; ) {
     if (old.shrinks === SPARE_RINGS)

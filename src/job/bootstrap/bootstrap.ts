@@ -27,7 +27,8 @@ export interface Bootstrap {
   readonly peers: readonly PeerInfo[];
   readonly transport: OobTransport;
   readonly throughMpi: boolean;
-  readonly provenAddress?: string;
+  readonly rendezvous?: RendezvousClient;
+  readonly info?: PeerInfo;
   /** Says that the job has turned out to span machines. */
   noteSpread?(): void;
   /** Set if the ranks met without MPI, and could still start it. */
@@ -123,7 +124,7 @@ async function asClient(
   const client = await RendezvousClient.join(
     rendezvous,
     secret,
-    { room: "rank", rank, size, info, attempt },
+    { room: placement.isNewcomer ? "newcomer" : "rank", rank, size, info, attempt },
     timeout,
     check,
   );
@@ -134,11 +135,12 @@ async function asClient(
     if (status === 0 && spansMachines) server?.outlastClients();
   });
   return {
-    rank,
+    rank: client.assignedRank ?? rank,
     peers: client.peers,
     transport: client,
     throughMpi: false,
-    provenAddress: client.provenAddress,
+    rendezvous: client,
+    info,
     noteSpread: () => {
       spansMachines = true;
     },

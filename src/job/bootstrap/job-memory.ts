@@ -3,13 +3,16 @@ import { KiB } from "../../core/size";
 import { type collectedViewOf, mapShared, viewOf, wholePages } from "../../host/memory";
 import type { SharedFile } from "../../host/shared-file";
 import type { PartedMemory } from "../control/shared-state";
+import { SPARE_BYTES, SPARE_RINGS } from "../control/spare-rings";
 import { StepRing } from "../control/step-ring";
 import { RankTable } from "../health/rank-table";
 
 /** The data that one step can carry on a job's own step ring. */
 export const JOB_PAYLOAD_BYTES = 4 * KiB;
 
-const PART_BYTES = StepRing.partBytes(JOB_PAYLOAD_BYTES);
+/** Where the spare rings start in a rank's part. */
+export const JOB_SPARES = StepRing.partBytes(JOB_PAYLOAD_BYTES);
+const PART_BYTES = JOB_SPARES + SPARE_RINGS * SPARE_BYTES;
 
 /** What a job's ranks on one machine share: the rank table, and a step ring for opening communicators. */
 export interface JobMemory extends PartedMemory {

@@ -72,6 +72,17 @@ export async function findMachines(
   return { machineOf, file: file! };
 }
 
+/** For ranks of which only some know their machines. Each of the rest joins the first that it may share memory with. */
+export function assignMachines(
+  jobRanks: readonly number[],
+  ranks: readonly { readonly info: PeerInfo; readonly machine: number | undefined }[],
+): number[] {
+  const machines: number[] = [];
+  for (const [i, { info, machine }] of ranks.entries())
+    machines.push(machine ?? machines[ranks.findIndex((other) => mayShare(other.info, info))] ?? jobRanks[i]!);
+  return machines;
+}
+
 /** A machine goes by its first rank's host name, with a number if an earlier machine has that name too. */
 export function nameOfMachine(peers: readonly PeerInfo[], machineOf: readonly number[], rank: number): string {
   const first = machineOf[rank]!;

@@ -19,6 +19,9 @@ export interface Placement {
   readonly parent?: FilePlace & { readonly firstRank: number; readonly ranks: number };
   /** Where ranks meet, unless they have MPI or one parent. */
   readonly rendezvous?: Rendezvous;
+  /** Whether it comes to a job that has started, and whether its launcher has started it in place of a rank that failed. */
+  readonly isNewcomer?: boolean;
+  readonly isReplacement?: boolean;
   /** Whether this rank is to run the rendezvous. */
   readonly hosts?: boolean;
   /** Whether the launcher says that all ranks are on this machine. */
@@ -30,6 +33,9 @@ export interface Placement {
   /** Under a launcher that restarts its ranks, which of its tries this rank belongs to. */
   readonly attempt?: Attempt;
 }
+
+/** What `bunccl run` starts a rank as, in a job that has a rendezvous. */
+export type Role = "founder" | "newcomer" | "replacement";
 
 /** Slurm numbers its batch, extern and interactive steps from here. None of them is a set of ranks. */
 const SPECIAL_STEPS = 0xfffffff0;
@@ -96,8 +102,10 @@ function underBuncclRun(): Placement {
     firstRank: rank - numberIn("BUNCCL_LOCAL_RANK", 0, ranks - 1),
     ranks,
   };
-  const rendezvous = ranks < size ? rendezvousAt(undefined, "BUNCCL_RENDEZVOUS", "") : undefined;
-  return { launcher: "bunccl run", rank, size, parent, rendezvous };
+  const role = process.env.BUNCCL_ROLE as Role | undefined;
+  const rendezvous = ranks < size || role ? rendezvousAt(undefined, "BUNCCL_RENDEZVOUS", "") : undefined;
+  const [isNewcomer, isReplacement] = [role === "newcomer" || role === "replacement", role === "replacement"];
+  return { launcher: "bunccl run", rank, size, parent, rendezvous, isNewcomer, isReplacement };
 }
 
 function underMpirun(rankName: string, sizeName: string): Placement {

@@ -10,14 +10,14 @@ export class Members {
   readonly locals: readonly number[];
   readonly #localRanks: Int32Array;
 
-  /** `machineOf` has a number for each rank of the job. */
-  constructor(jobRanks: readonly number[], ownJobRank: number, machineOf: readonly number[]) {
+  /** `machineOf` gives the ranks of one machine the same number. */
+  constructor(jobRanks: readonly number[], ownJobRank: number, machineOf: (jobRank: number) => number) {
     this.rank = jobRanks.indexOf(ownJobRank);
     this.size = jobRanks.length;
     this.jobRanks = jobRanks;
-    const byMachine = Map.groupBy(jobRanks.keys(), (rank) => machineOf[jobRanks[rank]!]);
+    const byMachine = Map.groupBy(jobRanks.keys(), (rank) => machineOf(jobRanks[rank]!));
     this.machines = [...byMachine.values()];
-    this.locals = byMachine.get(machineOf[ownJobRank])!;
+    this.locals = byMachine.get(machineOf(ownJobRank))!;
     this.#localRanks = new Int32Array(this.size).fill(-1);
     for (const [localRank, rank] of this.locals.entries()) this.#localRanks[rank] = localRank;
   }

@@ -12,6 +12,7 @@ export const MAX_RANKS = 512;
 // One entry for each rank: words, then its mutex, its CPU mask, the ranks
 // that it waits for, and its last calls.
 const [PID, HOLDS_MUTEX, EXITED, EXIT, BLAMES, AWAITED_AT, AWAITED_COUNT, LEAVING] = [0, 1, 2, 3, 4, 5, 6, 7];
+const JOB_RANK = 8;
 /** These words count only in rank 0's entry. */
 const [REPORTED, NOTED_AT] = [9, 10];
 const MUTEX_OFFSET = 64;
@@ -127,6 +128,16 @@ export class RankTable {
     return blamed === 0 ? undefined : blamed - 1;
   }
 
+  /** A newcomer gets its number from the rendezvous, and tells its launcher so. */
+  noteJobRank(rank: number, jobRank: number): void {
+    Atomics.store(this.#words, index(rank, JOB_RANK), jobRank + 1);
+  }
+
+  jobRankOf(rank: number): number | undefined {
+    const noted = Atomics.load(this.#words, index(rank, JOB_RANK));
+    return noted === 0 ? undefined : noted - 1;
+  }
+
   /** Notes that the survivors have gone on without this rank of the whole job. The launcher reads it. */
   excuse(rank: number): void {
     Atomics.or(this.#words, index(this.size, rank >> 5), 1 << (rank & 31));
@@ -171,10 +182,10 @@ export class RankTable {
     return [...this.#words.subarray(start, start + this.#words[index(rank, AWAITED_COUNT)]!)];
   }
 
-  /** True if more ranks compete for this rank's CPUs than it has, so that a spinning waiter would delay a peer. */
-  isCrowded(rank: number): boolean {
+  /** True if more ranks compete for this rank's CPUs than it has, so that a spinning waiter would delay a peer. `more` are not in the table. */
+  isCrowded(rank: number, more: number): boolean {
     const own = this.#mask(rank);
-    let rivals = 0;
+    let rivals = more;
     for (let other = 0; other < this.size; other++) if (this.#mask(other).some((cpus, i) => cpus & own[i]!)) rivals++;
     return rivals > cpusIn(own).length;
   }

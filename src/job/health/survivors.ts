@@ -28,6 +28,16 @@ export function isUnanimous(job: Job, control: ControlPlane, survivors: readonly
   return votes.values().every((vote) => vote === hasConnected(attempt));
 }
 
+/** For a rank that has failed to connect, and does not wait for the others' votes. */
+export function voteAgainst(control: ControlPlane, attempt: number): void {
+  cast(control, wants(attempt + 1));
+}
+
+function cast({ oob, ring, members: { jobRanks, rank } }: ControlPlane, vote: number): void {
+  if (oob) oob.send(KIND.vote, jobRanks.toSpliced(rank, 1), Uint8Array.of(vote));
+  else ring.shared.vote(vote);
+}
+
 /** Casts the first choice, and blocks until each voter has cast any or has gone. Returns the first that each has cast. */
 function poll(
   job: Job,
@@ -40,9 +50,7 @@ function poll(
   const { rank, jobRanks } = control.members;
   const open = new Set(voters.filter((voter) => voter !== rank));
   const votes = new Map([[rank, choices[0]!]]);
-  const others = jobRanks.filter((_, other) => other !== rank);
-  if (oob) oob.send(KIND.vote, others, Uint8Array.of(choices[0]!));
-  else shared.vote(choices[0]!);
+  cast(control, choices[0]!);
 
   for (const clock = new WaitClock(); ; nap()) {
     oob?.collect();

@@ -1,4 +1,5 @@
 import { heeded, isInForeground, onSignals, withHangupIgnored } from "../../host/process";
+import type { Role } from "../bootstrap/placement";
 import { describeExit, type Exit, type Failure } from "../health/rank-table";
 import { reportLastCalls } from "../health/report";
 import type { Nodes } from "./nodes";
@@ -24,6 +25,10 @@ interface LaunchOptions {
   readonly files?: readonly number[] | undefined;
   /** Whether the survivors of a failure may go on. */
   readonly keepGoing?: boolean | undefined;
+  /** How many ranks that fail are started again, as newcomers. */
+  readonly restarts?: number | undefined;
+  /** Whether its ranks come to a job that has started. */
+  readonly joins?: boolean | undefined;
 }
 
 /**
@@ -33,10 +38,15 @@ interface LaunchOptions {
 export async function launch(
   size: number,
   command: readonly string[],
-  { nodes, environment, files = [], keepGoing = false }: LaunchOptions = {},
+  { nodes, environment, files = [], keepGoing = false, restarts = 0, joins = false }: LaunchOptions = {},
 ): Promise<number> {
   using supervisor = new Supervisor(size, nodes?.firstRank);
   const { rankTable, firstRank, failures } = supervisor;
+  using owned = new DisposableStack();
+  /** Each replacement has one of its own, with a fresh rank table. */
+  const supervisors = [supervisor];
+  /** Failures that count unless the job has gone on without these of its ranks. */
+  const jobRanks = new Map<Failure, number | undefined>();
   const stdio = new StdioForwarder((error, to) => loseOutput(error, to.fd));
   /** For each rank, resolves once it has ended and all about that has been printed. */
   const announced = Array.from({ length: size }, () => Promise.withResolvers<void>());
@@ -45,17 +55,20 @@ export async function launch(
 
   if (nodes) nodes.keepsGoing = keepGoing;
   using _ending = onSignals(heeded(ENDING_SIGNALS), stop);
-  using _others = onSignals(OTHER_SIGNALS, (signal) => supervisor.signal(signal));
+  using _others = onSignals(OTHER_SIGNALS, (signal) => each((one) => one.signal(signal)));
   const [cmd, variables] = [withHangupIgnored(command), { ...nodes?.environment, ...environment }];
   const children = Array.from({ length: size }, (_, i) =>
-    supervisor.start(i, cmd, [firstRank + i === 0 ? "inherit" : "ignore", "pipe"], files, variables),
+    supervisor.start(i, cmd, [firstRank + i === 0 && !joins ? "inherit" : "ignore", "pipe"], files, variables),
   );
   const ownEnd = Promise.all(children.map((child, i) => follow(i, child))).then(() => stdio.finish());
   const isOver = (): boolean => stoppedBy !== undefined;
   await Promise.all([ownEnd, nodes?.follow(ownEnd, (failure) => void fail(failure), isOver)]);
 
-  const first = supervisor.firstFailure(({ rank }) => !(keepGoing && rankTable.isExcused(rank)));
-  if (!first) return stoppedBy && supervisor.isKilling ? statusOf(exitBy(stoppedBy)) : Number(hasLostOutput);
+  const first = supervisor.firstFailure((failure) => !(keepGoing && isExcused(failure)));
+  if (!first)
+    return stoppedBy && supervisors.some(({ isKilling }) => isKilling)
+      ? statusOf(exitBy(stoppedBy))
+      : Number(hasLostOutput);
   // It was said when it happened, but may since have scrolled away.
   if (!stoppedBy && failures.size > 1) await say(`the first failure was that ${first.text}`);
   return statusOf(first.exit);
@@ -66,14 +79,23 @@ export async function launch(
     stoppedBy ??= signal;
     // The terminal has sent these two to the ranks as well, and a second would cut their handlers short.
     const isFromTerminal = (signal === "SIGINT" || signal === "SIGQUIT") && isInForeground();
-    if (isRepeat) supervisor.kill("SIGKILL");
-    else if (!isFromTerminal) supervisor.signal(signal);
-    supervisor.windDown(signal === "SIGPIPE" ? undefined : { SIGKILL: SIGNAL_GRACE_MS });
+    if (isRepeat) each((one) => one.kill("SIGKILL"));
+    else if (!isFromTerminal) each((one) => one.signal(signal));
+    each((one) => one.windDown(signal === "SIGPIPE" ? undefined : { SIGKILL: SIGNAL_GRACE_MS }));
+  }
+
+  function each(action: (one: Supervisor) => void): void {
+    for (const one of supervisors) action(one);
+  }
+
+  function isExcused(failure: Failure): boolean {
+    const rank = jobRanks.has(failure) ? jobRanks.get(failure) : failure.rank;
+    return rank !== undefined && supervisors.some((one) => one.rankTable.isExcused(rank));
   }
 
   async function follow(localRank: number, child: Rank): Promise<void> {
     const rank = firstRank + localRank;
-    const prompts = rank === 0;
+    const prompts = rank === 0 && !joins;
     let hold: Promise<unknown> | undefined;
     const gate = (): typeof hold => (hold ??= holdFor(localRank));
     stdio.add({ from: child.stdout, to: process.stdout, prompts });
@@ -82,10 +104,33 @@ export async function launch(
     const failure = supervisor.recordEnd(localRank, exit);
     nodes?.reportEnd(rank, describeExit(exit));
     if (failure) {
+      if (joins) jobRanks.set(failure, rankTable.jobRankOf(localRank));
       nodes?.reportFailure(failure);
       await fail(failure, errors);
     }
     announced[localRank]!.resolve();
+    if (failure) await replace(localRank, failure);
+  }
+
+  /** A rank that has failed only for the loss of another did not go on without it, and so neither would its replacement. */
+  async function replace(localRank: number, { blames }: Failure): Promise<void> {
+    if (stoppedBy || blames !== undefined || supervisors.length > restarts) return;
+    const own = owned.use(new Supervisor(size, firstRank));
+    supervisors.push(own);
+    const name = `rank ${firstRank + localRank}`;
+    void say(`starting ${name} again, as a newcomer`);
+    const environment = { ...variables, BUNCCL_ROLE: "replacement" satisfies Role, BUNCCL_TRACE: "" };
+    const child = own.start(localRank, cmd, ["ignore", "pipe"], [], environment);
+    stdio.add({ from: child.stdout, to: process.stdout, prompts: false });
+    const errors = stdio.add({ from: child.stderr, to: process.stderr, prompts: false });
+    const failure = own.recordEnd(localRank, await exitOf(child));
+    if (!failure) return;
+    await settlesWithin(errors, HOLD_MS);
+    const text = `the replacement of ${name} ${describeExit(failure.exit)}`;
+    if (!stoppedBy) await say(text);
+    const rank = own.rankTable.jobRankOf(localRank);
+    if (rank !== undefined) failures.set(rank, { ...failure, rank, text });
+    await replace(localRank, failure);
   }
 
   /** Announces it once the rank's own `errors` are out, unless it only followed from another. */

@@ -5,6 +5,7 @@ import { resolveTimeout } from "../../core/environment";
 import { usageError } from "../../core/error";
 import { WaitClock } from "../../core/wait-clock";
 import { nap } from "../../host/wait";
+import type { Role } from "../bootstrap/placement";
 import { type Rendezvous, showAddress } from "../bootstrap/rendezvous/address";
 import { RendezvousClient } from "../bootstrap/rendezvous/client";
 import { jobSecret } from "../bootstrap/rendezvous/secret";
@@ -40,10 +41,16 @@ export class Nodes implements Disposable {
   /** If the survivors of a failure go on, so must the rendezvous. */
   keepsGoing = false;
   #sinceFailure: WaitClock | undefined;
+  #mayOutlast = false;
 
   /** Waits for every machine's launcher. Each may start a different number of ranks. */
-  static async join(rendezvous: Rendezvous, node: number, nodes: number, ranks: number): Promise<Nodes> {
-    const secret = jobSecret();
+  static async join(
+    rendezvous: Rendezvous,
+    node: number,
+    nodes: number,
+    ranks: number,
+    secret = jobSecret(),
+  ): Promise<Nodes> {
     const server = node === 0 ? await startServerThread(rendezvous, secret) : undefined;
     const reachable = server?.rendezvous ?? rendezvous;
     const info = { host: hostname(), pid: process.pid, fd: 0, ranks };
@@ -67,7 +74,12 @@ export class Nodes implements Disposable {
     this.firstRank = this.#firstRankOf(node);
     const size = this.#firstRankOf(client.peers.length);
     if (size > MAX_JOB_RANKS) throw usageError(`The job has ${size} ranks, and the limit is ${MAX_JOB_RANKS}.`);
-    this.environment = { BUNCCL_SIZE: String(size), BUNCCL_RENDEZVOUS: showAddress(host, ports), BUNCCL_JOB_ID: job };
+    this.environment = {
+      BUNCCL_SIZE: String(size),
+      BUNCCL_RENDEZVOUS: showAddress(host, ports),
+      BUNCCL_JOB_ID: job,
+      BUNCCL_ROLE: "founder" satisfies Role,
+    };
     this.#server = server;
   }
 
@@ -119,6 +131,7 @@ export class Nodes implements Disposable {
       !hasEnded ||
       (running.size > 0 && !isStopped() && (this.keepsGoing || (this.#sinceFailure?.read() ?? 0) < PARTING_MS))
     );
+    this.#mayOutlast = (this.keepsGoing || !this.#sinceFailure) && !isStopped();
   }
 
   sendBlob(node: number, blob: Uint8Array): void {
@@ -136,7 +149,8 @@ export class Nodes implements Disposable {
 
   [Symbol.dispose](): void {
     this.#client.leave();
-    this.#server?.outlastClients(LAST_WORDS_MS);
+    // Newcomers have launchers of their own, which this one does not follow.
+    this.#server?.outlastClients(this.#mayOutlast ? undefined : LAST_WORDS_MS);
   }
 
   /** A launcher that has finished may send blobs while this one still follows, so they are put aside. */

@@ -58,6 +58,7 @@ export class Supervisor implements Disposable {
       BUNCCL_LOCAL_SIZE: size,
       BUNCCL_RANK: String(this.firstRank + localRank),
       BUNCCL_LOCAL_RANK: String(localRank),
+      BUNCCL_ROLE: "",
       ...more,
     };
   }

@@ -28,7 +28,7 @@ export const gpu: TransportModule["gpu"] = {
   /** It also tells NCCL what the job has found out about its machines. */
   probe({ job }, isNamed): NcclFacts {
     const filter =
-      job.members.spansMachines && filterForNccl(ncclSetting("NCCL_SOCKET_IFNAME"), job.provenAddress, ownInterfaces());
+      job.spansMachines && filterForNccl(ncclSetting("NCCL_SOCKET_IFNAME"), job.provenAddress, ownInterfaces());
     if (filter) setForNccl("NCCL_SOCKET_IFNAME", filter);
     // NCCL goes by the host name, and would look for shared memory where there is none.
     if (machine.hasNamesake && !process.env.NCCL_HOSTID) setForNccl("NCCL_HOSTID", machineName());

@@ -1,3 +1,4 @@
+import { libc } from "../../../ffi/libc";
 import type { Buffers } from "../../core/bind";
 import { Call, FROM_ROOT, TO_ROOT, UNEVEN } from "../../core/call";
 import { type Network, TAG } from "../../core/network";
@@ -53,6 +54,11 @@ export class NetworkTransport implements Transport<Buffers> {
   start(call: Call, buffers: Buffers): Operation {
     const { machines } = this.#control;
     if (call.count === 0) return machines?.barrier() ?? FINISHED;
+    if (call.size === 1) {
+      if (buffers.outputAddress !== buffers.inputAddress)
+        libc.raw.memcpy(buffers.outputAddress, buffers.inputAddress, call.bytes);
+      return FINISHED;
+    }
     const tag = TAG.data + ((machines?.histories.digest ?? 0) % this.#pipeline.network.dataTags);
     const operation = this.#pipeline.start(this.#planFor(call), buffers, tag);
     return machines?.run(operation, !call.has(FROM_ROOT | TO_ROOT) && !(call.flags & UNEVEN)) ?? operation;

@@ -1,4 +1,5 @@
 import { KiB, MiB, roundUp } from "../../core/size";
+import { SPARE_BYTES, SPARE_RINGS } from "../../job/control/spare-rings";
 import { StepRing } from "../../job/control/step-ring";
 import { flagBytes } from "../ipc/flag-layout";
 import { BACK_SHAPE, type ChannelShape, channelBytes, forwardShape } from "./channel";
@@ -10,11 +11,6 @@ const PAGE_BYTES = 64 * KiB;
 
 /** Between machines, a rank's staging is an inbox and a work area. */
 export const [INBOX_BYTES, WORK_BYTES] = [MiB, 2.5 * MiB];
-
-/** Step rings on which the survivors of a failure meet. Each attempt needs a clean one. */
-export const SPARE_RINGS = 3;
-export const SPARE_PAYLOAD_BYTES = 256;
-const SPARE_BYTES = StepRing.partBytes(SPARE_PAYLOAD_BYTES);
 
 /** What lies where in each rank's part of a communicator's shared memory. Its size does not depend on the messages. */
 export class ShmLayout {

@@ -26,6 +26,8 @@ import { type Endpoint, PolledSocket, resolveHost } from "./socket";
 /** How long one try waits for the server to speak. Tries run side by side, and are repeated until the deadline. */
 const GREETING_MS = 3000;
 const PARTING_MS = 1000;
+/** How often a newcomer asks whether the job has started. */
+const RETRY_MS = 50;
 /** The resolver blocks for up to this long if its name servers are silent. */
 const LOOKUP_MS = 30_000;
 
@@ -35,6 +37,12 @@ export class RendezvousClient implements OobTransport {
   peers: readonly PeerInfo[] = [];
   /** An address of this machine that another has talked to, if there is one. */
   provenAddress: string | undefined;
+  /** For a newcomer: its number in the job, the rank that has claimed it, and why nobody will. */
+  assignedRank: number | undefined;
+  claimedBy: number | undefined;
+  dismissal: string | undefined;
+  /** The answer to `claimNewcomers`, once `receive` has come to it. */
+  claimed: readonly number[] | undefined;
   readonly #endpoint: Endpoint;
   readonly #socket: PolledSocket;
   readonly #reader = new FrameReader(fromServerSchema);
@@ -68,7 +76,8 @@ export class RendezvousClient implements OobTransport {
         const { cause } = error as Error;
         const wasLeftOver = cause === REFUSAL.over || (!cause && !isAdmitted && client.#socket.problem);
         client.#socket[Symbol.dispose]();
-        if (!(claim.attempt && wasLeftOver)) throw error;
+        if (cause === REFUSAL.early && clock.read() < timeout - RETRY_MS) await Bun.sleep(RETRY_MS);
+        else if (!(claim.attempt && wasLeftOver)) throw error;
       }
     }
   }
@@ -145,6 +154,10 @@ export class RendezvousClient implements OobTransport {
     for (let next = this.#next(); next; next = this.#next()) {
       const { head, body } = next;
       if (head.type === "gone") this.#exitReasons.set(head.rank, head.exitReason);
+      else if (head.type === "claimed") this.claimed = head.ranks;
+      else if (head.type === "claimed-by") this.claimedBy = head.rank;
+      else if (head.type === "refused") this.dismissal = head.reason;
+      else if (head.type === "called") this.#noteAddress(head.at);
       if (head.type !== "message") continue;
       const pieces = this.#unfinished.getOrInsert(head.from, []);
       pieces.push(body);
@@ -165,6 +178,22 @@ export class RendezvousClient implements OobTransport {
 
   armKillOnLoss(message: string): Disposable {
     return armKillOnLoss(this.#socket.fd, message);
+  }
+
+  get lostRanks(): number[] {
+    return [...this.#exitReasons.keys()];
+  }
+
+  /** For a newcomer: it is waiting to be let in. */
+  enlist(): void {
+    this.claimedBy = undefined;
+    this.#say({ type: "enlist" });
+  }
+
+  /** Asks for so many of those that wait, or for all. */
+  claimNewcomers(count: number | undefined): void {
+    this.claimed = undefined;
+    this.#say({ type: "claim", count });
   }
 
   /** For a launcher: one of its ranks has ended. */
@@ -217,11 +246,10 @@ export class RendezvousClient implements OobTransport {
       this.#say({ type: "ask-missing" });
       head = await this.#nextHead(() => clock.read() > this.#timeout + GREETING_MS);
     }
-    if (head?.type === "start") {
-      const { localAddress } = this.#socket;
-      this.peers = head.peers;
-      this.provenAddress = head.calledAt && interfaceWith(head.calledAt) ? head.calledAt : localAddress;
-      if (isLoopback(this.provenAddress)) this.provenAddress = undefined;
+    if (head?.type === "start" || head?.type === "admitted") {
+      if (head.type === "start") this.peers = head.peers;
+      else this.assignedRank = head.rank;
+      this.#noteAddress(head.calledAt);
       return;
     }
     if (head?.type === "refused") throw this.#refusal(claim, head.reason);
@@ -239,6 +267,11 @@ export class RendezvousClient implements OobTransport {
       `Lost ${named([0])}: it ${this.outage ?? `stopped answering ${where}`}.`,
       details([0]),
     );
+  }
+
+  #noteAddress(calledAt: string | undefined): void {
+    const address = calledAt && interfaceWith(calledAt) ? calledAt : this.#socket.localAddress;
+    this.provenAddress = isLoopback(address) ? undefined : address;
   }
 
   #say(head: ToServer, body?: Uint8Array): void {
@@ -274,5 +307,5 @@ function objectionTo(head: FromServer, job: string): string | undefined {
 }
 
 function nameOf({ room, rank }: Claim): string {
-  return `${room === "rank" ? "Rank" : "Node"} ${rank}`;
+  return room === "newcomer" ? "A newcomer" : `${room === "rank" ? "Rank" : "Node"} ${rank}`;
 }

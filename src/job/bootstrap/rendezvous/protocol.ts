@@ -4,7 +4,7 @@ import { MAX_JOB_RANKS } from "../../../core/call";
 import { KiB, MiB } from "../../../core/size";
 import * as is from "./checks";
 
-export const PROTOCOL = 2;
+export const PROTOCOL = 3;
 
 /** The largest frame before the other side has proved itself, and after. */
 const STRANGER_FRAME_BYTES = 4 * KiB;
@@ -39,11 +39,13 @@ export const REFUSAL = {
   secret: "its secret differs from the rendezvous's. Set BUNCCL_SECRET, or copy ~/.bunccl/secret, on every machine",
   stale: "it is left over from an attempt that torchrun has since restarted",
   over: "that rendezvous is left over from an earlier attempt",
+  early: "the job has not started",
+  ended: "the job has ended",
 } as const;
 
-/** A job's ranks meet in one room, and the launchers of `bunccl run --nodes` in another. */
+/** A job's ranks meet in one room, and the launchers of `bunccl run --nodes` in another. Newcomers are let into the first. */
 const claimSchema = is.object({
-  room: is.literal("rank", "node"),
+  room: is.literal("rank", "node", "newcomer"),
   rank,
   size: is.int(1, MAX_JOB_RANKS),
   info: infoSchema,
@@ -62,6 +64,9 @@ export const toServerSchema = is.union(
   }),
   is.object({ type: is.literal("message"), to: ranks, more: is.boolean }),
   is.object({ type: is.literal("ask-missing") }),
+  // A newcomer is free to be claimed, and a rank takes some.
+  is.object({ type: is.literal("enlist") }),
+  is.object({ type: is.literal("claim"), count: is.optional(rank) }),
   // From a launcher, which alone knows of a rank that ended before it joined.
   is.object({ type: is.literal("ended"), rank, exitReason: text }),
 );
@@ -73,6 +78,10 @@ export const fromServerSchema = is.union(
   is.object({ type: is.literal("refused"), reason: text }),
   is.object({ type: is.literal("welcome"), proof: digest }),
   is.object({ type: is.literal("start"), peers: is.array(infoSchema, MAX_JOB_RANKS), calledAt: is.optional(text) }),
+  is.object({ type: is.literal("admitted"), rank, calledAt: is.optional(text) }),
+  is.object({ type: is.literal("called"), at: text }),
+  is.object({ type: is.literal("claimed"), ranks }),
+  is.object({ type: is.literal("claimed-by"), rank }),
   is.object({ type: is.literal("missing"), ranks }),
   is.object({ type: is.literal("message"), from: rank, more: is.boolean }),
   is.object({ type: is.literal("gone"), rank, exitReason: text }),

@@ -7,6 +7,7 @@ import operator from "../../../core/operator" with { type: "text" };
 import size from "../../../core/size" with { type: "text" };
 import checks from "./checks" with { type: "text" };
 import interfaces from "./interfaces" with { type: "text" };
+import newcomers from "./newcomers" with { type: "text" };
 import protocol from "./protocol" with { type: "text" };
 import server from "./server" with { type: "text" };
 
@@ -18,6 +19,7 @@ export const SERVER_SOURCES: Readonly<Record<string, string>> = {
   error,
   server,
   interfaces,
+  newcomers,
   operator,
   protocol,
   size,

@@ -1,6 +1,8 @@
 import { createServer, type Server, type Socket } from "node:net";
+import { MAX_JOB_RANKS } from "../../../core/call";
 import { BuncclError } from "../../../core/error";
 import { isLoopback, plainAddress } from "./interfaces";
+import { Newcomers } from "./newcomers";
 import {
   CLIENT_FRAME_BYTES,
   type Claim,
@@ -37,6 +39,8 @@ export interface ServerOptions {
   /** Whether clients can get a secret elsewhere. If one comes with another secret, all are then sent away to do so. */
   readonly canShareSecret?: boolean;
 }
+
+type Client = Claim & { readonly room: "rank" | "node" };
 
 class Room {
   size: number | undefined;
@@ -82,6 +86,7 @@ export class RendezvousServer implements Disposable {
   #listener: Server;
   #secretsDiffer = false;
   readonly #rooms = { rank: new Room(), node: new Room() };
+  readonly #newcomers = new Newcomers();
   readonly #sockets = new Set<Socket>();
   /** By its nonce, how to make a connection that has not joined the keepalive connection of one that has. */
   readonly #spares = new Map<string, (main: Socket) => void>();
@@ -136,7 +141,7 @@ export class RendezvousServer implements Disposable {
     const [reader, nonce] = [new FrameReader(toServerSchema), newNonce()];
     let seconds = 0;
     const deadline = setInterval(() => ++seconds >= HANDSHAKE_SECONDS && socket.destroy(), 1000);
-    let client: Claim | undefined;
+    let client: Client | undefined;
     let isRefused = false;
     let exitReason = "died or exited";
     this.#sockets.add(socket);
@@ -175,17 +180,20 @@ export class RendezvousServer implements Disposable {
       this.#sockets.delete(socket);
       if (!client || this.#rooms[client.room].sockets.get(client.rank) !== socket) return;
       this.#rooms[client.room].lose(client.rank, exitReason);
+      if (client.room === "rank") this.#newcomers.waiting.delete(client.rank);
+      this.#dismissIfEnded();
       const rooms = Object.values(this.#rooms);
       if (rooms.some((room) => room.hasStarted) && rooms.every((room) => room.sockets.size === 0)) this.onEmpty();
     });
     socket.write(frame({ type: "bunccl", protocol: PROTOCOL, job: jobDigest(this.#options.job), nonce }));
   }
 
-  #admit(socket: Socket, head: ToServer, serverNonce: string): Claim | undefined {
+  #admit(socket: Socket, head: ToServer, serverNonce: string): Client | undefined {
     if (head.type !== "join") throw new Error("it has not joined");
     const { claim, nonce, proof, keepalive = "" } = head;
     const { secret } = this.#options;
-    const room = this.#rooms[claim.room];
+    const name = claim.room === "node" ? "node" : "rank";
+    const room = this.#rooms[name];
     const isProven = !this.#secretsDiffer && isSameProof(proof, proofOf(secret, "client", serverNonce, nonce, claim));
     if (!isProven && this.#options.canShareSecret && !room.hasStarted) {
       this.#secretsDiffer = true;
@@ -197,20 +205,39 @@ export class RendezvousServer implements Disposable {
     this.#spares.delete(serverNonce);
     this.#spares.get(keepalive)?.(socket);
     this.#spares.delete(keepalive);
-    if (claim.attempt) room.agents.set(claim.rank, claim.attempt.agent);
-    room.size = claim.size;
-    room.peers.set(claim.rank, claim.info);
-    room.sockets.set(claim.rank, socket);
     const [here, there] = [plainAddress(socket.localAddress ?? ""), plainAddress(socket.remoteAddress ?? "")];
-    if (here !== there && !isLoopback(there)) this.#calledAt ??= here;
+    if (here !== there && !isLoopback(there) && !this.#calledAt) {
+      this.#calledAt = here;
+      if (room.hasStarted) room.broadcast({ type: "called", at: here });
+    }
+    const isNewcomer = claim.room === "newcomer";
+    const client = {
+      ...claim,
+      room: name,
+      rank: isNewcomer ? this.#newcomers.nextRank(room.size!) : claim.rank,
+    } as const;
+    room.sockets.set(client.rank, socket);
+    if (!isNewcomer) {
+      if (claim.attempt) room.agents.set(claim.rank, claim.attempt.agent);
+      room.size = claim.size;
+      room.peers.set(claim.rank, claim.info);
+    }
 
     socket.write(frame({ type: "welcome", proof: proofOf(secret, "server", serverNonce, nonce, claim) }));
+    if (isNewcomer) socket.write(frame({ type: "admitted", rank: client.rank, calledAt: this.#calledAt }));
     for (const [rank, exitReason] of room.exitReasons) socket.write(frame({ type: "gone", rank, exitReason }));
-    if (room.hasStarted) {
+    if (room.hasStarted && !isNewcomer) {
       const peers = Array.from({ length: claim.size }, (_, rank) => room.peers.get(rank)!);
       room.broadcast({ type: "start", peers, calledAt: this.#calledAt });
     }
-    return claim;
+    return client;
+  }
+
+  /** Once only newcomers that wait are left, nobody can let them in. */
+  #dismissIfEnded(): void {
+    const { sockets } = this.#rooms.rank;
+    if (sockets.size > this.#newcomers.waiting.size) return;
+    for (const socket of sockets.values()) socket.write(frame({ type: "refused", reason: REFUSAL.ended }));
   }
 
   /** Keeps the attempts of a job apart. Returns why the claim is refused, if it is. */
@@ -231,6 +258,11 @@ export class RendezvousServer implements Disposable {
   }
 
   #objectionTo({ room: name, rank, size }: Claim): string | undefined {
+    if (name === "newcomer") {
+      const { hasStarted, exitReasons, size: founders = 0 } = this.#rooms.rank;
+      if (!hasStarted) return exitReasons.size > 0 ? REFUSAL.ended : REFUSAL.early;
+      return founders + this.#newcomers.count < MAX_JOB_RANKS ? undefined : `the job has had ${MAX_JOB_RANKS} ranks`;
+    }
     const room = this.#rooms[name];
     if (rank >= size || size !== (room.size ?? size))
       return `it counts ${size} ${name}s, but the job has ${room.size ?? "more"}`;
@@ -238,7 +270,7 @@ export class RendezvousServer implements Disposable {
     return holder && `process ${holder.pid} on ${holder.host} has already joined as ${name} ${rank}`;
   }
 
-  #serve(client: Claim, socket: Socket, head: ToServer, body: Uint8Array): void {
+  #serve(client: Client, socket: Socket, head: ToServer, body: Uint8Array): void {
     const room = this.#rooms[client.room];
     if (head.type === "message") {
       const data = frame({ type: "message", from: client.rank, more: head.more }, body);
@@ -246,6 +278,13 @@ export class RendezvousServer implements Disposable {
     } else if (head.type === "ask-missing") {
       const ranks = Array.from({ length: client.size }, (_, rank) => rank).filter((rank) => !room.peers.has(rank));
       socket.write(frame({ type: "missing", ranks }));
+    } else if (head.type === "enlist" && client.room === "rank" && !room.peers.has(client.rank)) {
+      this.#newcomers.waiting.add(client.rank);
+      this.#dismissIfEnded();
+    } else if (head.type === "claim" && client.room === "rank") {
+      const ranks = this.#newcomers.claim(head.count);
+      for (const rank of ranks) room.sockets.get(rank)?.write(frame({ type: "claimed-by", rank: client.rank }));
+      socket.write(frame({ type: "claimed", ranks }));
     } else if (head.type === "ended" && client.room === "node") {
       // One that joined is lost through its own socket, after its last message.
       if (!this.#rooms.rank.peers.has(head.rank)) this.#rooms.rank.lose(head.rank, head.exitReason);

@@ -1,0 +1,139 @@
+// The algorithms between machines, with one thread playing all ranks over a network whose sends wait for their receives.
+import { expect, setDefaultTimeout, test } from "bun:test";
+import * as fc from "fast-check";
+import { libc } from "../../ffi/libc";
+import { Binder, Request } from "../../src/comm/rank/request";
+import { Call, COLLECTIVE } from "../../src/core/call";
+import { elementType } from "../../src/core/element";
+import { KiB, MiB } from "../../src/core/size";
+import { mapPrivate, unmap } from "../../src/host/memory";
+import { SharedState } from "../../src/job/control/shared-state";
+import { StepRing } from "../../src/job/control/step-ring";
+import { Pipeline } from "../../src/transport/network/pipeline";
+import { Plan } from "../../src/transport/network/plan";
+import { full } from "../support/needs";
+import { ARRAYS, DTYPES, GUARD, OPS, randomSource } from "../support/reference";
+import { guardedOnHost, planOf, prepare, SHAPES } from "../support/sweep";
+
+setDefaultTimeout(120_000);
+
+function networks(size) {
+  const waiting = new Map();
+  const post = (key, message) => {
+    const queue = waiting.getOrInsert(key, []);
+    if (queue[0]?.sends !== !message.sends) {
+      queue.push(message);
+      return message;
+    }
+    const [from, to] = message.sends ? [message, queue.shift()] : [queue.shift(), message];
+    expect(to.bytes).toBe(from.bytes);
+    libc.raw.memcpy(to.address, from.address, from.bytes);
+    from.isDone = to.isDone = true;
+    return message;
+  };
+  return Array.from({ length: size }, (_, rank) => ({
+    send: (address, bytes, to) => post(`${rank} ${to}`, { address, bytes, sends: true, isDone: false }),
+    receive: (address, bytes, from) => post(`${from} ${rank}`, { address, bytes, sends: false, isDone: false }),
+    poll() {},
+  }));
+}
+
+function* play(rank, size, pipeline, machines, program) {
+  const [binder, request] = [new Binder(rank, true), new Request(size)];
+  for (const { name, dtype, op, seed, bytes } of program) {
+    const length = Math.ceil(
+      bytes / elementType(dtype).bytes / (/^(allReduce|reduce|broadcast)$/.test(name) ? 1 : size),
+    );
+    const allocate = (_, length, skew) => guardedOnHost(new ARRAYS[dtype](length + 2 * GUARD + skew), length, skew);
+    const testCase = { name, dtype, op, length, seed, exact: true };
+    const plan = planOf(testCase, size);
+    const { x, out, check } = prepare(testCase, plan, rank, allocate, name);
+    const options = { ...plan.optionsOf(rank), dtype };
+    const { call, buffers } = request;
+    if (plan.isWhole) binder.whole(request, COLLECTIVE[name], x, { ...options, out });
+    else if (name === "allToAll") binder.allToAll(request, x, out, options);
+    else binder.blocks(request, COLLECTIVE[name], x, out, options);
+    if (options.sendCounts)
+      call.setCounts(Float64Array.from(Array.from({ length: size }, (_, r) => plan.optionsOf(r).sendCounts).flat()));
+    if (call.count === 0) continue;
+    for (pipeline.start(new Plan(call, machines), buffers, 0); !pipeline.advance(); ) yield;
+    check();
+  }
+}
+
+const step = fc.record({
+  name: fc.constantFrom(...Object.keys(SHAPES).filter((name) => name !== "sendRecv")),
+  dtype: fc.constantFrom(...DTYPES),
+  op: fc.constantFrom(...OPS),
+  seed: fc.nat(1e6),
+  bytes: fc.oneof(...[200, 50_000, 300_000].map((max) => fc.integer({ min: max / 50, max }))),
+});
+
+function playAll(machineOf, program, seed, workBytes = 256 * KiB) {
+  const [size, inboxBytes, ringBytes] = [machineOf.length, 64 * KiB, StepRing.partBytes(256)];
+  const ranks = [...Map.groupBy(machineOf.keys(), (rank) => machineOf[rank]).values()];
+  const partBytes = ringBytes + inboxBytes + workBytes;
+  const [address, all] = [mapPrivate(size * partBytes), networks(size)];
+  const running = machineOf.map((_, rank) => {
+    const own = ranks.findIndex((machine) => machine.includes(rank));
+    const at = (offset) => ranks[own].map((local) => address + local * partBytes + offset);
+    const shared = new SharedState({ address, bytes: size * partBytes, parts: at(0) }, ranks[own].indexOf(rank));
+    const machines = {
+      ranks,
+      own,
+      inboxes: at(ringBytes),
+      workAreas: at(ringBytes + inboxBytes),
+      inboxBytes,
+      workBytes,
+    };
+    return play(rank, size, new Pipeline(all[rank], new StepRing(shared, 256), rank), machines, program);
+  });
+  for (let turns = 0, random = randomSource(seed); running.length > 0; turns++) {
+    if (turns === 1e6) throw new Error("The ranks are deadlocked.");
+    const i = Math.floor(random() * running.length);
+    if (running[i].next().done) running.splice(i, 1);
+  }
+  unmap(address, size * partBytes);
+}
+
+test("any program gives the reference's results on any layout, under any interleaving", () => {
+  const scattered = fc.array(fc.nat(5), { minLength: 2, maxLength: 9 }).filter((all) => new Set(all).size > 1);
+  const even = fc
+    .tuple(fc.integer({ min: 2, max: 5 }), fc.integer({ min: 1, max: 3 }))
+    .map(([machines, each]) => Array.from({ length: machines * each }, (_, rank) => rank % machines));
+  const program = fc.array(step, { minLength: 1, maxLength: 4 });
+  const numRuns = process.env.BUNCCL_TEST_FULL ? 120 : 15;
+  fc.assert(fc.property(fc.oneof(scattered, even), program, fc.nat(), playAll), { seed: 3, numRuns });
+});
+
+full.test("a long broadcast or reduce goes along a chain", () => {
+  const program = ["broadcast", "reduce"].map((name) => ({ name, dtype: "int32", op: "sum", seed: 5, bytes: MiB }));
+  playAll([0, 1, 2, 3, 1], program, 1);
+});
+
+test.each([2, 3, 14, 64])(
+  "on %d machines a short call takes log M stages, and a long one sends no more than it must",
+  (count) => {
+    const ranks = Array.from({ length: count }, (_, rank) => [rank]);
+    const worst = (collective, bytes, measure) =>
+      Math.max(
+        ...ranks.map(([own]) => {
+          const call = new Call(count).set(COLLECTIVE[collective], elementType("int8"), bytes);
+          const plan = new Plan(call, { ranks, own, inboxes: [], workAreas: [], inboxBytes: 0, workBytes: 5 * MiB });
+          return measure(
+            plan.columnAt(0).stages.flatMap(({ messages }) => messages.filter(({ sends }) => sends)),
+            plan,
+          );
+        }),
+      );
+    const copies = (sends, { width }) => sends.reduce((sum, { bytes }) => sum + bytes, 0) / width;
+    for (const collective of ["allReduce", "broadcast", "reduce", "allGather", "reduceScatter"])
+      expect(worst(collective, 8, ({ length }) => length)).toBeLessThanOrEqual(Math.ceil(Math.log2(count)));
+    expect(worst("allReduce", 64 * MiB, copies)).toBeCloseTo((2 * (count - 1)) / count, 2);
+    expect(["broadcast", "reduce", "allGather"].map((name) => worst(name, 64 * MiB, copies))).toEqual([
+      1,
+      1,
+      count - 1,
+    ]);
+  },
+);
