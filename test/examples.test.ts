@@ -106,9 +106,12 @@ function hierarchical(script) {
 }
 
 function lostRank(script) {
-  full.test.each([2, 4])("the survivors of %i ranks reach the right total", async (size) => {
-    expect(await job(size, ["--keep-going", script])).toBe(
-      `lost rank ${size - 1}\n${size - 1} ranks finished with the total ${(9999 * 10000) / 2}\n`,
+  full.test.each([2, 4])("%i ranks that replace one end with the weights of an undisturbed run", async (size) => {
+    const undisturbed = await job(size, [script, "--undisturbed"]);
+    const weights = undisturbed.split(`${size} ranks finished with the weights `)[1].split(" ");
+    expect(weights.map((weight) => Math.round(Math.abs(weight)))).toEqual([0, 1, 2, 3, 4, 5, 6, 7]);
+    expect(sortedLines(await job(size, ["--restarts", "1", script]))).toEqual(
+      sortedLines(`lost rank 1\n${undisturbed}`),
     );
   });
 }

@@ -69,7 +69,8 @@ const step = fc.record({
   bytes: fc.oneof(...[200, 50_000, 300_000].map((max) => fc.integer({ min: max / 50, max }))),
 });
 
-function playAll(machineOf, program, seed, workBytes = 256 * KiB) {
+function playAll(machineOf, program, seed) {
+  const workBytes = 256 * KiB;
   const [size, inboxBytes, ringBytes] = [machineOf.length, 64 * KiB, StepRing.partBytes(256)];
   const ranks = [...Map.groupBy(machineOf.keys(), (rank) => machineOf[rank]).values()];
   const partBytes = ringBytes + inboxBytes + workBytes;

@@ -45,7 +45,7 @@ needs("ucx", "over UCX", () => {
   full.test("it can be a level of a composed program", async () => {
     const body = async () => {
       using comm = await init();
-      await checkPrograms(comm, "host", { seeds: 6, transports: ["ucx", "shm", "ucx"] });
+      await checkPrograms(comm, { seeds: 6, transports: ["ucx", "shm", "ucx"] });
     };
     await passJob(4, body);
   });
