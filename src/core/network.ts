@@ -1,4 +1,5 @@
 // Messages between a communicator's ranks, as MPI and UCX both give them.
+import { KiB, MiB } from "./size";
 
 export interface Pending {
   readonly isDone: boolean;
@@ -23,4 +24,18 @@ export interface Network {
   poll(): void;
   /** Gives up on the pending messages. Returns whether the library may go on using their memory. */
   abandon(): boolean;
+}
+
+/** A library keeps what nobody expects yet, without limit. So now and then a long message waits for its receive. */
+export class Backlog {
+  readonly #unconfirmed = new Map<number, number>();
+
+  /** Whether this send must confirm. */
+  isDue(to: number, bytes: number): boolean {
+    if (bytes < 64 * KiB) return false;
+    const total = (this.#unconfirmed.get(to) ?? 0) + bytes;
+    const isDue = total >= 8 * MiB;
+    this.#unconfirmed.set(to, isDue ? 0 : total);
+    return isDue;
+  }
 }

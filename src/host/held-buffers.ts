@@ -8,9 +8,13 @@ import { LIBC, libc } from "../../ffi/libc";
 
 const TRANSFERS = ["transfer", "transferToFixedLength"] as const;
 
+/** A read that has not ended this long after it was told to is queued behind the script's own work. */
+const PATIENCE_MS = 100;
+
 /** No pin stops a resizable buffer from shrinking, or WebAssembly's memory from moving as it grows. */
 export function canHold(buffer: ArrayBufferLike): boolean {
-  if (!(buffer instanceof ArrayBuffer)) return true;
+  // One from another realm is neither.
+  if (!(buffer instanceof ArrayBuffer)) return buffer instanceof SharedArrayBuffer;
   if (buffer.resizable || !Object.isExtensible(buffer)) return false;
   try {
     ArrayBuffer.prototype.transfer.call(buffer, -1);
@@ -28,6 +32,8 @@ export class HeldBuffers {
   /** The reads that have been told to end, and have yet to. */
   readonly #ending = new Set<Promise<void>>();
   #unpin: (() => void) | undefined;
+  /** The reads that nobody waits for any more. No other is started until they have ended. */
+  readonly #overdue = new Set<Promise<void>>();
 
   /** `onTransfer` is told before a held buffer's own method tries to detach it. */
   constructor(onTransfer: (buffer: ArrayBuffer) => void) {
@@ -58,7 +64,7 @@ export class HeldBuffers {
   /** An earlier read's pins last until the event loop has seen it end, so no buffer is loose in between. */
   #pin(buffers: ReadonlySet<ArrayBuffer>): boolean {
     const ends = new Int32Array(2);
-    if (libc.raw.pipe2(ends, LIBC.O_CLOEXEC) !== 0) return false;
+    if (this.#overdue.size > 0 || libc.raw.pipe2(ends, LIBC.O_CLOEXEC) !== 0) return false;
     const [probe, { promise, resolve }] = [new ArrayBuffer(1), Promise.withResolvers<void>()];
     const views = [probe, ...buffers].map((buffer) => new Uint8Array(buffer, 0, 1));
     const end = (error: NodeJS.ErrnoException | null): void => {
@@ -69,12 +75,18 @@ export class HeldBuffers {
       }
       libc.raw.close(ends[0]!);
       this.#ending.delete(promise);
+      this.#overdue.delete(promise);
+      resolve();
+    };
+    const giveUp = (): void => {
+      if (this.#ending.delete(promise)) this.#overdue.add(promise);
       resolve();
     };
     readv(ends[0]!, views, end);
     const unpin = (): void => {
       this.#ending.add(promise);
       libc.raw.close(ends[1]!);
+      setTimeout(() => this.#ending.has(promise) && setImmediate(giveUp), PATIENCE_MS).unref();
     };
     // Bun does not promise to pin.
     probe.transfer();

@@ -54,8 +54,8 @@ export class Job implements Liveness {
   readonly info: PeerInfo | undefined;
   /** It is false for a newcomer until a communicator has taken it in. */
   hasPlace: boolean;
-  /** Whether a communicator has failed here for a rank that has ended, in a job that can go on without it. */
-  hasLostRank = false;
+  /** The ranks for which a communicator has failed here. */
+  readonly #culprits = new Set<number>();
   /** Where ranks meet to open communicators. */
   readonly control: ControlPlane;
   readonly recorder: FlightRecorder;
@@ -287,7 +287,14 @@ export class Job implements Liveness {
     // A rank that closes on a pending call names itself, and the launcher must still take it for the first failure.
     if (culprit === undefined || culprit === this.rank) return;
     this.#parentTable?.blame(this.#placeInParent, culprit);
-    this.hasLostRank ||= !this.hasMpi && !this.mpiOnDemand && this.exitReasonOf(culprit) !== undefined;
+    this.#culprits.add(culprit);
+  }
+
+  /** Whether a call has failed for a rank that has ended. A failure can come through shared memory ahead of the news of that end. */
+  get hasLostRank(): boolean {
+    if (this.#culprits.size === 0 || this.hasMpi || this.mpiOnDemand) return false;
+    this.#router?.collect();
+    return this.#culprits.values().some((culprit) => this.exitReasonOf(culprit) !== undefined);
   }
 
   /** A process may start any number of Workers. Only one that is terminated while it has peers leaves its mapping. */

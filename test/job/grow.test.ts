@@ -176,3 +176,28 @@ needs("ucx", "seeded jobs that kill, shrink, restart and grow", () => {
     expect(await tryGrowth(seed)).toBeUndefined();
   });
 });
+
+full.test("a collective is refused while grow() is pending, and the communicator goes on", async () => {
+  const body = async ({ rank }) => {
+    using comm = await init({ timeout: 3000 });
+    const growing = comm.grow({ ranks: 1 });
+    await Bun.sleep(300);
+    assertFails(() => comm.barrier(), "usage", /still in grow/);
+    await assertRejects(growing, "timeout", /still works/);
+    assert.deepEqual(comm.allGatherValues(rank), [0, 1]);
+  };
+  expectSuccess(await launch(["-n", 2, "--restarts", 1], body));
+});
+
+full.test("init() gathers all survivors, even those that had no call with the lost rank", async () => {
+  const body = async ({ rank }) => {
+    using all = await init();
+    using pair = all.split(rank % 2);
+    all.barrier();
+    if (rank === 2) process.kill(process.pid, "SIGKILL");
+    if (rank === 0) assertFails(() => pair.barrier(), "peer-lost");
+    using left = await init();
+    console.log(left.allGatherValues(rank).join());
+  };
+  expect(sortedLines((await launch(["-n", 4, "--keep-going"], body)).stdout)).toEqual(Array(3).fill("0,1,3"));
+});

@@ -11,6 +11,35 @@ import { assertRejects, spinUntil, threadNames } from "../support/reference";
 setDefaultTimeout(120_000);
 
 describe.skipIf(instructionSets().length === 1)("a long asynchronous call", () => {
+  full.test("settles while the script's own reads fill the thread pool", async () => {
+    await passJob(2, async ({ rank }) => {
+      using comm = await init();
+      const [{ read, writeSync }, { libc }] = [await import("node:fs"), await import("bunccl/ffi")];
+      const ends = new Int32Array(2);
+      libc.raw.pipe2(ends, 0);
+      for (let i = 0; i < 256; i++) read(ends[0], Buffer.alloc(1), 0, 1, null, () => {});
+      await Bun.sleep(50);
+      for (const round of [1, 2]) {
+        const x = new Int32Array(5 << 20).fill(rank + round);
+        await comm.async.allReduce(x);
+        assert.equal(x.at(-1), 2 * round + 1);
+      }
+      writeSync(ends[1], Buffer.alloc(256));
+    });
+  });
+
+  test("leaves alone the memory of another realm's buffer that has been transferred", async () => {
+    await passJob(2, async ({ rank }) => {
+      using comm = await init();
+      const x = (await import("node:vm")).runInNewContext("new Int32Array(5 << 20)").fill(rank + 1);
+      if (rank === 1) Bun.sleepSync(200);
+      const pending = comm.async.allReduce(x);
+      const moved = rank === 0 && new Int32Array(x.buffer.transfer()).fill(5);
+      await assertRejects(pending, rank === 0 ? "usage" : "peer-lost");
+      if (moved) assert.ok(moved.every((value) => value === 5));
+    });
+  });
+
   test.each([2, 3])(
     "finishes with no turn of the event loop, as do those queued with it, on %d ranks",
     async (size) => {

@@ -146,12 +146,12 @@ onGpus("a rehearsal", (gpus, isReal) => {
         topology: "dgx1-v100",
         rehearse: true,
         paths: "0-2-3-1",
-        timeout: 400,
+        timeout: 3000,
       });
       const xs = group.devices.map((device) => device.alloc("int32", 5000));
       const fill = slowFill(group.devices[0]);
       group.broadcast(xs);
-      fill(xs[0], 7, 1200);
+      fill(xs[0], 7, 7000);
       group.broadcast(xs);
       assert.deepEqual(assertFails(() => xs[1].read(), "timeout", /rank 0/).ranks, [0]);
       assertFails(() => group.broadcast(xs), "timeout", /rank 0/);

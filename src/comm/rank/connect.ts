@@ -4,11 +4,12 @@ import { noFTL } from "bun:jsc";
 import { checkChoice, checkOptionNames } from "../../core/arguments";
 import { COLLECTIVE, DATA_CALLS } from "../../core/call";
 import { resolveTimeout } from "../../core/environment";
-import { show, usageError } from "../../core/error";
+import { hasCode, show, usageError } from "../../core/error";
 import { Procedure } from "../../core/operation";
 import { ACCUMULATIONS, ALGORITHMS, TRANSPORTS } from "../../core/transports";
 import { Device } from "../../cuda/internal";
 import { watchSignals } from "../../host/signals";
+import type { ControlPlane } from "../../job/control/control-plane";
 import { Job } from "../../job/job";
 import { drive } from "../../job/progress";
 import type { Planner } from "../../plan/planner";
@@ -16,7 +17,7 @@ import type { Topology } from "../../topology/topology";
 import { AsyncCalls } from "./async";
 import { ControlQueue } from "./collectives";
 import { Communicator } from "./communicator";
-import { CommContext } from "./context";
+import { CommContext, type Settings } from "./context";
 import { Engine } from "./engine";
 import { FastPath } from "./fast-path";
 import type { InitOptions } from "./init";
@@ -30,6 +31,9 @@ export const INIT_OPTIONS = ["transport", "algorithm", "accumulate", "topology",
 for (const name of [...Object.values(DATA_CALLS), "send", "recv", "sendRecv"] as const)
   for (const { prototype } of [Communicator, AsyncCalls]) noFTL(prototype[name]);
 for (const method of [FastPath.prototype.whole, Engine.prototype.isIdle]) noFTL(method);
+
+/** The jobs that have had a communicator. */
+const opened = new WeakSet<Job>();
 
 export async function connect(options: InitOptions | undefined): Promise<Communicator> {
   const { transport, algorithm, accumulate, topology, timeout, device } = checkInitOptions(options);
@@ -68,8 +72,22 @@ export async function connect(options: InitOptions | undefined): Promise<Communi
       throw usageError("A newcomer calls init() once. To get another communicator, split() the one that it gave.");
     return new Communicator(await (await import("./grow")).awaitGrowth(job, settings), undefined, true);
   }
-  const { control } = job.hasLostRank ? (await import("./world")).ranksLeft(job, settings) : job;
-  control.watchdog.timeout = timeout;
+  for (;;) {
+    const { hasLostRank } = job;
+    const { control } = hasLostRank ? (await import("./world")).ranksLeft(job, settings) : job;
+    try {
+      const context = await openWorld(job, control, settings);
+      opened.add(job);
+      return new Communicator(context);
+    } catch (error) {
+      // A rank that had no call with the lost one learns of it here, and the others are waiting where survivors meet.
+      if (hasLostRank || !opened.has(job) || !hasCode(error, "peer-lost") || !job.hasLostRank) throw error;
+    }
+  }
+}
+
+async function openWorld(job: Job, control: ControlPlane, settings: Settings): Promise<CommContext> {
+  control.watchdog.timeout = settings.timeout;
   const opening = new Procedure(CommContext.open(job, control, { isFirst: true }, settings, { color: 0, key: 0 }));
   const request = new Request(control.members.size, COLLECTIVE.init, opening);
   await new Promise<void>((resolve) => {
@@ -78,7 +96,7 @@ export async function connect(options: InitOptions | undefined): Promise<Communi
     drive();
   });
   if (request.error) throw request.error;
-  return new Communicator(opening.result!);
+  return opening.result!;
 }
 
 /** By hand, since loading zod would take a quarter of a short job's time. */

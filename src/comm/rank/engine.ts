@@ -33,6 +33,8 @@ export class Engine {
   readonly lastingBinder: Binder;
   /** Compiled programs and the like, which close with it at the latest. */
   readonly dependents = new Set<Disposable>();
+  /** Between the looks of a `grow()`, which are collectives that the script does not see. */
+  isGrowing = false;
   readonly #watchdog: Watchdog;
   readonly #shared: SharedState;
   readonly #cancelExit: () => void;
@@ -69,7 +71,7 @@ export class Engine {
   /** Whether a call has nothing to wait for, or to be refused for, in this process. */
   isIdle(): boolean {
     const isBusy = this.#closed || this.#group !== undefined || this.#unsettled > 0 || ncclGroups.count > 0;
-    return !(isBusy || hasQueuedOps() || hasSignal() || listenerRun() > 0);
+    return !(isBusy || this.isGrowing || hasQueuedOps() || hasSignal() || listenerRun() > 0);
   }
 
   newRequest(collective?: number, operation?: Operation): Request {
@@ -88,7 +90,7 @@ export class Engine {
   /** Throws unless a collective may be made now. */
   checkCollective(): void {
     refuseInListener();
-    if (this.#closed || this.#group !== undefined) this.#refuse();
+    if (this.#closed || this.#group !== undefined || this.isGrowing) this.#refuse();
   }
 
   /** Blocks until a collective has finished or, on the GPU, is on its stream. */
@@ -311,6 +313,7 @@ export class Engine {
 
   #refuse(): never {
     this.#checkOpen();
+    if (this.isGrowing) throw usageError("This communicator is still in grow(). Await that first.");
     throw usageError("Only send, recv and sendRecv can be inside group(), in their blocking forms.");
   }
 }

@@ -37,7 +37,7 @@ export async function grow(engine: Engine, count: number | undefined): Promise<C
     const message = "Nobody can join this job, as it has no rendezvous. Give `bunccl run` --restarts or --rendezvous.";
     throw new BuncclError("unavailable", message);
   }
-  for (const clock = new WaitClock(); ; await Bun.sleep(LOOK_MS)) {
+  for (const clock = new WaitClock(); ; ) {
     const isLate = clock.read() > control.watchdog.timeout;
     const request = engine.newRequest();
     request.call.set(COLLECTIVE.grow, undefined, count ?? 0);
@@ -48,6 +48,9 @@ export async function grow(engine: Engine, count: number | undefined): Promise<C
     // After a newcomer's death it tries again. After an old rank's, the next step says so.
     const context = invitation && meet(job, invitation, settings, control.watchdog.timeout);
     if (context) return context;
+    engine.isGrowing = true;
+    await Bun.sleep(LOOK_MS);
+    engine.isGrowing = false;
   }
 }
 
@@ -83,7 +86,8 @@ export async function awaitGrowth(job: Job, settings: Settings): Promise<CommCon
     if (body || (claimedBy !== undefined && job.exitReasonOf(claimedBy))) rendezvous.enlist();
     if (dismissal) throw notAdmitted(job.placement.isReplacement, dismissal);
     if (outage) throw new BuncclError("unavailable", `This newcomer cannot join: it ${outage}.`);
-    if (clock.read() > settings.timeout)
+    // The job may never want a replacement, and dismisses it when it ends.
+    if (!job.placement.isReplacement && clock.read() > settings.timeout)
       throw new BuncclError(
         "timeout",
         `This newcomer waited ${settings.timeout} ms for the job's ranks to call grow().`,

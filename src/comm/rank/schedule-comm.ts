@@ -202,7 +202,9 @@ export class ScheduleComm implements WaitInfo, ExecutorBackend {
         const isConfined = infoOf(wanted)?.reach === "machine";
         const why = isConfined
           ? `The ${wanted} transport works only within one machine`
-          : "This job has neither MPI nor UCX. Install UCX, or start it with mpirun";
+          : wanted === "mpi"
+            ? "This job has no MPI. Start it with mpirun"
+            : "This job has neither MPI nor UCX. Install UCX, or start it with mpirun";
         throw this.#unreachable(peer, why);
       }
       if (!onGpu) return new HostP2pChannel(host!, connection, this.#connect(host!, connection));

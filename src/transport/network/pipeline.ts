@@ -1,7 +1,7 @@
 import { libc } from "../../../ffi/libc";
 import type { Buffers } from "../../core/bind";
 import { GATHERS, REDUCES, SCATTERS } from "../../core/call";
-import type { Network, Pending } from "../../core/network";
+import { Backlog, type Network, type Pending } from "../../core/network";
 import { progress } from "../../core/operation";
 import { clip } from "../../core/size";
 import { Barrier } from "../../job/control/barrier";
@@ -29,6 +29,7 @@ export class Pipeline implements RemoteOperation {
   readonly #table: Float64Array;
   readonly #pending: Pending[] = [];
   readonly #peers: number[] = [];
+  readonly #backlog = new Backlog();
   #plan!: Plan;
   #buffers!: Buffers;
   #locals: readonly number[] = [];
@@ -110,7 +111,7 @@ export class Pipeline implements RemoteOperation {
       if (bytes === 0) continue;
       const peer = this.#plan.machines.ranks[machine]![this.#place]!;
       const pending = sends
-        ? network.send(bank + at, bytes, peer, this.#tag)
+        ? network.send(bank + at, bytes, peer, this.#tag, this.#backlog.isDue(peer, bytes))
         : network.receive(bank + at, bytes, peer, this.#tag);
       if (pending.isDone) continue;
       this.#pending.push(pending);

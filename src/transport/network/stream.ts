@@ -1,5 +1,5 @@
 import { libc } from "../../../ffi/libc";
-import type { Network, Pending } from "../../core/network";
+import { Backlog, type Network, type Pending } from "../../core/network";
 import { type Operation, progress } from "../../core/operation";
 import { KiB } from "../../core/size";
 import { returnBlock, takeBlock } from "../../host/blocks";
@@ -42,6 +42,7 @@ type Move = (address: number, bytes: number, confirms: boolean) => Operation;
 export function messageStream({ network, rank, tag }: NetworkPeer, sends: boolean, window: number): Move {
   const waiting: Message[] = [];
   const pieces: Piece[] = [];
+  const backlog = new Backlog();
 
   function startPieces(): void {
     while (waiting.length > 0 && pieces.length < window) {
@@ -54,7 +55,13 @@ export function messageStream({ network, rank, tag }: NetworkPeer, sends: boolea
       if (message.unstarted === 0) waiting.shift();
       if (sends) libc.raw.memcpy(block, address, bytes);
       const call = sends
-        ? network.send(block, bytes, rank, tag, message.confirms && message.unstarted === 0)
+        ? network.send(
+            block,
+            bytes,
+            rank,
+            tag,
+            (message.confirms && message.unstarted === 0) || backlog.isDue(rank, bytes),
+          )
         : network.receive(block, bytes, rank, tag);
       pieces.push({ message, address, bytes, block, call });
     }
