@@ -5,6 +5,7 @@ import { libc } from "../../ffi/libc";
 import { Binder, Request } from "../../src/comm/rank/request";
 import { Call, COLLECTIVE } from "../../src/core/call";
 import { elementType } from "../../src/core/element";
+import { Backlog } from "../../src/core/network";
 import { KiB, MiB } from "../../src/core/size";
 import { mapPrivate, unmap } from "../../src/host/memory";
 import { SharedState } from "../../src/job/control/shared-state";
@@ -138,3 +139,10 @@ test.each([2, 3, 14, 64])(
     ]);
   },
 );
+
+test("long sends to a peer confirm after each 8 MiB, and short ones never", () => {
+  const backlog = new Backlog();
+  const sends = Array.from({ length: 16 }, () => [1, 2].map((to) => backlog.isDue(to, MiB)));
+  expect(sends.flatMap((both, i) => (both.every(Boolean) ? [i] : []))).toEqual([7, 15]);
+  expect(Array.from({ length: 1000 }, () => backlog.isDue(1, 32 * KiB))).not.toContain(true);
+});

@@ -195,7 +195,7 @@ full.test("init() gathers all survivors, even those that had no call with the lo
     using pair = all.split(rank % 2);
     all.barrier();
     if (rank === 2) process.kill(process.pid, "SIGKILL");
-    if (rank === 0) assertFails(() => pair.barrier(), "peer-lost");
+    if (rank === 0) assertFails(() => pair.barrier(), "peer-lost", /Lost rank/);
     using left = await init();
     console.log(left.allGatherValues(rank).join());
   };

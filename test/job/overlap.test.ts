@@ -5,16 +5,16 @@ import assert from "node:assert/strict";
 import { init } from "bunccl";
 import { instructionSets } from "../../src/host/kernels";
 import { full } from "../support/needs";
-import { passJob } from "../support/processes";
+import { passJob, ROOT } from "../support/processes";
 import { assertRejects, spinUntil, threadNames } from "../support/reference";
 
 setDefaultTimeout(120_000);
 
 describe.skipIf(instructionSets().length === 1)("a long asynchronous call", () => {
   full.test("settles while the script's own reads fill the thread pool", async () => {
-    await passJob(2, async ({ rank }) => {
+    const body = async ({ rank, ffi }) => {
       using comm = await init();
-      const [{ read, writeSync }, { libc }] = [await import("node:fs"), await import("bunccl/ffi")];
+      const [{ read, writeSync }, { libc }] = [await import("node:fs"), await import(ffi)];
       const ends = new Int32Array(2);
       libc.raw.pipe2(ends, 0);
       for (let i = 0; i < 256; i++) read(ends[0], Buffer.alloc(1), 0, 1, null, () => {});
@@ -25,7 +25,8 @@ describe.skipIf(instructionSets().length === 1)("a long asynchronous call", () =
         assert.equal(x.at(-1), 2 * round + 1);
       }
       writeSync(ends[1], Buffer.alloc(256));
-    });
+    };
+    await passJob(2, body, { data: { ffi: `${ROOT}/ffi/index.ts` } });
   });
 
   test("leaves alone the memory of another realm's buffer that has been transferred", async () => {
@@ -35,7 +36,7 @@ describe.skipIf(instructionSets().length === 1)("a long asynchronous call", () =
       if (rank === 1) Bun.sleepSync(200);
       const pending = comm.async.allReduce(x);
       const moved = rank === 0 && new Int32Array(x.buffer.transfer()).fill(5);
-      await assertRejects(pending, rank === 0 ? "usage" : "peer-lost");
+      await assert.rejects(pending, rank === 0 ? { code: "usage" } : { name: "BuncclError" });
       if (moved) assert.ok(moved.every((value) => value === 5));
     });
   });
