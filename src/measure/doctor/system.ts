@@ -3,6 +3,7 @@ import { availableParallelism, cpus } from "node:os";
 import type { Library } from "../../../ffi/library";
 import { libmpi } from "../../../ffi/mpi";
 import type { Signatures } from "../../../ffi/signature";
+import { libucp } from "../../../ffi/ucx";
 import { version } from "../../../package.json";
 import { BuncclError, orError } from "../../core/error";
 import { formatBytes } from "../../core/size";
@@ -23,6 +24,7 @@ const { driver, runtime, compiler, management } = vendor.libraries();
 const RUNTIME = `${vendor.name} runtime`;
 
 const mpiVersion = (): string => `${mpiLibrary().version}, with the ${mpiLibrary().abi} ABI`;
+const ucxVersion = (): string => `${libucp.raw.ucp_get_version_string()}`;
 type Loadable = Pick<Library<Signatures>, "definition" | "load" | "path">;
 
 /** Each library, what its version is, and what is lost without it. */
@@ -32,7 +34,8 @@ const LIBRARIES: readonly (readonly [string, Loadable, () => string, string])[] 
   [vendor.compiler, compiler, vendor.compilerVersion, "the ipc transport, plans on GPUs and your own kernels"],
   ["NCCL", libnccl, () => ncclVersion().text, "the nccl transport"],
   ["NVML", management, () => "", "finding NVLinks and idle GPUs"],
-  ["MPI", libmpi, mpiVersion, "the mpi transport, and host arrays between machines"],
+  ["MPI", libmpi, mpiVersion, "the mpi transport"],
+  ["UCX", libucp, ucxVersion, "the ucx transport, and host arrays between machines without MPI"],
 ];
 
 /** A GPU is opened only if it is among `ordinals`, which are all by default. */
