@@ -32,7 +32,7 @@ async function killedInClose({ root, rank, transport, memory, file, owner, metho
 
 const MOMENTS = [
   ["before", { file: "job/control/shared-state.ts", owner: "SharedState", method: "markClosed" }],
-  ["after", { file: "host/segment.ts", owner: "Segment", method: "unmap" }],
+  ["after", { file: "comm/rank/shared-device.ts", owner: "SharedDevice", method: "release" }],
 ];
 
 /** Rank 1 stops itself, and is let go on once the others have given up and closed. */

@@ -6,6 +6,8 @@ import { expectSuccess, keepGoing, passAlone, passJob, ROOT } from "../support/p
 setDefaultTimeout(120_000);
 
 describe("a peer that reaches a comm.alloc array after the call has failed", () => {
+  // Machine code, which the progress thread runs, would not call a method that has been replaced.
+  const env = { BUNCCL_SIMD: "portable" };
   const comesLate = async ({ rank, root, name, ending }) => {
     const { Windows } = await import(`${root}/src/transport/shm/windows.ts`);
     using patient = await init();
@@ -54,7 +56,7 @@ describe("a peer that reaches a comm.alloc array after the call has failed", () 
   };
 
   test("leaves it alone after a timeout in allReduce, and gets no result", async () => {
-    await passJob(2, comesLate, { data: { root: ROOT, name: "allReduce", ending: "timeout" } });
+    await passJob(2, comesLate, { env, data: { root: ROOT, name: "allReduce", ending: "timeout" } });
   });
 
   needs("full", "in each collective that works in place, however it ends", () => {
@@ -66,7 +68,7 @@ describe("a peer that reaches a comm.alloc array after the call has failed", () 
       ["allReduce", "transfer", 2],
       ["broadcast", "discard", 2],
     ])("%s, %s", async (name, ending, size) => {
-      await passJob(size, comesLate, { data: { root: ROOT, name, ending } });
+      await passJob(size, comesLate, { env, data: { root: ROOT, name, ending } });
     });
   });
 });
@@ -104,6 +106,7 @@ needs("full", "a GPU array", () => {
           x.write(new Int32Array(length).fill(100));
           process.kill(pid, "SIGCONT");
         }
+        comm.context.control.watchdog.timeout = 20_000;
         using _next = comm.shrink();
         patient.barrier();
         if (rank === 0)

@@ -3,7 +3,7 @@ import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
 import { full, needs } from "../support/needs";
-import { AS_OWN_MACHINE } from "../support/network";
+import { AS_OWN_MACHINE, NO_UCX } from "../support/network";
 import { expectSuccess, freePort, passAlone, passJob, passMpi, run, scriptOf } from "../support/processes";
 
 setDefaultTimeout(120_000);
@@ -62,11 +62,13 @@ full.needs("double", "a listener that runs while a call waits", () => {
         `rank ${rank}`,
       );
     };
-    // Between machines that have no MPI, host arrays go through the GPU.
+    // Between machines that have no MPI or UCX, host arrays go through the GPU.
     const [script, rendezvous] = [scriptOf(body, { name }), `127.0.0.1:${freePort()}`];
     const job = { WORLD_SIZE: "2", MASTER_ADDR: "127.0.0.1", MASTER_PORT: "1", BUNCCL_RENDEZVOUS: rendezvous };
     const ranks = ["0", "1"].map((RANK) =>
-      run([process.execPath, script], { env: doubleEnvironment({ ...job, RANK, BUNCCL_HOSTID: `host${RANK}` }) }),
+      run([process.execPath, script], {
+        env: doubleEnvironment({ ...job, ...NO_UCX, RANK, BUNCCL_HOSTID: `host${RANK}` }),
+      }),
     );
     for (const ended of await Promise.all(ranks)) expectSuccess(ended);
   });

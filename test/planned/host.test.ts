@@ -5,7 +5,7 @@ import { join } from "node:path";
 import { init } from "bunccl";
 import { MPIS, OPEN_MPI } from "../support/mpi";
 import { full, needs } from "../support/needs";
-import { LAUNCHERS, mpirun, runOnMachines } from "../support/network";
+import { LAUNCHERS, mpirun, NO_UCX, runOnMachines } from "../support/network";
 import { assertAccumulatesWide, plannedTraffic, sweepSubset, trafficSince } from "../support/planned";
 import { CLI, expectSuccess, passJob, passMpi, ROOT, run, runJob, sortedLines } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
@@ -256,8 +256,8 @@ full.needs("netns", "across machines", () => {
     });
   });
 
-  test("without MPI, members on one machine go direct", async () => {
-    const result = await runOnMachines(LAUNCHERS["bunccl run"], [3, 1], sweep, { data });
+  test("without MPI or UCX, members on one machine go direct", async () => {
+    const result = await runOnMachines(LAUNCHERS["bunccl run"], [3, 1], sweep, { data, env: NO_UCX });
     expect(expectSuccess(result).trim()).toBe("senders");
   });
 

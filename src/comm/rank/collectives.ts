@@ -35,7 +35,7 @@ export class ControlQueue extends OpQueue<Request> {
   }
 
   start(request: Request): Operation {
-    this.control.begin(request.call);
+    if (!request.hasBegun) this.control.begin(request.call);
     return request.operation ?? this.control.matchCall();
   }
 

@@ -45,7 +45,10 @@ export class Helper implements Disposable {
     if (!comm) return;
     comm.watchdog.check();
     const { size, collective } = comm.standingCall;
-    new ControlQueue(comm.control, comm).run(new Request(size, collective, new Procedure(this.#relay(comm))));
+    const request = new Request(size, collective, new Procedure(this.#relay(comm)));
+    // It is the standing call, which members begin only once too.
+    request.hasBegun = true;
+    new ControlQueue(comm.control, comm).run(request);
   }
 
   /** The bytes that this rank has relayed to each GPU. */
