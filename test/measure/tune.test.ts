@@ -94,7 +94,9 @@ test.each([
 needs("mpi", "for host arrays", () => {
   full.test("all ranks keep to the stored choice, unless it is stale, damaged or overruled", async () => {
     const [mpi, env] = [MPIS[0], { BUNCCL_CACHE: newFolder() }];
-    const command = (flags) => [...mpi.command(2), ...CLI, "tune", "--on", "host", ...flags];
+    // Each rank gets a core, as by mpirun's default. Two that the scheduler leaves on one are slower over shm than over MPI.
+    const launcher = mpi.command(2).map((word) => (word === "none" ? "core:overload-allowed" : word));
+    const command = (flags) => [...launcher, ...CLI, "tune", "--on", "host", ...flags];
     const go = (data, more) =>
       runMpi(mpi, 2, observe, { data: { root: ROOT, memory: "host", ...data }, env: { ...env, ...more } });
     expect(expectSuccess(await run(command(QUICK), { env: { ...env, ...mpi.env } }))).toMatch(
