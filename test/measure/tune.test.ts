@@ -40,6 +40,7 @@ async function observe({ root, memory, members, transport, accumulate }) {
   for (const [file, name, label] of [
     ["shm/collectives", "ShmTransport", "shm"],
     ["mpi/collectives", "MpiTransport", "mpi"],
+    ["network/collectives", "NetworkTransport", "mpi"],
     ["nccl/collectives", "NcclTransport", "nccl"],
     ["staged/collectives", "StagedTransport", "staged"],
     ["ipc/direct", "DirectTransport", "ipc"],

@@ -1,5 +1,6 @@
 import { MPI_ROOM } from "../../../ffi/mpi";
 import { readInt, stableAddressOf } from "../../../ffi/struct";
+import { progress } from "../../core/operation";
 import { LEDGER, openLedger } from "../../mpi/ending";
 import type { MpiHandle } from "../../mpi/handle";
 import { Requests } from "../../mpi/requests";
@@ -31,7 +32,10 @@ export class MpiOob implements OobTransport {
   }
 
   isFlushed(): boolean {
+    // A wait that asks its peers what they called has not moved for that, and its deadline must stand.
+    const { count } = progress;
     if (this.#sending.length > 0) this.#sending = this.#sending.filter((requests) => !requests.test());
+    progress.count = count;
     return this.#sending.length === 0;
   }
 
