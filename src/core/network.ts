@@ -26,15 +26,23 @@ export interface Network {
   abandon(): boolean;
 }
 
-/** A library keeps what nobody expects yet, without limit. So now and then a long message waits for its receive. */
+/** A library keeps what nobody expects yet, without limit. So now and then a message waits for its receive. */
 export class Backlog {
   readonly #unconfirmed = new Map<number, number>();
+  readonly #mostBytes: number;
+  readonly #shortestBytes: number;
+
+  /** A message under `shortestBytes` neither counts nor waits. */
+  constructor(mostBytes = 8 * MiB, shortestBytes = 64 * KiB) {
+    this.#mostBytes = mostBytes;
+    this.#shortestBytes = shortestBytes;
+  }
 
   /** Whether this send must confirm. */
   isDue(to: number, bytes: number): boolean {
-    if (bytes < 64 * KiB) return false;
+    if (bytes < this.#shortestBytes) return false;
     const total = (this.#unconfirmed.get(to) ?? 0) + bytes;
-    const isDue = total >= 8 * MiB;
+    const isDue = total >= this.#mostBytes;
     this.#unconfirmed.set(to, isDue ? 0 : total);
     return isDue;
   }

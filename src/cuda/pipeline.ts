@@ -69,14 +69,14 @@ function compile(): Library<typeof SYMBOLS> {
   const threads = ["pthread_create", "pthread_join", "pthread_mutex_lock", "pthread_mutex_unlock"] as const;
   const copies = ["cudaSetDevice", "cudaMemcpyAsync", "cudaEventRecord", "cudaEventSynchronize"] as const;
   const macros = [
-    ...threads.map((name) => [name, libc.addressOf(name)]),
-    ...copies.map((name) => [name, libcudart.addressOf(name)]),
+    ...threads.map((name) => [name, libc.addressOf(name)] as const),
+    ...copies.map((name) => [name, libcudart.addressOf(name)] as const),
     ["MEMCPY", libc.addressOf("memcpy")],
     ["MUTEX_BYTES", LIBC_ROOM.pthread_mutex_t],
     ["MOST_LANES", MOST_LANES],
     ["cudaMemcpyDefault", CUDART.cudaMemcpyDefault],
-  ];
-  return compileC(macros.map(([name, value]) => `#define ${name} (${value}L)\n`).join("") + source, SYMBOLS);
+  ] as const;
+  return compileC(source, SYMBOLS, macros);
 }
 
 /** Two pinned slots for each thread, and an event for each slot. The collector never unmaps them while CUDA has them. */

@@ -55,7 +55,7 @@ export class ProgressThread {
   released: Promise<unknown> | undefined;
   readonly #entries = new Float64Array(new ArrayBuffer(8 * ENTRY_NUMBERS * MOST_LOANS));
   readonly #buffers = new HeldBuffers((buffer) => this.#noteTransfer(buffer));
-  readonly #native = compileC(definitions() + source, SYMBOLS).symbols;
+  readonly #native = compileC(source, SYMBOLS, macros()).symbols;
   /** Without a thread, calls still move whenever the event loop runs. */
   readonly #hasStarted = this.#native.start(this.#entries) === 0;
   /** The calls whose buffers are held. */
@@ -127,7 +127,7 @@ function buffersOf({ hostArrays }: Lendable): ArrayBufferLike[] | undefined {
   return buffers?.every(canHold) ? buffers : undefined;
 }
 
-function definitions(): string {
-  const addresses = FUNCTIONS.split(" ").map((name) => [name, libc.addressOf(name)]);
-  return [...Object.entries(MACROS), ...addresses].map(([name, value]) => `#define ${name} ${value}L\n`).join("");
+function macros(): (readonly [string, number])[] {
+  const addresses = FUNCTIONS.split(" ").map((name) => [name, libc.addressOf(name)] as const);
+  return [...Object.entries(MACROS), ...addresses];
 }

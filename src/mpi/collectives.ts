@@ -76,12 +76,9 @@ export function mpiCollectives(handle: MpiHandle, workspace: Workspace): (call: 
 
   function roundsOf(call: Call, input: number, output: number): Rounds {
     const { name } = call;
-    name satisfies "allReduce" | "reduce" | "broadcast" | BlockCollective;
-    return call.has(REDUCES) && call.size > 1
-      ? reduceBySlices(call, input, output)
-      : name === "broadcast"
-        ? broadcast(call, input, output)
-        : exchange(call, input, output);
+    if (name === "broadcast") return broadcast(call, input, output);
+    name satisfies "allReduce" | "reduce" | BlockCollective;
+    return call.has(REDUCES) && call.size > 1 ? reduceBySlices(call, input, output) : exchange(call, input, output);
   }
 
   function broadcast({ bytes, root }: Call, input: number, output: number): Rounds {

@@ -31,7 +31,7 @@ function routines(): Library<typeof SYMBOLS>["symbols"] {
     STATUS_BYTES: MPI_ROOM.MPI_Status,
     SYS_gettid: process.arch === "arm64" ? 178 : 186,
   });
-  compiled ??= compileC(macros.map(([name, value]) => `#define ${name} (${value}L)\n`).join("") + source, SYMBOLS);
+  compiled ??= compileC(source, SYMBOLS, macros);
   return compiled.symbols;
 }
 

@@ -18,9 +18,10 @@ import { ShmTransport } from "../../src/transport/shm/collectives";
 import { PAYLOAD_BYTES } from "../../src/transport/shm/common";
 import { ShmLayout } from "../../src/transport/shm/layout";
 import { DECLINED, DONE, TOO_LONG } from "../../src/transport/transport";
+import { bindCase } from "../support/binding";
 import { full } from "../support/needs";
 import { ARRAYS, DTYPES, GUARD, guardedView, OPS, randomSource } from "../support/reference";
-import { guardedOnHost, planOf, prepare, SHAPES } from "../support/sweep";
+import { guardedOnHost, SHAPES } from "../support/sweep";
 
 setDefaultTimeout(120_000);
 
@@ -54,16 +55,8 @@ function* play(control, shm, program) {
       guardedOnHost(wholes[which].subarray(0, length + 2 * GUARD + skew), length, skew);
 
     for (let repeat = 0; repeat < (bytes < 1000 ? repeats : 1); repeat++) {
-      const testCase = { name, dtype, op, length, seed };
-      const plan = planOf(testCase, size);
-      const { x, out, check } = prepare(testCase, plan, rank, allocate, name);
-      const options = { ...plan.optionsOf(rank), dtype };
+      const check = bindCase(binder, request, { name, dtype, op, length, seed }, rank, allocate);
       const { call, buffers } = request;
-      if (plan.isWhole) binder.whole(request, COLLECTIVE[name], x, { ...options, out });
-      else if (name === "allToAll") binder.allToAll(request, x, out, options);
-      else binder.blocks(request, COLLECTIVE[name], x, out, options);
-      if (options.sendCounts)
-        call.setCounts(Float64Array.from(Array.from({ length: size }, (_, r) => plan.optionsOf(r).sendCounts).flat()));
 
       // Ranks take the fast path or not, each by itself.
       const tries = fast && call.flags === 0 && (seed + repeat + rank) % 3 > 0;

@@ -12,9 +12,10 @@ import { SharedState } from "../../src/job/control/shared-state";
 import { StepRing } from "../../src/job/control/step-ring";
 import { Pipeline } from "../../src/transport/network/pipeline";
 import { Plan } from "../../src/transport/network/plan";
+import { bindCase } from "../support/binding";
 import { full } from "../support/needs";
 import { ARRAYS, DTYPES, GUARD, OPS, randomSource } from "../support/reference";
-import { guardedOnHost, planOf, prepare, SHAPES } from "../support/sweep";
+import { guardedOnHost, SHAPES } from "../support/sweep";
 
 setDefaultTimeout(120_000);
 
@@ -46,16 +47,8 @@ function* play(rank, size, pipeline, machines, program) {
       bytes / elementType(dtype).bytes / (/^(allReduce|reduce|broadcast)$/.test(name) ? 1 : size),
     );
     const allocate = (_, length, skew) => guardedOnHost(new ARRAYS[dtype](length + 2 * GUARD + skew), length, skew);
-    const testCase = { name, dtype, op, length, seed, exact: true };
-    const plan = planOf(testCase, size);
-    const { x, out, check } = prepare(testCase, plan, rank, allocate, name);
-    const options = { ...plan.optionsOf(rank), dtype };
+    const check = bindCase(binder, request, { name, dtype, op, length, seed, exact: true }, rank, allocate);
     const { call, buffers } = request;
-    if (plan.isWhole) binder.whole(request, COLLECTIVE[name], x, { ...options, out });
-    else if (name === "allToAll") binder.allToAll(request, x, out, options);
-    else binder.blocks(request, COLLECTIVE[name], x, out, options);
-    if (options.sendCounts)
-      call.setCounts(Float64Array.from(Array.from({ length: size }, (_, r) => plan.optionsOf(r).sendCounts).flat()));
     if (call.count === 0) continue;
     for (pipeline.start(new Plan(call, machines), buffers, 0); !pipeline.advance(); ) yield;
     check();

@@ -1,11 +1,11 @@
-import type { Network, Pending } from "../../core/network";
+import { Backlog, type Network, type Pending } from "../../core/network";
 import { progress, type Steps } from "../../core/operation";
 import { KiB } from "../../core/size";
 import { LINGER_MS } from "../../job/control/machine-steps";
 import type { HostChannel } from "../transport";
 import { messageStream, type NetworkPeer } from "./stream";
 
-/** A library keeps short messages that nobody expects yet, without limit. After this much, a schedule's send waits for its receive. */
+/** After this much, even a short send of a schedule waits for its receive. */
 const UNCONFIRMED_BYTES = 256 * KiB;
 
 /** What a library may use until the process ends. */
@@ -19,16 +19,12 @@ export function connectNetwork(peer: NetworkPeer, sends: boolean, forSchedule: b
   const { network, rank, tag } = peer;
   const window = forSchedule ? 16 : 4;
   const stream = messageStream(peer, sends, window);
-  let unconfirmed = forSchedule ? 0 : Number.NEGATIVE_INFINITY;
+  const backlog = new Backlog(UNCONFIRMED_BYTES, 0);
   return {
     window,
     linger: LINGER_MS,
     poll: polls.getOrInsertComputed(network, () => () => network.poll()),
-    move(address, bytes) {
-      const confirms = unconfirmed + bytes >= UNCONFIRMED_BYTES;
-      unconfirmed = confirms ? 0 : unconfirmed + bytes;
-      return stream(address, bytes, confirms);
-    },
+    move: (address, bytes) => stream(address, bytes, forSchedule && backlog.isDue(rank, bytes)),
     *moveScratch(address, bytes, owner): Steps {
       const pending: Pending = network[sends ? "send" : "receive"](address, bytes, rank, tag);
       try {
