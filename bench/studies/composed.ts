@@ -1,7 +1,8 @@
 // Composed collectives on a scale model of machines with one NIC for each rank, beside Open MPI on the same links.
 //
-//   bun bench/studies/composed.ts 2x4      machines × ranks on each
-//   bun bench/studies/composed.ts compile  how long 256 ranks take to compile an all-reduce; it needs no model
+//   bun bench/studies/composed.ts 2x4        machines × ranks on each
+//   bun bench/studies/composed.ts 2x4 plain  the plain calls instead, with no options and no topology
+//   bun bench/studies/composed.ts compile    how long 256 ranks take to compile an all-reduce; it needs no model
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { type CompileOptions, init } from "../../src";
@@ -11,7 +12,7 @@ import { MiB } from "../../src/core/size";
 import { Draft, Span } from "../../src/plan";
 import { evenTopology } from "../../src/topology/even";
 import { median, printRow, scratchFolder } from "../support";
-import { caseOf, checkedCall, enterModel, mpiCall } from "./on-model";
+import { caseOf, checkedCall, enterModel, mpiCall, ourCall } from "./on-model";
 
 const [SCALE, BYTES] = [2500, 32 * MiB];
 /** MB/s on the model. */
@@ -48,14 +49,14 @@ function timeCompiling(which: string | undefined, rank: number): void {
   process.stdout.write(String((performance.now() - start) / 1000));
 }
 
-async function timeOnModel(machines: number, each: number): Promise<void> {
+async function timeOnModel(machines: number, each: number, isPlain: boolean): Promise<void> {
   const topology = evenTopology(ranksOf(machines, each));
   if (!process.env.OMPI_COMM_WORLD_SIZE) {
     const folder = scratchFolder();
     writeFileSync(join(folder, "topology.json"), JSON.stringify(topology));
     enterModel(join(folder, "topology.json"), SCALE);
   }
-  using comm = await init({ topology, algorithm: "direct" });
+  using comm = await init(isPlain ? {} : { topology, algorithm: "direct" });
   const say = (...cells: (string | number)[]): unknown => comm.rank === 0 && printRow([10, 42, 6, 8], ...cells);
   const levels = { hierarchy: [machines, each], ring: machines > 2 ? machines : 1 };
   const steps: [string, CompileOptions, "whole" | undefined][] = [
@@ -67,11 +68,16 @@ async function timeOnModel(machines: number, each: number): Promise<void> {
   ];
 
   say(`${machines}×${each}, 32 MiB`, "", "MB/s", "of bound");
-  for (const pattern of ["broadcast", "all_reduce"] as const) {
-    const bound = each * NIC * (pattern === "broadcast" ? 1 : machines / (2 * (machines - 1)));
+  for (const pattern of ["broadcast", "all_reduce", ...(isPlain ? ["all_gather" as const] : [])] as const) {
+    const crossings = { broadcast: machines, all_reduce: 2 * (machines - 1), all_gather: machines - 1 }[pattern];
+    const bound = (each * NIC * machines) / crossings;
     const report = (name: string, microseconds: number): unknown =>
       say(pattern, name, (BYTES / microseconds).toFixed(1), `${Math.round((100 * BYTES) / microseconds / bound)}%`);
     const testCase = caseOf(pattern, BYTES);
+    if (isPlain) {
+      report("plain", median(Array.from({ length: 3 }, ourCall(comm, testCase))));
+      continue;
+    }
     for (const [name, options, form] of steps) {
       const x = new Float32Array(testCase.count);
       using program = await comm
@@ -91,5 +97,5 @@ async function timeOnModel(machines: number, each: number): Promise<void> {
 const [what = "2x4", which, rank] = process.argv.slice(2);
 const [, machines, each] = /^(\d+)x(\d+)$/.exec(what) ?? [];
 if (what === "compile") timeCompiling(which, Number(rank));
-else if (machines) await timeOnModel(Number(machines), Number(each));
+else if (machines) await timeOnModel(Number(machines), Number(each), which === "plain");
 else throw new Error('Give "compile", or machines and ranks such as 2x4.');

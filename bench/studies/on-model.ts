@@ -21,27 +21,36 @@ export const caseOf = (pattern: Pattern, bytes: number): Case => ({
   root: 0,
 });
 
+const blocksOf = (x: Float32Array, count: number): Float32Array[] =>
+  Array.from({ length: count }, (_, i) => x.subarray((i * x.length) / count, ((i + 1) * x.length) / count));
+
 /** Returns a function that times one call in place on the slowest rank, in µs, and throws if its result is wrong. */
 export function checkedCall(comm: Communicator, testCase: Case, call: (x: Float32Array) => void): () => number {
   const x = new Float32Array(testCase.count);
+  const { pattern } = testCase;
+  const parts = pattern === "all_gather" ? blocksOf(x, comm.size) : [x];
   return () => {
     const data = TestData.of(testCase, comm.size);
-    if (testCase.pattern === "broadcast" && comm.rank > 0) bytesOf(x).fill(POISON);
-    else data.fill(x, comm.rank);
+    bytesOf(x).fill(POISON);
+    if (pattern !== "broadcast" || comm.rank === 0) data.fill(parts[comm.rank % parts.length]!, comm.rank);
     comm.barrier();
     const start = Bun.nanoseconds();
     call(x);
     const microseconds = (Bun.nanoseconds() - start) / 1e3;
     // A rank that checked at once would take a core from those that are still being timed.
     const slowest = Math.max(...comm.allGatherValues(microseconds));
-    if (data.countWrong(x, testCase.pattern === "broadcast" ? 0 : undefined) > 0)
+    if (parts.some((part, source) => data.countWrong(part, pattern === "all_reduce" ? undefined : source) > 0))
       throw new Error(`Rank ${comm.rank} has a wrong result.`);
     return slowest;
   };
 }
 
 export function ourCall(comm: Communicator, testCase: Case): () => number {
-  return checkedCall(comm, testCase, (x) => (testCase.pattern === "broadcast" ? comm.broadcast(x) : comm.allReduce(x)));
+  return checkedCall(comm, testCase, (x) => {
+    if (testCase.pattern === "broadcast") comm.broadcast(x);
+    else if (testCase.pattern === "all_gather") comm.allGather(blocksOf(x, comm.size)[comm.rank]!, x);
+    else comm.allReduce(x);
+  });
 }
 
 /** MPI's own blocking collective, over the whole job. */

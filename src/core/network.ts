@@ -15,6 +15,8 @@ export const TAG = { transfer: 0, gpuCollective: 1, step: 2, forward: 3, back: 4
 export interface Network {
   /** How many tags there are from `TAG.data` on. */
   readonly dataTags: number;
+  /** A longer message may stop halfway, for a round trip in which the link is idle. */
+  readonly eagerBytes: number;
   /** Why a message cannot get through, if one cannot. It then stays pending. */
   readonly problem?: string | undefined;
   /** A send that `confirms` finishes only once its receive has started. */

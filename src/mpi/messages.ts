@@ -2,6 +2,7 @@ import { type Pointer, read } from "bun:ffi";
 import { mpiConstants } from "../../ffi/mpi";
 import { readAddress } from "../../ffi/struct";
 import { type Network, type Pending, TAG } from "../core/network";
+import { KiB } from "../core/size";
 import type { MpiHandle } from "./handle";
 import { RequestPool } from "./requests";
 import { mpi } from "./runtime";
@@ -17,6 +18,8 @@ function readLastTag(): number {
 
 export class MpiNetwork implements Network {
   readonly dataTags: number;
+  /** Open MPI's limit over TCP, less its header. */
+  readonly eagerBytes = 64 * KiB - 128;
   readonly #handle: MpiHandle;
   readonly #pool = new RequestPool();
 

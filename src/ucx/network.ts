@@ -14,6 +14,7 @@ const WHOLE_TAG = -1;
 
 export class UcxNetwork implements Network {
   readonly dataTags = 2 ** 51;
+  readonly eagerBytes = 2 ** 30;
   problem: string | undefined;
   readonly #worker: UcxWorker;
   readonly #commId: number;

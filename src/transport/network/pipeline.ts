@@ -108,14 +108,18 @@ export class Pipeline implements RemoteOperation {
   #post(round: number, tick: number): void {
     const [{ network }, bank] = [this, this.#bank(round, this.#place)];
     for (const { machine, sends, at, bytes } of this.#stageOf(round, tick).messages) {
-      if (bytes === 0) continue;
       const peer = this.#plan.machines.ranks[machine]![this.#place]!;
-      const pending = sends
-        ? network.send(bank + at, bytes, peer, this.#tag, this.#backlog.isDue(peer, bytes))
-        : network.receive(bank + at, bytes, peer, this.#tag);
-      if (pending.isDone) continue;
-      this.#pending.push(pending);
-      this.#peers.push(peer);
+      for (let left = bytes, address = bank + at; left > 0; ) {
+        const piece = Math.min(left, network.eagerBytes);
+        left -= piece;
+        const pending = sends
+          ? network.send(address, piece, peer, this.#tag, left === 0 && this.#backlog.isDue(peer, bytes))
+          : network.receive(address, piece, peer, this.#tag);
+        address += piece;
+        if (pending.isDone) continue;
+        this.#pending.push(pending);
+        this.#peers.push(peer);
+      }
     }
   }
 
