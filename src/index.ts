@@ -12,6 +12,8 @@ export {
   type GroupStreamOption,
 } from "./comm/group/device-group";
 export type { GroupGraph } from "./comm/group/graph";
+export type { Tag } from "./comm/messages/codec";
+export type { Message } from "./comm/messages/unclaimed";
 export type { AsyncCalls } from "./comm/rank/async";
 export { Communicator } from "./comm/rank/communicator";
 export type { Helper } from "./comm/rank/helper";
@@ -26,11 +28,15 @@ export type {
   AllReduceOptions,
   AllToAllOptions,
   AnyBuffer,
+  AsyncRecvValueOptions,
   BroadcastOptions,
   CallOptions,
   GatherOptions,
+  RecvValueOptions,
   ReduceOptions,
   ReduceScatterOptions,
+  SendValueOptions,
+  TimeoutOption,
 } from "./comm/types";
 export type { Counts } from "./core/bind";
 export { type ArrayOf, type DType, fromBfloat16, type TypedArray, toBfloat16 } from "./core/element";

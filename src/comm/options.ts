@@ -45,6 +45,7 @@ const groupSchema = z.strictObject({
 });
 const subsetSchema = z.strictObject({
   algorithm,
+  timeout: common.timeout,
   ...paths,
   helpers: z.optional(z.union([numbers("ranks"), z.literal("rest")], 'must be an array of ranks, or "rest"')),
 });

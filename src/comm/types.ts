@@ -3,12 +3,19 @@ import type { Counts } from "../core/bind";
 import type { DType, TypedArray } from "../core/element";
 import type { Op } from "../core/operator";
 import type { DeviceArray, Stream } from "../cuda/internal";
+import type { Tag } from "./messages/codec";
 
 /** Where a buffer lives picks the path. A call's buffers all live in one kind of memory, on every rank. */
 export type AnyBuffer = TypedArray | DeviceArray;
 
+/** What every call that may wait for a peer takes. */
+export interface TimeoutOption {
+  /** Milliseconds for which this call may wait without progress, in place of `init`'s. `Infinity` waits while the peers live. */
+  readonly timeout?: number;
+}
+
 /** What every call on buffers takes. */
-export interface CallOptions {
+export interface CallOptions extends TimeoutOption {
   /** `"bfloat16"` marks a Uint16Array as holding that type. */
   readonly dtype?: DType;
   /** For GPU buffers, the stream to run on, in place of `comm.gpu`'s own. */
@@ -54,4 +61,25 @@ export interface AllToAllOptions extends CallOptions {
   readonly sendCounts?: Counts;
   /** The elements that it gets from each. */
   readonly recvCounts?: Counts;
+}
+
+/** For `broadcastValue`. */
+export interface BroadcastValueOptions extends TimeoutOption, RootOption {}
+
+/** For `sendValue`. */
+export interface SendValueOptions extends TimeoutOption {
+  /** The default is 0. */
+  readonly tag?: Tag;
+}
+
+/** For `recvValue`. An option that is left out matches any message. */
+export interface RecvValueOptions extends TimeoutOption {
+  readonly from?: number;
+  readonly tag?: Tag;
+}
+
+/** For `async.recvValue`. */
+export interface AsyncRecvValueOptions extends RecvValueOptions {
+  /** If it aborts first, the promise rejects with its reason, and no message is taken. */
+  readonly signal?: AbortSignal;
 }

@@ -11,9 +11,13 @@ export function noteTurn(): void {
   turnedAt = performance.now();
 }
 
+export function isTurnDue(): boolean {
+  return nextTurn !== undefined || performance.now() - turnedAt >= STARVED_MS;
+}
+
 /** What a finished call awaits before it settles. Calls share one promise, so that they settle in order. */
 export function turnIfDue(): Promise<void> | undefined {
-  if (nextTurn || performance.now() - turnedAt < STARVED_MS) return nextTurn;
+  if (nextTurn || !isTurnDue()) return nextTurn;
   nextTurn = new Promise((resolve) =>
     setImmediate(() => {
       noteTurn();

@@ -6,7 +6,16 @@ export interface Pending {
 }
 
 /** What messages are for. Those of one tag keep their order from each rank to each other. */
-export const TAG = { transfer: 0, gpuCollective: 1, step: 2, forward: 3, back: 4, greeting: 5, data: 8 } as const;
+export const TAG = {
+  transfer: 0,
+  gpuCollective: 1,
+  step: 2,
+  forward: 3,
+  back: 4,
+  greeting: 5,
+  message: 6,
+  data: 8,
+} as const;
 
 /**
  * Messages that are polled together, and fail together. A library cannot take one back, so it is given only memory

@@ -3,7 +3,9 @@ import * as z from "zod/mini";
 import { fromEnvironment } from "./environment";
 import { show, usageError } from "./error";
 
-export const timeoutSchema = z.number("must be a number of milliseconds").check(z.positive("must be above 0"));
+export const timeoutSchema = z
+  .custom<number>((value) => typeof value === "number" && !Number.isNaN(value), "must be a number of milliseconds")
+  .check(z.refine((value) => value > 0, "must be above 0"));
 
 export function oneOf<const T extends readonly string[]>(names: T): z.ZodMiniEnum<{ [K in T[number]]: K }> {
   return z.enum(names, `must be one of: ${names.join(", ")}`);

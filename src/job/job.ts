@@ -10,7 +10,7 @@ import { type FilePlace, SharedFile } from "../host/shared-file";
 import type { Bootstrap } from "./bootstrap/bootstrap";
 import { JOB_PAYLOAD_BYTES, JOB_SPARES, type JobMemory, jobMemoryBytes, mapJobMemory } from "./bootstrap/job-memory";
 import type { MpiOnDemand } from "./bootstrap/mpi-on-demand";
-import { type OobChannel, OobRouter } from "./bootstrap/oob";
+import { KIND, type OobChannel, OobRouter } from "./bootstrap/oob";
 import { type Placement, readPlacement } from "./bootstrap/placement";
 import type { RendezvousClient } from "./bootstrap/rendezvous/client";
 import type { PeerInfo } from "./bootstrap/rendezvous/protocol";
@@ -33,8 +33,8 @@ const [AWAKE_US, RATIONED_AWAKE_US] = [2000, 30];
 /** The number of the communicator in which all ranks meet. */
 const JOB_CONTEXT = 0;
 
-/** The messages about starting MPI, and those to newcomers, belong to no communicator. */
-const [MPI_CONTEXT, INVITATIONS] = [Number.POSITIVE_INFINITY, Number.NEGATIVE_INFINITY];
+/** The messages about starting MPI, those to newcomers, and those of ranks that fail belong to no communicator. */
+const [MPI_CONTEXT, INVITATIONS, BAD_EXITS] = [Number.POSITIVE_INFINITY, Number.NEGATIVE_INFINITY, Number.MAX_VALUE];
 
 let joining: Promise<Job> | undefined;
 
@@ -154,8 +154,9 @@ export class Job implements Liveness {
     if (placement.isNewcomer) this.#parentTable?.noteJobRank(this.#placeInParent, rank);
     this.control = this.newControl(this.members, memory, JOB_PAYLOAD_BYTES, JOB_CONTEXT, Number.POSITIVE_INFINITY);
     atExit("communicators", (status) => {
-      this.#rankTable.noteLeaving(this.#place);
+      this.#rankTable.noteLeaving(this.#place, status);
       if (status === 0) this.control.sayGoodbye();
+      else if (this.rendezvous) router!.channel(BAD_EXITS).send(KIND.closed, this.#ranksElsewhere);
     });
     if (!Bun.isMainThread) this.#endWithWorker(memory, parentMemory === undefined && machineOf.size === 1);
   }
@@ -251,6 +252,14 @@ export class Job implements Liveness {
     return this.#rankTable.exitReasonOf(localRank) ?? transport?.exitReasonOf(rank);
   }
 
+  /** Whether a rank has said that it is exiting with an error. A `using` block closes its communicator before that. */
+  hasExitedBadly(rank: number): boolean {
+    const localRank = this.#localRanks.get(rank);
+    if (localRank !== undefined) return this.#rankTable.isLeavingBadly(localRank);
+    this.#router!.collect();
+    return this.#router!.channel(BAD_EXITS).closedRanks.has(rank);
+  }
+
   /** The survivors have gone on without these ranks. */
   excuse(ranks: readonly number[]): void {
     for (const rank of ranks) this.#parentTable?.excuse(rank);
@@ -286,8 +295,13 @@ export class Job implements Liveness {
     this.mpiOnDemand?.noteFailure();
     // A rank that closes on a pending call names itself, and the launcher must still take it for the first failure.
     if (culprit === undefined || culprit === this.rank) return;
-    this.#parentTable?.blame(this.#placeInParent, culprit);
+    this.blame(culprit);
     this.#culprits.add(culprit);
+  }
+
+  /** Tells the launcher that if this rank fails now, it is for the loss of that one. */
+  blame(culprit: number): void {
+    this.#parentTable?.blame(this.#placeInParent, culprit);
   }
 
   /** Whether a call has failed for a rank that has ended. A failure can come through shared memory ahead of the news of that end. */
@@ -309,6 +323,11 @@ export class Job implements Liveness {
 
   get #place(): number {
     return this.#localRanks.get(this.rank)!;
+  }
+
+  /** Those that this one knows of, outside its rank table. */
+  get #ranksElsewhere(): number[] {
+    return [...this.#machineOf.keys()].filter((rank) => !this.#localRanks.has(rank));
   }
 
   get #placeInParent(): number {

@@ -5,8 +5,8 @@ import { noteTurn } from "../core/event-loop";
 import { type NativeOperation, type Operation, progress } from "../core/operation";
 import { WaitClock } from "../core/wait-clock";
 import { hasSignal, heedSignalsInWait, refuseInListener } from "../host/signals";
-import { nap, yieldCpu } from "../host/wait";
-import type { SharedState } from "./control/shared-state";
+import { dozeFor, nap, pollAfter, yieldCpu } from "../host/wait";
+import type { Expected, SharedState } from "./control/shared-state";
 import type { WaitInfo, Watchdog } from "./health/watchdog";
 import { countPending, forget, lend, recall } from "./lending";
 import type { Lendable, LendingQueue } from "./progress-thread";
@@ -14,7 +14,7 @@ import type { Lendable, LendingQueue } from "./progress-thread";
 /** After this long without progress, a wait that nothing can wake takes naps. */
 const AWAKE_MS = 2;
 /** A helper may wait for hours, and must leave the CPU to those that work. */
-const DORMANT_MS = 100;
+export const DORMANT_MS = 100;
 /** How often a stalled operation looks at its peers. */
 const INSPECT_MS = 1;
 /** How long asynchronous work may keep the event loop waiting, if its operations allow. */
@@ -23,6 +23,8 @@ const TURN_MS = 0.5;
 const STALL_MS = 0.1;
 /** Rounds of polling between visits to the scheduler, while several queues are blocked on. */
 const SPIN_ROUNDS = 64;
+/** Each alarm takes a thread, so more queues than this are polled. */
+const MOST_ALARMS = 16;
 
 /** One call's place in a queue. */
 export abstract class QueuedOp implements Lendable {
@@ -31,6 +33,10 @@ export abstract class QueuedOp implements Lendable {
   /** An operation in another queue that must finish before this one starts. */
   after: QueuedOp | undefined;
   onDone: (() => void) | undefined;
+  /** Its own deadline, in place of the communicator's. */
+  timeout: number | undefined;
+  /** For such a one, the time that it has spent behind others that were stalled. */
+  heldUp: WaitClock | undefined;
   /** Whether the fast path has begun it, or the progress thread may have. Its queue then has to take the rest, if only to abandon that. */
   hasBegun = false;
   native: NativeOperation | undefined;
@@ -53,6 +59,9 @@ export abstract class QueuedOp implements Lendable {
 const active: OpQueue<QueuedOp>[] = [];
 let isProgressing = false;
 let isDriven = false;
+/** While asynchronous calls are idle: the timer for the next turn, and what brings that forward. */
+let timer: Timer | undefined;
+let alarms: Disposable | undefined;
 /** How many queued operations have ended. */
 let ended = 0;
 /** The operation whose code is running. It may itself wait, as for a GPU. */
@@ -63,6 +72,8 @@ export const idleHooks = new Set<() => void>();
 
 /** Operations that run one after another: a communicator's collectives, or its transfers to or from one peer. */
 export abstract class OpQueue<T extends QueuedOp> implements LendingQueue<T> {
+  /** What it last waited for in shared memory, once it is dormant. */
+  expected: Expected | undefined;
   protected readonly watchdog: Watchdog;
   readonly #shared: SharedState;
   readonly #ops: T[] = [];
@@ -130,7 +141,7 @@ export abstract class OpQueue<T extends QueuedOp> implements LendingQueue<T> {
   /** Queues the operation. It moves during `waitFor`, or once `drive` has been called. */
   add(op: T): void {
     op.done = false;
-    op.error = undefined;
+    op.error = op.heldUp = undefined;
     op.lendableBytes = op.onDone ? op.hostBytes : 0;
     countPending(op.lendableBytes, 1);
     if (this.#ops.push(op) === 1) active.push(this as OpQueue<QueuedOp>);
@@ -167,7 +178,11 @@ export abstract class OpQueue<T extends QueuedOp> implements LendingQueue<T> {
         op.checkBuffers();
         if (!this.#operation && !op.hasBegun) this.watchdog.check();
         this.#operation ??= this.start(op);
-        if (!this.#advance(this.#operation)) return looks ? this.#inspect() : 0;
+        if (!this.#advance(this.#operation)) {
+          const idle = looks ? this.#inspect() : 0;
+          this.expected = idle > DORMANT_MS ? shared.takeExpected() : undefined;
+          return idle;
+        }
         this.#end(undefined);
       }
     } catch (error) {
@@ -184,7 +199,8 @@ export abstract class OpQueue<T extends QueuedOp> implements LendingQueue<T> {
     this.#lastPosition = Number.NaN;
     do {
       const idle = this.#inspect();
-      if (!this.#shared.rest(1000 * idle > this.#shared.awakeMicroseconds)) rest(idle, this.waitInfo.isSlow);
+      const isTired = 1000 * idle > this.#shared.awakeMicroseconds;
+      if (!this.#shared.rest(isTired, dozeFor(idle))) rest(idle, this.waitInfo.isSlow);
     } while (!this.#advance(operation));
   }
 
@@ -213,9 +229,21 @@ export abstract class OpQueue<T extends QueuedOp> implements LendingQueue<T> {
       for (const hook of idleHooks) hook();
       heedSignalsInCall();
       const { waitInfo } = this;
-      (waitInfo.watchdog ?? this.watchdog).inspect(waitInfo, idle);
+      const watchdog = waitInfo.watchdog ?? this.watchdog;
+      watchdog.inspect(waitInfo, idle, this.#deadline(running?.timeout ?? watchdog.timeout));
     }
     return idle;
+  }
+
+  /** A call's own deadline holds while it waits behind others, too. */
+  #deadline(ofFirst: number): number {
+    let deadline = ofFirst;
+    for (const op of this.#ops) {
+      if (op.timeout === undefined || op.timeout >= deadline) continue;
+      op.heldUp ??= new WaitClock();
+      if (op.heldUp.read() > op.timeout) deadline = op.timeout;
+    }
+    return deadline;
   }
 
   #giveUp(operation: Operation | undefined, error: unknown): unknown {
@@ -233,6 +261,7 @@ export abstract class OpQueue<T extends QueuedOp> implements LendingQueue<T> {
     this.#operation = undefined;
     this.#lastPosition = Number.NaN;
     ended++;
+    if (alarms) wake();
     op.done = true;
     op.error = error;
     op.after = undefined;
@@ -255,6 +284,11 @@ export function heedSignalsInCall(): void {
 /** Whether the code that runs is a queued operation's, whose errors may wait long in a promise. */
 export function isInQueuedOp(): boolean {
   return isProgressing;
+}
+
+/** Whether the call that runs has a deadline of its own, which only a wait on the host can keep. */
+export function hasOwnDeadline(): boolean {
+  return running?.timeout !== undefined;
 }
 
 export function hasQueuedOps(): boolean {
@@ -296,12 +330,29 @@ export function waitFor(op: QueuedOp, spins = false): void {
 export function drive(): void {
   progressAll(true, true, true);
   if (!isProgressing) lend(active);
+  if (timer) wake();
   if (isDriven || active.length === 0) return;
   isDriven = true;
   setImmediate(turn);
 }
 
+function wake(): void {
+  alarms?.[Symbol.dispose]();
+  if (timer) setImmediate(turn);
+  clearTimeout(timer);
+  alarms = timer = undefined;
+}
+
+/** Returns whether a peer's next move would wake the event loop. */
+function setAlarms(): boolean {
+  const all = active.map(({ expected }) => expected).filter((expected) => expected !== undefined);
+  if (all.length < active.length || all.length > MOST_ALARMS) return false;
+  alarms ??= (require("./dozing") as typeof import("./dozing")).wakeOnAny(all, wake);
+  return alarms !== undefined;
+}
+
 function turn(): void {
+  timer = undefined;
   noteTurn();
   const [end, endedBefore] = [performance.now() + TURN_MS, ended];
   let [idle, goesOn] = [0, true];
@@ -315,14 +366,16 @@ function turn(): void {
   }
   isDriven = active.length > 0;
   if (!isDriven) return;
-  if (idle > AWAKE_MS) setTimeout(turn, 1);
-  else setImmediate(turn);
+  if (idle <= DORMANT_MS && alarms) wake();
+  if (idle <= AWAKE_MS) setImmediate(turn);
+  else if (!Number.isFinite(idle)) timer = setTimeout(turn, 1);
+  else timer = setTimeout(turn, setAlarms() ? dozeFor(idle) : pollAfter(idle));
   lend(active);
 }
 
 /** After `idle` milliseconds without progress. */
 function rest(idle: number, isSlow = false): void {
-  if (idle > DORMANT_MS && Number.isFinite(idle)) Bun.sleepSync(1);
+  if (idle > DORMANT_MS && Number.isFinite(idle)) Bun.sleepSync(pollAfter(idle));
   else if (idle > AWAKE_MS || (isSlow && idle > 0)) nap();
   else yieldCpu();
 }

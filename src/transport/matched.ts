@@ -2,7 +2,7 @@ import { CAPTURED, type Call } from "../core/call";
 import type { Operation } from "../core/operation";
 import { infoOf } from "../core/transports";
 import type { ControlPlane } from "../job/control/control-plane";
-import { isInQueuedOp } from "../job/progress";
+import { hasOwnDeadline, isInQueuedOp } from "../job/progress";
 import type { GpuRank } from "./gpu-rank";
 import type { RankBuffers, Transport } from "./transport";
 
@@ -102,7 +102,7 @@ export class MatchedTransport implements Transport, Operation {
   #mayLaunch(): boolean {
     const control = this.#control;
     if (this.#thread) return control.hasMatched() && this.#thread.beginLaunch();
-    if (isInQueuedOp() || this.#call.flags & CAPTURED || !this.#inner.runsAhead!(this.#call))
+    if (isInQueuedOp() || hasOwnDeadline() || this.#call.flags & CAPTURED || !this.#inner.runsAhead!(this.#call))
       return control.hasMatched();
     if (!control.hasMatched(0)) control.runAhead();
     return true;

@@ -1,19 +1,26 @@
-import { checkNoOptions, type NoOptions } from "../../core/arguments";
 import { COLLECTIVE } from "../../core/call";
+import type { Message } from "../messages/unclaimed";
 import type {
   AllGatherOptions,
   AllReduceOptions,
   AllToAllOptions,
   AnyBuffer,
+  AsyncRecvValueOptions,
   BroadcastOptions,
+  BroadcastValueOptions,
   CallOptions,
   GatherOptions,
   ReduceOptions,
   ReduceScatterOptions,
+  SendValueOptions,
+  TimeoutOption,
 } from "../types";
 import type { Engine } from "./engine";
 import type { FastPath } from "./fast-path";
 import type { Options } from "./request";
+
+// Bun takes about a third of a millisecond to load a module, so whatever a script may never use is loaded where it is.
+export const values = (): typeof import("./values") => require("./values");
 
 /**
  * A communicator's calls as promises, which resolve once the work has finished, on the GPU too. Leave the buffers
@@ -87,32 +94,63 @@ export class AsyncCalls {
   }
 
   /** Resolves once every rank has called it. */
-  async barrier(options?: NoOptions): Promise<void> {
-    checkNoOptions(options);
-    await this.#engine.start(this.#engine.newRequest(COLLECTIVE.barrier));
+  async barrier(options?: TimeoutOption): Promise<void> {
+    await this.#engine.start(this.#engine.newRequest(COLLECTIVE.barrier).within(options));
+  }
+
+  /** Resolves with a copy of the root's value, as it is now. */
+  async broadcastValue<T>(value: T | undefined, options?: BroadcastValueOptions): Promise<T> {
+    return await this.#engine.meetLater(...values().broadcastValue<T>(this.#engine, value, options));
+  }
+
+  /** Resolves with a copy of every rank's value, in rank order. */
+  async allGatherValues<T>(value: T, options?: TimeoutOption): Promise<T[]> {
+    return await this.#engine.meetLater(...values().allGatherValues(this.#engine, value, options));
+  }
+
+  /** Sends the value as it is now. Await it, so that a receiver that falls behind holds this rank back. */
+  sendValue(value: unknown, to: number | null, options?: SendValueOptions): Promise<void> {
+    return Promise.try(() => this.#engine.messages.sendAsync(value, to, options));
+  }
+
+  /** Receives that match the same messages get them in the order made. */
+  recvValue<T = unknown>(options?: AsyncRecvValueOptions): Promise<Message<T>> {
+    try {
+      // Another promise around it would leave a moment in which an abort could lose the message.
+      return this.#engine.messages.receiveAsync(options) as Promise<Message<T>>;
+    } catch (error) {
+      return Promise.reject(error);
+    }
   }
 
   /** Resolves once `x` may be reused, which can be only after the peer has received it. */
-  send(x: AnyBuffer, to: number, options?: CallOptions): Promise<void> {
+  send(x: AnyBuffer, to: number | null, options?: CallOptions): Promise<void> {
+    if (to === null) return this.#skipped(options);
     return this.#fast.transfer(true, x, to, options) ?? this.#transfers(options, [true, x, to]);
   }
 
   /** Resolves once `x` holds the next message from that rank. */
-  recv(x: AnyBuffer, from: number, options?: CallOptions): Promise<void> {
+  recv(x: AnyBuffer, from: number | null, options?: CallOptions): Promise<void> {
+    if (from === null) return this.#skipped(options);
     return this.#fast.transfer(false, x, from, options) ?? this.#transfers(options, [false, x, from]);
   }
 
   /** A send and a receive that progress together. */
-  sendRecv(x: AnyBuffer, to: number, out: AnyBuffer, from: number, options?: CallOptions): Promise<void> {
+  sendRecv(x: AnyBuffer, to: number | null, out: AnyBuffer, from: number | null, options?: CallOptions): Promise<void> {
+    if (to === null) return this.recv(out, from, options);
+    if (from === null) return this.send(x, to, options);
     return (
       this.#fast.sendRecv(x, to, out, from, options) ?? this.#transfers(options, [true, x, to], [false, out, from])
     );
   }
 
   /** `calls` makes the communicator's blocking sends and receives, as for `group`. */
-  async group(calls: () => void, options?: NoOptions): Promise<void> {
-    checkNoOptions(options);
-    await this.#engine.startTransfers(this.#engine.collect(calls));
+  async group(calls: () => void, options?: TimeoutOption): Promise<void> {
+    await this.#engine.startTransfers(this.#engine.collect(calls, options));
+  }
+
+  async #skipped(options: CallOptions | undefined): Promise<void> {
+    this.#engine.skipTransfer(options);
   }
 
   async #whole(collective: number, x: AnyBuffer, options: Options | undefined): Promise<void> {

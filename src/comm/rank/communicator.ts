@@ -1,6 +1,7 @@
-import { checkNoOptions, checkOptionNames, checkRank, checkWhole, type NoOptions } from "../../core/arguments";
+import { checkNoOptions, checkWhole, type NoOptions } from "../../core/arguments";
 import { COLLECTIVE, MAX_JOB_RANKS, ON_GPU } from "../../core/call";
 import { type ArrayOf, type DType, type ElementType, elementType } from "../../core/element";
+import { timeoutOf } from "../../core/environment";
 import { show, usageError } from "../../core/error";
 import type { Steps } from "../../core/operation";
 import { byteLengthOf, hostByteLengthOf } from "../../core/size";
@@ -8,6 +9,7 @@ import type { MemorySpace, TransportChoice } from "../../core/transports";
 import type { Device, DeviceArray } from "../../cuda/internal";
 import { refuseInListener } from "../../host/signals";
 import type { Composition } from "../composed/composition";
+import type { Message } from "../messages/unclaimed";
 import type { ExplainedCall, ExplainOptions, Explanation } from "../select/explain";
 import type { LinkTraffic } from "../select/traffic";
 import type { SparseAllReduce, SparseOptions } from "../sparse/sparse";
@@ -17,13 +19,16 @@ import type {
   AllToAllOptions,
   AnyBuffer,
   BroadcastOptions,
+  BroadcastValueOptions,
   CallOptions,
   GatherOptions,
+  RecvValueOptions,
   ReduceOptions,
   ReduceScatterOptions,
-  RootOption,
+  SendValueOptions,
+  TimeoutOption,
 } from "../types";
-import { AsyncCalls } from "./async";
+import { AsyncCalls, values } from "./async";
 import type { CommContext } from "./context";
 import type { Engine } from "./engine";
 import type { FastPath } from "./fast-path";
@@ -31,9 +36,6 @@ import type { Helper } from "./helper";
 import type { Help } from "./planned";
 import type { Binder, Request } from "./request";
 import type { SubsetOptions } from "./subset";
-
-// Bun takes about a third of a millisecond to load a module, so whatever a script may never use is loaded where it is.
-const values = (): typeof import("../../job/control/control-plane") => require("../../job/control/control-plane");
 
 function memoryNamed(option: MemorySpace | undefined): MemorySpace {
   const on = option ?? "host";
@@ -185,54 +187,74 @@ export class Communicator implements Disposable {
     this.#engine.run(this.#binder.allToAll(this.#request, x, out, options));
   }
 
-  /** Sends `x` to one rank, whose next `recv` from this one must match it. It may wait for that `recv`. */
-  send(x: AnyBuffer, to: number, options?: CallOptions): void {
-    if (this.#fast.transfer(true, x, to, options)) return;
-    this.#engine.transfer(this.#bindTransfer(0, true, x, to, options));
+  /** Sends `x` to one rank, whose next `recv` from this one must match it. It may wait for that `recv`. To `null` it does nothing. */
+  send(x: AnyBuffer, to: number | null, options?: CallOptions): void {
+    if (to === null) this.#engine.skipTransfer(options);
+    else if (!this.#fast.transfer(true, x, to, options))
+      this.#engine.transfer(this.#bindTransfer(0, true, x, to, options));
   }
 
   /** Fills `x` with the next message from one rank. It must have the same type and length, and live in the same way. */
-  recv(x: AnyBuffer, from: number, options?: CallOptions): void {
-    if (this.#fast.transfer(false, x, from, options)) return;
-    this.#engine.transfer(this.#bindTransfer(0, false, x, from, options));
+  recv(x: AnyBuffer, from: number | null, options?: CallOptions): void {
+    if (from === null) this.#engine.skipTransfer(options);
+    else if (!this.#fast.transfer(false, x, from, options))
+      this.#engine.transfer(this.#bindTransfer(0, false, x, from, options));
   }
 
   /**
-   * A send and a receive that progress together, so a swap or a ring cannot deadlock. Either peer may be this rank.
+   * A send and a receive that progress together, so a swap or a ring cannot deadlock. Either peer may be this rank,
+   * or `null` to leave out that half.
    *
    * @example comm.sendRecv(edge, (comm.rank + 1) % comm.size, ghost, (comm.rank + comm.size - 1) % comm.size);
    */
-  sendRecv(x: AnyBuffer, to: number, out: AnyBuffer, from: number, options?: CallOptions): void {
-    if (this.#fast.sendRecv(x, to, out, from, options)) return;
-    const sending = this.#bindTransfer(0, true, x, to, options);
-    const receiving = this.#bindTransfer(1, false, out, from, options);
-    this.#engine.swap(this.#engine.isInGroup ? [sending, receiving] : this.#pair);
+  sendRecv(x: AnyBuffer, to: number | null, out: AnyBuffer, from: number | null, options?: CallOptions): void {
+    if (to === null) this.recv(out, from, options);
+    else if (from === null) this.send(x, to, options);
+    else if (!this.#fast.sendRecv(x, to, out, from, options)) {
+      const sending = this.#bindTransfer(0, true, x, to, options);
+      const receiving = this.#bindTransfer(1, false, out, from, options);
+      this.#engine.swap(this.#engine.isInGroup ? [sending, receiving] : this.#pair);
+    }
   }
 
   /** Starts the sends and receives that `calls` makes together, once it has returned. If it throws, none starts. */
-  group(calls: () => void, options?: NoOptions): void {
-    checkNoOptions(options);
-    this.#engine.p2p.runTogether(this.#engine.collect(calls));
+  group(calls: () => void, options?: TimeoutOption): void {
+    this.#engine.p2p.runTogether(this.#engine.collect(calls, options));
   }
 
   /** Returns once every rank has called it. It does not wait for work on the GPU. */
-  barrier(options?: NoOptions): void {
-    checkNoOptions(options);
-    this.#engine.run(this.#barrier);
+  barrier(options?: TimeoutOption): void {
+    refuseInListener();
+    this.#engine.run(this.#barrier.within(options));
   }
 
   /** Returns a copy of the root's value, which is anything that `structuredClone` takes. The others' is ignored. */
-  broadcastValue<T>(value: T | undefined, options?: RootOption): T {
-    checkOptionNames(options, ["root"]);
-    const root = checkRank("root", options?.root === undefined ? 0 : options.root, this.size);
-    const own = this.rank === root ? values().encodeValue(value) : new Uint8Array();
-    return values().decodeValue(this.#gather(COLLECTIVE.broadcastValue, own, root)[root]!);
+  broadcastValue<T>(value: T | undefined, options?: BroadcastValueOptions): T {
+    return this.#engine.meet(...values().broadcastValue<T>(this.#engine, value, options));
   }
 
   /** Returns a copy of every rank's value, in rank order. */
-  allGatherValues<T>(value: T, options?: NoOptions): T[] {
-    checkNoOptions(options);
-    return this.#gather(COLLECTIVE.allGatherValues, values().encodeValue(value)).map(values().decodeValue<T>);
+  allGatherValues<T>(value: T, options?: TimeoutOption): T[] {
+    return this.#engine.meet(...values().allGatherValues(this.#engine, value, options));
+  }
+
+  /**
+   * Sends one rank a copy of anything that `structuredClone` takes. It waits only if that rank has over 4 MiB to receive.
+   *
+   * @example comm.sendValue({ id, pixels }, worker, { tag: "task" });
+   */
+  sendValue(value: unknown, to: number | null, options?: SendValueOptions): void {
+    this.#engine.messages.send(value, to, options);
+  }
+
+  /**
+   * The next message from a rank or with a tag, or from any with any. It works after a loss, and a timeout takes nothing.
+   * From any rank, it throws `peer-lost` once for each that has died.
+   *
+   * @example const { value, from } = comm.recvValue({ tag: "result" });
+   */
+  recvValue<T = unknown>(options?: RecvValueOptions): Message<T> {
+    return this.#engine.messages.receive(options) as Message<T>;
   }
 
   /**
@@ -240,19 +262,18 @@ export class Communicator implements Disposable {
    * ranks call it together, with the same arguments. It is an ordinary typed array: it outlives the communicator, and
    * the collector frees it.
    */
-  alloc<D extends DType>(dtype: D, length: number, options?: { readonly on?: "host" }): ArrayOf[D];
+  alloc<D extends DType>(dtype: D, length: number, options?: TimeoutOption & { readonly on?: "host" }): ArrayOf[D];
   /**
    * The same on the GPU. The array is registered with NCCL or mapped to the peers, and is closed like any other.
    *
    * @example using x = comm.alloc("float32", 2 ** 20, { on: "gpu" });
    */
-  alloc<D extends DType>(dtype: D, length: number, options: { readonly on: "gpu" }): DeviceArray<D>;
-  alloc(dtype: DType, length: number, options?: { readonly on?: MemorySpace }): AnyBuffer {
-    checkOptionNames(options, ["on"]);
+  alloc<D extends DType>(dtype: D, length: number, options: TimeoutOption & { readonly on: "gpu" }): DeviceArray<D>;
+  alloc(dtype: DType, length: number, options?: TimeoutOption & { readonly on?: MemorySpace }): AnyBuffer {
+    const request = this.#engine.newRequest().within(options, "on");
     const type = elementType(dtype);
-    if (memoryNamed(options?.on) === "gpu") return this.#allocOnGpu(type, length);
+    if (memoryNamed(options?.on) === "gpu") return this.#allocOnGpu(request, type, length);
     hostByteLengthOf(type, length);
-    const request = this.#engine.newRequest();
     const { shm, control } = this.#engine.context;
     return this.#engine.meet(
       request,
@@ -266,14 +287,13 @@ export class Communicator implements Disposable {
    *
    * @example using row = comm.split(Math.floor(comm.rank / 4));
    */
-  split(color: number, key?: number, options?: NoOptions): Communicator;
-  split(color: number | null, key?: number, options?: NoOptions): Communicator | null;
-  split(color: number | null, key = 0, options?: NoOptions): Communicator | null {
-    checkNoOptions(options);
+  split(color: number, key?: number, options?: TimeoutOption): Communicator;
+  split(color: number | null, key?: number, options?: TimeoutOption): Communicator | null;
+  split(color: number | null, key = 0, options?: TimeoutOption): Communicator | null {
     if (color !== null && !Number.isInteger(color))
       throw usageError(`A colour is an integer or null, but got ${show(color)}.`);
     if (!Number.isInteger(key)) throw usageError(`A key is an integer, but got ${show(key)}.`);
-    const context = this.#open(COLLECTIVE.split, this.context.split({ color, key }));
+    const context = this.#open(COLLECTIVE.split, this.context.split({ color, key }), options);
     return context && new Communicator(context);
   }
 
@@ -284,11 +304,11 @@ export class Communicator implements Disposable {
    * @example
    * try { comm.allReduce(x); } catch (error) { if (error.code === "peer-lost") comm = comm.shrink(); }
    */
-  shrink(options?: NoOptions): Communicator {
-    checkNoOptions(options);
+  shrink(options?: TimeoutOption): Communicator {
+    const timeout = timeoutOf(options);
     this.#engine.settle();
     const { shrink } = require("./shrink") as typeof import("./shrink");
-    return new Communicator(shrink(this.context, this.context.settings));
+    return new Communicator(shrink(this.context, this.context.settings, timeout));
   }
 
   /**
@@ -297,14 +317,14 @@ export class Communicator implements Disposable {
    *
    * @example comm = await comm.grow({ ranks: 1 });
    */
-  grow(options: { readonly ranks: number }): Promise<Communicator>;
+  grow(options: TimeoutOption & { readonly ranks: number }): Promise<Communicator>;
   /** The same with whoever is waiting now. It resolves with `null` if nobody is. */
-  grow(options?: { readonly ranks?: undefined }): Promise<Communicator | null>;
-  async grow(options?: { readonly ranks?: number | undefined }): Promise<Communicator | null> {
-    checkOptionNames(options, ["ranks"]);
+  grow(options?: TimeoutOption & { readonly ranks?: undefined }): Promise<Communicator | null>;
+  async grow(options?: TimeoutOption & { readonly ranks?: number | undefined }): Promise<Communicator | null> {
+    const timeout = timeoutOf(options, "ranks");
     if (options?.ranks !== undefined) checkWhole("ranks", options.ranks, 1, MAX_JOB_RANKS - this.size);
     this.#engine.checkCollective();
-    const context = await (require("./grow") as typeof import("./grow")).grow(this.#engine, options?.ranks);
+    const context = await (require("./grow") as typeof import("./grow")).grow(this.#engine, options?.ranks, timeout);
     return context ? new Communicator(context) : null;
   }
 
@@ -327,7 +347,7 @@ export class Communicator implements Disposable {
     const { openSubset } = require("./subset") as typeof import("./subset");
     const { Helper } = require("./helper") as typeof import("./helper");
     const steps = openSubset(this.#engine.context, members, options);
-    const { own, ...help } = this.#open(COLLECTIVE.subset, steps);
+    const { own, ...help } = this.#open(COLLECTIVE.subset, steps, { timeout: options?.timeout });
     return own ? new Communicator(own, help) : new Helper(help, Communicator.prototype);
   }
 
@@ -387,26 +407,19 @@ export class Communicator implements Disposable {
   }
 
   /** Both this and `init` block in MPI, so ranks that took them in different orders would wait for each other. */
-  #open<T>(collective: number, steps: Steps<T>): T {
+  #open<T>(collective: number, steps: Steps<T>, options?: TimeoutOption): T {
     if (pendingInits.count > 0 && this.context.hasMpi)
       throw usageError("MPI opens one communicator at a time. Await init() before calling split() or subset().");
-    return this.#engine.meet(this.#engine.newRequest(collective), steps);
+    return this.#engine.meet(this.#engine.newRequest(collective).within(options), steps);
   }
 
-  #allocOnGpu(type: ElementType, length: number): DeviceArray {
+  #allocOnGpu(request: Request, type: ElementType, length: number): DeviceArray {
     const { allocOnGpu } = require("./gpu-alloc") as typeof import("./gpu-alloc");
     const engine = this.#engine;
     byteLengthOf(type, length);
     engine.device.refuseInCapture("alloc()");
-    const request = engine.newRequest();
     request.call.set(COLLECTIVE.alloc, type, length).flags = ON_GPU;
     return engine.meet(request, allocOnGpu(engine.context, engine.collectives, request.call));
-  }
-
-  #gather(collective: number, own: Uint8Array, root = 0): Uint8Array[] {
-    const request = this.#engine.newRequest();
-    request.call.set(collective, undefined, 0, 0, root);
-    return this.#engine.meet(request, this.#engine.context.control.gather(own));
   }
 
   #bindTransfer(which: 0 | 1, sends: boolean, x: AnyBuffer, peer: number, options: CallOptions | undefined): Request {

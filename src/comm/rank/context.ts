@@ -22,6 +22,7 @@ import type { Job } from "../../job/job";
 import type { MpiHandle } from "../../mpi/handle";
 import type { Planner } from "../../plan/planner";
 import type { GpuRank } from "../../transport/gpu-rank";
+import { ringBytes } from "../../transport/messages/layout";
 import type { PeerConnection } from "../../transport/p2p/peer-connection";
 import { moduleOf } from "../../transport/registry";
 import { chooseHostRoute, reaches, type Site } from "../../transport/select";
@@ -128,7 +129,7 @@ export class CommContext implements RankContext, RouteRanks {
     const timings = hostHasChoice(!!mpi) ? yield* shareHostTimings(parent, members, transport, !!mpi) : [];
     const locals = members?.locals.map((rank) => ranks[rank]!) ?? [];
     const layout = new ShmLayout(Math.max(1, locals.length), members?.spansMachines);
-    const segment = yield* shareSegment(parent, locals, layout.partBytes, "staging");
+    const segment = yield* shareSegment(parent, locals, layout.partBytes, "staging", ringBytes(locals.length));
     // MPI's splits block. Every rank has just taken the same step, but one may have been stopped since.
     using _killTimer = mpi && killTimerForSplit(parent);
     mpi = mpi?.split(members && ranks[0], members?.rank ?? 0);
@@ -172,6 +173,11 @@ export class CommContext implements RankContext, RouteRanks {
 
   get site(): Site {
     return { isLocal: !this.control.members.spansMachines, hasMpi: this.hasMpi, hasUcx: this.hasUcx };
+  }
+
+  /** Where the rings of its messages are. */
+  get ringsAddress(): number {
+    return this.#segment.address + this.#segment.bytes;
   }
 
   get hostTransport(): Transport | undefined {
@@ -279,7 +285,7 @@ export class CommContext implements RankContext, RouteRanks {
   close(): void {
     using stack = new DisposableStack();
     const release = (): number => {
-      (this.#keepsMemory ? forsake : unmap)(this.#segment.address, this.#segment.bytes);
+      (this.#keepsMemory ? forsake : unmap)(this.#segment.address, this.#segment.mappedBytes);
       return 0;
     };
     stack.defer(() => this.settings.device.release());

@@ -1,4 +1,5 @@
 import { checkExtentsApart, type Extent, overlaps, runSynchronously } from "../../core/arguments";
+import { timeoutOf } from "../../core/environment";
 import { type BuncclError, callSite, hasCode, thrownAt, usageError } from "../../core/error";
 import { turnIfDue } from "../../core/event-loop";
 import { atExit } from "../../core/exit";
@@ -6,13 +7,14 @@ import { type Operation, Procedure, type Steps } from "../../core/operation";
 import type { Device, DeviceArray, Stream } from "../../cuda/internal";
 import { hasSignal, heedSignals, isPutOff, listenerRun, refuseInListener } from "../../host/signals";
 import type { SharedState } from "../../job/control/shared-state";
-import { peerLostError } from "../../job/health/failure";
+import { closedError, peerLostError } from "../../job/health/failure";
 import { thrown, type Watchdog } from "../../job/health/watchdog";
 import { buffersReleased } from "../../job/lending";
 import { drive, hasQueuedOps, progressAll } from "../../job/progress";
 import { ncclGroups, refuseInNcclGroup } from "../../nccl/group-state";
 import type { fusedCalls } from "../fused/rank";
-import type { AnyBuffer } from "../types";
+import type { Messages } from "../messages/messages";
+import type { AnyBuffer, CallOptions, TimeoutOption } from "../types";
 import { confirmOther, isOtherAhead } from "./ahead";
 import { Collectives, lastGpuCollective } from "./collectives";
 import type { CommContext } from "./context";
@@ -41,6 +43,7 @@ export class Engine {
   /** The transfers of the group that is open. */
   #group: Request[] | undefined;
   #fused: ReturnType<typeof fusedCalls> | undefined;
+  #messages: Messages | undefined;
   #closed = false;
   /** The asynchronous calls whose promises have yet to settle. */
   #unsettled = 0;
@@ -62,6 +65,12 @@ export class Engine {
   get device(): Device {
     this.#checkOpen();
     return this.context.settings.device.get();
+  }
+
+  get messages(): Messages {
+    refuseInListener();
+    if (this.#closed || this.#group !== undefined) this.#refuse();
+    return this.#messages ?? this.#openMessages();
   }
 
   get isInGroup(): boolean {
@@ -110,6 +119,20 @@ export class Engine {
     return procedure.result;
   }
 
+  /** The same as a promise. */
+  async meetLater<T>(request: Request, steps: Steps<T>): Promise<T> {
+    const procedure = new Procedure(steps);
+    request.operation = procedure;
+    await this.start(request);
+    return procedure.result;
+  }
+
+  /** For a transfer with no peer. */
+  skipTransfer(options: CallOptions | undefined): void {
+    this.#checkOpen();
+    timeoutOf(options, "dtype", "stream");
+  }
+
   /** Runs a transfer, or adds it to the open group. */
   transfer(request: Request): void {
     this.#checkOpen();
@@ -137,7 +160,8 @@ export class Engine {
   }
 
   /** The transfers that `calls` makes, none of which has started. There are none inside another group. */
-  collect(calls: () => void): Request[] {
+  collect(calls: () => void, options: TimeoutOption | undefined): Request[] {
+    const timeout = timeoutOf(options);
     this.#checkOpen();
     const outer = this.#group;
     const requests: Request[] = [];
@@ -147,6 +171,7 @@ export class Engine {
     } finally {
       this.#group = outer;
     }
+    for (const request of requests) request.timeout ??= timeout;
     if (outer) {
       for (const request of requests) outer.push(request);
       return [];
@@ -233,7 +258,7 @@ export class Engine {
     const rank = this.#watchdog.nameOf(this.context.control.members.rank);
     if (strands)
       this.#watchdog.fail(peerLostError(rank, "closed its communicator", "an asynchronous call that it had started"));
-    const cancelled = usageError("The communicator was closed before this call had finished. Await it first.");
+    const cancelled = closedError();
     for (const queue of [this.collectives, ...queues]) queue.cancel(cancelled);
     const refusal = this.#watchdog.failure
       ? undefined
@@ -241,6 +266,14 @@ export class Engine {
     const failure = refusal && this.#watchdog.fail(refusal);
     this.context.leave();
     if (hasCode(failure, "mismatch")) throw failure;
+  }
+
+  #openMessages(): Messages {
+    this.#messages = new (require("../messages/messages") as typeof import("../messages/messages")).Messages(
+      this.context,
+    );
+    this.dependents.add(this.#messages);
+    return this.#messages;
   }
 
   #rejection(site: BuncclError | undefined, error: unknown): unknown {

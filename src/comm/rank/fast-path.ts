@@ -1,6 +1,7 @@
 import { rootOf } from "../../core/bind";
 import { Call, COLLECTIVE } from "../../core/call";
 import { type ElementType, elementTypeOf, type TypedArray } from "../../core/element";
+import { timeoutOption } from "../../core/environment";
 import { attempt } from "../../core/error";
 import { turnIfDue } from "../../core/event-loop";
 import { operatorId } from "../../core/operator";
@@ -68,7 +69,7 @@ export class FastPath {
     let outcome = fast.run(fast.state, x, out, x.length, out.length);
     if (outcome === TOO_LONG) outcome = fast.runFor(x, out)(fast.state, x, out, x.length, out.length);
     if (outcome === DONE) return (this.#isAsync && turnIfDue()) || RESOLVED;
-    return outcome === DECLINED ? undefined : this.#resumeCollective(site!, x, out);
+    return outcome === DECLINED ? undefined : this.#resumeCollective(site!, x, out, options?.timeout);
   }
 
   transfer(sends: boolean, x: unknown, peer: number, options: unknown): Promise<void> | undefined {
@@ -131,8 +132,9 @@ export class FastPath {
   }
 
   /** Its peers may have seen it, so it goes to its queue with no check that could stop it. */
-  #resumeCollective({ fast, call }: CollectiveSite, x: TypedArray, out: TypedArray): Promise<void> {
+  #resumeCollective({ fast, call }: CollectiveSite, x: TypedArray, out: TypedArray, timeout?: number): Promise<void> {
     const request = this.#begun(0, x, out);
+    request.timeout = timeout;
     request.call.set(call.collective, call.type, 0, call.op, call.root);
     request.operation = fast!.resume(request.call, request.buffers);
     if (this.#isAsync) return this.#engine.start(request);
@@ -167,6 +169,7 @@ export class FastPath {
     const request = this.#isAsync ? this.#engine.newRequest() : this.#requests[which];
     const { buffers } = request;
     request.hasBegun = true;
+    request.timeout = undefined;
     buffers.input = x;
     buffers.output = out;
     buffers.inputAddress = this.#arrays.addressOf(x);
@@ -179,6 +182,7 @@ export class FastPath {
 function arePlain(collective: number, options: Options): boolean {
   try {
     checkOptions(collective, options);
+    timeoutOption(options);
   } catch {
     return false;
   }

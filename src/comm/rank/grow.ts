@@ -27,7 +27,11 @@ interface Invitation {
 }
 
 /** For the ranks of a communicator. Without a `count` it does not wait, and there is no result if nobody was waiting. */
-export async function grow(engine: Engine, count: number | undefined): Promise<CommContext | undefined> {
+export async function grow(
+  engine: Engine,
+  count: number | undefined,
+  timeout = engine.context.control.watchdog.timeout,
+): Promise<CommContext | undefined> {
   const { job, control, settings } = engine.context;
   if (job.hasMpi || job.mpiOnDemand)
     throw new BuncclError("unavailable", "A job that can use MPI cannot grow. Start it with `bunccl run`.");
@@ -38,15 +42,16 @@ export async function grow(engine: Engine, count: number | undefined): Promise<C
     throw new BuncclError("unavailable", message);
   }
   for (const clock = new WaitClock(); ; ) {
-    const isLate = clock.read() > control.watchdog.timeout;
+    const isLate = clock.read() > timeout;
     const request = engine.newRequest();
     request.call.set(COLLECTIVE.grow, undefined, count ?? 0);
+    request.timeout = Math.max(timeout, control.watchdog.timeout);
     const look = (): Invitation | undefined =>
-      control.members.rank === 0 ? invite(job, control, count, isLate) : undefined;
+      control.members.rank === 0 ? invite(job, control, count, isLate ? timeout : undefined) : undefined;
     const [invitation] = engine.meet(request, control.allGatherResults(look));
     if (!invitation && count === undefined) return undefined;
     // After a newcomer's death it tries again. After an old rank's, the next step says so.
-    const context = invitation && meet(job, invitation, settings, control.watchdog.timeout);
+    const context = invitation && meet(job, invitation, settings, request.timeout);
     if (context) return context;
     engine.isGrowing = true;
     await Bun.sleep(LOOK_MS);
@@ -54,7 +59,13 @@ export async function grow(engine: Engine, count: number | undefined): Promise<C
   }
 }
 
-function invite(job: Job, control: ControlPlane, count: number | undefined, isLate: boolean): Invitation | undefined {
+/** It is given the deadline once that has `passed`. */
+function invite(
+  job: Job,
+  control: ControlPlane,
+  count: number | undefined,
+  passed: number | undefined,
+): Invitation | undefined {
   const { rendezvous } = job;
   if (!rendezvous) return undefined;
   const { timeout } = control.watchdog;
@@ -65,8 +76,8 @@ function invite(job: Job, control: ControlPlane, count: number | undefined, isLa
     if (problem) throw new BuncclError("unavailable", `grow() cannot look for newcomers: this rank ${problem}.`);
   }
   const { claimed } = rendezvous;
-  if (claimed.length === 0 && isLate)
-    throw new BuncclError("timeout", `grow() waited ${timeout} ms for ${count} to join. The communicator still works.`);
+  if (claimed.length === 0 && passed !== undefined)
+    throw new BuncclError("timeout", `grow() waited ${passed} ms for ${count} to join. The communicator still works.`);
   if (claimed.length === 0) return undefined;
   const invitation = { commId: job.newCommId(), jobRanks: [...control.members.jobRanks, ...claimed] };
   job.invitations.send(KIND.step, claimed, Buffer.from(JSON.stringify(invitation)));
@@ -133,7 +144,7 @@ function meet(
   const context = opening.result;
   undo.defer(() => context.close());
   undo.defer(() => context.leave());
-  if (!isUnanimous(job, control, [...jobRanks.keys()], 0)) return undefined;
+  if (!isUnanimous(job, control, [...jobRanks.keys()], 0, timeout)) return undefined;
   undo.move();
   job.noteGrowth(jobRanks);
   return context;

@@ -15,7 +15,7 @@ export interface InitOptions {
   readonly accumulate?: Accumulation;
   /** A preset, a file or an object, as for `bunccl plan`. Rank r is its GPU r. Every rank passes the same. */
   readonly topology?: string | Topology;
-  /** Milliseconds that any one wait may last. The default is `BUNCCL_TIMEOUT`, or 10 minutes. */
+  /** Milliseconds that any one wait may last, or `Infinity`. The default is `BUNCCL_TIMEOUT`, or 10 minutes. */
   readonly timeout?: number;
   /** This rank's GPU. By default the ranks of a machine take the GPUs that they can see in turn. */
   readonly device?: number | Device;
@@ -54,6 +54,8 @@ export interface SpawnOptions extends Omit<InitOptions, "device"> {
   readonly threads?: boolean;
   /** Each rank gets a copy of it, as by `structuredClone`. Threads share any SharedArrayBuffer in it. */
   readonly data?: unknown;
+  /** Whether ranks run on after one has failed. One that they have gone on without fails nothing, and its result is undefined. */
+  readonly keepGoing?: boolean;
   /** The number of the GPU that all ranks share. By default they take the GPUs in turn. */
   readonly device?: number;
 }

@@ -10,6 +10,7 @@ import {
 } from "../../core/bind";
 import { CAPTURED, Call, COLLECTIVE, ON_GPU } from "../../core/call";
 import { elementTypeOf, type TypedArray } from "../../core/element";
+import { timeoutOf, timeoutOption } from "../../core/environment";
 import { usageError } from "../../core/error";
 import type { Operation } from "../../core/operation";
 import { operatorId } from "../../core/operator";
@@ -19,7 +20,7 @@ import { QueuedOp, waitFor } from "../../job/progress";
 import { refuseInNcclGroup } from "../../nccl/group-state";
 import { RankBuffers } from "../../transport/transport";
 import { ArrayList, checkListsApart } from "../fused/list";
-import type { AnyBuffer, CallOptions } from "../types";
+import type { AnyBuffer, CallOptions, TimeoutOption } from "../types";
 
 /** One call whose arguments have been checked. Blocking calls reuse theirs, so that they allocate nothing. */
 export class Request extends QueuedOp {
@@ -47,6 +48,12 @@ export class Request extends QueuedOp {
 
   get isOnGpu(): boolean {
     return (this.call.flags & ON_GPU) !== 0;
+  }
+
+  /** Gives it the deadline in a call's options, whose other names are `known`. */
+  within(options: TimeoutOption | undefined, ...known: string[]): this {
+    this.timeout = options === undefined ? undefined : timeoutOf(options, ...known);
+    return this;
   }
 
   wait(): void {
@@ -92,7 +99,7 @@ export class Request extends QueuedOp {
 
 export type Options = AnyOptions & CallOptions & { readonly out?: AnyBuffer };
 
-const TRANSFER_OPTIONS = ["dtype", "stream"];
+const TRANSFER_OPTIONS = ["dtype", "stream", "timeout"];
 export const checkOptions = optionChecker(...TRANSFER_OPTIONS);
 
 /** Fills in requests from a caller's arguments. It throws before anything is sent. */
@@ -116,6 +123,7 @@ export class Binder {
     // The commonest call is kept short enough for the JIT to inline it whole.
     const { call, buffers } = request;
     call.set(collective, elementTypeOf(x), x.length, 0, 0);
+    request.timeout = undefined;
     buffers.inputAddress = buffers.outputAddress = this.#host.addressOf(x);
     buffers.input = buffers.output = x;
     return request;
@@ -137,6 +145,7 @@ export class Binder {
     request.buffers.input = arrays[0];
     request.others = list.arrays;
     if (arrays.length > 0) this.#place(request, arrays[0], options);
+    else request.timeout = timeoutOption(options);
     return list;
   }
 
@@ -183,6 +192,7 @@ export class Binder {
   }
 
   #place(request: Request, buffer: unknown, options: CallOptions | undefined): Request {
+    request.timeout = timeoutOption(options);
     if (this.#outlasting) request.measureBuffers();
     if (!ArrayBuffer.isView(buffer)) this.#placeOnGpu(request, options?.stream);
     else if (options?.stream !== undefined)

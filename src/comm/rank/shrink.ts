@@ -13,7 +13,7 @@ export type Shrinkable = Pick<CommContext, "job" | "control" | "shrinks" | "hasU
   Partial<Pick<CommContext, "retireGpu">>;
 
 /** Connects the ranks that are left. They meet on a spare step ring, and take the next if another dies meanwhile. */
-export function shrink(old: Shrinkable, settings: Settings): CommContext {
+export function shrink(old: Shrinkable, settings: Settings, timeout = old.control.watchdog.timeout): CommContext {
   const { job, control } = old;
   if (job.hasMpi || job.mpiOnDemand?.hasStarted)
     throw new BuncclError(
@@ -31,7 +31,7 @@ export function shrink(old: Shrinkable, settings: Settings): CommContext {
         { cause: lost },
       );
     const attempt = ++old.shrinks;
-    const survivors = findSurvivors(job, control, attempt);
+    const survivors = findSurvivors(job, control, attempt, timeout);
     checkReach(control);
     const members = job.membersOf(survivors.map((rank) => control.members.jobRanks[rank]!));
     const memory = old.spareRing(
@@ -39,7 +39,7 @@ export function shrink(old: Shrinkable, settings: Settings): CommContext {
       survivors.filter((rank) => control.members.localRankOf(rank) >= 0),
     );
     const commId = -(control.commId * SPARE_RINGS + attempt);
-    const spare = job.newControl(members, memory, SPARE_PAYLOAD_BYTES, commId, control.watchdog.timeout);
+    const spare = job.newControl(members, memory, SPARE_PAYLOAD_BYTES, commId, timeout);
     spare.watchdog.names = survivors.map((rank) => control.watchdog.nameOf(rank));
 
     const opening = new Procedure(CommContext.open(job, spare, { hasUcx: old.hasUcx }, settings, { color: 0, key: 0 }));
@@ -57,7 +57,7 @@ export function shrink(old: Shrinkable, settings: Settings): CommContext {
     const context = opening.result!;
     undo.defer(() => context.close());
     undo.defer(() => context.leave());
-    if (!isUnanimous(job, control, survivors, attempt)) continue;
+    if (!isUnanimous(job, control, survivors, attempt, timeout)) continue;
     checkReach(control);
     undo.move();
     job.excuse(control.members.jobRanks.filter((rank) => !members.jobRanks.includes(rank)));

@@ -5,11 +5,12 @@ import { survivable } from "../../job/health/failure";
 import { PlanCatalog } from "../select/plan-catalog";
 import { NO_TOPOLOGY } from "../select/policy";
 import { assignRoles, type PathOptions } from "../select/roles";
+import type { TimeoutOption } from "../types";
 import { type CommContext, checkSame, type SplitKey } from "./context";
 import { gpusOfRanks, type Help } from "./planned";
 
 /** Its numbers are ranks of the communicator that `subset` is called on. */
-export interface SubsetOptions extends PathOptions {
+export interface SubsetOptions extends PathOptions, TimeoutOption {
   /** The ranks that relay for the members. `"rest"` is all the others. */
   readonly helpers?: readonly number[] | "rest";
 }

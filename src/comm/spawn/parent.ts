@@ -18,10 +18,11 @@ const CHILD = join(import.meta.dir, "child.ts");
 type Starter = (supervisor: Supervisor, rank: number, fd: number) => Promise<Exit>;
 
 export async function runRanks(module: string | URL, given: SpawnOptions): Promise<unknown[]> {
-  checkOptionNames(given, ["ranks", "threads", "data", ...INIT_OPTIONS]);
-  const { ranks, threads = false, data, ...options } = { ...given };
+  checkOptionNames(given, ["ranks", "threads", "data", "keepGoing", ...INIT_OPTIONS]);
+  const { ranks, threads = false, data, keepGoing = false, ...options } = { ...given };
   checkWhole("spawn(): ranks", ranks, 1, MAX_RANKS);
   checkChoice("spawn(): threads", threads, [true, false]);
+  checkChoice("spawn(): keepGoing", keepGoing, [true, false]);
   if (options.device !== undefined) checkWhole("spawn(): device", options.device, 0);
   checkInitOptions(options);
 
@@ -37,7 +38,7 @@ export async function runRanks(module: string | URL, given: SpawnOptions): Promi
     const failure = supervisor.recordEnd(rank, exit, exit !== 0 || !report);
     if (!failure) return;
     supervisor.failures.set(rank, failure);
-    supervisor.windDown();
+    if (!keepGoing) supervisor.windDown();
   };
   const ends: Promise<void>[] = [];
   try {
@@ -51,9 +52,9 @@ export async function runRanks(module: string | URL, given: SpawnOptions): Promi
   } finally {
     await Promise.all(ends);
   }
-  const first = supervisor.firstFailure();
+  const first = supervisor.firstFailure(({ rank }) => !(keepGoing && supervisor.rankTable.isExcused(rank)));
   if (first) throw errorOf(first, reports[first.rank]);
-  return reports.map((report) => (report as { value: unknown }).value);
+  return reports.map((report) => (report && "value" in report ? report.value : undefined));
 }
 
 function locate(module: string | URL): string {

@@ -17,8 +17,18 @@ export interface OobTransport {
   noteFailure?(): void;
 }
 
-/** A step of a collective; the two directions of a transfer's handshake; a failure; a close; a vote on shrinking; a rank's calls. */
-export const KIND = { step: 0, forward: 1, back: 2, failed: 3, closed: 4, vote: 5, history: 6 } as const;
+/** A step of a collective; the two directions of a transfer's handshake; a failure; a close; a vote on shrinking; a rank's calls; a frame of a message, and credit for more. */
+export const KIND = {
+  step: 0,
+  forward: 1,
+  back: 2,
+  failed: 3,
+  closed: 4,
+  vote: 5,
+  history: 6,
+  message: 7,
+  credit: 8,
+} as const;
 const KINDS = Object.keys(KIND).length;
 
 /** A message starts with its kind and its communicator's number. */
@@ -34,6 +44,7 @@ export class OobChannel {
   readonly votes = new Map<number, number>();
   onHistory: ((from: number, body: Uint8Array) => void) | undefined;
   onClosed: ((from: number, body: Uint8Array) => void) | undefined;
+  onMessage: (() => void) | undefined;
   readonly #router: OobRouter;
   readonly #commId: number;
   readonly #queues = new Map<number, Uint8Array[]>();
@@ -69,6 +80,7 @@ export class OobChannel {
     else if (kind === KIND.closed) this.#noteClosed(from, body);
     else if (kind === KIND.vote) this.votes.set(from, (this.votes.get(from) ?? 0) | (1 << body[0]!));
     else this.#queues.getOrInsertComputed(from * KINDS + kind, () => []).push(body);
+    if (kind === KIND.message || kind === KIND.credit) this.onMessage?.();
   }
 
   close(): void {

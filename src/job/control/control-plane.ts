@@ -1,6 +1,7 @@
-import { deserialize, serialize } from "node:v8";
+import { deserialize } from "node:v8";
 import type { Call } from "../../core/call";
-import { explaining, usageError } from "../../core/error";
+import { cloneToBytes } from "../../core/clone";
+import { usageError } from "../../core/error";
 import type { Network } from "../../core/network";
 import { type Operation, outcomeOf, Procedure, resultsOf, type Steps } from "../../core/operation";
 import { formatBytes, MiB } from "../../core/size";
@@ -17,11 +18,9 @@ import type { StepRing } from "./step-ring";
 /** Values go through the control plane, and every rank holds all of them at once. */
 const MAX_VALUE_BYTES = 256 * MiB;
 
-const cannotClone = (why: string): string => `The value cannot be cloned, so it cannot be sent: ${why}`;
-
 /** Throws `usage` unless the value can be sent. */
 export function encodeValue(value: unknown): Uint8Array {
-  const bytes = explaining("usage", cannotClone, () => serialize(value));
+  const bytes = cloneToBytes(value);
   if (bytes.length <= MAX_VALUE_BYTES) return bytes;
   throw usageError(
     `The value takes ${formatBytes(bytes.length)}, and the limit is ${formatBytes(MAX_VALUE_BYTES)}. Send large data as arrays. A view takes its whole buffer along, unless it is copied with slice().`,

@@ -14,6 +14,7 @@ export function* shareSegment(
   sharers: readonly number[],
   bytes: number,
   purpose: string,
+  sparseBytes = 0,
 ): Steps<Segment | undefined> {
   const position = sharers.indexOf(control.members.rank);
   const partBytes = Segment.partBytes(bytes);
@@ -23,7 +24,7 @@ export function* shareSegment(
   const places = yield* control.allGatherResults(() => {
     if (position !== 0) return undefined;
     checkMemoryIsFree(sharers.length * partBytes, `${purpose} for all ${sharers.length} ranks`);
-    return files.use(SharedFile.create(sharers.length * partBytes)).place;
+    return files.use(SharedFile.create(sharers.length * partBytes + sparseBytes)).place;
   });
 
   let segment: Segment | undefined;
@@ -36,7 +37,7 @@ export function* shareSegment(
       if (mayMiss && hasCode(error, "unavailable")) return false;
       throw error;
     }
-    segment = new Segment(file, position, sharers.length, partBytes);
+    segment = new Segment(file, position, sharers.length, partBytes, sparseBytes);
     unlessShared.defer(() => segment!.unmap());
     return true;
   };

@@ -29,6 +29,13 @@ export interface PartedMemory {
   readonly parts: ArrayLike<number>;
 }
 
+/** A word that a peer is to raise to a value. */
+export interface Expected {
+  readonly shared: SharedState;
+  readonly word: number;
+  readonly value: number;
+}
+
 /**
  * The memory that a communicator's ranks on one machine share, and what its step ring and channels have in common: who
  * has closed, what failed first, and how to sleep until a peer writes. Ranks are numbered within the machine.
@@ -130,19 +137,31 @@ export class SharedState extends struct({
   }
 
   /** Gives up the CPU, for a moment or, if `tired`, for a nap. Returns false at once if no word is expected. */
-  rest(tired: boolean): boolean {
+  rest(tired: boolean, milliseconds?: number): boolean {
     const rank = this.awaitedRank;
     if (rank < 0) return false;
     this.awaitedRank = -1;
     if (tired) {
-      Atomics.add(this.words, this.firstPart + SLEEPERS, 1);
+      this.countSleepers(1);
       const seen = Atomics.load(this.words, this.awaitedWord);
-      if (((seen - this.awaitedValue) | 0) < 0) sleepOn(this.address + 4 * this.awaitedWord, seen);
-      Atomics.sub(this.words, this.firstPart + SLEEPERS, 1);
+      if (((seen - this.awaitedValue) | 0) < 0) sleepOn(this.address + 4 * this.awaitedWord, seen, milliseconds);
+      this.countSleepers(-1);
     } else {
       this.yieldFor(this.words, this.awaitedWord, this.awaitedValue);
     }
     return true;
+  }
+
+  /** While there are any, whoever publishes a word wakes its futex. */
+  countSleepers(change: number): void {
+    Atomics.add(this.words, this.firstPart + SLEEPERS, change);
+  }
+
+  /** Returns the word that is expected, if one is, and forgets it. */
+  takeExpected(): Expected | undefined {
+    const isExpected = this.awaitedRank >= 0;
+    this.awaitedRank = -1;
+    return isExpected ? { shared: this, word: this.awaitedWord, value: this.awaitedValue } : undefined;
   }
 
   /** The scheduler leaves two ranks that take turns on one CPU for many milliseconds, though another is idle. */
@@ -152,6 +171,13 @@ export class SharedState extends struct({
     this.collisionsToMove = Math.min(2 * this.collisionsToMove, MOST_COLLISIONS);
     const noted = Array.from(this.parts, (part) => this.words[part + CPU]! - 1);
     moveOffCpus(noted.filter((cpu) => cpu >= 0));
+  }
+
+  /** The same for a wait that expects no word. */
+  keepApartFrom(rank: number): void {
+    this.awaitedRank = rank;
+    this.keepApart();
+    this.awaitedRank = -1;
   }
 
   /**

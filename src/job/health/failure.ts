@@ -61,6 +61,10 @@ export function peerLostError(rank: number, exitReason: string, call: string): B
   );
 }
 
+export function closedError(): BuncclError {
+  return new BuncclError("usage", "The communicator was closed before this call had finished. Await it first.");
+}
+
 export function timeoutError(ranks: readonly number[], timeout: number, call: string, hint = ""): BuncclError {
   return new BuncclError(
     "timeout",

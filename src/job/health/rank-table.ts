@@ -97,8 +97,12 @@ export class RankTable {
   }
 
   /** This rank is ending by itself, so reports must not say that it may have died. */
-  noteLeaving(rank: number): void {
-    Atomics.store(this.#words, index(rank, LEAVING), 1);
+  noteLeaving(rank: number, status = 0): void {
+    Atomics.store(this.#words, index(rank, LEAVING), status === 0 ? 1 : -1);
+  }
+
+  isLeavingBadly(rank: number): boolean {
+    return Atomics.load(this.#words, index(rank, LEAVING)) < 0;
   }
 
   /** Lets go of this rank's mutex, so that the memory may be unmapped. With `isGone`, marks it as the kernel would. */

@@ -14,8 +14,8 @@ const wants = (attempt: number): number => 2 * attempt;
 const hasConnected = (attempt: number): number => 2 * attempt + 1;
 
 /** The members that take part in an attempt. One may have died since. */
-export function findSurvivors(job: Job, control: ControlPlane, attempt: number): number[] {
-  const votes = poll(job, control, [...control.members.jobRanks.keys()], [wants(attempt)]);
+export function findSurvivors(job: Job, control: ControlPlane, attempt: number, timeout: number): number[] {
+  const votes = poll(job, control, [...control.members.jobRanks.keys()], [wants(attempt)], timeout);
   return [...votes.keys()].sort((a, b) => a - b);
 }
 
@@ -23,8 +23,14 @@ export function findSurvivors(job: Job, control: ControlPlane, attempt: number):
  * For a rank that has connected: whether the attempt stands. A death in its last step can reach only some, and they
  * then want another. Without this, the two camps would each go on as a whole job.
  */
-export function isUnanimous(job: Job, control: ControlPlane, survivors: readonly number[], attempt: number): boolean {
-  const votes = poll(job, control, survivors, [hasConnected(attempt), wants(attempt + 1)]);
+export function isUnanimous(
+  job: Job,
+  control: ControlPlane,
+  survivors: readonly number[],
+  attempt: number,
+  timeout: number,
+): boolean {
+  const votes = poll(job, control, survivors, [hasConnected(attempt), wants(attempt + 1)], timeout);
   return votes.values().every((vote) => vote === hasConnected(attempt));
 }
 
@@ -44,6 +50,7 @@ function poll(
   control: ControlPlane,
   voters: readonly number[],
   choices: readonly number[],
+  timeout: number,
 ): Map<number, number> {
   const { oob, watchdog } = control;
   const { shared } = control.ring;
@@ -70,11 +77,11 @@ function poll(
     if (open.size === 0) return votes;
     heedSignalsInWait();
     const waited = clock.read();
-    watchdog.mention([...open], { describe: () => "shrink()", slack: 0 }, waited);
-    if (waited > watchdog.timeout) {
+    watchdog.mention([...open], { describe: () => "shrink()", slack: 0 }, waited, timeout);
+    if (waited > timeout) {
       const late = Array.from(open, (other) => watchdog.nameOf(other));
       const hint = "Every rank that lives must call it, or close the communicator. ";
-      throw timeoutError(late, watchdog.timeout, "shrink()", hint);
+      throw timeoutError(late, timeout, "shrink()", hint);
     }
   }
 }

@@ -49,6 +49,7 @@ export interface WaitInfo {
 
 /** A wait says who it is for after this long, or half its deadline, and again each time that it has doubled. */
 const LONG_WAIT_MS = 30_000;
+const longWait = (timeout: number): number => Math.min(LONG_WAIT_MS, timeout / 2);
 /** Past this share of the deadline, the error is near enough to say it. */
 const LAST_NOTE = 0.9;
 
@@ -140,7 +141,7 @@ export class Watchdog {
   }
 
   /** Throws if an operation that has not moved for `waited` milliseconds never will. */
-  inspect(waitInfo: WaitInfo, waited: number): void {
+  inspect(waitInfo: WaitInfo, waited: number, timeout = this.timeout): void {
     this.checkAll();
     const awaited = waitInfo.awaited();
     for (let rank = 0; rank < this.#members.size; rank++) {
@@ -154,10 +155,10 @@ export class Watchdog {
       const told = this.#isHelper(rank) ? `was a helper, and ${exitReason}` : exitReason;
       throw this.fail(peerLostError(this.nameOf(rank), told, waitInfo.describe()));
     }
-    if (waited <= this.#long / 4) return;
+    if (waited <= longWait(timeout) / 4) return;
     const suspects = awaited.length > 0 ? awaited : this.#openPeers();
-    this.mention(suspects, waitInfo, waited);
-    if (waited <= this.timeout + waitInfo.slack) return;
+    this.mention(suspects, waitInfo, waited, timeout);
+    if (waited <= timeout + waitInfo.slack) return;
     const late = this.#causesOf(suspects);
     const hint = late.some((rank) => this.#withHelpers.#isHelper(rank))
       ? "Every helper must be in serve(). "
@@ -165,7 +166,7 @@ export class Watchdog {
     throw this.fail(
       timeoutError(
         late.map((rank) => this.nameOf(rank)),
-        this.timeout,
+        timeout,
         waitInfo.describe(),
         this.#networkHint(late) + (hint ?? ""),
       ),
@@ -173,18 +174,26 @@ export class Watchdog {
   }
 
   /** Tells the other ranks whom a long wait is for. If it has a deadline, one rank of the machine tells the user too. */
-  mention(suspects: readonly number[], waitInfo: Pick<WaitInfo, "describe" | "slack">, waited: number): void {
+  mention(
+    suspects: readonly number[],
+    waitInfo: Pick<WaitInfo, "describe" | "slack">,
+    waited: number,
+    timeout = this.timeout,
+  ): void {
     const { jobRanks, rank } = this.#members;
-    if (waited <= this.#long / 4) return;
+    const long = longWait(timeout);
+    if (waited <= long / 4) return;
     this.#liveness.publishAwaited(suspects.map((other) => jobRanks[other]!));
-    const isDue = waited > this.#long && waited < LAST_NOTE * this.timeout && Number.isFinite(waitInfo.slack);
-    if (!isDue || !this.#liveness.claimNote(Math.max(this.#long, waited / 2))) return;
+    // A script that gives one call a short deadline expects it to pass now and then.
+    const isLong = waited > (timeout === this.timeout ? long : LONG_WAIT_MS);
+    const isDue = isLong && waited < LAST_NOTE * timeout && Number.isFinite(timeout + waitInfo.slack);
+    if (!isDue || !this.#liveness.claimNote(Math.max(long, waited / 2))) return;
     const causes = this.#causesOf(suspects).map((cause) => this.nameOf(cause));
     const whom = causes.length > 0 ? ` for ${showRanks(causes)}` : "";
     const seconds = (milliseconds: number): number => Number((milliseconds / 1000).toPrecision(2));
     note(
       `Rank ${this.nameOf(rank)} has been waiting ${seconds(waited)} s${whom} in ${waitInfo.describe()}. ` +
-        `${this.#networkHint(suspects)}It gives up at ${seconds(this.timeout)} s.`,
+        `${this.#networkHint(suspects)}It gives up at ${seconds(timeout)} s.`,
     );
   }
 
@@ -231,12 +240,8 @@ export class Watchdog {
     return this.#linked.find(({ helpers }) => helpers > 0) ?? this;
   }
 
-  get #long(): number {
-    return Math.min(LONG_WAIT_MS, this.timeout / 2);
-  }
-
   #awaitedBy(jobRank: number): number[] {
-    return this.#liveness.awaitedBy(jobRank, this.#long / 2);
+    return this.#liveness.awaitedBy(jobRank, longWait(this.timeout) / 2);
   }
 
   #openPeers(): number[] {

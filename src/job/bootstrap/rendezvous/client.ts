@@ -180,6 +180,11 @@ export class RendezvousClient implements OobTransport {
     return armKillOnLoss(this.#socket.fd, message);
   }
 
+  /** It is readable when `receive` has more. */
+  get fd(): number {
+    return this.#socket.fd;
+  }
+
   get lostRanks(): number[] {
     return [...this.#exitReasons.keys()];
   }

@@ -1,0 +1,118 @@
+// Messages as frames. One whose sender gave up halfway is dropped when the next begins.
+import { usageError } from "../../core/error";
+import { progress } from "../../core/operation";
+import type { Inlet, Outlet } from "../../transport/messages/lane";
+import { asJson, DATA, OPENING, pack, type Tagged, TEXT, unpack } from "./codec";
+
+/** How much of a long message moves before other work gets a turn. */
+const TURN_FRAMES = 32;
+
+/** One message on its way out. */
+export class FrameWriter {
+  readonly #text: string | undefined;
+  readonly #parts: Uint8Array[];
+  readonly #sizes: readonly number[];
+  /** It is -1 until the first frame is out. */
+  #part = -1;
+  #offset = 0;
+  #frameBytes = 0;
+
+  /** Throws `usage` unless the value can be sent. */
+  constructor(tagged: Tagged) {
+    this.#text = asJson(tagged);
+    this.#parts = this.#text === undefined ? pack(tagged) : [];
+    this.#sizes = this.#parts.map(({ length }) => length);
+  }
+
+  /** Returns true once the message has been sent. */
+  advance(outlet: Outlet): boolean {
+    const sizes = this.#sizes;
+    if (this.#part < 0) {
+      this.#frameBytes = outlet.begin(sizes.reduce((a, b) => a + b, 0));
+      if (!outlet.put(this.#text === undefined ? OPENING : TEXT, this.#text ?? `${sizes[0]}`)) return false;
+      this.#part = 0;
+      progress.count++;
+    }
+    while (this.#part < sizes.length) {
+      const [part, size] = [this.#parts[this.#part]!, sizes[this.#part]!];
+      if (part.length < size) throw usageError("An array's buffer was detached or shrunk while it was being sent.");
+      const end = Math.min(size, this.#offset + this.#frameBytes);
+      if (!outlet.put(DATA, part.subarray(this.#offset, end))) return false;
+      this.#offset = end < size ? end : 0;
+      if (end === size) this.#part++;
+      progress.count++;
+    }
+    return outlet.isSent();
+  }
+
+  /** Copies the arrays that are still to go, so that the script may change them. */
+  keep(): void {
+    for (let i = Math.max(1, this.#part); i < this.#parts.length; i++) {
+      const copy = Bun.allocUnsafe(this.#sizes[i]!);
+      const start = i === this.#part ? this.#offset : 0;
+      copy.set(this.#parts[i]!.subarray(start), start);
+      this.#parts[i] = copy;
+    }
+  }
+}
+
+/** The messages from one rank. */
+export class FrameReader {
+  readonly inlet: Inlet;
+  /** Of the message that was read last. */
+  bytes = 0;
+  /** The clone, and then the arrays of `#tagged`. */
+  #parts: Uint8Array[] = [];
+  #tagged: Tagged | undefined;
+  #part = 0;
+  #offset = 0;
+
+  constructor(inlet: Inlet) {
+    this.inlet = inlet;
+  }
+
+  /** The next message, once it is whole. A frame that there is no memory for stays where it is. */
+  read(): Tagged | undefined {
+    const { inlet } = this;
+    for (let frames = 0, kind = inlet.next(); kind !== 0 && frames < TURN_FRAMES; frames++, kind = inlet.next()) {
+      const tagged = kind === DATA ? this.#fill() : this.#begin(kind);
+      inlet.release();
+      progress.count++;
+      if (tagged) return tagged;
+    }
+    return undefined;
+  }
+
+  #begin(kind: number): Tagged | undefined {
+    const { bytes, start, end } = this.inlet;
+    const parsed = JSON.parse(bytes.toString("utf8", start, end));
+    if (kind === OPENING || this.#parts.length > 0) this.#expect(kind === OPENING ? [Bun.allocUnsafe(parsed)] : []);
+    this.bytes = end - start;
+    return kind === TEXT ? parsed : undefined;
+  }
+
+  #fill(): Tagged | undefined {
+    const { bytes, start, end } = this.inlet;
+    const part = this.#parts[this.#part]!;
+    const filled = this.#offset + bytes.copy(part, this.#offset, start, end);
+    if (filled < part.length) {
+      this.#offset = filled;
+    } else if (this.#tagged) {
+      this.#part++;
+      this.#offset = 0;
+    } else {
+      const { tagged, arrays } = unpack(part);
+      this.#expect(arrays, tagged);
+    }
+    this.bytes += end - start;
+    const tagged = this.#part === this.#parts.length ? this.#tagged : undefined;
+    if (tagged) this.#expect([]);
+    return tagged;
+  }
+
+  #expect(parts: Uint8Array[], tagged?: Tagged): void {
+    this.#parts = parts;
+    this.#tagged = tagged;
+    this.#part = this.#offset = 0;
+  }
+}

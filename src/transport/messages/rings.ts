@@ -1,0 +1,156 @@
+// Lanes in shared memory. Only the pages that messages reach are ever made.
+import { KiB } from "../../core/size";
+import { viewOf } from "../../host/memory";
+import { wakeAll } from "../../host/wait";
+import { APART } from "../../job/control/shared-state";
+import type { Inlet, Outlet } from "./lane";
+import { capacityOf, FRAME_BYTES, FRAME_HEAD_BYTES, lineBytesOf, strideOf } from "./layout";
+
+const LINE_WORDS = APART / 4;
+// Each ring has a line that its sender writes, and one that its receiver does. The counts of bytes wrap.
+const [WRITTEN, REWINDS, TAKEN] = [0, 1, LINE_WORDS];
+/** A ring that is found empty starts over once it has got this far, so a pair that keeps up touches no more. */
+const REWIND_BYTES = 64 * KiB;
+
+const framed = (bytes: number): number => (FRAME_HEAD_BYTES + bytes + 7) & -8;
+
+/** A ring for each pair of a machine's ranks and each direction, and a doorbell for each rank. */
+export class Rings {
+  readonly #address: number;
+  readonly #rank: number;
+  readonly #size: number;
+  readonly #words: Int32Array;
+
+  constructor(address: number, rank: number, size: number) {
+    this.#address = address;
+    this.#rank = rank;
+    this.#size = size;
+    this.#words = new Int32Array(viewOf(address, lineBytesOf(size)));
+  }
+
+  /** The address of a word that is 1 from `arm` until a peer has written a frame for this rank, or taken one of its. */
+  get doorbell(): number {
+    return this.#address + 4 * this.#bellOf(this.#rank);
+  }
+
+  /** Look at the rings after this, and before sleeping. A peer looks at the word after it has written, so one sees the other. */
+  arm(): void {
+    Atomics.store(this.#words, this.#bellOf(this.#rank), 1);
+  }
+
+  to(peer: number): Outlet {
+    return new RingOutlet(this.#ring(this.#rank, peer, peer));
+  }
+
+  from(peer: number): Inlet {
+    return new RingInlet(this.#ring(peer, this.#rank, peer));
+  }
+
+  #bellOf(rank: number): number {
+    return rank * (1 + 2 * this.#size) * LINE_WORDS;
+  }
+
+  #ring(sender: number, receiver: number, peer: number): Ring {
+    const [size, bell] = [this.#size, this.#bellOf(peer)];
+    const data = viewOf(
+      this.#address + lineBytesOf(size) + (receiver * size + sender) * strideOf(size),
+      strideOf(size),
+    );
+    const lines = this.#bellOf(receiver) + (1 + 2 * sender) * LINE_WORDS;
+    return { words: this.#words, lines, bell, bellAddress: this.#address + 4 * bell, data, capacity: capacityOf(size) };
+  }
+}
+
+interface Ring {
+  readonly words: Int32Array;
+  readonly lines: number;
+  /** The other end's. */
+  readonly bell: number;
+  readonly bellAddress: number;
+  readonly data: ArrayBuffer;
+  readonly capacity: number;
+}
+
+abstract class RingEnd {
+  readonly bytes: Buffer;
+  protected readonly ring: Ring;
+  protected readonly heads: Int32Array;
+  /** The bytes that this end has written or taken, and where the next frame starts. */
+  protected count = 0;
+  protected offset = 0;
+  protected rewinds = 0;
+
+  constructor(ring: Ring) {
+    this.ring = ring;
+    this.bytes = Buffer.from(ring.data);
+    this.heads = new Int32Array(ring.data);
+  }
+
+  isBusy(): boolean {
+    return false;
+  }
+
+  close(): void {}
+
+  protected pass(bytes: number, word: number): void {
+    const { words, lines, bell, bellAddress, capacity } = this.ring;
+    this.count = (this.count + bytes) | 0;
+    this.offset = this.offset + bytes < capacity ? this.offset + bytes : 0;
+    Atomics.store(words, lines + word, this.count);
+    if (Atomics.load(words, bell) !== 0 && Atomics.exchange(words, bell, 0) !== 0) wakeAll(bellAddress);
+  }
+}
+
+class RingOutlet extends RingEnd implements Outlet {
+  #knownTaken = 0;
+
+  begin(): number {
+    return FRAME_BYTES;
+  }
+
+  put(kind: number, data: Uint8Array | string): boolean {
+    const { words, lines, capacity } = this.ring;
+    const most = framed(typeof data === "string" ? 3 * data.length : data.length);
+    if (this.offset > REWIND_BYTES || ((this.count - this.#knownTaken) | 0) + most > capacity) {
+      this.#knownTaken = Atomics.load(words, lines + TAKEN);
+      if (((this.count - this.#knownTaken) | 0) + most > capacity) return false;
+      if (this.count === this.#knownTaken) {
+        words[lines + REWINDS] = this.rewinds ^= 1;
+        this.offset = 0;
+      }
+    }
+    const start = this.offset + FRAME_HEAD_BYTES;
+    if (typeof data !== "string") this.bytes.set(data, start);
+    const bytes = typeof data === "string" ? this.bytes.write(data, start) : data.length;
+    this.heads[this.offset >> 2] = kind;
+    this.heads[(this.offset >> 2) + 1] = bytes;
+    this.pass(framed(bytes), WRITTEN);
+    return true;
+  }
+
+  isSent(): boolean {
+    return true;
+  }
+}
+
+class RingInlet extends RingEnd implements Inlet {
+  start = 0;
+  end = 0;
+
+  next(): number {
+    const { words, lines } = this.ring;
+    if (Atomics.load(words, lines + WRITTEN) === this.count) return 0;
+    // The sender rewinds only an empty ring, so this word stands still now.
+    if (words[lines + REWINDS] !== this.rewinds) {
+      this.rewinds ^= 1;
+      this.offset = 0;
+    }
+    this.start = this.offset + FRAME_HEAD_BYTES;
+    this.end = this.start + this.heads[(this.offset >> 2) + 1]!;
+    return this.heads[this.offset >> 2]!;
+  }
+
+  release(): void {
+    this.pass(framed(this.end - this.start), TAKEN);
+  }
+}

@@ -1,0 +1,335 @@
+// sendValue and recvValue, within a machine and between machines.
+import { describe, expect, setDefaultTimeout, test } from "bun:test";
+import assert from "node:assert/strict";
+import { init, spawn } from "bunccl";
+import { MPIS } from "../support/mpi";
+import { full, needs } from "../support/needs";
+import { AS_OWN_MACHINE, NO_UCX, runOnLoopback } from "../support/network";
+import { expectSuccess, keepGoing, moduleOf, passAlone, passJob, run, runJob, scriptOf } from "../support/processes";
+import { assertFails, assertRejects, assertSameBits, inputOf, randomSource } from "../support/reference";
+
+setDefaultTimeout(120_000);
+
+/** Each rank sends the next every kind of value before it receives any. */
+async function values() {
+  using comm = await init();
+  const samples = (rank) => {
+    const [shared, array, loop] = [{ rank }, Float64Array.of(rank, -0), { list: [] }];
+    loop.list.push(loop, array, new Set([loop]));
+    return [
+      ...[undefined, null, rank, -0, Number.NaN, 10n ** 30n, "", "\ud800é😀", "é".repeat(8000), "x".repeat(100_000)],
+      { id: rank, nested: { list: [1.5, "a", null, true] }, toJSON: 3 },
+      [{ gap: undefined }, Object.assign(Array(3), { 1: rank }), Object.assign([1], { more: rank })],
+      JSON.parse('{ "__proto__": { "a": 1 } }'),
+      [shared, shared],
+      [new Date(rank), /a/gi, new RangeError("far"), new Map([[shared, array]]), Object(rank)],
+      [array, array, new Uint8Array(), new DataView(array.buffer, 1, 9), array.buffer, Float16Array.of(rank)],
+      loop,
+      inputOf("int16", 300_000, rank).subarray(7),
+      Array.from({ length: 3000 }, (_, i) => Uint8Array.of(i, rank)),
+    ];
+  };
+  const [to, from] = [(comm.rank + 1) % comm.size, (comm.rank + comm.size - 1) % comm.size];
+  for (const [tag, value] of samples(comm.rank).entries()) comm.sendValue(value, to, { tag });
+  const got = samples(from).map((sample, tag) => {
+    const message = comm.recvValue();
+    assert.deepEqual(message, { value: structuredClone(sample), from, tag });
+    return message.value;
+  });
+  assert(got[13][0] === got[13][1] && got[15][0] === got[15][1] && got[16].list[2].has(got[16]));
+  assert.equal(got[17].buffer.byteLength, got[17].byteLength);
+
+  // These are longer than a lane, and all ranks are sending at once.
+  const long = (rank) => ({ rank, x: inputOf("float32", 2_500_001, rank) });
+  comm.sendValue(long(comm.rank), to);
+  assertSameBits(comm.recvValue({ from }).value.x, long(from).x);
+}
+
+/** Seeded sizes and tags from all ranks, which rank 0 takes by seeded choices. */
+async function matching() {
+  using comm = await init();
+  const planOf = (rank) => {
+    const random = randomSource(rank + 1);
+    const below = (count) => Math.floor(random() * count);
+    return Array.from({ length: 400 }, (_, i) => ({
+      tag: [1, "1", "b"][below(3)],
+      value: { i, bytes: below(4) ? below(300) : new Uint8Array(below(70_000)).fill(i + rank) },
+    }));
+  };
+  if (comm.rank > 0) {
+    for (const { tag, value } of planOf(comm.rank)) comm.sendValue(value, 0, { tag });
+    return;
+  }
+  const left = Array.from({ length: comm.size }, (_, rank) => (rank > 0 ? planOf(rank) : []));
+  for (let step = 0; left.flat().length > 0; step++) {
+    const source = left.findLastIndex(({ length }) => length > 0);
+    const wanted = [
+      {},
+      { from: source },
+      { tag: left[source].at(-1).tag },
+      { from: source, tag: left[source].at(-1).tag },
+    ];
+    const options = wanted[step % 4];
+    const { value, from, tag } = step % 3 ? comm.recvValue(options) : await comm.async.recvValue(options);
+    const first = left[from].findIndex((sent) => sent.tag === (options.tag ?? sent.tag));
+    assert.deepEqual({ from, tag, value }, { from: options.from ?? from, ...left[from].splice(first, 1)[0] });
+  }
+}
+
+/** The receiver does nothing until the sender has been held back. */
+async function holdingBack({ rank }) {
+  const { existsSync, writeFileSync } = await import("node:fs");
+  const mark = `${import.meta.path}.held`;
+  using comm = await init();
+  const sent = [];
+  if (rank === 0) {
+    comm.sendValue(new Uint8Array(4 * 2 ** 20).fill(1), 1, { timeout: 5000 });
+    const more = () => {
+      for (;;) sent.push(comm.sendValue(new Uint8Array(100_000).fill(2), 1, { timeout: 100 }));
+    };
+    assertFails(more, "timeout", /for rank 1 in rank 0's sendValue\(to 1\)/);
+    assert(sent.length < 10);
+    const x = new Uint8Array(6e6).fill(3);
+    const pending = comm.async.sendValue(x, 1, { tag: sent.length });
+    x.fill(9);
+    writeFileSync(mark, "");
+    comm.barrier();
+    return await pending;
+  }
+  while (!existsSync(mark)) Bun.sleepSync(5);
+  const kinds = [];
+  while (kinds.at(-1) !== 3) {
+    const { value, tag } = comm.recvValue();
+    if (value[0] === 3) assert.deepEqual(kinds, [1, ...Array(tag).fill(2)]);
+    kinds.push(...new Set(value));
+  }
+  comm.barrier();
+}
+
+async function cancelling({ rank }) {
+  using comm = await init();
+  if (rank === 0) {
+    const controller = new AbortController();
+    const cancelled = comm.async.recvValue({ signal: controller.signal });
+    const pair = Promise.all([comm.async.recvValue(), comm.async.recvValue()]);
+    await Bun.sleep(150);
+    controller.abort("enough");
+    await assert.rejects(cancelled, (reason) => reason === "enough");
+    assertFails(() => comm.recvValue({ tag: "x", timeout: 20 }), "timeout", /Waited 20 ms in .*any rank, tag "x"/);
+    comm.sendValue("go", 1);
+    assert.deepEqual(
+      (await pair).map(({ value }) => value),
+      [0, 1],
+    );
+    await assert.rejects(comm.async.recvValue({ signal: AbortSignal.abort() }), { name: "AbortError" });
+    assert.equal(comm.recvValue().value, 2);
+  } else {
+    comm.recvValue();
+    for (const value of [0, 1, 2]) comm.sendValue(value, 0);
+  }
+  assert.deepEqual(await comm.async.allGatherValues(rank + 5), [5, 6]);
+  assert.equal(await comm.async.broadcastValue(`from ${rank}`, { root: 1 }), "from 1");
+}
+
+/** Rank 1 is killed in the middle of a message, rank 2 throws, and rank 3 ends well. */
+async function losing({ rank }) {
+  using comm = await init();
+  if (rank > 0) comm.sendValue(`last of ${rank}`, 0);
+  if (rank === 1) {
+    comm.async.sendValue(new Uint8Array(5e7), 0);
+    process.kill(process.pid, "SIGKILL");
+  }
+  assertFails(() => comm.barrier(), "peer-lost", /Lost rank/);
+  if (rank === 2) throw new Error("a worker's own fault");
+  if (rank === 3) return comm.sendValue(comm.recvValue({ from: 0 }).value + 1, 0);
+  const events = [];
+  while (events.length < 5) {
+    try {
+      events.push(comm.recvValue().value);
+    } catch (error) {
+      assert.equal(error.code, "peer-lost", error.message);
+      if (error.ranks.length === 0) continue;
+      assert(events.includes(`last of ${error.ranks}`));
+      events.push(`lost ${error.ranks}`);
+    }
+  }
+  assertFails(() => comm.recvValue({ from: 1 }), "peer-lost", /Lost rank 1/);
+  assertFails(() => comm.sendValue(0, 2), "peer-lost", /Lost rank 2: it exited with an error/);
+  comm.sendValue(41, 3);
+  events.push(comm.recvValue().value);
+  assertFails(() => comm.recvValue(), "peer-lost", /No rank is left/);
+  console.log(events.sort().join());
+}
+
+const LOSSES = "42,last of 1,last of 2,last of 3,lost 1,lost 2\n";
+const apart = (size) => (size === 2 ? [1, 1] : [2, ...Array(size - 2).fill(1)]);
+const CASES = {
+  values: [values, 3],
+  matching: [matching, 3],
+  "holding back": [holdingBack, 2],
+  cancelling: [cancelling, 2],
+};
+const rows = Object.entries(CASES).map(([name, row]) => [name, ...row]);
+
+describe("on one machine", () => {
+  test("a rank sends itself every kind of value", () => passAlone(values));
+  full.test.each(rows)("%s", (_, body, size) => passJob(size, body));
+
+  full.test("messages go on after losses, each of which is told once", async () => {
+    expect(expectSuccess(await keepGoing(4, losing))).toBe(LOSSES);
+  });
+});
+
+full.describe("between machines", () => {
+  const onLoopback = (env) => {
+    test.each(rows)("%s", async (_, body, size) => void expectSuccess(await runOnLoopback(apart(size), body, { env })));
+
+    test("messages go on after losses, each of which is told once", async () => {
+      expect((await runOnLoopback([1, 1, 2], losing, { env, flags: ["-k"] })).stdout).toBe(LOSSES);
+    });
+  };
+  describe("with no library", () => onLoopback(NO_UCX));
+  needs("ucx", "with UCX", () => onLoopback({}));
+  needs("mpi", "under mpirun", () =>
+    describe.each(MPIS)("$name", (mpi) => {
+      test.each(rows)("%s", async (_, body, size) => {
+        const cmd = [...mpi.command(size), ...AS_OWN_MACHINE, process.execPath, scriptOf(body)];
+        expectSuccess(await run(cmd, { env: mpi.env }));
+      });
+    }),
+  );
+});
+
+full.test("threads exchange messages, and spawn can go on without a rank", async () => {
+  const module = moduleOf((comm) => {
+    if (comm.rank === 2) throw new Error("gone");
+    if (comm.rank === 1) return comm.recvValue({ from: 0 }).value;
+    comm.sendValue(assertFails(() => comm.recvValue(), "peer-lost", /Lost rank 2/).ranks, 1);
+    return "done";
+  });
+  for (const threads of [true, false]) {
+    expect(await spawn(module, { ranks: 3, threads, keepGoing: true })).toEqual(["done", [2], undefined]);
+    await expect(spawn(module, { ranks: 3, threads })).rejects.toThrow("gone");
+  }
+});
+
+full.test("a standing receive for another tag does not let a sender run away", async () => {
+  await passJob(2, async ({ rank }) => {
+    using comm = await init();
+    if (rank === 0) {
+      let sent = 0;
+      const flood = () => {
+        for (; sent < 200; sent++) comm.sendValue(new Uint8Array(2 ** 20), 1, { timeout: sent < 64 ? 60_000 : 500 });
+      };
+      assertFails(flood, "timeout", /sendValue/);
+      assert(sent >= 64 && sent <= 69, `${sent}`);
+      comm.barrier();
+      comm.barrier();
+      return comm.sendValue("at last", 1, { tag: "stop" });
+    }
+    const standing = comm.async.recvValue({ tag: "stop" });
+    await comm.async.barrier();
+    assertFails(() => comm.recvValue({ from: 0, tag: 1 }), "usage", /for ever. Rank 0 is held back by 64 MiB/);
+    for (let i = 0; i < 64; i++) comm.recvValue({ tag: 0 });
+    comm.barrier();
+    assert.equal((await standing).value, "at last");
+  });
+});
+
+test("bad input is refused by its cause, and nothing is sent", async () => {
+  using comm = await init();
+  const gone = new Uint8Array(4);
+  gone.buffer.transfer();
+  for (const [value, part] of [
+    [{ a: [1, { "on done": () => {} }] }, 'value.a[1]["on done"] is a function'],
+    [{ x: new Int8Array(1), m: new Map([["k", Symbol("s")]]) }, 'value.m.get("k") is Symbol(s)'],
+    [{ pending: Promise.resolve() }, "value.pending is an instance of Promise"],
+    [{ gone }, "value.gone has a detached buffer"],
+  ]) {
+    expect(() => comm.sendValue(value, 0)).toThrow(part);
+    expect(() => comm.broadcastValue(value)).toThrow(part);
+  }
+  assertFails(() => comm.sendValue(1, 1), "usage", /to 1 is out of range/);
+  assertFails(() => comm.sendValue(1, 0, { tag: {} }), "usage", /A tag is a finite number or a string/);
+  assertFails(() => comm.recvValue({ signal: AbortSignal.abort() }), "usage", /Unknown option "signal"/);
+  await assertRejects(comm.async.recvValue({ signal: 1 }), "usage", /signal must be an AbortSignal/);
+  await assertRejects(comm.async.sendValue(1, 0, { timeout: 0 }), "usage", /timeout must be above 0/);
+  assertFails(() => comm.group(() => comm.sendValue(1, 0)), "usage", /inside group/);
+  comm.sendValue(1, null);
+  assertFails(() => comm.recvValue(), "usage", /would wait for ever. Only this rank/);
+  const pending = comm.async.recvValue();
+  comm.close();
+  await assertRejects(pending, "usage", /closed before this call had finished/);
+  assertFails(() => comm.sendValue(1, 0), "usage", /is closed/);
+});
+
+describe("a call's own deadline", () => {
+  const CALLS = [
+    "allReduce(x, T)",
+    "async.allReduce(x, T)",
+    "recv(x, 1, T)",
+    "sendRecv(x, null, x, 1, T)",
+    "group(() => comm.recv(x, 1), T)",
+    "barrier(T)",
+    "async.allGatherValues(1, T)",
+    "split(0, 0, T)",
+    "alloc('int8', 1, T)",
+    "shrink(T)",
+    "async.barrier().catch(() => {}) && comm.barrier(T)",
+  ];
+  full.test.each(CALLS)("ends %s", async (call) => {
+    const body = async ({ rank, call }) => {
+      using comm = await init();
+      const x = new Int32Array(4);
+      // Enough for the fast path to take over.
+      for (let i = 0; i < 30; i++) comm.allReduce(x);
+      if (rank === 1) return void comm.recvValue({ from: 0 });
+      const make = new Function("comm", "x", "T", `return comm.${call}`);
+      await assertRejects(Promise.try(make, comm, x, { timeout: 50 }), "timeout", /Waited 50 ms for rank 1/);
+      comm.sendValue(0, 1);
+    };
+    await passJob(2, body, { data: { call } });
+  });
+
+  full.test("of Infinity outlasts the communicator's, prints no note, and binds no later call", async () => {
+    const result = await runJob(2, async ({ rank }) => {
+      using comm = await init({ timeout: Number.POSITIVE_INFINITY });
+      comm.context.control.watchdog.timeout = 100;
+      const [x, T] = [Int32Array.of(rank + 1), { timeout: Number.POSITIVE_INFINITY }];
+      const waits = [
+        () => comm.allReduce(x, T),
+        () => comm.async.allReduce(x, T),
+        () => (rank ? comm.sendValue(0, 0) : comm.recvValue(T)),
+        () => (rank ? comm.sendValue(0, 0) : comm.async.recvValue(T)),
+      ];
+      for (const wait of waits) {
+        if (rank === 1) await Bun.sleep(300);
+        await wait();
+      }
+      assert.equal(x[0], 6);
+      console.error("waited");
+      if (rank === 1) return void comm.recvValue(T);
+      await Bun.sleep(100);
+      assertFails(() => comm.allReduce(x), "timeout", /Waited 100 ms/);
+      comm.sendValue(0, 1);
+    });
+    expectSuccess(result);
+    expect(result.stderr).toStartWith("waited\n");
+  });
+});
+
+test("a null peer leaves out its half of a transfer", async () => {
+  await passJob(3, async ({ rank }) => {
+    using comm = await init();
+    const [to, from] = [rank < 2 ? rank + 1 : null, rank > 0 ? rank - 1 : null];
+    const [x, outs] = [Int32Array.of(rank + 10), [0, 1, 2].map(() => Int32Array.of(-1))];
+    comm.sendRecv(x, to, outs[0], from);
+    await comm.async.sendRecv(x, to, outs[1], from);
+    comm.group(() => void [comm.send(x, to), comm.recv(outs[2], from)]);
+    await comm.async.sendRecv(x, null, x, null);
+    assert.deepEqual(
+      [...outs, x].map(([value]) => value),
+      [...Array(3).fill(rank > 0 ? rank + 9 : -1), rank + 10],
+    );
+  });
+});
