@@ -13,7 +13,17 @@ setDefaultTimeout(120_000);
 
 /** A layer may import those below it. Those on one line may import each other only as `SIDEWAYS` allows. */
 const LAYERS = ["cli", "measure", "comm", "transport", "host cuda nccl mpi ucx job", "ffi", "plan", "topology", "core"];
-const SIDEWAYS = ["cuda→host", "nccl→host", "nccl→cuda", "mpi→host", "job→host", "job→mpi", "ucx→host", "job→ucx"];
+const SIDEWAYS = [
+  "cuda→host",
+  "nccl→host",
+  "nccl→cuda",
+  "mpi→host",
+  "job→host",
+  "job→mpi",
+  "ucx→host",
+  "job→ucx",
+  "nccl→job",
+];
 const PURE = ["plan", "topology", "core"];
 
 const layerOf = (path) => path.replace(/^src\//, "").split("/")[0];
@@ -117,6 +127,7 @@ const VENDOR_NAMES = [
   [/^src\/topology\/describe\.ts/, /CUDA device/g], // the stored field `device`
   [/^src\/(cli|measure\/bench)\//, /cudagraph/g], // nccl-tests' flag
   [/^src\/measure\/results\/log\.ts/, /NCCL\|CUDA/g], // nccl-tests' log
+  [/^src\/nccl\/torch\/join\.ts/, /0\/\/cuda|torch\.cuda/g], // PyTorch's key, and its module
   [/^src\/mpi\//, /get isCudaAware|MPIX_Query_cuda_support/g], // a public getter, and MPI's function
 ];
 

@@ -41,7 +41,7 @@ const TAKES = {
 export class NcclCommunicator implements Disposable {
   /** Where its buffers must be. Closing that closes this too. */
   readonly device: Device;
-  /** As given to `open`, or the device's position in `openAll`. */
+  /** As given to `open` or by torchrun, or the device's position in `openAll`. */
   readonly rank: number;
   /** The number of ranks, in all processes. */
   readonly size: number;
@@ -65,6 +65,18 @@ export class NcclCommunicator implements Disposable {
   ): Promise<NcclCommunicator[]> {
     const { parseOpenAll } = require("./options") as typeof import("./options");
     return NcclHandle.openAll(devices, parseOpenAll(devices, options)).map((handle) => new NcclCommunicator(handle));
+  }
+
+  /**
+   * This process's rank in the default NCCL group of a PyTorch job, from torchrun's variables. It waits until PyTorch's
+   * ranks connect: in `init_process_group` if they pass `device_id`, and else in their first collective.
+   *
+   * @example using comm = await NcclCommunicator.joinTorch(new Device(Number(process.env.LOCAL_RANK)));
+   */
+  static async joinTorch(device: Device, options?: Pick<NcclOpenOptions, "timeout">): Promise<NcclCommunicator> {
+    const { parseJoinTorch } = require("./options") as typeof import("./options");
+    const { joinTorch } = require("./torch/join") as typeof import("./torch/join");
+    return new NcclCommunicator(await joinTorch(device, parseJoinTorch(device, options)));
   }
 
   private constructor(handle: NcclHandle) {

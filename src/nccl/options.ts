@@ -32,3 +32,9 @@ export function parseOpenAll(devices: unknown, options: unknown = {}): number {
   );
   return resolveTimeout(parse(openAllSchema, options, "NcclCommunicator.openAll()").timeout);
 }
+
+/** Returns the timeout. */
+export function parseJoinTorch(device: unknown, options: unknown = {}): number {
+  parse(deviceSchema, device, "NcclCommunicator.joinTorch()'s first argument");
+  return resolveTimeout(parse(openAllSchema, options, "NcclCommunicator.joinTorch()").timeout);
+}

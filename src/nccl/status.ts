@@ -26,8 +26,11 @@ export const nccl = libnccl.checked(ncclError);
 /** The loaded NCCL's version as its code, such as 22803, and as text, such as "2.28.3". */
 export function ncclVersion(): { code: number; text: string } {
   const code = readInt(nccl.ncclGetVersion);
-  return { code, text: `${Math.floor(code / 10000)}.${Math.floor(code / 100) % 100}.${code % 100}` };
+  return { code, text: versionText(code) };
 }
+
+export const versionText = (code: number): string =>
+  `${Math.floor(code / 10000)}.${Math.floor(code / 100) % 100}.${code % 100}`;
 
 /** The same, if there is an NCCL to load. */
 export const installedNccl = (): ReturnType<typeof ncclVersion> | undefined =>

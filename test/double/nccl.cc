@@ -29,6 +29,7 @@ struct Shared {
   struct {
     int pid;
     size_t place, windows[2];
+    int version;
   } ranks[MAX_RANKS];
   struct {
     std::atomic<size_t> bytes;
@@ -141,9 +142,15 @@ void run(const std::vector<Call>& calls) {
   move(calls[0].comm, sent, received);
 }
 
+char last_warning[128];
+
 int finish_joining(Comm* comm) {
   const auto& ranks = comm->shared->ranks;
   for (int r = 0; r < comm->size; r++) {
+    if (ranks[r].version != version()) {
+      sprintf(last_warning, "Mismatched NCCL version detected : rank %d version %d rank %d version %d", r, ranks[r].version, comm->rank, version());
+      return INVALID_USAGE;
+    }
     const bool shares = r != comm->rank && ranks[r].place == ranks[comm->rank].place;
     REQUIRE(!shares || (setting("NCCL_MULTI_RANK_GPU_ENABLE", 0) && version() >= 23000), INVALID_USAGE);
   }
@@ -239,7 +246,7 @@ int reduce(const char* from, char* to, size_t count, int type, int op, int owner
 
 API int ncclGetVersion(int* out) { return *out = version(), OK; }
 API const char* ncclGetErrorString(int) { return "the double refused"; }
-API const char* ncclGetLastError(Comm*) { return ""; }
+API const char* ncclGetLastError(Comm*) { return last_warning; }
 API int ncclGroupStart() { return enter_group(true) ?: (depth++, OK); }
 
 API int ncclGroupEnd() {
@@ -263,7 +270,7 @@ static int join(Comm** out, int size, Id id, int rank, Config* config) {
   char host[65] = {};
   gethostname(host, 64);
   const std::string place = std::string(getenv("NCCL_HOSTID") ?: host) + " " + std::to_string(current_gpu());
-  shared->ranks[rank] = {getpid(), std::hash<std::string>()(place)};
+  shared->ranks[rank] = {getpid(), std::hash<std::string>()(place), {}, version()};
   shared->joined++;
   return *out = new Comm{shared, rank, size, current_gpu(), config->blocking != 0}, OK;
 }

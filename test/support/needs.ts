@@ -1,5 +1,5 @@
 import { describe, test } from "bun:test";
-import { existsSync } from "node:fs";
+import { existsSync, readFileSync, realpathSync } from "node:fs";
 import { availableParallelism } from "node:os";
 import { dirname, join } from "node:path";
 import { Device } from "bunccl";
@@ -20,6 +20,15 @@ export function includeFolders() {
 }
 
 const hasHeader = (name) => includeFolders().some((folder) => existsSync(join(folder, name)));
+
+/** The Python that torchrun runs on, which therefore has torch. */
+export function torchPython() {
+  const torchrun = realpathSync(Bun.which("torchrun"));
+  const [, named] = /^#!(\S*python\S*)/.exec(readFileSync(torchrun, "utf8")) ?? [];
+  return named ?? join(dirname(torchrun), "python3");
+}
+
+const TORCH_HAS_NCCL = "import torch; assert torch.cuda.is_available() and torch.distributed.is_nccl_available()";
 
 const PROBES = {
   // Plain `bun test` is the quick tier.
@@ -47,6 +56,7 @@ const PROBES = {
   "openmpi-4": () => / 4\./.test(OPEN_MPI?.name),
   "cuda-mpi": () => has("cuda") && MPIS.some(({ takesGpus }) => takesGpus()),
   torchrun: () => Boolean(Bun.which("torchrun")),
+  "cuda-torch": () => has("torchrun") && has("cuda") && Bun.spawnSync([torchPython(), "-c", TORCH_HAS_NCCL]).success,
   slurm: () => has("netns") && existsSync(`${process.env.BUNCCL_TEST_SLURM ?? ""}/usr/sbin/slurmctld`),
   netns: () =>
     Boolean(Bun.which("ip")) && Bun.spawnSync(["unshare", "--net", "--mount", "--pid", "--fork", "true"]).success,
