@@ -2,17 +2,28 @@
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import { mkdirSync, readdirSync, readFileSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
+import { fromBfloat16, toBfloat16 } from "bunccl";
 import { compileToCubin } from "../src/cuda/nvrtc";
+import { doubleEnvironment } from "./support/double";
 import { expectTrained, lastJson, README_SNIPPETS } from "./support/examples";
 import { OPEN_MPI } from "./support/mpi";
-import { full, needs, onGpus } from "./support/needs";
+import { full, needs, ON_LOOPBACK, onGpus, torchPython } from "./support/needs";
 import { CLI, expectSuccess, newFolder, ROOT, run, sortedLines, writeFile } from "./support/processes";
+import { ON_DOUBLE, torchrun } from "./torch/support";
 
 setDefaultTimeout(240_000);
 
 const FOLDER = join(ROOT, "examples");
 const alone = async (args, env) => expectSuccess(await run([process.execPath, ...args], { env }));
 const job = async (size, args, env) => expectSuccess(await run([...CLI, "run", "-n", String(size), ...args], { env }));
+
+/** A user's folder, in which "bunccl" is this tree. */
+function newProject() {
+  const project = newFolder();
+  mkdirSync(join(project, "node_modules"));
+  symlinkSync(ROOT, join(project, "node_modules/bunccl"));
+  return project;
+}
 
 function allReduce(script) {
   test("runs alone and as a job", async () => {
@@ -105,6 +116,21 @@ function hierarchical(script) {
   });
 }
 
+function jax(script) {
+  let reference: Promise<string>;
+
+  // 7 ranks have uneven shares of its rows.
+  full.test.each([2, 7])("%i ranks end with the weights of a single process", async (size) => {
+    reference ??= alone([script]);
+    const expected = lastJson(await reference);
+    expectTrained(expected);
+    const reports = sortedLines(await job(size, [script])).map((line) => JSON.parse(line));
+    expect(reports).toEqual(Array.from({ length: size }, (_, rank) => ({ ...reports[0], rank })));
+    expect(reports[0].weights).toHaveLength(48);
+    expect(reports[0].weights).toEqual(expected.weights.map((weight) => expect.closeTo(weight, 4)));
+  });
+}
+
 function lostRank(script) {
   full.test.each([2, 4])("%i ranks that replace one end with the weights of an undisturbed run", async (size) => {
     const undisturbed = await job(size, [script, "--undisturbed"]);
@@ -113,6 +139,27 @@ function lostRank(script) {
     expect(sortedLines(await job(size, ["--restarts", "1", script]))).toEqual(
       sortedLines(`lost rank 1\n${undisturbed}`),
     );
+  });
+}
+
+function moments(script) {
+  /** Runs the example's tests in a project of its own, on this source. */
+  function runTests(source) {
+    const project = newProject();
+    writeFile("moments.ts", source, project);
+    writeFile("moments.test.ts", readFileSync(script.replace(/ts$/, "test.ts")), project);
+    return run([process.execPath, "test"], { cwd: project, env: { NO_COLOR: "1" } });
+  }
+
+  full.test("its tests pass", async () => {
+    const result = await runTests(readFileSync(script, "utf8"));
+    expectSuccess(result);
+    expect(result.stderr).toMatch(/ 6 pass\s+0 fail/);
+  });
+
+  full.test("its tests fail without the all-reduce", async () => {
+    const { status, stderr } = await runTests(readFileSync(script, "utf8").replace("comm.allReduce(totals);", ""));
+    expect([status, stderr]).toEqual([1, expect.stringMatching(/ 4 pass\s+2 fail/)]);
   });
 }
 
@@ -131,6 +178,40 @@ function multiPath(script) {
   });
 }
 
+function pytorch(script) {
+  const trainer = script.replace(/\.ts$/, "/trainer.py");
+
+  async function expectRightOnBothSides(command, env) {
+    const lines = sortedLines(expectSuccess(await torchrun(2, command, { env })));
+    const reports = lines.filter((line) => line.startsWith("{")).map((line) => JSON.parse(line));
+    const reportOf = (side, dtype) => reports.find((report) => report.side === side && report.dtype === dtype);
+    const trained = reportOf("PyTorch", "float32").weights;
+    for (const [i, weight] of trained.entries()) expect(weight).toBeCloseTo((i + 1) / 10, 2);
+    expect(trained).toHaveLength(8);
+    const rounders = { float32: Math.fround, bfloat16: (x) => fromBfloat16(toBfloat16(x)) };
+    for (const [dtype, round] of Object.entries(rounders)) {
+      const weights = trained.map(round);
+      const expected = { dtype, weights, sums: weights.map((weight) => round(weight + 2 * weight)) };
+      for (const side of ["PyTorch", "Bun"]) expect(reportOf(side, dtype)).toEqual({ side, ...expected });
+    }
+  }
+
+  full.needs("torchrun", "under torchrun", () => {
+    needs("double", "on the double", () => {
+      test("both sides get the weights and the sums", () =>
+        expectRightOnBothSides([torchPython(), ON_DOUBLE, trainer], doubleEnvironment({ DOUBLE_GPUS: "2" })));
+    });
+
+    needs("cuda-torch", "on a real GPU", () => {
+      test("both sides get the weights and the sums", () => {
+        // Any NCCL lets two "machines" use one GPU, and joins them through sockets.
+        const apart = ["sh", "-c", 'NCCL_HOSTID=host$RANK exec "$@"', "sh"];
+        return expectRightOnBothSides([...apart, torchPython(), trainer], ON_LOOPBACK);
+      });
+    });
+  });
+}
+
 function shareGpuBuffer(script) {
   onGpus("between two processes", (gpus) => {
     test("the owner reads what the other wrote", async () => {
@@ -145,15 +226,18 @@ const TESTS = {
   "device-group.ts": deviceGroup,
   "halo.ts": halo,
   "hierarchical.ts": hierarchical,
+  "jax.ts": jax,
   "lost-rank.ts": lostRank,
+  "moments.ts": moments,
   "multi-path.ts": multiPath,
+  "pytorch.ts": pytorch,
   "share-gpu-buffer.ts": shareGpuBuffer,
 };
 
 test("every example has tests", () => {
-  // A folder holds the parts of the example that it is named after.
+  // A folder or a test file is part of the example that it is named after.
   const scripts = readdirSync(FOLDER, { withFileTypes: true }).map((entry) =>
-    entry.isDirectory() ? `${entry.name}.ts` : entry.name,
+    entry.isDirectory() ? `${entry.name}.ts` : entry.name.replace(".test.", "."),
   );
   expect(new Set(scripts)).toEqual(new Set(Object.keys(TESTS)));
 });
@@ -163,10 +247,7 @@ for (const [name, tests] of Object.entries(TESTS)) describe(name, () => tests(jo
 describe("the README", () => {
   /** A snippet runs as the job that its own comment names, or else alone. */
   async function expectToRun(snippet, env) {
-    const project = newFolder();
-    mkdirSync(join(project, "node_modules"));
-    symlinkSync(ROOT, join(project, "node_modules/bunccl"));
-    const script = writeFile("snippet.ts", snippet, project);
+    const script = writeFile("snippet.ts", snippet, newProject());
     const size = /bunccl run -n (\d+)/.exec(snippet)?.[1];
     const output = await (size ? job(size, [script], env) : alone([script], env));
     expect(output !== "").toBe(snippet.includes("console.log"));
