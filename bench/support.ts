@@ -56,3 +56,8 @@ export function attempt(cmd: string[]): string | undefined {
   const { success, stdout } = Bun.spawnSync({ cmd, env: { MPICH_CC: "cc", OMPI_CC: "cc", ...process.env } });
   return success ? stdout.toString() : undefined;
 }
+
+export function freePort(): number {
+  using server = Bun.listen({ hostname: "127.0.0.1", port: 0, socket: { data: () => {} } });
+  return server.port;
+}

@@ -8,7 +8,7 @@ import { doubleEnvironment } from "./support/double";
 import { expectTrained, lastJson, README_SNIPPETS } from "./support/examples";
 import { OPEN_MPI } from "./support/mpi";
 import { full, needs, ON_LOOPBACK, onGpus, torchPython } from "./support/needs";
-import { CLI, expectSuccess, newFolder, ROOT, run, sortedLines, writeFile } from "./support/processes";
+import { CLI, expectSuccess, newFolder, ROOT, run, sortedLines, start, writeFile } from "./support/processes";
 import { ON_DOUBLE, torchrun } from "./torch/support";
 
 setDefaultTimeout(240_000);
@@ -220,6 +220,39 @@ function shareGpuBuffer(script) {
   });
 }
 
+function taskFarm(script) {
+  test("has under 25 lines", () => expect(readFileSync(script, "utf8").trimEnd().split("\n").length).toBeLessThan(25));
+
+  full.test("finishes every task once, though a worker is killed", async () => {
+    const farm = start([...CLI, "run", "-n", "4", "--keep-going", script]);
+    let output = "";
+    for await (const chunk of farm.stdout) {
+      if (output === "") process.kill(JSON.parse(Buffer.from(chunk).toString().split("\n")[0]).pid, "SIGKILL");
+      output += Buffer.from(chunk);
+    }
+    expect(await farm.stderr.text()).toContain("was killed by SIGKILL");
+    const ids = sortedLines(output).map((line) => JSON.parse(line).id);
+    expect([await farm.exited, ids.sort((a, b) => a - b)]).toEqual([0, [...Array(60).keys()]]);
+  });
+}
+
+function service(script) {
+  full.test("shards requests, also after idling for longer than the timeout", async () => {
+    const server = start([process.execPath, script, "0"], { env: { BUNCCL_TIMEOUT: "3000" } });
+    const { value } = await server.stdout.getReader().read();
+    const url = /http\S+/.exec(Buffer.from(value).toString())[0];
+    const count = async (key) => (await fetch(url + key)).json();
+    const keys = Array.from({ length: 60 }, (_, i) => `key${i % 12}`);
+    const answers = await Promise.all(keys.map(count));
+    expect(answers.map(({ key }) => key)).toEqual(keys);
+    expect(new Set(answers.map(({ rank }) => rank))).toEqual(new Set([1, 2, 3]));
+    await Bun.sleep(3500);
+    expect(await count("key7")).toMatchObject({ key: "key7", count: 6 });
+    await fetch(url, { method: "DELETE" });
+    expect([await server.stderr.text(), await server.exited]).toEqual(["", 0]);
+  });
+}
+
 const TESTS = {
   "all-reduce.ts": allReduce,
   "data-parallel.ts": dataParallel,
@@ -231,7 +264,9 @@ const TESTS = {
   "moments.ts": moments,
   "multi-path.ts": multiPath,
   "pytorch.ts": pytorch,
+  "service.ts": service,
   "share-gpu-buffer.ts": shareGpuBuffer,
+  "task-farm.ts": taskFarm,
 };
 
 test("every example has tests", () => {

@@ -3,7 +3,7 @@
 //   bun bench/studies/failure.ts [host|gpu] [jobs for each row]
 import { join } from "node:path";
 import { CLI } from "../compare/entries";
-import { median, printRow, scratchFolder } from "../support";
+import { freePort, median, printRow, scratchFolder } from "../support";
 import type { Scene } from "../workers/victim";
 
 const [on = "host", jobs = "10"] = process.argv.slice(2);
@@ -13,16 +13,14 @@ const cache = scratchFolder();
 
 /** Each machine has a launcher of its own, and they meet on loopback. */
 async function delayOf(scene: Scene, machines: number): Promise<number> {
-  const free = Bun.listen({ hostname: "127.0.0.1", port: 0, socket: { data: () => {} } });
-  const address = `127.0.0.1:${free.port}`;
-  free.stop();
+  const address = `127.0.0.1:${freePort()}`;
   const outputs = Array.from({ length: machines }, async (_, node) => {
     const place = machines > 1 ? ["--nodes", machines, "--node-rank", node, "--rendezvous", address] : [];
     const launcher = [process.execPath, CLI, "run", "-n", RANKS / machines, ...place].map(String);
     const { stdout, stderr } = Bun.spawn(
       [...launcher, join(import.meta.dir, "../workers/victim.ts"), JSON.stringify(scene)],
       {
-        env: { ...process.env, BUNCCL_CACHE: cache, BUNCCL_SECRET: cache },
+        env: { ...process.env, BUNCCL_CACHE: cache, BUNCCL_SECRET: cache, BUNCCL_HOSTID: `machine${node}` },
         stderr: "pipe",
       },
     );
@@ -41,6 +39,7 @@ const ROWS: Record<string, [name: string, work: Scene["work"], transport: Scene[
     ["allReduce over shm", "host", "auto", 1],
     ["async.allReduce over shm", "async", "auto", 1],
     ["barrier on 2 machines", "barrier", "auto", 2],
+    ["allReduce on 4 machines", "host", "auto", 4],
   ],
   gpu: [
     ["allReduce over ipc", "gpu", "ipc", 1],
