@@ -8,7 +8,7 @@ import { MiB } from "../../src/core/size";
 import { median, printRow, skip } from "../support";
 
 const SMALL = { id: 7, name: "task", args: [1.5, 2, 3], urgent: true };
-const [TRIPS, PASSES, IDLE_MS] = [50_000, 5, 4000];
+const [TRIPS, PASSES, IDLE_MS] = [50_000, 5, 10_000];
 const FOREVER = { timeout: Number.POSITIVE_INFINITY };
 
 /** The median pass, in µs for each of its calls. */
@@ -41,6 +41,7 @@ export default async (comm: Communicator): Promise<Record<string, number>> => {
     small: await trips(TRIPS, () => comm.sendValue(SMALL, peer), receive),
     awaited: await time(TRIPS / 5, awaited),
     long: await trips(20, () => comm.sendValue(long, peer), receive),
+    fresh: await trips(20, () => comm.send(long, peer), () => comm.recv(new Float32Array(long.length), peer)),
     send: await trips(
       20,
       () => comm.send(long, peer),
@@ -100,6 +101,7 @@ if (import.meta.main) {
     ["the same, awaited", ours.awaited!, workers],
     ["a small object, against mpi4py", ours.small!, mpi4py],
     ["16 MiB as a value, against send", ours.long!, ours.send],
+    ["the same, against send into new arrays", ours.long!, ours.fresh],
   ] as const)
     if (peer) say(name, time, peer, peer / time);
   say(`After ${IDLE_MS / 1000} s of waiting in`, "% of a core", "answer, µs");

@@ -1,15 +1,17 @@
 // How a thread gives up its CPU while it waits for another process.
 import { LIBC, libc, timespec } from "../../ffi/libc";
+import { LONGEST_GAP_MS } from "../core/wait-clock";
+import { hasSignal } from "./signals";
 
 /** An ordinary sleep. It bounds how late a waiter sees a dead peer, or a wake-up that raced with its sleep. */
 const NAP_MS = 4;
-/** Waking costs tens of microseconds, so a wait that has lasted for seconds sleeps for this long. */
-const DOZE_MS = 50;
+/** Waking with cold caches costs up to 0.2 ms, so a long wait sleeps for nearly the longest gap that its clock counts. */
+const DOZE_MS = 0.9 * LONGEST_GAP_MS;
 const shortSleep = timespec.pack({ tv_nsec: NAP_MS * 1e6 });
 
 /** How long a wait may sleep once it has been idle for that many milliseconds, if its peer would wake it. */
 export function dozeFor(idle: number): number {
-  return Math.min(DOZE_MS, Math.max(NAP_MS, idle / 20));
+  return hasSignal() ? NAP_MS : Math.min(DOZE_MS, Math.max(NAP_MS, idle / 10));
 }
 
 /** The same if nothing would. */
