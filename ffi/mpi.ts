@@ -172,6 +172,9 @@ const CONSTANTS = {
   MPI_PROD: ["ompi_mpi_op_prod", 0x58000004, 0x24],
   MPI_MIN: ["ompi_mpi_op_min", 0x58000002, 0x22],
   MPI_MAX: ["ompi_mpi_op_max", 0x58000001, 0x23],
+  MPI_BAND: ["ompi_mpi_op_band", 0x58000006, 0x28],
+  MPI_BOR: ["ompi_mpi_op_bor", 0x58000008, 0x29],
+  MPI_BXOR: ["ompi_mpi_op_bxor", 0x5800000a, 0x2a],
 
   MPI_IN_PLACE: [1, -1, 1],
   MPI_STATUS_IGNORE: [0, 1, 0],

@@ -1,5 +1,5 @@
 import { ELEMENT_TYPES, type ElementType } from "./element";
-import { OPERATORS } from "./operator";
+import { checkTakesType, OPERATORS } from "./operator";
 
 // What a call does with its data. Every transport works from these, and few need to know a collective by name.
 export const HAS_DATA = 1;
@@ -120,7 +120,9 @@ export class Call {
     this.size = size;
   }
 
+  /** It throws `usage` if the operator does not suit the rest. */
   set(collective: number, type: ElementType = ELEMENT_TYPES[0]!, count = 0, op = 0, root = 0): this {
+    if (op !== 0) checkTakesType(op, type);
     this.collective = collective;
     this.traits = TRAITS_BY_ID[collective]!;
     this.type = type;

@@ -1,8 +1,12 @@
+import { ELEMENT_TYPES, type ElementType } from "./element";
 import { show, usageError } from "./error";
 
-export const OPERATORS = ["sum", "prod", "min", "max", "avg"] as const;
+/** Those that take every element type. */
+export const ARITHMETIC = ["sum", "prod", "min", "max", "avg"] as const;
+/** Ranks exchange positions, so a new operator goes last. */
+export const OPERATORS = [...ARITHMETIC, "and", "or", "xor"] as const;
 
-/** Integers wrap, and integer `avg` truncates the wrapped sum. */
+/** Integers wrap, and integer `avg` truncates the wrapped sum. `and`, `or` and `xor` are bitwise, on integers. */
 export type Op = (typeof OPERATORS)[number];
 
 /** The operator's position in `OPERATORS`. */
@@ -11,7 +15,16 @@ export function operatorId(op?: Op): number {
 }
 
 /** A small number for each type and operator, by which their kernels are kept. */
-export const reductionKey = (type: { readonly id: number }, op: number): number => type.id * OPERATORS.length + op;
+export const reductionKey = (type: ElementType, op: number): number => op * ELEMENT_TYPES.length + type.id;
+
+export const isArithmetic = (op: number): boolean => op < ARITHMETIC.length;
+
+export const takesType = (op: number, type: ElementType): boolean => isArithmetic(op) || type.kind !== "float";
+
+export function checkTakesType(op: number, type: ElementType): void {
+  if (!takesType(op, type))
+    throw usageError(`The operator "${OPERATORS[op]}" is bitwise, so it takes integers, and not ${type.name}.`);
+}
 
 function lookUp(op: Op): number {
   for (let id = 0; id < OPERATORS.length; id++) if (OPERATORS[id] === op) return id;

@@ -168,5 +168,17 @@ function combinerFor(type: ElementType, op: Op): (x: Values, y: Values, count: n
         if (isFloat) for (let i = 0; i < count; i++) x[i] = Math.max(x[i]!, y[i]!);
         else for (let i = 0; i < count; i++) if (y[i]! > x[i]!) x[i] = y[i]!;
       };
+    case "and":
+      return (x, y, count) => {
+        for (let i = 0; i < count; i++) x[i] = x[i]! & y[i]!;
+      };
+    case "or":
+      return (x, y, count) => {
+        for (let i = 0; i < count; i++) x[i] = x[i]! | y[i]!;
+      };
+    case "xor":
+      return (x, y, count) => {
+        for (let i = 0; i < count; i++) x[i] = x[i]! ^ y[i]!;
+      };
   }
 }

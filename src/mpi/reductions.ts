@@ -1,6 +1,6 @@
 import type { MpiConstants } from "../../ffi/mpi";
 import { type DType, ELEMENT_TYPES } from "../core/element";
-import { OPERATORS, type Op } from "../core/operator";
+import { OPERATORS, type Op, takesType } from "../core/operator";
 
 type Name = keyof MpiConstants;
 
@@ -20,6 +20,17 @@ const DATATYPES: Record<DType, Name> = {
   float64: "MPI_DOUBLE",
 };
 
+const NATIVE_OPS: Record<Op, Name | undefined> = {
+  sum: "MPI_SUM",
+  prod: "MPI_PROD",
+  min: "MPI_MIN",
+  max: "MPI_MAX",
+  avg: undefined,
+  and: "MPI_BAND",
+  or: "MPI_BOR",
+  xor: "MPI_BXOR",
+};
+
 export interface NativeReduction {
   readonly datatype: number;
   readonly op: number;
@@ -32,12 +43,11 @@ export function datatypes(constants: MpiConstants): number[] {
 
 /** By element type and then operator, the handles of every reduction that MPI has. */
 export function allReductions(constants: MpiConstants): (NativeReduction | undefined)[][] {
-  return ELEMENT_TYPES.map(({ name, accumulator }) =>
-    OPERATORS.map((op) =>
-      op === "avg" || accumulator.name !== name
-        ? undefined
-        : { datatype: constants[DATATYPES[name]], op: constants[`MPI_${op.toUpperCase()}` as Name] },
-    ),
+  return ELEMENT_TYPES.map((type) =>
+    OPERATORS.map((name, op) => {
+      const native = type.accumulator === type && takesType(op, type) ? NATIVE_OPS[name] : undefined;
+      return native && { datatype: constants[DATATYPES[type.name]], op: constants[native] };
+    }),
   );
 }
 

@@ -2,7 +2,7 @@ import { libnccl, NCCL } from "../../ffi/nccl";
 import { readInt } from "../../ffi/struct";
 import type { ElementType } from "../core/element";
 import { type BuncclError, nativeError, usageError } from "../core/error";
-import { OPERATORS } from "../core/operator";
+import { ARITHMETIC, OPERATORS } from "../core/operator";
 
 /** For the doctor, and for the baseline that must call NCCL with nothing of ours between. */
 export { libnccl, NCCL };
@@ -49,7 +49,7 @@ const TYPES: Readonly<Record<string, number | undefined>> = {
   float64: NCCL.ncclFloat64,
 };
 
-const OPS = OPERATORS.map(
+const OPS = ARITHMETIC.map(
   (op) => ({ sum: NCCL.ncclSum, prod: NCCL.ncclProd, min: NCCL.ncclMin, max: NCCL.ncclMax, avg: NCCL.ncclAvg })[op],
 );
 
@@ -63,5 +63,7 @@ export function ncclType({ name }: ElementType): number {
 
 /** `op` is a position in `OPERATORS`. */
 export function ncclOp(op: number): number {
-  return OPS[op]!;
+  const native = OPS[op];
+  if (native !== undefined) return native;
+  throw usageError(`NCCL has no operator "${OPERATORS[op]}". A Communicator or DeviceGroup has.`);
 }

@@ -1,6 +1,6 @@
 import { expect, setDefaultTimeout, test } from "bun:test";
 import { ELEMENT_TYPES } from "../../src/core/element";
-import { OPERATORS } from "../../src/core/operator";
+import { OPERATORS, takesType } from "../../src/core/operator";
 import { assemble } from "../../src/host/x86/assembler";
 import { cpuidRoutine, savedStateRoutine } from "../../src/host/x86/cpu";
 import { INSTRUCTIONS } from "../../src/host/x86/instructions";
@@ -28,7 +28,9 @@ const ALL = [
     routines.copyRoutine(width, true),
     routines.relayRoutine(width),
     ...ELEMENT_TYPES.flatMap((type) => [false, true].map((finishes) => routines.convertRoutine(type, finishes, width))),
-    ...ELEMENT_TYPES.flatMap((type) => OPERATORS.map((op) => routines.reduceRoutine(type, op, width))),
+    ...ELEMENT_TYPES.flatMap((type) =>
+      OPERATORS.filter((_, op) => takesType(op, type)).map((op) => routines.reduceRoutine(type, op, width)),
+    ),
   ]),
 ];
 

@@ -14,7 +14,7 @@ import {
   guardedView,
   inputOf,
   inputsOf,
-  OPS,
+  opsFor,
   reduced,
 } from "../support/reference";
 
@@ -25,7 +25,7 @@ const LENGTHS = [0, 1, 2, 3, 7, 8, 15, 16, 17, 31, 33, 63, 64, 65, 127, 129, 255
 function suite(name) {
   test.each(DTYPES)("reduces %s to the reference's bits", (dtype) => {
     const kernels = kernelsFor(name);
-    for (const op of OPS) {
+    for (const op of opsFor(dtype)) {
       for (const [seed, length] of LENGTHS.entries()) {
         const inputs = inputsOf(dtype, length, [2, 3, 7][seed % 3], { seed });
         const expected = reduced(dtype, op, inputs);

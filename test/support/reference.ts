@@ -16,7 +16,12 @@ export const ARRAYS = {
   float64: Float64Array,
 };
 export const DTYPES = Object.keys(ARRAYS);
+/** Those that take every type. */
 export const OPS = ["sum", "prod", "min", "max", "avg"];
+export const BITWISE = ["and", "or", "xor"];
+export const BUILT_IN = [...OPS, ...BITWISE];
+/** Those of `ops` that take the type. */
+export const opsFor = (dtype, ops = BUILT_IN) => ops.filter((op) => !(dtype.includes("float") && BITWISE.includes(op)));
 export const POISON = 0xa5;
 
 /** Data repeats after this prime, which keeps the reference quick on long arrays. */
@@ -81,12 +86,21 @@ function reduceFloats(dtype, op, values) {
   return Number.isNaN(result) ? Number.NaN : result;
 }
 
+const INTEGER_STEPS = {
+  sum: (a, b) => a + b,
+  avg: (a, b) => a + b,
+  prod: (a, b) => a * b,
+  min: (a, b) => (a - b < 0n ? a : b),
+  max: (a, b) => (a - b > 0n ? a : b),
+  and: (a, b) => a & b,
+  or: (a, b) => a | b,
+  xor: (a, b) => a ^ b,
+};
+
 function reduceIntegers(dtype, op, values) {
   const bits = 8 * ARRAYS[dtype].BYTES_PER_ELEMENT;
-  const sorted = values.map(BigInt).sort((a, b) => Number(a - b));
-  const extreme = { min: sorted[0], max: sorted.at(-1) }[op];
-  const total = extreme ?? sorted.reduce((a, b) => (op === "prod" ? a * b : a + b));
-  const wrapped = dtype.startsWith("u") ? BigInt.asUintN(bits, total) : BigInt.asIntN(bits, total);
+  const wrap = dtype.startsWith("u") ? BigInt.asUintN : BigInt.asIntN;
+  const wrapped = values.map(BigInt).reduce((a, b) => wrap(bits, INTEGER_STEPS[op](a, b)));
   const result = op === "avg" ? wrapped / BigInt(values.length) : wrapped;
   return bits === 64 ? result : Number(result);
 }

@@ -6,12 +6,13 @@ import {
   ARRAYS,
   assertGuardsIntact,
   assertSameBits,
+  BUILT_IN,
   bytesOf,
   DTYPES,
   GUARD,
   guardedView,
   inputOf,
-  OPS,
+  opsFor,
   POISON,
   randomSource,
   reduced,
@@ -119,26 +120,24 @@ export function prepare({ name, dtype, seed }, plan, rank, allocate, what) {
   };
 }
 
-function* casesOf({ dtypes = DTYPES, ops = OPS, names = Object.keys(SHAPES), lengths, long = [], exact = false }) {
+function* casesOf({ dtypes = DTYPES, ops = BUILT_IN, names = Object.keys(SHAPES), lengths, long = [], exact = false }) {
   let seed = 0;
-  for (const name of names) {
+  // With many operators, each case takes every other length, and its neighbours take the rest.
+  const stride = ops.length > 5 && lengths.length > 1 ? 2 : 1;
+  for (const [n, name] of names.entries()) {
     const { reduces } = SHAPES[name];
-    for (const dtype of dtypes) {
-      for (const op of reduces ? ops : ["sum"]) {
-        for (const length of lengths) yield { name, dtype, op, length, seed: seed++, exact: exact && reduces };
+    for (const [d, dtype] of dtypes.entries()) {
+      for (const [o, op] of (reduces ? opsFor(dtype, ops) : ["sum"]).entries()) {
+        for (const length of lengths.filter((_, l) => !reduces || (n + d + o + l) % stride === 0))
+          yield { name, dtype, op, length, seed: seed++, exact: exact && reduces };
       }
     }
     // Long messages take a few types and operators in turn.
     for (const length of long) {
       for (let i = 0; i < 3; i++, seed++) {
-        yield {
-          name,
-          dtype: dtypes[seed % dtypes.length],
-          op: ops[seed % ops.length],
-          length,
-          seed,
-          exact: exact && reduces,
-        };
+        const dtype = dtypes[seed % dtypes.length];
+        const taken = opsFor(dtype, ops);
+        yield { name, dtype, op: taken[seed % taken.length], length, seed, exact: exact && reduces };
       }
     }
   }

@@ -4,6 +4,7 @@ import type { Memory } from "../../core/bind";
 import type { DType, ElementType } from "../../core/element";
 import { elementType } from "../../core/element";
 import { show, usageError } from "../../core/error";
+import { checkTakesType, operatorId } from "../../core/operator";
 import { type Device, DeviceArray, GpuArrays } from "../../cuda/internal";
 import { HostArrays } from "../../host/arrays";
 import { type Primitive, Span } from "../../plan/compose/draft";
@@ -59,6 +60,8 @@ export function nameBuffers(
     if (other !== type)
       throw usageError(`A program has one element type, but this has ${type.name} and ${other.name}.`);
   }
+
+  for (const { op } of primitives) checkTakesType(operatorId(op), type);
 
   const addresses = new Map(Array.from(views, (view) => [view, memory.addressOf(view)]));
   const meet = (a: AnyBuffer, b: AnyBuffer): boolean =>

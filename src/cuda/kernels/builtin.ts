@@ -1,4 +1,6 @@
 // bunccl's own kernels, compiled on first use. Only the launcher beside each .cu file knows its names and layouts.
+import type { ElementType } from "../../core/element";
+import { isArithmetic, OPERATORS } from "../../core/operator";
 import { GRANULE_BYTES, MAX_INPUTS } from "../../core/size";
 import { cachedCubin } from "../cubin-cache";
 import type { Device } from "../device";
@@ -19,7 +21,12 @@ export const LIMITS = {
 } as const;
 
 /** A template's arguments: names from elements.cuh, or numbers. */
-type Args = readonly (string | number)[];
+export type Args = readonly (string | number)[];
+
+/** The two arguments that name a reduction. C++ keeps the words `and`, `or` and `xor` for itself. */
+export function reductionArgs(type: ElementType, op: number): Args {
+  return [type.name, isArithmetic(op) ? OPERATORS[op]! : `bit_${OPERATORS[op]}`];
+}
 
 /** `kernel` is a template in the file. */
 export function builtinCompilation(file: KernelFile, kernel: string, args: Args, architecture: number): Compilation {

@@ -1,11 +1,11 @@
 import { store64 } from "../../../ffi/struct";
 import { type BlockCollective, type Call, GATHERS, REDUCES, SCATTERS, TO_ROOT } from "../../core/call";
-import { OPERATORS, reductionKey } from "../../core/operator";
+import { reductionKey } from "../../core/operator";
 import type { DeviceArray } from "../array";
 import type { Device } from "../device";
 import { LaunchShape, type Module, ParameterBlock } from "../module";
 import type { Stream } from "../stream";
-import { LIMITS, loadBuiltin } from "./builtin";
+import { type Args, LIMITS, loadBuiltin, reductionArgs } from "./builtin";
 import { DEADLINE_SLOTS, type Deadline, setDeadline, zeroed } from "./peers";
 
 const { THREADS, MAX_RANKS, MAX_BLOCKS } = LIMITS;
@@ -95,7 +95,7 @@ export class PeerKernels {
     if (this.#copies(call)) return this.#copiers(call, pulls(call) ? 1 : this.#size);
     const { type, op } = call;
     const key = reductionKey(type, op);
-    return this.#modules.get(key) ?? this.#load(key, [type.name, OPERATORS[op]!, this.#size, this.#size]);
+    return this.#modules.get(key) ?? this.#load(key, [...reductionArgs(type, op), this.#size, this.#size]);
   }
 
   /** The same for `setPulls` and `setCopy`. */
@@ -219,7 +219,7 @@ export class PeerKernels {
     return this.#modules.get(key) ?? this.#load(key, [`uint${8 * type.bytes}`, "sum", 1, width]);
   }
 
-  #load(key: number, args: readonly (string | number)[]): readonly Module[] {
+  #load(key: number, args: Args): readonly Module[] {
     return this.#modules.getOrInsert(key, loadBuiltin(this.#devices, "direct.cu", "direct", [...args, this.#size]));
   }
 

@@ -76,6 +76,18 @@ struct max : Operator {
 
 struct avg : sum { static constexpr bool DIVIDES = true; };
 
+struct bit_and : Operator {
+  template <class T> static __device__ T combine(T a, T b) { return a & b; }
+};
+
+struct bit_or : Operator {
+  template <class T> static __device__ T combine(T a, T b) { return a | b; }
+};
+
+struct bit_xor : Operator {
+  template <class T> static __device__ T combine(T a, T b) { return a ^ b; }
+};
+
 // A product that is never fused with the addition after it, as on the host.
 __device__ inline float times(float x, float scale) { return __fmul_rn(x, scale); }
 __device__ inline double times(double x, float scale) { return __dmul_rn(x, scale); }

@@ -4,10 +4,10 @@ import { OPERATORS } from "../../core/operator";
 import type { Device } from "../device";
 import { LaunchShape, type Module, ParameterBlock } from "../module";
 import type { Stream } from "../stream";
-import { loadBuiltin } from "./builtin";
+import { loadBuiltin, reductionArgs } from "./builtin";
 
 export const loadFold = (devices: readonly Device[], type: ElementType, op: number): Module[] =>
-  loadBuiltin(devices, "local.cu", "fold", [type.name, OPERATORS[op]!]);
+  loadBuiltin(devices, "local.cu", "fold", reductionArgs(type, op));
 
 export const loadFetchFlag = (device: Device): Module =>
   loadBuiltin([device], "local.cu", "fetch_flag", ["uint32"])[0]!;

@@ -1,12 +1,12 @@
 import { store64 } from "../../../ffi/struct";
 import { type Call, GATHERS, REDUCES, SCATTERS } from "../../core/call";
-import { OPERATORS, reductionKey } from "../../core/operator";
+import { reductionKey } from "../../core/operator";
 import { clip, KiB, MiB, roundDown, roundUp } from "../../core/size";
 import type { DeviceArray } from "../array";
 import type { Device } from "../device";
 import { LaunchShape, type Module, ParameterBlock } from "../module";
 import type { Stream } from "../stream";
-import { LIMITS, loadBuiltin } from "./builtin";
+import { LIMITS, loadBuiltin, reductionArgs } from "./builtin";
 import { DEADLINE_SLOTS, type Deadline, setDeadline, zeroed } from "./peers";
 
 const { THREADS, PUSH_WORDS, PUSH_DEPTH } = LIMITS;
@@ -127,7 +127,7 @@ export class PushKernels {
   }
 
   #load(key: number, call: Call): readonly Module[] {
-    const args = call.has(REDUCES) ? [call.type.name, OPERATORS[call.op]!, 1] : ["uint8", "sum", 0];
+    const args = call.has(REDUCES) ? [...reductionArgs(call.type, call.op), 1] : ["uint8", "sum", 0];
     return this.#modules.getOrInsert(key, loadBuiltin(this.#devices, "push.cu", "push", [...args, this.#size]));
   }
 

@@ -1,13 +1,13 @@
 import type { Buffers } from "../../core/bind";
 import { type Call, REDUCES } from "../../core/call";
 import type { ElementType } from "../../core/element";
-import { OPERATORS, reductionKey } from "../../core/operator";
+import { reductionKey } from "../../core/operator";
 import { MAX_INPUTS } from "../../core/size";
 import type { LocalOp } from "../../plan/schedule/local-op";
 import type { Device } from "../device";
 import { LaunchShape, type Module, ParameterBlock } from "../module";
 import type { Stream } from "../stream";
-import { LIMITS, loadBuiltin } from "./builtin";
+import { LIMITS, loadBuiltin, reductionArgs } from "./builtin";
 import { DEADLINE_SLOTS, type Deadline, setDeadline } from "./peers";
 import type { DevicePlan } from "./schedule-plan";
 
@@ -19,7 +19,7 @@ const OUTPUTS = INPUT + 1;
 
 export function loadInterpreters(plans: readonly DevicePlan[], { type, op, traits }: Call): Module[] {
   const devices = plans.map(({ device }) => device);
-  const what = traits & REDUCES ? [type.name, OPERATORS[op]!] : [`uint${8 * type.bytes}`, "sum"];
+  const what = traits & REDUCES ? reductionArgs(type, op) : [`uint${8 * type.bytes}`, "sum"];
   return loadBuiltin(devices, "schedule.cu", "interpret", what);
 }
 
@@ -69,7 +69,7 @@ export class GpuLocalOps {
 
   /** Loading can wait for the GPU, so it comes before any work that waits for a peer. */
   load(type: ElementType, op: number): Module {
-    const load = (): Module => loadBuiltin([this.#device], "schedule.cu", "combine", [type.name, OPERATORS[op]!])[0]!;
+    const load = (): Module => loadBuiltin([this.#device], "schedule.cu", "combine", reductionArgs(type, op))[0]!;
     return this.#modules.getOrInsertComputed(reductionKey(type, op), load);
   }
 

@@ -87,6 +87,8 @@ export class Lanes {
     } else if (this.#op === "prod") {
       if (isFloat) this.#asm(`vmul${this.#packed}`, x, x, y);
       else this.#multiplyIntegers(x, y);
+    } else if (this.#op === "and" || this.#op === "or" || this.#op === "xor") {
+      this.#asm(`v${this.#op}ps`, x, x, y);
     } else if (isFloat) {
       this.#minOfFloats(x, y);
     } else if (lane !== "q" || x.bytes === 64) {

@@ -1,6 +1,6 @@
 // The types and operators that can be measured: bunccl's own, and those that only NCCL has.
 import { type DType, ELEMENT_TYPES, elementType } from "../../core/element";
-import { OPERATORS } from "../../core/operator";
+import { ARITHMETIC } from "../../core/operator";
 
 /** For each, the bits of its exponent. */
 const FP8 = { f8e4m3: 4, f8e5m2: 5 } as const;
@@ -9,7 +9,7 @@ const FP8 = { f8e4m3: 4, f8e5m2: 5 } as const;
 export type CaseType = DType | keyof typeof FP8;
 export const CASE_TYPES: readonly CaseType[] = [...ELEMENT_TYPES.map(({ name }) => name), "f8e4m3", "f8e5m2"];
 
-export const CASE_OPS = [...OPERATORS, "mulsum"] as const;
+export const CASE_OPS = [...ARITHMETIC, "mulsum"] as const;
 /** An operator, or NCCL's `mulsum`, which multiplies each rank's input by a factor of its own before adding. */
 export type CaseOp = (typeof CASE_OPS)[number];
 export const mulsumFactor = (rank: number): number => 1 + (rank % 2);

@@ -1,7 +1,7 @@
 import { type Call, type DataCollective, REDUCES, SCATTERS, UNEVEN, unhandled } from "../../core/call";
 import { type ElementType, elementType } from "../../core/element";
 import { FINISHED, type Operation } from "../../core/operation";
-import { OPERATORS, operatorId } from "../../core/operator";
+import { isArithmetic, OPERATORS, operatorId } from "../../core/operator";
 import { clip, MiB } from "../../core/size";
 import type { Accumulation } from "../../core/transports";
 import { DeviceArray } from "../../cuda/internal";
@@ -34,16 +34,18 @@ export class NcclTransport implements Transport<readonly RankBuffers[]> {
     this.#spansMachines = spansMachines;
   }
 
-  /** Whether the call's slices go to their owners by sends and receives. */
+  /**
+   * Whether the call's slices go to their owners by sends and receives. Between machines, NCCL's rings and trees cross the
+   * network far less often than messages between all pairs, so they get whatever NCCL has an operator for.
+   */
   exchanges(call: Call): boolean {
-    return !this.#spansMachines && needsOwnArithmetic(call, this.#accumulate);
+    return !(this.#spansMachines && isArithmetic(call.op)) && needsOwnArithmetic(call, this.#accumulate);
   }
 
   load(call: Call): void {
     if (call.count === 0 || !needsOwnArithmetic(call, this.#accumulate)) return;
     this.#scratch ??= this.#handles.map(newScratch);
-    // Between machines, NCCL's rings and trees cross the network far less often than messages between all pairs.
-    if (this.#spansMachines) return;
+    if (!this.exchanges(call)) return;
     this.#exchange ??= new SliceExchange(this.#handles, this.#scratch);
     this.#exchange.load(call);
   }
@@ -53,7 +55,7 @@ export class NcclTransport implements Transport<readonly RankBuffers[]> {
     if (needsOwnArithmetic(call, this.#accumulate)) {
       this.load(call);
       for (let i = 0; i < all.length; i++) this.#scratch![i]!.order.startOn(all[i]!.stream);
-      if (this.#exchange) this.#exchange.reduce(call, all);
+      if (this.exchanges(call)) this.#exchange!.reduce(call, all);
       else this.#reduceWidened(call, all);
     } else if (this.#handles.length === 1 && isOneCall(call.name, call.flags)) {
       enqueue(this.#handles[0]!, call, all[0]!);
@@ -107,11 +109,11 @@ export class NcclTransport implements Transport<readonly RankBuffers[]> {
 
 const newScratch = ({ device }: NcclHandle): DeviceArray => DeviceArray.scratch(device, SCRATCH_BYTES);
 
-/** NCCL has no 16-bit integers, and rounds narrow floats at every hop. One hop, or a comparison, rounds no more. */
+/** NCCL lacks 16-bit integers and some operators, and rounds narrow floats at every hop. One hop, or a comparison, rounds no more. */
 export function needsOwnArithmetic(call: Call, accumulate: Accumulation): boolean {
   const { type, op, size } = call;
   if (!call.has(REDUCES)) return false;
-  if (!hasNcclType(type)) return true;
+  if (!hasNcclType(type) || !isArithmetic(op)) return true;
   if (type.accumulator === type || accumulate === "native") return false;
   return op === AVG || (size > 2 && OPERATORS[op] !== "min" && OPERATORS[op] !== "max");
 }
