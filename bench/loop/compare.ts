@@ -13,7 +13,9 @@ import type { Mpi } from "../compare/mpis";
 import { geometricMean, markdownTable, median, skip } from "../support";
 
 const BLOCKING = "all_reduce broadcast reduce all_gather reduce_scatter alltoall gather scatter sendrecv".split(" ");
-export const PATTERNS = [...BLOCKING, ...BLOCKING.map((name) => `async_${name}`)];
+/** The last three are all-reduces of int32. */
+const MORE = ["scan", "exclusive_scan", "and", "or", "xor"];
+export const PATTERNS = ["", "async_"].flatMap((form) => [...BLOCKING, ...MORE].map((name) => form + name));
 export const DEFAULT_PATTERNS = [...BLOCKING, "async_all_reduce"];
 
 /** A pass has 2 + effort / (4096 + block × ranks / 2) calls. */

@@ -5,11 +5,21 @@ const [file, effort, sizes, patterns, arrays] = process.argv.slice(2) as [string
 using comm = await init();
 const { rank, size } = comm;
 const [next, previous] = [(rank + 1) % size, (rank + size - 1) % size];
-const newArray = (length: number): Float32Array =>
-  arrays === "shared" ? comm.alloc("float32", length) : new Float32Array(length);
+
+type Numbers = Float32Array | Int32Array;
+const BITWISE: Record<string, (a: number, b: number) => number> = {
+  and: (a, b) => a & b,
+  or: (a, b) => a | b,
+  xor: (a, b) => a ^ b,
+};
+
+function newArray(name: string, length: number): Numbers {
+  if (arrays === "shared") return comm.alloc(name in BITWISE ? "int32" : "float32", length);
+  return name in BITWISE ? new Int32Array(length) : new Float32Array(length);
+}
 
 /** Each pattern has a loop of its own, as it would in a script. The last call's input is the rank's number plus 1. */
-type Loop = (x: Float32Array, out: Float32Array, calls: number) => void | Promise<void>;
+type Loop = (x: Numbers, out: Numbers, calls: number) => void | Promise<void>;
 const CALLS: Record<string, string> = {
   all_reduce: "allReduce(x)",
   broadcast: "broadcast(x)",
@@ -20,6 +30,11 @@ const CALLS: Record<string, string> = {
   gather: "gather(x, out)",
   scatter: "scatter(x, out)",
   sendrecv: `sendRecv(x, ${next}, out, ${previous})`,
+  scan: "scan(x)",
+  exclusive_scan: "scan(x, { exclusive: true })",
+  and: 'allReduce(x, { op: "and" })',
+  or: 'allReduce(x, { op: "or" })',
+  xor: 'allReduce(x, { op: "xor" })',
 };
 
 function loopOf(name: string, isAwaited: boolean): Loop {
@@ -31,6 +46,8 @@ function loopOf(name: string, isAwaited: boolean): Loop {
 /** What a block of the result holds, or nothing if this rank gets none. */
 function expected(name: string, block: number): number | undefined {
   if (rank > 0 && (name === "reduce" || name === "gather")) return undefined;
+  if (name in BITWISE) return Array.from({ length: size }, (_, each) => each + 1).reduce(BITWISE[name]!);
+  if (name.includes("scan")) return ((rank + 1) * (name === "scan" ? rank + 2 : rank)) / 2;
   if (name.includes("reduce")) return (size * (size + 1)) / 2;
   return name === "sendrecv" ? previous + 1 : block + 1;
 }
@@ -41,8 +58,8 @@ for (const pattern of patterns.split(",")) {
   const loop = loopOf(name, name !== pattern);
   for (const bytes of sizes.split(",").map(Number)) {
     const count = bytes / 4;
-    const x = newArray(/scatter|alltoall/.test(name) ? count * size : count);
-    const out = CALLS[name]!.includes("out") ? newArray(/gather|alltoall/.test(name) ? count * size : count) : x;
+    const x = newArray(name, /scatter|alltoall/.test(name) ? count * size : count);
+    const out = CALLS[name]!.includes("out") ? newArray(name, /gather|alltoall/.test(name) ? count * size : count) : x;
     const calls = 2 + Math.floor(Number(effort) / (4096 + (bytes * size) / 2));
     const times: number[] = [];
     for (let pass = 0; pass < 5; pass++) {

@@ -46,6 +46,11 @@ export interface CountsOption {
 export interface AllReduceOptions extends CallOptions, OpOption, OutOption {}
 /** For `reduce`. */
 export interface ReduceOptions extends AllReduceOptions, RootOption {}
+/** For `scan`. */
+export interface ScanOptions extends AllReduceOptions {
+  /** Leaves out this rank's own input. Rank 0 then gets the operator's identity. */
+  readonly exclusive?: boolean;
+}
 /** For `broadcast`. */
 export interface BroadcastOptions extends CallOptions, RootOption, OutOption {}
 /** For `allGather`. */

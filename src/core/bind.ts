@@ -51,6 +51,8 @@ const OPTION_NAMES: Partial<Record<CallName, string[]>> & Record<DataCollective,
   reduceScatter: ["op", "counts"],
   scatter: ["root", "counts"],
   allToAll: ["sendCounts", "recvCounts"],
+  scan: ["op", "out", "exclusive"],
+  exclusiveScan: ["op", "out", "exclusive"],
   fused: ["op"],
   sparse: ["op"],
 };
@@ -65,7 +67,15 @@ export function rootOf(options: AnyOptions | undefined, size: number): number {
   return options?.root === undefined ? 0 : checkRank("root", options.root, size);
 }
 
-/** For allReduce, reduce, broadcast and transfers, whose output is the input itself or has its shape. */
+/** The number of the scan that the options ask for. The two forms are different calls, which ranks then compare. */
+export function scanOf(options: { readonly exclusive?: boolean } | undefined): number {
+  const exclusive = options?.exclusive;
+  if (exclusive === true) return COLLECTIVE.exclusiveScan;
+  if (exclusive === undefined || exclusive === false) return COLLECTIVE.scan;
+  throw usageError(`exclusive must be true or false, but got ${show(exclusive)}.`);
+}
+
+/** For allReduce, reduce, scan, broadcast and transfers, whose output is the input itself or has its shape. */
 export function bindWhole<B extends Sized>(
   memory: Memory<B>,
   call: Call,

@@ -1,5 +1,5 @@
 import { ELEMENT_TYPES, type ElementType } from "./element";
-import { checkTakesType, OPERATORS } from "./operator";
+import { checkTakesType, identityOf, OPERATORS } from "./operator";
 
 // What a call does with its data. Every transport works from these, and few need to know a collective by name.
 export const HAS_DATA = 1;
@@ -10,6 +10,10 @@ export const SCATTERS = 4;
 export const GATHERS = 8;
 export const FROM_ROOT = 16;
 export const TO_ROOT = 32;
+/** A rank's result combines the inputs up to its own. */
+export const SCANS = 64;
+/** It stops short of its own. */
+export const EXCLUSIVE = 128;
 
 /** Everything that ranks must call together. Ranks exchange positions, so a new call goes last. */
 const TRAITS = {
@@ -38,6 +42,8 @@ const TRAITS = {
   fused: HAS_DATA | REDUCES,
   sparse: HAS_DATA | REDUCES,
   grow: 0,
+  scan: HAS_DATA | REDUCES | SCANS,
+  exclusiveScan: HAS_DATA | REDUCES | SCANS | EXCLUSIVE,
 };
 
 export type CallName = keyof typeof TRAITS;
@@ -122,7 +128,7 @@ export class Call {
 
   /** It throws `usage` if the operator does not suit the rest. */
   set(collective: number, type: ElementType = ELEMENT_TYPES[0]!, count = 0, op = 0, root = 0): this {
-    if (op !== 0) checkTakesType(op, type);
+    if (op !== 0) checkOperator(collective, type, op);
     this.collective = collective;
     this.traits = TRAITS_BY_ID[collective]!;
     this.type = type;
@@ -168,7 +174,7 @@ export class Call {
     return this.flags & UNEVEN ? this.#blocks : undefined;
   }
 
-  /** For transports, which are given no other calls. */
+  /** For transports, which are given no other calls but scans. */
   get name(): DataCollective {
     return NAMES[this.collective] as DataCollective;
   }
@@ -200,6 +206,11 @@ export class Call {
     return (this.traits & TO_ROOT) === 0 || rank === this.root;
   }
 
+  /** How many inputs, from rank 0's on, are combined for a rank. */
+  termsFor(rank: number): number {
+    return this.traits & SCANS ? rank + (this.traits & EXCLUSIVE ? 0 : 1) : this.size;
+  }
+
   /** How much of one rank's input goes to another's output, where it is copied or combined. */
   bytesBetween(from: number, to: number): number {
     if (!this.sends(from) || !this.receives(to)) return 0;
@@ -224,6 +235,11 @@ export class Call {
   #index(from: number, to: number): number {
     return this.traits & SCATTERS ? (this.traits & GATHERS ? from * this.size + to : to) : from;
   }
+}
+
+function checkOperator(collective: number, type: ElementType, op: number): void {
+  checkTakesType(op, type);
+  if (collective === COLLECTIVE.exclusiveScan) identityOf(type, op);
 }
 
 /** Spells out the data of a call from its `code` and `signature`, such as `100 × float32 on the GPU`. */
@@ -256,7 +272,10 @@ export function describeCall(code: number, signature: number): string {
     traits & REDUCES && `op ${OPERATORS[(code >>> 9) & 7]}`,
     traits & (FROM_ROOT | TO_ROOT) && `root ${code >>> ROOT_SHIFT}`,
   ];
-  const title =
-    name === "fused" || name === "sparse" ? `${name} allReduce` : (name satisfies DataCollective | PlainCall);
-  return `${title}(${parts.filter(Boolean).join(", ")})`;
+  return `${titleOf(name)}(${parts.filter(Boolean).join(", ")})`;
+}
+
+function titleOf(name: DataCollective | PlainCall | "fused" | "sparse" | "scan" | "exclusiveScan"): string {
+  if (name === "exclusiveScan") return "exclusive scan";
+  return name === "fused" || name === "sparse" ? `${name} allReduce` : name;
 }

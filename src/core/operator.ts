@@ -1,4 +1,4 @@
-import { ELEMENT_TYPES, type ElementType } from "./element";
+import { ELEMENT_TYPES, type ElementType, type TypedArray } from "./element";
 import { show, usageError } from "./error";
 
 /** Those that take every element type. */
@@ -24,6 +24,30 @@ export const takesType = (op: number, type: ElementType): boolean => isArithmeti
 export function checkTakesType(op: number, type: ElementType): void {
   if (!takesType(op, type))
     throw usageError(`The operator "${OPERATORS[op]}" is bitwise, so it takes integers, and not ${type.name}.`);
+}
+
+const identities = new Map<number, TypedArray>();
+
+/** An array of one element: what rank 0 gets from an exclusive scan. It throws `usage` if the operator has none. */
+export function identityOf(type: ElementType, op: number): TypedArray {
+  const key = reductionKey(type, op);
+  return identities.get(key) ?? identities.getOrInsert(key, elementOf(type, identityValueOf(type, op)));
+}
+
+function identityValueOf({ kind, bytes }: ElementType, op: number): number | bigint {
+  const name = OPERATORS[op]!;
+  if (name === "avg") throw usageError(`An exclusive scan gives rank 0 the operator's identity, and "avg" has none.`);
+  const most = 2n ** BigInt(8 * bytes - (kind === "signed" ? 1 : 0)) - 1n;
+  const [min, max] = kind === "float" ? [Number.POSITIVE_INFINITY, Number.NEGATIVE_INFINITY] : [most, ~most];
+  return { sum: 0, prod: 1, min, max, and: -1, or: 0, xor: 0 }[name];
+}
+
+/** Integers wrap. */
+function elementOf(type: ElementType, value: number | bigint): TypedArray {
+  const array = new type.Array(new ArrayBuffer(type.bytes));
+  if (type.kind === "float") array[0] = type.bits?.from(Number(value)) ?? Number(value);
+  else array[0] = type.bytes === 8 ? BigInt(value) : Number(BigInt.asIntN(32, BigInt(value)));
+  return array;
 }
 
 function lookUp(op: Op): number {

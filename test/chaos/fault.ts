@@ -8,7 +8,7 @@ import { planOf, SHAPES } from "../support/sweep";
  */
 export const FAULTS = ["kill", "exit", "throw", "stop", "pause", "suspend", "mismatch", "detach"];
 
-const COLLECTIVES = Object.keys(SHAPES).filter((name) => name !== "sendRecv");
+const COLLECTIVES = Object.keys(SHAPES).filter((name) => name !== "sendRecv" && name !== "scan");
 
 /**
  * A job must finish in spite of a fault that `isHarmless`. After an error, a rank that `refills` writes to the failed

@@ -87,7 +87,9 @@ class StepWriter {
     if (dice.chance(0.15)) return this.add(group, { kind: dice.pick(["barrier", "values"]) });
     const { onGpu, transport, algorithm, groups } = this.#job;
     const { members, isSubset } = groups[group];
-    const names = Object.keys(SHAPES).filter((name) => name !== "sendRecv" || transport !== "nccl");
+    const names = Object.keys(SHAPES).filter(
+      (name) => name !== "scan" && (name !== "sendRecv" || transport !== "nccl"),
+    );
     const memory = this.#memory();
     const calls = upTo(memory !== "alloc" && dice.chance(0.2) ? 2 + dice.below(2) : 1).map(() => {
       const [name, data] = [dice.pick(names), this.#data()];

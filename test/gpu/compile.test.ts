@@ -44,6 +44,10 @@ needs("nvrtc", "compiling", () => {
       ["local.cu", "fold", ["float16", "max"]],
       ["local.cu", "fold", ["bfloat16", "avg"]],
       ["local.cu", "fold", ["int8", "prod"]],
+      ["local.cu", "fold", ["int64", "bit_xor"]],
+      ["direct.cu", "direct", ["int8", "bit_and", 2, 2, 2]],
+      ["push.cu", "push", ["uint32", "bit_or", 1, 3]],
+      ...DTYPES.map((dtype, i) => ["local.cu", "scan", [dtype, OPS[i % 5]]]),
       ["local.cu", "to_wide", ["bfloat16", "float32", "avg"]],
       ["local.cu", "from_wide", ["int16", "int32", "avg"]],
     ];

@@ -56,7 +56,7 @@ function* play(rank, size, pipeline, machines, program) {
 }
 
 const step = fc.record({
-  name: fc.constantFrom(...Object.keys(SHAPES).filter((name) => name !== "sendRecv")),
+  name: fc.constantFrom(...Object.keys(SHAPES).filter((name) => name !== "sendRecv" && name !== "scan")),
   dtype: fc.constantFrom(...DTYPES),
   op: fc.constantFrom(...OPS),
   seed: fc.nat(1e6),

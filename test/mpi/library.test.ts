@@ -10,7 +10,7 @@ import { MPIS } from "../support/mpi";
 import { full, needs } from "../support/needs";
 import { expectSuccess, newFolder, passAlone, passMpi, ROOT, run, runMpi, writeFile } from "../support/processes";
 import { assertFails, assertRejects, DTYPES } from "../support/reference";
-import { FULL, sweepCommunicator } from "../support/sweep";
+import { FULL, SHAPES, sweepCommunicator } from "../support/sweep";
 
 setDefaultTimeout(120_000);
 
@@ -106,7 +106,8 @@ needs("mpi", "MPI", () => {
         assert((await sweepCommunicator(reversed, "host", others)) > 500);
         await sweepCommunicator(reversed, "host", { ...settings, dtypes: unsigned, ops: ["sum", "prod", "avg"] });
       };
-      await passMpi(mpi, mpi.ranks, script, { data: { settings: { ...FULL, exact: true } } });
+      const names = Object.keys(SHAPES).filter((name) => name !== "scan");
+      await passMpi(mpi, mpi.ranks, script, { data: { settings: { ...FULL, names, exact: true } } });
     });
 
     test("orders unsigned integers rightly, or says that the library cannot", async () => {

@@ -118,6 +118,16 @@ export function reduced(dtype, op, inputs) {
   return repeated(ARRAYS[dtype].from({ length: Math.min(PERIOD, inputs[0].length) }, valueAt), inputs[0].length);
 }
 
+/** What rank 0 gets from an exclusive scan. */
+export function identitiesOf(dtype, op, length) {
+  const bits = BigInt(8 * ARRAYS[dtype].BYTES_PER_ELEMENT);
+  const [least, most] = dtype.startsWith("u") ? [0n, 2n ** bits - 1n] : [-(2n ** (bits - 1n)), 2n ** (bits - 1n) - 1n];
+  const [min, max] = dtype.includes("float") ? [Infinity, -Infinity] : [most, least];
+  const value = { sum: 0, prod: 1, min, max, and: -1, or: 0, xor: 0 }[op];
+  const stored = dtype.includes("int64") ? BigInt(value) : Number(value);
+  return new ARRAYS[dtype](length).fill(dtype === "bfloat16" ? bfloat16Bits(stored) : stored);
+}
+
 export function inputsOf(dtype, length, size, options) {
   return Array.from({ length: size }, (_, rank) => inputOf(dtype, length, rank, options));
 }

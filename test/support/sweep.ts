@@ -11,6 +11,7 @@ import {
   DTYPES,
   GUARD,
   guardedView,
+  identitiesOf,
   inputOf,
   opsFor,
   POISON,
@@ -28,6 +29,7 @@ export const SHAPES = {
   scatter: { splits: true, fromRoot: true },
   allToAll: { splits: true, joins: true },
   sendRecv: { shifts: true },
+  scan: { reduces: true, scans: true },
 };
 
 const sum = (counts) => counts.reduce((a, b) => a + b, 0);
@@ -39,13 +41,14 @@ function joined(dtype, parts) {
 
 /** A case's arguments and results on every rank, from what each collective means and nothing else. */
 export function planOf({ name, dtype, op, length, seed, exact }, size) {
-  const { reduces, splits, joins, fromRoot, toRoot, shifts } = SHAPES[name];
+  const { reduces, splits, joins, fromRoot, toRoot, shifts, scans } = SHAPES[name];
   const random = randomSource(seed);
   const ranks = [...Array(size).keys()];
   const [root, uneven, inPlace] = [Math.floor(random() * size), random() < 0.4, random() < 0.4];
   const someCounts = () =>
     ranks.map(() => (uneven ? Math.floor(length * [0, 0.3, 1, 1][Math.floor(random() * 4)]) : length));
   const [counts, matrix] = [someCounts(), ranks.map(someCounts)];
+  const exclusive = scans && random() < 0.5 && op !== "avg";
   const between = (from, to) =>
     splits && joins ? matrix[from][to] : splits ? counts[to] : joins ? counts[from] : length;
 
@@ -54,10 +57,13 @@ export function planOf({ name, dtype, op, length, seed, exact }, size) {
     if (toRoot && to !== root) return undefined;
     if (!reduces && !joins) return block(shifts ? (to + size - root) % size : root, to);
     const parts = ranks.map((from) => block(from, to));
+    if (exclusive && to === 0) return identitiesOf(dtype, op, length);
+    if (scans) return reduced(dtype, op, parts.slice(0, exclusive ? to : to + 1));
     return reduces ? reduced(dtype, op, parts) : joined(dtype, parts);
   };
   const optionsOf = (rank) => ({
     ...(reduces && { op }),
+    ...(exclusive && { exclusive }),
     ...((fromRoot || toRoot) && { root }),
     ...(uneven && splits && joins && { sendCounts: matrix[rank], recvCounts: matrix.map((row) => row[rank]) }),
     ...(uneven && !splits !== !joins && { counts }),

@@ -1,5 +1,5 @@
 import { checkNoOptions, type NoOptions } from "../../core/arguments";
-import type { Counts } from "../../core/bind";
+import { type Counts, scanOf } from "../../core/bind";
 import { COLLECTIVE, DATA_CALLS } from "../../core/call";
 import { callSite, show, thrownAt, usageError } from "../../core/error";
 import { Device, type DeviceArray, meet, type Stream } from "../../cuda/internal";
@@ -7,7 +7,7 @@ import { heedSignals, watchSignals } from "../../host/signals";
 import type { fusedOn } from "../fused/group";
 import type { ExplainedCall, ExplainOptions, Explanation } from "../select/explain";
 import type { LinkTraffic } from "../select/traffic";
-import type { CountsOption, OpOption, RootOption } from "../types";
+import type { CountsOption, OpOption, RootOption, ScanOptions } from "../types";
 import type { Arrays, GroupBinder, RootArrays } from "./binder";
 import type { GroupDispatch, GroupSettings } from "./dispatch";
 import type { GroupGraph } from "./graph";
@@ -49,7 +49,7 @@ interface Inheritance extends GroupSettings {
   layOut(devices: readonly Device[]): GroupLayout | undefined;
 }
 
-const ASYNC_CALLS = [...Object.values(DATA_CALLS), "sendRecv", "group", "barrier"] as const;
+const ASYNC_CALLS = [...Object.values(DATA_CALLS), "scan", "sendRecv", "group", "barrier"] as const;
 
 /** A group's calls as promises, which resolve once the work has finished on every member. */
 export type AsyncGroupCalls = {
@@ -157,6 +157,12 @@ export class DeviceGroup implements Disposable {
   /** Combines the members' arrays for the root. The others' stay as they were. */
   reduce(xs: Arrays, options?: GroupBufferOptions & OpOption & RootOption): void {
     this.#open.whole(COLLECTIVE.reduce, xs, options);
+    this.#run();
+  }
+
+  /** Gives member r the arrays of members 0 to r, combined in that order. */
+  scan(xs: Arrays, options?: GroupBufferOptions & OpOption & Pick<ScanOptions, "exclusive">): void {
+    this.#open.whole(scanOf(options), xs, options);
     this.#run();
   }
 

@@ -1,4 +1,4 @@
-import { CAPTURED, type Call } from "../../core/call";
+import { CAPTURED, type Call, SCANS } from "../../core/call";
 import { BuncclError, hasCode, note } from "../../core/error";
 import { FINISHED, type Operation, ready, runNow, type Steps } from "../../core/operation";
 import {
@@ -9,6 +9,7 @@ import {
   type TransportName,
 } from "../../core/transports";
 import { type Device, type DeviceArray, type Stream, vendor } from "../../cuda/internal";
+import { GpuScans } from "../../transport/fold/gpu";
 import { areDistinct, testLinks } from "../../transport/group-links";
 import type { KernelStatus } from "../../transport/ipc/status";
 import { moduleOf } from "../../transport/registry";
@@ -49,6 +50,7 @@ export class GroupDispatch implements Ranks<All>, Disposable {
   /** The members and helpers, and what runs plans on them. */
   readonly #plans: { readonly layout: GroupLayout; readonly set: DeviceSet; readonly runner: GroupRunner } | undefined;
   readonly #members: readonly Device[];
+  readonly #scans: GpuScans;
 
   constructor(devices: readonly Device[], { transport, accumulate, timeout }: GroupSettings, layout?: GroupLayout) {
     this.streams = devices.map((device) => device.stream);
@@ -60,6 +62,7 @@ export class GroupDispatch implements Ranks<All>, Disposable {
     this.timeout = timeout;
     using unlessOpened = new DisposableStack();
     unlessOpened.use(this.#owned);
+    this.#scans = this.#own(new GpuScans(this.devices));
     if (layout?.catalog && canPlan(devices, layout)) {
       const set = this.#owned.use(new DeviceSet(devices, layout.helpers));
       const runner = moduleOf(transport === "auto" ? MOST_DIRECT : transport).group!.openSchedules(set, timeout);
@@ -198,7 +201,8 @@ export class GroupDispatch implements Ranks<All>, Disposable {
       (input as DeviceArray | undefined)?.allocation.order.useOn(stream);
       (output as DeviceArray | undefined)?.allocation.order.useOn(stream);
     }
-    transport.start(call, all);
+    if (!call.has(SCANS) || call.count === 0) transport.start(call, all);
+    else runNow(this.#scans.run(call, all, (piece, pieces) => transport.start(piece, pieces)));
   }
 
   #own<T extends { close(): void }>(owned: T): T {

@@ -1,3 +1,4 @@
+import { scanOf } from "../../core/bind";
 import { COLLECTIVE } from "../../core/call";
 import type { Message } from "../messages/unclaimed";
 import type {
@@ -12,6 +13,7 @@ import type {
   GatherOptions,
   ReduceOptions,
   ReduceScatterOptions,
+  ScanOptions,
   SendValueOptions,
   TimeoutOption,
 } from "../types";
@@ -50,6 +52,12 @@ export class AsyncCalls {
   /** Combines `x` over all ranks, for the root alone. */
   reduce(x: AnyBuffer, options?: ReduceOptions): Promise<void> {
     return this.#fast.whole(COLLECTIVE.reduce, x, options) ?? this.#whole(COLLECTIVE.reduce, x, options);
+  }
+
+  /** Gives rank r the inputs of ranks 0 to r, combined. */
+  async scan(x: AnyBuffer, options?: ScanOptions): Promise<void> {
+    const collective = scanOf(options);
+    await (this.#fast.whole(collective, x, options) ?? this.#whole(collective, x, options));
   }
 
   /** Copies the root's `x` to every rank. */

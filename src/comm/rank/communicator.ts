@@ -1,4 +1,5 @@
 import { checkNoOptions, checkWhole, type NoOptions } from "../../core/arguments";
+import { scanOf } from "../../core/bind";
 import { COLLECTIVE, MAX_JOB_RANKS, ON_GPU } from "../../core/call";
 import { type ArrayOf, type DType, type ElementType, elementType } from "../../core/element";
 import { timeoutOf } from "../../core/environment";
@@ -25,6 +26,7 @@ import type {
   RecvValueOptions,
   ReduceOptions,
   ReduceScatterOptions,
+  ScanOptions,
   SendValueOptions,
   TimeoutOption,
 } from "../types";
@@ -144,6 +146,17 @@ export class Communicator implements Disposable {
   reduce(x: AnyBuffer, options?: ReduceOptions): void {
     if (this.#fast.whole(COLLECTIVE.reduce, x, options)) return;
     this.#engine.run(this.#binder.whole(this.#request, COLLECTIVE.reduce, x, options));
+  }
+
+  /**
+   * Gives rank r the inputs of ranks 0 to r, combined in that order.
+   *
+   * @example comm.scan(counts, { out: offsets, exclusive: true });
+   */
+  scan(x: AnyBuffer, options?: ScanOptions): void {
+    const collective = scanOf(options);
+    if (this.#fast.whole(collective, x, options)) return;
+    this.#engine.run(this.#binder.whole(this.#request, collective, x, options));
   }
 
   /**

@@ -7,6 +7,7 @@ import { hostHasChoice, TRANSPORT_INFO, type TransportChoice, type TransportName
 import { type Device, isOutOfMemory, vendor } from "../../cuda/internal";
 import { isSurvivable, survivable } from "../../job/health/failure";
 import type { Schedule } from "../../plan/schedule/format";
+import type { GpuScans } from "../../transport/fold/gpu";
 import type { KernelStatus } from "../../transport/ipc/status";
 import { matched } from "../../transport/matched";
 import { moduleOf } from "../../transport/registry";
@@ -36,6 +37,7 @@ abstract class CommRanks implements Ranks<RankBuffers> {
   readonly isLeader: boolean;
   protected readonly context: CommContext;
   protected readonly collectives: Collectives;
+  #scans: GpuScans | undefined;
 
   constructor(context: CommContext, collectives: Collectives) {
     this.size = context.control.members.size;
@@ -90,6 +92,13 @@ abstract class CommRanks implements Ranks<RankBuffers> {
     yield* buffers!.stream.passed();
   }
 
+  /** For a transport that works on GPU memory. */
+  protected withScans(transport: Transport): Transport {
+    const { GpuScans } = require("../../transport/fold/gpu") as typeof import("../../transport/fold/gpu");
+    this.#scans ??= this.context.own(new GpuScans(this.devices));
+    return this.#scans.around(transport);
+  }
+
   /** Settles the way of GPU buffers. If that starts MPI for host arrays instead, there is none. */
   protected *findRoute(canUseGpu?: () => boolean): Steps<GpuRoute | undefined> {
     const { context } = this;
@@ -108,7 +117,7 @@ class HostRanks extends CommRanks {
     if (route) {
       const { StagedTransport } =
         require("../../transport/staged/collectives") as typeof import("../../transport/staged/collectives");
-      const inner = yield* context.openOnGpu(route.name);
+      const inner = this.withScans(yield* context.openOnGpu(route.name));
       const staged = context.own(
         new StagedTransport(context.gpu.device, control.members.rank, "gpu", inner, route.name),
       );
@@ -173,8 +182,10 @@ class GpuRanks extends CommRanks {
 
   *#openMatched(name: TransportName): Steps<Transport> {
     const { context } = this;
-    const isThread = context.gpuRoute!.areThreads && TRANSPORT_INFO[name].onStream;
-    return matched(context.control, yield* context.openOnGpu(name), isThread ? context.gpu : undefined);
+    const { onStream, stagesThrough } = TRANSPORT_INFO[name];
+    const isThread = context.gpuRoute!.areThreads && onStream;
+    const transport = matched(context.control, yield* context.openOnGpu(name), isThread ? context.gpu : undefined);
+    return stagesThrough ? transport : this.withScans(transport);
   }
 
   transportsOf(schedule: Schedule): string | undefined {

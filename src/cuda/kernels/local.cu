@@ -63,6 +63,30 @@ __global__ void fold(T* to, const T* from, uint64 count, uint64 ranks, uint64 ra
   store_vector(to + at, count - at, x);
 }
 
+// Inputs of `count` elements lie side by side. For each number of terms from `least` to `most`, it combines that many of
+// the first, and puts the results side by side. No terms give the bits of `identity`, and one is copied bit for bit.
+template <class T, class Op>
+__global__ void scan(T* to, const T* from, uint64 count, uint64 least, uint64 most, uint64 identity) {
+  constexpr int N = LANES<T>;
+  const uint64 at = (uint64(blockIdx.x) * blockDim.x + threadIdx.x) * N;
+  if (at >= count) return;
+  const union { uint64 bits; T value; } none{identity};
+  Total<T, Op> totals[N];
+  Vector<T> x;
+#pragma unroll
+  for (int i = 0; i < N; i++) x.lanes[i] = none.value;
+  for (uint64 terms = 0;; terms++) {
+    if (terms >= least) store_vector(to + (terms - least) * count + at, count - at, x);
+    if (terms == most) return;
+    x = load_vector(from + terms * count + at, count - at);
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+      if (terms == 0) totals[i].start(widen(x.lanes[i]));
+      else totals[i].add(widen(x.lanes[i])), totals[i].finish(x.lanes[i], int(terms + 1));
+    }
+  }
+}
+
 // Brings a flag from host memory, which takes a microsecond for each reader, to where a whole grid can look at it.
 template <class T> __global__ void fetch_flag(T* to, const T* from, uint64, uint64) {
   if (threadIdx.x == 0) *to = load_relaxed(from);

@@ -1,6 +1,6 @@
 import type { Call } from "../../core/call";
-import type { ElementType } from "../../core/element";
-import { OPERATORS } from "../../core/operator";
+import { bytesOf, type ElementType } from "../../core/element";
+import { identityOf, OPERATORS } from "../../core/operator";
 import type { Device } from "../device";
 import { LaunchShape, type Module, ParameterBlock } from "../module";
 import type { Stream } from "../stream";
@@ -8,6 +8,9 @@ import { loadBuiltin, reductionArgs } from "./builtin";
 
 export const loadFold = (devices: readonly Device[], type: ElementType, op: number): Module[] =>
   loadBuiltin(devices, "local.cu", "fold", reductionArgs(type, op));
+
+export const loadScan = (devices: readonly Device[], type: ElementType, op: number): Module[] =>
+  loadBuiltin(devices, "local.cu", "scan", reductionArgs(type, op));
 
 export const loadFetchFlag = (device: Device): Module =>
   loadBuiltin([device], "local.cu", "fetch_flag", ["uint32"])[0]!;
@@ -49,13 +52,38 @@ export function launchFold(
   rank: number,
   own: number,
 ): void {
-  const { shape, parameters } = launches.getOrInsertComputed(module, newFold);
-  parameters.set(0, to);
-  parameters.set(1, from);
-  parameters.set(2, bytes / type.bytes);
+  const { shape, parameters } = foldLaunch(module, type, to, from, bytes);
   parameters.set(3, size);
   parameters.set(4, rank);
   parameters.set(5, own);
-  shape.gridX = Math.ceil(bytes / (THREADS * PACK_BYTES));
   module.launch(on, shape, parameters);
+}
+
+/** Enqueues the reductions of the first `least` to `most` of the inputs of `bytes` each that lie side by side at `from`. */
+export function launchScan(
+  module: Module,
+  on: Stream,
+  { type, op }: Call,
+  to: number,
+  from: number,
+  bytes: number,
+  least: number,
+  most: number,
+): void {
+  const { shape, parameters } = foldLaunch(module, type, to, from, bytes);
+  parameters.set(3, least);
+  parameters.set(4, most);
+  parameters.set(5, 0);
+  if (least === 0) bytesOf(parameters.values).set(bytesOf(identityOf(type, op)), 5 * 8);
+  module.launch(on, shape, parameters);
+}
+
+/** What those two have in common. */
+function foldLaunch(module: Module, type: ElementType, to: number, from: number, bytes: number): Launch {
+  const launch = launches.getOrInsertComputed(module, newFold);
+  launch.parameters.set(0, to);
+  launch.parameters.set(1, from);
+  launch.parameters.set(2, bytes / type.bytes);
+  launch.shape.gridX = Math.ceil(bytes / (THREADS * PACK_BYTES));
+  return launch;
 }

@@ -119,10 +119,17 @@ export function needsOwnArithmetic(call: Call, accumulate: Accumulation): boolea
 }
 
 type OneCall = Exclude<DataCollective, "allToAll" | "gather" | "scatter">;
+const ONE_CALLS: readonly string[] = [
+  "allReduce",
+  "reduce",
+  "broadcast",
+  "allGather",
+  "reduceScatter",
+] satisfies OneCall[];
 
 /** Whether every NCCL that we support has this collective. */
 export function isOneCall(name: DataCollective, flags: number): name is OneCall {
-  return !(flags & UNEVEN) && name !== "allToAll" && name !== "gather" && name !== "scatter";
+  return !(flags & UNEVEN) && ONE_CALLS.includes(name);
 }
 
 function enqueue(handle: NcclHandle, call: Call, buffers: RankBuffers): void {

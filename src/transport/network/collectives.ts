@@ -1,10 +1,11 @@
 import { libc } from "../../../ffi/libc";
 import type { Buffers } from "../../core/bind";
-import { Call, FROM_ROOT, TO_ROOT, UNEVEN } from "../../core/call";
+import { Call, FROM_ROOT, SCANS, TO_ROOT, UNEVEN } from "../../core/call";
 import { type Network, TAG } from "../../core/network";
 import { FINISHED, type Operation } from "../../core/operation";
 import { mapPrivate, unmap } from "../../host/memory";
 import type { ControlPlane } from "../../job/control/control-plane";
+import { foldOnHost } from "../fold/host";
 import { INBOX_BYTES, WORK_BYTES } from "../shm/layout";
 import type { RankContext, Transport } from "../transport";
 import { Pipeline } from "./pipeline";
@@ -54,6 +55,7 @@ export class NetworkTransport implements Transport<Buffers> {
   start(call: Call, buffers: Buffers): Operation {
     const { machines } = this.#control;
     if (call.count === 0) return machines?.barrier() ?? FINISHED;
+    if (call.has(SCANS)) return foldOnHost(this, this.#control.members.rank, call, buffers);
     if (call.size === 1) {
       if (buffers.outputAddress !== buffers.inputAddress)
         libc.raw.memcpy(buffers.outputAddress, buffers.inputAddress, call.bytes);

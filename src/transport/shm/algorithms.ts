@@ -1,5 +1,5 @@
 import type { Buffers } from "../../core/bind";
-import { type Call, FROM_ROOT, GATHERS, SCATTERS, TO_ROOT, UNEVEN } from "../../core/call";
+import { type Call, FROM_ROOT, GATHERS, SCANS, SCATTERS, TO_ROOT, UNEVEN } from "../../core/call";
 import type { Operation } from "../../core/operation";
 import { struct } from "../../host/struct";
 import { PipelinedBroadcast } from "./broadcast";
@@ -7,15 +7,17 @@ import type { ShmContext } from "./common";
 import { Exchange } from "./exchange";
 import { OneShot } from "./one-shot";
 import { RankCall } from "./rank-call";
+import { Scan } from "./scan";
 import { TwoShotAllReduce } from "./two-shot";
 
-const [TWO_SHOT, BROADCAST, EXCHANGE, ONE_SHOT] = [0, 1, 2, 3];
+const [TWO_SHOT, BROADCAST, EXCHANGE, ONE_SHOT, SCAN] = [0, 1, 2, 3, 4];
 
 /** A call, and each algorithm that could run it. */
 export class Algorithms extends struct({ chosen: "int" }) implements Operation {
   readonly shm: ShmContext;
   readonly call: RankCall;
   readonly oneShot: OneShot;
+  readonly scan: Scan;
   /** The buffers of the call under way. Their owner lets go of the arrays. */
   buffers: Buffers | undefined;
   private readonly twoShot: TwoShotAllReduce;
@@ -27,17 +29,19 @@ export class Algorithms extends struct({ chosen: "int" }) implements Operation {
     this.shm = shm;
     this.call = new RankCall(shm.ring.rank, shm.ring.size);
     this.oneShot = new OneShot(shm, this.call);
+    this.scan = new Scan(shm, this.call);
     this.twoShot = new TwoShotAllReduce(shm, this.call);
     this.broadcast = new PipelinedBroadcast(shm, this.call);
     this.exchange = new Exchange(shm, this.call);
   }
 
-  /** Returns whether the call is short. */
+  /** Returns whether the call is for `startShort`. */
   prepare(call: Call, buffers: Buffers): boolean {
     this.call.prepare(call);
     this.call.place(buffers.inputAddress, buffers.outputAddress, call.bytes, 1);
-    if ((call.flags & UNEVEN) === 0 && call.bytes <= this.oneShot.limit) return true;
-    this.call.prepareLong(call);
+    if (call.traits & SCANS) this.scan.prepare(call);
+    else if ((call.flags & UNEVEN) === 0 && call.bytes <= this.oneShot.limit) return true;
+    else this.call.prepareLong(call);
     this.buffers = buffers;
     return false;
   }
@@ -48,8 +52,15 @@ export class Algorithms extends struct({ chosen: "int" }) implements Operation {
     return this;
   }
 
+  startScan(): this {
+    this.chosen = SCAN;
+    this.scan.start();
+    return this;
+  }
+
   start(): this {
     const { call } = this;
+    if (call.has(SCANS)) return this.startScan();
     // With more than a few senders, a root that combined everything by itself would hold them all up.
     if (call.has(SCATTERS | GATHERS) || (call.has(TO_ROOT) && this.shm.ring.size <= 3)) {
       this.chosen = EXCHANGE;
@@ -67,6 +78,7 @@ export class Algorithms extends struct({ chosen: "int" }) implements Operation {
   advance(): boolean {
     if (this.chosen === ONE_SHOT) return this.oneShot.advance();
     if (this.chosen === TWO_SHOT) return this.twoShot.advance();
+    if (this.chosen === SCAN) return this.scan.advance();
     return this.chosen === BROADCAST ? this.broadcast.advance() : this.exchange.advance();
   }
 

@@ -1,5 +1,5 @@
 import type { Buffers } from "../../core/bind";
-import type { BlockCollective, Call } from "../../core/call";
+import { type BlockCollective, type Call, SCANS } from "../../core/call";
 import type { TypedArray } from "../../core/element";
 import { FINISHED, type NativeOperation, type Operation, type Steps } from "../../core/operation";
 import { newArray } from "../../core/size";
@@ -10,9 +10,13 @@ import type { FastCollective, Transport } from "../transport";
 import { Algorithms } from "./algorithms";
 import { ShmContext } from "./common";
 import type { ShmLayout } from "./layout";
+import { isScannedBySlices } from "./scan";
 import { Slices } from "./slices";
 
 const fast = (): typeof import("./fast") => require("./fast");
+const folds = (): typeof import("../fold/host") => require("../fold/host");
+
+const isBuiltFromMoves = (call: Call): boolean => call.has(SCANS) && isScannedBySlices(call.size, call.bytes);
 
 /** Host arrays between the processes of one machine. Its steps carry the call, so it needs no other agreement. */
 export class ShmTransport implements Transport<Buffers> {
@@ -29,9 +33,10 @@ export class ShmTransport implements Transport<Buffers> {
   start(call: Call, buffers: Buffers): Operation {
     const { inputAddress, outputAddress } = buffers;
     const { ring, windows, memcpy } = this.context;
-    // The algorithms go by traits, which tell only these apart.
+    // The algorithms go by traits, which tell only these and scans apart.
     call.name satisfies "allReduce" | "reduce" | "broadcast" | BlockCollective;
-    if (ring.size === 1) {
+    if (isBuiltFromMoves(call)) return folds().foldOnHost(this, ring.rank, call, buffers);
+    if (ring.size === 1 && !call.has(SCANS)) {
       if (outputAddress !== inputAddress) memcpy(outputAddress, inputAddress, call.bytes);
       return FINISHED;
     }
@@ -47,7 +52,7 @@ export class ShmTransport implements Transport<Buffers> {
   }
 
   lend(control: ControlPlane, call: Call, buffers: Buffers, started?: Operation): NativeOperation | undefined {
-    return this.context.ring.size === 1
+    return this.context.ring.size === 1 || isBuiltFromMoves(call)
       ? undefined
       : fast().lentCollective(this.context, control, call, buffers, started);
   }

@@ -1,6 +1,6 @@
 import { overlaps } from "../../../core/arguments";
 import type { Buffers } from "../../../core/bind";
-import { type Call, GATHERS, SCATTERS } from "../../../core/call";
+import { type Call, GATHERS, SCANS, SCATTERS } from "../../../core/call";
 import type { TypedArray } from "../../../core/element";
 import type { Operation } from "../../../core/operation";
 import { struct } from "../../../host/struct";
@@ -9,11 +9,14 @@ import type { StepRing } from "../../../job/control/step-ring";
 import type { FlightRecorder } from "../../../job/health/flight-recorder";
 import { BEGUN, DECLINED, DONE, type FastCollective, type FastRun, TOO_LONG } from "../../transport";
 import { Algorithms } from "../algorithms";
-import type { ShmContext } from "../common";
+import { type ShmContext, SMALL_BYTES } from "../common";
+import { isScannedBySlices } from "../scan";
 import { type Compile, THROWN } from "./compile";
 
 /** An asynchronous call waits about as long as it takes to queue it before the JIT has seen that way. */
 const ASYNC_MICROSECONDS = 50;
+
+const decline = (): number => DECLINED;
 
 /** A whole collective, from the checks on its buffers on. Long calls have a routine of their own, made when one comes. */
 export class WholeCollective
@@ -31,7 +34,7 @@ export class WholeCollective
   implements FastCollective, Operation
 {
   readonly state = this.ints;
-  readonly run: FastRun;
+  run!: FastRun;
   readonly algorithms: Algorithms;
   private readonly ring: StepRing;
   private readonly recorder: FlightRecorder;
@@ -48,7 +51,6 @@ export class WholeCollective
     this.recorder = recorder;
     this.label = label;
     this.#compile = compile;
-    this.run = compile(this, "attempt");
   }
 
   prepare(call: Call, isAsync: boolean): void {
@@ -59,12 +61,15 @@ export class WholeCollective
     this.inputBlocks = call.has(SCATTERS) ? size : 1;
     this.outputBlocks = call.has(GATHERS) ? size : 1;
     this.usesBoth = !call.has(SCATTERS | GATHERS) || (call.sends(rank) && call.receives(rank));
-    this.limit = this.algorithms.oneShot.limit;
+    if (call.has(SCANS)) this.algorithms.scan.prepare(call);
+    this.limit = call.has(SCANS) ? SMALL_BYTES : this.algorithms.oneShot.limit;
+    this.run = this.#compile(this, call.has(SCANS) ? "attemptScan" : "attempt");
     this.isAsync = isAsync;
   }
 
   runFor(x: TypedArray, out: TypedArray): FastRun {
     const { call, shm } = this.algorithms;
+    if (call.has(SCANS) && isScannedBySlices(shm.ring.size, x.byteLength)) return decline;
     if (this.#call) call.prepareLong(this.#call);
     this.#call = undefined;
     shm.windows.locate(x, out, this.isAsync);
@@ -100,6 +105,15 @@ export class WholeCollective
     const { oneShot } = this.algorithms;
     this.algorithms.startShort();
     while (!oneShot.advance()) if (!this.#linger()) return this.#end(BEGUN);
+    return this.#end(DONE);
+  }
+
+  attemptScan(input: number, output: number, inputLength: number, outputLength: number): number {
+    this.isLong = false;
+    const start = this.#begin(input, output, inputLength, outputLength);
+    if (start !== BEGUN) return start;
+    this.algorithms.startScan();
+    while (!this.algorithms.scan.advance()) if (!this.#linger()) return this.#end(BEGUN);
     return this.#end(DONE);
   }
 

@@ -31,6 +31,8 @@ import pipeText from "../pipe" with { type: "text" };
 import { Pipe } from "../pipe";
 import rankCallText from "../rank-call" with { type: "text" };
 import { RankCall } from "../rank-call";
+import scanText from "../scan" with { type: "text" };
+import { Scan } from "../scan";
 import slicesText from "../slices" with { type: "text" };
 import { Slices } from "../slices";
 import swapText from "../swap" with { type: "text" };
@@ -62,6 +64,7 @@ export const TEXTS: Texts = {
     [Exchange, exchangeText],
     [OneWayWriter, oneWayText],
     [RankCall, rankCallText],
+    [Scan, scanText],
     [Slices, slicesText],
     [Swap, swapText],
     [TwoShotAllReduce, twoShotText],
