@@ -39,7 +39,17 @@ export type {
   TimeoutOption,
 } from "./comm/types";
 export type { Counts } from "./core/bind";
-export { type ArrayOf, type DType, fromBfloat16, type TypedArray, toBfloat16 } from "./core/element";
+export {
+  type ArrayOf,
+  type DType,
+  fromBfloat16,
+  fromFloat8e4m3,
+  fromFloat8e5m2,
+  type TypedArray,
+  toBfloat16,
+  toFloat8e4m3,
+  toFloat8e5m2,
+} from "./core/element";
 export { BuncclError, type ErrorCode, type NativeFailure } from "./core/error";
 export type { Op } from "./core/operator";
 export { DeviceArray } from "./cuda/array";

@@ -1,6 +1,6 @@
 import { show, usageError } from "./error";
 
-/** The typed array that holds each element type on the host. bfloat16 is held as its bits. */
+/** The typed array that holds each element type on the host. bfloat16 and the 8-bit floats are held as their bits. */
 export interface ArrayOf {
   int8: Int8Array;
   uint8: Uint8Array;
@@ -14,6 +14,8 @@ export interface ArrayOf {
   bfloat16: Uint16Array;
   float32: Float32Array;
   float64: Float64Array;
+  float8e4m3: Uint8Array;
+  float8e5m2: Uint8Array;
 }
 
 /** The name of an element type. `ArrayOf` says which typed array holds each. */
@@ -53,6 +55,8 @@ const ROWS: readonly Row[] = [
   ["bfloat16", "float", Uint16Array, "float32", { from: toBfloat16, toNumber: fromBfloat16 }],
   ["float32", "float", Float32Array],
   ["float64", "float", Float64Array],
+  ["float8e4m3", "float", Uint8Array, "float32", { from: toFloat8e4m3, toNumber: fromFloat8e4m3 }],
+  ["float8e5m2", "float", Uint8Array, "float32", { from: toFloat8e5m2, toNumber: fromFloat8e5m2 }],
 ];
 
 export const ELEMENT_TYPES: readonly ElementType[] = ROWS.map(([name, kind, array, , bits], id) => {
@@ -74,7 +78,7 @@ export function elementType<D extends DType>(name: D): ElementType<D> {
   throw usageError(`Unknown element type ${show(name)}. Use one of: ${[...byName.keys()].join(", ")}.`);
 }
 
-/** The element type of a host buffer. `dtype` must agree with the array, and marks a Uint16Array as bfloat16. */
+/** The element type of a host buffer. `dtype` must agree with the array, and marks one that holds a float's bits. */
 export function elementTypeOf(array: TypedArray, dtype?: DType): ElementType {
   if (dtype === undefined && ArrayBuffer.isView(array) && array.constructor === recent.Array && array.length > 0)
     return recent;
@@ -126,6 +130,59 @@ export function toBfloat16(value: number): number {
 export function fromBfloat16(bits: number): number {
   singleBits[0] = bits << 16;
   return single[0]!;
+}
+
+/** The bits of an 8-bit float's fraction, the exponent of its least normal number, and its largest number. */
+export interface Float8Format {
+  readonly fractionBits: number;
+  readonly leastExponent: number;
+  readonly largest: number;
+}
+
+export const FLOAT8_FORMATS: Partial<Record<DType, Float8Format>> = {
+  float8e4m3: { fractionBits: 3, leastExponent: -6, largest: 448 },
+  float8e5m2: { fractionBits: 2, leastExponent: -14, largest: 57_344 },
+};
+
+/** Rounds to the nearest float8e4m3, ties to even, and returns its bits. Anything beyond ±448 becomes that, as in NCCL. */
+export function toFloat8e4m3(value: number): number {
+  return toFloat8(value, FLOAT8_FORMATS.float8e4m3!);
+}
+
+/** The same for float8e5m2. Anything beyond ±57,344 becomes that, even an infinity. */
+export function toFloat8e5m2(value: number): number {
+  return toFloat8(value, FLOAT8_FORMATS.float8e5m2!);
+}
+
+/** The number that these float8e4m3 bits stand for. That type has no infinities. */
+export function fromFloat8e4m3(bits: number): number {
+  return (bits & 0x7f) === 0x7f ? Number.NaN : fromFloat8(bits, FLOAT8_FORMATS.float8e4m3!);
+}
+
+/** The number that these float8e5m2 bits stand for. */
+export function fromFloat8e5m2(bits: number): number {
+  const value = fromFloat8(bits, FLOAT8_FORMATS.float8e5m2!);
+  return (bits & 0x7c) !== 0x7c ? value : bits & 3 ? Number.NaN : value * Number.POSITIVE_INFINITY;
+}
+
+function toFloat8(value: number, { fractionBits, leastExponent, largest }: Float8Format): number {
+  if (Number.isNaN(value)) return 0x7f;
+  const size = Math.min(Math.abs(value), largest);
+  single[0] = size;
+  const exponent = Math.max(leastExponent, (singleBits[0]! >>> 23) - 127);
+  // A double that large has no fraction, so the sum is rounded to a whole number, ties to even.
+  const units = size / powerOfTwo(exponent - fractionBits) + 2 ** 52 - 2 ** 52;
+  return (value < 0 || Object.is(value, -0) ? 0x80 : 0) | (((exponent - leastExponent) << fractionBits) + units);
+}
+
+function fromFloat8(bits: number, { fractionBits, leastExponent }: Float8Format): number {
+  const above = Math.max(0, ((bits & 0x7f) >> fractionBits) - 1);
+  const size = ((bits & 0x7f) - (above << fractionBits)) * powerOfTwo(above + leastExponent - fractionBits);
+  return bits & 0x80 ? -size : size;
+}
+
+function powerOfTwo(exponent: number): number {
+  return fromBfloat16((127 + exponent) << 7);
 }
 
 const single = new Float32Array(1);

@@ -4,7 +4,7 @@ import { OPERATORS, type Op, takesType } from "../core/operator";
 
 type Name = keyof MpiConstants;
 
-/** MPI has no 16-bit floats. They travel as their bits. */
+/** MPI has no narrow floats. They travel as their bits. */
 const DATATYPES: Record<DType, Name> = {
   int8: "MPI_INT8_T",
   uint8: "MPI_UINT8_T",
@@ -18,6 +18,8 @@ const DATATYPES: Record<DType, Name> = {
   bfloat16: "MPI_UINT16_T",
   float32: "MPI_FLOAT",
   float64: "MPI_DOUBLE",
+  float8e4m3: "MPI_UINT8_T",
+  float8e5m2: "MPI_UINT8_T",
 };
 
 const NATIVE_OPS: Record<Op, Name | undefined> = {

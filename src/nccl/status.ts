@@ -1,6 +1,6 @@
 import { libnccl, NCCL } from "../../ffi/nccl";
 import { readInt } from "../../ffi/struct";
-import type { ElementType } from "../core/element";
+import { type ElementType, FLOAT8_FORMATS } from "../core/element";
 import { type BuncclError, nativeError, usageError } from "../core/error";
 import { ARITHMETIC, OPERATORS } from "../core/operator";
 
@@ -47,13 +47,16 @@ const TYPES: Readonly<Record<string, number | undefined>> = {
   bfloat16: NCCL.ncclBfloat16,
   float32: NCCL.ncclFloat32,
   float64: NCCL.ncclFloat64,
+  float8e4m3: NCCL.ncclFloat8e4m3,
+  float8e5m2: NCCL.ncclFloat8e5m2,
 };
 
 const OPS = ARITHMETIC.map(
   (op) => ({ sum: NCCL.ncclSum, prod: NCCL.ncclProd, min: NCCL.ncclMin, max: NCCL.ncclMax, avg: NCCL.ncclAvg })[op],
 );
 
-export const hasNcclType = ({ name }: ElementType): boolean => TYPES[name] !== undefined;
+/** Whether every NCCL has it, on every GPU. The 8-bit floats need 2.24, and compute capability 9.0. */
+export const hasNcclType = ({ name }: ElementType): boolean => TYPES[name] !== undefined && !FLOAT8_FORMATS[name];
 
 export function ncclType({ name }: ElementType): number {
   const type = TYPES[name];

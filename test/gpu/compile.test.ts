@@ -30,7 +30,7 @@ needs("nvrtc", "compiling", () => {
       ...DTYPES.map((dtype, i) => ["direct.cu", "direct", [dtype, OPS[i % 5], 2 + i, 2 + i, 2 + i]]),
       ["direct.cu", "direct", ["uint32", "sum", 1, 32, 32]],
       ["direct.cu", "direct", ["uint8", "sum", 1, 1, 32]],
-      ...["int8", "bfloat16", "float64"].flatMap((dtype) =>
+      ...["int8", "bfloat16", "float64", "float8e4m3"].flatMap((dtype) =>
         ["interpret", "combine"].map((kernel) => ["schedule.cu", kernel, [dtype, "avg"]]),
       ),
       ...["bfloat16", "float32", "float64"].map((dtype) => ["direct.cu", "direct", [dtype, "avg", 3, 3, 3]]),
@@ -38,6 +38,7 @@ needs("nvrtc", "compiling", () => {
       ["push.cu", "push", ["uint8", "sum", 0, 32]],
       ["trial.cu", "trial", [256]],
       ["local.cu", "from_wide", ["bfloat16", "float32", "avg"]],
+      ["local.cu", "from_wide", ["float8e5m2", "float32", "avg"]],
       ["pack.cu", "pack", [16]],
       ["sparse.cu", "sparse", [11]],
       ["local.cu", "fetch_flag", ["uint32"]],

@@ -13,6 +13,8 @@ setDefaultTimeout(120_000);
 const SWEEPS = [
   { names: ["scan"], dtypes: ["int16"], ops: ["min"], lengths: [0, 1, 9, 4099], long: [200_003] },
   { names: ["allReduce", "reduceScatter"], dtypes: ["int16"], ops: ["xor"], lengths: [5], long: [600_001] },
+  { names: ["reduce", "scan"], dtypes: ["float8e4m3"], ops: ["prod"], lengths: [1003] },
+  { names: ["allReduce"], dtypes: ["float8e5m2"], ops: ["avg"], lengths: [1003] },
 ];
 
 onGpus("scans and operators", (gpus, isReal) => {

@@ -7,6 +7,7 @@ import { assertAverages } from "../support/averages";
 import { needs } from "../support/needs";
 import {
   ARRAYS,
+  AS_BITS,
   assertGuardsIntact,
   assertSameBits,
   DTYPES,
@@ -15,6 +16,7 @@ import {
   inputOf,
   inputsOf,
   opsFor,
+  POISON,
   reduced,
 } from "../support/reference";
 
@@ -36,6 +38,22 @@ function suite(name) {
         for (const output of outputs) assertSameBits(output, expected, `${op} of ${inputs.length}`);
         assertGuardsIntact(whole, length, seed);
       }
+    }
+  });
+
+  test.each(["float8e4m3", "float8e5m2"])("combines every pair of %s values", (dtype) => {
+    const { value, bits } = AS_BITS[dtype];
+    const inputs = [8, 0].map((shift) => Uint8Array.from({ length: 65_536 }, (_, i) => i >> shift));
+    const steps = { sum: (a, b) => a + b, prod: (a, b) => a * b, max: Math.max, avg: (a, b) => (a + b) / 2 };
+    for (const [op, step] of Object.entries(steps)) {
+      const output = new Uint8Array(65_536).fill(POISON);
+      const table = Float64Array.from([...inputs, output], stableAddressOf);
+      kernelsFor(name).reducer(elementType(dtype), operatorId(op))(table, 2, 1, output.length);
+      assertSameBits(
+        output,
+        inputs[0].map((a, i) => bits(Math.fround(step(value(a), value(inputs[1][i]))))),
+        op,
+      );
     }
   });
 

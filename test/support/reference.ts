@@ -14,6 +14,8 @@ export const ARRAYS = {
   bfloat16: Uint16Array,
   float32: Float32Array,
   float64: Float64Array,
+  float8e4m3: Uint8Array,
+  float8e5m2: Uint8Array,
 };
 export const DTYPES = Object.keys(ARRAYS);
 /** Those that take every type. */
@@ -49,6 +51,32 @@ function bfloat16Bits(value) {
   return high + (low > 0x8000 || (low === 0x8000 && high % 2 === 1) ? 1 : 0);
 }
 
+/** An 8-bit float, from a list of its values. What is too large saturates, as with CUDA's `__NV_SATFINITE`. */
+function float8(fractionBits, bias, finite) {
+  const sizes = Array.from({ length: 128 }, (_, bits) => {
+    const [exponent, fraction] = [bits >> fractionBits, (bits % 2 ** fractionBits) / 2 ** fractionBits];
+    if (bits >= finite) return bits === 0x7c ? Infinity : Number.NaN;
+    return exponent === 0 ? fraction * 2 ** (1 - bias) : (1 + fraction) * 2 ** (exponent - bias);
+  });
+  return {
+    value: (bits) => (bits < 128 ? sizes[bits] : -sizes[bits - 128]),
+    bits(value) {
+      if (Number.isNaN(value)) return 0x7f;
+      const isPast = (bits, middle) => Math.abs(value) > middle || (Math.abs(value) === middle && bits % 2 === 1);
+      let bits = 0;
+      while (bits + 1 < finite && isPast(bits, (sizes[bits] + sizes[bits + 1]) / 2)) bits++;
+      return bits + (value < 0 || 1 / value < 0 ? 128 : 0);
+    },
+  };
+}
+
+/** The floats that their arrays hold as bits. */
+export const AS_BITS = {
+  bfloat16: { value: bfloat16Value, bits: bfloat16Bits },
+  float8e4m3: float8(3, 7, 0x7f),
+  float8e5m2: float8(2, 15, 0x7c),
+};
+
 function repeated(period, length) {
   const array = new period.constructor(length);
   if (length > 0) bytesOf(array).fill(bytesOf(period));
@@ -69,7 +97,7 @@ export function inputOf(dtype, length, rank, { seed = 0, exact = false } = {}) {
     if (!exact && kind < 0.05) continue;
     let value = exact ? Math.floor(random() * 4 + 1) * (kind < 0.5 ? 1 : -1) : random() * 8 - 4;
     if (!exact && kind < 0.15) value = SPECIALS[Math.floor(random() * SPECIALS.length)];
-    period[i] = dtype === "bfloat16" ? bfloat16Bits(value) : value;
+    period[i] = AS_BITS[dtype]?.bits(value) ?? value;
   }
   return repeated(period, length);
 }
@@ -77,12 +105,12 @@ export function inputOf(dtype, length, rank, { seed = 0, exact = false } = {}) {
 function reduceFloats(dtype, op, values) {
   const round = dtype === "float64" ? (x) => x : Math.fround;
   const step = { sum: (a, b) => a + b, avg: (a, b) => a + b, prod: (a, b) => a * b, min: Math.min, max: Math.max }[op];
-  const terms = values.map(dtype === "bfloat16" ? bfloat16Value : Number);
+  const terms = values.map(AS_BITS[dtype]?.value ?? Number);
   const totalOf = (unit) => terms.map((term) => round(term / unit)).reduce((a, b) => round(step(a, b)));
   // An average whose sum overflows is added up in larger units.
   const unit = op === "avg" && !Number.isFinite(totalOf(1)) ? 65536 : 1;
   const result = op === "avg" ? round(totalOf(unit) / (values.length / unit)) : totalOf(1);
-  if (dtype === "bfloat16") return bfloat16Bits(result);
+  if (AS_BITS[dtype]) return AS_BITS[dtype].bits(result);
   return Number.isNaN(result) ? Number.NaN : result;
 }
 
@@ -125,7 +153,7 @@ export function identitiesOf(dtype, op, length) {
   const [min, max] = dtype.includes("float") ? [Infinity, -Infinity] : [most, least];
   const value = { sum: 0, prod: 1, min, max, and: -1, or: 0, xor: 0 }[op];
   const stored = dtype.includes("int64") ? BigInt(value) : Number(value);
-  return new ARRAYS[dtype](length).fill(dtype === "bfloat16" ? bfloat16Bits(stored) : stored);
+  return new ARRAYS[dtype](length).fill(AS_BITS[dtype]?.bits(stored) ?? stored);
 }
 
 export function inputsOf(dtype, length, size, options) {

@@ -66,7 +66,8 @@ export function validateProgram(runner: ProgramRunner): number {
   const periodOf = referenceFor(type, multiplies);
   // A float that is reduced again after a fence is no longer small and whole, so the order of its sum shows.
   const reductions = new Set(moves.filter(({ from }) => from.length > 1).map(({ epoch }) => epoch)).size;
-  const roundoff = 2 ** -{ float16: 10, bfloat16: 7, float32: 18, float64: 47 }[type.name as "float32"];
+  const exactBits = { float8e5m2: 2, float8e4m3: 3, float16: 10, bfloat16: 7, float32: 18, float64: 47 };
+  const roundoff = 2 ** -exactBits[type.name as "float32"];
   const slack = type.kind === "float" && reductions > 1 ? reductions * roundoff : 0;
 
   for (const [i, array] of trial.arrays.entries()) {

@@ -16,6 +16,8 @@ using float32 = float;
 using float64 = double;
 struct float16 { uint16 bits; };
 struct bfloat16 { uint16 bits; };
+struct float8e4m3 { uint8 bits; };
+struct float8e5m2 { uint8 bits; };
 
 // N elements that are loaded or stored at once.
 template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack { T lanes[N]; };
@@ -32,6 +34,14 @@ __device__ inline float widen(float16 x) { return from_half(x.bits); }
 
 __device__ inline float widen(bfloat16 x) { return __uint_as_float(uint32(x.bits) << 16); }
 
+// Its exponent and fraction, put in a float16, are 2^8 too small.
+__device__ inline float widen(float8e4m3 x) {
+  const uint32 size = x.bits & 0x7f;
+  return 256 * from_half(uint16((x.bits & 0x80) << 8 | (size == 0x7f ? 0x7e00 : size << 7)));
+}
+
+__device__ inline float widen(float8e5m2 x) { return from_half(uint16(x.bits << 8)); }
+
 // Every NaN leaves as the standard one, whatever its payload.
 template <class Wide, class T> __device__ void narrow(Wide x, T& to) { to = T(x); }
 
@@ -45,6 +55,21 @@ __device__ inline void narrow(float x, bfloat16& to) {
   uint32 bits = __float_as_uint(x);
   to.bits = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
+
+// It rounds to nearest even and saturates, as NCCL does. Only newer GPUs have an instruction for that.
+template <int FRACTION_BITS, int LEAST_EXPONENT, int LARGEST> __device__ uint8 to_float8(float x) {
+  constexpr uint32 LEAST = 127 + LEAST_EXPONENT;
+  const uint32 sign = __float_as_uint(x) >> 31 << 7;
+  const float whole = __uint_as_float(__float_as_uint(x) & 0x7fffffff), size = whole < LARGEST ? whole : LARGEST;
+  const uint32 own = __float_as_uint(size) >> 23, exponent = own > LEAST ? own : LEAST;
+  // Adding a power of two whose last bit is worth the element's does the rounding, and leaves the fraction in the low bits.
+  const uint32 magic = (exponent + 23 - FRACTION_BITS) << 23;
+  const uint32 units = __float_as_uint(size + __uint_as_float(magic)) - magic;
+  return uint8(x != x ? 0x7f : sign | (((exponent - LEAST) << FRACTION_BITS) + units));
+}
+
+__device__ inline void narrow(float x, float8e4m3& to) { to.bits = to_float8<3, -6, 448>(x); }
+__device__ inline void narrow(float x, float8e5m2& to) { to.bits = to_float8<2, -14, 57344>(x); }
 
 // Integers are added and multiplied unsigned, where C++ lets them wrap.
 template <class T> __device__ uint64 wrapping(T x) { return uint64(x); }
@@ -98,6 +123,8 @@ __device__ inline float headroom_scale(uint64 bits) { return __uint_as_float(uin
 
 template <class T> constexpr bool MAY_OVERFLOW = true;
 template <> constexpr bool MAY_OVERFLOW<float16> = false;
+template <> constexpr bool MAY_OVERFLOW<float8e4m3> = false;
+template <> constexpr bool MAY_OVERFLOW<float8e5m2> = false;
 
 // One element's reduction.
 template <class T, class Op> struct Total {

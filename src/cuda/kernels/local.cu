@@ -3,7 +3,7 @@
 
 namespace bunccl {
 
-// These take 16-bit elements to 32 bits and back, for a library that lacks the type or would round at every hop.
+// These take narrow elements to 32 bits and back, for a library that lacks the type or would round at every hop.
 // An average's terms travel scaled, which is exact: a float32 has 16 more bits below the least bfloat16.
 template <class T, class Wide, class Op> __global__ void to_wide(Wide* to, const T* from, uint64 count, uint64) {
   const uint64 i = uint64(blockIdx.x) * blockDim.x + threadIdx.x;

@@ -25,6 +25,8 @@ template <class T> __device__ uint64 widening(uint64 wide) { return wide & 1 ? s
 template <class T> constexpr bool IS_NARROW = false;
 template <> constexpr bool IS_NARROW<float16> = true;
 template <> constexpr bool IS_NARROW<bfloat16> = true;
+template <> constexpr bool IS_NARROW<float8e4m3> = true;
+template <> constexpr bool IS_NARROW<float8e5m2> = true;
 
 // Each of these does the packs from `first` up to `end`, `stride` apart.
 template <class P> __device__ void copy_packs(char* to, const char* from, uint64 first, uint64 end, uint64 stride) {

@@ -1,8 +1,9 @@
 // The arithmetic of one element type and operator, on vector registers of any width.
 // Vector registers 0 to 7 are the caller's, 8 and 9 are scratch, and 10 to 15 hold constants.
-import type { ElementType } from "../../core/element";
+import { type ElementType, FLOAT8_FORMATS } from "../../core/element";
 import { type Op, OVERFLOW_SCALE } from "../../core/operator";
 import type { Asm } from "./assembler";
+import { Float8Lanes } from "./float8";
 import { at, k1, type MemoryOperand, type Register, rax, rdx, rsi, rsp, sized, vector } from "./operands";
 
 const [FLIP, NAN, DIVISOR, ONES, ROUNDING, SCALE] = [10, 11, 12, 13, 14, 15];
@@ -19,7 +20,8 @@ export class Lanes {
   readonly #asm: Asm;
   readonly #type: ElementType;
   readonly #op: Op;
-  /** 16-bit floats are widened to float32 lanes. */
+  readonly #float8: Float8Lanes | undefined;
+  /** Narrow floats are widened to float32 lanes. */
   readonly laneBytes: number;
   /** Whether a sum can overflow its lane though the result is finite. */
   readonly mayOverflow: boolean;
@@ -28,8 +30,10 @@ export class Lanes {
     this.#asm = asm;
     this.#type = type;
     this.#op = op;
+    const format = FLOAT8_FORMATS[type.name];
+    this.#float8 = format && new Float8Lanes(asm, format);
     this.laneBytes = type.kind === "float" ? Math.max(4, type.bytes) : type.bytes;
-    this.mayOverflow = op === "avg" && type.kind === "float" && type.name !== "float16";
+    this.mayOverflow = op === "avg" && type.kind === "float" && type.name !== "float16" && !format;
   }
 
   /** Fills the constant registers. Like the other methods, it may use rax and rdx. */
@@ -49,6 +53,7 @@ export class Lanes {
       constant(ONES, 1n, 4);
       constant(ROUNDING, 0x7fffn, 4);
     }
+    this.#float8?.prepare();
     if (this.mayOverflow) {
       const scale = this.laneBytes === 4 ? Float32Array.of(OVERFLOW_SCALE, 0) : Float64Array.of(OVERFLOW_SCALE);
       constant(SCALE, new BigUint64Array(scale.buffer)[0]!, this.laneBytes);
@@ -67,7 +72,9 @@ export class Lanes {
     const asm = this.#asm;
     const single = bytes === this.#type.bytes;
     if (single) loadElement(asm, x, from, bytes);
-    if (this.#type.name === "float16") {
+    if (this.#float8) {
+      this.#float8.widen(x, single ? undefined : from);
+    } else if (this.#type.name === "float16") {
       asm("vcvtph2ps", x, single ? x : from);
     } else if (this.#type.name === "bfloat16") {
       if (!single) asm("vpmovzxwd", x, from);
@@ -153,6 +160,7 @@ export class Lanes {
     // A NaN's payload depends on the CPU and on operand order, so every NaN becomes the standard one.
     this.#blend(x, vector(NAN, x.bytes), this.#findNans(x));
     if (this.#type.accumulator === this.#type) return x;
+    if (this.#float8) return this.#float8.narrow(x);
 
     const half = sized(x, Math.max(16, x.bytes / 2));
     if (this.#type.name === "float16") asm("vcvtps2ph", half, x, NEAREST_EVEN);

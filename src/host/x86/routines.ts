@@ -136,7 +136,7 @@ export function convertRoutine(type: ElementType, finishes: boolean, width: numb
     if (isFloat) lanes.useScale(factor, width);
     cover(asm, width, 1 / widening, type.bytes, ({ registers, bytes, piece }) => {
       const wide = (base: Register, i: number): MemoryOperand =>
-        at(base, i * bytes * widening, DONE, widening as 1 | 2);
+        at(base, i * bytes * widening, DONE, widening as 1 | 2 | 4);
       for (const [i, x] of registers.entries()) {
         if (finishes) {
           loadBytes(asm, x, wide(from, i), bytes * widening);

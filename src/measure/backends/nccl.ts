@@ -25,8 +25,7 @@ export interface NcclOptions {
 
 const FP8_VERSION = 22400;
 
-const typeOf = (dtype: CaseType): number =>
-  isFp8(dtype) ? (dtype === "f8e4m3" ? NCCL.ncclFloat8e4m3 : NCCL.ncclFloat8e5m2) : ncclType(elementType(dtype));
+const typeOf = (dtype: CaseType): number => ncclType(elementType(storageOf(dtype)));
 
 /** `handles` are this process's ranks. */
 export function ncclBackend(
@@ -83,7 +82,7 @@ export function ncclBackend(
     ...(register && {
       allocate(position, dtype, length, owned) {
         const handle = handles[position]!;
-        const bytes = roundUp(Math.max(1, length * bytesPer(dtype)), NCCL.NCCL_WIN_REQUIRED_ALIGNMENT);
+        const bytes = roundUp(Math.max(1, length * elementType(dtype).bytes), NCCL.NCCL_WIN_REQUIRED_ALIGNMENT);
         handle.device.activate();
         const address = readAddress((out) => nccl.ncclMemAlloc(out, bytes));
         owned.defer(() => void libnccl.raw.ncclMemFree(address));

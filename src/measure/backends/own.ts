@@ -11,7 +11,7 @@ import type { DeviceArray } from "../../cuda/internal";
 import { STANDARD_SHAPES, type StandardCollective, type StandardOptions } from "../../plan/compose/standard";
 import { showCount } from "../../topology/describe";
 import { showGpus } from "../../topology/topology";
-import { isFp8, storageOf } from "../timing/elements";
+import { storageOf } from "../timing/elements";
 import { type Case, PATTERNS, sizeOf } from "../timing/patterns";
 import { type BenchBackend, inTurn, type Message, type RankData } from "./backend";
 
@@ -43,9 +43,8 @@ const countsOf = ({ rounds }: RankData, sending: boolean): number[] =>
   rounds[0]!.flatMap(({ sends, buffer }) => (sends === sending ? buffer.length : []));
 
 function commonObjection(testCase: Case, transport: string, inGraph: boolean): string | undefined {
-  const { pattern, dtype, op } = testCase;
-  if (PATTERNS[pattern].reduces && (isFp8(dtype) || op === "mulsum"))
-    return `Only NCCL has ${op === "mulsum" ? op : `reductions of ${dtype}`}. Use --transport nccl.`;
+  const { pattern, op } = testCase;
+  if (PATTERNS[pattern].reduces && op === "mulsum") return "Only NCCL has mulsum. Use --transport nccl.";
   const canCapture = (transport === "auto" || infoOf(transport)?.onStream) && pattern in STANDARD_SHAPES;
   return inGraph && !canCapture ? "A graph holds only even collectives over ipc, and anything over nccl." : undefined;
 }

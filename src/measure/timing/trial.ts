@@ -35,7 +35,7 @@ export class Trial implements Disposable {
         const array = backend.allocate?.(position, dtype, whole, owned);
         return (array ?? (device ? owned.use(device.alloc(dtype, whole)) : newArray(dtype, whole))).subarray(unalign);
       };
-      if (!device) checkRoom(neighbours * (role.input + role.output) * bytesPer(dtype));
+      if (!device) checkRoom(neighbours * (role.input + role.output) * bytesPer(testCase.dtype));
       if (!inPlace) return rankDataOf(rank, role, allocate(role.input), allocate(role.output), false);
       const [memory, [from, to]] = [allocate(Math.max(role.input, role.output)), role.overlay!];
       const output = memory.subarray(to, to + role.output);

@@ -109,7 +109,7 @@ export class NcclTransport implements Transport<readonly RankBuffers[]> {
 
 const newScratch = ({ device }: NcclHandle): DeviceArray => DeviceArray.scratch(device, SCRATCH_BYTES);
 
-/** NCCL lacks 16-bit integers and some operators, and rounds narrow floats at every hop. One hop, or a comparison, rounds no more. */
+/** NCCL lacks some types and operators, and rounds narrow floats at every hop. One hop, or a comparison, rounds no more. */
 export function needsOwnArithmetic(call: Call, accumulate: Accumulation): boolean {
   const { type, op, size } = call;
   if (!call.has(REDUCES)) return false;

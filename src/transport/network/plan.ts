@@ -34,7 +34,7 @@ export class Plan {
   /** How many columns a work area holds at once, and the size of each. */
   readonly banks: number;
   readonly bankBytes: number;
-  /** 16-bit floats travel as float32 while they are combined, so that they are rounded once. */
+  /** Narrow floats travel as float32 while they are combined, so that they are rounded once. */
   readonly widening: number;
   readonly reduce: Reducer | undefined;
   /** For that, and for an average, whose terms are scaled and whose sum is divided. */
@@ -78,7 +78,7 @@ export class Plan {
 
   /** The least work area with which every call of so many ranks has a width. */
   static leastWorkBytes(size: number): number {
-    return 2 * LINE * 2 * size * (2 + Math.ceil(Math.log2(size)));
+    return 4 * LINE * 2 * size * (2 + Math.ceil(Math.log2(size)));
   }
 
   offsetOf(round: number, lane: number): number {
