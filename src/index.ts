@@ -39,6 +39,7 @@ export type {
   TimeoutOption,
 } from "./comm/types";
 export type { Counts } from "./core/bind";
+export { defineOperator } from "./core/define-operator";
 export {
   type ArrayOf,
   type DType,
@@ -51,7 +52,7 @@ export {
   toFloat8e5m2,
 } from "./core/element";
 export { BuncclError, type ErrorCode, type NativeFailure } from "./core/error";
-export type { Op } from "./core/operator";
+export type { Op, Operator, OperatorDefinition, OpName } from "./core/operator";
 export { DeviceArray } from "./cuda/array";
 export { Device } from "./cuda/device";
 export type { Stream } from "./cuda/stream";

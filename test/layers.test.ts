@@ -4,7 +4,7 @@ import { dirname, join, relative } from "node:path";
 import { exports } from "../package.json";
 import { Call, COLLECTIVE, ON_GPU } from "../src/core/call";
 import { ELEMENT_TYPES } from "../src/core/element";
-import { OPERATORS } from "../src/core/operator";
+import { DEFINED, OPERATORS } from "../src/core/operator";
 import { TRANSPORT_INFO, TRANSPORT_NAMES } from "../src/core/transports";
 import { moduleOf } from "../src/transport/registry";
 import { expectSuccess, ROOT, run } from "./support/processes";
@@ -88,7 +88,9 @@ test.each(TRANSPORT_NAMES)("the %s transport has the parts that the table says",
 
 test("the word that ranks compare has room for every call, type and operator", () => {
   const codes = Object.values(COLLECTIVE).flatMap((id) =>
-    ELEMENT_TYPES.flatMap((type) => OPERATORS.map((_, op) => Object.assign(new Call(2).set(id, type, 1), { op }).code)),
+    ELEMENT_TYPES.flatMap((type) =>
+      [...OPERATORS.keys(), DEFINED].map((op) => Object.assign(new Call(2).set(id, type, 1), { op }).code),
+    ),
   );
   expect(new Set(codes).size).toBe(codes.length);
   expect(Math.max(...codes)).toBeLessThan(ON_GPU);

@@ -3,7 +3,8 @@ import { checkAliasing, checkOptionNames, checkRank, checkShape, overlaps } from
 import { type Call, type CallName, COLLECTIVE, type DataCollective } from "./call";
 import type { DType, ElementType } from "./element";
 import { show, usageError } from "./error";
-import { type Op, operatorId } from "./operator";
+import { checkHalf, type Op, operatorId } from "./operator";
+import type { MemorySpace } from "./transports";
 
 export interface Sized {
   readonly length: number;
@@ -21,6 +22,7 @@ export class Buffers {
 
 /** Where buffers live. */
 export interface Memory<B extends Sized> {
+  readonly space: MemorySpace;
   /** What messages call the two buffers. */
   readonly inputRole: string;
   readonly outputRole: string;
@@ -67,6 +69,16 @@ export function rootOf(options: AnyOptions | undefined, size: number): number {
   return options?.root === undefined ? 0 : checkRank("root", options.root, size);
 }
 
+/** The operator's number, if it works in this memory. */
+export function operatorOf(
+  { space }: { readonly space: MemorySpace },
+  options: Pick<AnyOptions, "op"> | undefined,
+): number {
+  const op = operatorId(options?.op);
+  checkHalf(op, space);
+  return op;
+}
+
 /** The number of the scan that the options ask for. The two forms are different calls, which ranks then compare. */
 export function scanOf(options: { readonly exclusive?: boolean } | undefined): number {
   const exclusive = options?.exclusive;
@@ -86,7 +98,7 @@ export function bindWhole<B extends Sized>(
   options: AnyOptions | undefined,
 ): void {
   const type = memory.typeOf(x, memory.inputRole, options?.dtype);
-  call.set(collective, type, x.length, operatorId(options?.op), rootOf(options, call.size));
+  call.set(collective, type, x.length, operatorOf(memory, options), rootOf(options, call.size));
   buffers.inputAddress = buffers.outputAddress = memory.addressOf(x);
   buffers.input = buffers.output = x;
   if (out !== x) bindOutput(memory, call, buffers, out, options?.dtype);
@@ -123,7 +135,7 @@ export function bindBlocks<B extends Sized>(
   const block = (joins ? x : out) as B;
   const blockRole = joins ? memory.inputRole : memory.outputRole;
   const type = memory.typeOf(block, blockRole, options?.dtype);
-  call.set(collective, type, block.length, operatorId(options?.op), rootOf(options, call.size));
+  call.set(collective, type, block.length, operatorOf(memory, options), rootOf(options, call.size));
   let total = call.size * block.length;
   if (options?.counts !== undefined) {
     const counts = readCounts("counts", options.counts, call.size);

@@ -1,5 +1,5 @@
 import { ELEMENT_TYPES, type ElementType } from "./element";
-import { checkTakesType, identityOf, OPERATORS } from "./operator";
+import { checkTakesType, DEFINED, definitionOf, describeDefined, identityOf, isDefined, OPERATORS } from "./operator";
 
 // What a call does with its data. Every transport works from these, and few need to know a collective by name.
 export const HAS_DATA = 1;
@@ -81,19 +81,21 @@ export function unhandled(name: never): never {
 }
 
 // A call's flags, at their places in its code.
-export const ON_GPU = 1 << 12;
-export const CAPTURED = 1 << 13;
-export const UNEVEN = 1 << 14;
-const ROOT_SHIFT = 15;
+export const ON_GPU = 1 << 13;
+export const CAPTURED = 1 << 14;
+export const UNEVEN = 1 << 15;
+const ROOT_SHIFT = 16;
 
 /** A root must fit the rest of the code. */
-export const MAX_JOB_RANKS = 2 ** (31 - ROOT_SHIFT);
+export const MAX_JOB_RANKS = 2 ** (32 - ROOT_SHIFT);
 
 /** A replay's count is the number of the first call that was captured times this, plus how many were. */
 export const REPLAY_CALLS = 2 ** 20;
 
 /** A list's signature is a hash of its arrays' sizes times this, plus how many there are. */
 const LIST_ARRAYS = 2 ** 16;
+
+const NAMED = 2 ** 32;
 
 /** The sizes of uneven blocks, and where they start, in elements. */
 interface Blocks {
@@ -114,13 +116,12 @@ export class Call {
   type: ElementType = ELEMENT_TYPES[0]!;
   /** The elements in the whole message or, if it is made of blocks, in the longest block. */
   count = 0;
-  /** Stands for the counts when ranks compare calls. */
-  signature = 0;
-  /** A position in `OPERATORS`. */
+  /** From `operatorId`. */
   op = 0;
   root = 0;
   flags = 0;
   #blocks: Blocks | undefined;
+  #signature = 0;
 
   constructor(size: number) {
     this.size = size;
@@ -132,7 +133,7 @@ export class Call {
     this.collective = collective;
     this.traits = TRAITS_BY_ID[collective]!;
     this.type = type;
-    this.count = this.signature = count;
+    this.count = this.#signature = count;
     this.op = op;
     this.root = root;
     this.flags = 0;
@@ -169,6 +170,17 @@ export class Call {
     return whole.flags & UNEVEN ? this.setCounts(whole.#blocks!.counts.map(clipped)) : this;
   }
 
+  /** Stands for the counts when ranks compare calls. A defined operator's name is in it too, above 32 bits for the counts. */
+  get signature(): number {
+    const counts = this.#signature;
+    if (!isDefined(this.op)) return counts;
+    return definitionOf(this.op).nameHash * NAMED + ((counts ^ ((counts / NAMED) << 16)) >>> 0);
+  }
+
+  set signature(counts: number) {
+    this.#signature = counts;
+  }
+
   /** An object that is the same for as long as its uneven blocks are. */
   get layout(): object | undefined {
     return this.flags & UNEVEN ? this.#blocks : undefined;
@@ -195,7 +207,14 @@ export class Call {
 
   /** Everything but the counts, in one word that ranks can compare. */
   get code(): number {
-    return this.collective | (this.type.id << 5) | (this.op << 9) | this.flags | (this.root << ROOT_SHIFT);
+    return (
+      this.collective | (this.type.id << 5) | (Math.min(this.op, DEFINED) << 9) | this.flags | (this.root << ROOT_SHIFT)
+    );
+  }
+
+  /** For this thread's caches: the code, made to differ among defined operators. */
+  get key(): number {
+    return isDefined(this.op) ? this.code + this.op * NAMED : this.code;
   }
 
   sends(rank: number): boolean {
@@ -267,9 +286,10 @@ export function describeCall(code: number, signature: number): string {
   if (name === "grow") return signature > 0 ? `grow({ ranks: ${signature} })` : "grow()";
   if (name === "trial") return "a program's validate() or measure()";
   if (name === "density") return `sparse allReduce() at a density that sends ${signature} elements`;
+  const op = (code >>> 9) & 15;
   const parts = [
-    traits & HAS_DATA && describeData(code, signature),
-    traits & REDUCES && `op ${OPERATORS[(code >>> 9) & 7]}`,
+    traits & HAS_DATA && describeData(code, isDefined(op) ? signature % NAMED : signature),
+    traits & REDUCES && `op ${isDefined(op) ? describeDefined(Math.floor(signature / NAMED)) : OPERATORS[op]}`,
     traits & (FROM_ROOT | TO_ROOT) && `root ${code >>> ROOT_SHIFT}`,
   ];
   return `${titleOf(name)}(${parts.filter(Boolean).join(", ")})`;

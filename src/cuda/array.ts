@@ -240,6 +240,7 @@ export function addressOn(device: Device, array: DeviceArray, role: string): num
 
 /** DeviceArrays on one GPU, as the arguments of a call. */
 export class GpuArrays implements Memory<DeviceArray> {
+  readonly space = "gpu";
   readonly device: Device;
   readonly inputRole: string;
   readonly outputRole: string;

@@ -5,6 +5,7 @@ import { hostKernels } from "./kernels";
 
 /** Typed arrays, as the arguments of a call. */
 export class HostArrays implements Memory<TypedArray> {
+  readonly space = "host";
   readonly inputRole = "x";
   readonly outputRole = "out";
   readonly #quickAddressOf = hostKernels().addressOf;

@@ -25,7 +25,7 @@ export interface Converter {
 /** The loops that move and reduce host memory, for one instruction set. */
 export interface HostKernels {
   readonly name: InstructionSet;
-  /** `op` is a position in `OPERATORS`. One that `claims` takes its inputs' lines so that this core can write them next. */
+  /** `op` is from `operatorId`. One that `claims` takes its inputs' lines so that this core can write them next. */
   reducer(type: ElementType, op: number, claims?: boolean): Reducer;
   /** The sum is divided by `terms`. Floats are scaled so that so many cannot overflow. */
   converter(type: ElementType, terms: number): Converter;

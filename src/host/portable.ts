@@ -2,8 +2,9 @@
 import { ptr } from "bun:ffi";
 import { libc } from "../../ffi/libc";
 import type { ElementType, TypedArray } from "../core/element";
-import { headroomBits, OPERATORS, type Op, OVERFLOW_SCALE, reductionKey } from "../core/operator";
+import { headroomBits, isDefined, OPERATORS, type OpName, OVERFLOW_SCALE, reductionKey } from "../core/operator";
 import { KiB } from "../core/size";
+import type { Combiner } from "./defined";
 import type { Converter, HostKernels, Reducer } from "./kernels";
 import { wakeAll, yieldCpu } from "./wait";
 
@@ -13,6 +14,8 @@ const BLOCK_BYTES = 8 * KiB;
 /** Lets one loop serve numbers and BigInts, whose operators are the same. */
 type Values = Record<number, number>;
 
+const defined = (): typeof import("./defined") => require("./defined");
+
 export function portableKernels(): HostKernels {
   const { memcpy } = libc.raw;
   const reducers = new Map<number, Reducer>();
@@ -20,7 +23,7 @@ export function portableKernels(): HostKernels {
     name: "portable",
     reducer(type, op) {
       const key = reductionKey(type, op);
-      if (!reducers.has(key)) reducers.set(key, makeReducer(type, OPERATORS[op]!));
+      if (!reducers.has(key)) reducers.set(key, makeReducer(type, op));
       return reducers.get(key)!;
     },
     converter: makeConverter,
@@ -44,14 +47,15 @@ export function portableKernels(): HostKernels {
   };
 }
 
-function makeReducer(type: ElementType, op: Op): Reducer {
+export function makeReducer(type: ElementType, id: number): Reducer {
+  const op = OPERATORS[id];
   const { memcpy } = libc.raw;
   const block = new type.Array(new ArrayBuffer(BLOCK_BYTES));
   const values = block as unknown as Values;
   // Storing to the accumulator is what wraps an integer, or rounds a float.
   const sums = new type.accumulator.Array(new ArrayBuffer(block.length * type.accumulator.bytes)) as Values;
   const widened = type.bits ? (new Float32Array(block.length) as Values) : values;
-  const combine = combinerFor(type, op);
+  const combine = isDefined(id) ? defined().definedCombiner(type, id) : combinerFor(type, op!);
   const load = (address: number, count: number): void => {
     memcpy(block, address, count * type.bytes);
     if (type.bits) for (let i = 0; i < count; i++) widened[i] = type.bits.toNumber(values[i]!);
@@ -144,7 +148,7 @@ function divide(x: Values, count: number, divisor: number | bigint): void {
   for (let i = 0; i < count; i++) x[i] = x[i]! / (divisor as number);
 }
 
-function combinerFor(type: ElementType, op: Op): (x: Values, y: Values, count: number) => void {
+function combinerFor(type: ElementType, op: OpName): Combiner {
   const isFloat = type.kind === "float";
   switch (op) {
     case "sum":

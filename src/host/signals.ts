@@ -25,6 +25,7 @@ let native: SignalHook | undefined;
 let isWatching = false;
 let isInListener = false;
 let listenerRuns = 0;
+let isInOperator = false;
 let isHolding = false;
 let noticedAt: number | undefined;
 let interruption: { readonly signal: NodeJS.Signals; at: number } | undefined;
@@ -130,10 +131,23 @@ export function heedSignalsBefore(failure: unknown): void {
 /** The call that a listener has interrupted still has its request and its place in the order of calls. */
 export function refuseInListener(): void {
   if (!isInListener) return;
+  if (isInOperator) throw usageError("An operator runs in the middle of a call, so it cannot make calls itself.");
   throw usageError(
     "This signal's listener has interrupted a blocking call, so it cannot make calls itself. " +
       "Let it set a flag, and act on that between calls.",
   );
+}
+
+/** A defined operator interrupts a call as a listener does, and the same things are refused or put off. */
+export function runAsOperator(action: () => void): void {
+  const wasInListener = isInListener;
+  isInListener = isInOperator = true;
+  listenerRuns++;
+  try {
+    action();
+  } finally {
+    [isInListener, isInOperator] = [wasInListener, false];
+  }
 }
 
 /** Whether `close` was put off, because the call that a listener has interrupted still needs what it would release. */

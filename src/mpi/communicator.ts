@@ -4,7 +4,7 @@ import { type AnyOptions, Buffers, bindAllToAll, bindBlocks, bindWhole, optionCh
 import { Call, COLLECTIVE } from "../core/call";
 import { type DType, elementTypeOf, type TypedArray } from "../core/element";
 import { show, usageError } from "../core/error";
-import { operatorId } from "../core/operator";
+import { builtInId, type OpName, operatorId } from "../core/operator";
 import { HostArrays } from "../host/arrays";
 import { BlockingCollectives } from "./blocking";
 import { abortMpi } from "./ending";
@@ -12,7 +12,10 @@ import { MAX_COUNT, MpiHandle } from "./handle";
 import { isGpuAware, mpi, mpiError } from "./runtime";
 import { BlockingTransfers, type Received } from "./transfers";
 
-type Options<Name extends keyof AnyOptions | "out"> = Pick<AnyOptions & { readonly out?: TypedArray }, Name | "dtype">;
+type Options<Name extends keyof AnyOptions | "out"> = Pick<
+  AnyOptions & { readonly op?: OpName; readonly out?: TypedArray },
+  Name | "dtype"
+>;
 
 /** A tag is 0 unless it is given. */
 interface TransferOptions<Tag> {
@@ -20,13 +23,18 @@ interface TransferOptions<Tag> {
   readonly dtype?: DType;
 }
 
-const checkOptions = optionChecker("dtype");
+const checkNames = optionChecker("dtype");
 const TRANSFER_OPTIONS = ["tag", "dtype"];
 const SWAP_OPTIONS = ["tag", "recvTag", "dtype"];
 
+function checkOptions(collective: number, options: AnyOptions | undefined): void {
+  checkNames(collective, options);
+  builtInId(options?.op, "An MpiCommunicator");
+}
+
 /**
  * One rank of MPI, on typed arrays. Arguments are checked as for a `Communicator`, and every length, type and
- * operator works. Whatever MPI has is its own blocking call and nothing more, so other ranks may be in any language.
+ * built-in operator works. Whatever MPI has is its own blocking call and nothing more, so other ranks may be in any language.
  * Calls have no deadline, ranks are not compared with each other, and the arithmetic is the library's.
  *
  * @example

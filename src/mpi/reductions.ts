@@ -1,6 +1,6 @@
 import type { MpiConstants } from "../../ffi/mpi";
 import { type DType, ELEMENT_TYPES } from "../core/element";
-import { OPERATORS, type Op, takesType } from "../core/operator";
+import { OPERATORS, type OpName, takesType } from "../core/operator";
 
 type Name = keyof MpiConstants;
 
@@ -22,7 +22,7 @@ const DATATYPES: Record<DType, Name> = {
   float8e5m2: "MPI_UINT8_T",
 };
 
-const NATIVE_OPS: Record<Op, Name | undefined> = {
+const NATIVE_OPS: Record<OpName, Name | undefined> = {
   sum: "MPI_SUM",
   prod: "MPI_PROD",
   min: "MPI_MIN",
@@ -53,7 +53,7 @@ export function allReductions(constants: MpiConstants): (NativeReduction | undef
   );
 }
 
-const WRAPPING: readonly Op[] = ["sum", "prod"];
+const WRAPPING: readonly OpName[] = ["sum", "prod"];
 
 /**
  * Of those, the ones that every MPI does as a `Communicator` promises. Open MPI saturates narrow integers, MPICH

@@ -2,7 +2,7 @@ import { libnccl, NCCL } from "../../ffi/nccl";
 import { readInt } from "../../ffi/struct";
 import { type ElementType, FLOAT8_FORMATS } from "../core/element";
 import { type BuncclError, nativeError, usageError } from "../core/error";
-import { ARITHMETIC, OPERATORS } from "../core/operator";
+import { ARITHMETIC, nameOf } from "../core/operator";
 
 /** For the doctor, and for the baseline that must call NCCL with nothing of ours between. */
 export { libnccl, NCCL };
@@ -64,9 +64,9 @@ export function ncclType({ name }: ElementType): number {
   throw usageError(`NCCL cannot reduce ${name}. A Communicator or DeviceGroup can.`);
 }
 
-/** `op` is a position in `OPERATORS`. */
+/** `op` is from `operatorId`. */
 export function ncclOp(op: number): number {
   const native = OPS[op];
   if (native !== undefined) return native;
-  throw usageError(`NCCL has no operator "${OPERATORS[op]}". A Communicator or DeviceGroup has.`);
+  throw usageError(`NCCL has no operator "${nameOf(op)}". A Communicator or DeviceGroup has.`);
 }

@@ -2,8 +2,11 @@
 import { expect, setDefaultTimeout, test } from "bun:test";
 import { readdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
 import { dirname, join } from "node:path";
+import { defineOperator } from "../../src/core/define-operator";
+import { elementType } from "../../src/core/element";
+import { operatorId } from "../../src/core/operator";
 import { cachedCubin } from "../../src/cuda/cubin-cache";
-import { builtinCompilation } from "../../src/cuda/kernels/builtin";
+import { builtinCompilation, builtinCubin, reductionArgs } from "../../src/cuda/kernels/builtin";
 import { compileToCubin } from "../../src/cuda/nvrtc";
 import { needs } from "../support/needs";
 import { newFolder, writeFile } from "../support/processes";
@@ -13,6 +16,15 @@ setDefaultTimeout(120_000);
 
 const request = (source, rest) => ({ source, name: "k", headers: {}, flags: [], architecture: 80, ...rest });
 const storing = (value) => `__global__ void k(int* x) { *x = ${value}; }`;
+
+/** The first executable section of a 64-bit ELF file. */
+function instructionsOf(image) {
+  const elf = Buffer.from(image);
+  for (let header = elf.readUInt32LE(0x28); ; header += 64) {
+    const [flags, start, bytes] = [0x08, 0x18, 0x20].map((at) => elf.readUInt32LE(header + at));
+    if (flags & 4) return elf.subarray(start, start + bytes);
+  }
+}
 
 function withCache(folder, body) {
   const usual = process.env.BUNCCL_CACHE;
@@ -55,6 +67,33 @@ needs("nvrtc", "compiling", () => {
     for (const [i, kernel] of kernels.entries()) {
       const { image } = compileToCubin(builtinCompilation(...kernel, [75, 80, 90][i % 3]));
       expect(Buffer.from(image).toString("latin1", 1, 4)).toBe("ELF");
+    }
+  });
+
+  const argsOf = (dtype, gpu) => reductionArgs(elementType(dtype), operatorId(defineOperator({ name: "mine", gpu })));
+
+  test("a defined operator builds into each kernel, and may use CUDA's functions", () => {
+    const kernels = [
+      ["direct.cu", "direct", [...argsOf("int8", "max(a, b) // the larger"), 3, 3, 3]],
+      ["push.cu", "push", [...argsOf("bfloat16", "hypotf(a, b)"), 1, 2]],
+      ["local.cu", "fold", argsOf("uint64", "a * 31 + b")],
+      ["local.cu", "scan", argsOf("float8e4m3", "fminf(a, b)")],
+    ];
+    for (const kernel of kernels) expect(builtinCubin(...kernel, 80).image.length).toBeGreaterThan(1000);
+    assertFails(
+      () => builtinCubin("local.cu", "fold", argsOf("float32", "a + c"), 80),
+      "usage",
+      /"mine" does not compile for float32.*gpu\(1\): error.*"c" is undefined/s,
+    );
+  });
+
+  test.each(["float32", "bfloat16"])("one that adds %s has the very instructions of sum", (dtype) => {
+    for (const [kernel, ...rest] of [
+      ["direct", 2, 2, 2],
+      ["push", 1, 4],
+    ]) {
+      const codeOf = (args) => instructionsOf(builtinCubin(`${kernel}.cu`, kernel, [...args, ...rest], 90).image);
+      expect(codeOf(argsOf(dtype, "a + b")).equals(codeOf([dtype, "sum"]))).toBe(true);
     }
   });
 

@@ -9,7 +9,7 @@ import { libmpi, MPI_ROOM } from "../../ffi/mpi";
 import { MPIS } from "../support/mpi";
 import { full, needs } from "../support/needs";
 import { expectSuccess, newFolder, passAlone, passMpi, ROOT, run, runMpi, writeFile } from "../support/processes";
-import { assertFails, assertRejects, DTYPES } from "../support/reference";
+import { assertFails, assertRejects, BUILT_IN, DTYPES } from "../support/reference";
 import { FULL, SHAPES, sweepCommunicator } from "../support/sweep";
 
 setDefaultTimeout(120_000);
@@ -107,7 +107,7 @@ needs("mpi", "MPI", () => {
         await sweepCommunicator(reversed, "host", { ...settings, dtypes: unsigned, ops: ["sum", "prod", "avg"] });
       };
       const names = Object.keys(SHAPES).filter((name) => name !== "scan");
-      await passMpi(mpi, mpi.ranks, script, { data: { settings: { ...FULL, names, exact: true } } });
+      await passMpi(mpi, mpi.ranks, script, { data: { settings: { ...FULL, names, ops: BUILT_IN, exact: true } } });
     });
 
     test("orders unsigned integers rightly, or says that the library cannot", async () => {

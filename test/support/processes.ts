@@ -16,7 +16,7 @@ export function writeFile(name, text, folder = newFolder()) {
 
 const IMPORTS = `
 import assert from "node:assert/strict";
-import { Device, DeviceGroup, init, spawn } from "${ROOT}/src/index.ts";
+import { Device, DeviceGroup, defineOperator, init, spawn } from "${ROOT}/src/index.ts";
 import { group, NcclCommunicator } from "${ROOT}/src/nccl/index.ts";
 import { MpiCommunicator, mpiLibrary } from "${ROOT}/src/mpi/index.ts";
 import { adder, guardedArray, slowFill, useOnly } from "${ROOT}/test/support/gpu.ts";

@@ -22,6 +22,12 @@ export const DTYPES = Object.keys(ARRAYS);
 export const OPS = ["sum", "prod", "min", "max", "avg"];
 export const BITWISE = ["and", "or", "xor"];
 export const BUILT_IN = [...OPS, ...BITWISE];
+/** "defined" stands for an operator from `defineOperator`, whose result depends on the order, and on each step's wrapping. */
+export const ALL_OPS = [...BUILT_IN, "defined"];
+export const DEFINITIONS = {
+  integer: { name: "flip", host: (a, b) => (a < b ? ~a : a ^ b), gpu: "a < b ? ~a : a ^ b", identity: 7 },
+  float: { name: "gap", host: (a, b) => (a < b ? b - a : b), gpu: "a < b ? b - a : b", identity: 7 },
+};
 /** Those of `ops` that take the type. */
 export const opsFor = (dtype, ops = BUILT_IN) => ops.filter((op) => !(dtype.includes("float") && BITWISE.includes(op)));
 export const POISON = 0xa5;
@@ -104,7 +110,14 @@ export function inputOf(dtype, length, rank, { seed = 0, exact = false } = {}) {
 
 function reduceFloats(dtype, op, values) {
   const round = dtype === "float64" ? (x) => x : Math.fround;
-  const step = { sum: (a, b) => a + b, avg: (a, b) => a + b, prod: (a, b) => a * b, min: Math.min, max: Math.max }[op];
+  const step = {
+    sum: (a, b) => a + b,
+    avg: (a, b) => a + b,
+    prod: (a, b) => a * b,
+    min: Math.min,
+    max: Math.max,
+    defined: DEFINITIONS.float.host,
+  }[op];
   const terms = values.map(AS_BITS[dtype]?.value ?? Number);
   const totalOf = (unit) => terms.map((term) => round(term / unit)).reduce((a, b) => round(step(a, b)));
   // An average whose sum overflows is added up in larger units.
@@ -123,6 +136,7 @@ const INTEGER_STEPS = {
   and: (a, b) => a & b,
   or: (a, b) => a | b,
   xor: (a, b) => a ^ b,
+  defined: DEFINITIONS.integer.host,
 };
 
 function reduceIntegers(dtype, op, values) {
@@ -151,7 +165,7 @@ export function identitiesOf(dtype, op, length) {
   const bits = BigInt(8 * ARRAYS[dtype].BYTES_PER_ELEMENT);
   const [least, most] = dtype.startsWith("u") ? [0n, 2n ** bits - 1n] : [-(2n ** (bits - 1n)), 2n ** (bits - 1n) - 1n];
   const [min, max] = dtype.includes("float") ? [Infinity, -Infinity] : [most, least];
-  const value = { sum: 0, prod: 1, min, max, and: -1, or: 0, xor: 0 }[op];
+  const value = { sum: 0, prod: 1, min, max, and: -1, or: 0, xor: 0, defined: 7 }[op];
   const stored = dtype.includes("int64") ? BigInt(value) : Number(value);
   return new ARRAYS[dtype](length).fill(AS_BITS[dtype]?.bits(stored) ?? stored);
 }

@@ -1,13 +1,14 @@
 // The one test of every collective: collective × type × operator × length, on whatever ranks and memory it is given.
 import assert from "node:assert/strict";
-import { init } from "../../src/index";
+import { defineOperator, init } from "../../src/index";
 import { guardedArray } from "./gpu";
 import {
+  ALL_OPS,
   ARRAYS,
   assertGuardsIntact,
   assertSameBits,
-  BUILT_IN,
   bytesOf,
+  DEFINITIONS,
   DTYPES,
   GUARD,
   guardedView,
@@ -31,6 +32,8 @@ export const SHAPES = {
   sendRecv: { shifts: true },
   scan: { reduces: true, scans: true },
 };
+
+const DEFINED = { integer: defineOperator(DEFINITIONS.integer), float: defineOperator(DEFINITIONS.float) };
 
 const sum = (counts) => counts.reduce((a, b) => a + b, 0);
 
@@ -62,7 +65,7 @@ export function planOf({ name, dtype, op, length, seed, exact }, size) {
     return reduces ? reduced(dtype, op, parts) : joined(dtype, parts);
   };
   const optionsOf = (rank) => ({
-    ...(reduces && { op }),
+    ...(reduces && { op: op === "defined" ? DEFINED[dtype.includes("float") ? "float" : "integer"] : op }),
     ...(exclusive && { exclusive }),
     ...((fromRoot || toRoot) && { root }),
     ...(uneven && splits && joins && { sendCounts: matrix[rank], recvCounts: matrix.map((row) => row[rank]) }),
@@ -126,16 +129,18 @@ export function prepare({ name, dtype, seed }, plan, rank, allocate, what) {
   };
 }
 
-function* casesOf({ dtypes = DTYPES, ops = BUILT_IN, names = Object.keys(SHAPES), lengths, long = [], exact = false }) {
+function* casesOf({ dtypes = DTYPES, ops = ALL_OPS, names = Object.keys(SHAPES), lengths, long = [], exact = false }) {
   let seed = 0;
   // With many operators, each case takes every other length, and its neighbours take the rest.
   const stride = ops.length > 5 && lengths.length > 1 ? 2 : 1;
   for (const [n, name] of names.entries()) {
-    const { reduces } = SHAPES[name];
+    const { reduces, scans } = SHAPES[name];
+    // Scans and defined operators go in rank order on every transport.
+    const isExact = (op) => exact && reduces && !scans && op !== "defined";
     for (const [d, dtype] of dtypes.entries()) {
       for (const [o, op] of (reduces ? opsFor(dtype, ops) : ["sum"]).entries()) {
         for (const length of lengths.filter((_, l) => !reduces || (n + d + o + l) % stride === 0))
-          yield { name, dtype, op, length, seed: seed++, exact: exact && reduces };
+          yield { name, dtype, op, length, seed: seed++, exact: isExact(op) };
       }
     }
     // Long messages take a few types and operators in turn.
@@ -143,7 +148,8 @@ function* casesOf({ dtypes = DTYPES, ops = BUILT_IN, names = Object.keys(SHAPES)
       for (let i = 0; i < 3; i++, seed++) {
         const dtype = dtypes[seed % dtypes.length];
         const taken = opsFor(dtype, ops);
-        yield { name, dtype, op: taken[seed % taken.length], length, seed, exact: exact && reduces };
+        const op = taken[seed % taken.length];
+        yield { name, dtype, op, length, seed, exact: isExact(op) };
       }
     }
   }

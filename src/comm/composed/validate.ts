@@ -2,7 +2,7 @@
 import { stableAddressOf } from "../../../ffi/struct";
 import { bytesOf, type ElementType, type TypedArray } from "../../core/element";
 import { BuncclError, showRanks } from "../../core/error";
-import { type Op, operatorId } from "../../core/operator";
+import { type OpName, operatorId } from "../../core/operator";
 import { newArray } from "../../core/size";
 import { DeviceArray } from "../../cuda/internal";
 import { hostKernels } from "../../host/kernels";
@@ -38,7 +38,7 @@ function referenceFor(type: ElementType, multiplies: boolean): (value: Value) =>
     return period;
   }
 
-  function combined(op: Op, operands: readonly Value[]): TypedArray {
+  function combined(op: OpName, operands: readonly Value[]): TypedArray {
     const arrays = [...operands.map(periodOf), newArray(name, PERIOD)];
     const reduce = hostKernels().reducer(type, operatorId(op));
     reduce(Float64Array.from(arrays, stableAddressOf), operands.length, 1, PERIOD * bytes);
@@ -48,7 +48,7 @@ function referenceFor(type: ElementType, multiplies: boolean): (value: Value) =>
   function periodOf({ of, at }: Value): TypedArray {
     const twice = known.getOrInsertComputed(of, () => {
       const array = newArray(name, 2 * PERIOD);
-      bytesOf(array).fill(bytesOf("op" in of ? combined(of.op as Op, of.operands) : initial(of.rank, of.buffer)));
+      bytesOf(array).fill(bytesOf("op" in of ? combined(of.op as OpName, of.operands) : initial(of.rank, of.buffer)));
       return array;
     });
     return twice.subarray(at % PERIOD, (at % PERIOD) + PERIOD);

@@ -7,13 +7,13 @@ import {
   type Counts,
   completeCounts,
   type Memory,
+  operatorOf,
   optionChecker,
   ownCounts,
 } from "../../core/bind";
 import { Call, COLLECTIVE, GATHERS, UNEVEN } from "../../core/call";
 import { elementType } from "../../core/element";
 import { orError, show, usageError } from "../../core/error";
-import { operatorId } from "../../core/operator";
 import { type Device, DeviceArray, GpuArrays, type Stream, streamOn } from "../../cuda/internal";
 import { refuseInNcclGroup } from "../../nccl/group-state";
 import { RankBuffers } from "../../transport/transport";
@@ -86,7 +86,7 @@ export class GroupBinder {
     const odd = lists.findIndex((list) => list.type !== type || !Bun.deepEquals(list.bytes, bytes));
     if (odd >= 0) throw usageError(`The arrays in member ${odd}'s list must have the type and lengths of member 0's.`);
     checkListsApart(lists);
-    this.call.set(COLLECTIVE.fused, type, 0, operatorId(options?.op));
+    this.call.set(COLLECTIVE.fused, type, 0, operatorOf(this.#arrays[0]!, options));
     this.#place(options);
     return lists;
   }

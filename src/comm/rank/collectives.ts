@@ -2,6 +2,7 @@ import { completeCounts, ownCounts } from "../../core/bind";
 import { CAPTURED, type Call, COLLECTIVE, REPLAY_CALLS, UNEVEN } from "../../core/call";
 import { BuncclError, usageError } from "../../core/error";
 import { complete, type NativeOperation, type Operation, Procedure, runNow, type Steps } from "../../core/operation";
+import { isDefined } from "../../core/operator";
 import { KiB } from "../../core/size";
 import { infoOf, STREAM_TRANSPORTS } from "../../core/transports";
 import { type DeviceArray, type Graph, reclaim, type Stream } from "../../cuda/internal";
@@ -15,6 +16,7 @@ import { takeTurn } from "../launch-order";
 import type { Selector } from "../select/selector";
 import { confirmOther, takeOver } from "./ahead";
 import type { CommContext } from "./context";
+import type { DefinedCalls } from "./defined";
 import type { Help, PlannedCalls } from "./planned";
 import { Request } from "./request";
 
@@ -59,6 +61,7 @@ export class Collectives extends ControlQueue {
   /** For host arrays and for GPU buffers. */
   readonly #selectors: (Selector<RankBuffers> | undefined)[] = [];
   #planned: PlannedCalls | undefined;
+  #defined: DefinedCalls | undefined;
   #parts = 0;
   /** Where host arrays go through the GPU. */
   #hostStream: Stream | undefined;
@@ -116,7 +119,7 @@ export class Collectives extends ControlQueue {
   startPart(request: Request): Operation {
     const { call } = request;
     if (call.flags === 0 && call.traits !== 0 && this.#host !== undefined)
-      return this.#host.start(call, request.buffers);
+      return isDefined(call.op) ? this.#startOn(this.#host, request) : this.#host.start(call, request.buffers);
     if (this.help?.context && ++this.#parts % CALLS_BETWEEN_LOOKS === 0) this.planned.lookAtHelpers();
     if (call.traits === 0) return this.control.matchCall();
     if (request.isOnGpu && this.allocator && !needsCounts(call)) return new Procedure(this.#preferAllocator(request));
@@ -181,7 +184,9 @@ export class Collectives extends ControlQueue {
       buffers.stream = this.#hostStream ??= this.#context.gpu.device.createStream();
       this.#enter(buffers.stream);
     }
-    return transport.start(call, buffers);
+    if (!isDefined(call.op)) return transport.start(call, buffers);
+    this.#defined ??= new (require("./defined") as typeof import("./defined")).DefinedCalls(this.control);
+    return this.#defined.start(transport, call, buffers, isOnGpu);
   }
 
   /** Puts a call on GPU buffers after their earlier uses, and after the collectives before it. */

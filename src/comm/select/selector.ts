@@ -1,6 +1,7 @@
 import { CAPTURED, type Call, UNEVEN } from "../../core/call";
 import { note } from "../../core/error";
 import type { Steps } from "../../core/operation";
+import { isDefined } from "../../core/operator";
 import { infoOf } from "../../core/transports";
 import { isOutOfMemory } from "../../cuda/internal";
 import { isRooted } from "../../plan/lower";
@@ -153,6 +154,8 @@ export class Selector<B> {
 
   #selectionFor(call: Call): Selection | undefined {
     if (this.#catalog === undefined || call.flags & (UNEVEN | CAPTURED) || call.count === 0) return UNPLANNED;
+    // Trees combine in an order of their own.
+    if (isDefined(call.op)) return UNPLANNED;
     return this.#selectionAt(call.collective, call.root, call.wholeBytes);
   }
 

@@ -1,7 +1,8 @@
 import { type Functions, fn } from "../../../ffi/signature";
 import { ELEMENT_TYPES } from "../../core/element";
-import { headroomBits, OPERATORS, reductionKey } from "../../core/operator";
+import { headroomBits, isDefined, OPERATORS, reductionKey } from "../../core/operator";
 import type { HostKernels, InstructionSet, Reducer } from "../kernels";
+import { makeReducer } from "../portable";
 import { makeCallable } from "./assembler";
 import {
   addressRoutine,
@@ -31,7 +32,9 @@ export function x86Kernels(name: InstructionSet, width: number): HostKernels {
     name,
     reducer(type, op, claims) {
       const index = 2 * reductionKey(type, op) + (claims ? 1 : 0);
-      reducers[index] ??= makeCallable(reduceRoutine(type, OPERATORS[op]!, width, claims), REDUCE);
+      reducers[index] ??= isDefined(op)
+        ? makeReducer(type, op)
+        : makeCallable(reduceRoutine(type, OPERATORS[op]!, width, claims), REDUCE);
       return reducers[index];
     },
     converter(type, terms) {

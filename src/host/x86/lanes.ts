@@ -1,7 +1,7 @@
 // The arithmetic of one element type and operator, on vector registers of any width.
 // Vector registers 0 to 7 are the caller's, 8 and 9 are scratch, and 10 to 15 hold constants.
 import { type ElementType, FLOAT8_FORMATS } from "../../core/element";
-import { type Op, OVERFLOW_SCALE } from "../../core/operator";
+import { type OpName, OVERFLOW_SCALE } from "../../core/operator";
 import type { Asm } from "./assembler";
 import { Float8Lanes } from "./float8";
 import { at, k1, type MemoryOperand, type Register, rax, rdx, rsi, rsp, sized, vector } from "./operands";
@@ -19,14 +19,14 @@ export const INPUT_COUNT = rsi;
 export class Lanes {
   readonly #asm: Asm;
   readonly #type: ElementType;
-  readonly #op: Op;
+  readonly #op: OpName;
   readonly #float8: Float8Lanes | undefined;
   /** Narrow floats are widened to float32 lanes. */
   readonly laneBytes: number;
   /** Whether a sum can overflow its lane though the result is finite. */
   readonly mayOverflow: boolean;
 
-  constructor(asm: Asm, type: ElementType, op: Op) {
+  constructor(asm: Asm, type: ElementType, op: OpName) {
     this.#asm = asm;
     this.#type = type;
     this.#op = op;

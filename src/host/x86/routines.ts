@@ -1,7 +1,7 @@
 // The host kernels as x86-64 routines. `width` is the size of a vector register: 32 for AVX2, 64 for AVX-512.
 import { LIBC } from "../../../ffi/libc";
 import type { ElementType } from "../../core/element";
-import type { Op } from "../../core/operator";
+import type { OpName } from "../../core/operator";
 import type { Asm, Routine } from "./assembler";
 import { INPUT_COUNT, Lanes, loadElement, store } from "./lanes";
 import type { Register } from "./operands";
@@ -72,7 +72,7 @@ function loadBytes(asm: Asm, x: Register, from: MemoryOperand, bytes: number): v
  * `(table, inputs, outputs, bytes)`. The table holds the addresses of two or more inputs, then of the outputs.
  * All inputs of a piece are read before any output is written, so an output may be one of the inputs.
  */
-export function reduceRoutine(type: ElementType, op: Op, width: number, claims = false): Routine {
+export function reduceRoutine(type: ElementType, op: OpName, width: number, claims = false): Routine {
   const hint = claims ? "prefetchw" : "prefetcht0";
   return (asm) => {
     const [table, entries, buffer, entry] = [rdi, r8, r10, r11];

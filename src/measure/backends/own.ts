@@ -5,7 +5,7 @@ import type { DeviceGroup } from "../../comm/group/device-group";
 import type { Communicator } from "../../comm/rank/communicator";
 import type { Explanation } from "../../comm/select/explain";
 import type { AnyBuffer } from "../../comm/types";
-import type { Op } from "../../core/operator";
+import type { OpName } from "../../core/operator";
 import { infoOf } from "../../core/transports";
 import type { DeviceArray } from "../../cuda/internal";
 import { STANDARD_SHAPES, type StandardCollective, type StandardOptions } from "../../plan/compose/standard";
@@ -139,7 +139,7 @@ export function composedBackend(
     bind({ pattern, dtype, count, op, root }, [data], owned) {
       const draft = comm
         .compose()
-        .add(pattern as StandardCollective, data!.input, data!.output, { op: op as Op, root, form });
+        .add(pattern as StandardCollective, data!.input, data!.output, { op: op as OpName, root, form });
       const program = owned.use(draft.compileNow({ ...shape, dtype: storageOf(dtype) }));
       const { hierarchy, transports, stripes, ring, pipeline } = program.shape;
       chosen.set(

@@ -6,7 +6,7 @@ import type { Request } from "../../comm/rank/request";
 import { ScheduleComm } from "../../comm/rank/schedule-comm";
 import { CAPTURED, type Call, COLLECTIVE, FROM_ROOT, HAS_DATA, ON_GPU, REDUCES, TO_ROOT } from "../../core/call";
 import type { Operation, Steps } from "../../core/operation";
-import { OPERATORS } from "../../core/operator";
+import { nameOf } from "../../core/operator";
 import type { ControlPlane } from "../../job/control/control-plane";
 import { type Label, NONE } from "./log";
 import { CALLS, type Probe } from "./probe";
@@ -22,7 +22,7 @@ export function callLabel(track: string, call: Call, args: object, name = NAMES[
     category: "call",
     args: {
       ...(call.has(HAS_DATA) && { dtype: call.type.name, on: call.flags & ON_GPU ? "gpu" : "host" }),
-      ...(call.has(REDUCES) && { op: OPERATORS[call.op] }),
+      ...(call.has(REDUCES) && { op: nameOf(call.op) }),
       ...(call.has(FROM_ROOT | TO_ROOT) && { root: call.root }),
       ...(call.flags & CAPTURED && { captured: true }),
       ...args,
@@ -54,7 +54,7 @@ export function traceCalls(probe: Probe): void {
   ): Operation {
     const { control } = track;
     const { call, buffers, others, onDone } = request;
-    const label = probe.note(track, onDone ? ~call.code : call.code, () => {
+    const label = probe.note(track, onDone ? -1 - call.key : call.key, () => {
       log.setRank(control.members.jobRanks[control.members.rank]!);
       return describe({ ranks: ranksOf(control), async: onDone && true });
     });

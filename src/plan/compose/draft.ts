@@ -1,7 +1,7 @@
 // A collective as its author writes it: multicasts and reductions, in epochs that fences part.
 import { checkNoOptions, checkOptionNames, checkRank, type NoOptions } from "../../core/arguments";
 import { show, usageError } from "../../core/error";
-import { type Op, operatorId } from "../../core/operator";
+import { builtInId, type OpName } from "../../core/operator";
 import { addStandard, type StandardCollective, type StandardOptions } from "./standard";
 
 /** `"others"` is every rank but the one on the other side. */
@@ -17,7 +17,7 @@ export interface ReductionOptions {
   /** Usually one rank. Of several, the first gets the result and passes it on. */
   readonly to: RankSet;
   /** The default is `"sum"`. */
-  readonly op?: Op;
+  readonly op?: OpName;
 }
 
 /** Some elements in a row, of which a part can be taken. */
@@ -36,7 +36,7 @@ export interface Primitive<V> {
   readonly from: readonly number[];
   readonly to: readonly number[];
   /** A multicast has none. */
-  readonly op: Op | undefined;
+  readonly op: OpName | undefined;
   /** The rank that collects it and passes it on, if that is not the lone sender or the first receiver. */
   readonly via?: number | undefined;
 }
@@ -107,7 +107,7 @@ export class Draft<V extends View<V>> {
   /** Combines `source` over a set of ranks, element by element, into `target` on one. */
   reduce(source: V, target: V, options: ReductionOptions): this {
     checkOptionNames(options ?? (null as never), ["from", "to", "op"]);
-    operatorId(options.op);
+    builtInId(options.op, "A program");
     return this.#add(source, target, options.from, options.to, options.op ?? "sum");
   }
 
@@ -148,7 +148,7 @@ export class Draft<V extends View<V>> {
     if (!(view instanceof Span)) throw usageError(`Expected a Span, but got ${show(view)}.`);
   }
 
-  #add(source: V, target: V, senders: RankSet, receivers: RankSet, op: Op | undefined, via?: number): this {
+  #add(source: V, target: V, senders: RankSet, receivers: RankSet, op: OpName | undefined, via?: number): this {
     for (const view of [source, target]) this.check(view);
     if (source.length !== target.length)
       throw usageError(`The source has length ${source.length}, and the target ${target.length}. They must be equal.`);

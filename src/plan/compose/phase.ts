@@ -1,5 +1,5 @@
 // Builds one phase, step by step. What a step waits for follows from the ranges that it reads and writes.
-import type { Op } from "../../core/operator";
+import type { OpName } from "../../core/operator";
 import { isSlot, type Phase, type Place, type Slot, type Step } from "../schedule/format";
 import { PerBuffer } from "../schedule/symbolic";
 import { memoryOf } from "./overlaps";
@@ -47,7 +47,7 @@ export class PhaseBuilder {
     );
   }
 
-  reduce(from: readonly Place[], to: Place, length: number, op: Op, completes: number | undefined): void {
+  reduce(from: readonly Place[], to: Place, length: number, op: OpName, completes: number | undefined): void {
     const { stage, after } = this.#order(from, to, false);
     const step = { kind: "reduce", from, to, length, stage, after, op } as const;
     this.#steps.push(completes === undefined ? step : { ...step, completes });

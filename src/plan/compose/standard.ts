@@ -3,7 +3,7 @@
 import { checkOptionNames, checkRank } from "../../core/arguments";
 import type { DataCallName } from "../../core/call";
 import { show, usageError } from "../../core/error";
-import { type Op, operatorId } from "../../core/operator";
+import { builtInId, type OpName } from "../../core/operator";
 import type { ShapeOptions } from "./choose";
 import type { Draft, View } from "./draft";
 
@@ -23,7 +23,7 @@ export type StandardCollective = keyof typeof STANDARD_SHAPES;
 export const FORMS = ["whole", "blocks"] as const;
 
 export interface StandardOptions {
-  readonly op?: Op;
+  readonly op?: OpName;
   readonly root?: number;
   /**
    * For a broadcast, reduce or all-reduce. `"whole"` sends the whole message along one tree, and `"blocks"` gives each
@@ -84,7 +84,7 @@ function checkStandard(
   checkOptionNames(options, ["op", "root", "form"]);
   const { op, root = 0, form } = options ?? {};
   const [splits, joins] = STANDARD_SHAPES[collective];
-  operatorId(op);
+  builtInId(op, "A program");
   checkRank("root", root, size);
   if (form !== undefined && (!FORMS.includes(form) || splits || joins))
     throw usageError(

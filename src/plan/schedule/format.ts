@@ -1,6 +1,6 @@
 // The schedule format, which every planner writes and the verifier, simulator and executor read. docs/formats.md
 // is its specification. Users store it, so a change of meaning needs a new version.
-import type { Op } from "../../core/operator";
+import type { OpName } from "../../core/operator";
 
 export const SCHEDULE_VERSION = 1;
 export const COLLECTIVES = ["broadcast", "reduce", "all_gather", "reduce_scatter", "all_reduce"] as const;
@@ -57,7 +57,7 @@ export interface Reduce extends StepBase {
   readonly kind: "reduce";
   readonly from: readonly Place[];
   /** Left out, the call's own. */
-  readonly op?: Op;
+  readonly op?: OpName;
   /** On the step that completes a reduction, how many values went into it. An average divides here, and only here. */
   readonly completes?: number;
 }
@@ -85,7 +85,7 @@ export interface Transfer {
   readonly from: readonly BufferPlace[];
   readonly to: readonly BufferPlace[];
   readonly length: number;
-  readonly op?: Op;
+  readonly op?: OpName;
 }
 
 /** What a schedule claims to compute. The transfers of an epoch read before any of them writes. */

@@ -2,7 +2,7 @@
 
 import { type Call, REDUCES } from "../../core/call";
 import { ELEMENT_TYPES, type ElementType } from "../../core/element";
-import { headroomBits, OPERATORS, type Op } from "../../core/operator";
+import { headroomBits, OPERATORS, type OpName } from "../../core/operator";
 import { GRANULE_BYTES, KiB, MiB, roundUp } from "../../core/size";
 import {
   isSlot,
@@ -60,7 +60,7 @@ export interface Task {
   readonly from: readonly Operand[];
   readonly to: Operand;
   readonly waits: Wait[];
-  readonly op: Op | undefined;
+  readonly op: OpName | undefined;
   /** What an average is divided by here. */
   readonly divisor: number;
   /** The terms of an average of floats are scaled by 2 to the minus this. It is 0 if this task has them all. */
@@ -106,7 +106,7 @@ export const HOST_PACE: Pace = { messageBytes: 4 * KiB, largestChunk: 48 * KiB, 
 export const GPU_PACE: Pace = { messageBytes: 512 * KiB, largestChunk: Number.POSITIVE_INFINITY, spare: 0 };
 
 /** How many times the size of an element its partial results are. A comparison rounds nothing, so needs no more. */
-export function wideningOf({ accumulator, bytes }: ElementType, op: Op | undefined): number {
+export function wideningOf({ accumulator, bytes }: ElementType, op: OpName | undefined): number {
   return op === "min" || op === "max" ? 1 : accumulator.bytes / bytes;
 }
 

@@ -1,4 +1,4 @@
-import type { Call } from "../../core/call";
+import { type Call, REDUCES } from "../../core/call";
 import { type Operation, Procedure, type Steps } from "../../core/operation";
 import { MiB, roundUp } from "../../core/size";
 import { type Device, DeviceArray, type Stream } from "../../cuda/internal";
@@ -13,10 +13,16 @@ export class MpiTransport implements Transport {
   readonly name = "mpi";
   readonly #run: ReturnType<typeof mpiCollectives>;
   readonly #onGpu: GpuWorkspace;
+  readonly #device: Device;
 
   constructor(handle: MpiHandle, device: Device) {
+    this.#device = device;
     this.#onGpu = new GpuWorkspace(device);
     this.#run = mpiCollectives(handle, this.#onGpu);
+  }
+
+  load(call: Call): void {
+    if (call.has(REDUCES) && call.count > 0 && call.size > 1) loadFold([this.#device], call.type, call.op);
   }
 
   start(call: Call, buffers: RankBuffers): Operation {

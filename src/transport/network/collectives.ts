@@ -3,6 +3,7 @@ import type { Buffers } from "../../core/bind";
 import { Call, FROM_ROOT, SCANS, TO_ROOT, UNEVEN } from "../../core/call";
 import { type Network, TAG } from "../../core/network";
 import { FINISHED, type Operation } from "../../core/operation";
+import { isDefined } from "../../core/operator";
 import { mapPrivate, unmap } from "../../host/memory";
 import type { ControlPlane } from "../../job/control/control-plane";
 import { foldOnHost } from "../fold/host";
@@ -55,7 +56,8 @@ export class NetworkTransport implements Transport<Buffers> {
   start(call: Call, buffers: Buffers): Operation {
     const { machines } = this.#control;
     if (call.count === 0) return machines?.barrier() ?? FINISHED;
-    if (call.has(SCANS)) return foldOnHost(this, this.#control.members.rank, call, buffers);
+    // The algorithms here combine in an order of their own.
+    if (call.has(SCANS) || isDefined(call.op)) return foldOnHost(this, this.#control.members.rank, call, buffers);
     if (call.size === 1) {
       if (buffers.outputAddress !== buffers.inputAddress)
         libc.raw.memcpy(buffers.outputAddress, buffers.inputAddress, call.bytes);

@@ -2,6 +2,7 @@ import type { Buffers } from "../../core/bind";
 import { type BlockCollective, type Call, SCANS } from "../../core/call";
 import type { TypedArray } from "../../core/element";
 import { FINISHED, type NativeOperation, type Operation, type Steps } from "../../core/operation";
+import { isDefined } from "../../core/operator";
 import { newArray } from "../../core/size";
 import type { ControlPlane } from "../../job/control/control-plane";
 import { shareSegment } from "../../job/control/share";
@@ -52,7 +53,7 @@ export class ShmTransport implements Transport<Buffers> {
   }
 
   lend(control: ControlPlane, call: Call, buffers: Buffers, started?: Operation): NativeOperation | undefined {
-    return this.context.ring.size === 1 || isBuiltFromMoves(call)
+    return this.context.ring.size === 1 || isDefined(call.op) || isBuiltFromMoves(call)
       ? undefined
       : fast().lentCollective(this.context, control, call, buffers, started);
   }

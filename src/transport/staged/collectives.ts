@@ -64,6 +64,10 @@ export class StagedTransport implements Transport {
     this.#scratch = new Scratch(device, where, SLOTS, slotBytes);
   }
 
+  load(call: Call): void {
+    this.#inner.load?.(call);
+  }
+
   start(call: Call, buffers: RankBuffers): Operation {
     return new Procedure(this.#run(call, buffers, ArrayBuffer.isView(buffers.input ?? buffers.output)));
   }

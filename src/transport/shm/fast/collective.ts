@@ -3,6 +3,7 @@ import type { Buffers } from "../../../core/bind";
 import { type Call, GATHERS, SCANS, SCATTERS } from "../../../core/call";
 import type { TypedArray } from "../../../core/element";
 import type { Operation } from "../../../core/operation";
+import { isDefined } from "../../../core/operator";
 import { struct } from "../../../host/struct";
 import type { ControlPlane } from "../../../job/control/control-plane";
 import type { StepRing } from "../../../job/control/step-ring";
@@ -55,6 +56,9 @@ export class WholeCollective
 
   prepare(call: Call, isAsync: boolean): void {
     const { rank, size } = this.ring;
+    // Machine code cannot call the script's function.
+    this.run = decline;
+    if (isDefined(call.op)) return;
     this.algorithms.call.prepare(call);
     this.#call = call;
     this.code = call.code;
