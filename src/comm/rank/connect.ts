@@ -28,7 +28,7 @@ export const INIT_OPTIONS = ["transport", "algorithm", "accumulate", "topology",
 
 // The JIT's last tier takes a core for milliseconds for each function, which holds up every rank of a full machine. These
 // are short enough to become part of their callers anyway.
-for (const name of [...Object.values(DATA_CALLS), "send", "recv", "sendRecv"] as const)
+for (const name of [...Object.values(DATA_CALLS), "scan", "send", "recv", "sendRecv"] as const)
   for (const { prototype } of [Communicator, AsyncCalls]) noFTL(prototype[name]);
 for (const method of [FastPath.prototype.whole, Engine.prototype.isIdle]) noFTL(method);
 

@@ -21,6 +21,8 @@ interface CollectiveSite extends Pick<Options, "dtype" | "op" | "root"> {
   readonly fast: FastCollective | undefined;
   readonly Array: unknown;
   readonly hasOptions: boolean;
+  /** Of the options that had a value. */
+  readonly names: readonly string[];
   readonly call: Call;
 }
 
@@ -105,7 +107,8 @@ export class FastPath {
     if ((options !== undefined && !arePlain(collective, options)) || !attempt(set)) return undefined;
     const fast = old ? old.fast : collectives.openFastPath();
     fast?.prepare(call, this.#isAsync);
-    const site = { fast, Array: x.constructor, hasOptions: options !== undefined, call, dtype, op, root };
+    const names = Object.entries(options ?? {}).flatMap(([name, value]) => (value === undefined ? [] : name));
+    const site = { fast, Array: x.constructor, hasOptions: options !== undefined, names, call, dtype, op, root };
     this.#collectives[collective] = site;
     return site;
   }
@@ -190,6 +193,10 @@ function arePlain(collective: number, options: Options): boolean {
   return stream === undefined && counts === undefined && sendCounts === undefined && recvCounts === undefined;
 }
 
-function hasOptionsOf({ call, dtype, op, root }: CollectiveSite, options: Options): boolean {
-  return arePlain(call.collective, options) && options.dtype === dtype && options.op === op && options.root === root;
+/** Options with the very names that were found plain need no other check. */
+function hasOptionsOf({ call, names, dtype, op, root }: CollectiveSite, options: Options): boolean {
+  let same = 0;
+  for (const name in options) same = same >= 0 && name === names[same] ? same + 1 : -1;
+  const isPlain = same > 0 || arePlain(call.collective, options);
+  return isPlain && options.dtype === dtype && options.op === op && options.root === root;
 }
