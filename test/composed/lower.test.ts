@@ -80,7 +80,7 @@ test("a program that cannot work is refused, with the cause", () => {
     [plan((d) => d.multicast(a, b, { from: "all", to: 1 })), /from "all" is out of range/],
     [plan((d) => d.reduce(a, b, { from: [1, 1], to: 0 })), /rank 1 twice/],
     [plan((d) => d.reduce(a, b, { from: "others", to: "all" })), /only if the other side is one rank/],
-    [plan((d) => d.reduce(a, b, { from: "all", to: 0, op: "xor" })), /Unknown operator/],
+    [plan((d) => d.reduce(a, b, { from: "all", to: 0, op: "mean" })), /Unknown operator/],
     [plan((d) => d.add("gather", a, b)), /must have length 4000/],
     [plan(copy, { stripes: -2 }), /stripes must be a whole number/],
     [plan(copy, { stripe: 2 }), /no option "stripe"/],

@@ -156,6 +156,15 @@ full.needs("netns", "a job on several machines", () => {
       expect(await pass(ours, layout, sweepScript, { data, env: env() })).toContain("host nccl, GPU nccl");
     });
 
+    test("builds what NCCL lacks from its transfers", async () => {
+      const settings = { dtypes: ["int8", "float8e5m2"], ops: ["avg", "xor", "defined"], lengths: [1001], exact: true };
+      const data = {
+        memories: ["gpu", "host"],
+        settings: { ...settings, names: ["allReduce", "reduceScatter", "scan"] },
+      };
+      expect(await pass(ours, layout, sweepScript, { data, env: env() })).toContain("host nccl, GPU nccl");
+    });
+
     test.each(["gpu", "host"])("makes transfers of %s memory", (memory) =>
       pass(ours, layout, transfers, { data: { memory, long: 2e6 }, env: env() }),
     );

@@ -2,7 +2,7 @@
 import { expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { defineOperator, init } from "bunccl";
-import { full } from "../support/needs";
+import { full, needs } from "../support/needs";
 import { passAlone, passJob } from "../support/processes";
 import {
   assertFails,
@@ -85,37 +85,38 @@ test("an operator that does not suit its call is refused before anything is sent
   });
 });
 
-test("an operator that throws on one rank fails the call on all, and the communicator lives on", async () => {
-  await passJob(3, async () => {
-    using comm = await init({ timeout: 60_000 });
-    const thrown = new RangeError("too big");
-    const host = (a, b) => {
-      if (comm.rank === 2) throw thrown;
-      return a + b;
-    };
-    const op = defineOperator({ name: "picky", host });
-    const message = /^Rank 2: The operator "picky" failed on float64: too big/;
-    for (const x of [new Float64Array(1), new Float64Array(100_000)]) {
-      for (const name of ["allReduce", "scan"]) {
-        const error = assertFails(() => comm[name](x, { op }), "usage", message);
-        assert.deepEqual([error.ranks, error.cause], [[2], comm.rank === 2 ? thrown : undefined]);
-      }
-      await assertRejects(comm.async.reduce(x, { op, root: 2 }), "usage", message);
+const throwsOnOneRank = async ({ transport }) => {
+  using comm = await init({ transport, timeout: 60_000 });
+  const thrown = new RangeError("too big");
+  const host = (a, b) => {
+    if (comm.rank === 2) throw thrown;
+    return a + b;
+  };
+  const op = defineOperator({ name: "picky", host });
+  const message = /^Rank 2: The operator "picky" failed on float64: too big/;
+  for (const x of [new Float64Array(1), new Float64Array(100_000)]) {
+    for (const name of ["allReduce", "scan"]) {
+      const error = assertFails(() => comm[name](x, { op }), "usage", message);
+      assert.deepEqual([error.ranks, error.cause], [[2], comm.rank === 2 ? thrown : undefined]);
     }
-    for (const [host, message] of [
-      [() => {}, /returned undefined, and not a bigint/],
-      [() => comm.barrier(), /cannot make calls itself/],
-    ])
-      assertFails(
-        () => comm.allReduce(new BigInt64Array(1), { op: defineOperator({ name: "odd", host }) }),
-        "usage",
-        message,
-      );
-    const list = [Int32Array.of(comm.rank + 1), new Int32Array(200_000).fill(comm.rank + 4)];
-    await comm.async.allReduce(list, { op: defineOperator({ name: "digits", host: (a, b) => 10 * a + b }) });
-    assert.deepEqual(list, [Int32Array.of(123), new Int32Array(200_000).fill(456)]);
-  });
-});
+    await assertRejects(comm.async.reduce(x, { op, root: 2 }), "usage", message);
+  }
+  for (const [host, message] of [
+    [() => {}, /returned undefined, and not a bigint/],
+    [() => comm.barrier(), /cannot make calls itself/],
+  ])
+    assertFails(
+      () => comm.allReduce(new BigInt64Array(1), { op: defineOperator({ name: "odd", host }) }),
+      "usage",
+      message,
+    );
+  const list = [Int32Array.of(comm.rank + 1), new Int32Array(200_000).fill(comm.rank + 4)];
+  await comm.async.allReduce(list, { op: defineOperator({ name: "digits", host: (a, b) => 10 * a + b }) });
+  assert.deepEqual(list, [Int32Array.of(123), new Int32Array(200_000).fill(456)]);
+};
+const THROWS = "an operator that throws on one rank fails the call on all, and the communicator lives on";
+test(THROWS, () => passJob(3, throwsOnOneRank));
+needs("ucx", "over UCX", () => full.test(THROWS, () => passJob(3, throwsOnOneRank, { data: { transport: "ucx" } })));
 
 test.each([
   ["names", /(?=.*5 × int32, op "add \d").*op of another name/s],

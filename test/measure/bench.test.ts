@@ -39,7 +39,7 @@ test("the table has nccl-tests' columns, sizes and formulas", async () => {
 });
 
 full.test("every type and operator validates", async () => {
-  expect((await bench("all_reduce --on host --ranks 3 -b 50K -e 50K -d all -o all -n 1")).rows).toHaveLength(60);
+  expect((await bench("all_reduce --on host --ranks 3 -b 50K -e 50K -d all -o all -n 1")).rows).toHaveLength(70);
 });
 
 full.test("several patterns and types share a run, with a file for each pattern", async () => {

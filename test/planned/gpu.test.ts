@@ -17,7 +17,7 @@ const sweep = (data) => sweepSubset(data);
 const BRIEF = {
   names: PLANNED,
   exact: true,
-  dtypes: ["int8", "bfloat16"],
+  dtypes: ["int8", "bfloat16", "float8e4m3"],
   ops: ["avg"],
   lengths: [0, 5],
   long: [150_001],

@@ -1,13 +1,13 @@
 // Random composed programs, and a plain statement of what they mean.
 import assert from "node:assert/strict";
 import { guardedArray } from "./gpu";
-import { ARRAYS, assertSameBits, GUARD, inputOf, OPS, randomSource, reduced } from "./reference";
+import { ARRAYS, assertSameBits, BUILT_IN, GUARD, inputOf, randomSource, reduced } from "./reference";
 import { guardedOnHost, planOf, prepare } from "./sweep";
 
 const LENGTH = 240;
 
 /** A program over three buffers, in which no epoch writes an element twice, and a shape for it. */
-export function randomProgram(seed, size, ops = OPS) {
+export function randomProgram(seed, size, ops = BUILT_IN) {
   const random = randomSource(seed);
   const below = (n) => Math.floor(random() * n);
   const pick = (list) => list[below(list.length)];
