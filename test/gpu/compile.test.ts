@@ -94,6 +94,7 @@ needs("nvrtc", "compiling", () => {
     ]) {
       const codeOf = (args) => instructionsOf(builtinCubin(`${kernel}.cu`, kernel, [...args, ...rest], 90).image);
       expect(codeOf(argsOf(dtype, "a + b")).equals(codeOf([dtype, "sum"]))).toBe(true);
+      expect(codeOf(argsOf(dtype, "a - b")).equals(codeOf([dtype, "sum"]))).toBe(false);
     }
   });
 
