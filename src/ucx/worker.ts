@@ -39,7 +39,6 @@ export class UcxWorker {
 
   /** It listens on `netInterface`, and on RDMA devices. With none, or with `UCX_NET_DEVICES`, that is left to UCX. */
   constructor(netInterface: string | undefined) {
-    libucp.load();
     using cleanup = new DisposableStack();
     // Only the variables have the same names in all versions. They go again, as an MPI or NCCL may use UCX too.
     for (const [name, value] of Object.entries(settingsFor(netInterface))) {
@@ -47,6 +46,7 @@ export class UcxWorker {
       libc.raw.setenv(name, value, 1);
       cleanup.defer(() => void libc.raw.unsetenv(name));
     }
+    libucp.load();
     const config = cleanup.adopt(
       readAddress((out) => ucp.ucp_config_read(null, null, out)),
       libucp.raw.ucp_config_release,
@@ -106,6 +106,8 @@ function settingsFor(netInterface: string | undefined): Record<string, string | 
   );
   const isTcp = ports.length === 0;
   return {
+    // It would write among the script's output, as when a peer dies while it connects.
+    UCX_LOG_FILE: "stderr",
     UCX_NET_DEVICES: netInterface && [netInterface, ...ports].join(),
     // A machine's own ranks have shared memory, and GPUs are not its business.
     UCX_TLS: isTcp ? "tcp" : "ib,tcp",

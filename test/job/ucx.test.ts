@@ -1,13 +1,15 @@
 // Jobs on several machines with no MPI. The machines are on loopback, and told apart by BUNCCL_HOSTID.
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
+import { join } from "node:path";
 import { init } from "bunccl";
 import { checkPrograms } from "../support/composed";
 import { full, needs, onGpus } from "../support/needs";
-import { NO_UCX, runOnLoopback } from "../support/network";
+import { LAUNCHERS, NO_UCX, onMachines, runOnLoopback } from "../support/network";
 import { expectSuccess, passJob, ROOT, sortedLines } from "../support/processes";
 import { assertFails, assertRejects } from "../support/reference";
 import { asynchrony, control, sameBits, transfers } from "../support/scenarios";
+import { onSlurm } from "../support/slurm";
 import { BRIEF, FULL, sweepScript } from "../support/sweep";
 
 setDefaultTimeout(120_000);
@@ -35,6 +37,33 @@ needs("ucx", "over UCX", () => {
   full.test("it can be named on one machine, and runs with the portable kernels", async () => {
     const options = { ...sweep(BRIEF, { transport: "ucx" }), env: { BUNCCL_SIMD: "portable" } };
     expect(await passJob(3, sweepScript, options)).toContain("3 ranks, host ucx");
+  });
+
+  full.test("its log stays out of the script's output", async () => {
+    const { stdout, stderr } = await runOnLoopback([1, 1], async () => void (await init()), {
+      env: { UCX_LOG_LEVEL: "info" },
+    });
+    expect([stdout, /UCX +INFO/.test(stderr)]).toEqual(["", true]);
+  });
+
+  full.describe("the README's first script runs on two machines", () => {
+    const script = join(ROOT, "examples/all-reduce.ts");
+    const expected = [0, 1, 2, 3].map((rank) => `rank ${rank} of 4: sum 6, seed 42`);
+    const expectSums = (result) => expect(sortedLines(expectSuccess(result))).toEqual(expected);
+
+    needs("netns", "in namespaces", () => {
+      test("under bunccl run", async () => expectSums(await onMachines(2, LAUNCHERS["bunccl run"]([2, 2], script))));
+      needs("torchrun", "under torchrun", () => {
+        test("itself", async () => {
+          const job = "torchrun --nnodes 2 --nproc-per-node 2 --master-addr 10.77.0.1 --no-python".split(" ");
+          const agents = [0, 1].map((node) => [node, ...job, "--node-rank", node, process.execPath, script]);
+          expectSums(await onMachines(2, agents));
+        });
+      });
+    });
+    needs("slurm", "under srun", () => {
+      test("itself", async () => expectSums(await onSlurm(["srun", "-N2", "-n4", process.execPath, script])));
+    });
   });
 
   full.test("transfers work", () => pass([2, 1], transfers, { data: { memory: "host", long: 2e6 } }));
