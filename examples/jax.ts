@@ -37,7 +37,7 @@ for (let step = 0; step < STEPS; step++) {
   const loss = share.dataSync() as Float32Array<ArrayBuffer>;
   const gradients = gradient.map((leaf) => leaf.dataSync() as Float32Array<ArrayBuffer>);
 
-  comm.allReduce([loss, ...gradients]);
+  comm.allReduce({ loss, gradients });
 
   losses.push(loss[0]!);
   weights = weights.map((weight, i) => weight.sub(np.array(gradients[i]!).reshape(weight.shape).mul(RATE))) as Weights;

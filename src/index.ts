@@ -37,6 +37,7 @@ export type {
   ReduceScatterOptions,
   SendValueOptions,
   TimeoutOption,
+  Tree,
 } from "./comm/types";
 export type { Counts } from "./core/bind";
 export { defineOperator } from "./core/define-operator";

@@ -41,7 +41,11 @@ export default async (comm: Communicator): Promise<Record<string, number>> => {
     small: await trips(TRIPS, () => comm.sendValue(SMALL, peer), receive),
     awaited: await time(TRIPS / 5, awaited),
     long: await trips(20, () => comm.sendValue(long, peer), receive),
-    fresh: await trips(20, () => comm.send(long, peer), () => comm.recv(new Float32Array(long.length), peer)),
+    fresh: await trips(
+      20,
+      () => comm.send(long, peer),
+      () => comm.recv(new Float32Array(long.length), peer),
+    ),
     send: await trips(
       20,
       () => comm.send(long, peer),

@@ -59,6 +59,14 @@ if (where === "group") {
   const title = `${comm.size} processes over ${comm.transports[on]}`;
   const times = timeInTurns([fused, apart], finish, on === "gpu" ? 1 : 200, on === "gpu" ? 3 : 9);
   if (comm.rank === 0) report(title, times, ["fused", "200 calls"]);
+  const layerAt = (i: number) => ({
+    query: list[i]!,
+    key: list[i + 1]!,
+    norm: { scale: list[i + 2]!, bias: list[i + 3]! },
+  });
+  const tree = { layers: Array.from({ length: list.length / 4 }, (_, i) => layerAt(4 * i)) };
+  const asTree = timeInTurns([fused, (): void => comm.allReduce(tree, MAX)], finish, on === "gpu" ? 1 : 200);
+  if (comm.rank === 0) report("The same leaves", asTree, ["as a list", "as a tree"]);
 
   const source = place(Float32Array.from({ length: SPARSE_LENGTH }, () => Math.random() - 0.5));
   const x = place(new Float32Array(SPARSE_LENGTH));

@@ -8,6 +8,10 @@ import type { Tag } from "./messages/codec";
 /** Where a buffer lives picks the path. A call's buffers all live in one kind of memory, on every rank. */
 export type AnyBuffer = TypedArray | DeviceArray;
 
+/** Nested arrays and plain objects, whose leaves are buffers. `T` is its own type, so that an interface will do. */
+export type Tree<T, Leaf = AnyBuffer> = T & object & Leaves<T, Leaf>;
+type Leaves<T, Leaf> = T extends Leaf ? T : T extends object ? { readonly [K in keyof T]: Leaves<T[K], Leaf> } : Leaf;
+
 /** What every call that may wait for a peer takes. */
 export interface TimeoutOption {
   /** Milliseconds for which this call may wait without progress, in place of `init`'s. `Infinity` waits while the peers live. */
@@ -42,7 +46,7 @@ export interface CountsOption {
   readonly counts?: Counts;
 }
 
-/** For `allReduce`. A list of arrays takes no `out`. */
+/** For `allReduce`. A tree takes no `out`. */
 export interface AllReduceOptions extends CallOptions, OpOption, OutOption {}
 /** For `reduce`. */
 export interface ReduceOptions extends AllReduceOptions, RootOption {}

@@ -27,6 +27,13 @@ function checkNames(options: object, known: readonly string[]): void {
   }
 }
 
+/** Whether it is an array or a plain object, as a tree of buffers is. */
+export function isBranch(x: unknown): x is object {
+  if (typeof x !== "object" || x === null || ArrayBuffer.isView(x)) return false;
+  const prototype = Object.getPrototypeOf(x);
+  return Array.isArray(x) || prototype === Object.prototype || prototype === null;
+}
+
 export function checkRank(role: string, rank: number, size: number): number {
   if (Number.isInteger(rank) && rank >= 0 && rank < size) return rank;
   throw usageError(`${role} ${show(rank)} is out of range: it must be a whole number from 0 to ${size - 1}.`);

@@ -56,6 +56,7 @@ const OPTION_NAMES: Partial<Record<CallName, string[]>> & Record<DataCollective,
   scan: ["op", "out", "exclusive"],
   exclusiveScan: ["op", "out", "exclusive"],
   fused: ["op"],
+  fusedBroadcast: ["root"],
   sparse: ["op"],
 };
 

@@ -44,6 +44,7 @@ const TRAITS = {
   grow: 0,
   scan: HAS_DATA | REDUCES | SCANS,
   exclusiveScan: HAS_DATA | REDUCES | SCANS | EXCLUSIVE,
+  fusedBroadcast: HAS_DATA | FROM_ROOT,
 };
 
 export type CallName = keyof typeof TRAITS;
@@ -92,7 +93,7 @@ export const MAX_JOB_RANKS = 2 ** (32 - ROOT_SHIFT);
 /** A replay's count is the number of the first call that was captured times this, plus how many were. */
 export const REPLAY_CALLS = 2 ** 20;
 
-/** A list's signature is a hash of its arrays' sizes times this, plus how many there are. */
+/** A list's signature is a hash of its layout times this, plus how many there are. */
 const LIST_ARRAYS = 2 ** 16;
 
 const NAMED = 2 ** 32;
@@ -156,10 +157,10 @@ export class Call {
     return this;
   }
 
-  /** For a list of arrays of these sizes. */
-  setList(bytes: Float64Array): this {
-    this.count = bytes.reduce((a, b) => a + b, 0) / this.type.bytes;
-    this.signature = Bun.hash.crc32(bytes) * LIST_ARRAYS + Math.min(bytes.length, LIST_ARRAYS - 1);
+  /** For a list of arrays of these sizes. `rest` is a hash of what else ranks must agree on. */
+  setList(bytes: Float64Array, rest: number): this {
+    this.count = Math.ceil(bytes.reduce((a, b) => a + b, 0) / this.type.bytes);
+    this.signature = Bun.hash.crc32(bytes, rest) * LIST_ARRAYS + Math.min(bytes.length, LIST_ARRAYS - 1);
     return this;
   }
 
@@ -267,8 +268,8 @@ export function describeData(code: number, signature: number): string {
   const blocks = TRAITS_BY_ID[code & 31]! & (SCATTERS | GATHERS) ? "blocks of " : "";
   const digest = signature === 0 ? "" : ` whose counts hash to ${signature.toString(16)}`;
   let data = code & UNEVEN ? `uneven blocks of ${type}${digest}` : `${blocks}${signature} × ${type}`;
-  if ((code & 31) === COLLECTIVE.fused)
-    data = `${signature % LIST_ARRAYS} arrays of ${type} whose lengths hash to ${Math.floor(signature / LIST_ARRAYS).toString(16)}`;
+  if ((code & 31) === COLLECTIVE.fused || (code & 31) === COLLECTIVE.fusedBroadcast)
+    data = `${signature % LIST_ARRAYS} arrays whose paths, types and lengths hash to ${Math.floor(signature / LIST_ARRAYS).toString(16)}`;
   return `${data}${code & ON_GPU ? " on the GPU" : ""}${code & CAPTURED ? ", captured in a graph" : ""}`;
 }
 
@@ -295,7 +296,10 @@ export function describeCall(code: number, signature: number): string {
   return `${titleOf(name)}(${parts.filter(Boolean).join(", ")})`;
 }
 
-function titleOf(name: DataCollective | PlainCall | "fused" | "sparse" | "scan" | "exclusiveScan"): string {
+function titleOf(
+  name: DataCollective | PlainCall | "fused" | "fusedBroadcast" | "sparse" | "scan" | "exclusiveScan",
+): string {
   if (name === "exclusiveScan") return "exclusive scan";
+  if (name === "fusedBroadcast") return "fused broadcast";
   return name === "fused" || name === "sparse" ? `${name} allReduce` : name;
 }

@@ -12,7 +12,7 @@ export function isContainer(value: unknown): value is object {
 /** A key as it follows its object in a script. */
 export function accessorOf(key: string, container: object): string {
   if (Array.isArray(container) && /^\d+$/.test(key)) return `[${key}]`;
-  return /^[A-Za-z_$][\w$]*$/.test(key) ? `.${key}` : `[${show(key)}]`;
+  return /^[A-Za-z_$][\w$]*$/.test(key) ? `.${key}` : `[${JSON.stringify(key)}]`;
 }
 
 /** The bytes of `sent`, which is the caller's `value` or is made from it. The error says which part of that is at fault. */

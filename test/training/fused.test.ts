@@ -30,9 +30,9 @@ async function misuse({ rank, memory }) {
   const { from, read } = arraysOf(parent, memory);
   const [a, b] = [from(rank, 100), from(rank, 7)];
   const floats = memory === "gpu" ? parent.gpu.alloc("float32", 3) : new Float32Array(3);
-  assertFails(() => parent.allReduce([a, floats]), "usage", /Array 1 of the list holds float32, and array 0 int32/);
-  assertFails(() => parent.allReduce([b, a, a]), "usage", /Arrays 1 and 2 of the list overlap/);
-  assertFails(() => parent.allReduce([a.subarray(50), b, a.subarray(0, 51)]), "usage", /Arrays 0 and 2/);
+  assertFails(() => parent.allReduce([a, floats], { op: "xor" }), "usage", /x\[1\]: .* bitwise.*not float32/);
+  assertFails(() => parent.allReduce([b, a, a]), "usage", /x\[1\] and x\[2\] overlap/);
+  assertFails(() => parent.allReduce([a.subarray(50), b, a.subarray(0, 51)]), "usage", /x\[0\] and x\[2\]/);
   assertFails(() => parent.allReduce([a, b], { out: a }), "usage", /Unknown option "out"/);
   assertFails(() => parent.allReduce([1, 2]), "usage", /typed array/);
   if (memory === "gpu") assertFails(() => parent.allReduce([a, new Int32Array(1)]), "usage", /DeviceArray/);
@@ -46,9 +46,9 @@ async function misuse({ rank, memory }) {
         [a, b],
         [b, a],
       ],
-      /fused allReduce\(2 arrays of int32 whose lengths hash to.*fused allReduce\(2 arrays/s,
+      /fused allReduce\(2 arrays whose .* hash to.*fused allReduce\(2 arrays/s,
     ],
-    [[[a], a], /1 arrays of int32.*allReduce\(100 × int32/s],
+    [[[a], a], /1 arrays whose.*allReduce\(100 × int32/s],
     [[[], [b]], /0 arrays.*1 arrays/s],
   ]) {
     using comm = parent.split(0);
@@ -176,10 +176,10 @@ onGpus("a list", (gpus) => {
       assertFails(
         () => members.allReduce([[a], [b], [c.subarray(1)]]),
         "usage",
-        /member 2's list must have the type and lengths/,
+        /x\[0\], which is 8 × int32 on member 0, and 7 × int32 on member 2/,
       );
       assertFails(() => members.allReduce([[a], b, [c]]), "usage", /member 1 needs one too/);
-      assertFails(() => members.allReduce([[a], [c], [b]]), "usage", /member 1's list is on member 2's device/);
+      assertFails(() => members.allReduce([[a], [c], [b]]), "usage", /xs\[1\]\[0\] is on member 2's device/);
       assertFails(
         () =>
           members.allReduce([

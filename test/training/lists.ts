@@ -33,9 +33,27 @@ export function listOf({ dtype, op, lengths }, rank, size, device) {
     const { view, collect } = device ? guardedArray(device, dtype, length, seed % 3) : onHost(dtype, length, seed % 3);
     if (device) view.write(inputs[rank]);
     else view.set(inputs[rank]);
-    return { view, check: () => assertSameBits(collect(), reduced(dtype, op, inputs), `array ${seed} of ${dtype}`) };
+    const expected = (root) => (root === undefined ? reduced(dtype, op, inputs) : inputs[root]);
+    return { view, check: (root) => assertSameBits(collect(), expected(root), `array ${seed} of ${dtype}`) };
   });
-  return { arrays: parts.map(({ view }) => view), check: () => parts.forEach(({ check }) => void check()) };
+  return { arrays: parts.map(({ view }) => view), check: (root) => parts.forEach(({ check }) => void check(root)) };
+}
+
+/** A tree of several types, whose keys each rank adds in its own order. `check` takes the root of a broadcast, or else expects `max`. */
+export function modelOf(rank, size, device) {
+  const lists = ["float32", "bfloat16", "int64", "uint8", "float64"].map((dtype, i) =>
+    listOf({ dtype, op: "max", lengths: [...small(6), 3 + i, i === 4 ? 40_000 : 3 + i] }, rank, size, device),
+  );
+  const shuffled = (entries) => Object.fromEntries([...entries.splice(rank), ...entries]);
+  const layers = lists[0].arrays.map((_, layer) =>
+    shuffled(lists.map(({ arrays }, i) => [`leaf ${i}`, arrays[layer]])),
+  );
+  const tree = shuffled([
+    ["first", layers[0]],
+    ["rest", [layers.slice(1, 3), [], layers.slice(3)]],
+    ["none", {}],
+  ]);
+  return { tree, check: (root) => lists.forEach(({ check }) => void check(root)) };
 }
 
 function onHost(dtype, length, skew) {

@@ -1,9 +1,10 @@
-import { checkNoOptions, checkOptionNames, checkShape, type NoOptions, overlaps } from "../../core/arguments";
+import { checkNoOptions, checkShape, type NoOptions, overlaps } from "../../core/arguments";
+import { timeoutOf } from "../../core/environment";
 import { usageError } from "../../core/error";
 import { DeviceArray, type Stream, type StreamOption, streamOn } from "../../cuda/internal";
 import type { Shape } from "../../plan/compose/factor";
 import type { Schedule } from "../../plan/schedule/format";
-import type { AnyBuffer } from "../types";
+import type { AnyBuffer, TimeoutOption } from "../types";
 import { type Measurement, type MeasureOptions, measureProgram } from "./measure";
 import type { Binding, ProgramRunner } from "./runner";
 import { validateProgram } from "./validate";
@@ -22,7 +23,8 @@ export interface RankMemory {
   readonly scratch: number;
 }
 
-type RunArguments = [options?: StreamOption] | [input: AnyBuffer, output: AnyBuffer, options?: StreamOption];
+type RunOptions = StreamOption & TimeoutOption;
+type RunArguments = [options?: RunOptions] | [input: AnyBuffer, output: AnyBuffer, options?: RunOptions];
 
 /** A compiled collective. `run`, `validate` and `measure` are collective calls of its communicator. */
 export class Program implements Disposable {
@@ -89,8 +91,8 @@ export class Program implements Disposable {
     this.#runner.checkOpen();
     const { arrays: own, device, memory, type } = this.#runner.buffers;
     const standsIn = args.length > 1 || ArrayBuffer.isView(args[0]) || args[0] instanceof DeviceArray;
-    const options = args[standsIn ? 2 : 0] as StreamOption | undefined;
-    checkOptionNames(options, device ? ["stream"] : []);
+    const options = args[standsIn ? 2 : 0] as RunOptions | undefined;
+    const timeout = timeoutOf(options, ...(device ? ["stream"] : []));
     const names = this.schedule.buffers.map(({ name }) => name);
     const arrays = names.map((name) => own.get(name)!);
     const copied = standsIn ? this.#standIn(names, arrays, args[0] as AnyBuffer, args[1] as AnyBuffer) : undefined;
@@ -99,7 +101,7 @@ export class Program implements Disposable {
       if (array.length < this.schedule.buffers[i]!.length)
         throw usageError(`The program's ${names[i]} has been detached or shrunk.`);
     }
-    return [{ arrays, copied }, device && streamOn(device, options?.stream)];
+    return [{ arrays, copied, timeout }, device && streamOn(device, options?.stream)];
   }
 
   /** Puts the caller's arrays among the program's, and says whether the input must be copied first. */

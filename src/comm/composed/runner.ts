@@ -15,6 +15,7 @@ import type { ProgramBuffers } from "./buffers";
 
 /** One run's memory. */
 export interface Binding {
+  readonly timeout?: number | undefined;
   /** In the order of the schedule's buffers. */
   readonly arrays: readonly AnyBuffer[];
   /** An input that is copied first: into the buffer at this position or, if it is that buffer, to somewhere safe. */
@@ -90,6 +91,7 @@ export class ProgramRunner implements Disposable {
     this.checkOpen();
     const request = this.engine.newRequest();
     request.call.set(COLLECTIVE.run, undefined, this.#number);
+    request.timeout = binding.timeout;
     request.others = [...binding.arrays, ...(binding.copied ? [binding.copied.from] : [])];
     if (stream) {
       stream.device.refuseInCapture("A composed program");

@@ -12,12 +12,12 @@ export abstract class Packer {
   protected abstract readonly memory: Sized;
   protected abstract readonly address: number;
 
-  /** Fills the bucket, and points `buffers` at it. GPU arrays must have been ordered on its stream. */
-  pack(list: ArrayList, { positions }: Bucket, buffers: RankBuffers): void {
+  /** Points `buffers` at the bucket, which it fills if this rank `sends`. GPU arrays must have been ordered on its stream. */
+  pack(list: ArrayList, { positions }: Bucket, buffers: RankBuffers, sends: boolean): void {
     const isAlone = positions.length === 1;
     buffers.input = buffers.output = isAlone ? list.arrays[positions[0]!] : this.memory;
     buffers.inputAddress = buffers.outputAddress = isAlone ? list.addresses[positions[0]!]! : this.address;
-    if (!isAlone) this.copy(list, positions, true, buffers.stream);
+    if (!isAlone && sends) this.copy(list, positions, true, buffers.stream);
   }
 
   unpack(list: ArrayList, { positions }: Bucket, { stream }: RankBuffers): void {

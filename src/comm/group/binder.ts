@@ -1,4 +1,4 @@
-import { checkShape, overlaps } from "../../core/arguments";
+import { checkShape, isBranch, overlaps } from "../../core/arguments";
 import {
   type AnyOptions,
   bindAllToAll,
@@ -10,6 +10,7 @@ import {
   operatorOf,
   optionChecker,
   ownCounts,
+  rootOf,
 } from "../../core/bind";
 import { Call, COLLECTIVE, GATHERS, UNEVEN } from "../../core/call";
 import { elementType } from "../../core/element";
@@ -17,11 +18,14 @@ import { orError, show, usageError } from "../../core/error";
 import { type Device, DeviceArray, GpuArrays, type Stream, streamOn } from "../../cuda/internal";
 import { refuseInNcclGroup } from "../../nccl/group-state";
 import { RankBuffers } from "../../transport/transport";
+import { differenceOf } from "../fused/layout";
 import { ArrayList, checkListsApart } from "../fused/list";
+import { flatten } from "../fused/tree";
 import type { AnyBuffer } from "../types";
 
 /** One array for each member. Where only the root needs one, it may stand alone, or the rest may be null. */
 export type Arrays = readonly DeviceArray[];
+export type Peers = readonly (number | null)[];
 export type RootArrays = DeviceArray | readonly (DeviceArray | null | undefined)[];
 
 interface GroupOptions extends Pick<AnyOptions, "op" | "root" | "counts"> {
@@ -71,22 +75,28 @@ export class GroupBinder {
     this.#finish(options);
   }
 
-  /** For a fused all-reduce. It fills in the operator and the streams. */
-  lists(xs: readonly Arrays[], options: GroupOptions | undefined): ArrayList[] {
-    checkOptions(COLLECTIVE.fused, options);
-    this.checkList("The first argument", xs);
-    const lists = xs.map((arrays, rank) => {
-      const name = `member ${rank}'s list`;
-      if (!Array.isArray(arrays)) throw usageError(`Member 0 has a list of arrays, so member ${rank} needs one too.`);
-      const list = new ArrayList(this.#arrays[rank] as Memory<AnyBuffer>, arrays, undefined, name);
-      for (const array of arrays) this.#checkOwner(rank, array, `An array in ${name}`);
+  /** For a fused all-reduce or broadcast. It fills in the call and the streams. */
+  lists(collective: number, trees: readonly unknown[], options: GroupOptions | undefined): ArrayList[] {
+    checkOptions(collective, options);
+    this.checkList("The first argument", trees);
+    const lists = trees.map((tree, rank) => {
+      const name = `xs[${rank}]`;
+      if (!isBranch(tree)) throw usageError(`Member 0 has a tree of arrays, so member ${rank} needs one too.`);
+      const { shape, leaves } = flatten(tree, name);
+      const list = new ArrayList(this.#arrays[rank] as Memory<AnyBuffer>, shape, leaves, undefined, name);
+      for (const [i, leaf] of leaves.entries()) this.#checkOwner(rank, leaf as DeviceArray, name + shape.paths[i]);
       return list;
     });
-    const { type, bytes } = lists[0]!;
-    const odd = lists.findIndex((list) => list.type !== type || !Bun.deepEquals(list.bytes, bytes));
-    if (odd >= 0) throw usageError(`The arrays in member ${odd}'s list must have the type and lengths of member 0's.`);
+    const [{ paths, types, bytes }] = lists as [ArrayList];
+    const odd = lists.findIndex((list) => !Bun.deepEquals([list.paths, list.types, list.bytes], [paths, types, bytes]));
+    if (odd >= 0) throw usageError(differenceOf(["member 0", lists[0]!], [`member ${odd}`, lists[odd]!])!);
     checkListsApart(lists);
-    this.call.set(COLLECTIVE.fused, type, 0, operatorOf(this.#arrays[0]!, options));
+    lists[0]!.describeIn(
+      this.call,
+      collective,
+      operatorOf(this.#arrays[0]!, options),
+      rootOf(options as AnyOptions, this.call.size),
+    );
     this.#place(options);
     return lists;
   }
@@ -136,7 +146,7 @@ export class GroupBinder {
   }
 
   /** Binds a `sendRecv` as an uneven all-to-all. It gives nothing unless the call is plainly right. */
-  exchange(xs: Arrays, to: readonly number[], outs: Arrays, from: readonly number[]): Call | undefined {
+  exchange(xs: Arrays, to: Peers, outs: Arrays, from: Peers): Call | undefined {
     const size = this.#devices.length;
     const counts = this.#exchanged;
     let isSame = true;

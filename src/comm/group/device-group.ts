@@ -1,4 +1,4 @@
-import { checkNoOptions, type NoOptions } from "../../core/arguments";
+import { checkNoOptions, isBranch, type NoOptions } from "../../core/arguments";
 import { type Counts, scanOf } from "../../core/bind";
 import { COLLECTIVE, DATA_CALLS } from "../../core/call";
 import { callSite, show, thrownAt, usageError } from "../../core/error";
@@ -8,7 +8,7 @@ import type { fusedOn } from "../fused/group";
 import type { ExplainedCall, ExplainOptions, Explanation } from "../select/explain";
 import type { LinkTraffic } from "../select/traffic";
 import type { CountsOption, OpOption, RootOption, ScanOptions } from "../types";
-import type { Arrays, GroupBinder, RootArrays } from "./binder";
+import type { Arrays, GroupBinder, Peers, RootArrays } from "./binder";
 import type { GroupDispatch, GroupSettings } from "./dispatch";
 import type { GroupGraph } from "./graph";
 import type { GroupLayout, GroupPathOptions } from "./layout";
@@ -142,16 +142,9 @@ export class DeviceGroup implements Disposable {
     return this.#dispatch.traffic();
   }
 
-  /** Combines the members' arrays, and gives all the result. With a list of arrays for each member, it fuses them. */
-  allReduce(xs: Arrays | readonly Arrays[], options?: GroupBufferOptions & OpOption): void {
-    if (Array.isArray(xs?.[0])) {
-      const lists = this.#open.lists(xs as readonly Arrays[], options);
-      this.#fused ??= (require("../fused/group") as typeof import("../fused/group")).fusedOn(this.devices, this.#owned);
-      this.#fused(lists, this.#binder, this.#dispatch);
-    } else {
-      this.#open.whole(COLLECTIVE.allReduce, xs as Arrays, options);
-      this.#run();
-    }
+  /** Combines the members' arrays, and gives all the result. With a tree of arrays for each member, it fuses them. */
+  allReduce(xs: Arrays | readonly object[], options?: GroupBufferOptions & OpOption): void {
+    this.#runWhole(COLLECTIVE.allReduce, COLLECTIVE.fused, xs, options);
   }
 
   /** Combines the members' arrays for the root. The others' stay as they were. */
@@ -166,10 +159,9 @@ export class DeviceGroup implements Disposable {
     this.#run();
   }
 
-  /** Copies the root's array to every member. */
-  broadcast(xs: Arrays, options?: GroupBufferOptions & RootOption): void {
-    this.#open.whole(COLLECTIVE.broadcast, xs, options);
-    this.#run();
+  /** Copies the root's array, or tree of arrays, to every member. */
+  broadcast(xs: Arrays | readonly object[], options?: GroupBufferOptions & RootOption): void {
+    this.#runWhole(COLLECTIVE.broadcast, COLLECTIVE.fusedBroadcast, xs, options);
   }
 
   /** Gives every member every member's array, packed in order. */
@@ -203,19 +195,19 @@ export class DeviceGroup implements Disposable {
   }
 
   /** Inside `group`: the member that `x` was allocated from sends it. */
-  send(x: DeviceArray, to: number, options?: NoOptions): void {
+  send(x: DeviceArray, to: number | null, options?: NoOptions): void {
     checkNoOptions(options);
-    this.#transfers.add(true, x, to);
+    if (to !== null) this.#transfers.add(true, x, to);
   }
 
   /** Inside `group`: the member that `x` was allocated from receives into it. */
-  recv(x: DeviceArray, from: number, options?: NoOptions): void {
+  recv(x: DeviceArray, from: number | null, options?: NoOptions): void {
     checkNoOptions(options);
-    this.#transfers.add(false, x, from);
+    if (from !== null) this.#transfers.add(false, x, from);
   }
 
-  /** Member r sends `xs[r]` to `to[r]`, and receives `outs[r]` from `from[r]`. */
-  sendRecv(xs: Arrays, to: readonly number[], outs: Arrays, from: readonly number[], options?: NoOptions): void {
+  /** Member r sends `xs[r]` to `to[r]`, and receives `outs[r]` from `from[r]`. A `null` peer leaves out that half. */
+  sendRecv(xs: Arrays, to: Peers, outs: Arrays, from: Peers, options?: NoOptions): void {
     checkNoOptions(options);
     this.#open.checkList("The first argument", xs);
     this.#binder.checkList("to", to);
@@ -314,6 +306,17 @@ export class DeviceGroup implements Disposable {
     heedSignals();
     this.#checkOpen();
     return this.#binder;
+  }
+
+  #runWhole(collective: number, fused: number, xs: readonly object[], options: GroupBufferOptions | undefined): void {
+    if (isBranch(xs?.[0])) {
+      const lists = this.#open.lists(fused, xs, options);
+      this.#fused ??= (require("../fused/group") as typeof import("../fused/group")).fusedOn(this.devices, this.#owned);
+      this.#fused(lists, this.#binder, this.#dispatch);
+    } else {
+      this.#open.whole(collective, xs as Arrays, options);
+      this.#run();
+    }
   }
 
   #run(): void {

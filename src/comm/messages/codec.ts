@@ -6,7 +6,8 @@ import { FRAME_BYTES } from "../../transport/messages/layout";
 
 /** What a message is about. A number never matches a string. */
 export type Tag = number | string;
-export type Tagged = [tag: Tag, value: unknown];
+/** A note of bunccl's own has the tag `null`, which no script can receive. */
+export type Tagged = [tag: Tag | null, value: unknown];
 
 /** A whole message as JSON; the sizes of a message's clone and arrays; and the next bytes of those. */
 export const [TEXT, OPENING, DATA] = [1, 2, 3];

@@ -9,7 +9,7 @@ import type { Rings } from "../../transport/messages/rings";
 import type { CommContext } from "../rank/context";
 import type { Tagged } from "./codec";
 import { Peer, Receive, Send, type Waiter } from "./peer";
-import type { Held, Message } from "./unclaimed";
+import type { Held } from "./unclaimed";
 
 /** A receiver looks past this much of a sender's messages for the one that it wants. */
 const UNCLAIMED_BYTES = 64 * MiB;
@@ -165,7 +165,7 @@ export class Mailbox {
       for (const receive of this.#receivesFrom(peer))
         this.fail(receive, new BuncclError("unavailable", message, { cause }));
     }
-    if (tagged) this.#deliver(peer, { value: tagged[1], from: peer.rank, tag: tagged[0] });
+    if (tagged) this.#deliver(peer, tagged);
     else if (progress.count !== before) for (const receive of this.#receivesFrom(peer)) receive.noteProgress();
     return tagged !== undefined;
   }
@@ -174,15 +174,17 @@ export class Mailbox {
     return this.#receives.filter((receive) => (receive.peer ?? peer) === peer);
   }
 
-  #deliver(peer: Peer, message: Message): void {
+  #deliver(peer: Peer, [tag, value]: Tagged): void {
+    const message = { value, from: peer.rank, tag: tag ?? 0 };
     for (const receive of this.#receives) {
-      if (receive.isNew || (receive.peer ?? peer) !== peer || (receive.tag ?? message.tag) !== message.tag) continue;
+      const matches = receive.tag === tag || (receive.tag === undefined && tag !== null);
+      if (receive.isNew || (receive.peer ?? peer) !== peer || !matches) continue;
       this.#cursor = (peer.rank + 1) % this.peers.length;
       receive.result = message;
       this.#finish(receive);
       return;
     }
-    peer.unclaimed.add(message, peer.reader.bytes);
+    peer.heldFor(tag).add(message, peer.reader.bytes);
   }
 
   #matchNew(): void {
@@ -202,17 +204,17 @@ export class Mailbox {
     receive.isNew = false;
     for (let rank = named?.rank ?? 0, last = named?.rank ?? this.peers.length - 1; rank <= last; rank++) {
       const peer = this.peers[rank]!;
-      const held = peer.unclaimed.find(tag);
+      const held = peer.heldFor(tag).find(tag ?? undefined);
       if (held && held.order < (oldest?.order ?? Number.POSITIVE_INFINITY)) oldest = held;
       if (held || peer.end === undefined) continue;
       ended++;
-      if (!named && (!peer.hasDied || peer.isReported)) continue;
+      if (!named && (!peer.hasDied || peer.isReported || receive.isNote)) continue;
       peer.isReported ||= !named;
       this.fail(receive, this.#lossOf(peer, receive));
       return;
     }
     if (oldest) {
-      receive.result = this.peers[oldest.message.from]!.unclaimed.remove(oldest);
+      receive.result = this.peers[oldest.message.from]!.heldFor(tag).remove(oldest);
       this.#finish(receive);
     } else if (ended > 0 && ended === this.peers.length - 1 && !this.#hasMailFromSelf()) {
       const message = `No rank is left to send anything to ${this.#describe(receive)}: all the others have closed or ended.`;
@@ -285,9 +287,11 @@ export class Mailbox {
 
   #lossOf(peer: Peer, waiter: Waiter<unknown>): BuncclError {
     const jobRank = this.#control.members.jobRanks[peer.rank]!;
-    if (peer.hasDied) this.#job.noteFailure(jobRank);
-    else this.#job.blame(jobRank);
-    if (!this.#lost.includes(jobRank)) this.#lost.push(jobRank);
+    if (!waiter.isNote) {
+      if (peer.hasDied) this.#job.noteFailure(jobRank);
+      else this.#job.blame(jobRank);
+      if (!this.#lost.includes(jobRank)) this.#lost.push(jobRank);
+    }
     return peerLostError(this.#nameOf(peer), peer.end!, this.#describe(waiter));
   }
 

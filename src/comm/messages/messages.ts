@@ -1,7 +1,7 @@
 import { LIBC, libc } from "../../../ffi/libc";
 import { checkOptionNames, checkRank } from "../../core/arguments";
 import { timeoutOption } from "../../core/environment";
-import { callSite, show, thrownAt, usageError } from "../../core/error";
+import { attempt, callSite, show, thrownAt, usageError } from "../../core/error";
 import { isTurnDue, noteTurn, turnIfDue } from "../../core/event-loop";
 import { Alarm } from "../../host/alarm";
 import { hasSignal, heedSignals, heedSignalsBefore } from "../../host/signals";
@@ -22,6 +22,7 @@ const SEND_OPTIONS = ["tag", "timeout"];
 const RECEIVE_OPTIONS = ["from", "tag", "timeout"];
 const ASYNC_RECEIVE_OPTIONS = [...RECEIVE_OPTIONS, "signal"];
 
+const NOTE_MS = 5000;
 /** How often calls look at their peers and deadlines. */
 const INSPECT_MS = 1;
 /** How long asynchronous calls are polled before an alarm takes over, and how long they may keep the event loop waiting. */
@@ -87,6 +88,26 @@ export class Messages implements Disposable {
       throw usageError(`signal must be an AbortSignal, but got ${show(signal)}.`);
     signal?.throwIfAborted();
     return this.#promise(this.#startReceive(options, ASYNC_RECEIVE_OPTIONS), signal, isTurnDue());
+  }
+
+  /** Sends a note to some ranks at once, and then gives those that come from any, for as long as they come promptly. */
+  swapNotes(note: unknown, ranks: readonly number[]): IteratorObject<Message> {
+    const run = <T>(waiter: Waiter<T>, add: () => void): T | undefined =>
+      attempt(() => {
+        waiter.isNote = true;
+        add();
+        return this.#block(waiter);
+      });
+    for (const rank of ranks) {
+      const send = new Send(this.#peer("to", rank), new FrameWriter([null, note]), NOTE_MS);
+      run(send, () => this.#mailbox.addSend(send));
+    }
+    const next = (): IteratorResult<Message> => {
+      const receive = new Receive(undefined, null, NOTE_MS);
+      const value = ranks.length > 0 ? run(receive, () => this.#mailbox.addReceive(receive)) : undefined;
+      return value ? { value } : { done: true, value };
+    };
+    return Iterator.from({ next });
   }
 
   [Symbol.dispose](): void {

@@ -13,6 +13,8 @@ export class Waiter<T> {
   result: T | undefined;
   error: unknown;
   hasFailed = false;
+  /** Whether it is bunccl's own, and not the script's. */
+  isNote = false;
   /** Only an asynchronous call has it. */
   onDone: (() => void) | undefined;
   #clock: WaitClock | undefined;
@@ -44,11 +46,11 @@ export class Send extends Waiter<void> {
 }
 
 export class Receive extends Waiter<Message> {
-  readonly tag: Tag | undefined;
+  readonly tag: Tag | null | undefined;
   /** Whether it has yet to look at the messages, and the ends of ranks, that came before it. */
   isNew = true;
 
-  constructor(peer: Peer | undefined, tag: Tag | undefined, timeout: number) {
+  constructor(peer: Peer | undefined, tag: Tag | null | undefined, timeout: number) {
     super(peer, timeout);
     this.tag = tag;
   }
@@ -60,6 +62,7 @@ export class Peer {
   readonly outlet: Outlet;
   readonly reader: FrameReader;
   readonly unclaimed = new Unclaimed();
+  readonly notes = new Unclaimed();
   /** The first of them is under way. */
   readonly sends: Send[] = [];
   /** How many pending receives name it. */
@@ -75,6 +78,11 @@ export class Peer {
     this.rank = rank;
     this.outlet = outlet;
     this.reader = new FrameReader(inlet);
+  }
+
+  /** Where the messages that a receive may match wait for it. */
+  heldFor(tag: Tag | null | undefined): Unclaimed {
+    return tag === null ? this.notes : this.unclaimed;
   }
 
   get isBusy(): boolean {

@@ -1,3 +1,4 @@
+import { isBranch } from "../../core/arguments";
 import { scanOf } from "../../core/bind";
 import { COLLECTIVE } from "../../core/call";
 import type { Message } from "../messages/unclaimed";
@@ -16,6 +17,7 @@ import type {
   ScanOptions,
   SendValueOptions,
   TimeoutOption,
+  Tree,
 } from "../types";
 import type { Engine } from "./engine";
 import type { FastPath } from "./fast-path";
@@ -41,9 +43,9 @@ export class AsyncCalls {
     this.#fast = engine.asyncFastPath;
   }
 
-  /** Combines `x`, or each array of a list, over all ranks. */
-  allReduce(x: AnyBuffer | readonly AnyBuffer[], options?: AllReduceOptions): Promise<void> {
-    if (Array.isArray(x)) return this.#fused(x, options);
+  /** Combines `x`, or each leaf of a tree, over all ranks. */
+  allReduce<T>(x: AnyBuffer | Tree<T>, options?: AllReduceOptions): Promise<void> {
+    if (isBranch(x)) return this.#fused(COLLECTIVE.fused, x, options);
     return (
       this.#fast.whole(COLLECTIVE.allReduce, x, options) ?? this.#whole(COLLECTIVE.allReduce, x as AnyBuffer, options)
     );
@@ -61,8 +63,11 @@ export class AsyncCalls {
   }
 
   /** Copies the root's `x` to every rank. */
-  broadcast(x: AnyBuffer, options?: BroadcastOptions): Promise<void> {
-    return this.#fast.whole(COLLECTIVE.broadcast, x, options) ?? this.#whole(COLLECTIVE.broadcast, x, options);
+  broadcast<T>(x: AnyBuffer | Tree<T>, options?: BroadcastOptions): Promise<void> {
+    if (isBranch(x)) return this.#fused(COLLECTIVE.fusedBroadcast, x, options);
+    return (
+      this.#fast.whole(COLLECTIVE.broadcast, x, options) ?? this.#whole(COLLECTIVE.broadcast, x as AnyBuffer, options)
+    );
   }
 
   /** Gives every rank every rank's `x`, in rank order. */
@@ -166,8 +171,8 @@ export class AsyncCalls {
     await engine.start(engine.lastingBinder.whole(engine.newRequest(), collective, x, options));
   }
 
-  async #fused(arrays: readonly AnyBuffer[], options: Options | undefined): Promise<void> {
-    await this.#engine.start(this.#engine.fuse(this.#engine.lastingBinder, arrays, options));
+  async #fused(collective: number, tree: object, options: Options | undefined): Promise<void> {
+    await this.#engine.start(this.#engine.fuse(this.#engine.lastingBinder, collective, tree, options));
   }
 
   async #blocks(

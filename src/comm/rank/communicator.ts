@@ -1,4 +1,4 @@
-import { checkNoOptions, checkWhole, type NoOptions } from "../../core/arguments";
+import { checkNoOptions, checkWhole, isBranch, type NoOptions } from "../../core/arguments";
 import { scanOf } from "../../core/bind";
 import { COLLECTIVE, MAX_JOB_RANKS, ON_GPU } from "../../core/call";
 import { type ArrayOf, type DType, type ElementType, elementType } from "../../core/element";
@@ -29,6 +29,7 @@ import type {
   ScanOptions,
   SendValueOptions,
   TimeoutOption,
+  Tree,
 } from "../types";
 import { AsyncCalls, values } from "./async";
 import type { CommContext } from "./context";
@@ -117,18 +118,15 @@ export class Communicator implements Disposable {
   }
 
   /**
-   * Combines `x` over all ranks, element by element. Every rank gets the same bits. A list of arrays of one type is
+   * Combines `x` over all ranks, element by element. Every rank gets the same bits. A tree of arrays is
    * combined in place, with the small ones fused into buckets.
    *
    * @example comm.allReduce(gradients, { op: "avg" });
    */
-  allReduce(x: AnyBuffer | readonly AnyBuffer[], options?: AllReduceOptions): void {
+  allReduce<T>(x: AnyBuffer | Tree<T>, options?: AllReduceOptions): void {
     if (this.#fast.whole(COLLECTIVE.allReduce, x, options)) return;
-    this.#engine.run(
-      Array.isArray(x)
-        ? this.#engine.fuse(this.#binder, x, options)
-        : this.#binder.whole(this.#request, COLLECTIVE.allReduce, x as AnyBuffer, options),
-    );
+    if (isBranch(x)) this.#engine.runFused(this.#engine.fuse(this.#binder, COLLECTIVE.fused, x, options));
+    else this.#engine.run(this.#binder.whole(this.#request, COLLECTIVE.allReduce, x as AnyBuffer, options));
   }
 
   /**
@@ -160,14 +158,15 @@ export class Communicator implements Disposable {
   }
 
   /**
-   * Copies the root's `x` to every rank. The root may reuse `x` on return, which can be before the others have
+   * Copies the root's `x`, which may be a tree, to every rank. The root may reuse `x` on return, which can be before the others have
    * called; it then hears of a failure in a later call.
    *
    * @example comm.broadcast(weights, { root: 0 });
    */
-  broadcast(x: AnyBuffer, options?: BroadcastOptions): void {
+  broadcast<T>(x: AnyBuffer | Tree<T>, options?: BroadcastOptions): void {
     if (this.#fast.whole(COLLECTIVE.broadcast, x, options)) return;
-    this.#engine.run(this.#binder.whole(this.#request, COLLECTIVE.broadcast, x, options));
+    if (isBranch(x)) this.#engine.runFused(this.#engine.fuse(this.#binder, COLLECTIVE.fusedBroadcast, x, options));
+    else this.#engine.run(this.#binder.whole(this.#request, COLLECTIVE.broadcast, x as AnyBuffer, options));
   }
 
   /** Gives every rank every rank's `x`, packed in rank order in `out`. `x` may be this rank's block of `out`. */

@@ -14,7 +14,7 @@ import { drive, hasQueuedOps, progressAll } from "../../job/progress";
 import { ncclGroups, refuseInNcclGroup } from "../../nccl/group-state";
 import type { fusedCalls } from "../fused/rank";
 import type { Messages } from "../messages/messages";
-import type { AnyBuffer, CallOptions, TimeoutOption } from "../types";
+import type { CallOptions, TimeoutOption } from "../types";
 import { confirmOther, isOtherAhead } from "./ahead";
 import { Collectives, lastGpuCollective } from "./collectives";
 import type { CommContext } from "./context";
@@ -70,7 +70,7 @@ export class Engine {
   get messages(): Messages {
     refuseInListener();
     if (this.#closed || this.#group !== undefined) this.#refuse();
-    return this.#messages ?? this.#openMessages();
+    return this.#messages ?? this.openMessages();
   }
 
   get isInGroup(): boolean {
@@ -87,13 +87,11 @@ export class Engine {
     return new Request(this.context.control.members.size, collective, operation);
   }
 
-  /** The request for an all-reduce of a list. */
-  fuse(binder: Binder, arrays: readonly AnyBuffer[], options: Options | undefined): Request {
+  /** The request for an all-reduce or a broadcast of a tree. */
+  fuse(binder: Binder, collective: number, tree: object, options: Options | undefined): Request {
     this.checkCollective();
-    const request = this.newRequest();
-    const list = binder.list(request, arrays, options);
     this.#fused ??= (require("../fused/rank") as typeof import("../fused/rank")).fusedCalls(this);
-    return this.#fused(request, list);
+    return this.#fused(binder, collective, tree, options);
   }
 
   /** Throws unless a collective may be made now. */
@@ -109,6 +107,16 @@ export class Engine {
     if (lastGpuCollective.request !== undefined && this.#launches(request)) request.after = lastGpuCollective.request;
     this.collectives.run(request);
     request.clear();
+  }
+
+  /** The same for a tree. */
+  runFused(request: Request): void {
+    try {
+      this.run(request);
+    } catch (error) {
+      request.explain!(error);
+      throw error;
+    }
   }
 
   /** The same for a collective that moves no arrays. */
@@ -202,6 +210,7 @@ export class Engine {
       await started;
       if (request.isOnGpu) await this.#finished(request.buffers.stream);
     } catch (error) {
+      if (!this.#closed) request.explain?.(error);
       throw this.#rejection(site, error);
     } finally {
       this.#unsettled--;
@@ -268,8 +277,8 @@ export class Engine {
     if (hasCode(failure, "mismatch")) throw failure;
   }
 
-  #openMessages(): Messages {
-    this.#messages = new (require("../messages/messages") as typeof import("../messages/messages")).Messages(
+  openMessages(): Messages {
+    this.#messages ??= new (require("../messages/messages") as typeof import("../messages/messages")).Messages(
       this.context,
     );
     this.dependents.add(this.#messages);

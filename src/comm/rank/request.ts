@@ -13,13 +13,11 @@ import { elementTypeOf, type TypedArray } from "../../core/element";
 import { timeoutOf, timeoutOption } from "../../core/environment";
 import { usageError } from "../../core/error";
 import type { Operation } from "../../core/operation";
-import { operatorId } from "../../core/operator";
 import { type Device, DeviceArray, GpuArrays, type Stream, streamOn } from "../../cuda/internal";
 import { HostArrays } from "../../host/arrays";
 import { QueuedOp, waitFor } from "../../job/progress";
 import { refuseInNcclGroup } from "../../nccl/group-state";
 import { RankBuffers } from "../../transport/transport";
-import { ArrayList, checkListsApart } from "../fused/list";
 import type { AnyBuffer, CallOptions, TimeoutOption } from "../types";
 
 /** One call whose arguments have been checked. Blocking calls reuse theirs, so that they allocate nothing. */
@@ -30,6 +28,8 @@ export class Request extends QueuedOp {
   operation: Operation | undefined;
   /** For a call on more than two buffers, all of them. */
   others: readonly Sized[] = [];
+  /** Adds what only this kind of call knows to its error. */
+  explain: ((error: unknown) => void) | undefined;
   /** For a transfer, the rank at the other end. */
   peer = 0;
   sends = false;
@@ -132,21 +132,8 @@ export class Binder {
   #wholeInGeneral(request: Request, collective: number, x: AnyBuffer, options: Options | undefined): Request {
     checkOptions(collective, options);
     const out = options?.out === undefined ? x : options.out;
-    bindWhole(this.#memoryOf(x), request.call, request.buffers, collective, x, out, options);
-    return this.#place(request, x, options);
-  }
-
-  /** For a fused all-reduce. */
-  list(request: Request, arrays: readonly AnyBuffer[], options: Options | undefined): ArrayList {
-    checkOptions(COLLECTIVE.fused, options);
-    const list = new ArrayList(this.#memoryOf(arrays[0]), arrays, options?.dtype, "the list");
-    checkListsApart([list]);
-    request.call.set(COLLECTIVE.fused, list.type, 0, operatorId(options?.op)).setList(list.bytes);
-    request.buffers.input = arrays[0];
-    request.others = list.arrays;
-    if (arrays.length > 0) this.#place(request, arrays[0], options);
-    else request.timeout = timeoutOption(options);
-    return list;
+    bindWhole(this.memoryOf(x), request.call, request.buffers, collective, x, out, options);
+    return this.place(request, x, options);
   }
 
   blocks(
@@ -158,22 +145,22 @@ export class Binder {
   ): Request {
     if (options !== undefined) checkOptions(collective, options);
     const block = collective === COLLECTIVE.allGather || collective === COLLECTIVE.gather ? x : out;
-    bindBlocks(this.#memoryOf(block), request.call, request.buffers, collective, this.#rank, x, out, options);
-    return this.#place(request, block, options);
+    bindBlocks(this.memoryOf(block), request.call, request.buffers, collective, this.#rank, x, out, options);
+    return this.place(request, block, options);
   }
 
   allToAll(request: Request, x: AnyBuffer, out: AnyBuffer, options: Options | undefined): Request {
     if (options !== undefined) checkOptions(COLLECTIVE.allToAll, options);
-    bindAllToAll(this.#memoryOf(x), request.call, request.buffers, this.#rank, x, out, options);
-    return this.#place(request, x, options);
+    bindAllToAll(this.memoryOf(x), request.call, request.buffers, this.#rank, x, out, options);
+    return this.place(request, x, options);
   }
 
   transfer(request: Request, sends: boolean, x: AnyBuffer, peer: number, options: CallOptions | undefined): Request {
     checkOptionNames(options, TRANSFER_OPTIONS);
     request.peer = checkRank(sends ? "to" : "from", peer, request.call.size);
     request.sends = sends;
-    bindWhole(this.#memoryOf(x), request.call, request.buffers, COLLECTIVE.transfer, x, x, options);
-    this.#place(request, x, options);
+    bindWhole(this.memoryOf(x), request.call, request.buffers, COLLECTIVE.transfer, x, x, options);
+    this.place(request, x, options);
     if (!request.isOnGpu) return request;
     const { stream } = request.buffers;
     const { order } = x as DeviceArray;
@@ -185,13 +172,14 @@ export class Binder {
     return request;
   }
 
-  #memoryOf(buffer: unknown): Memory<AnyBuffer> {
+  memoryOf(buffer: unknown): Memory<AnyBuffer> {
     if (ArrayBuffer.isView(buffer) || !(buffer instanceof DeviceArray)) return this.#host as Memory<AnyBuffer>;
     this.#gpu ??= new GpuArrays(this.#openDevice());
     return this.#gpu as Memory<AnyBuffer>;
   }
 
-  #place(request: Request, buffer: unknown, options: CallOptions | undefined): Request {
+  /** Fills in the rest of a request whose buffers live as `buffer` does. */
+  place(request: Request, buffer: unknown, options: CallOptions | undefined): Request {
     request.timeout = timeoutOption(options);
     if (this.#outlasting) request.measureBuffers();
     if (!ArrayBuffer.isView(buffer)) this.#placeOnGpu(request, options?.stream);

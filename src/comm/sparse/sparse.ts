@@ -8,6 +8,7 @@ import type { DeviceArray, Stream } from "../../cuda/internal";
 import { GpuCompressor } from "../../cuda/kernels/sparse";
 import type { Engine } from "../rank/engine";
 import type { Binder, Request } from "../rank/request";
+import type { TimeoutOption } from "../types";
 import { type Compressor, ENTRY_BYTES, type Records } from "./compressor";
 import { HostCompressor } from "./host";
 
@@ -20,7 +21,7 @@ export interface SparseOptions {
 }
 
 /** The options of one sparse all-reduce. */
-export interface SparseCallOptions {
+export interface SparseCallOptions extends TimeoutOption {
   /** The default is `"sum"`. */
   readonly op?: "sum" | "avg";
   /** For this call only, as in a warm-up. Every rank passes the same. */
@@ -31,7 +32,7 @@ export interface SparseCallOptions {
 
 type Gradient = Float32Array | DeviceArray<"float32">;
 
-const CALL_OPTIONS = ["op", "density", "stream"];
+const CALL_OPTIONS = ["op", "density", "stream", "timeout"];
 /** Positions travel in 32 bits. */
 const MAX_LENGTH = 2 ** 31;
 
@@ -94,10 +95,10 @@ export class SparseAllReduce implements Disposable {
     engine.checkCollective();
     if (this.#closed) throw usageError("This sparse all-reduce was used after it was closed.");
     checkOptionNames(options, CALL_OPTIONS);
-    const { density = this.#density, op = "sum", stream } = options ?? {};
+    const { density = this.#density, op = "sum", stream, timeout } = options ?? {};
     checkDensity(density);
     if (op !== "sum" && op !== "avg") throw usageError(`A sparse all-reduce takes op "sum" or "avg", not ${show(op)}.`);
-    const request = binder.whole(engine.newRequest(), COLLECTIVE.sparse, x, { op, stream });
+    const request = binder.whole(engine.newRequest(), COLLECTIVE.sparse, x, { op, stream, timeout });
     const { call, isOnGpu } = request;
     if (call.type.name !== "float32") throw usageError(`A sparse all-reduce takes float32, not ${call.type.name}.`);
     if (call.count > MAX_LENGTH) throw usageError("A sparse all-reduce takes up to 2^31 elements. Split the array.");

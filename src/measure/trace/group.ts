@@ -1,4 +1,5 @@
 // A DeviceGroup's calls. One thread enqueues each for all members, so it is the same event on every member's track.
+import type { Peers } from "../../comm/group/binder";
 import { DeviceGroup } from "../../comm/group/device-group";
 import { GroupDispatch } from "../../comm/group/dispatch";
 import type { Call } from "../../core/call";
@@ -28,7 +29,7 @@ export function traceGroups(probe: Probe): () => GroupCall | undefined {
   /** The sends and receives of the `group` that is open. */
   let transfers: number[] | undefined;
   /** Those of the `sendRecv` under way, which may run as an all-to-all. */
-  let peers: { readonly to: readonly number[]; readonly from: readonly number[] } | undefined;
+  let peers: { readonly to: Peers; readonly from: Peers } | undefined;
 
   function beginTransfer(name: string, rank: number, x: DeviceArray, peer: number, transport: string): number {
     const event = begin(
@@ -101,9 +102,9 @@ export function traceGroups(probe: Probe): () => GroupCall | undefined {
   });
 
   for (const name of ["send", "recv"] as const) {
-    probe.wrap(DeviceGroup.prototype, name, ({ devices }, proceed, x: DeviceArray, peer: number) => {
+    probe.wrap(DeviceGroup.prototype, name, ({ devices }, proceed, x: DeviceArray, peer: number | null) => {
       proceed();
-      transfers?.push(beginTransfer(name, devices.indexOf(x.device), x, peer, "copy"));
+      if (peer !== null) transfers?.push(beginTransfer(name, devices.indexOf(x.device), x, peer, "copy"));
     });
   }
 
