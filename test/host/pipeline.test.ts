@@ -37,6 +37,7 @@ function networks(size) {
     send: (address, bytes, to) => post(`${rank} ${to}`, { address, bytes, sends: true, isDone: false }),
     receive: (address, bytes, from) => post(`${from} ${rank}`, { address, bytes, sends: false, isDone: false }),
     poll() {},
+    eagerBytes: 5000,
   }));
 }
 
@@ -104,6 +105,16 @@ test("any program gives the reference's results on any layout, under any interle
 full.test("a long broadcast or reduce goes along a chain", () => {
   const program = ["broadcast", "reduce"].map((name) => ({ name, dtype: "int32", op: "sum", seed: 5, bytes: MiB }));
   playAll([0, 1, 2, 3, 1], program, 1);
+});
+
+full.test("a long all-gather or reduce-scatter goes round a ring", () => {
+  const names = Object.keys(SHAPES).filter((name) => /^(allGather|reduceScatter)/.test(name));
+  const program = names.map((name) => ({ name, dtype: "int32", op: "sum", seed: 5, bytes: 4 * MiB + 52 }));
+  for (const layout of [
+    [0, 1, 2],
+    [0, 1, 2, 3, 1, 0, 3, 2, 1],
+  ])
+    playAll(layout, program, 1);
 });
 
 test.each([2, 3, 14, 64])(

@@ -1,6 +1,6 @@
 // The collectives between machines. With M of them, short calls take log M stages, and long ones send the least that is possible.
 import { type BlockCollective, type Call, unhandled } from "../../core/call";
-import { clip, KiB, roundUp } from "../../core/size";
+import { clip, KiB, MiB, roundUp } from "../../core/size";
 import { ALL, type Algorithm, type Cell, type Column, type Cut, receive, type Stage, send } from "./column";
 
 /** A longer message gains nothing, and would not stay in the cache between its copies. */
@@ -9,18 +9,26 @@ const MESSAGE_BYTES = 256 * KiB;
 const DOUBLED_BYTES = 32 * KiB;
 /** A chain needs this many columns for each link to be busy most of the time, and none much shorter than this. */
 const [COLUMNS_PER_LINK, SHORTEST_LINK_BYTES] = [16, 16 * KiB];
+/** Where messages pass through several machines, shorter ones fill the pipeline sooner, and keep queues short. */
+const FINE_LINK_BYTES = 60 * KiB;
+/** A ring keeps one flow on each link, which TCP serves best. It needs this much to fill its pipeline. */
+const RING_BYTES = 4 * MiB;
+/** With more machines, the messages of a ring that fits the work area would be under 32 KiB. */
+const MOST_IN_RING: Partial<Record<string, number>> = { allGather: 8, reduceScatter: 6 };
 
 const log2 = (count: number): number => 32 - Math.clz32(count - 1);
 
 /** `most` is the largest number of ranks on one machine. */
-export function algorithmFor({ name, bytes, size }: Call, machines: number, most: number): Algorithm {
+export function algorithmFor({ name, bytes, wholeBytes, size }: Call, machines: number, most: number): Algorithm {
   const rounds = log2(machines);
   const blockWidth = MESSAGE_BYTES / most;
+  const isRing = machines > 2 && machines <= (MOST_IN_RING[name] ?? 0) && wholeBytes >= RING_BYTES;
+  const [exchange, stages] = isRing ? [ring, machines - 1] : [halving, rounds];
   switch (name satisfies "allReduce" | "reduce" | "broadcast" | BlockCollective) {
     case "allReduce":
       return machines <= 2 || bytes <= DOUBLED_BYTES
         ? { column: recursiveDoubling, stages: rounds + 1, room: 2, width: MESSAGE_BYTES }
-        : { column: scatteredAllReduce, stages: 2 * rounds, room: 2, width: (MESSAGE_BYTES * machines) / 2 };
+        : { column: scatteredAllReduce, stages: 2 * rounds, room: 2, width: (FINE_LINK_BYTES * machines) / 2 };
     case "broadcast":
     case "reduce": {
       const linkWidth = Math.min(MESSAGE_BYTES, bytes / (COLUMNS_PER_LINK * (machines - 2)));
@@ -28,12 +36,15 @@ export function algorithmFor({ name, bytes, size }: Call, machines: number, most
       const treeOf = isChain ? chain : binomialTree;
       const column = name === "reduce" ? reduceUp : broadcastDown;
       const room = name === "reduce" ? 1 + (isChain ? 1 : rounds) : 1;
-      return { column: (cut) => column(cut, treeOf(cut)), stages: 2, room, width: isChain ? linkWidth : MESSAGE_BYTES };
+      const width = isChain
+        ? Math.min(linkWidth, Math.max(FINE_LINK_BYTES, bytes / (4 * COLUMNS_PER_LINK * most * (machines - 2))))
+        : MESSAGE_BYTES;
+      return { column: (cut) => column(cut, treeOf(cut)), stages: 2, room, width };
     }
     case "allGather":
-      return { column: allGather, stages: rounds, room: size, width: blockWidth };
+      return { column: (cut) => allGather(cut, exchange), stages, room: size, width: blockWidth };
     case "reduceScatter":
-      return { column: reduceScatter, stages: rounds, room: 2 * size, width: blockWidth };
+      return { column: (cut) => reduceScatter(cut, exchange), stages, room: 2 * size, width: blockWidth };
     case "gather":
     case "scatter":
       return { column: (cut) => linear(cut, name === "gather"), stages: 1, room: size, width: blockWidth };
@@ -130,10 +141,22 @@ function rowOf(
   return { cells, starts };
 }
 
-/**
- * A reduce-scatter for any number of machines (Träff, 2024): each sends the far half of what it still has. In reverse,
- * and without the folds, it is an all-gather.
- */
+/** A reduce-scatter of a row. In reverse, and without the folds, it is an all-gather. */
+type Exchange = (cut: Cut, row: Row, isReversed: boolean) => Stage[];
+
+/** Each machine passes what it has of one machine's cells to the next. */
+function ring({ machines: { length }, machine }: Cut, { starts }: Row, isReversed: boolean): Stage[] {
+  const [ahead, behind, spare] = [(machine + 1) % length, (machine + length - 1) % length, starts[length]!];
+  const stages = Array.from({ length: length - 1 }, (_, i): Stage => {
+    const [near, far, end] = starts.slice(i) as [number, number, number];
+    if (isReversed) return { messages: [send(behind, near, far - near), receive(ahead, far, end - far)] };
+    const fold = { at: near, terms: [near, spare], bytes: far - near };
+    return { messages: [send(ahead, far, end - far), receive(behind, spare, far - near)], fold };
+  });
+  return isReversed ? stages : stages.reverse();
+}
+
+/** In log M stages, for any number of machines (Träff, 2024): each sends the far half of what it still has. */
 function halving({ machines: { length }, machine }: Cut, { starts }: Row, isReversed: boolean): Stage[] {
   const stages: Stage[] = [];
   const spare = starts[length]!;
@@ -171,14 +194,14 @@ function blocksOf(cut: Cut, pairOf: (rank: number) => [number, number], keepsOwn
   );
 }
 
-function allGather(cut: Cut): Column {
+function allGather(cut: Cut, exchange: Exchange): Column {
   const row = blocksOf(cut, (rank) => [rank, ALL]);
-  return { collected: row.cells[0]!, stages: halving(cut, row, true), delivered: row.cells.flat() };
+  return { collected: row.cells[0]!, stages: exchange(cut, row, true), delivered: row.cells.flat() };
 }
 
-function reduceScatter(cut: Cut): Column {
+function reduceScatter(cut: Cut, exchange: Exchange): Column {
   const row = blocksOf(cut, (rank) => [ALL, rank]);
-  return { collected: row.cells.flat(), stages: halving(cut, row, false), delivered: row.cells[0]! };
+  return { collected: row.cells.flat(), stages: exchange(cut, row, false), delivered: row.cells[0]! };
 }
 
 /** The root's machine has one message with each of the others. */
