@@ -44,7 +44,7 @@ export class Backlog {
   readonly #shortestBytes: number;
 
   /** A message under `shortestBytes` neither counts nor waits. */
-  constructor(mostBytes = 8 * MiB, shortestBytes = 64 * KiB) {
+  constructor(mostBytes = 8 * MiB, shortestBytes = 60 * KiB) {
     this.#mostBytes = mostBytes;
     this.#shortestBytes = shortestBytes;
   }

@@ -18,7 +18,7 @@ const polls = new WeakMap<Network, () => void>();
 export function connectNetwork(peer: NetworkPeer, sends: boolean, forSchedule: boolean): HostChannel {
   const { network, rank, tag } = peer;
   const window = forSchedule ? 16 : 4;
-  const stream = messageStream(peer, sends, window);
+  const stream = messageStream(peer, sends, window, !forSchedule);
   const backlog = new Backlog(UNCONFIRMED_BYTES, 0);
   return {
     window,
