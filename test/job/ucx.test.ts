@@ -46,7 +46,7 @@ needs("ucx", "over UCX", () => {
     expect([stdout, /UCX +INFO/.test(stderr)]).toEqual(["", true]);
   });
 
-  full.describe("the README's first script runs on two machines", () => {
+  full.describe("the README's script for launchers runs on two machines", () => {
     const script = join(ROOT, "examples/all-reduce.ts");
     const expected = [0, 1, 2, 3].map((rank) => `rank ${rank} of 4: sum 6, seed 42`);
     const expectSums = (result) => expect(sortedLines(expectSuccess(result))).toEqual(expected);

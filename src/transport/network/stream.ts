@@ -39,7 +39,12 @@ type Move = (address: number, bytes: number, confirms: boolean) => Operation;
  *
  * Up to `window` pieces are under way, each cut further if it `isEager`. Whoever runs it polls the network, which is abandoned with any message.
  */
-export function messageStream({ network, rank, tag }: NetworkPeer, sends: boolean, window: number, isEager = false): Move {
+export function messageStream(
+  { network, rank, tag }: NetworkPeer,
+  sends: boolean,
+  window: number,
+  isEager = false,
+): Move {
   const pieceBytes = isEager ? Math.min(PIECE_BYTES, network.eagerBytes) : PIECE_BYTES;
   const mostPieces = window * Math.floor(PIECE_BYTES / pieceBytes);
   const waiting: Message[] = [];
