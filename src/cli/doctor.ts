@@ -15,13 +15,14 @@ export function addDoctor(program: Command): void {
       new Option("--on <memory>", "what ranks send; the default is gpu if there is one").choices(["host", "gpu"]),
     )
     .addOption(new Option("--transport <name>", "between ranks").choices(TRANSPORTS).default("auto"))
-    .option("--topology <source>", "what the links should be (default: for GPUs, this machine's)")
+    .option("--topology <source>", "the GPUs and links that this machine should have; what it lacks is a failure")
     .option("--timeout <seconds>", "the deadline for each pair", integer(1, 86_400), 10)
     .addOption(new Option("--no-matrix", "measure no pairs").conflicts(["save", "output_file"]))
     .option("--save <file>", "write the measured topology, for the planner")
     .option("-J, --output_file <file>", "write the matrix, for bunccl report", jsonName)
     .option("--json", "print the findings and the matrix as JSON")
     .option("--strict", "fail on a warning too, such as a slow link")
+    .option("--verbose", "list the paths at which each missing library was sought")
     .action((options: DoctorOptions) => runCommand("doctor", () => doctor(options)));
 }
 

@@ -20,12 +20,19 @@ export const printable = (text: string): string => text.toWellFormed().replace(/
 
 export const kindName = (kind: string): string => LINK_KINDS.get(kind) ?? kind;
 
-export function describeNodes({ nodes }: Topology): string {
+/** The name of a node that stands where a GPU would, for a rank that has none. */
+export const HOST_RANK = "host rank";
+export const isOnHost = ({ nodes }: Topology): boolean => nodes.some(({ name }) => name === HOST_RANK);
+
+export function describeNodes(topology: Topology): string {
+  const { nodes } = topology;
   const count = (kind: string): number => nodes.filter((node) => node.kind === kind).length;
   const models = new Set(nodes.filter(({ kind }) => kind === "gpu").flatMap(({ name }) => name ?? []));
   const machines = new Set(nodes.flatMap(({ machine }) => machine ?? [])).size;
   const parts = [
-    `${showCount(count("gpu"), "GPU")}${models.size > 0 ? ` (${[...models].join(", ")})` : ""}`,
+    isOnHost(topology)
+      ? showCount(count("gpu"), HOST_RANK)
+      : `${showCount(count("gpu"), "GPU")}${models.size > 0 ? ` (${[...models].join(", ")})` : ""}`,
     ...(count("cpu") > 0 ? [showCount(count("cpu"), "NUMA node")] : []),
     ...(count("nic") > 0 ? [showCount(count("nic"), "NIC")] : []),
   ];
@@ -51,7 +58,7 @@ export function describeTopology(topology: Topology): string {
 
 function describeFastLinks(topology: Topology): string[] {
   const fast = topology.links.filter(isFast);
-  if (fast.length === 0) return ["No NVLink or xGMI link is listed."];
+  if (fast.length === 0) return isOnHost(topology) ? [] : ["No NVLink or xGMI link is listed."];
   const around = linksByNode(fast);
   const gpus = gpusOf(topology).map(gpuId);
   const order = (a: Link, b: Link): number => a.b.localeCompare(b.b, "en", { numeric: true });
@@ -88,11 +95,14 @@ function describeOtherLinks({ nodes, links }: Topology): string[] {
     lines.push(`  ${id}`);
     descend(id, "  ");
   }
+  const nameOf = (id: string): string => (byId.get(id)!.name === HOST_RANK ? `rank ${gpuNumber(id)}` : id);
   for (const link of slow) {
     const drawn = parents.get(link.a) === link.b || parents.get(link.b) === link.a;
-    if (!drawn) lines.push(`  ${link.a} ↔ ${link.b}  ${describeLink(link)}`);
+    if (!drawn) lines.push(`  ${nameOf(link.a)} ↔ ${nameOf(link.b)}  ${describeLink(link)}`);
   }
-  return lines.length > 0 ? ["Other links, in each direction", ...lines] : [];
+  return lines.length > 0
+    ? [`${slow.length < links.length ? "Other links" : "Links"}, in each direction`, ...lines]
+    : [];
 }
 
 function describeLink({ kind, lanes, bandwidth }: Link): string {

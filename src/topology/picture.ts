@@ -1,5 +1,5 @@
 // Pictures of a machine, as SVG.
-import { describeNodes, kindName, printable, showFigure } from "./describe";
+import { describeNodes, isOnHost, kindName, printable, showFigure } from "./describe";
 import { type GraphLayout, layOutFast, layOutSlow, originalId, type Point } from "./layout";
 import { gpuNumber, type Link, type Topology, type TopologyNode } from "./topology";
 
@@ -118,7 +118,9 @@ export async function drawTopology(topology: Topology): Promise<string> {
   });
   return page(
     describeNodes(topology),
-    ["Circles are GPUs. Speeds are for each direction, and a faster link is wider."],
+    [
+      `Circles are ${isOnHost(topology) ? "ranks" : "GPUs"}. Speeds are for each direction, and a faster link is wider.`,
+    ],
     panels,
   );
 }

@@ -5,7 +5,15 @@ export const TOPOLOGY_VERSION = 1;
 export const NODE_KINDS = ["gpu", "switch", "cpu", "nic"] as const;
 /** The kinds that the readers give, with their names. A file may use others. */
 export const LINK_KINDS: ReadonlyMap<string, string> = new Map(
-  Object.entries({ nvlink: "NVLink", xgmi: "xGMI", pcie: "PCIe", c2c: "C2C", smp: "SMP", net: "network" }),
+  Object.entries({
+    nvlink: "NVLink",
+    xgmi: "xGMI",
+    pcie: "PCIe",
+    c2c: "C2C",
+    smp: "SMP",
+    net: "network",
+    local: "local",
+  }),
 );
 export const MAX_NODES = 16_384;
 const MAX_LINKS = 65_536;

@@ -3,8 +3,10 @@ import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { loadResults } from "bunccl/measure";
 import { gpusOf, loadTopology, Planner } from "bunccl/plan";
+import { examineExpected } from "../../src/measure/doctor/expected";
 import { surveyPairs } from "../../src/measure/doctor/links";
 import { cureFor } from "../../src/measure/doctor/matrix";
+import { allowedCpus } from "../../src/measure/results/records";
 import { Network } from "../../src/plan/network";
 import { doubleEnvironment } from "../support/double";
 import { full, needs } from "../support/needs";
@@ -75,7 +77,73 @@ test("every finding that is not ok says what to do, and a bad override is a fail
   expect(findings.filter(({ level, advice }) => (level !== "ok") !== Boolean(advice))).toEqual([]);
   expect(await doctor("--no-matrix", { ...NO_GPU, BUNCCL_LIBNCCL: "/nonexistent" })).toMatchObject({
     status: 1,
-    stdout: expect.stringMatching(/FAIL +NCCL.*BUNCCL_LIBNCCL is set.*nonexistent: no such file.*1 failure/s),
+    stdout: expect.stringMatching(/^Found 1 failure.\n\nFAIL +NCCL.*BUNCCL_LIBNCCL is set.*nonexistent: no such file/s),
+  });
+});
+
+test("the verdict comes first, and the paths that were tried only with --verbose", async () => {
+  const env = { ...NO_GPU, BUNCCL_LIBNVML: undefined };
+  const [brief, verbose] = await Promise.all(["", "--verbose"].map((flag) => doctor(`--no-matrix ${flag}`, env)));
+  expect(expectSuccess(brief)).toStartWith("Nothing is wrong. There is no GPU here");
+  expect([brief, verbose].map(({ stdout }) => stdout.includes("Tried:"))).toEqual([
+    false,
+    / missing/.test(brief.stdout),
+  ]);
+});
+
+describe("--topology", () => {
+  test.each(["", "--ranks 2"])("%s fails on a machine that has lost all its GPUs", async (flags) => {
+    expect(await doctor(`--topology hgx-h100 ${flags}`, NO_GPU)).toMatchObject({
+      status: 1,
+      stdout: expect.stringMatching(/^Found 1 failure.\n\nFAIL +Topology +8 GPUs were expected, and none can/),
+    });
+  });
+
+  /** The preset as a process would discover it that can use these GPUs. */
+  async function viewOf(preset, usable, changes = {}) {
+    const topology = await loadTopology(preset);
+    const nodes = topology.nodes.map((node) => ({ ...node, device: usable.find((gpu) => node.id === `gpu${gpu}`) }));
+    const links = topology.links.map((link) => (joins("gpu5", "switch0")(link) ? { ...link, ...changes } : link));
+    return { ...topology, nodes, links };
+  }
+  const ALL = [0, 1, 2, 3, 4, 5, 6, 7];
+  const examine = async (preset, views, ...more) =>
+    examineExpected(await loadTopology(preset), await Promise.all(views), ...more).map(
+      ({ level, text }) => `${level}: ${text}`,
+    );
+
+  test("passes a whole machine, also if each rank sees one GPU, or it is one of a cluster", async () => {
+    const whole = ["ok: 8 GPUs with all links, as expected"];
+    expect(await examine("dgx1-v100", [viewOf("dgx1-v100", ALL)])).toEqual(whole);
+    const views = ALL.map((gpu) => viewOf("dgx-a100", [gpu]));
+    expect(await examine("2xdgx-a100", views, 1)).toEqual(whole);
+  });
+
+  test("names a lost GPU, lost links and lost NICs, but only of the GPUs asked for", async () => {
+    const seven = viewOf("dgx-a100", ALL.slice(0, 7));
+    expect(await examine("dgx-a100", [seven, seven])).toEqual(["failure: 8 GPUs were expected, and 7 can be used."]);
+    expect(await examine("dgx-a100", [seven], 0, [0, 1])).toEqual(["ok: 2 GPUs with all links, as expected"]);
+    const hurt = await viewOf("dgx-a100", ALL, { lanes: 10 });
+    expect(await examine("dgx-a100", [{ ...hurt, nodes: hurt.nodes.filter(({ kind }) => kind !== "nic") }])).toEqual([
+      "failure: GPU 5 has 10 of the 12 NVLink links that were expected.",
+      "warning: 0 of the 8 NICs that were expected were found.",
+    ]);
+  });
+});
+
+full.needs("taskset", "ranks on the host that share a core", () => {
+  test("have no slow pair, and are drawn with no GPU or NVLink", async () => {
+    const [saved, results, page] = ["t.json", "m.json", "r.html"].map((name) => join(newFolder(), name));
+    const flags = ["--ranks", "3", "--on", "host", "--save", saved, "-J", results];
+    const output = expectSuccess(
+      await run(["taskset", "-c", String(Number.parseInt(allowedCpus(), 10)), ...CLI, "doctor", ...flags]),
+    );
+    expect(output).toMatch(/none is slow.*\nnote +Cores +ranks share cores/);
+    expectSuccess(await run([...CLI, "report", results, "-o", page]));
+    for (const text of [readFileSync(page, "utf8"), expectSuccess(await run([...CLI, "topo", saved]))]) {
+      expect(text).toContain("3 host ranks");
+      expect(text).not.toMatch(/NVLink|3 GPUs/);
+    }
   });
 });
 
@@ -186,7 +254,7 @@ full.needs("netns", "on the scale model", () => {
         writeFile("hurt.json", JSON.stringify({ ...dgx1, links })),
       ];
       const output = expectSuccess(await run([...model, ...CLI, "doctor", "--on", "host", "--topology", "dgx1-v100"]));
-      expect(output).toMatch(/A scale model.*Slow link +the NVLink link between gpu2 and gpu3/s);
+      expect(output).toMatch(/Slow link +the NVLink link between gpu2 and gpu3.*A scale model/s);
     });
   });
 });

@@ -71,7 +71,7 @@ export async function runCheck(check: PreparedCheck, command: readonly string[],
     if (objection) return { path, outcome: "skipped", why: objection, runs: [] };
     const stem = path.name.replace("/", "-");
     const [results, log] = [join(folder, `${stem}.json`), join(folder, "logs", `${stem}.log`)];
-    const tool = patterns.length > 0 ? `bench ${patterns} ${effort.flags} -T ${wait}` : "doctor";
+    const tool = patterns.length > 0 ? `bench ${patterns} ${effort.flags} -T ${wait}` : "doctor --verbose";
     const start = processes ? ["run", "-n", String(processes), "bunccl", "check", "training"] : tool.split(" ");
     const args = [...start, ...flags.split(" ")];
     const settings = Object.entries(path.env ?? {}).map((pair) => pair.join("="));

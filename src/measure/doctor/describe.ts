@@ -1,4 +1,4 @@
-import { printable } from "../../topology/describe";
+import { printable, showCount } from "../../topology/describe";
 import type { MatrixRecord } from "../results/format";
 import type { Finding, Level } from "./finding";
 
@@ -6,7 +6,25 @@ const MARKS: Readonly<Record<Level, string>> = { ok: "ok", note: "note", warning
 /** A wider matrix would wrap. */
 const MAX_SHOWN = 32;
 
-export function describeFindings(findings: readonly Finding[]): string {
+/** The verdict, then what is wrong, then the rest. */
+export function describeFindings(findings: readonly Finding[], hasGpu: boolean): string {
+  const { failure = [], warning = [] } = Object.groupBy(findings, ({ level }) => level);
+  const wrong = [...failure, ...warning];
+  const counts = [failure, warning].flatMap((some) => (some[0] ? showCount(some.length, some[0].level) : []));
+  const verdict =
+    wrong.length > 0
+      ? `Found ${counts.join(" and ")}.`
+      : `Nothing is wrong.${hasGpu ? "" : " There is no GPU here, so calls take host arrays only."}`;
+  const rest = findings.filter((each) => !wrong.includes(each));
+  return [verdict, list(wrong), list(rest)].filter(Boolean).join("\n\n");
+}
+
+/** Without the paths at which a missing library was sought. Those of a failure are the user's own, and stay. */
+export function abridged(found: Finding): Finding {
+  return found.level === "failure" || !found.advice ? found : { ...found, advice: found.advice.split(" Tried:")[0]! };
+}
+
+function list(findings: readonly Finding[]): string {
   const lines = findings.flatMap(({ level, topic, text, advice }) => [
     `${MARKS[level].padEnd(6)}${topic.padEnd(14)}${text}`,
     ...(advice?.split("\n").map((line) => `${" ".repeat(20)}${line}`) ?? []),

@@ -20,12 +20,15 @@ export interface PairLayout {
   readonly gpus: readonly number[];
   /** Whether its links are real ones, or only stand for which ends share a machine. */
   readonly isDescribed: boolean;
+  /** Whether ranks take turns on cores, so that a pair within a machine has no speed of its own. */
+  readonly isCrowded?: boolean;
   /** The part of their stated speed that NVLinks and xGMI should reach, if that is known. */
   readonly floor?: number | undefined;
 }
 
 /** A pair is slow below this part of what is usual for its kind. */
 const SLOW = 0.75;
+const WITHIN_MACHINE = "within a machine";
 
 export interface Pair extends PairRecord {
   readonly route: readonly number[];
@@ -82,10 +85,11 @@ export function surveyPairs(layout: PairLayout, ends: Ends, readings: readonly R
     const least = links.length > 0 && links.every(isFast) && !family.endsWith("access") ? (layout.floor ?? 0) : 0;
     const usual = Math.max(least, medians.get(family) ?? 0);
     const kind = isDescribed && links.length === 1 && links[0]!.lanes > 1 ? `${links[0]!.lanes} × ${family}` : family;
+    const slow = ratio < SLOW * usual && !(layout.isCrowded && family === WITHIN_MACHINE);
     const figures =
       "error" in reading
         ? { bandwidth: null, latency: null, slow: false, error: reading.error }
-        : { bandwidth: rounded(reading.bandwidth), latency: rounded(reading.latency), slow: ratio < SLOW * usual };
+        : { bandwidth: rounded(reading.bandwidth), latency: rounded(reading.latency), slow };
     return { from, to, kind, ...figures, route, relative: ratio / usual, usual };
   });
 
@@ -133,7 +137,7 @@ export function surveyPairs(layout: PairLayout, ends: Ends, readings: readonly R
     if (!route?.length) return route ? "within one GPU" : "no known route";
     const { links, ids, head } = network;
     const kinds = [...new Set(route.map((arc) => links[arc >> 1]!.kind))];
-    if (!isDescribed) return kinds.includes("net") ? "between machines" : "within a machine";
+    if (!isDescribed) return kinds.includes("net") ? "between machines" : WITHIN_MACHINE;
     const passed = route.slice(0, -1).map((arc) => topology.nodes.find(({ id }) => id === ids[head[arc]!])!.kind);
     const through = passed.includes("cpu") ? " through a CPU" : passed.length > 0 ? " through a switch" : "";
     return `${kinds.map(kindName).join(" and ")}${through}`;

@@ -4,9 +4,9 @@ import type { Communicator } from "../../comm/rank/communicator";
 import { checkOptionNames } from "../../core/arguments";
 import { BuncclError, usageError } from "../../core/error";
 import { checkOrdinal, Device, onDemand, vendor } from "../../cuda/internal";
-import { kindName, showFigure } from "../../topology/describe";
+import { HOST_RANK, kindName, showFigure } from "../../topology/describe";
 import { evenTopology } from "../../topology/even";
-import { gpuNumber, gpusOf, type Topology } from "../../topology/topology";
+import { gpuNumber, gpusOf, isFast, type Topology } from "../../topology/topology";
 import type { MemoryKind } from "../backends/own";
 import type { MatrixRecord } from "../results/format";
 import { modelScale } from "../results/records";
@@ -39,6 +39,12 @@ const RETRIES = 2;
 const NVLINK_FLOOR = 0.7;
 const LISTED = 12;
 const BETWEEN_MACHINES = /network|between machines/;
+const CROWDED = finding(
+  "note",
+  "Cores",
+  "ranks share cores, so no pair within a machine is judged slow",
+  "To compare those pairs, start no more ranks than there are cores.",
+);
 
 /** Verified peer copies between these GPUs, or all. One GPU is paired with itself. */
 export async function measureGpuMatrix(ordinals?: readonly number[], options: MatrixOptions = {}): Promise<Matrix> {
@@ -75,19 +81,28 @@ export async function measureRankMatrix(
 ): Promise<Matrix> {
   checkOptionNames(options, ["topology", "deadline"]);
   const { topology, deadline = DEADLINE_MS } = options;
-  const described = topology ?? evenTopology(comm.context.control.members.machines);
+  const described = topology ?? standIn(comm.context.control.members.machines, memory);
   const gpus = gpusOf(described).slice(0, comm.size);
   if (gpus.length < comm.size)
     throw usageError(`There are ${comm.size} ranks, but the topology has only ${gpus.length} GPUs.`);
   if (comm.size < 2) throw usageError("A matrix over ranks needs two or more.");
-  const layout = { topology: described, gpus, isDescribed: topology !== undefined };
+  const sharesCores = memory === "host" && !topology && comm.context.control.ring.shared.spins === 0;
+  const isCrowded = comm.allGatherValues(sharesCores).includes(true);
+  const layout = { topology: described, gpus, isDescribed: topology !== undefined, isCrowded };
   const probe = async (ends: Ends): Promise<Reading[]> => probeRankPairs(comm, memory, ends, deadline);
-  return await survey(
-    layout,
-    gpus.map((_, rank) => `rank ${rank}`),
-    probe,
-    memory === "gpu",
-  );
+  const labels = gpus.map((_, rank) => `rank ${rank}`);
+  const matrix = await survey(layout, labels, probe, memory === "gpu");
+  return isCrowded ? { ...matrix, findings: [...matrix.findings, CROWDED] } : matrix;
+}
+
+/** Ranks of which only the machines are known. It claims no kind of link within one, and no GPU for a rank on the host. */
+function standIn(machines: readonly (readonly number[])[], memory: MemoryKind): Topology {
+  const even = evenTopology(machines);
+  return {
+    ...even,
+    nodes: even.nodes.map((node) => (node.kind === "gpu" && memory === "host" ? { ...node, name: HOST_RANK } : node)),
+    links: even.links.map((link) => (isFast(link) ? { ...link, kind: "local" } : link)),
+  };
 }
 
 async function survey(

@@ -9,15 +9,16 @@ import { cannotCarry, type TransportChoice } from "../../core/transports";
 import { Device, vendor } from "../../cuda/internal";
 import { machineName } from "../../host/machine";
 import { readPlacement } from "../../job/bootstrap/placement";
-import { showCount } from "../../topology/describe";
 import { loadTopology } from "../../topology/load";
+import type { Topology } from "../../topology/topology";
 import { checkRanksFlag, checkTopologyForJob, impliedMemory } from "../flags";
 import type { RankRecord } from "../results/format";
 import { headOf, modelScale, rankRecord, timestamp } from "../results/records";
 import { Tally } from "../results/tally";
 import { ResultsWriter } from "../results/writer";
 import { ALONE, allGatherResults } from "../timing/subjects";
-import { describeFindings, describeMatrix } from "./describe";
+import { abridged, describeFindings, describeMatrix } from "./describe";
+import { examineExpected, seenTopology } from "./expected";
 import { type Finding, finding } from "./finding";
 import { type Matrix, measureGpuMatrix, measureRankMatrix } from "./matrix";
 import { examineSystem } from "./system";
@@ -35,6 +36,7 @@ export interface DoctorOptions {
   readonly output_file?: string;
   readonly json?: boolean;
   readonly strict?: boolean;
+  readonly verbose?: boolean;
 }
 
 /** Refuses flags that would have no effect. */
@@ -75,9 +77,12 @@ export async function runDoctor(options: DoctorOptions, format: (data: object) =
   const on = memoryInFlags(options) ?? (hasGpu ? "gpu" : "host");
   const lacksGpus = on === "gpu" && !hasGpu;
   if (lacksGpus)
-    system.push(finding("failure", "GPUs", "none of those asked for could be checked", "See what is missing above."));
-  say(describeFindings(system));
-  const measures = options.matrix && !lacksGpus;
+    system.push(finding("failure", "GPUs", "none of those asked for could be checked", "See what is missing below."));
+  // On the host, as on a scale model, a topology only says which links the ranks' messages cross.
+  const expects = topology && memoryInFlags(options) !== "host" && !modelScale();
+  if (expects) system.push(...examineMachines(comm, topology, options.devices));
+  const measures = options.matrix && !lacksGpus && !(expects && !hasGpu);
+  if (measures && speaks && process.stderr.isTTY && (hasGpu || comm)) note("Measuring each pair.");
   const settings = { topology, deadline: 1000 * options.timeout };
   let matrix: Matrix | undefined;
   if (measures && comm && comm.size > 1) matrix = await measureRankMatrix(comm, on, settings);
@@ -93,11 +98,11 @@ export async function runDoctor(options: DoctorOptions, format: (data: object) =
 
   const records = matrix ? recordsOf(comm, on, options.devices) : [];
   const gpus = records.flatMap(({ uuid }) => uuid ?? []);
+  say(describeFindings(options.verbose ? findings : findings.map(abridged), hasGpu));
   if (matrix) say(`\n${describeMatrix(matrix)}`);
   if (new Set(gpus).size < Math.max(2, gpus.length) && on === "gpu" && matrix)
     say("Ranks share a GPU: these figures do not measure an interconnect.");
   if (matrix && modelScale()) say(`A scale model: every link is ${modelScale()} times slower than the topology's.`);
-  say(`\n${describeFindings(links)}\n\n${verdictOn(findings)}`);
   if (speaks && options.json)
     console.log(format({ version: 1, findings, labels: matrix?.labels, pairs: matrix?.pairs }));
 
@@ -127,6 +132,17 @@ async function examineJob(comm: Communicator): Promise<Finding[]> {
   return [...own, ...Array.from(Map.groupBy(others, ({ key }) => key).values(), ([first]) => first!.found)];
 }
 
+/** Each machine of the job against its counterpart in the topology. */
+function examineMachines(comm: Communicator | undefined, topology: Topology, ordinals?: readonly number[]): Finding[] {
+  const own = { machine: comm?.machine ?? 0, host: machineName(), seen: seenTopology() };
+  const machines = Map.groupBy(comm?.allGatherValues(own) ?? [own], ({ machine }) => machine);
+  return [...machines].flatMap(([machine, ranks]) => {
+    const views = ranks.flatMap(({ seen }) => seen ?? []);
+    const where = machines.size > 1 ? `on ${ranks[0]!.host}: ` : "";
+    return examineExpected(topology, views, machine, ordinals).map((each) => ({ ...each, text: where + each.text }));
+  });
+}
+
 /** Only once a pair has failed, since Open MPI's own files may have ruled a bridge out. */
 function examineBridges(comm: Communicator | undefined, { findings }: Matrix): Finding[] {
   if (!comm || !findings.some(({ level }) => level === "failure")) return [];
@@ -150,15 +166,6 @@ function recordsOf(comm: Communicator | undefined, on: string, ordinals: readonl
       return { ...rankRecord(rank, 0, undefined), device: ordinal, device_info: "cannot be opened" };
     }
   });
-}
-
-function verdictOn(findings: readonly Finding[]): string {
-  const [failures, warnings] = ["failure", "warning"].map(
-    (level) => findings.filter((each) => each.level === level).length,
-  );
-  return failures! + warnings! === 0
-    ? "Nothing is wrong."
-    : `${showCount(failures!, "failure")} and ${showCount(warnings!, "warning")}.`;
 }
 
 function writeFiles(
