@@ -1,7 +1,7 @@
 // All-reduce and broadcast of nested arrays and objects, whose leaves have any types.
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
-import { DeviceGroup, init } from "bunccl";
+import { DeviceGroup, defineOperator, init } from "bunccl";
 import { MPIS } from "../support/mpi";
 import { apart, full, needs, onGpus } from "../support/needs";
 import { runOnLoopback } from "../support/network";
@@ -21,6 +21,13 @@ async function results({ root, transport, memory }) {
       check(source);
     }
   }
+  // It would divide by zero in a gap between two leaves.
+  const op = defineOperator({ name: "quotient", host: (a, b) => a / b, gpu: "a / b" });
+  const leaves = [1, 3, 1].map((length, i) => new BigInt64Array(length).fill(comm.rank ? 2n : 64n << BigInt(i)));
+  const tree = memory === "gpu" ? leaves.map((leaf) => comm.gpu.alloc("int64", leaf.length).write(leaf)) : leaves;
+  comm.allReduce(tree, { op });
+  for (const [i, leaf] of tree.entries())
+    assert.deepEqual(new Set(leaf.read?.() ?? leaf), new Set([128n << BigInt(i - comm.size)]));
 }
 
 /** The last rank's tree differs, in a first call or after the usual one has been seen. */

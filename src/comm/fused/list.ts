@@ -2,7 +2,7 @@ import type { Memory } from "../../core/bind";
 import { type Call, REDUCES } from "../../core/call";
 import { type DType, ELEMENT_TYPES, type ElementType, elementType } from "../../core/element";
 import { usageError } from "../../core/error";
-import { checkTakesType } from "../../core/operator";
+import { checkTakesType, isDefined } from "../../core/operator";
 import { roundUp } from "../../core/size";
 import type { AnyBuffer } from "../types";
 import type { Layout } from "./layout";
@@ -15,6 +15,8 @@ export const ARRAY_ALIGNMENT = 16;
 export interface Bucket {
   readonly type: ElementType;
   readonly positions: number[];
+  /** It is 1 for a defined operator, which must never be given what lies between two arrays. */
+  readonly alignment: number;
   bytes: number;
 }
 
@@ -59,15 +61,16 @@ export class ArrayList implements Layout {
   buckets(call: Call, aloneBytes: number, bucketBytes: number): Bucket[] {
     const [buckets, opened] = [[] as Bucket[], Array<Bucket | undefined>(ELEMENT_TYPES.length)];
     const common = call.has(REDUCES) ? undefined : elementType("uint8");
+    const alignment = isDefined(call.op) ? 1 : ARRAY_ALIGNMENT;
     for (let i = 0; i < this.bytes.length; i++) {
       const [bytes, type] = [this.bytes[i]!, common ?? ELEMENT_TYPES[this.types[i]!]!];
       const open = opened[type.id];
       if (bytes === 0) continue;
-      if (bytes <= aloneBytes && open && roundUp(open.bytes, ARRAY_ALIGNMENT) + bytes <= bucketBytes) {
-        open.bytes = roundUp(open.bytes, ARRAY_ALIGNMENT) + bytes;
+      if (bytes <= aloneBytes && open && roundUp(open.bytes, alignment) + bytes <= bucketBytes) {
+        open.bytes = roundUp(open.bytes, alignment) + bytes;
         open.positions.push(i);
       } else {
-        buckets.push({ type, positions: [i], bytes });
+        buckets.push({ type, positions: [i], alignment, bytes });
         if (bytes <= aloneBytes) opened[type.id] = buckets.at(-1);
       }
     }

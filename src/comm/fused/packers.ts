@@ -13,23 +13,29 @@ export abstract class Packer {
   protected abstract readonly address: number;
 
   /** Points `buffers` at the bucket, which it fills if this rank `sends`. GPU arrays must have been ordered on its stream. */
-  pack(list: ArrayList, { positions }: Bucket, buffers: RankBuffers, sends: boolean): void {
+  pack(list: ArrayList, bucket: Bucket, buffers: RankBuffers, sends: boolean): void {
+    const { positions } = bucket;
     const isAlone = positions.length === 1;
     buffers.input = buffers.output = isAlone ? list.arrays[positions[0]!] : this.memory;
     buffers.inputAddress = buffers.outputAddress = isAlone ? list.addresses[positions[0]!]! : this.address;
-    if (!isAlone && sends) this.copy(list, positions, true, buffers.stream);
+    if (!isAlone && sends) this.copy(list, bucket, true, buffers.stream);
   }
 
-  unpack(list: ArrayList, { positions }: Bucket, { stream }: RankBuffers): void {
-    if (positions.length > 1) this.copy(list, positions, false, stream);
+  unpack(list: ArrayList, bucket: Bucket, { stream }: RankBuffers): void {
+    if (bucket.positions.length > 1) this.copy(list, bucket, false, stream);
   }
 
   /** Copies the arrays one by one. */
-  protected copy({ addresses, bytes }: ArrayList, positions: readonly number[], packs: boolean, stream: Stream): void {
+  protected copy(
+    { addresses, bytes }: ArrayList,
+    { positions, alignment }: Bucket,
+    packs: boolean,
+    stream: Stream,
+  ): void {
     let at = this.address;
     for (const i of positions) {
       this.copyOne(packs ? at : addresses[i]!, packs ? addresses[i]! : at, bytes[i]!, stream);
-      at += roundUp(bytes[i]!, ARRAY_ALIGNMENT);
+      at += roundUp(bytes[i]!, alignment);
     }
   }
 
@@ -70,10 +76,11 @@ export class GpuPacker extends Packer implements Disposable {
     this.memory.close();
   }
 
-  protected override copy(list: ArrayList, positions: readonly number[], packs: boolean, stream: Stream): void {
+  protected override copy(list: ArrayList, bucket: Bucket, packs: boolean, stream: Stream): void {
     this.memory.order.startOn(stream);
-    if (this.#kernel) this.#kernel(this.address, list, positions, packs, stream);
-    else super.copy(list, positions, packs, stream);
+    if (this.#kernel && bucket.alignment === ARRAY_ALIGNMENT)
+      this.#kernel(this.address, list, bucket.positions, packs, stream);
+    else super.copy(list, bucket, packs, stream);
   }
 
   protected copyOne(to: number, from: number, bytes: number, stream: Stream): void {
