@@ -28,9 +28,10 @@ export function cloneToBytes(value: unknown, sent: () => unknown = () => value):
 function findUncloneable(root: unknown): string | undefined {
   const paths = new Map([[root, "value"]]);
   for (const [value, path] of paths) {
+    if ((require("node:util/types") as typeof import("node:util/types")).isProxy(value)) return `${path} is a Proxy.`;
     if (!isContainer(value)) {
-      const isEmptied = ArrayBuffer.isView(value) && (value.buffer as ArrayBuffer).detached;
-      if (isEmptied) return `${path} has a detached buffer.`;
+      const buffer = ArrayBuffer.isView(value) ? value.buffer : value;
+      if (buffer instanceof ArrayBuffer && buffer.detached) return `${path} has a detached buffer.`;
       if (!ArrayBuffer.isView(value) && !attempt(() => serialize(value))) return `${path} is ${show(value)}.`;
       continue;
     }
