@@ -27,6 +27,7 @@ async function values() {
       loop,
       inputOf("int16", 300_000, rank).subarray(7),
       Array.from({ length: 3000 }, (_, i) => Uint8Array.of(i, rank)),
+      Object.defineProperty(Int8Array.of(rank), Symbol.toStringTag, { value: "Vector" }),
     ];
   };
   const [to, from] = [(comm.rank + 1) % comm.size, (comm.rank + comm.size - 1) % comm.size];
@@ -131,6 +132,45 @@ async function cancelling({ rank }) {
   assert.equal(await comm.async.broadcastValue(`from ${rank}`, { root: 1 }), "from 1");
 }
 
+/** Rank 0 is busy while an answer comes, and while rank 1 takes the end of a long message and leaves. */
+async function lookingLate({ rank }) {
+  const { existsSync, writeFileSync } = await import("node:fs");
+  const mark = (name) => writeFileSync(`${import.meta.path}.${name}`, "");
+  const busyUntil = (name) => {
+    while (!existsSync(`${import.meta.path}.${name}`)) Bun.sleepSync(1);
+    Bun.sleepSync(200);
+  };
+  using comm = await init();
+  using other = comm.split(0);
+  if (rank === 1) {
+    comm.sendValue(comm.recvValue().value + 1, 0);
+    mark("answered");
+    assert.equal(comm.recvValue().value.length, 5e6);
+    comm.close();
+    mark("left");
+    other.recvValue();
+    other.close();
+    return mark("ended");
+  }
+  let answer: Promise<unknown>;
+  do {
+    answer = comm.async.recvValue({ timeout: 90 }).catch((error) => error);
+    await Bun.sleep(3);
+  } while (Bun.peek.status(answer) !== "pending");
+  comm.sendValue(1, 1);
+  busyUntil("answered");
+  assert.equal((await answer).value, 2);
+  let isSent = false;
+  const sending = comm.async.sendValue(new Uint8Array(5e6), 1).finally(() => (isSent = true));
+  while (!isSent && !existsSync(`${import.meta.path}.left`))
+    await new Promise((done) => setImmediate(done, Bun.sleepSync(20)));
+  await sending;
+  other.sendValue(0, 1);
+  busyUntil("ended");
+  // MPI may take a few calls to pass on the news.
+  assertFails(() => Array.from({ length: 100 }, () => other.sendValue(0, 1)), "peer-lost", /Lost rank 1/);
+}
+
 /** Rank 1 is killed in the middle of a message, rank 2 throws, and rank 3 ends well. */
 async function losing({ rank }) {
   using comm = await init();
@@ -168,6 +208,7 @@ const CASES = {
   matching: [matching, 3],
   "holding back": [holdingBack, 2],
   cancelling: [cancelling, 2],
+  "looking late": [lookingLate, 2],
 };
 const rows = Object.entries(CASES).map(([name, row]) => [name, ...row]);
 
@@ -245,6 +286,8 @@ test("bad input is refused by its cause, and nothing is sent", async () => {
     [{ x: new Int8Array(1), m: new Map([["k", Symbol("s")]]) }, 'value.m.get("k") is Symbol(s)'],
     [{ pending: Promise.resolve() }, "value.pending is an instance of Promise"],
     [{ gone }, "value.gone has a detached buffer"],
+    [[gone.buffer], "value[0] has a detached buffer"],
+    [{ state: new Proxy({ id: 1n }, {}) }, "value.state is a Proxy"],
   ]) {
     expect(() => comm.sendValue(value, 0)).toThrow(part);
     expect(() => comm.broadcastValue(value)).toThrow(part);

@@ -51,6 +51,16 @@ function isBinary(value: unknown): value is Binary {
   return ArrayBuffer.isView(value) && !(value.buffer as ArrayBuffer).detached;
 }
 
+/** The built-in class, whatever a subclass calls itself. */
+function kindOf(array: Binary): string {
+  if (array instanceof ArrayBuffer) return "ArrayBuffer";
+  return Reflect.get(Uint8Array.prototype, Symbol.toStringTag, array) ?? "DataView";
+}
+
+/** Room that is about to be filled. Only memory that is cleared comes in the largest size of an array. */
+export const roomFor = (bytes: number): Uint8Array =>
+  bytes < 2 ** 32 ? Bun.allocUnsafe(bytes) : new Uint8Array(bytes);
+
 /** The clone, and then views of the value's own arrays. None is empty. */
 export function pack(tagged: Tagged): Uint8Array[] {
   const arrays = new Map<Binary, number>();
@@ -60,11 +70,7 @@ export function pack(tagged: Tagged): Uint8Array[] {
     const hollow = copyWithout(tagged, (array, to, key) =>
       places.push([to, key, arrays.getOrInsert(array, arrays.size)]),
     );
-    return [
-      hollow,
-      Array.from(arrays.keys(), (array) => [Reflect.get(array, Symbol.toStringTag), array.byteLength]),
-      places,
-    ];
+    return [hollow, Array.from(arrays.keys(), (array) => [kindOf(array), array.byteLength]), places];
   });
   const views = Array.from(arrays.keys(), (array) =>
     array instanceof ArrayBuffer
@@ -77,7 +83,7 @@ export function pack(tagged: Tagged): Uint8Array[] {
 /** The value is whole once its `arrays` have been filled. */
 export function unpack(clone: Uint8Array): { tagged: Tagged; arrays: Uint8Array[] } {
   const [tagged, shapes, places]: Clone = deserialize(clone);
-  const arrays = shapes.map(([, bytes]) => Bun.allocUnsafe(bytes));
+  const arrays = shapes.map(([, bytes]) => roomFor(bytes));
   const made = shapes.map(([kind], i) => {
     const { buffer } = arrays[i]!;
     return kind === "ArrayBuffer" ? buffer : Reflect.construct(Reflect.get(globalThis, kind), [buffer]);

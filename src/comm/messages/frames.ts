@@ -2,7 +2,7 @@
 import { usageError } from "../../core/error";
 import { progress } from "../../core/operation";
 import type { Inlet, Outlet } from "../../transport/messages/lane";
-import { asJson, DATA, OPENING, pack, type Tagged, TEXT, unpack } from "./codec";
+import { asJson, DATA, OPENING, pack, roomFor, type Tagged, TEXT, unpack } from "./codec";
 
 /** How much of a long message moves before other work gets a turn. */
 const TURN_FRAMES = 32;
@@ -42,13 +42,17 @@ export class FrameWriter {
       if (end === size) this.#part++;
       progress.count++;
     }
-    return outlet.isSent();
+    return this.isSent(outlet);
+  }
+
+  isSent(outlet: Outlet): boolean {
+    return this.#part === this.#sizes.length && outlet.isSent();
   }
 
   /** Copies the arrays that are still to go, so that the script may change them. */
   keep(): void {
     for (let i = Math.max(1, this.#part); i < this.#parts.length; i++) {
-      const copy = Bun.allocUnsafe(this.#sizes[i]!);
+      const copy = roomFor(this.#sizes[i]!);
       const start = i === this.#part ? this.#offset : 0;
       copy.set(this.#parts[i]!.subarray(start), start);
       this.#parts[i] = copy;

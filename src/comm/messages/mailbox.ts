@@ -65,6 +65,8 @@ export class Mailbox {
   addSend(send: Send): void {
     const { peer } = send;
     this.#excuseLost();
+    // A rank that only sends would never hear of an end on another machine.
+    if (peer.outlet instanceof RemoteOutlet) this.#control.oob!.collect();
     if (peer.end === undefined && this.#endOf(peer) !== undefined) this.#noteEnds();
     if (peer.end !== undefined) throw this.#lossOf(peer, send);
     send.isDone = peer.sends.length === 0 && send.writer.advance(peer.outlet);
@@ -103,6 +105,8 @@ export class Mailbox {
   inspect(): void {
     const { watchdog } = this.#control;
     this.#noteEnds();
+    // What came while the script was busy is in time.
+    if (this.#waiters.some(({ waited, timeout }) => waited > timeout)) this.advance();
     for (const waiter of this.#waiters) {
       if (waiter instanceof Receive && waiter.isNew) continue;
       const { peer, waited, timeout } = waiter;
@@ -237,6 +241,8 @@ export class Mailbox {
         const before = progress.count;
         if (!this.#read(peer) && progress.count === before) break;
       }
+      // It may have taken a long message whole, and said so just before it left.
+      if (peer.sends[0]?.writer.isSent(peer.outlet)) this.#finish(peer.sends[0]);
       peer.end = end;
       peer.hasDied = end !== CLOSED;
       peer.close();
