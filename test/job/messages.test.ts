@@ -254,6 +254,22 @@ full.test("threads exchange messages, and spawn can go on without a rank", async
   }
 });
 
+full.test("asynchronous calls move while their rank waits in shrink()", async () => {
+  await passJob(2, async ({ rank }) => {
+    using comm = await init({ timeout: 20_000 });
+    using other = comm.split(0);
+    const x = new Uint8Array(2e7).fill(rank);
+    const pending = rank === 0 && Promise.all([comm.async.recvValue(), other.async.recv(x, 1)]);
+    if (rank === 1) {
+      await Bun.sleep(50);
+      comm.sendValue(x, 0);
+      other.send(x, 0);
+    }
+    comm.shrink().close();
+    if (pending) assert.deepEqual([(await pending)[0].value.at(-1), x.at(-1)], [1, 1]);
+  });
+});
+
 full.test("a standing receive for another tag does not let a sender run away", async () => {
   await passJob(2, async ({ rank }) => {
     using comm = await init();

@@ -2,11 +2,11 @@
 // rank's end is heard of only after all that it said.
 
 import { WaitClock } from "../../core/wait-clock";
-import { heedSignalsInWait } from "../../host/signals";
 import { nap } from "../../host/wait";
 import { KIND } from "../bootstrap/oob";
 import type { ControlPlane } from "../control/control-plane";
 import type { Job } from "../job";
+import { heedSignalsInCall, idleHooks, progressAll } from "../progress";
 import { timeoutError } from "./failure";
 
 /** In each attempt a rank votes that it wants to take part, and then that it has connected. */
@@ -75,7 +75,10 @@ function poll(
       if (vote !== undefined || hasGone) open.delete(other);
     }
     if (open.size === 0) return votes;
-    heedSignalsInWait();
+    // A voter may need this rank's asynchronous calls to move before it can come.
+    progressAll();
+    for (const hook of idleHooks) hook();
+    heedSignalsInCall();
     const waited = clock.read();
     watchdog.mention([...open], { describe: () => "shrink()", slack: 0 }, waited, timeout);
     if (waited > timeout) {
