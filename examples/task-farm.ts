@@ -8,6 +8,7 @@ while (comm.rank > 0) {
   comm.sendValue({ ...task, pid: process.pid }, 0);
 }
 const todo = Array.from({ length: 60 }, (_, id) => ({ id, ms: (id * id) % 97 }));
+// Each worker is either idle or holds a task, which is done again if that worker is lost.
 const [idle, held] = [[...Array(comm.size).keys()].slice(1), new Map()];
 while (todo.length + held.size > 0) {
   try {

@@ -33,7 +33,9 @@ async function install(source) {
 
 async function expectToRunReadmeExample(project) {
   writeFile("sum.ts", README_SNIPPETS[0], project);
-  expect(sortedLines(await launch(3, "sum.ts", project))).toEqual(
+  expect(await succeed([process.execPath, "sum.ts"], project)).toBe("[ 6, 6, 6, 6 ]\n");
+  writeFile("job.ts", README_SNIPPETS[1], project);
+  expect(sortedLines(await launch(3, "job.ts", project))).toEqual(
     [0, 1, 2].map((rank) => `rank ${rank} of 3: sum 3, seed 42`),
   );
   expect(readdirSync(join(project, "node_modules/bunccl/src/cuda/kernels"))).toContain("elements.cuh");

@@ -36,6 +36,8 @@ export function isBranch(x: unknown): x is object {
 
 export function checkRank(role: string, rank: number, size: number): number {
   if (Number.isInteger(rank) && rank >= 0 && rank < size) return rank;
+  if (typeof rank === "object" && rank !== null)
+    throw usageError(`${role} must be a rank, from 0 to ${size - 1}, but got ${show(rank)}.`);
   throw usageError(`${role} ${show(rank)} is out of range: it must be a whole number from 0 to ${size - 1}.`);
 }
 

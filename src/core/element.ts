@@ -90,7 +90,10 @@ let recent: ElementType = elementType("float32");
 
 function lookUp(array: TypedArray, dtype: DType | undefined): ElementType {
   const own = ArrayBuffer.isView(array) ? (byConstructor.get(array.constructor) ?? ofSubclass(array)) : undefined;
-  if (!own) throw usageError(`Expected a typed array such as Float32Array, but got ${show(array)}.`);
+  if (!own) {
+    const advice = array === undefined ? "Is an argument missing?" : "sendValue and broadcastValue carry other values.";
+    throw usageError(`Expected a typed array such as Float32Array, but got ${show(array)}. ${advice}`);
+  }
   recent = own;
   if (array.length === 0) checkInBounds(array);
   if (dtype === undefined) return own;

@@ -254,6 +254,47 @@ full.test("threads exchange messages, and spawn can go on without a rank", async
   }
 });
 
+full.test.each([true, false])("with threads %p, spawn tells of each rank that it goes on without", async (threads) => {
+  const module = moduleOf((comm) => {
+    if (comm.rank === 1) throw new Error("a bug of its own");
+    if (comm.rank === 2) process.exit(0);
+    if (comm.rank === 3) return comm.recvValue({ from: 0 }).value;
+    comm.sendValue([1, 2].flatMap(() => assertFails(() => comm.recvValue(), "peer-lost", /Lost/).ranks).sort(), 3);
+  });
+  const body = async ({ module, threads }) => {
+    const results = await spawn(module, { ranks: 4, threads, keepGoing: true });
+    console.log(results[3].join());
+  };
+  const { stdout, stderr } = await run([process.execPath, scriptOf(body, { module, threads })]);
+  expect(stdout).toBe("1,2\n");
+  expect(stderr).toMatch(/Rank 1 has failed, and the others go on. It threw Error: a bug of its own\n +at /);
+  expect(stderr).toMatch(/Rank 2 has failed.* before its function had returned/);
+});
+
+full.test("a job that goes on after a loss is told of --keep-going", async () => {
+  const { status, stderr } = await runJob(3, async () => {
+    using comm = await init();
+    if (comm.rank === 2) process.kill(process.pid, "SIGKILL");
+    if (comm.rank === 1) return comm.recvValue({ from: 0 });
+    assertFails(() => comm.recvValue(), "peer-lost", /Lost rank 2/);
+    comm.sendValue(0, 1);
+  });
+  expect([status, stderr]).toEqual([137, expect.stringMatching(/gone on without rank 2.*--keep-going\n$/)]);
+});
+
+test("a receive that fails names the tag of a message that it passed over", () =>
+  passJob(2, async () => {
+    using comm = await init();
+    if (comm.rank === 1) comm.sendValue(Buffer.from("hi"), 0, { tag: "results" });
+    comm.barrier();
+    const hint = /Rank 1 has sent a message with the tag "results"/;
+    if (comm.rank === 0) assertFails(() => comm.recvValue({ tag: "result", timeout: 20 }), "timeout", hint);
+    comm.barrier();
+    if (comm.rank === 1) return;
+    for (const from of [1, undefined]) assertFails(() => comm.recvValue({ from, tag: "result" }), "peer-lost", hint);
+    assert.equal(String(comm.recvValue().value), "hi");
+  }));
+
 full.test("asynchronous calls move while their rank waits in shrink()", async () => {
   await passJob(2, async ({ rank }) => {
     using comm = await init({ timeout: 20_000 });

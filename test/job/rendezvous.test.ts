@@ -284,3 +284,13 @@ describe("interfaces", () => {
     expect(filterForNccl(filter, address, interfaces)).toBe(expected);
   });
 });
+
+full.test("launchers that miss each other say so before their deadline", async () => {
+  const launch = (node) => {
+    const place = ["--nodes", "2", "--node-rank", `${node}`, "--rendezvous", `127.0.0.1:${freePort()}`];
+    return run([...CLI, "run", "-n", "1", ...place, "true"], { env: { BUNCCL_TIMEOUT: "2000" } });
+  };
+  const [first, second] = await Promise.all([0, 1].map(launch));
+  expect(first.stderr).toMatch(/Node 0 has been waiting \d+ s for node 1 at .*\n.*Waited 2000 ms for node 1/);
+  expect(second.stderr).toMatch(/Node 1 has been trying for \d+ s to reach .*refused.*\n.*tried for 2000 ms/i);
+});

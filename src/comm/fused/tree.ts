@@ -87,6 +87,7 @@ function learn(tokens: readonly Token[]): KnownShape {
 }
 
 function notBuffer(path: string, leaf: unknown): Error {
-  const advice = typeof leaf === "number" ? " Put numbers in one, as in Float64Array.of(loss)." : "";
+  const advice =
+    typeof leaf === "number" ? " Put numbers in one, as in Float64Array.of(loss). broadcastValue takes any value." : "";
   return usageError(`${path} is ${show(leaf)}, but a leaf must be a typed array or a DeviceArray.${advice}`);
 }

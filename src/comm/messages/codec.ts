@@ -51,9 +51,10 @@ function isBinary(value: unknown): value is Binary {
   return ArrayBuffer.isView(value) && !(value.buffer as ArrayBuffer).detached;
 }
 
-/** The built-in class, whatever a subclass calls itself. */
+/** The built-in class, whatever a subclass calls itself. A Buffer stays one, as in `broadcastValue`. */
 function kindOf(array: Binary): string {
   if (array instanceof ArrayBuffer) return "ArrayBuffer";
+  if (Buffer.isBuffer(array)) return "Buffer";
   return Reflect.get(Uint8Array.prototype, Symbol.toStringTag, array) ?? "DataView";
 }
 
@@ -86,6 +87,7 @@ export function unpack(clone: Uint8Array): { tagged: Tagged; arrays: Uint8Array[
   const arrays = shapes.map(([, bytes]) => roomFor(bytes));
   const made = shapes.map(([kind], i) => {
     const { buffer } = arrays[i]!;
+    if (kind === "Buffer") return Buffer.from(buffer);
     return kind === "ArrayBuffer" ? buffer : Reflect.construct(Reflect.get(globalThis, kind), [buffer]);
   });
   for (const [container, key, index] of places) {

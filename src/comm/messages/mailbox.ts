@@ -221,8 +221,8 @@ export class Mailbox {
       receive.result = this.peers[oldest.message.from]!.heldFor(tag).remove(oldest);
       this.#finish(receive);
     } else if (ended > 0 && ended === this.peers.length - 1 && !this.#hasMailFromSelf()) {
-      const message = `No rank is left to send anything to ${this.#describe(receive)}: all the others have closed or ended.`;
-      this.fail(receive, new BuncclError("peer-lost", message));
+      const message = `No rank is left to send anything to ${this.#describe(receive)}: all the others have closed or ended. `;
+      this.fail(receive, new BuncclError("peer-lost", (message + (this.#tagHint(receive) ?? "")).trim()));
     }
   }
 
@@ -279,7 +279,18 @@ export class Mailbox {
     if (waiter instanceof Send) return "That rank has yet to receive the earlier messages, or to begin on this one. ";
     return (
       this.#fullHint(waiter.peer ? [waiter.peer] : this.peers) ??
+      this.#tagHint(waiter) ??
       "To wait while the peers live, pass { timeout: Infinity }. "
+    );
+  }
+
+  /** A tag that is spelt in two ways looks like a message that never came. */
+  #tagHint(waiter: Waiter<unknown>): string | undefined {
+    if (waiter instanceof Send || waiter.isNote) return undefined;
+    const peer = (waiter.peer ? [waiter.peer] : this.peers).find(({ unclaimed }) => unclaimed.bytes > 0);
+    const tag = peer?.unclaimed.find(undefined)?.message.tag;
+    return (
+      peer && `Rank ${this.#nameOf(peer)} has sent a message with the tag ${show(tag)}, which nobody has received. `
     );
   }
 
@@ -298,7 +309,7 @@ export class Mailbox {
       else this.#job.blame(jobRank);
       if (!this.#lost.includes(jobRank)) this.#lost.push(jobRank);
     }
-    return peerLostError(this.#nameOf(peer), peer.end!, this.#describe(waiter));
+    return peerLostError(this.#nameOf(peer), peer.end!, this.#describe(waiter), this.#tagHint(waiter));
   }
 
   /** A script that makes another call has gone on without them, as it would by `shrink()`. */

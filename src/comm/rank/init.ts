@@ -66,6 +66,11 @@ export interface SpawnOptions extends Omit<InitOptions, "device"> {
  *
  * @example const sums = await spawn<number>("./rank.ts", { ranks: 4 });
  */
-export async function spawn<T = unknown>(module: string | URL, options: SpawnOptions): Promise<T[]> {
+export function spawn<T = unknown>(
+  module: string | URL,
+  options: SpawnOptions & { keepGoing: true },
+): Promise<(T | undefined)[]>;
+export function spawn<T = unknown>(module: string | URL, options: SpawnOptions): Promise<T[]>;
+export async function spawn<T>(module: string | URL, options: SpawnOptions): Promise<T[]> {
   return (await (await import("../spawn/parent")).runRanks(module, options)) as T[];
 }

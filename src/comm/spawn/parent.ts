@@ -3,7 +3,7 @@ import { existsSync } from "node:fs";
 import { join, resolve } from "node:path";
 import { Worker } from "node:worker_threads";
 import { checkChoice, checkOptionNames, checkWhole } from "../../core/arguments";
-import { attempt, BuncclError, reasonOf, show, usageError } from "../../core/error";
+import { attempt, BuncclError, note, reasonOf, show, usageError } from "../../core/error";
 import { withHangupIgnored } from "../../host/process";
 import { SharedFile } from "../../host/shared-file";
 import { describeExit, type Exit, type Failure, MAX_RANKS } from "../../job/health/rank-table";
@@ -39,6 +39,9 @@ export async function runRanks(module: string | URL, given: SpawnOptions): Promi
     if (!failure) return;
     supervisor.failures.set(rank, failure);
     if (!keepGoing) supervisor.windDown();
+    // The job may end well without it, and then nothing else would say why it failed.
+    else if (failure.blames === undefined)
+      note(`Rank ${rank} has failed, and the others go on. ${causeOf(failure, report)}`);
   };
   const ends: Promise<void>[] = [];
   try {
@@ -61,7 +64,11 @@ function locate(module: string | URL): string {
   if (loading.module)
     throw usageError(`${loading.module} calls spawn() as a rank loads it. Put that call under if (import.meta.main).`);
   if (!existsSync(CHILD))
-    throw new BuncclError("unavailable", "spawn() needs bunccl's own files. Bundle with --external bunccl.");
+    throw new BuncclError(
+      "unavailable",
+      "spawn() needs bunccl's own files, so bundle with --external bunccl, and keep node_modules beside the bundle. " +
+        "A compiled executable cannot spawn: let it call init(), and start it with `bunccl run` or another launcher.",
+    );
   const isUrl = module instanceof URL || (typeof module === "string" && module.startsWith("file:"));
   const path = attempt(() => (isUrl ? Bun.fileURLToPath(module) : resolve(module)));
   if (path === undefined) throw usageError(`spawn() takes a module's path or file URL, but got ${show(module)}.`);
@@ -95,6 +102,12 @@ function inThreads(assignment: Omit<Assignment, "fd">): Starter {
     worker.on("error", (error) => writeValue(fd, { failure: packThrown(error) }));
     return new Promise((resolve) => worker.on("exit", resolve));
   };
+}
+
+function causeOf(failure: Failure, report: Report | undefined): string {
+  const error = errorOf(failure, report);
+  if (!(error instanceof Error)) return `It threw ${show(error)}.`;
+  return report && "failure" in report ? `It threw ${error.stack ?? error}` : error.message;
 }
 
 /** What the rank threw, with the rank's number, or else an error that says how it ended. */

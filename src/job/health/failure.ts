@@ -53,10 +53,10 @@ export function mismatchError(callNumber: number, calls: ReadonlyMap<number, str
   );
 }
 
-export function peerLostError(rank: number, exitReason: string, call: string): BuncclError {
+export function peerLostError(rank: number, exitReason: string, call: string, hint = ""): BuncclError {
   return new BuncclError(
     "peer-lost",
-    `Lost rank ${rank}: it ${exitReason} while others waited for it in ${call}. Look at that rank's output for the cause.`,
+    `Lost rank ${rank}: it ${exitReason} while others waited for it in ${call}. ${hint}Look at that rank's output for the cause.`,
     { ranks: [rank] },
   );
 }

@@ -1,5 +1,5 @@
 import { type BuncclError, hasCode, note, showRanks } from "../../core/error";
-import { WaitClock } from "../../core/wait-clock";
+import { LONG_WAIT_MS, longWait, WaitClock } from "../../core/wait-clock";
 import { heedSignalsBefore } from "../../host/signals";
 import { KIND, type OobChannel } from "../bootstrap/oob";
 import type { Members } from "../control/members";
@@ -47,9 +47,6 @@ export interface WaitInfo {
   readonly watchdog?: Watchdog;
 }
 
-/** A wait says who it is for after this long, or half its deadline, and again each time that it has doubled. */
-const LONG_WAIT_MS = 30_000;
-const longWait = (timeout: number): number => Math.min(LONG_WAIT_MS, timeout / 2);
 /** Past this share of the deadline, the error is near enough to say it. */
 const LAST_NOTE = 0.9;
 

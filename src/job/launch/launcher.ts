@@ -71,6 +71,8 @@ export async function launch(
       : Number(hasLostOutput);
   // It was said when it happened, but may since have scrolled away.
   if (!stoppedBy && failures.size > 1) await say(`the first failure was that ${first.text}`);
+  if (!stoppedBy && !keepGoing && isExcused(first))
+    await say(`the others had gone on without rank ${first.rank}. To let such a job finish, pass --keep-going`);
   return statusOf(first.exit);
 
   /** Passes on a signal that should end the job, and makes sure that it does. A second Ctrl-C ends it at once. */

@@ -92,6 +92,8 @@ export class Supervisor implements Disposable {
   /** Tells the others that a rank has ended. Returns its failure, if it had one of its own. */
   recordEnd(localRank: number, exit: Exit, hasFailed = exit !== 0): Failure | undefined {
     this.#alive.delete(localRank);
+    // Its peers must not take an early exit with status 0 for a good end.
+    if (hasFailed && exit === 0) this.rankTable.noteLeaving(localRank, 1);
     this.rankTable.recordExit(localRank, exit);
     if (!hasFailed || this.isKilling) return undefined;
     const rank = this.firstRank + localRank;

@@ -1,5 +1,5 @@
-import { BuncclError, showRanks } from "../../../core/error";
-import { WaitClock } from "../../../core/wait-clock";
+import { BuncclError, note, showRanks } from "../../../core/error";
+import { longWait, WaitClock } from "../../../core/wait-clock";
 import type { OobTransport } from "../oob";
 import { type Rendezvous, showAddress } from "./address";
 import { interfaceWith, isLoopback } from "./interfaces";
@@ -92,6 +92,18 @@ export class RendezvousClient implements OobTransport {
     const problems = new Map<string, string>();
     let found: { client: RendezvousClient; nonce: string } | undefined;
 
+    const failedFor = (time: string): string => {
+      const tried = [...Map.groupBy(problems, ([, problem]) => problem)].map(
+        ([problem, [first]]) => `${first![0]}: ${problem}`,
+      );
+      return (
+        `${nameOf(claim)} ${time} to reach the rendezvous at ${showAddress(host, ports)} (${tried.join("; ")}). ` +
+        "Check that the first machine has started, that this is its address, and that no firewall is in the way."
+      );
+    };
+    // Of a job's many ranks, only the last says that it is still trying.
+    let speaks = claim.room !== "rank" || claim.rank === claim.size - 1;
+
     const keepTrying = async (port: number): Promise<void> => {
       for (let pause = 5; !found && clock.read() < timeout; pause = Math.min(250, 2 * pause)) {
         check();
@@ -104,7 +116,9 @@ export class RendezvousClient implements OobTransport {
         clock.read(LOOKUP_MS);
         await Promise.all(endpoints.map((endpoint) => tryOnce(endpoint, port)));
         if (!found) await Bun.sleep(pause);
-        clock.read(pause);
+        if (clock.read(pause) < longWait(timeout) || found || !speaks) continue;
+        speaks = false;
+        note(failedFor(`has been trying for ${Math.round(clock.read() / 1000)} s`));
       }
     };
     const tryOnce = async (endpoint: Endpoint, port: number): Promise<void> => {
@@ -120,16 +134,7 @@ export class RendezvousClient implements OobTransport {
     };
     await Promise.all(ports.map(keepTrying));
     if (found) return found;
-
-    const tried = [...Map.groupBy(problems, ([, problem]) => problem)].map(
-      ([problem, [first]]) => `${first![0]}: ${problem}`,
-    );
-    throw new BuncclError(
-      "timeout",
-      `${nameOf(claim)} tried for ${timeout} ms to reach the rendezvous at ${showAddress(host, ports)} (${tried.join("; ")}). ` +
-        "Check that the first machine has started, that this is its address, and that no firewall is in the way.",
-      { ranks: claim.room === "rank" ? [0] : [] },
-    );
+    throw new BuncclError("timeout", failedFor(`tried for ${timeout} ms`), { ranks: claim.room === "rank" ? [0] : [] });
   }
 
   private constructor(endpoint: Endpoint, where: string, timeout: number) {
@@ -243,13 +248,22 @@ export class RendezvousClient implements OobTransport {
     const { room } = claim;
     const named = (ranks: number[]): string => showRanks(ranks).replace("rank", room);
     const details = (ranks: number[]): { ranks: number[] } => ({ ranks: room === "rank" ? ranks : [] });
-    let head = await this.#nextHead(() => {
-      check();
-      return clock.read() > this.#timeout;
-    });
-    if (!head) {
+    const where = `at the rendezvous at ${this.#where}`;
+    const waitUntil = async (end: number): Promise<FromServer | undefined> => {
+      const head = await this.#nextHead(() => {
+        check();
+        return clock.read() > end;
+      });
+      if (head) return head;
       this.#say({ type: "ask-missing" });
-      head = await this.#nextHead(() => clock.read() > this.#timeout + GREETING_MS);
+      return await this.#nextHead(() => clock.read() > this.#timeout + GREETING_MS);
+    };
+    const speaks = room !== "newcomer" && claim.rank === 0;
+    let head = await waitUntil(speaks ? longWait(this.#timeout) : this.#timeout);
+    if (speaks && head?.type === "missing") {
+      const wait = `has been waiting ${Math.round(clock.read() / 1000)} s for ${named(head.ranks)} ${where}`;
+      note(`${nameOf(claim)} ${wait}. Each needs that address and the job's secret.`);
+      head = await waitUntil(this.#timeout);
     }
     if (head?.type === "start" || head?.type === "admitted") {
       if (head.type === "start") this.peers = head.peers;
@@ -258,7 +272,6 @@ export class RendezvousClient implements OobTransport {
       return;
     }
     if (head?.type === "refused") throw this.#refusal(claim, head.reason);
-    const where = `at the rendezvous at ${this.#where}`;
     if (head?.type === "gone") {
       const message = `Lost ${named([head.rank])}: it ${head.exitReason} while others waited for it ${where}. Look at its output for the cause.`;
       throw new BuncclError("peer-lost", message, details([head.rank]));
