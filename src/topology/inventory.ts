@@ -77,6 +77,9 @@ export function nvlinkRate(architecture: number): number {
   return architecture < 70 ? 20 : 25;
 }
 
+/** The nominal GB/s of one xGMI link in one direction, by architecture, such as "gfx942". */
+export const xgmiRate = (architecture: string): number => (/^(gfx)?9[45]/.test(architecture) ? 64 : 50);
+
 class Graph {
   readonly nodes = new Map<string, TopologyNode>();
   readonly links = new Map<string, Link>();

@@ -10,6 +10,7 @@ import {
   type Port,
   pcieLink,
   topologyFrom,
+  xgmiRate,
 } from "./inventory";
 import { checkGraphSize, type Topology } from "./topology";
 
@@ -110,7 +111,7 @@ function bundlesOf(gpu: Element, notes: Set<string>): Bundle[] {
 
 function laneRate(kind: "nvlink" | "xgmi", gpu: Element, notes: Set<string>): number {
   const { sm = "", gcn = "" } = gpu.attributes;
-  const rate = kind === "xgmi" ? (/^(gfx)?9[45]/.test(gcn) ? 64 : 50) : nvlinkRate(Number(sm) || 80);
+  const rate = kind === "xgmi" ? xgmiRate(gcn) : nvlinkRate(Number(sm) || 80);
   notes.add(
     `The file gives no ${kind === "xgmi" ? "xGMI" : "NVLink"} speed: ${rate} GB/s a link is assumed from the GPU's generation.`,
   );
