@@ -20,9 +20,11 @@ export function wholeNumber(min: number, max: number = Number.MAX_SAFE_INTEGER):
 export function parse<T>(schema: z.ZodMiniType<T>, input: unknown, what: string): T {
   const result = schema.safeParse(input, { reportInput: true });
   if (result.success) return result.data;
-  const issue = result.error.issues[0]!;
-  if (issue.code === "unrecognized_keys") throw usageError(`${what} has no option ${show(issue.keys[0])}.`);
+  // A misspelt key is also a missing one, and the misspelling is the cause.
+  const { issues } = result.error;
+  const issue = issues.find(({ code }) => code === "unrecognized_keys") ?? issues[0]!;
   const where = issue.path.length > 0 ? `${what}: ${z.core.toDotPath(issue.path)}` : what;
+  if (issue.code === "unrecognized_keys") throw usageError(`${where} has no option ${show(issue.keys[0])}.`);
   const wanted =
     issue.code === "invalid_type" && issue.message === "Invalid input"
       ? `must be of type ${issue.expected}`

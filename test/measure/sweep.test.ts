@@ -137,7 +137,7 @@ test("a file as Windows saves it lists the same runs", async () => {
 
 test.each([
   ['"halo"]', '"hallo"]', /patterns\[2\] must be one of/],
-  ["ranks = 3", "rank = 3", /layouts.three.* (rank|must be a whole number)/],
+  ["ranks = 3", "rank = 3", /layouts.three has no option "rank"/],
   ["-n 2", "-n 0", /flags of "\w+ shm three quiet" are wrong.*whole number/],
   ["-e 4K", "-e 4K -b 1G", /-b \(1 GiB\) is above -e/],
   ["-f 2", "-i 0", /-i 0 would never reach/],
