@@ -35,12 +35,23 @@ export function cluster(machine: Topology, count: number): Topology {
     for (const { uuid: _uuid, device: _device, ...node } of machine.nodes)
       nodes.push({ ...node, id: rename(node.id), machine: copy });
     for (const link of machine.links) links.push({ ...link, a: rename(link.a), b: rename(link.b) });
-    for (const { id, bandwidth = ASSUMED_NIC } of nics)
-      links.push({ a: rename(id), b: NETWORK, kind: "net", lanes: 1, bandwidth });
   }
-  nodes.push({ id: NETWORK, kind: "switch", name: "network" });
-  const notes = [...(machine.notes ?? []), "The network is assumed to join every NIC to every other at full speed."];
+  return withNetwork({ ...machine, nodes, links });
+}
+
+/** Puts every NIC on one non-blocking network. */
+export function withNetwork(machines: Topology): Topology {
+  const nics = machines.nodes.filter(({ kind }) => kind === "nic");
+  if (nics.length === 0) return machines;
+  const nodes: TopologyNode[] = [...machines.nodes, { id: NETWORK, kind: "switch", name: "network" }];
+  const links = nics.map(
+    ({ id, bandwidth = ASSUMED_NIC }): Link => ({ a: id, b: NETWORK, kind: "net", lanes: 1, bandwidth }),
+  );
+  const notes = [...(machines.notes ?? []), "The network is assumed to join every NIC to every other at full speed."];
   if (nics.some(({ bandwidth }) => !bandwidth))
     notes.push(`A NIC whose speed is not given is assumed to carry ${ASSUMED_NIC} GB/s.`);
-  return checkGraph({ ...machine, nodes, links, notes });
+  // Plans and stored tunings depend on the order of links, which is machine by machine.
+  const machineOf = new Map(nodes.map(({ id, machine = 0 }) => [id, machine]));
+  const all = [...machines.links, ...links].sort((p, q) => machineOf.get(p.a)! - machineOf.get(q.a)!);
+  return checkGraph({ ...machines, nodes, links: all, notes });
 }

@@ -22,6 +22,8 @@ export interface Port {
 
 export interface Plugged extends Port {
   readonly numa: string;
+  /** Its machine, where a source has several. Keys and NUMA nodes need differ only within one. */
+  readonly machine?: number | undefined;
   /** The PCIe switches above it, from the CPU down. */
   readonly switches: readonly Port[];
 }
@@ -77,6 +79,27 @@ export function nvlinkRate(architecture: number): number {
   return architecture < 70 ? 20 : 25;
 }
 
+export const MAX_NVLINKS = 18;
+export const MAX_XGMI_LINKS = 8;
+
+/** The most NVLinks that a GPU has, by compute capability. */
+export function maxNvlinks(architecture: number): number {
+  if (architecture < 70 || architecture === 86) return 4;
+  if (architecture < 80) return 6;
+  return architecture < 90 ? 12 : MAX_NVLINKS;
+}
+
+export const lanesIn = (links: readonly Pick<Link, "lanes">[]): number =>
+  links.reduce((sum, { lanes }) => sum + lanes, 0);
+
+/** A file that claims more links than a GPU has would give plans that promise too much. */
+export function checkLanes(gpu: number, links: readonly Pick<Link, "lanes">[], most: number, advice: string): void {
+  if (lanesIn(links) > most)
+    throw usageError(
+      `GPU ${gpu} is listed with ${lanesIn(links)} links, but such a GPU has ${most} at most. ${advice}`,
+    );
+}
+
 /** The nominal GB/s of one xGMI link in one direction, by architecture, such as "gfx942". */
 export const xgmiRate = (architecture: string): number => (/^(gfx)?9[45]/.test(architecture) ? 64 : 50);
 
@@ -87,12 +110,12 @@ class Graph {
   readonly #counts = new Map<string, number>();
 
   /** The id of the node with this key, which is added under the next free `prefix` number if it is new. */
-  node(prefix: string, key: string, node: Omit<TopologyNode, "id">): string {
-    const name = `${prefix} ${key}`;
+  node(prefix: string, key: string, node: Omit<TopologyNode, "id">, machine?: number): string {
+    const name = `${prefix} ${machine} ${key}`;
     if (!this.nodes.has(name)) {
       const count = this.#counts.get(prefix) ?? 0;
       this.#counts.set(prefix, count + 1);
-      this.nodes.set(name, { id: `${prefix}${count}`, ...node, ...busIdOf(key) });
+      this.nodes.set(name, { id: `${prefix}${count}`, ...node, ...placeOf(key, machine) });
     }
     return this.nodes.get(name)!.id;
   }
@@ -104,16 +127,19 @@ class Graph {
   }
 }
 
-const busIdOf = (key: string): { busId?: string } => (BUS_ID.test(key) ? { busId: key } : {});
+const placeOf = (key: string, machine: number | undefined): Pick<TopologyNode, "busId" | "machine"> => ({
+  ...(BUS_ID.test(key) && { busId: key }),
+  ...(machine !== undefined && { machine }),
+});
 
 export function topologyFrom(inventory: Inventory): Topology {
   const gpus = inventory.gpus.toSorted((a, b) => a.number - b.number);
   const graph = new Graph();
-  for (const { number, key, details } of gpus) {
+  for (const { number, key, details, machine } of gpus) {
     if (graph.nodes.has(gpuId(number))) {
       throw usageError(`Two GPUs have the number ${number}. If this describes several machines, keep one of them.`);
     }
-    graph.nodes.set(gpuId(number), { id: gpuId(number), kind: "gpu", ...details, ...busIdOf(key) });
+    graph.nodes.set(gpuId(number), { id: gpuId(number), kind: "gpu", ...details, ...placeOf(key, machine) });
   }
   addBundles(graph, gpus);
   addPcie(graph, gpus, inventory.nics);
@@ -126,13 +152,13 @@ export function topologyFrom(inventory: Inventory): Topology {
 }
 
 function addBundles(graph: Graph, gpus: readonly Gpu[]): void {
-  const byKey = new Map(gpus.map((gpu) => [gpu.key, gpu]));
+  const byKey = new Map(gpus.map((gpu) => [`${gpu.machine} ${gpu.key}`, gpu]));
   const merged = new Map(gpus.map((gpu) => [gpu, mergeBundles(gpu.bundles)]));
   const [looped, dangling] = [new Set<number>(), new Set<number>()];
   for (const gpu of gpus) {
     const id = gpuId(gpu.number);
     for (const bundle of merged.get(gpu)!.values()) {
-      const peer = byKey.get(bundle.to);
+      const peer = byKey.get(`${gpu.machine} ${bundle.to}`);
       if (bundle.to === "switch") {
         // A GPU stripes its traffic over all the switches of a board, so together they act as one.
         graph.link(
@@ -142,7 +168,7 @@ function addBundles(graph: Graph, gpus: readonly Gpu[]): void {
           bundle,
         );
       } else if (bundle.to === "cpu") {
-        graph.link(id, graph.node("cpu", gpu.numa, { kind: "cpu" }), bundle.kind, bundle);
+        graph.link(id, graph.node("cpu", gpu.numa, { kind: "cpu" }, gpu.machine), bundle.kind, bundle);
       } else if (!peer) {
         dangling.add(gpu.number);
       } else if (peer === gpu) {
@@ -180,8 +206,10 @@ function addPcie(graph: Graph, gpus: readonly Gpu[], nics: readonly Nic[]): void
   const assumed = new Set<string>();
   const plug = (id: string, device: Plugged): void => {
     const above = [
-      graph.node("cpu", device.numa, { kind: "cpu" }),
-      ...device.switches.map(({ key }) => graph.node("pcie", key, { kind: "switch", name: "PCIe switch" })),
+      graph.node("cpu", device.numa, { kind: "cpu" }, device.machine),
+      ...device.switches.map(({ key }) =>
+        graph.node("pcie", key, { kind: "switch", name: "PCIe switch" }, device.machine),
+      ),
     ];
     for (const [i, { link }] of [...device.switches, device].entries()) {
       const below = above[i + 1] ?? id;
@@ -190,16 +218,20 @@ function addPcie(graph: Graph, gpus: readonly Gpu[], nics: readonly Nic[]): void
     }
   };
   for (const gpu of gpus) plug(gpuId(gpu.number), gpu);
-  for (const nic of nics) plug(graph.node("nic", nic.key, { kind: "nic", ...nic.details }), nic);
+  for (const nic of nics) plug(graph.node("nic", nic.key, { kind: "nic", ...nic.details }, nic.machine), nic);
   if (assumed.size > 0) {
     const which = assumed.size > 4 ? `${assumed.size} devices` : [...assumed].join(", ");
     graph.notes.push(`No PCIe speed is given for ${which}: ${ASSUMED_PCIE.bandwidth} GB/s (4.0 x16) is assumed.`);
   }
 
-  const cpus = [...graph.nodes.values()].filter(({ kind }) => kind === "cpu").map(({ id }) => id);
-  if (cpus.length < 2) return;
-  // Links between every pair would multiply what one NUMA node can send.
-  const hub = cpus.length === 2 ? cpus.pop()! : graph.node("smp", "", { kind: "switch", name: "CPU interconnect" });
-  for (const cpu of cpus) graph.link(cpu, hub, "smp", ASSUMED_SMP);
-  graph.notes.push(`The speed between NUMA nodes is not reported: ${ASSUMED_SMP.bandwidth} GB/s is assumed.`);
+  const cpus = [...graph.nodes.values()].filter(({ kind }) => kind === "cpu");
+  const joined = [...Map.groupBy(cpus, ({ machine }) => machine)].filter(([, { length }]) => length > 1);
+  for (const [machine, own] of joined) {
+    // Links between every pair would multiply what one NUMA node can send.
+    const hub =
+      own.length === 2 ? own.pop()!.id : graph.node("smp", "", { kind: "switch", name: "CPU interconnect" }, machine);
+    for (const { id } of own) graph.link(id, hub, "smp", ASSUMED_SMP);
+  }
+  if (joined.length > 0)
+    graph.notes.push(`The speed between NUMA nodes is not reported: ${ASSUMED_SMP.bandwidth} GB/s is assumed.`);
 }

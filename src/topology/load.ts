@@ -4,7 +4,8 @@ import { MiB } from "../core/size";
 import { cluster } from "./cluster";
 import { readNcclXml } from "./nccl-xml";
 import { PRESETS, preset } from "./presets";
-import { holdsMatrix, readSmiMatrix } from "./smi-matrix";
+import { holdsRocmTables, readRocmTables } from "./rocm-matrix";
+import { holdsMatrix, readSmiMatrix, SOURCES } from "./smi-matrix";
 import { parseJson, readStored } from "./stored";
 import type { Topology } from "./topology";
 
@@ -26,20 +27,21 @@ export async function loadTopology(source: string | Topology): Promise<Topology>
   );
 }
 
-/** Reads NCCL's XML, the matrix of `nvidia-smi topo -m` or our JSON, whichever the text holds. */
+/** Reads NCCL's XML, the output of `nvidia-smi topo -m` or `rocm-smi --showtopo`, or our JSON, whichever the text holds. */
 export async function parseTopology(text: string): Promise<Topology> {
-  if (text.trim() === "")
-    throw usageError("It is empty. Give NCCL's XML, the matrix of `nvidia-smi topo -m`, or our JSON.");
+  if (text.trim() === "") throw usageError(`It is empty. ${SOURCES}`);
   const format = formatOf(text);
   if (format === "json") return (await import("./schema")).checkTopology(parseJson(text));
+  if (format === "rocm") return readRocmTables(text);
   return format === "xml" ? readNcclXml(text) : readSmiMatrix(text);
 }
 
 /** Sure signs come first: the text around a matrix may have braces and tags, and a comment may quote a matrix. */
-function formatOf(text: string): "json" | "xml" | "matrix" {
+function formatOf(text: string): "json" | "xml" | "matrix" | "rocm" {
   if (/"nodes"\s*:\s*\[\s*\{/.test(text) && /"links"\s*:/.test(text)) return "json";
   if (/<system\b/.test(text) && /<pci\s/.test(text)) return "xml";
   if (holdsMatrix(text)) return "matrix";
+  if (holdsRocmTables(text)) return "rocm";
   if (/^\s*\{/.test(text) || /"nodes"\s*:/.test(text)) return "json";
   return /<(system|graphs|cpu|pci|\?xml)[\s>]/.test(text) ? "xml" : "matrix";
 }

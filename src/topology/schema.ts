@@ -2,8 +2,19 @@
 import * as z from "zod/mini";
 import { show } from "../core/error";
 import { oneOf, parse, wholeNumber } from "../core/settings";
+import { linksByNode } from "./describe";
+import { lanesIn, MAX_NVLINKS } from "./inventory";
 import { checkVersion } from "./stored";
-import { checkGraph, LINK_KINDS, NODE_KINDS, TOPOLOGY_VERSION, type Topology } from "./topology";
+import {
+  checkGraph,
+  gpuId,
+  gpusOf,
+  LINK_KINDS,
+  NODE_KINDS,
+  showGpus,
+  TOPOLOGY_VERSION,
+  type Topology,
+} from "./topology";
 
 const text = z.string().check(z.minLength(1, "must not be empty"), z.maxLength(200, "must be 200 characters at most"));
 const between = (min: number, max: number, unit: string): z.ZodMiniNumber<number> => {
@@ -48,5 +59,12 @@ export function checkTopology(data: unknown): Topology {
   // Any kind is allowed, so a misspelt "nvlink" would otherwise pass in silence.
   const strange = new Set(topology.links.map(({ kind }) => kind).filter((kind) => !LINK_KINDS.has(kind)));
   const notes = [...strange].slice(0, 8).map((kind) => `Links of kind ${show(kind)} count as neither NVLink nor xGMI.`);
+  // A user may describe a machine that nobody has built, so this is no error.
+  const nvlinks = linksByNode(topology.links.filter(({ kind }) => kind === "nvlink"));
+  const overfull = gpusOf(topology).filter((gpu) => lanesIn(nvlinks.get(gpuId(gpu)) ?? []) > MAX_NVLINKS);
+  if (overfull.length > 0)
+    notes.push(
+      `More than a GPU's ${MAX_NVLINKS} NVLinks are listed for ${showGpus(overfull)}, so plans may promise too much.`,
+    );
   return notes.length > 0 ? { ...topology, notes: [...new Set([...(topology.notes ?? []), ...notes])] } : topology;
 }

@@ -1,7 +1,8 @@
 // The matrix of `nvidia-smi topo -m`, as people paste it.
 import { show, usageError } from "../core/error";
-import { type Bundle, type Gpu, type Nic, type Plugged, topologyFrom } from "./inventory";
+import { type Bundle, checkLanes, type Gpu, MAX_NVLINKS, type Nic, type Plugged, topologyFrom } from "./inventory";
 import { groupsOf, showGpus, type Topology } from "./topology";
+import { distinctRows, type PastedRow, wordsOfLines } from "./words";
 
 /** How far apart two devices are on PCIe. SOC is the old name of SYS. */
 const DISTANCE: Readonly<Record<string, number>> = { PIX: 1, PXB: 2, PHB: 3, NODE: 3, SYS: 4, SOC: 4 };
@@ -10,15 +11,12 @@ const CELL = /^(X|NV[1-9]\d?|PIX|PXB|PHB|NODE|SYS|SOC)$/;
 const PEER_STATUS = /^(OK|NS|CNS|GNS|TNS|DR|U)$/;
 const GPU = /^GPU(0|[1-9]\d{0,3})$/;
 const MAX_COLUMNS = 512;
-/** No GPU has more NVLinks, so a row that adds up to more counts the same ones again, through a switch. */
-const MAX_NVLINKS = 18;
 const ASSUMED_NVLINK = 25;
 const AGAIN = "Paste the whole output of `nvidia-smi topo -m`, unchanged.";
+export const SOURCES =
+  "Give NCCL's XML, the output of `nvidia-smi topo -m` or `rocm-smi --showtopo`, or the JSON of `bunccl topo --json`.";
 
-interface Row {
-  readonly label: string;
-  readonly line: number;
-  readonly cells: readonly string[];
+interface Row extends PastedRow {
   /** Its CPU and NUMA columns. */
   readonly affinity: string;
 }
@@ -29,34 +27,31 @@ interface Matrix {
   cell(a: string, b: string): string;
 }
 
-/** Cells are words, whatever stands between them. A terminal's escapes often lose their first byte when pasted. */
-function wordsOf(line: string): string[] {
-  return Bun.stripANSI(line)
-    .replace(/(\^\[)?\[(\d[\d;]*m|m(?![a-z]))/g, " ")
-    .split(/[^\w.:/-]+/)
-    .filter(Boolean);
-}
-
 /** The words of each line. A row of peer statuses has none. */
 function linesOf(text: string): string[][] {
   const isStatusRow = (words: readonly string[]): boolean =>
     words.some(
       (word, i) => word === "X" && [words[i - 1], words[i + 1]].some((next) => PEER_STATUS.test(next ?? "")),
     ) && words.every((word) => word === "X" || !CELL.test(word));
-  return text
-    .split(/\r\n|\r|\n/)
-    .map(wordsOf)
-    .map((words) => (isStatusRow(words) ? [] : words));
+  return wordsOfLines(text).map((words) => (isStatusRow(words) ? [] : words));
 }
 
-/** A GPU's label, and then an unbroken run of cells up to its own X. */
-function isGpuRow(words: readonly string[]): boolean {
-  let label = "";
-  for (const word of words) {
-    if (word === "X" && GPU.test(label)) return true;
-    if (!CELL.test(word)) label = word;
+/** Where a row's label stands: a GPU's, before an unbroken run of cells with its own X. It is -1 for other text. */
+function gpuRowAt(words: readonly string[]): number {
+  let label = -1;
+  for (const [i, word] of words.entries()) {
+    if (word === "X" && GPU.test(words[label] ?? "")) return label;
+    if (!CELL.test(word)) label = i;
   }
-  return false;
+  return -1;
+}
+
+const isGpuRow = (words: readonly string[]): boolean => gpuRowAt(words) >= 0;
+
+/** The cells that follow a row's label. */
+function cellsAfter(words: readonly string[], at: number): string[] {
+  const stop = words.findIndex((word, i) => i > at && !CELL.test(word));
+  return words.slice(at + 1, stop < 0 ? undefined : stop);
 }
 
 export const holdsMatrix = (text: string): boolean => linesOf(text).some(isGpuRow);
@@ -96,9 +91,15 @@ function findMatrix(lines: readonly string[][]): Matrix {
     throw usageError(
       lines.some((words) => words.some((word) => GPU.test(word)))
         ? `This matrix is cut off, or is another table: no GPU has a row of links such as NV2 or SYS. ${AGAIN}`
-        : "This is not a topology. Give NCCL's XML, the matrix of `nvidia-smi topo -m`, or the JSON of `bunccl topo --json`.",
+        : `This is not a topology. ${SOURCES}`,
     );
   }
+  distinctRows(
+    lines.flatMap((words, i) => {
+      const at = gpuRowAt(words);
+      return at < 0 ? [] : { label: words[at]!, line: i + 1, cells: cellsAfter(words, at) };
+    }),
+  );
   const header = lines.slice(0, first).findLast((words) => words.some((word) => GPU.test(word)));
   if (!header || header.some((word) => CELL.test(word))) {
     throw usageError(`This matrix is cut off: the line of column names above line ${first + 1} is missing. ${AGAIN}`);
@@ -116,11 +117,8 @@ function findMatrix(lines: readonly string[][]): Matrix {
     // Once the matrix is whole, a line without an X is talk about it, such as "why GPU0 SYS?".
     if (rows.size === columns.length && !lines[i]!.includes("X")) continue;
     const row = readRow(lines[i]!, i + 1, position);
-    const known = row && rows.get(row.label);
-    if (known && known.cells.join() !== row.cells.join()) {
-      throw usageError(`Lines ${known.line} and ${row.line} give different rows for ${row.label}. Keep one matrix.`);
-    }
-    if (row) rows.set(row.label, known ?? row);
+    if (!row) continue;
+    distinctRows([rows.getOrInsert(row.label, row), row]);
   }
   const missing = columns.filter((label) => GPU.test(label) && !rows.has(label));
   if (missing.length > 0)
@@ -151,8 +149,8 @@ function readRow(words: readonly string[], line: number, columns: ReadonlyMap<st
   const at = words.findIndex((word, i) => (columns.has(word) || GPU.test(word)) && CELL.test(words[i + 1] ?? ""));
   if (at < 0) return undefined;
   const [label = "", ...rest] = words.slice(at);
-  const stop = rest.findIndex((word) => !CELL.test(word));
-  const cells = stop < 0 ? rest : rest.slice(0, stop);
+  const cells = cellsAfter(words, at);
+  const stop = cells.length;
   // A sentence such as "GPU0 NV2 looks slow".
   if (cells.length === 1 && columns.size > 1 && cells[0] !== "X" && rest.length > 1) return undefined;
   if (!columns.has(label))
@@ -213,13 +211,10 @@ function readNvlinks(
       island.every((b) => a === b || lanesOf(a, b) === Math.min(ports.get(a)!, ports.get(b)!)),
     );
     const tooMany = island.length > 2 && island.some((a) => rowOf(a).reduce((sum, lanes) => sum + lanes) > MAX_NVLINKS);
-    const switched = tooMany && fitsSwitch;
+    const switched = tooMany && island.every((a) => rowOf(a).every((lanes) => lanes > 0));
     if (switched) {
       notes.push(`${which} are taken to share an NVSwitch: direct links would need more than a GPU's ${MAX_NVLINKS}.`);
-    } else if (tooMany) {
-      notes.push(
-        `${which} show more NVLinks than a GPU has, in a pattern that no switch gives. They are taken as direct.`,
-      );
+      if (!fitsSwitch) notes.push(`Some pairs of ${which} show fewer NVLinks than a switch would give them.`);
     } else if (island.length > 1 && fitsSwitch) {
       notes.push(
         `The links of ${which} are taken as direct. Part of an NVSwitch board would look the same in a matrix.`,
@@ -227,7 +222,9 @@ function readNvlinks(
     }
     for (const a of island) {
       const direct = island.filter((b) => lanesOf(a, b) > 0).map((b) => bundle(b, lanesOf(a, b)));
-      result.set(a, { fabric, bundles: switched ? [bundle("switch", ports.get(a)!)] : direct });
+      const bundles = switched ? [bundle("switch", ports.get(a)!)] : direct;
+      checkLanes(numberOf(a), bundles, MAX_NVLINKS, AGAIN);
+      result.set(a, { fabric, bundles });
     }
   }
   if (islands.length < labels.length) {

@@ -53,6 +53,40 @@ export const XML = `<system version="1">
 </system>
 `;
 
+/** A dump. Each machine is a list of GPUs, and each of those is the attributes and the content of its <gpu>. */
+export function dumpOf(...machines) {
+  const pci = ([attributes, links = ""], i) => `<pci busid="0000:0${i}:00.0"><gpu ${attributes}>${links}</gpu></pci>`;
+  const cpus = machines.map((gpus, host) => `<cpu host_hash="0x${host}" numaid="0">${gpus.map(pci).join("\n")}</cpu>`);
+  return `<system version="1">${cpus.join("\n")}</system>`;
+}
+
+const rocmTable = (title, ...rows) =>
+  `==== ${title} ====\n     GPU0 GPU1 GPU2 GPU3\n${rows.map((row, gpu) => `GPU${gpu}  ${row}\n`).join("")}`;
+
+/** GPUs 0, 1 and 2 are a chain of xGMI links, and GPU 3 is on the other socket. */
+export const ROCM = [
+  rocmTable("Weight between two GPUs", "0 15 30 72", "15 0 15 72", "30 15 0 72", "72 72 72 0"),
+  rocmTable("Hops between two GPUs", "0 1 1 3", "1 0 1 3", "1 1 0 3", "3 3 3 0"),
+  rocmTable(
+    "Link Type between two GPUs",
+    "0 XGMI XGMI PCIE",
+    "XGMI 0 XGMI PCIE",
+    "XGMI XGMI 0 PCIE",
+    "PCIE PCIE PCIE 0",
+  ),
+  "==== Numa Nodes ====",
+  ...[0, 0, 0, 1].map((node, gpu) => `GPU[${gpu}]\t\t: (Topology) Numa Node: ${node}`),
+  "",
+].join("\n");
+
+export const ROCM_SPEEDS = rocmTable(
+  "Bandwidth",
+  "N/A 50000-200000 0-0 0-0",
+  "50000-200000 N/A 50000-50000 0-0",
+  "0-0 50000-50000 N/A 0-0",
+  "0-0 0-0 0-0 N/A",
+);
+
 /** Links as sorted text, such as `gpu0 gpu1 nvlink 2 50`. */
 export const linksOf = ({ links }, kind) =>
   links

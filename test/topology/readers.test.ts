@@ -4,7 +4,7 @@ import { join } from "node:path";
 import { cluster, gpusOf, loadTopology, PRESETS, parseTopology } from "bunccl/plan";
 import { needs } from "../support/needs";
 import { newFolder, writeFile } from "../support/processes";
-import { linksOf, MATRIX, matrixOf, XML } from "./fixtures";
+import { dumpOf, linksOf, MATRIX, matrixOf, ROCM, ROCM_SPEEDS, XML } from "./fixtures";
 
 const refuses = (text, message) => expect(parseTopology(text)).rejects.toThrow(message);
 const eachLine = (change) => (text) => text.split("\n").map(change).join("\n");
@@ -12,6 +12,8 @@ const eachLine = (change) => (text) => text.split("\n").map(change).join("\n");
 const SAVED = {
   CRLF: (text) => text.replaceAll("\n", "\r\n"),
   "a byte-order mark": (text) => `\ufeff${text}`,
+  "a launcher's labels": eachLine((line, i) => `[pod/a-0] 03:04:${10 + i} [1,0]<stdout>:${line}`),
+  "a second copy": (text) => `${text}\n${text}`,
   "no last newline": (text) => text.trimEnd(),
   "blank lines": (text) => `\n${text.replaceAll("\n", "\n\n")}`,
   "text around it": (text) =>
@@ -39,7 +41,7 @@ const PASTED = {
   "tags in the text": (text) => `<system info>\nThe dump has no <pci> for it.\n${text}`,
   "talk about its cells": (text) => `X is self, but GPU0 NV2 is odd\n${text}Why GPU0 SYS?\nOr GPU9 PIX PHB\nNIC0: slow`,
   "peer statuses around it": (text) => `${STATUSES}\n${text}\n${STATUSES}`,
-  "a second copy": (text) => `${text}\n${text}`,
+  "lost tabs": (text) => text.replace("NIC0\tNIC1\t", "NIC0NIC1").replace("NV12\tPXB", "NV12PXB"),
 };
 
 describe("a matrix", () => {
@@ -102,7 +104,10 @@ describe("a matrix", () => {
     [MATRIX.replace("NV2", "NV3"), "asymmetric: GPU0 to GPU1 is NV3 on line 2, but the way back is NV2 on line 3"],
     [MATRIX.replace("NV1\tSYS\tPIX", "NV1\tFOO\tPIX"), 'Line 2 has "FOO"'],
     [MATRIX.replace("\tGPU3\t", "\tGPU1\t"), "names a column twice"],
-    [MATRIX + MATRIX.replaceAll("NV2", "NV4"), "give different rows for GPU0"],
+    [MATRIX + MATRIX.replaceAll("NV2", "NV4"), "two matrices here: lines 2 and 19 give different rows for GPU0"],
+    [`${matrixOf(2, () => "PHB")}\n${MATRIX}`, "There are two matrices here"],
+    [matrixOf(2, () => "NV54"), "GPU 0 is listed with 54 links, but such a GPU has 18 at most"],
+    [matrixOf(3, (a, b) => (a * b ? "SYS" : "NV12")), "GPU 0 is listed with 24 links"],
     [matrixOf(2, () => "X"), "X belongs under GPU0 alone"],
     [matrixOf(513, () => "SYS"), "may have 512 columns"],
     ["Dear all,\nit hangs.", "This is not a topology"],
@@ -110,7 +115,90 @@ describe("a matrix", () => {
   ])("that is damaged says how: %#", refuses);
 });
 
+describe("rocm-smi's tables", () => {
+  test("give the direct xGMI links, and the NUMA nodes", async () => {
+    const topology = await parseTopology(ROCM);
+    expect(linksOf(topology, "xgmi")).toEqual(["gpu0 gpu1 xgmi 1 50", "gpu1 gpu2 xgmi 1 50"]);
+    expect(linksOf(topology, "pcie").map((link) => link.slice(0, 9))).toEqual([
+      "cpu0 gpu0",
+      "cpu0 gpu1",
+      "cpu0 gpu2",
+      "cpu1 gpu3",
+    ]);
+    expect(topology.notes.join()).toContain("one link of 50 GB/s is assumed");
+  });
+
+  test("give the links' speeds where they have them, also from amd-smi", async () => {
+    const amd = (ROCM + ROCM_SPEEDS).replace(/GPU(\d)/g, "0000:C$1:00.0").replaceAll("between two GPUs", "TABLE:");
+    for (const text of [ROCM + ROCM_SPEEDS, ROCM.slice(ROCM.indexOf("Link")) + ROCM_SPEEDS, amd])
+      expect(linksOf(await parseTopology(text), "xgmi")).toEqual(["gpu0 gpu1 xgmi 4 200", "gpu1 gpu2 xgmi 1 50"]);
+  });
+
+  test.each(Object.entries(SAVED))("are the same with %s", async (_, change) => {
+    expect(await parseTopology(change(ROCM))).toEqual(await parseTopology(ROCM));
+  });
+
+  test("that are cut off before the last link type are refused", async () => {
+    for (let end = ROCM.indexOf("Hops"); end <= ROCM.lastIndexOf("PCIE 0") + 5; end++)
+      await refuses(ROCM.slice(0, end), "Paste the whole output");
+  });
+
+  test.each([
+    [ROCM.replace("0 XGMI XGMI", "0 PCIE XGMI"), "asymmetric between GPU0"],
+    [ROCM + ROCM.replaceAll("XGMI", "PCIE"), "There are two matrices here"],
+    [
+      matrixOf(16, () => "XGMI")
+        .replaceAll("X\t", "0\t")
+        .replace(/X$/, "0"),
+      "15 links, but such a GPU has 8 at most",
+    ],
+  ])("that are damaged say how: %#", refuses);
+});
+
 describe("NCCL's XML", () => {
+  const nvlinks = (count, targets, tclass = "0x068000") =>
+    targets.map((bus) => `<nvlink target="0000:0${bus}:00.0" count="${count}" tclass="${tclass}"/>`).join("");
+
+  test.each([
+    ["once for each peer", nvlinks(18, [1, 2, 3]), 18],
+    ["once for each peer, with most of them down", nvlinks(4, [1, 2]), 4],
+    ["for peers that the job does not use", nvlinks(18, [7, 8]), 18],
+    ["as if they led to each peer", nvlinks(18, [1, 2], "0x030200"), 18],
+    ["twice for each switch", nvlinks(4, [7, 8, 7, 8]), 8],
+  ])("counts the links to a switch once, if they are listed %s", async (_, links, lanes) => {
+    const topology = await parseTopology(dumpOf([['dev="0" sm="100"', links], ['dev="1"'], ['dev="2"']]));
+    expect(linksOf(topology, "nvlink")).toEqual([`gpu0 switch0 nvlink ${lanes} ${50 * lanes}`]);
+    expect(topology.notes.join()).toContain("They count once");
+  });
+
+  test("counts a repeated link, port or GPU once", async () => {
+    for (const element of [/<nvlink target="0[^>]*>/g, /<net [^>]*>/g, /<cpu.*<\/cpu>/gs])
+      expect(await parseTopology(XML.replace(element, "$&$&"))).toMatchObject({
+        ...(await parseTopology(XML)),
+        notes: expect.anything(),
+      });
+  });
+
+  test("may span machines, which share the switch and the network but no bus", async () => {
+    const tray = [0, 1].map((dev) => [`dev="${dev}" sm="100"`, nvlinks(16, [9]) + nvlinks(2, [1 - dev], "0x030200")]);
+    const topology = await parseTopology(dumpOf(tray, tray).replaceAll("</cpu>", '<nic><net name="eth0"/></nic>$&'));
+    expect(topology.nodes.map(({ id, machine = "" }) => `${id}@${machine}`).join(" ")).toBe(
+      "gpu0@0 gpu1@0 gpu2@1 gpu3@1 switch0@ cpu0@0 cpu1@1 nic0@0 nic1@1 network@",
+    );
+    expect(linksOf(topology, "nvlink").filter((link) => !link.includes("switch0 nvlink 16 800"))).toEqual([
+      "gpu0 gpu1 nvlink 2 100",
+      "gpu2 gpu3 nvlink 2 100",
+    ]);
+    expect([linksOf(topology, "smp"), linksOf(topology, "net").length]).toEqual([[], 2]);
+  });
+
+  test("numbers GPUs by rank if they share a dev, and in order in a template", async () => {
+    expect(gpusOf(await parseTopology(dumpOf([['dev="0" rank="5"'], ['dev="0" rank="2"']])))).toEqual([2, 5]);
+    const template = await parseTopology(dumpOf(Array(2).fill(["", '<c2c bw="40000" count="5"/>'])));
+    expect(linksOf(template)).toEqual(["cpu0 gpu0 c2c 5 200", "cpu0 gpu1 c2c 5 200"]);
+    expect(template.notes.join()).toContain("This is a template");
+  });
+
   test("gives each link, with all NVSwitches as one", async () => {
     const topology = await parseTopology(XML);
     expect(linksOf(topology)).toEqual([
@@ -169,6 +257,8 @@ describe("NCCL's XML", () => {
   test.each([
     [XML.slice(0, 700), "cut off"],
     [XML.replace("</gpu>", ""), "malformed"],
+    [XML + XML.replace('dev="5"', 'dev="6"'), "There are 2 <system> elements here, and they differ"],
+    [XML.replace('count="3"', 'count="7"'), "GPU 1 is listed with 13 links, but such a GPU has 12 at most"],
     [XML.replace('dev="5"', 'dev="1"'), "Two GPUs have the number 1"],
     [XML.replace('count="6"', 'count="six"'), 'count of a <nvlink> element must be a whole number, but got "six"'],
     ['<system version="1"><cpu><pci busid="0000:01:00.0"/></cpu></system>', "no GPUs in this file"],
@@ -184,6 +274,11 @@ describe("our JSON", () => {
   test.each([...PRESETS, "3xa100-mesh"])("holds all of %s", async (name) => {
     const topology = await loadTopology(name);
     expect(await loadTopology(writeFile("t.json", `\ufeff${JSON.stringify(topology, null, 1)}\r\n`))).toEqual(topology);
+  });
+
+  test("with more NVLinks than a GPU has is read, with a note", async () => {
+    const { notes } = await loadTopology({ version: 1, nodes, links: [{ ...link, lanes: 54 }] });
+    expect(notes.join()).toContain("More than a GPU's 18 NVLinks are listed for GPUs 0, 1");
   });
 
   test("may be edited by hand, and a strange kind of link is pointed out", async () => {
