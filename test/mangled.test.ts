@@ -8,10 +8,10 @@ import * as fc from "fast-check";
 import { version } from "../package.json";
 import { parseResults } from "../src/measure/results/load";
 import { loadSweep } from "../src/measure/sweep/file";
-import { logOf, matrixOf, resultsOf } from "./report/fixtures";
+import { logOf, matrixOf, osuOf, resultsOf } from "./report/fixtures";
 import { mangledJson, mangledText, stretchedText } from "./support/mangle";
 import { expectSuccess, newFolder, ROOT, run, scriptOf, writeFile } from "./support/processes";
-import { MATRIX, XML } from "./topology/fixtures";
+import { MATRIX, ROCM, ROCM_SPEEDS, XML } from "./topology/fixtures";
 
 // A reader whose time grows with the square of a stretched input takes minutes over one.
 setDefaultTimeout(60_000);
@@ -47,10 +47,16 @@ const kindsOf = (sources) => [
 describe.each([
   ["NCCL's XML", readTopology, [XML]],
   ["nvidia-smi's matrix", readTopology, [MATRIX]],
+  ["rocm-smi's tables", readTopology, [ROCM + ROCM_SPEEDS]],
   ["a topology in JSON", readTopology, [JSON.stringify(await parseTopology(XML), null, 1)]],
   ["a schedule", parseSchedule, [...["broadcast", "all_reduce"].map(scheduleOf), textAt("test/plan/composed-v1.json")]],
   ["a sweep", readSweep, [textAt("src/measure/sweep/blink-gpu.toml")]],
   ["a log", readResults, [logOf(), logOf({ named: false, verdict: "error", words: [] })]],
+  [
+    "a labelled log",
+    readResults,
+    [logOf(), `srun -n 4 osu\n${osuOf()}`].map((log) => log.replace(/^/gm, "[a-0] 1.5 0: ")),
+  ],
   ["results in JSON", readResults, [resultsOf(), matrixOf(["a", "b"])].map((data) => JSON.stringify(data, null, 1))],
 ])("%s", (_, read, sources) => {
   test.each(kindsOf(sources))("that is %s gives a result or a short error of ours", async (_, inputs, numRuns) => {

@@ -85,6 +85,10 @@ export function logOf(options = {}) {
   ].join("\n");
 }
 
+/** A table of the OSU micro-benchmarks. */
+export const osuOf = (test = "MPI Allreduce Latency", header = "Avg Latency(us)", rows = ["8 2.00", "4000 10.00"]) =>
+  [`# OSU ${test} Test v7.5`, `# Size    ${header}`, ...rows, ""].join("\n");
+
 /** One of our results files. `speeds` has a figure for each transport. */
 export function resultsOf({ speeds = { nccl: 100 }, bunccl, file, ...options } = {}) {
   const { pattern = "all_reduce", ranks = 4, wrong = 0 } = options;

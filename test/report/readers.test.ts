@@ -4,7 +4,7 @@ import { basename, join } from "node:path";
 import { loadResults, MAX_RESULTS_BYTES, parseResults } from "../../src/measure/results/load";
 import { needs } from "../support/needs";
 import { newFolder, writeFile } from "../support/processes";
-import { logOf, matrixOf, resultsOf, rowsOf, SIZES } from "./fixtures";
+import { logOf, matrixOf, osuOf, resultsOf, rowsOf, SIZES } from "./fixtures";
 
 const LOG = logOf();
 const ROW = LOG.split("\n").find((line) => line.includes(" 1048576 "));
@@ -17,6 +17,11 @@ async function only(text, options) {
 }
 
 const prefixed = (prefix, log = LOG) => log.replace(/^(?=.)/gm, prefix);
+const numbered = (label, log = LOG) =>
+  log
+    .split("\n")
+    .map((line, i) => label(i) + line)
+    .join("\n");
 const splitAfter = (cell, text) => LOG.replace(ROW, ROW.replace(cell, `${cell}${text}`));
 
 describe("a log", () => {
@@ -46,6 +51,24 @@ describe("a log", () => {
       "srun's labels": prefixed(" 0: "),
       "pdsh's labels": prefixed("node7: "),
       "a CI service's times": prefixed("2027-01-02T03:04:05.1234567Z "),
+      "kubectl's labels and times": numbered((i) => `[pod/job-0/main] 2027-01-02T03:04:${10 + i}.${i}Z `),
+      "Compose's labels": prefixed("worker-1  | "),
+      "Ray's labels": prefixed("\x1b[36m(Worker pid=41, ip=10.0.0.7)\x1b[0m "),
+      "a build's step and seconds": numbered((i) => `#12 ${(i / 3).toFixed(3)} `),
+      "line numbers": numbered((i) => `${String(i + 1).padStart(6)}\t`),
+      "a logger that passes midnight": numbered((i) =>
+        i < 14 ? "Sat Jan 31 23:59:59 INFO - " : "Sun Feb  1 00:00:01 WARN - ",
+      ),
+      "labels on both sides of a tag": numbered((i) => `${1798000000 + i} [1,0]<stdout>:[default0]:`),
+      "a comment sign before each line": prefixed("# "),
+      "a sentence that quotes its header": `We read size count type time algbw busbw\n${LOG}`,
+      "columns at the end": LOG.replace(/#wrong$/m, "$& algo proto nchannels").replace(/^ +\d.*/gm, "$& RING LL128 8"),
+      "a column at the end that is blank": LOG.replace(/#wrong$/m, "$& remark"),
+      "a column before the times": LOG.replace("root", "root algo").replaceAll(" -1 ", " -1 Tree "),
+      "a column in each timing": LOG.replaceAll("#wrong", "proto $&").replace(/(?<=\.\d\d +)0(?= |$)/gm, "LL 0"),
+      "a column before the size": LOG.replace(" size ", " cycle size ").replace(/^ +\d/gm, "1 $&"),
+      "a remark after a row": LOG.replace(ROW, `${ROW}  <-- slow`),
+      "a command after it": `${LOG}mpirun -np 1 a.out -b 8 -e 64 -f 2 -g 1 : -np 1 a.out -b 8 -e 64 -f 2 -g 1\n2 4 more\n`,
       "no # signs": LOG.replace(/^#/gm, ""),
       "a code fence": `\`\`\`\n${LOG}\`\`\``,
       "debug output after the root": splitAfter(
@@ -88,7 +111,10 @@ describe("a log", () => {
   test("may hold several runs, in turn or under labels", async () => {
     const other = logOf({ pattern: "broadcast", ranks: 2 });
     const [a, b] = [prefixed("0: ").split("\n"), prefixed("1: ", other).split("\n")];
-    for (const text of [LOG + other, a.flatMap((line, i) => [line, b[i]]).join("\n")])
+    const mixed = a.flatMap((line, i) => [line, b[i] ?? ""]).join("\n");
+    const searched = [LOG, other].map((log, n) => numbered((i) => `run${n}.log:${i + 1}:`, log)).join("\n");
+    const pods = numbered((i) => `12:00:${10 + i} `, mixed.replace(/^0:/gm, "[pod/ab]").replace(/^1:/gm, "[pod/cd]"));
+    for (const text of [LOG + other, mixed, searched, pods])
       expect(await parseResults(text)).toEqual([await only(LOG), await only(other)]);
   });
 
@@ -117,6 +143,40 @@ describe("a log", () => {
   test("counts the ranks of one group, and sees a shared GPU", async () => {
     expect((await only(LOG.replace(/(Rank {2}[23] Group {2})0/g, "$11"))).ranks).toBe(2);
     expect((await only(LOG.replace("1 [0000:11:00]", "0 [0000:10:00]"))).sharedGpu).toBe(true);
+  });
+
+  test("of RCCL gives its versions", async () => {
+    const log = logOf({ named: false }).replace(
+      "# Using",
+      "rccl-tests: Version dev:12ab\nRCCL version : 2.27.7-dev:34cd\n$&",
+    );
+    expect((await only(log)).versions).toEqual({ "nccl-tests": "dev:12ab", nccl: "2.27.7" });
+  });
+
+  test("may have run only out of place, whether or not its header says so", async () => {
+    const halves = LOG.replace(/^( +\d.*?)( +\S+){4}$/gm, "$1");
+    const rows = (await only(LOG)).rows.map((row) => ({ ...row, inPlace: undefined }));
+    expect((await only(halves)).rows).toEqual(rows);
+    expect((await only(halves.replace(" in-place", "").replace(/(#wrong).*/, "$1"))).rows).toEqual(rows);
+  });
+
+  test.each([
+    ["all_reduce", 64, [63], "", 64],
+    ["all_reduce", 64, [0, 1, 63], "", 64],
+    ["all_reduce", 24, [0, 1, 2, 3], "", 24],
+    ["all_reduce", 192, [0], "", 192],
+    ["all_reduce", 6, [], "", 6],
+    ["all_reduce", 4096, [0, 1], "", undefined],
+    ["all_gather", 32, [0, 1], "", 32],
+    ["broadcast", 16, [0, 15], "", 16],
+    ["broadcast", 16, [0, 1], "...\n", undefined],
+  ])("of %s on %i ranks that lists only %j tells how many there were", async (pattern, ranks, kept, mark, told) => {
+    const log = logOf({ pattern, ranks, named: false })
+      .replace(/^# +Rank +(\d+).*\n/gm, (line, rank) => (kept.includes(Number(rank)) ? line : ""))
+      .replace(/#\n(?=# +out-of-place)/, mark);
+    const run = await only(log);
+    expect([run.pattern, run.ranks, run.trimmed]).toEqual([pattern, told, true]);
+    expect(run.notes.join()).toContain(`It lists ${kept.length || "none"} of its ranks.`);
   });
 
   test("of ours keeps its transport and marks, and is refused with several transports", async () => {
@@ -153,6 +213,57 @@ describe("a log that does not name its collective", () => {
     expect((await only(`$ mpirun -n 4 build/gather_perf -b 1K\n${log}`)).pattern).toBe("gather");
     expect((await only(log, { pattern: "reduce" })).notes.join()).toContain("fit gather or scatter, and not reduce");
     await expect(parseResults(log, { pattern: "toString" })).rejects.toThrow("must be one of: all_reduce");
+  });
+});
+
+describe("a table of OSU", () => {
+  const launched = (table) => `$ mpirun -np 4 ./osu -m 8:4000\n${table}`;
+
+  test("gives times, and bandwidths as nccl-tests counts them", async () => {
+    const run = await only(launched(osuOf()));
+    expect(run).toMatchObject({ program: "osu", pattern: "all_reduce", ranks: 4, memory: "host", notes: [] });
+    expect(run.rows[1]).toEqual({
+      ...{ size: 4000, count: 1000, type: "float", redop: "sum", root: -1, transport: "mpi" },
+      outOfPlace: { time: 10, algbw: 0.4, busbw: expect.closeTo(0.6) },
+    });
+    expect(await only(launched(prefixed("[job-3] 0: ", osuOf())))).toEqual(run);
+  });
+
+  test.each([
+    ["MPI Latency", "Latency (us)", "4000 10.00", { pattern: "pingpong", ranks: 2 }, [4000, 10, 0.4]],
+    [
+      "MPI-CUDA Bandwidth",
+      "Bandwidth (MB/s)",
+      "4000 2500.00",
+      { pattern: "bandwidth", memory: "gpu" },
+      [4000, undefined, 2.5],
+    ],
+    ["NCCL-CUDA Allgather Latency", "Avg Latency(us)", "1000 8.00", { pattern: "all_gather" }, [4000, 8, 0.375]],
+    [
+      "MPI Reduce_scatter Latency",
+      "Avg Latency(us) Iterations",
+      "4000 8.00 100",
+      { pattern: "reduce_scatter" },
+      [4000, 8, 0.375],
+    ],
+    ["MPI Broadcast Latency", "Avg Latency(us) Validation", "4000 8.00 Fail", { wrongData: true }, [4000, 8, 0.5]],
+    [
+      "MPI Non-blocking Reduce Latency",
+      "Overall(us) Compute(us) Pure Comm.(us)",
+      "4000 17.00 9.00 8.00",
+      { pattern: "non_blocking_reduce" },
+      [4000, 8, 0.5],
+    ],
+  ])("may be of %s", async (test, header, row, facts, figures) => {
+    const run = await only(launched(osuOf(test, header, [row])));
+    expect(run).toMatchObject(facts);
+    expect(run.rows.map(({ size, outOfPlace }) => [size, outOfPlace.time, outOfPlace.busbw])).toEqual([figures]);
+  });
+
+  test("says what it lacks, and takes no command from an earlier run", async () => {
+    const [, run] = await parseResults(launched(osuOf()) + osuOf("MPI Allgather Latency").slice(0, -2));
+    expect([run.ranks, run.rows]).toMatchObject([undefined, [{ size: 8, outOfPlace: { time: 2, busbw: undefined } }]]);
+    expect(run.notes.join()).toMatch(/how many ranks.*one rank's block.*left out: line 9/);
   });
 });
 

@@ -15,7 +15,7 @@ export const MAX_RESULTS_BYTES = 256 * MiB;
 
 const JSON_NAME = /\.json(\.\d+)?$/i;
 const LOG_NAME = /(\.json(\.\d+)?)?\.(log|out|txt)(\.\d+)?$/i;
-const NOTHING = "holds neither results in JSON nor a table of nccl-tests with its header";
+const NOTHING = "holds neither results in JSON nor a table of nccl-tests or OSU with its header";
 
 /** For `loadResults`. */
 export interface LoadOptions {
@@ -25,7 +25,7 @@ export interface LoadOptions {
   readonly onSkip?: ((note: string) => void) | undefined;
 }
 
-/** The runs in the text of a results file, of nccl-tests' JSON or of a log. Other text has none. */
+/** The runs in the text of a results file, of nccl-tests' JSON, or of a log of nccl-tests or OSU. Other text has none. */
 export async function parseResults(text: string, { pattern }: LoadOptions = {}): Promise<UnnamedRun[]> {
   const given = pattern === undefined ? undefined : checkPattern(pattern);
   if (!/^\s*(```\w*\s+)?(\/\/.*\n\s*)*\{/.test(text.slice(0, 4096))) return parseLog(text, given);

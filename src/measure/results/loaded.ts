@@ -46,12 +46,14 @@ export interface LoadedRank {
 export interface LoadedRun {
   /** Its file, with "#2" and so on where that holds several runs. */
   readonly name: string;
-  readonly program: "bunccl" | "nccl-tests";
+  readonly program: "bunccl" | "nccl-tests" | "osu";
   /** Such as "all_reduce", or "gather or scatter" for a log that does not tell. A matrix of pairs alone has none. */
   readonly pattern: string | undefined;
   readonly memory: "host" | "gpu";
   readonly ranks: number | undefined;
   readonly devices: readonly LoadedRank[];
+  /** Its list of ranks was cut short, so `devices` may lack whole machines. */
+  readonly trimmed?: boolean | undefined;
   readonly versions: Readonly<Record<string, string>>;
   readonly rows: readonly LoadedRow[];
   readonly sharedGpu: boolean;

@@ -1,4 +1,5 @@
 // Takes out of a log what nccl-tests did not print: colour, launchers' labels and NCCL's debug output.
+import { splitLabels } from "./log-labels";
 
 export interface LogLine {
   readonly number: number;
@@ -8,19 +9,18 @@ export interface LogLine {
 /** Several times nccl-tests' longest. It bounds the work of the patterns that read a line. */
 const MAX_LINE = 1024;
 
-/** What CI services and container engines put first. */
-const TIMESTAMP = /^\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.,]*(?:Z|[+-]\d\d:?\d\d)?\]? /;
 /** Open MPI's `[1,0]<stdout>:` starts every write, even in mid-line. */
 const MPI_TAG = /(\[[^[\]\s]{1,200},\d+\]<std\w+>:)/;
-/** MPICH's `[0] `, torchrun's `[rank0]:`, srun's `0: ` and pdsh's `node0: `. */
-const LABEL = /^(?:\[[\w./-]+\]:?| *[\w.-]+:(?= |$))/;
 /** What follows the host's name in a line of NCCL's: its process, its thread and its device. */
 const DEBUG = /:\d+:\d+ (?:\[-?\d+\]|NCCL )/;
 const HOST = /^ ?([\w.-]+):\d+:\d+ |\bRank +\d+ .*?\bon +(\S+)/;
-const VERSION = /[NR]CCL version \d/;
+const VERSION = /[NR]CCL version[ :]+\d/;
 
-/** The lines of each process that a launcher labelled, since several may be printing tables at once. */
-export function streamsOf(log: string): LogLine[][] {
+/**
+ * The lines of each process that a launcher labelled, since several may be printing tables at once. `headingAt` says
+ * where in a line a table's heading starts, or gives -1.
+ */
+export function streamsOf(log: string, headingAt: (line: string) => number): LogLine[][] {
   const streams = new Map<string, LogLine[]>();
   const hosts = new Set<string>();
   const add = (label: string, number: number, text: string): void => {
@@ -30,15 +30,19 @@ export function streamsOf(log: string): LogLine[][] {
     const pieces = withoutDebug(text, hosts).filter((piece) => piece.trim() !== "");
     for (const piece of pieces) streams.getOrInsertComputed(label, () => []).push({ number, text: piece.trim() });
   };
-  for (const [i, whole] of log.split(/(?<!\r)\r*\n|\r/).entries()) {
-    const line = Bun.stripANSI(whole.slice(0, MAX_LINE)).replace(TIMESTAMP, "");
-    const [first = "", ...tagged] = line.split(MPI_TAG);
-    const label = LABEL.exec(first)?.[0] ?? "";
-    const rest = first.slice(label.length);
+  const writes = log.split(/(?<!\r)\r*\n|\r/).flatMap((line, i) => {
+    const parts = Bun.stripANSI(line.slice(0, MAX_LINE)).split(MPI_TAG);
+    return parts.flatMap((text, at) => (at % 2 ? [] : { number: i + 1, tag: parts[at - 1] ?? "", text }));
+  });
+  const splits = splitLabels(
+    writes.map(({ text }) => text),
+    headingAt,
+  );
+  for (const [i, { writer, label, text }] of splits.entries()) {
+    const { number, tag } = writes[i]!;
     // MPICH too labels every write.
-    for (const piece of /^\[\d+\]$/.test(label) && !DEBUG.test(rest) ? rest.split(`${label} `) : [rest])
-      add(label.trim(), i + 1, piece);
-    for (let at = 0; at < tagged.length; at += 2) add(tagged[at]!, i + 1, tagged[at + 1]!);
+    for (const piece of /^\[\d+\]$/.test(label) && !DEBUG.test(text) ? text.split(`${label} `) : [text])
+      add(tag + writer, number, piece);
   }
   return [...streams.values()];
 }

@@ -18,10 +18,13 @@ const KNOWN: readonly Pattern[] = [
 ];
 
 const TYPE_BYTES = new Map(
-  ["int8 uint8 f8e4m3 f8e5m2", "half bfloat16", "int32 uint32 float", "int64 uint64 double"].flatMap((names, power) =>
-    names.split(" ").map((name) => [name, 2 ** power] as const),
+  ["int8 uint8 f8e4m3 f8e5m2 fp8_e4m3 fp8_e5m2", "half bfloat16", "int32 uint32 float", "int64 uint64 double"].flatMap(
+    (names, power) => names.split(" ").map((name) => [name, 2 ** power] as const),
   ),
 );
+
+/** NaN for a type that nccl-tests does not have. */
+export const bytesOfType = (type: string): number => TYPE_BYTES.get(type) ?? Number.NaN;
 
 interface Evidence {
   readonly rows: readonly LoadedRow[];
@@ -77,7 +80,7 @@ function fitsRows(name: Pattern, { rows, ranks, columns = [] }: Evidence): boole
     if ((name !== "sendrecv" && reduces !== (row.redop !== "none")) || rooted !== row.root >= 0) return false;
     const [outside, inside] = [row.outOfPlace, row.inPlace].map((t) => (t?.wrong ?? t?.error) !== undefined);
     if (outside && row.inPlace && inside !== checksInPlace) return false;
-    const parts = row.size / (row.count * (TYPE_BYTES.get(row.type) ?? Number.NaN));
+    const parts = row.size / (row.count * bytesOfType(row.type));
     // In the oldest tables, an all-gather's size is one rank's part too.
     const mayBeWhole = !divided || ranks === 1 || columns[0] === "bytes";
     if (parts === 1 ? !mayBeWhole : parts > 1 && !divided) return false;

@@ -1,9 +1,7 @@
 // What nccl-tests prints, in any of its versions, and what `bunccl bench` prints for one transport.
 import { usageError } from "../../core/error";
 import { cannotCarry } from "../../core/transports";
-import { showNumbers } from "../../topology/topology";
 import {
-  firstGroupSize,
   hasWrongData,
   type LoadedRank,
   type LoadedRow,
@@ -14,14 +12,17 @@ import {
 } from "./loaded";
 import { type LogLine, streamsOf } from "./log-lines";
 import { identify } from "./log-pattern";
-import { LogTable, TABLE_HEADER } from "./log-table";
+import { countRanks } from "./log-ranks";
+import { headerAt, LogTable, notesOnDamage } from "./log-table";
+import { osuHeadingAt, osuRuns } from "./osu";
 
 /** Lines that a run prints once, before its table. To meet one again, or after the table, is to meet the next run. */
 const OPENERS = [/^(?:[nr]ccl-tests|bunccl) version /, /^Collective test starting/, /^nThread /, /^Using devices/];
 const RANK =
-  /^Rank\s+(\d+)(?:\s+Group\s+(-?\d+))?(?:\s+Pid\s+\d+)?\s+on\s+(\S+)(?:\s+device\s+(-?\d+))?\s*(?:\[([^\]]*)\])?\s*(.*)/;
+  /^Rank\s+(\d+)(?:\s+Group\s+(-?\d+))?(?:\s+Pid\s+\S+)?\s+on\s+(\S+)(?:\s+device\s+(-?\d+))?\s*(?:\[([^\]]*)\])?\s*(.*)/;
 const OLDEST_RANK = /^(?:Rank|Device)\s+(\d+)\s+(?:uses device|->)\s+(\d+)\s+\[([^\]]*)\]\s*(.*)/;
 const FOOTER = /^Out of bounds values\s*:\s*(\d+)/;
+const ELLIPSIS = /^\W*(?:\.{3}|…|⋮|snip\b|truncated\b)/i;
 const COMMAND = /\b\w+_perf(?=\w*\s+-\w)/;
 
 /** One run's part of a log. */
@@ -31,7 +32,8 @@ interface Section {
   readonly openers: Set<RegExp>;
   command?: string;
   table?: LogTable;
-  ended?: boolean;
+  /** The line of its footer. */
+  ended?: number;
 }
 
 const mixedError = (line: number): Error =>
@@ -42,12 +44,18 @@ const mixedError = (line: number): Error =>
 
 /** The runs in a log, which are none if it holds no table. */
 export function parseLog(log: string, pattern: string | undefined): UnnamedRun[] {
-  const sections = streamsOf(log).flatMap(sectionsOf);
-  if (!sections.some(({ table }) => table)) return [];
-  return sections
-    .filter(({ table, openers }) => table || openers.size > 0)
-    .sort((a, b) => a.lines[0]!.number - b.lines[0]!.number)
-    .map((section) => runOf(section, pattern));
+  const streams = streamsOf(log, (line) => Math.max(headerAt(line), line.indexOf("# nThread "), osuHeadingAt(line)));
+  const sections = streams.flatMap(sectionsOf);
+  const ofNccl = sections.some(({ table }) => table)
+    ? sections.filter(({ table, openers }) => table || openers.size > 0)
+    : [];
+  const lines = streams.flat().sort((a, b) => a.number - b.number);
+  return [
+    ...ofNccl.map((section) => ({ line: section.lines[0]!.number, run: runOf(section, pattern) })),
+    ...streams.flatMap((stream) => osuRuns(stream, lines, pattern)),
+  ]
+    .sort((a, b) => a.line - b.line)
+    .map(({ run }) => run);
 }
 
 function sectionsOf(stream: readonly LogLine[]): Section[] {
@@ -62,19 +70,20 @@ function sectionsOf(stream: readonly LogLine[]): Section[] {
     }
     let section = sections.at(-1);
     const opener = OPENERS.find((pattern) => pattern.test(line.text));
-    const isHeader = TABLE_HEADER.test(line.text);
+    const isHeader = headerAt(printed) === 0;
+    const caption = section?.lines.at(-1)?.text ?? "";
     if (!section || (opener && section.openers.has(opener)) || ((opener || isHeader) && section.table)) {
       section = { lines: [], openers: new Set() };
       sections.push(section);
     }
     if ((opener || isHeader) && command) [section.command, command] = [command, undefined];
     if (opener) section.openers.add(opener);
-    if (isHeader) section.table = new LogTable(line.text, number);
+    if (isHeader) section.table = new LogTable(line.text, number, caption);
     const rows = section.table?.rows.length;
     const isRow = section.table?.add(line);
     const isFooter = FOOTER.test(line.text);
     if (section.ended && (isFooter || section.table?.rows.length !== rows)) throw mixedError(number);
-    section.ended ||= isFooter;
+    if (isFooter) section.ended = number;
     if (isRow) continue;
     section.lines.push(line);
     command = COMMAND.exec(line.text)?.[0] ?? command;
@@ -93,18 +102,24 @@ function runOf({ lines, table, command, ended }: Section, given: string | undefi
   const versions = {
     bunccl: find(/^bunccl version (\S+)/),
     bun: find(/^bunccl version \S+ bun (\S+)/),
-    "nccl-tests": find(/^[nr]ccl-tests version (\S+)/),
-    nccl: library ? ncclRelease(Number(library)) : find(/^[NR]CCL version (\S+)/),
+    "nccl-tests": find(/^[nr]ccl-tests:? version (\S+)/i),
+    nccl: library ? ncclRelease(Number(library)) : find(/^[NR]CCL version[ :]+(\d[\d.]*(?:\+\S+)?)/),
   };
   const transport = find(/^transport:\s*([\w-]+)/) ?? "nccl";
   const rows = table?.rows.map((row): LoadedRow => ({ ...row, transport })) ?? [];
-  const damaged = table?.damaged ?? [];
+  const damaged = table?.damaged.filter((line) => !ended || line < ended) ?? [];
   if (rows.length === 0 && damaged.length > 0 && ended)
     throw usageError(
       `No row fits the table's columns, starting with line ${damaged[0]}. Use the log as it was printed.`,
     );
   const devices = ranksIn(lines);
-  const ranks = firstGroupSize(devices) || undefined;
+  const lastRank = lines.findLastIndex(({ text }) => RANK.test(text));
+  const { ranks, notes: onRanks } = countRanks({
+    devices,
+    rows,
+    perProcess: Number(find(/^nThread (\d+)/)) * Number(find(/^nThread \d+ nGpus (\d+)/)) || 1,
+    trailsOff: ELLIPSIS.test(lines[lastRank + 1]?.text ?? ""),
+  });
   const program = find(/^Collective test (?:starting|concluded):\s*(\S+)/);
   const { pattern, notes } = identify(
     {
@@ -125,6 +140,7 @@ function runOf({ lines, table, command, ended }: Section, given: string | undefi
     memory: cannotCarry(transport, "gpu") || devices.some(({ device }) => device < 0) ? "host" : "gpu",
     ranks,
     devices,
+    trimmed: onRanks.length > 0,
     versions: Object.fromEntries(Object.entries(versions).flatMap(([name, text]) => (text ? [[name, text]] : []))),
     rows,
     sharedGpu: Boolean(find(/^(Ranks share a GPU)/)) || sharesGpu(devices),
@@ -133,7 +149,12 @@ function runOf({ lines, table, command, ended }: Section, given: string | undefi
     stoppedEarly: Boolean(find(/^(Stopping below) /)),
     wrongData: Number(find(FOOTER)) > 0 || rows.some(hasWrongData),
     scale: scale > 0 ? scale : undefined,
-    notes: [...notes, ...notesOnRows(rows, damaged, average), ...(failure ? [`It reported: ${failure}`] : [])],
+    notes: [
+      ...notes,
+      ...onRanks,
+      ...notesOnRows(rows, damaged, average),
+      ...(failure ? [`It reported: ${failure}`] : []),
+    ],
   };
 }
 
@@ -151,10 +172,7 @@ function ranksIn(lines: readonly LogLine[]): LoadedRank[] {
 }
 
 function notesOnRows(rows: readonly LoadedRow[], damaged: readonly number[], average: number): string[] {
-  if (damaged.length > 0) {
-    const lines = `${showNumbers(damaged.slice(0, 8))}${damaged.length > 8 ? ` and ${damaged.length - 8} more` : ""}`;
-    return [`Rows that are cut off or garbled are left out: ${damaged.length > 1 ? "lines" : "line"} ${lines}.`];
-  }
+  if (damaged.length > 0) return notesOnDamage(damaged);
   // The footer is the only witness of rows that were lost whole, or changed.
   const timings = rows.flatMap(timingsOf);
   const mean = timings.reduce((sum, { busbw = 0 }) => sum + busbw, 0) / timings.length;
