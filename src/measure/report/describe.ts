@@ -13,7 +13,7 @@ export const showSlowdown = (percent: number): string => `${percent > 0 ? "+" : 
 export function showRanksOf(run: LoadedRun): string {
   const machines = hostsOf(run).length;
   const ranks = run.ranks ? `${showCount(run.ranks, "rank")}${run.memory === "host" ? " on the host" : ""}` : "";
-  return machines > 1 ? `${ranks}, ${machines} machines` : ranks;
+  return machines > 1 ? `${ranks}${ranks && ", "}${machines} machines${run.trimmed ? " or more" : ""}` : ranks;
 }
 
 export function summarizeMatrix({ pairs }: MatrixRecord): string {
