@@ -69,6 +69,7 @@ describe("a log", () => {
       "a column before the size": LOG.replace(" size ", " cycle size ").replace(/^ +\d/gm, "1 $&"),
       "a remark after a row": LOG.replace(ROW, `${ROW}  <-- slow`),
       "a command after it": `${LOG}mpirun -np 1 a.out -b 8 -e 64 -f 2 -g 1 : -np 1 a.out -b 8 -e 64 -f 2 -g 1\n2 4 more\n`,
+      "no-break spaces": LOG.replaceAll(" ", "\u00a0"),
       "no # signs": LOG.replace(/^#/gm, ""),
       "a code fence": `\`\`\`\n${LOG}\`\`\``,
       "debug output after the root": splitAfter(

@@ -9,6 +9,8 @@ export interface LogLine {
 /** Several times nccl-tests' longest. It bounds the work of the patterns that read a line. */
 const MAX_LINE = 1024;
 
+/** What a web page or a padded export leaves for a space. */
+const BLANK = /[\0\u00a0]/g;
 /** Open MPI's `[1,0]<stdout>:` starts every write, even in mid-line. */
 const MPI_TAG = /(\[[^[\]\s]{1,200},\d+\]<std\w+>:)/;
 /** What follows the host's name in a line of NCCL's: its process, its thread and its device. */
@@ -31,7 +33,7 @@ export function streamsOf(log: string, headingAt: (line: string) => number): Log
     for (const piece of pieces) streams.getOrInsertComputed(label, () => []).push({ number, text: piece.trim() });
   };
   const writes = log.split(/(?<!\r)\r*\n|\r/).flatMap((line, i) => {
-    const parts = Bun.stripANSI(line.slice(0, MAX_LINE)).split(MPI_TAG);
+    const parts = Bun.stripANSI(line.slice(0, MAX_LINE)).replace(BLANK, " ").split(MPI_TAG);
     return parts.flatMap((text, at) => (at % 2 ? [] : { number: i + 1, tag: parts[at - 1] ?? "", text }));
   });
   const splits = splitLabels(
