@@ -5,6 +5,7 @@ import {
   type Bundle,
   checkLanes,
   type Gpu,
+  lanesIn,
   MAX_XGMI_LINKS,
   maxNvlinks,
   type Nic,
@@ -168,6 +169,12 @@ function bundlesOf(gpu: Element, number: number, isGpu: (key: string) => boolean
     if (known) notes.add(REPEATED);
     if (lanes * rate > (known?.bandwidth ?? 0))
       listed.set(`${kind} ${end}`, { kind, to, lanes, bandwidth: lanes * rate });
+  }
+  // Links that are listed both by switch and by peer count by switch.
+  const byPeer = listed.get("nvlink peers");
+  if (byPeer && lanesIn([...listed.values()].filter(({ to }) => to === "switch")) >= 2 * byPeer.lanes) {
+    listed.delete("nvlink peers");
+    notes.add(REPEATED);
   }
   let { nvlink = [], xgmi = [], c2c = [] } = Object.groupBy(listed.values(), ({ kind }) => kind);
   const most = maxNvlinks(Number(gpu.attributes.sm) || Number.POSITIVE_INFINITY);

@@ -164,6 +164,7 @@ describe("NCCL's XML", () => {
     ["once for each peer, with most of them down", nvlinks(4, [1, 2]), 4],
     ["for peers that the job does not use", nvlinks(18, [7, 8]), 18],
     ["as if they led to each peer", nvlinks(18, [1, 2], "0x030200"), 18],
+    ["by switch and by peer", nvlinks(6, [7, 8, 9]) + nvlinks(18, [1]), 18],
     ["twice for each switch", nvlinks(4, [7, 8, 7, 8]), 8],
   ])("counts the links to a switch once, if they are listed %s", async (_, links, lanes) => {
     const topology = await parseTopology(dumpOf([['dev="0" sm="100"', links], ['dev="1"'], ['dev="2"']]));

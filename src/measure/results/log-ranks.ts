@@ -3,8 +3,9 @@
 import { firstGroupSize, type LoadedRank, type LoadedRow, timingsOf } from "./loaded";
 import { bytesOfType } from "./log-pattern";
 
-/** Bandwidths are printed with two decimals. */
-const ROUNDING = 0.00501;
+/** Bandwidths are printed with two decimals, or with fewer where those do not fit. */
+const roundingOf = (value: number): number =>
+  Number.isInteger(value) ? 0.501 : Number(value.toFixed(1)) === value ? 0.0501 : 0.00501;
 const GPUS_PER_MACHINE = 8;
 
 interface Evidence {
@@ -48,8 +49,9 @@ function impliedBy(rows: readonly LoadedRow[]): [number, number] {
   let [low, high] = [0, Number.POSITIVE_INFINITY];
   for (const { algbw, busbw } of filled.flatMap(timingsOf)) {
     if (!algbw || busbw === undefined) continue;
-    low = Math.max(low, (busbw - ROUNDING) / (algbw + ROUNDING));
-    high = Math.min(high, (busbw + ROUNDING) / (algbw - ROUNDING));
+    const [alg, bus] = [roundingOf(algbw), roundingOf(busbw)];
+    low = Math.max(low, (busbw - bus) / (algbw + alg));
+    high = Math.min(high, (busbw + bus) / (algbw - alg));
   }
   const [fewest, most] = [Math.ceil(2 / (2 - low)), Math.floor(2 / Math.max(0, 2 - high))];
   return low > 1 && low < 2 && fewest <= most ? [fewest, most] : open;

@@ -82,7 +82,13 @@ function tablesOf(stream: readonly LogLine[]): Table[] {
     if (pairs) table.ranks = 2 * Number(pairs);
     if (/on HOST \(H\) and .* on HOST \(H\)/.test(text)) table.onHost = true;
     const cells = text.split(/\s+/);
-    if (!table.header || !/^\d[\d.,]*$/.test(cells[0]!) || !/^\d/.test(cells[1] ?? "0") || /^[a-z]/.test(cells[2] ?? "")) continue;
+    if (
+      !table.header ||
+      !/^\d[\d.,]*$/.test(cells[0]!) ||
+      !/^\d/.test(cells[1] ?? "0") ||
+      /^[a-z]/.test(cells[2] ?? "")
+    )
+      continue;
     // A barrier has no size. A non-blocking test also times some computing, which is left out.
     const size = /Size/.test(table.header) ? Number(cells.shift()) : 0;
     const figure = cells[(/^.*Pure Comm/.exec(table.header)?.[0] ?? "").split("(us)").length - 1] ?? "";
