@@ -169,7 +169,7 @@ describe("a log", () => {
     ["all_reduce", 6, [], "", 6],
     ["all_reduce", 4096, [0, 1], "", undefined],
     ["all_gather", 32, [0, 1], "", 32],
-    ["broadcast", 16, [0, 15], "", 16],
+    ["broadcast", 16, [0, 15], "...\n", 16],
     ["broadcast", 16, [0, 1], "...\n", undefined],
   ])("of %s on %i ranks that lists only %j tells how many there were", async (pattern, ranks, kept, mark, told) => {
     const log = logOf({ pattern, ranks, named: false })
@@ -227,6 +227,7 @@ describe("a table of OSU", () => {
       ...{ size: 4000, count: 1000, type: "float", redop: "sum", root: -1, transport: "mpi" },
       outOfPlace: { time: 10, algbw: 0.4, busbw: expect.closeTo(0.6) },
     });
+    expect(await only(`mpiexec -n 1 osu : -n 3 osu\n${osuOf()}`)).toEqual(run);
     expect(await only(launched(prefixed("[job-3] 0: ", osuOf())))).toEqual(run);
   });
 

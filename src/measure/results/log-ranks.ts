@@ -30,7 +30,9 @@ export function countRanks({ devices, rows, perProcess, trailsOff }: Evidence): 
   const whole = Math.ceil(low / GPUS_PER_MACHINE) * GPUS_PER_MACHINE;
   const implied = low === high ? low : whole <= high && high - low < GPUS_PER_MACHINE ? whole : undefined;
   // The list of a split job is believed unless it has gaps.
-  const isShort = (low > Math.max(1, least) && !(isSplit && devices.length === highest)) || (trailsOff && listed > 0);
+  const isShort =
+    (low > Math.max(1, least) && !(isSplit && devices.length === highest)) ||
+    (trailsOff && listed > 0 && devices.length === highest);
   const ranks = isShort ? implied : least || undefined;
   if (ranks === listed || (listed === 0 && !ranks)) return { ranks, notes: [] };
   const source = isShort ? "figures imply" : "highest rank implies";

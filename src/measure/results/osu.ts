@@ -8,7 +8,8 @@ import { notesOnDamage } from "./log-table";
 const TITLE = /^#*\s*OSU (MPI|[NR]CCL|OpenSHMEM|UPC\+*)(?:-(CUDA|ROCM|OPENACC|SYCL))?[ _](.*?) ?Test\b(?: v(\S+))?/i;
 const HEADER = /^#*\s*(Size\s+)?(?:(?:Avg )?Latency ?\(us\)|Overall ?\(us\)|(?:(?:Bi-)?Bandwidth ?\()?MB\/s)/;
 const FIGURE = /^\d+\.\d\d+$/;
-const LAUNCH = /\b(?:mpirun|mpiexec|srun|flux|aprun|jsrun|ibrun)\b.*?\s(?:-np?|--np|--ntasks)[ =]?(\d+)\s/;
+const LAUNCH = /\b(?:mpirun|mpiexec|srun|flux|aprun|jsrun|ibrun)\b.*osu/i;
+const TASKS = /\s(?:-np?|--np|--ntasks)[ =]?(\d+)\s/;
 /** What Intel MPI prints for each rank when it debugs. */
 const STARTUP = /MPI startup\(\): (\d+)\s+\d+\s+\S+\s+\{?\d/;
 
@@ -54,8 +55,12 @@ export function osuRuns(
     // OSU does not print the number of ranks, but the lines above its table may.
     let launched: number | undefined;
     for (; next < log.length && log[next]!.number < table.line; next++) {
-      const [command, rank] = [LAUNCH, STARTUP].map((form) => form.exec(log[next]!.text)?.[1]);
-      launched = command ? Number(command) : rank ? Number(rank) + 1 : launched;
+      const { text } = log[next]!;
+      const rank = STARTUP.exec(text)?.[1];
+      if (rank) launched = Number(rank) + 1;
+      // A command may start several programs, parted by colons.
+      else if (LAUNCH.test(text))
+        launched = text.split(" : ").reduce((sum, part) => sum + Number(TASKS.exec(part)?.[1]), 0);
     }
     return table.header
       ? { line: table.line, run: runOf({ ...(launched && { ranks: launched }), ...table }, pattern) }
