@@ -20,7 +20,10 @@ export function addReport(program: Command): void {
   program
     .command("report")
     .description("draw results and nccl-tests logs as one HTML page, and compare them with a baseline")
-    .argument("<inputs...>", "results files, nccl-tests' logs or JSON, folders of them, or - for standard input")
+    .argument(
+      "<inputs...>",
+      "results files, nccl-tests' logs or JSON, OSU's tables, folders of them, or - for standard input",
+    )
     .option("-o, --output <file>", "the page (default: report.html, unless --svg is given)")
     .option("--svg <folder>", "write each chart as a file")
     .option(

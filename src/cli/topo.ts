@@ -4,7 +4,7 @@ import { PRESETS } from "../topology/presets";
 import type { Topology } from "../topology/topology";
 import { runCommand } from "./support";
 
-export const SOURCE_HELP = `a file (NCCL's XML, nvidia-smi topo -m, or JSON), - for standard input, or a preset: ${PRESETS.join(", ")}; 4xdgx-a100 is four on one network`;
+export const SOURCE_HELP = `a file (NCCL's XML, nvidia-smi topo -m, rocm-smi --showtopo, or JSON), - for standard input, or a preset: ${PRESETS.join(", ")}; 4xdgx-a100 is four on one network`;
 
 interface TopoFlags {
   readonly json?: boolean;
