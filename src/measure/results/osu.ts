@@ -5,11 +5,12 @@ import type { LogLine } from "./log-lines";
 import { bytesOfType } from "./log-pattern";
 import { notesOnDamage } from "./log-table";
 
-const TITLE = /^#*\s*OSU (MPI|[NR]CCL|OpenSHMEM|UPC\+*)(?:-(CUDA|ROCM|OPENACC|SYCL))?[ _](.*?) ?Test\b(?: v(\S+))?/i;
+/** Its library, any kind of accelerator, its test and its version. */
+const TITLE = /^#*\s*OSU (MPI|[NR]CCL|OpenSHMEM|UPC\+*)(?:-([a-z]+))?[ _](.*?) ?Test\b(?: v(\S+))?/i;
 const HEADER = /^#*\s*(Size\s+)?(?:(?:Avg )?Latency ?\(us\)|Overall ?\(us\)|(?:(?:Bi-)?Bandwidth ?\()?MB\/s)/;
 const FIGURE = /^\d+\.\d\d+$/;
 const LAUNCH = /\b(?:mpirun|mpiexec|srun|flux|aprun|jsrun|ibrun)\b.*osu/i;
-const TASKS = /\s(?:-np?|--np|--ntasks)[ =]?(\d+)\s/;
+const TASKS = /(?:^|\s)(?:-np?|--np|--ntasks)[ =]?(\d+)\s/;
 /** What Intel MPI prints for each rank when it debugs. */
 const STARTUP = /MPI startup\(\): (\d+)\s+\d+\s+\S+\s+\{?\d/;
 
