@@ -31,7 +31,11 @@ export async function loadTopology(source: string | Topology): Promise<Topology>
 export async function parseTopology(text: string): Promise<Topology> {
   if (text.trim() === "") throw usageError(`It is empty. ${SOURCES}`);
   const format = formatOf(text);
-  if (format === "json") return (await import("./schema")).checkTopology(parseJson(text));
+  if (format === "json") {
+    // A run's results hold the topology that it was on.
+    const data = parseJson(text) as { bunccl?: { topology?: unknown } } | null;
+    return (await import("./schema")).checkTopology(data?.bunccl?.topology ?? data);
+  }
   if (format === "rocm") return readRocmTables(text);
   return format === "xml" ? readNcclXml(text) : readSmiMatrix(text);
 }

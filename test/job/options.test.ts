@@ -14,7 +14,7 @@ setDefaultTimeout(120_000);
 
 test("a communicator's calls, and those that plan or report, refuse an unknown option", async () => {
   using comm = await init();
-  const wrong = { timeout: 5 };
+  const wrong = { patience: 5 };
   for (const call of [
     () => comm.barrier(wrong),
     () => comm.async.barrier(wrong),
@@ -37,9 +37,9 @@ test("a communicator's calls, and those that plan or report, refuse an unknown o
     () => kit.measureRankMatrix(comm, "host", wrong),
     () => kit.measureGpuMatrix([], wrong),
   ]) {
-    await assertRejects(Promise.try(call), "usage", /Unknown option "timeout"/);
+    await assertRejects(Promise.try(call), "usage", /Unknown option "patience"/);
   }
-  await assertRejects(comm.async.barrier(5000), "usage", /no more arguments, but got 5000/);
+  await assertRejects(comm.async.barrier(5000), "usage", /such as { timeout }, but got 5000/);
   comm.barrier({});
 });
 

@@ -140,7 +140,8 @@ full.needs("taskset", "ranks on the host that share a core", () => {
     );
     expect(output).toMatch(/none is slow.*\nnote +Cores +ranks share cores/);
     expectSuccess(await run([...CLI, "report", results, "-o", page]));
-    for (const text of [readFileSync(page, "utf8"), expectSuccess(await run([...CLI, "topo", saved]))]) {
+    const described = await Promise.all([saved, results].map((file) => run([...CLI, "topo", file])));
+    for (const text of [readFileSync(page, "utf8"), ...described.map(expectSuccess)]) {
       expect(text).toContain("3 host ranks");
       expect(text).not.toMatch(/NVLink|3 GPUs/);
     }
