@@ -1,8 +1,9 @@
 import type { ElementType, TypedArray } from "../core/element";
 import { BuncclError, show, usageError } from "../core/error";
 import { portableKernels } from "./portable";
+import { vectorKernels } from "./vector/kernels";
 import { vectorBytes } from "./x86/cpu";
-import { x86Kernels } from "./x86/kernels";
+import { x86Target } from "./x86/target";
 
 /**
  * Reduces two or more inputs, in order, and writes the result to every output. An output may be one of the
@@ -53,18 +54,23 @@ export interface HostKernels {
   addressOf(array: TypedArray): number;
 }
 
-const VECTOR_BYTES = { portable: 0, avx2: 32, avx512: 64 } as const;
+const VECTOR_BYTES = { portable: 0, neon: 16, avx2: 32, avx512: 64 } as const;
 
 export type InstructionSet = keyof typeof VECTOR_BYTES;
 
 /** The instruction sets that this CPU can run, slowest first. */
 export function instructionSets(): InstructionSet[] {
+  // Linux's arm64 ABI passes floats in NEON's registers, so no CPU that runs Bun is without it.
+  if (process.arch === "arm64") return ["portable", "neon"];
   const widest = vectorBytes();
-  return (Object.keys(VECTOR_BYTES) as InstructionSet[]).filter((name) => VECTOR_BYTES[name] <= widest);
+  return (["portable", "avx2", "avx512"] as const).filter((name) => VECTOR_BYTES[name] <= widest);
 }
 
 export function kernelsFor(name: InstructionSet): HostKernels {
-  return name === "portable" ? portableKernels() : x86Kernels(name, VECTOR_BYTES[name]);
+  if (name === "portable") return portableKernels();
+  if (name === "neon")
+    return vectorKernels(name, (require("./arm/target") as typeof import("./arm/target")).ARM_TARGET);
+  return vectorKernels(name, x86Target(VECTOR_BYTES[name]));
 }
 
 let chosen: HostKernels | undefined;

@@ -1,37 +1,20 @@
 import { expect, setDefaultTimeout, test } from "bun:test";
-import { ELEMENT_TYPES } from "../../src/core/element";
-import { OPERATORS, takesType } from "../../src/core/operator";
 import { assemble } from "../../src/host/x86/assembler";
 import { cpuidRoutine, savedStateRoutine } from "../../src/host/x86/cpu";
 import { INSTRUCTIONS } from "../../src/host/x86/instructions";
 import { rax } from "../../src/host/x86/operands";
-import * as routines from "../../src/host/x86/routines";
+import { x86Target } from "../../src/host/x86/target";
 import { sampleRoutine } from "../support/compiled";
 import { needs } from "../support/needs";
-import { expectSuccess, run, writeFile } from "../support/processes";
+import { differences, disassemble, routinesOf } from "../support/routines";
 
 setDefaultTimeout(120_000);
 
 const ALL = [
   cpuidRoutine,
   savedStateRoutine,
-  routines.publishRoutine,
-  routines.pollRoutine,
-  routines.yieldRoutine,
-  routines.loadRoutine,
-  routines.wakeRoutine,
-  routines.addressRoutine,
   ...["arithmetic", "logic", "loops", "structs", "copies"].map(sampleRoutine),
-  routines.prefetchRoutine("prefetchw"),
-  ...[32, 64].flatMap((width) => [
-    routines.copyRoutine(width, false),
-    routines.copyRoutine(width, true),
-    routines.relayRoutine(width),
-    ...ELEMENT_TYPES.flatMap((type) => [false, true].map((finishes) => routines.convertRoutine(type, finishes, width))),
-    ...ELEMENT_TYPES.flatMap((type) =>
-      OPERATORS.filter((_, op) => takesType(op, type)).map((op) => routines.reduceRoutine(type, op, width)),
-    ),
-  ]),
+  ...[32, 64].map(x86Target).flatMap(routinesOf),
 ];
 
 const hex = (value) => `0x${BigInt.asUintN(64, BigInt(value)).toString(16)}`;
@@ -52,22 +35,17 @@ function spell(operand, labels) {
 
 needs("objdump", "the assembler", () => {
   test("emits what objdump reads back, for every routine and every instruction", async () => {
-    const everything = (asm) => {
-      for (const routine of ALL) routine(asm);
-    };
-    const [written, labels] = [[], new Map()];
-    everything((head, ...operands) =>
-      typeof head === "string" ? written.push([head, operands]) : labels.set(head, written.length),
-    );
+    const { written, labels, lines } = await disassemble(ALL, assemble, [
+      "objdump",
+      "-m",
+      "i386:x86-64",
+      "-M",
+      "intel",
+    ]);
     expect(new Set(written.map(([mnemonic]) => mnemonic))).toEqual(new Set(Object.keys(INSTRUCTIONS)));
 
-    const file = writeFile("code.bin", assemble(everything));
-    const listing = expectSuccess(
-      await run(["objdump", "-D", "-b", "binary", "-m", "i386:x86-64", "-M", "intel", "--no-show-raw-insn", file]),
-    );
-    const lines = [...listing.matchAll(/^\s*([0-9a-f]+):\t(.*)$/gm)];
-    const positions = new Map(lines.map(([, address], i) => [`0x${address}`, i]));
-    const read = lines.map(([, , text]) =>
+    const positions = new Map(lines.map(({ address }, i) => [`0x${address}`, i]));
+    const read = lines.map(({ text }) =>
       text
         .replace(/\s+/g, " ")
         .replace(/^movzx (\w+),(B|W)/, (_, to, size) => `movzx${size.toLowerCase()} ${to},${size}`)
@@ -80,9 +58,7 @@ needs("objdump", "the assembler", () => {
     );
     const wanted = written.map(([mnemonic, operands]) => `${mnemonic} ${operands.map((o) => spell(o, labels))}`.trim());
     expect(read.length).toBe(wanted.length);
-    expect(
-      [...new Set(wanted.flatMap((line, i) => (line === read[i] ? [] : `${line} ≠ ${read[i]}`)))].slice(0, 10),
-    ).toEqual([]);
+    expect(differences(wanted, read)).toEqual([]);
   });
 });
 

@@ -8,7 +8,7 @@ import { assemble, makeCallable } from "../../src/host/x86/assembler";
 import { Sample, sampleRoutine } from "../support/compiled";
 
 const compiled = (name) => makeCallable(sampleRoutine(name), fn("int", "typed array", "size_t", "size_t"));
-const onX86 = test.skipIf(instructionSets().length === 1);
+const onX86 = test.skipIf(!instructionSets().includes("avx2"));
 
 function newPair() {
   const [sample, other] = [new Sample(11), new Sample(-3)];

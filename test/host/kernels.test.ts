@@ -1,4 +1,4 @@
-import { describe, setDefaultTimeout, test } from "bun:test";
+import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import { stableAddressOf } from "../../ffi/struct";
 import { elementType } from "../../src/core/element";
 import { operatorId } from "../../src/core/operator";
@@ -65,6 +65,22 @@ function suite(name) {
     });
   });
 
+  test("publishes, polls and loads words", () => {
+    const { publish, poll, load, yieldFor, wake, fetch, claim, addressOf } = kernelsFor(name);
+    const words = new Int32Array(1024).fill(7);
+    const address = stableAddressOf(words);
+    expect(addressOf(words)).toBe(address);
+    publish(words, 3, -5, 32);
+    for (const hint of [fetch, claim]) hint(address, 1000);
+    wake(address);
+    // The word has reached the first, and never reaches the second.
+    for (const value of [-6, 9]) yieldFor(words, 3, value);
+    expect([load(words, 3), poll(words, 3, -5, 0), poll(words, 3, 7, 0), poll(words, 3, 7, 100)]).toEqual([
+      -5, 1, 0, 0,
+    ]);
+    expect(words).toEqual(new Int32Array(1024).fill(7).with(3, -5));
+  });
+
   test("copies, streams and relays any number of bytes", () => {
     const kernels = kernelsFor(name);
     for (const length of LENGTHS) {
@@ -83,5 +99,45 @@ function suite(name) {
   });
 }
 
+/** What one half of a converter makes of `input`. */
+function converted(name, type, terms, half, input) {
+  const whole = new (half === "prepare" ? type.accumulator : type).Array(input.length + 2 * GUARD + 1);
+  const output = guardedView(whole, input.length, 1);
+  const convert = kernelsFor(name).converter(type, terms)[half];
+  convert(stableAddressOf(output), stableAddressOf(input), input.length * type.bytes);
+  assertGuardsIntact(whole, input.length, 1);
+  // A term's NaN may have any payload, since `finish` makes it the standard one.
+  if (half === "prepare") for (const [i, value] of output.entries()) if (Number.isNaN(value)) output[i] = Number.NaN;
+  return output;
+}
+
+function vectorSuite(name) {
+  suite(name);
+  test.each(DTYPES)("converts %s to the portable path's bits", (dtype) => {
+    const type = elementType(dtype);
+    const compare = (terms, half, input) =>
+      assertSameBits(
+        ...[name, "portable"].map((each) => converted(each, type, terms, half, input)),
+        `${half} of ${terms}`,
+      );
+    for (const [seed, length] of [1, 7, 65, 1021, 2500].entries()) {
+      compare(seed + 1, "prepare", inputOf(dtype, length, 0, { seed }));
+      compare(seed + 1, "finish", inputOf(type.accumulator.name, length, 1, { seed }));
+    }
+    if (type.accumulator === type) return;
+    const every = new type.Array(
+      (type.bytes === 1 ? Uint8Array : Uint16Array).from({ length: 256 ** type.bytes }, (_, i) => i).buffer,
+    );
+    compare(1, "prepare", every);
+    // The ties between values, and their neighbours in float32.
+    const values = converted("portable", type, 1, "prepare", every);
+    const ties = values.map((value, i) => (value + values.at(i - 1)) / 2);
+    for (const step of [-1, 0, 1]) {
+      const near = new Int32Array(ties.buffer).map((bits) => bits + step);
+      compare(1, "finish", new Float32Array(near.buffer));
+    }
+  });
+}
+
 describe("portable kernels", () => suite("portable"));
-for (const name of ["avx2", "avx512"]) needs(name, `${name} kernels`, () => suite(name));
+for (const name of ["avx2", "avx512", "neon"]) needs(name, `${name} kernels`, () => vectorSuite(name));

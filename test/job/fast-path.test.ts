@@ -19,7 +19,7 @@ test("an edit to any file of the compiler changes the cache's key", async () => 
     assert(COMPILER_TEXTS.includes(await Bun.file(`${ROOT}/src/host/x86/${name}.ts`).text()), name);
 });
 
-describe.skipIf(instructionSets().length === 1)("the fast path", () => {
+describe.skipIf(!instructionSets().includes("avx2"))("the fast path", () => {
   test("takes every kind of plain call once a job has made some", async () => {
     const counts = async ({ rank, root }) => {
       const { Binder } = await import(`${root}/src/comm/rank/request.ts`);

@@ -10,7 +10,7 @@ import { assertRejects, spinUntil, threadNames } from "../support/reference";
 
 setDefaultTimeout(120_000);
 
-describe.skipIf(instructionSets().length === 1)("a long asynchronous call", () => {
+describe.skipIf(!instructionSets().includes("avx2"))("a long asynchronous call", () => {
   full.test("settles while the script's own reads fill the thread pool", async () => {
     const body = async ({ rank, ffi }) => {
       using comm = await init();

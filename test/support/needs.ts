@@ -6,6 +6,7 @@ import { Device } from "bunccl";
 import { libcudart, libnccl, libnvrtc } from "bunccl/ffi";
 import { ncclVersion } from "bunccl/nccl";
 import { instructionSets } from "../../src/host/kernels";
+import { hasArmBun } from "./arm64";
 import { doubleEnvironment } from "./double";
 import { MPIS, OPEN_MPI } from "./mpi";
 
@@ -70,6 +71,9 @@ const PROBES = {
   objdump: () => process.arch === "x64" && Boolean(Bun.which("objdump")),
   avx2: () => instructionSets().includes("avx2"),
   avx512: () => instructionSets().includes("avx512"),
+  neon: () => instructionSets().includes("neon"),
+  "arm-objdump": () => Boolean(Bun.which("aarch64-linux-gnu-objdump")),
+  qemu: hasArmBun,
 };
 
 export const required = (process.env.BUNCCL_REQUIRE ?? "").split(/[\s,]+/).filter(Boolean);

@@ -1,28 +1,9 @@
-export interface Register {
-  readonly kind: "general" | "vector" | "mask";
-  readonly number: number;
-  readonly bytes: number;
-  /** For an AVX-512 destination, the mask that selects its lanes. */
-  readonly mask?: Register;
-}
+import { general, type JumpLabel, type MemoryOperand, type Register } from "../vector/operands";
 
-/** `[base + index * scale + offset]` */
-export interface MemoryOperand {
-  readonly kind: "memory";
-  readonly base: Register;
-  readonly index?: Register;
-  readonly scale?: 1 | 2 | 4 | 8;
-  readonly offset: number;
-}
-
-export interface JumpLabel {
-  readonly kind: "label";
-}
+export * from "../vector/operands";
 
 /** A number is an immediate of up to 32 bits, and a BigInt one of 64. */
 export type X86Operand = Register | MemoryOperand | JumpLabel | number | bigint;
-
-const general = (number: number): Register => ({ kind: "general", number, bytes: 8 });
 
 export const rax = general(0);
 export const rcx = general(1);
@@ -41,21 +22,3 @@ export const r13 = general(13);
 export const r14 = general(14);
 export const r15 = general(15);
 export const k1: Register = { kind: "mask", number: 1, bytes: 8 };
-
-/** xmm, ymm or zmm register 0 to 15, for 16, 32 or 64 bytes. */
-export function vector(number: number, bytes: number): Register {
-  return { kind: "vector", number, bytes };
-}
-
-/** The same register at another width: `sized(rax, 4)` is eax. */
-export function sized(register: Register, bytes: number): Register {
-  return { ...register, bytes };
-}
-
-export function at(base: Register, offset = 0, index?: Register, scale?: MemoryOperand["scale"]): MemoryOperand {
-  return { kind: "memory", base, offset, index, scale };
-}
-
-export function label(): JumpLabel {
-  return { kind: "label" };
-}

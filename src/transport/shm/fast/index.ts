@@ -28,7 +28,8 @@ function compile(owner: Struct, method: string): FastRun {
   return compiled.getOrInsert(owner.constructor, new Map()).getOrInsertComputed(method, make);
 }
 
-const hasMachineCode = (): boolean => hostKernels().name !== "portable";
+/** The compiler emits x86-64, and its plain loads and stores count on that architecture's ordering. */
+const hasMachineCode = (): boolean => process.arch === "x64" && hostKernels().name !== "portable";
 
 export function fastCollective(shm: ShmContext, control: ControlPlane): FastCollective | undefined {
   return hasMachineCode() ? new WholeCollective(shm, control, compile) : undefined;
