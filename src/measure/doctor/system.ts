@@ -123,10 +123,10 @@ async function examineAwareness(launcher: Launcher): Promise<Finding[]> {
 function examineCpu(launcher: Launcher): Finding {
   const { name } = hostKernels();
   const text = `${cpus()[0]?.model ?? process.arch}, cores ${allowedCpus()} of ${cpus().length}, ${name} kernels`;
-  if (name === "portable" && process.arch === "x64") {
+  if (name === "portable" && ["x64", "arm64"].includes(process.arch)) {
     const advice =
       instructionSets().length > 1 ? "Unset BUNCCL_SIMD." : "Let the virtual machine pass AVX2 through, if it is one.";
-    return finding("note", "CPU", `${text}, which are several times slower than those for AVX2`, advice);
+    return finding("note", "CPU", `${text}, which are several times slower than vector code`, advice);
   }
   if (availableParallelism() > 1 || !launcher || !libnccl.isInstalled()) return fine("CPU", text);
   return finding(
