@@ -4,12 +4,12 @@ typedef void (*Handler)(int);
 static Handler (*set_handler)(int, Handler);
 static int (*kill)(int, int);
 static int pid, wake;
-// A word for each signal that has come. The first says that there is one.
-static volatile int pending[32];
+// A note is a single store, because this compiler has no barrier that would keep two in order.
+static volatile int pending[2];
+static char byte_of[32];
 
 static void on_signal(int signal) {
-  pending[signal] = 1;
-  pending[0] = 1;
+  ((volatile char*)pending)[byte_of[signal]] = 1;
   kill(pid, wake);
 }
 
@@ -21,4 +21,9 @@ volatile int* link_libc(void* signal_address, void* kill_address, int own_pid, i
   return pending;
 }
 
-void hook(int signal, int is_hooked) { set_handler(signal, is_hooked ? on_signal : 0); }
+void hook(int signal, int byte) {
+  byte_of[signal] = byte;
+  set_handler(signal, on_signal);
+}
+
+void unhook(int signal) { set_handler(signal, 0); }

@@ -9,13 +9,14 @@ import source from "./signal-hook.c" with { type: "text" };
 const SYMBOLS = {
   link_libc: { args: ["ptr", "ptr", "i32", "i32"], returns: "ptr" },
   hook: { args: ["i32", "i32"], returns: "void" },
+  unhook: { args: ["i32"], returns: "void" },
 } as const;
 
 export interface SignalHook {
-  /** A word for each signal that has come, by its number. The first is set with any of them. */
+  /** Two words, in which a signal that comes sets its byte. */
   readonly pending: Int32Array;
   /** Replaces Bun's handler for a signal that has a listener. */
-  hook(signal: number): void;
+  hook(signal: number, byte: number): void;
   /** Puts the default back. */
   unhook(signal: number): void;
 }
@@ -26,8 +27,8 @@ export function openSignalHook(wake: number): SignalHook {
   const at = (name: string): Pointer => libc.addressOf(name) as Pointer;
   const pending = library.symbols.link_libc(at("signal"), at("kill"), process.pid, wake);
   return {
-    pending: new Int32Array(viewOf(Number(pending), 4 * 32)),
-    hook: (signal) => library.symbols.hook(signal, 1),
-    unhook: (signal) => library.symbols.hook(signal, 0),
+    pending: new Int32Array(viewOf(Number(pending), 8)),
+    hook: library.symbols.hook,
+    unhook: library.symbols.unhook,
   };
 }

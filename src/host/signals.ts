@@ -18,8 +18,13 @@ const SKEW_MS = 200;
 /** How long the listeners' work may outlast the script. */
 const SAVE_MS = 60_000;
 
-/** `pending[0]` is all that a call reads, and stays set while anything here is to be done. */
-let pending: Int32Array = new Int32Array(1);
+/**
+ * A byte for each of `SIGNALS` that has come, and then one that stays set while anything else here is to be done. A call
+ * reads them as two words. The handler may run on any thread, but nothing here depends on the order of two bytes.
+ */
+let pending: Int32Array = new Int32Array(2);
+let pendingBytes: Uint8Array;
+const BUSY = SIGNALS.length;
 const hooked = new Set<NodeJS.Signals>();
 let native: SignalHook | undefined;
 let isWatching = false;
@@ -57,6 +62,7 @@ function hook(signal: NodeJS.Signals): void {
       return;
     }
     pending = native.pending;
+    pendingBytes = new Uint8Array(pending.buffer);
     process.on(WAKE, fromEventLoop);
     // Bun neither emits `removeListener` here, nor removes a handler that is not its own.
     for (const name of ["off", "removeListener", "removeAllListeners"] as const) {
@@ -68,7 +74,7 @@ function hook(signal: NodeJS.Signals): void {
       };
     }
   }
-  native.hook(constants.signals[signal]);
+  native.hook(constants.signals[signal], SIGNALS.indexOf(signal));
   hooked.add(signal);
 }
 
@@ -84,12 +90,12 @@ function unhookUnheard(): void {
 
 function fromEventLoop(): void {
   noticedAt = interruption = undefined;
-  pending[0] = 0;
+  pendingBytes[BUSY] = 0;
   for (const signal of SIGNALS) if (take(signal)) emit(signal);
 }
 
 export function hasSignal(): boolean {
-  return pending[0] !== 0;
+  return (pending[0]! | pending[1]!) !== 0;
 }
 
 /** A number for this run of a listener that has interrupted a call, or 0 outside one. */
@@ -99,14 +105,14 @@ export function listenerRun(): number {
 
 /** Call before a blocking call starts. It may run the script's listeners, and throw. */
 export function heedSignals(): void {
-  if (pending[0] === 0) return;
+  if (!hasSignal()) return;
   refuseInListener();
   heedSignalsInWait();
 }
 
 /** The same for a wait, which a listener may be the one to make, as when it reads an array from a GPU. */
 export function heedSignalsInWait(): void {
-  if (pending[0] === 0 || isInListener) return;
+  if (!hasSignal() || isInListener) return;
   const now = performance.now();
   noticedAt ??= now;
   if (now - noticedAt < patienceMs()) return;
@@ -124,8 +130,8 @@ export function heedSignalsBefore(failure: unknown): void {
   const mayBeComing =
     failure !== awaitedFor && followsFromSignal(failure) && ENDING.some((signal) => process.listenerCount(signal) > 0);
   awaitedFor = failure;
-  for (let waited = 0; mayBeComing && !isHolding && pending[0] === 0 && waited < SKEW_MS; waited++) Bun.sleepSync(1);
-  if (pending[0] !== 0) runListeners();
+  for (let waited = 0; mayBeComing && !isHolding && !hasSignal() && waited < SKEW_MS; waited++) Bun.sleepSync(1);
+  if (hasSignal()) runListeners();
 }
 
 /** The call that a listener has interrupted still has its request and its place in the order of calls. */
@@ -157,6 +163,7 @@ export function isPutOff(close: () => void): boolean {
 }
 
 function runListeners(): void {
+  pendingBytes[BUSY] = 1;
   for (const signal of SIGNALS) {
     if (!take(signal)) continue;
     const asyncs = process.listeners(signal).filter(({ constructor: kind }) => kind.name === "AsyncFunction");
@@ -177,9 +184,7 @@ function runListeners(): void {
   }
   if (interruption) return;
   noticedAt = undefined;
-  // In this order, a signal that comes meanwhile is not missed.
-  pending[0] = 0;
-  if (pending.includes(1)) pending[0] = 1;
+  pendingBytes[BUSY] = 0;
 }
 
 /** Promises and timers, of which an async function makes one itself. Bun tells of no other work for the event loop. */
@@ -189,7 +194,7 @@ function countWork(): number {
 }
 
 function take(signal: NodeJS.Signals): boolean {
-  return Atomics.exchange(pending, constants.signals[signal], 0) !== 0;
+  return Atomics.exchange(pendingBytes, SIGNALS.indexOf(signal), 0) !== 0;
 }
 
 function emit(signal: NodeJS.Signals): void {
