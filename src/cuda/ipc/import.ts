@@ -109,7 +109,7 @@ export class PeerMemory implements Reclaimer, Disposable {
   }
 
   reclaim(): void {
-    this.#retirements = this.#table.retirements;
+    this.#retirements = this.#table.acquireRetirements();
     this.#release(({ slot, generation }) => !this.#table.isLive(slot, generation));
   }
 

@@ -78,9 +78,14 @@ export class ExportTable {
     return this.#numbers[PID_NAMESPACE / 2] === pidNamespace();
   }
 
-  /** It changes whenever an export is retired. */
+  /** It changes whenever an export is retired. This read orders nothing. */
   get retirements(): number {
     return this.#words[RETIREMENTS]!;
+  }
+
+  /** The same, after which `isLive` is false for every export that it counts. */
+  acquireRetirements(): number {
+    return Atomics.load(this.#words, RETIREMENTS);
   }
 
   publish(slot: number, generation: number, handle: Uint8Array, bytes: number, { value, ordinal }: Original): void {
