@@ -40,7 +40,10 @@ export interface HostKernels {
   fetch(address: number, bytes: number): void;
   /** A hint that it will soon write them. */
   claim(address: number, bytes: number): void;
-  /** Stores a word after all earlier reads and writes, and claims the two lines from word `next` on. */
+  /**
+   * Stores a word after all earlier reads and writes and before later writes, and claims the two lines from word `next`
+   * on. A later read may overtake it.
+   */
   publish(words: Int32Array, index: number, value: number, next: number): void;
   /** Waits up to `spins` polls for a word to hold `value`. If it returns 1, later reads see what was published. */
   poll(words: Int32Array, index: number, value: number, spins: number): number;

@@ -35,7 +35,8 @@ export function portableKernels(): HostKernels {
     },
     fetch() {},
     claim() {},
-    publish: Atomics.store,
+    // An atomic store only releases, and an atomic load only acquires. These two do both, so they order each other fully.
+    publish: Atomics.exchange,
     poll(words, index, value, spins) {
       for (let i = 0; i <= spins; i++) if (Atomics.load(words, index) === value) return 1;
       return 0;

@@ -8,7 +8,7 @@ typedef struct {
 
 static Entry* entries;
 static int count;
-// The number of the loan that is on, or 0.
+// The number of the loan that is on, or 0. It only asks the thread to stop: the mutex orders all that the two threads share.
 static volatile long loan;
 static long loans, mutex[MUTEX_BYTES / 8], lent[CONDITION_BYTES / 8], thread;
 

@@ -7,7 +7,7 @@ import { lanes, x0 } from "../../src/host/arm/operands";
 import { ARM_TARGET } from "../../src/host/arm/target";
 import { at, label, vector } from "../../src/host/vector/operands";
 import { ARM_BUN } from "../support/arm64";
-import { full, needs } from "../support/needs";
+import { full } from "../support/needs";
 import { CLI, expectSuccess, ROOT, run, scriptOf } from "../support/processes";
 import { differences, disassemble, routinesOf } from "../support/routines";
 import { BRIEF } from "../support/sweep";

@@ -30,7 +30,7 @@ function prefetchRoutine(hint: "pldl1keep" | "pstl1keep"): Routine {
 const publish: Routine = (asm) => {
   asm("add", word, x0, x1, lsl(2));
   asm("stlr", w2, at(word));
-  // A release lets later accesses overtake it. The look for sleepers must not, nor a channel's next wish.
+  // A release lets later accesses overtake it. A channel's next `want` must not, and the look for sleepers had better not.
   asm("dmb", "ish");
   asm("add", x3, x0, x3, lsl(2));
   for (const offset of [0, LINE]) asm("prfm", "pstl1keep", at(x3, offset));

@@ -123,7 +123,10 @@ export class SharedState extends struct({
     return allowance !== 0;
   }
 
-  /** Call after publishing a word. */
+  /**
+   * Call after publishing a word. A sleeper counts itself before it reads the word, and this reads the count after the
+   * write. On x86-64 that read can overtake the write, which costs the sleeper one nap.
+   */
   wake(word: number): void {
     if (this.words[this.firstPart + SLEEPERS] !== 0) this.wakeAll(this.address + 4 * word);
   }
@@ -199,7 +202,7 @@ export class SharedState extends struct({
     return true;
   }
 
-  /** Whether any rank has published a failure. It costs one read of a line that nobody writes. */
+  /** Whether any rank has published a failure. It costs one read of a line that nobody writes, and orders nothing. */
   get hasFailed(): boolean {
     return this.words[this.firstPart + FIRST_FAILURE] !== 0;
   }
@@ -209,6 +212,7 @@ export class SharedState extends struct({
     return this.load(this.words, this.firstPart + FIRST_FAILURE) !== 0;
   }
 
+  /** The atomic load puts the read of the record after that of the word which names it. */
   firstFailure(): BuncclError {
     return decodeFailure(this.#failureRecord(Atomics.load(this.words, this.firstPart + FIRST_FAILURE) - 1));
   }
@@ -217,7 +221,9 @@ export class SharedState extends struct({
   publishFailure(error: BuncclError): boolean {
     if (this.hasFailed) return false;
     this.#failureRecord(this.rank).set(encodeFailure(error));
-    return Atomics.compareExchange(this.words, this.firstPart + FIRST_FAILURE, 0, this.rank + 1) === 0;
+    Atomics.compareExchange(this.words, this.firstPart + FIRST_FAILURE, 0, this.rank + 1);
+    // Reading it back keeps the caller's next writes to its arrays behind the news, as `hasFailedBefore` needs.
+    return Atomics.load(this.words, this.firstPart + FIRST_FAILURE) === this.rank + 1;
   }
 
   /** Says how far this rank has got with shrinking. Each vote is a bit, and stays. */
@@ -229,6 +235,7 @@ export class SharedState extends struct({
     return (Atomics.load(this.words, this.parts[rank]! + VOTES) & (1 << vote)) !== 0;
   }
 
+  /** Whoever sees this also sees every step that the rank has posted. */
   markClosed(): void {
     Atomics.store(this.words, this.parts[this.rank]! + CLOSED, 1);
   }

@@ -30,6 +30,9 @@ const BUFFERS_OFFSET = SLOTS_OFFSET + SLOTS * APART;
  *
  * A rank that reads from one source waits for that one alone, and compares the rest within the next `LEAD` steps.
  * Data posted with a step may be read from its arrival until the reader posts its next step.
+ *
+ * The stamp is the only word that orders anything. `publish` puts it after all of a rank's reads and writes of slots,
+ * buffers, staging and peers' arrays, and `poll` puts a peer's after it. So the algorithms need no barriers of their own.
  */
 export class StepRing extends struct({
   /** The number of the current call, and what its steps carry. */

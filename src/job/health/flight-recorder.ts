@@ -8,7 +8,7 @@ const [LABEL, NUMBER, CODE, SIGNATURE, FIELDS] = [0, 1, 2, 3, 4];
 const HEAD = 16;
 export const RECORDER_BYTES = 8 * (HEAD + KEPT * FIELDS);
 
-/** One rank's records. Only that rank writes them, and others read them only after a failure. */
+/** One rank's records. Only that rank writes them, and others read them only for a report, so nothing orders them. */
 export class FlightRecorder extends struct({ next: "int" }) {
   private readonly numbers: Float64Array;
 

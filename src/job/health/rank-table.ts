@@ -46,6 +46,8 @@ export function describeExit(exit: Exit): string {
  *
  * Each rank holds a robust mutex for life. The kernel marks it as soon as the holder dies, long before a
  * large process has been torn down and its parent told.
+ *
+ * What is written plainly is followed by an atomic store, and is read only after an atomic load of that word.
  */
 export class RankTable {
   readonly size: number;
@@ -175,15 +177,15 @@ export class RankTable {
   publishAwaited(rank: number, awaited: readonly number[]): void {
     const listed = awaited.slice(0, MAX_AWAITED);
     this.#words.set(listed, index(rank, AWAITED));
-    this.#words[index(rank, AWAITED_COUNT)] = listed.length;
+    Atomics.store(this.#words, index(rank, AWAITED_COUNT), listed.length);
     Atomics.store(this.#words, index(rank, AWAITED_AT), Date.now());
   }
 
-  /** What a rank has said of that within some milliseconds. */
+  /** What a rank has said of that within some milliseconds. It may mix two lists, if the rank is saying it again. */
   awaitedBy(rank: number, within: number): number[] {
     if (Math.abs((Date.now() - Atomics.load(this.#words, index(rank, AWAITED_AT))) | 0) > within) return [];
     const start = index(rank, AWAITED);
-    return [...this.#words.subarray(start, start + this.#words[index(rank, AWAITED_COUNT)]!)];
+    return [...this.#words.subarray(start, start + Atomics.load(this.#words, index(rank, AWAITED_COUNT)))];
   }
 
   /** True if more ranks compete for this rank's CPUs than it has, so that a spinning waiter would delay a peer. `more` are not in the table. */

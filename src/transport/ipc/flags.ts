@@ -3,12 +3,14 @@ import { STATUS } from "../../cuda/kernels/peers";
 import { wholePages } from "../../host/memory";
 import type { SharedState } from "../../job/control/shared-state";
 import { FIRST_FLAG, FLAG_BYTES, FLAG_KINDS, flagBytes } from "./flag-layout";
+import { lateRanksIn } from "./status";
 
 const offsetOf = (kind: number, raiser: number): number => FIRST_FLAG + (raiser * FLAG_KINDS + kind) * FLAG_BYTES;
 
 /**
  * The words through which the processes of one machine hold up and release each other's streams. They are in shared
  * host memory, so giving up is a plain store that needs no GPU, and no peer. Ranks are numbered within the machine.
+ * No data of the host's rides on a flag that a GPU reads, so the host needs no barrier towards the GPU.
  */
 export class Flags implements Disposable {
   readonly #device: Device;
@@ -56,10 +58,7 @@ export class Flags implements Disposable {
   lateRanks(): number[] | undefined {
     const { words, size } = this.#shared;
     const status = this.#wordAt(0, 0);
-    if (words[status + STATUS.abort] === 0) return undefined;
-    return [...Array(Math.min(size, STATUS.started - STATUS.late)).keys()].filter(
-      (rank) => words[status + STATUS.late + rank] !== 0,
-    );
+    return words[status + STATUS.abort] === 0 ? undefined : lateRanksIn(words, status, size);
   }
 
   /** Makes every rank's kernels return, and releases this rank's streams, now and from now on. */

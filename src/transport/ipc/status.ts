@@ -6,6 +6,17 @@ import { timeoutError } from "../../job/health/failure";
 /** The kernels' own deadline names the late rank, so the host's comes a little after it. */
 const HOST_SLACK_MS = 500;
 
+/**
+ * The ranks below `count` that the `Status` at word `start` has as late, once a plain read has found `abort` set. A kernel marks
+ * the late rank first, and the atomic load keeps these reads in the same order.
+ */
+export function lateRanksIn(words: Int32Array | Uint32Array, start: number, count: number): number[] {
+  Atomics.load(words, start + STATUS.abort);
+  return [...Array(Math.min(count, STATUS.started - STATUS.late)).keys()].filter(
+    (rank) => words[start + STATUS.late + rank] !== 0,
+  );
+}
+
 /** The words through which the host and the waiting kernels of one process tell each other to give up. */
 export class KernelStatus implements StreamWatchdog {
   closed = false;
@@ -27,6 +38,7 @@ export class KernelStatus implements StreamWatchdog {
     return deadlineOn(device, this.#memory.addressOn(device), this.#timeout);
   }
 
+  /** This and `hasGivenUp` order nothing. What a kernel has written is read only once its stream has passed it. */
   get started(): number {
     return this.#memory.array[STATUS.started]!;
   }
@@ -49,7 +61,8 @@ export class KernelStatus implements StreamWatchdog {
   check(waited: number): void {
     const words = this.#memory.array;
     if (!this.#failure && words[STATUS.abort] !== 0) {
-      this.#timedOut((rank) => words[STATUS.late + rank] !== 0);
+      const late = lateRanksIn(words, 0, this.#streams.length);
+      this.#timedOut((rank) => late.includes(rank));
     } else if (!this.#failure && waited > this.#timeout + HOST_SLACK_MS) {
       this.#timedOut((rank) => !this.#streams[rank]!.closed && !this.#streams[rank]!.idle);
     }

@@ -92,6 +92,7 @@ abstract class RingEnd {
 
   close(): void {}
 
+  /** The atomic store follows this end's use of the frame, and the other end loads the count atomically before its own. */
   protected pass(bytes: number, word: number): void {
     const { words, lines, bell, bellAddress, capacity } = this.ring;
     this.count = (this.count + bytes) | 0;

@@ -35,7 +35,10 @@ export function channelBytes({ slots, chunkBytes }: ChannelShape): number {
   return APART + slots * (APART + chunkBytes + APART);
 }
 
-/** One end of a ring of messages from one rank to another, in shared memory. */
+/**
+ * One end of a ring of messages from one rank to another, in shared memory. A slot and its buffer are read only after a
+ * `poll` of the stamp, and written again only after a `load` of the count that the receiver publishes once it has read.
+ */
 export class Channel
   extends struct({
     /** How many messages this end has posted or taken. */
@@ -128,7 +131,8 @@ export class Channel
     const stamp = Atomics.load(words, this.taken + WANTED_STAMP);
     const wanted = { code: words[this.taken + WANTED_CODE]!, count: numbers[(this.taken + WANTED_COUNT) >> 1]! };
     // The receiver takes a message before it wants the next, so these belong to `stamp` if that is still not taken.
-    const taken = Atomics.load(words, this.taken);
+    // An atomic load could overtake the reads above, but one that also writes cannot.
+    const taken = Atomics.or(words, this.taken, 0);
     if (taken === this.position || stamp !== ((taken + 1) | 0)) return undefined;
     const slot = this.firstSlot + (taken & (this.slots - 1)) * SLOT_WORDS;
     const sent = { code: words[slot + CODE]!, count: numbers[(slot + COUNT) >> 1]! };
