@@ -10,6 +10,7 @@ import {
   AS_BITS,
   assertGuardsIntact,
   assertSameBits,
+  bytesOf,
   DTYPES,
   GUARD,
   guardedView,
@@ -23,6 +24,7 @@ import {
 setDefaultTimeout(120_000);
 
 const LENGTHS = [0, 1, 2, 3, 7, 8, 15, 16, 17, 31, 33, 63, 64, 65, 127, 129, 255, 257, 300, 1021, 8200];
+const INFINITIES = { float16: 0x7c00n, bfloat16: 0x7f80n, float32: 0x7f80_0000n, float64: 0x7ffn << 52n };
 
 function suite(name) {
   test.each(DTYPES)("reduces %s to the reference's bits", (dtype) => {
@@ -54,6 +56,23 @@ function suite(name) {
         inputs[0].map((a, i) => bits(Math.fround(step(value(a), value(inputs[1][i]))))),
         op,
       );
+    }
+  });
+
+  test.each(Object.entries(INFINITIES))("makes every NaN of %s the standard one", (dtype, infinity) => {
+    const type = elementType(dtype);
+    const sign = 1n << BigInt(8 * type.bytes - 1);
+    // The largest number, infinity, the least signalling NaN and the greatest quiet one, in every pair and of both signs.
+    const edges = [infinity - 1n, infinity, infinity + 1n, sign - 1n].flatMap((bits) => [bits, bits | sign]);
+    const inputs = [3, 0].map((shift) => {
+      const words = Array.from({ length: 64 }, (_, i) => bytesOf(BigUint64Array.of(edges[(i >> shift) & 7])));
+      return new type.Array(Uint8Array.from(words.flatMap((word) => [...word.subarray(0, type.bytes)])).buffer);
+    });
+    for (const op of opsFor(dtype)) {
+      const output = guardedView(new type.Array(64 + 2 * GUARD), 64, 0);
+      const table = Float64Array.from([...inputs, output], stableAddressOf);
+      kernelsFor(name).reducer(type, operatorId(op))(table, 2, 1, output.byteLength);
+      assertSameBits(output, reduced(dtype, op, inputs), op);
     }
   });
 

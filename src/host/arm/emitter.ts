@@ -199,10 +199,14 @@ export class NeonEmitter implements Emitter {
     this.float("min", laneBytes, x, x, y);
   }
 
-  /** Its masks have zeros in the lanes that they mark. */
-  findNans(laneBytes: number, x: Register): Register {
+  /**
+   * Its masks have zeros in the lanes that they mark. As integers, only quiet NaNs reach the standard one in magnitude.
+   * `fcmeq` would save an instruction, but nearly triples the time of a sum under qemu.
+   */
+  findNans(laneBytes: number, x: Register, standardNan: Register): Register {
     const [isNumber] = scratch(this, x);
-    this.#onLanes("fcmeq", laneBytes, isNumber, x, x);
+    this.#onLanes("fabs", laneBytes, isNumber, x);
+    this.#onLanes("cmgt", laneBytes, isNumber, standardNan, isNumber);
     return isNumber;
   }
 

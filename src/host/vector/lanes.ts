@@ -128,7 +128,7 @@ export class Lanes {
       return x;
     }
     // A NaN's payload depends on the CPU and on operand order, so every NaN becomes the standard one.
-    emit.blend(this.laneBytes, x, this.#constant(NAN, x.bytes), emit.findNans(this.laneBytes, x));
+    emit.blend(this.laneBytes, x, this.#constant(NAN, x.bytes), this.#findNans(x));
     if (type.accumulator === type) return x;
 
     const narrow = sized(x, Math.max(16, (x.bytes * type.bytes) / 4));
@@ -170,7 +170,11 @@ export class Lanes {
   #findNotFinite(x: Register): Register {
     const [, difference] = scratch(this.#emit, x);
     this.#float("sub", difference, x, x);
-    return this.#emit.findNans(this.laneBytes, difference);
+    return this.#findNans(difference);
+  }
+
+  #findNans(x: Register): Register {
+    return this.#emit.findNans(this.laneBytes, x, this.#constant(NAN, x.bytes));
   }
 
   #roundToBfloat16(x: Register): void {

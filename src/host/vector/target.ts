@@ -91,8 +91,11 @@ export interface Emitter {
   float(op: FloatOp, laneBytes: number, to: Register, a: Register, b: Register): void;
   /** As `Math.min`: a NaN wins, and -0 is below 0. It may use scratch. */
   minOfFloats(laneBytes: number, x: Register, y: Register): void;
-  /** Returns a mask, which may be the first scratch register. It serves one `blend` or `jumpIfNone`. */
-  findNans(laneBytes: number, x: Register): Register;
+  /**
+   * `x` must come from arithmetic, which leaves no NaN signalling. Returns a mask, which may be the first scratch register.
+   * It serves one `blend` or `jumpIfNone`.
+   */
+  findNans(laneBytes: number, x: Register, standardNan: Register): Register;
   /** `x = where ? y : x` */
   blend(laneBytes: number, x: Register, y: Register, where: Register): void;
   jumpIfNone(where: Register, to: JumpLabel): void;
