@@ -200,12 +200,12 @@ export class NeonEmitter implements Emitter {
   }
 
   /**
-   * Its masks have zeros in the lanes that they mark. As integers, only quiet NaNs reach the standard one in magnitude.
-   * `fcmeq` would save an instruction, but nearly triples the time of a sum under qemu.
+   * Its masks have zeros in the lanes that they mark. Only a quiet NaN has all the bits of the standard one.
+   * `fcmeq` would save an instruction, but more than doubles the time of a sum under qemu.
    */
   findNans(laneBytes: number, x: Register, standardNan: Register): Register {
     const [isNumber] = scratch(this, x);
-    this.#onLanes("fabs", laneBytes, isNumber, x);
+    this.bitwise("and", isNumber, x, standardNan);
     this.#onLanes("cmgt", laneBytes, isNumber, standardNan, isNumber);
     return isNumber;
   }

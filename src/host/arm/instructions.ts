@@ -106,7 +106,6 @@ export const INSTRUCTIONS = {
   fmul: [threeSame(1, "0 sz", "11011")],
   fdiv: [threeSame(1, "0 sz", "11111")],
   fmin: [threeSame(0, "1 sz", "11110")],
-  fabs: [twoRegisters("Q", "1 sz", "01111")],
   fcvtl: [twoRegisters("0", "00", "10111")],
   fcvtn: [twoRegisters("0", "00", "10110")],
   scvtf: [twoRegisters("Q", "0 sz", "11101")],
