@@ -103,7 +103,7 @@ full.needs("qemu", "on arm64 under qemu", () => {
     expect(Number(/(\d+) pass/.exec(result.stderr)[1])).toBeGreaterThan(30);
   });
 
-  test("three ranks pass the sweep with the NEON kernels, and exchange messages", async () => {
+  test("three ranks pass the sweep with the NEON kernels, exchange messages and hear a signal", async () => {
     const script = async ({ settings, root }) => {
       const { hostKernels } = await import(`${root}/src/host/kernels.ts`);
       using comm = await init({ timeout: 500_000 });
@@ -111,6 +111,10 @@ full.needs("qemu", "on arm64 under qemu", () => {
       const [next, previous] = [1, comm.size - 1].map((by) => (comm.rank + by) % comm.size);
       comm.sendValue(inputOf("float32", 50_000, comm.rank), next);
       assertSameBits(comm.recvValue({ from: previous }).value, inputOf("float32", 50_000, previous));
+      let isHeard = false;
+      process.on("SIGUSR2", () => (isHeard = true));
+      process.kill(process.pid, "SIGUSR2");
+      while (!isHeard) await Bun.sleep(10);
       const names = comm.allGatherValues(hostKernels().name);
       if (comm.rank === 0) console.log(names.join());
     };
