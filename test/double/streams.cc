@@ -87,7 +87,9 @@ static std::vector<Stream*>& streams = *new std::vector<Stream*>;
 static thread_local std::set<Graph*>& capturing = *new std::set<Graph*>;
 
 void wait_until(const std::function<bool()>& done) {
-  for (int polls = 0; !done(); polls++) polls < 200 ? sched_yield() : usleep(200);
+  // Beside a busy thread each yield takes a time slice, which would make a kernel's deadline late.
+  const auto sleeps_from = std::chrono::steady_clock::now() + std::chrono::milliseconds(10);
+  for (int polls = 0; !done(); polls++) polls < 200 && std::chrono::steady_clock::now() < sleeps_from ? sched_yield() : usleep(200);
 }
 
 int gpu_of(Stream* stream) { return stream->gpu; }
