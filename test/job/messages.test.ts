@@ -295,6 +295,19 @@ test("a receive that fails names the tag of a message that it passed over", () =
     assert.equal(String(comm.recvValue().value), "hi");
   }));
 
+full.test("long messages with other tags do not put off a receive's deadline", async () => {
+  await passJob(2, async ({ rank }) => {
+    using comm = await init();
+    const waiting = comm.async.recvValue({ tag: "never", timeout: 100 }).catch((error) => error.code);
+    for (let sent = 0; !comm.allGatherValues(Bun.peek.status(waiting)).every((each) => each !== "pending"); sent++) {
+      assert(sent < 5000);
+      comm.sendValue(new Uint8Array(2e6), 1 - rank);
+      await comm.async.recvValue({ tag: 0 });
+    }
+    assert.equal(await waiting, "timeout");
+  });
+});
+
 full.test("asynchronous calls move while their rank waits in shrink()", async () => {
   await passJob(2, async ({ rank }) => {
     using comm = await init({ timeout: 20_000 });

@@ -75,6 +75,11 @@ export class FrameReader {
     this.inlet = inlet;
   }
 
+  /** Of a message that has come in part, once that is known. */
+  get tag(): Tagged[0] | undefined {
+    return this.#tagged?.[0];
+  }
+
   /** The next message, once it is whole. A frame that there is no memory for stays where it is. */
   read(): Tagged | undefined {
     const { inlet } = this;

@@ -170,7 +170,8 @@ export class Mailbox {
         this.fail(receive, new BuncclError("unavailable", message, { cause }));
     }
     if (tagged) this.#deliver(peer, tagged);
-    else if (progress.count !== before) for (const receive of this.#receivesFrom(peer)) receive.noteProgress();
+    else if (progress.count !== before)
+      for (const receive of this.#receivesFrom(peer)) if (receive.takes(peer.reader.tag)) receive.noteProgress();
     return tagged !== undefined;
   }
 
@@ -181,8 +182,7 @@ export class Mailbox {
   #deliver(peer: Peer, [tag, value]: Tagged): void {
     const message = { value, from: peer.rank, tag: tag ?? 0 };
     for (const receive of this.#receives) {
-      const matches = receive.tag === tag || (receive.tag === undefined && tag !== null);
-      if (receive.isNew || (receive.peer ?? peer) !== peer || !matches) continue;
+      if (receive.isNew || (receive.peer ?? peer) !== peer || !receive.takes(tag)) continue;
       this.#cursor = (peer.rank + 1) % this.peers.length;
       receive.result = message;
       this.#finish(receive);

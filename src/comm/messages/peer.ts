@@ -54,6 +54,10 @@ export class Receive extends Waiter<Message> {
     super(peer, timeout);
     this.tag = tag;
   }
+
+  takes(tag: Tag | null | undefined): boolean {
+    return this.tag === undefined ? tag !== null : this.tag === tag;
+  }
 }
 
 /** What passes between this rank and one other, or itself. */
