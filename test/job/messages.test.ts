@@ -229,6 +229,17 @@ full.describe("between machines", () => {
       expect((await runOnLoopback([1, 1, 2], losing, { env, flags: ["-k"] })).stdout).toBe(LOSSES);
     });
   };
+  test("a loss that only one machine has heard of fails the job on none that has a survivor", async () => {
+    const body = async ({ rank }) => {
+      using comm = await init();
+      if (rank === 1) process.exit(comm.recvValue().value + comm.recvValue().value);
+      comm.sendValue(1, 1);
+      if (rank === 2) return void comm.recvValue({ from: 0 });
+      assertFails(() => comm.recvValue(), "peer-lost", /Lost rank 1/);
+      comm.sendValue("stop", 2);
+    };
+    expect((await runOnLoopback([1, 2], body, { env: NO_UCX, flags: ["-k"] })).statuses).toEqual([0, 0]);
+  });
   describe("with no library", () => onLoopback(NO_UCX));
   needs("ucx", "with UCX", () => onLoopback({}));
   needs("mpi", "under mpirun", () =>

@@ -55,7 +55,7 @@ export async function runRanks(module: string | URL, given: SpawnOptions): Promi
   } finally {
     await Promise.all(ends);
   }
-  const first = supervisor.firstFailure(({ rank }) => !(keepGoing && supervisor.rankTable.isExcused(rank)));
+  const first = supervisor.firstFailure(({ rank }) => !(keepGoing && supervisor.rankTable.excused.includes(rank)));
   if (first) throw errorOf(first, reports[first.rank]);
   return reports.map((report) => (report && "value" in report ? report.value : undefined));
 }

@@ -149,8 +149,13 @@ export class RankTable {
     Atomics.or(this.#words, index(this.size, rank >> 5), 1 << (rank & 31));
   }
 
-  isExcused(rank: number): boolean {
-    return (Atomics.load(this.#words, index(this.size, rank >> 5)) & (1 << (rank & 31))) !== 0;
+  get excused(): number[] {
+    const ranks: number[] = [];
+    for (let first = 0; first < MAX_JOB_RANKS; first += 32) {
+      const bits = Atomics.load(this.#words, index(this.size, first >> 5));
+      for (let bit = 0; bits !== 0 && bit < 32; bit++) if (bits & (1 << bit)) ranks.push(first + bit);
+    }
+    return ranks;
   }
 
   recorderOf(rank: number): FlightRecorder {

@@ -62,8 +62,12 @@ export async function launch(
   );
   const ownEnd = Promise.all(children.map((child, i) => follow(i, child))).then(() => stdio.finish());
   const isOver = (): boolean => stoppedBy !== undefined;
-  await Promise.all([ownEnd, nodes?.follow(ownEnd, (failure) => void fail(failure), isOver)]);
+  const excusedHere = (): number[] => supervisors.flatMap((one) => one.rankTable.excused);
+  await Promise.all([ownEnd, nodes?.follow(ownEnd.then(excusedHere), (failure) => void fail(failure), isOver)]);
 
+  // Where ranks exchange messages, those of only one machine may have heard of a loss.
+  const hasSurvivor = children.some(({ exitCode }) => exitCode === 0);
+  const excused = new Set([...excusedHere(), ...(nodes && hasSurvivor ? nodes.excused : [])]);
   const first = supervisor.firstFailure((failure) => !(keepGoing && isExcused(failure)));
   if (!first)
     return stoppedBy && supervisors.some(({ isKilling }) => isKilling)
@@ -92,7 +96,7 @@ export async function launch(
 
   function isExcused(failure: Failure): boolean {
     const rank = jobRanks.has(failure) ? jobRanks.get(failure) : failure.rank;
-    return rank !== undefined && supervisors.some((one) => one.rankTable.isExcused(rank));
+    return rank !== undefined && excused.has(rank);
   }
 
   async function follow(localRank: number, child: Rank): Promise<void> {

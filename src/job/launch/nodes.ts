@@ -23,7 +23,8 @@ const LAST_WORDS_MS = 1000;
 const BLOB = 0;
 
 const newsSchema = z.union([
-  z.literal("finished"),
+  // A launcher has finished, and its ranks have gone on without these.
+  z.strictObject({ excused: z.array(z.int()) }),
   z.strictObject({ rank: z.int(), exit: z.int(), text: z.string(), blames: z.optional(z.int()) }),
 ]);
 
@@ -35,6 +36,8 @@ export class Nodes implements Disposable {
   readonly environment: Record<string, string>;
   /** The other launchers' node numbers. */
   readonly others: readonly number[];
+  /** The ranks that those of other machines have gone on without. */
+  readonly excused = new Set<number>();
   readonly #client: RendezvousClient;
   readonly #blobs = new Map<number, Uint8Array[]>();
   readonly #server: ServerThread | undefined;
@@ -92,9 +95,9 @@ export class Nodes implements Disposable {
     this.#broadcast(failure);
   }
 
-  /** Passes on the other machines' failures, until they have finished and so has `ownEnd`. */
+  /** Passes on the other machines' failures, until they have finished and so has `ownEnd`, which gives the ranks excused here. */
   async follow(
-    ownEnd: Promise<unknown>,
+    ownEnd: Promise<number[]>,
     onFailure: (failure: Failure) => void,
     isStopped: () => boolean,
   ): Promise<void> {
@@ -104,18 +107,22 @@ export class Nodes implements Disposable {
       onFailure(failure);
     };
     let hasEnded = false;
-    const finish = (): void => {
+    const finish = (excused: number[]): void => {
       hasEnded = true;
-      if (!isStopped()) this.#broadcast("finished");
+      if (!isStopped()) this.#broadcast({ excused });
     };
-    ownEnd.then(finish, finish);
+    ownEnd.then(finish, () => finish([]));
 
     do {
       await Bun.sleep(POLL_MS);
       for (let next = this.#nextNews(); next; next = this.#nextNews()) {
         const news = newsSchema.parse(JSON.parse(new TextDecoder().decode(next.message)));
-        if (news === "finished") running.delete(next.from);
-        else fail(news);
+        if ("rank" in news) {
+          fail(news);
+          continue;
+        }
+        running.delete(next.from);
+        for (const rank of news.excused) this.excused.add(rank);
       }
       for (const node of running) {
         const exitReason = this.#client.exitReasonOf(node) ?? this.#client.outage;
