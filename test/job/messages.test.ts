@@ -5,7 +5,17 @@ import { init, spawn } from "bunccl";
 import { MPIS } from "../support/mpi";
 import { full, needs } from "../support/needs";
 import { AS_OWN_MACHINE, NO_UCX, runOnLoopback } from "../support/network";
-import { expectSuccess, keepGoing, moduleOf, passAlone, passJob, run, runJob, scriptOf } from "../support/processes";
+import {
+  expectSuccess,
+  keepGoing,
+  moduleOf,
+  passAlone,
+  passJob,
+  ROOT,
+  run,
+  runJob,
+  scriptOf,
+} from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, inputOf, randomSource } from "../support/reference";
 
 setDefaultTimeout(120_000);
@@ -239,6 +249,26 @@ full.describe("between machines", () => {
       comm.sendValue("stop", 2);
     };
     expect((await runOnLoopback([1, 2], body, { env: NO_UCX, flags: ["-k"] })).statuses).toEqual([0, 0]);
+  });
+  test("a rank that ends well waits until a slow rendezvous has its messages", async () => {
+    const body = async ({ rank, root }) => {
+      const { isRunning } = await import(`${root}/test/support/processes.ts`);
+      using comm = await init();
+      const [[, launcher], [sender]] = comm.allGatherValues([process.pid, process.ppid]);
+      if (rank === 1) {
+        comm.recvValue();
+        process.kill(launcher, "SIGSTOP");
+        return comm.sendValue("last", 0);
+      }
+      comm.sendValue("go", 1);
+      while (!/\) T/.test(await Bun.file(`/proc/${launcher}/stat`).text())) await Bun.sleep(5);
+      await Bun.sleep(1500);
+      // Anything that reached its closed socket would reset the connection, and drop what is still on its way.
+      const hasWaited = isRunning(sender);
+      process.kill(launcher, "SIGCONT");
+      assert.deepEqual([hasWaited, comm.recvValue().value], [true, "last"]);
+    };
+    expectSuccess(await runOnLoopback([1, 1], body, { env: NO_UCX, data: { root: ROOT } }));
   });
   describe("with no library", () => onLoopback(NO_UCX));
   needs("ucx", "with UCX", () => onLoopback({}));

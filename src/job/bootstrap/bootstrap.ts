@@ -130,7 +130,7 @@ async function asClient(
   );
   let spansMachines = placement.hasPmi ?? false;
   atExit("connections", (status) => {
-    client.leave();
+    client.leave(status === 0);
     // Other machines may still need the rendezvous, in communicators that this rank is no part of.
     if (status === 0 && spansMachines) server?.outlastClients();
   });

@@ -211,8 +211,9 @@ export class RendezvousClient implements OobTransport {
     this.#say({ type: "ended", rank, exitReason });
   }
 
-  leave(): void {
-    this.#socket.part(PARTING_MS);
+  /** What is still on its way when it gives up may be lost. */
+  leave(isPatient = false): void {
+    this.#socket.part(isPatient ? Math.max(PARTING_MS, this.#timeout) : PARTING_MS);
   }
 
   /** Returns the nonce by which the server knows it. A machine never falls silent to itself. */
