@@ -7,11 +7,13 @@ import { hasSignal } from "./signals";
 const NAP_MS = 4;
 /** Waking with cold caches costs up to 0.2 ms, so a long wait sleeps for nearly the longest gap that its clock counts. */
 const DOZE_MS = 0.9 * LONGEST_GAP_MS;
+/** A peer's death wakes nobody, and a collective that is only late should hear of one within 50 ms. */
+const WATCHFUL_DOZE_MS = 32;
 const shortSleep = timespec.pack({ tv_nsec: NAP_MS * 1e6 });
 
 /** How long a wait may sleep once it has been idle for that many milliseconds, if its peer would wake it. */
-export function dozeFor(idle: number): number {
-  return hasSignal() ? NAP_MS : Math.min(DOZE_MS, Math.max(NAP_MS, idle / 10));
+export function dozeFor(idle: number, isWatchful = false): number {
+  return hasSignal() ? NAP_MS : Math.min(isWatchful ? WATCHFUL_DOZE_MS : DOZE_MS, Math.max(NAP_MS, idle / 10));
 }
 
 /** The same if nothing would. */

@@ -74,6 +74,8 @@ export const idleHooks = new Set<() => void>();
 export abstract class OpQueue<T extends QueuedOp> implements LendingQueue<T> {
   /** What it last waited for in shared memory, once it is dormant. */
   expected: Expected | undefined;
+  /** Whether its last long wait had a deadline. One that has none is expected to be idle, and sleeps for longer. */
+  hasDeadline = true;
   protected readonly watchdog: Watchdog;
   readonly #shared: SharedState;
   readonly #ops: T[] = [];
@@ -200,7 +202,7 @@ export abstract class OpQueue<T extends QueuedOp> implements LendingQueue<T> {
     do {
       const idle = this.#inspect();
       const isTired = 1000 * idle > this.#shared.awakeMicroseconds;
-      if (!this.#shared.rest(isTired, dozeFor(idle))) rest(idle, this.waitInfo.isSlow);
+      if (!this.#shared.rest(isTired, dozeFor(idle, this.hasDeadline))) rest(idle, this.waitInfo.isSlow);
     } while (!this.#advance(operation));
   }
 
@@ -230,7 +232,9 @@ export abstract class OpQueue<T extends QueuedOp> implements LendingQueue<T> {
       heedSignalsInCall();
       const { waitInfo } = this;
       const watchdog = waitInfo.watchdog ?? this.watchdog;
-      watchdog.inspect(waitInfo, idle, this.#deadline(running?.timeout ?? watchdog.timeout));
+      const deadline = this.#deadline(running?.timeout ?? watchdog.timeout);
+      this.hasDeadline = Number.isFinite(deadline);
+      watchdog.inspect(waitInfo, idle, deadline);
     }
     return idle;
   }
@@ -351,6 +355,8 @@ function setAlarms(): boolean {
   return alarms !== undefined;
 }
 
+const hasDeadline = (queue: OpQueue<QueuedOp>): boolean => queue.hasDeadline;
+
 function turn(): void {
   timer = undefined;
   noteTurn();
@@ -369,7 +375,7 @@ function turn(): void {
   if (idle <= DORMANT_MS && alarms) wake();
   if (idle <= AWAKE_MS) setImmediate(turn);
   else if (!Number.isFinite(idle)) timer = setTimeout(turn, 1);
-  else timer = setTimeout(turn, setAlarms() ? dozeFor(idle) : pollAfter(idle));
+  else timer = setTimeout(turn, setAlarms() ? dozeFor(idle, active.some(hasDeadline)) : pollAfter(idle));
   lend(active);
 }
 
