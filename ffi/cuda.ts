@@ -2,16 +2,18 @@ import { exportEnvironment } from "./libc";
 import { Library } from "./library";
 import { fn } from "./signature";
 import { readInt, struct } from "./struct";
+import { onHip } from "./vendor";
 
 const UINT = "unsigned int";
 const NODE = "const CUDA_KERNEL_NODE_PARAMS*";
 
-/** The CUDA driver, for the few things that the runtime lacks or changed between versions. */
+/** The CUDA driver, for the few things that the runtime lacks or changed between versions. On AMD's GPUs, HIP takes the calls that it has. */
 export const libcuda = new Library({
   name: "the NVIDIA driver",
   places: { override: "BUNCCL_LIBCUDA", names: ["libcuda.so.1"] },
   advice: "Install NVIDIA's driver (in a container, pass the GPU through)",
   beforeLoad: () => exportEnvironment("CUDA_"),
+  standIn: onHip("driver"),
   functions: {
     cuGetErrorString: fn("CUresult", "CUresult", "const char**"),
     cuDriverGetVersion: fn("CUresult", "int*"),

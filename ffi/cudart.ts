@@ -2,8 +2,9 @@ import { objectionOfDriver } from "./cuda";
 import { exportEnvironment } from "./libc";
 import { Library } from "./library";
 import { fn } from "./signature";
+import { onHip } from "./vendor";
 
-/** The CUDA runtime. Only calls that are the same in versions 12 and 13 are declared. */
+/** The CUDA runtime, or HIP's on AMD's GPUs. Only calls that are the same in versions 12 and 13 are declared. */
 export const libcudart = new Library({
   name: "the CUDA runtime",
   places: {
@@ -15,6 +16,7 @@ export const libcudart = new Library({
   },
   advice: "Install CUDA 12 or 13, set CUDA_HOME",
   beforeLoad: () => exportEnvironment("CUDA_"),
+  standIn: onHip("runtime"),
   functions: {
     cudaRuntimeGetVersion: fn("cudaError_t", "int*"),
     cudaDriverGetVersion: fn("cudaError_t", "int*"),

@@ -17,21 +17,36 @@ export interface LibraryDefinition<S extends Signatures> {
   /** Whether libraries loaded later may use its symbols. */
   readonly global?: boolean;
   readonly beforeLoad?: () => void;
-  readonly afterLoad?: (path: string) => void;
+  readonly afterLoad?: ((path: string) => void) | undefined;
+  /** The symbol that tells this library from any other, if that is not its first function. */
+  readonly probe?: string;
+  /** The symbol that is bound for a function, if that is not its name. With none, the library lacks it. */
+  readonly symbolOf?: (name: string) => string | undefined;
+  /** Another library that takes its place in this process, if one does. It is asked once, on first use. */
+  readonly standIn?: () => StandIn | undefined;
 }
+
+/** A library that takes another's calls. What it leaves out stays as it is for that one. */
+export type StandIn = Omit<LibraryDefinition<Signatures>, "functions" | "standIn">;
 
 /** A C library. Nothing is loaded until it is used, and each function is bound on its first use. */
 export class Library<S extends Signatures> {
-  /** What it was made from, which can be read without loading it. */
-  readonly definition: LibraryDefinition<S>;
   /** The functions, as C declares them. One that this version lacks throws `unavailable` when it is used. */
   readonly raw: Functions<S>;
+  readonly #own: LibraryDefinition<S>;
+  #inForce: LibraryDefinition<S> | undefined;
   #handle: number | undefined;
 
   /** It opens no file, so a missing library shows only on first use. */
   constructor(definition: LibraryDefinition<S>) {
-    this.definition = definition;
+    this.#own = definition;
     this.raw = this.#lazily((name) => bind(this.addressOf(name), definition.functions[name]!));
+  }
+
+  /** What it was made from, or what stands in for that. It can be read without loading the library. */
+  get definition(): LibraryDefinition<S> {
+    this.#inForce ??= { ...this.#own, ...this.#own.standIn?.() };
+    return this.#inForce;
   }
 
   /** The real file that was loaded. */
@@ -58,16 +73,18 @@ export class Library<S extends Signatures> {
 
   /** Whether the installed version has a symbol, declared here or not. It throws if the library cannot be loaded. */
   has(name: string): boolean {
-    return findSymbol(this.load(), name) !== null;
+    return this.#find(name) !== null;
   }
 
   /** The address of a function, or of data. It throws `unavailable` if this version lacks it. */
   addressOf(name: string): number {
-    const address = findSymbol(this.load(), name);
+    const address = this.#find(name);
     if (address !== null) return address;
+    const symbol = this.#symbolOf(name);
+    if (!symbol) throw new BuncclError("unavailable", `There is no ${name} in ${this.definition.name}.`);
     const override = this.definition.places?.override;
     const advice = override ? `, or name one in ${override}` : "";
-    throw new BuncclError("unavailable", `${this.path} has no ${name}. Install a newer version${advice}.`);
+    throw new BuncclError("unavailable", `${this.path} has no ${symbol}. Install a newer version${advice}.`);
   }
 
   /** The same functions, each of which throws `errorFor(...)` unless it returns 0. */
@@ -82,11 +99,21 @@ export class Library<S extends Signatures> {
     });
   }
 
+  #symbolOf(name: string): string | undefined {
+    const { symbolOf } = this.definition;
+    return symbolOf ? symbolOf(name) : name;
+  }
+
+  #find(name: string): number | null {
+    const [handle, symbol] = [this.load(), this.#symbolOf(name)];
+    return symbol ? findSymbol(handle, symbol) : null;
+  }
+
   /** An object whose properties are made on first use, and are plain data from then on. */
   #lazily(make: (name: string) => unknown): Functions<S> {
     const getters = {};
     const functions = Object.create(getters);
-    for (const name of Object.keys(this.definition.functions)) {
+    for (const name of Object.keys(this.#own.functions)) {
       const get = (): unknown => Object.defineProperty(functions, name, { value: make(name) })[name];
       Object.defineProperty(getters, name, { get });
     }
@@ -95,7 +122,7 @@ export class Library<S extends Signatures> {
 
   #search(places: LibraryPlaces): number {
     const { name, functions, advice, global, beforeLoad, afterLoad } = this.definition;
-    const probe = Object.keys(functions)[0]!;
+    const probe = this.definition.probe ?? this.#symbolOf(Object.keys(functions)[0]!)!;
     const tried: string[] = [];
     const objection = process.env[places.override] ? undefined : places.objection;
     beforeLoad?.();

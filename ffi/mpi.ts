@@ -13,6 +13,12 @@ const FILES = {
   standard: ["libmpi_abi.so.1", "libmpi_abi.so.0"],
 } as const;
 
+/** The calls that may tell whether a library takes each vendor's GPU pointers. */
+export const GPU_QUERIES = {
+  cuda: ["MPIX_Query_cuda_support"],
+  hip: ["MPIX_Query_rocm_support", "MPIX_Query_hip_support"],
+} as const;
+
 /** How a library spells its handles and constants. */
 export type MpiAbi = keyof typeof FILES;
 
@@ -102,6 +108,9 @@ export const libmpi = new Library({
     MPI_Abi_get_version: fn("int", "int*", "int*"),
     /** An extension, in both families. */
     MPIX_Query_cuda_support: fn("int"),
+    /** The same for AMD's GPUs, in Open MPI and in MPICH. */
+    MPIX_Query_rocm_support: fn("int"),
+    MPIX_Query_hip_support: fn("int"),
 
     MPI_Comm_rank: fn("int", "MPI_Comm", "int*"),
     MPI_Comm_size: fn("int", "MPI_Comm", "int*"),

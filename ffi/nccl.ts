@@ -3,13 +3,14 @@ import { Library } from "./library";
 import { fn } from "./signature";
 import { struct } from "./struct";
 import { keepSignalsFromUcx } from "./ucx";
+import { onHip } from "./vendor";
 
 /** Source, destination, count and type. */
 const DATA = ["const void*", "void*", "size_t", "ncclDataType_t"] as const;
 /** Where the call runs. */
 const ON = ["ncclComm_t", "cudaStream_t"] as const;
 
-/** NCCL 2.18 or later. As it loads, the `NCCL_` variables of `process.env` are passed on to it. */
+/** NCCL 2.18 or later, or RCCL on AMD's GPUs. As it loads, the `NCCL_` variables of `process.env` are passed on to it. */
 export const libnccl = new Library({
   name: "NCCL",
   places: { override: "BUNCCL_LIBNCCL", names: ["libnccl.so.2"], homes: ["NCCL_HOME", "CUDA_HOME"], wheels: ["nccl"] },
@@ -17,8 +18,9 @@ export const libnccl = new Library({
   beforeLoad: () => {
     // Its network plug-ins use UCX or libfabric.
     keepSignalsFromUcx();
-    for (const prefix of ["NCCL_", "FI_"]) exportEnvironment(prefix);
+    for (const prefix of ["NCCL_", "RCCL_", "FI_"]) exportEnvironment(prefix);
   },
+  standIn: onHip("collectives"),
   functions: {
     ncclGetVersion: fn("ncclResult_t", "int*"),
     ncclGetErrorString: fn("const char*", "ncclResult_t"),

@@ -3,10 +3,11 @@ import { objectionOfDriver } from "./cuda";
 import { Library } from "./library";
 import { openLibrary } from "./loader";
 import { fn } from "./signature";
+import { onHip } from "./vendor";
 
 const STRINGS = "const char* const*";
 
-/** NVIDIA's run-time compiler. */
+/** NVIDIA's run-time compiler, or hipRTC on AMD's GPUs. */
 export const libnvrtc = new Library({
   name: "NVRTC",
   places: {
@@ -22,6 +23,7 @@ export const libnvrtc = new Library({
     const builtins = new Bun.Glob("libnvrtc-builtins.so.*");
     for (const file of builtins.scanSync({ cwd: dirname(path), absolute: true })) openLibrary(file);
   },
+  standIn: onHip("compiler"),
   functions: {
     nvrtcVersion: fn("nvrtcResult", "int*", "int*"),
     nvrtcGetErrorString: fn("const char*", "nvrtcResult"),

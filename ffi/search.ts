@@ -13,6 +13,9 @@ export interface LibraryPlaces {
   readonly wheels?: readonly string[];
   /** A folder of its own in a CUDA toolkit. The loader is seldom told of it, so the usual toolkit is tried last. */
   readonly extras?: string;
+  /** A program whose installation may hold it, and the installation that is tried last. */
+  readonly program?: string;
+  readonly usualRoot?: string;
   /** Why a file that the search comes to cannot be used here, if it cannot. The override is not asked about. */
   readonly objection?: (file: string) => string | undefined;
   /** Takes the place of the usual search, for a library with rules of its own. The override still comes first. */
@@ -25,6 +28,7 @@ const TARGET = process.arch === "arm64" ? "sbsa-linux" : "x86_64-linux";
 /** The files to try: a path, or a bare name for the loader to find. Later places are looked at only if reached. */
 export function* candidates(places: LibraryPlaces): Generator<string> {
   const { override, names, homes = [], wheels, extras, search } = places;
+  const { program = wheels && "nvcc", usualRoot = extras && USUAL_TOOLKIT } = places;
   const chosen = process.env[override];
   if (chosen) return yield chosen;
   if (search) return yield* search();
@@ -32,11 +36,11 @@ export function* candidates(places: LibraryPlaces): Generator<string> {
   const inFolders = (folders: string[]): string[] => folders.flatMap((at) => names.map((name) => join(at, name)));
   const under = (root: string): string[] =>
     inFolders(["lib64", "lib", `targets/${TARGET}/lib`].concat(extras ?? []).map((folder) => join(root, folder)));
-  const roots = [...homes.map((home) => process.env[home]), wheels && rootOf("nvcc", realpathSync)];
+  const roots = [...homes.map((home) => process.env[home]), program && rootOf(program, realpathSync)];
   for (const root of new Set(roots)) if (root) yield* under(root);
   yield* names;
   if (wheels) yield* inFolders(nvidiaPackages().flatMap((at) => wheels.map((wheel) => join(at, wheel, "lib"))));
-  if (extras && !roots.includes(USUAL_TOOLKIT)) yield* under(USUAL_TOOLKIT);
+  if (usualRoot && !roots.includes(usualRoot)) yield* under(usualRoot);
 }
 
 /** The folder above the `bin` that holds a program. */

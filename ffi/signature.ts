@@ -9,6 +9,8 @@ export const SCALARS = {
   long: FFIType.i64_fast,
   "unsigned long long": "ptr",
   size_t: "ptr",
+  uint32_t: "u32",
+  uint64_t: FFIType.i64_fast,
   off_t: "ptr",
   pid_t: "i32",
   ssize_t: FFIType.i64_fast,
@@ -49,6 +51,10 @@ export const SCALARS = {
   CUpti_ActivityAttribute: "i32",
   CUpti_BuffersCallbackRequestFunc: "ptr",
   CUpti_BuffersCallbackCompleteFunc: "ptr",
+
+  hipError_t: "i32",
+  hipStream_t: "ptr",
+  amd_comgr_status_t: "i32",
 
   nvmlReturn_t: "i32",
   nvmlDevice_t: "ptr",

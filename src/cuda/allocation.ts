@@ -12,6 +12,7 @@ import { freePostponed, isAllWorkDone, reclaim } from "./release";
 import { Resource } from "./resource";
 import { cudaError } from "./runtime";
 import { UseOrder } from "./stream";
+import { vendor } from "./vendor";
 
 /** How long an allocation that does not fit waits for peers to unmap memory that has been closed here. */
 const RECLAIM_MS = 5000;
@@ -48,14 +49,15 @@ export class Allocation extends Resource {
     return allocation;
   }
 
-  /** Its bytes are whatever they were. */
-  static allocate(device: Device, bytes: number): Allocation {
+  /** Its bytes are whatever they were. It `isPolled` if a running kernel reads what peers write there. */
+  static allocate(device: Device, bytes: number, isPolled = false): Allocation {
     const out = new BigUint64Array(1);
     const attempt = (mayWait: boolean): number => {
       reclaim(mayWait);
       if (mayWait) freePostponed();
       device.activate();
-      return bytes === 0 ? 0 : libcudart.raw.cudaMalloc(out, bytes);
+      if (bytes === 0) return 0;
+      return isPolled ? vendor.allocatePolled(out, bytes) : libcudart.raw.cudaMalloc(out, bytes);
     };
     let status = attempt(false);
     if (status === CUDART.cudaErrorMemoryAllocation) {
@@ -92,7 +94,7 @@ export class Allocation extends Resource {
       }
       const ordinal = attributeOf(address, CUDA.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
       if (ordinal !== device.ordinal) throw usageError(`${where} is on GPU ${ordinal}, not on ${device}.`);
-      const [start, size] = rangeOf(address);
+      const [start, size] = vendor.rangeOf(address);
       const room = start + size - address;
       if (bytes > room) throw usageError(`${where} has ${room} bytes of its allocation left, but needs ${bytes}.`);
     }
@@ -117,7 +119,7 @@ export class Allocation extends Resource {
     if (!this.#export) {
       this.device.activate();
       // CUDA's handle stands for the whole allocation, wherever in it the address lies.
-      const [start, bytes] = this.#origin === "own" ? [this.address, this.bytes] : rangeOf(this.address);
+      const [start, bytes] = this.#origin === "own" ? [this.address, this.bytes] : vendor.rangeOf(this.address);
       this.#export = Export.ofMemory(this.device, start, bytes);
     }
     return this.#export;
@@ -158,11 +160,4 @@ export class Allocation extends Resource {
 
 function attributeOf(address: number, attribute: number): number {
   return readAddress((out) => libcuda.raw.cuPointerGetAttribute(out, attribute, address));
-}
-
-function rangeOf(address: number): [start: number, bytes: number] {
-  return [
-    attributeOf(address, CUDA.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR),
-    attributeOf(address, CUDA.CU_POINTER_ATTRIBUTE_RANGE_SIZE),
-  ];
 }

@@ -49,6 +49,11 @@ export class DeviceArray<D extends DType = DType> implements Disposable {
     return new DeviceArray(Allocation.allocate(device, bytes), elementType("uint8"), bytes);
   }
 
+  /** @internal The same, for flags and data that peers write while a kernel here reads them. */
+  static polled(device: Device, bytes: number): DeviceArray<"uint8"> {
+    return new DeviceArray(Allocation.allocate(device, bytes, true), elementType("uint8"), bytes);
+  }
+
   /** @internal */
   static lent(device: Device, address: number, type: ElementType, length: number, giveBack: () => void): DeviceArray {
     return new DeviceArray(Allocation.lent(device, address, length * type.bytes, giveBack), type, length);

@@ -1,5 +1,6 @@
 import { CUDART, libcudart } from "../../ffi/cudart";
 import { readInt, textOf } from "../../ffi/struct";
+import type { GpuVendor } from "../../ffi/vendor";
 import { checkNoOptions, checkOptionNames, type NoOptions } from "../core/arguments";
 import { type DType, elementType } from "../core/element";
 import { BuncclError, orError, show, usageError } from "../core/error";
@@ -10,11 +11,14 @@ import { DeviceArray } from "./array";
 import { Event, type EventOptions } from "./event";
 import { Graph } from "./graph";
 import type { CompileOptions, Kernel, Parameter } from "./kernel";
+import type { Architecture } from "./nvrtc";
 import { PinnedArray } from "./pinned";
 import { Pool } from "./pool";
 import type { Resource } from "./resource";
-import { cudaError, cudart, driver, fixNumbering, formatUuid } from "./runtime";
+import { cudaError, cudart, driver, fixNumbering, visibleDevices } from "./runtime";
 import { Stream } from "./stream";
+import { vendor } from "./vendor";
+import { isReady } from "./wait";
 
 /** For each GPU, the peers that it has been given access to. That lasts as long as the process. */
 const enabledPeers = new Map<number, Set<number>>();
@@ -71,6 +75,11 @@ export class Device implements Disposable {
     return this.#closed;
   }
 
+  /** Whether it is NVIDIA's, through CUDA, or AMD's, through HIP. All of a process's GPUs have the same. */
+  get vendor(): GpuVendor {
+    return vendor.id;
+  }
+
   /** The model, such as "NVIDIA H100 80GB HBM3". */
   get name(): string {
     const text = new Uint8Array(256);
@@ -78,21 +87,24 @@ export class Device implements Disposable {
     return textOf(text);
   }
 
-  /** As nvidia-smi prints it. Unlike `ordinal`, it means the same GPU in every process. */
+  /** As nvidia-smi or rocminfo prints it. Unlike `ordinal`, it means the same GPU in every process. */
   get uuid(): string {
     return uuidOf(this.ordinal);
   }
 
   /** The domain, bus, device and function in hexadecimal, such as "0000:3B:00.0". */
   get pciBusId(): string {
-    const text = new Uint8Array(32);
-    cudart.cudaDeviceGetPCIBusId(text, text.length, this.ordinal);
-    return textOf(text);
+    return busIdOf(this.ordinal);
   }
 
-  /** The compute capability as one number: 90 for 9.0. */
+  /** The compute capability as one number: 90 for 9.0. AMD's gfx90a is 90 too, and gfx942 is 94. */
   get architecture(): number {
-    return architectureOf(this.ordinal);
+    return capabilityOf(this.ordinal);
+  }
+
+  /** @internal What its kernels are compiled for. */
+  get target(): Architecture {
+    return targetOf(this.ordinal);
   }
 
   /** @internal Whether our kernels can be compiled for it. */
@@ -105,9 +117,9 @@ export class Device implements Disposable {
     checkCanCompile(this.ordinal);
   }
 
-  /** How many streaming multiprocessors it has, for sizing a grid. */
+  /** How many streaming multiprocessors or compute units it has, for sizing a grid. */
   get multiprocessors(): number {
-    return attributeOf(this.ordinal, CUDART.cudaDevAttrMultiProcessorCount);
+    return attributeOf(this.ordinal, vendor.attributes.multiprocessors);
   }
 
   /** The GPU's memory in bytes, counting every process. What this thread keeps for its next arrays counts as free. */
@@ -214,7 +226,7 @@ export class Device implements Disposable {
   /** Lets this GPU's kernels reach the other's memory, from now until the process ends. */
   enablePeerAccess(peer: Device): void {
     if (!this.canAccessPeer(peer)) {
-      throw new BuncclError("unavailable", `${this} has no peer access to ${peer}. See \`nvidia-smi topo -p2p r\`.`);
+      throw new BuncclError("unavailable", `${this} has no peer access to ${peer}. ${vendor.advice.peerAccess}.`);
     }
     this.enableAccessTo(peer.ordinal);
   }
@@ -247,6 +259,12 @@ export class Device implements Disposable {
     // Never cached: any other library may have changed the current device.
     const status = libcudart.raw.cudaSetDevice(this.ordinal);
     if (status !== 0) throw cudaError("cudaSetDevice", status);
+  }
+
+  /** @internal */
+  isDefaultStreamIdle(): boolean {
+    this.activate();
+    return isReady("cudaStreamQuery", libcudart.raw.cudaStreamQuery(0));
   }
 
   /** Blocks until the work on all of this device's streams has finished. */
@@ -293,8 +311,8 @@ export function checkOrdinal(ordinal: number, purpose = ""): void {
   fixNumbering();
   const count = readInt(cudart.cudaGetDeviceCount);
   if (ordinal < count) return;
-  const visible = process.env.CUDA_VISIBLE_DEVICES;
-  const reason = visible === undefined ? "" : ` (CUDA_VISIBLE_DEVICES is ${show(visible)})`;
+  const limits = visibleDevices().map(([name, list]) => `${name} is ${show(list)}`);
+  const reason = limits.length === 0 ? "" : ` (${limits.join(", ")})`;
   throw usageError(`There is no GPU ${ordinal}${purpose}: this process sees ${count}, numbered from 0${reason}.`);
 }
 
@@ -308,18 +326,26 @@ function attributeOf(ordinal: number, attribute: number): number {
 
 /** Throws `unavailable`, with the reason, unless kernels can be compiled for this GPU. */
 export function checkCanCompile(ordinal: number): void {
-  (require("./nvrtc") as typeof import("./nvrtc")).checkArchitecture(architectureOf(ordinal));
+  (require("./nvrtc") as typeof import("./nvrtc")).checkArchitecture(targetOf(ordinal));
 }
 
-function architectureOf(ordinal: number): number {
-  const { cudaDevAttrComputeCapabilityMajor: major, cudaDevAttrComputeCapabilityMinor: minor } = CUDART;
+const targetOf = (ordinal: number): Architecture => vendor.architectureOf(ordinal, capabilityOf(ordinal));
+
+function capabilityOf(ordinal: number): number {
+  const { major, minor } = vendor.attributes;
   return 10 * attributeOf(ordinal, major) + attributeOf(ordinal, minor);
 }
 
 export function uuidOf(ordinal: number): string {
   const bytes = new Uint8Array(16);
   driver.cuDeviceGetUuid_v2(bytes, driverHandleOf(ordinal));
-  return formatUuid(bytes);
+  return vendor.formatUuid(bytes, () => busIdOf(ordinal).toLowerCase());
+}
+
+function busIdOf(ordinal: number): string {
+  const text = new Uint8Array(32);
+  cudart.cudaDeviceGetPCIBusId(text, text.length, ordinal);
+  return textOf(text);
 }
 
 export function canAccess(ordinal: number, peer: number): boolean {

@@ -1,16 +1,33 @@
-// This machine's topology: GPUs and NVLinks from NVML, and PCIe from sysfs. It makes no CUDA context.
+// This machine's topology: GPUs and their links from the vendor's driver, and PCIe from sysfs. It makes no context on a GPU.
 
 import { libcuda } from "../../ffi/cuda";
 import { libcudart } from "../../ffi/cudart";
-import { NVML } from "../../ffi/nvml";
 import { readInt, textOf } from "../../ffi/struct";
 import { checkOptionNames } from "../core/arguments";
-import { BuncclError } from "../core/error";
-import { type Bundle, type Gpu, normalBusId, topologyFrom } from "../topology/inventory";
+import { type Bundle, type Gpu, normalBusId, topologyFrom, type Width } from "../topology/inventory";
 import { findNics, locate } from "../topology/sysfs";
 import { showGpus, type Topology } from "../topology/topology";
-import { type Found, type Identity, readNvml } from "./nvml";
-import { formatUuid } from "./runtime";
+import { vendor } from "./vendor";
+
+/** A GPU as the runtime knows it. Either part is empty if it is not told. */
+export interface Identity {
+  readonly uuid: string;
+  readonly busId: string;
+}
+
+export interface Found extends Identity {
+  readonly number: number;
+  readonly name?: string;
+  readonly link?: Width | undefined;
+  readonly fastLinks: readonly FastLink[];
+  readonly isIdle?: boolean;
+}
+
+/** Active links to one far end. In a virtual machine, that may be of no known kind, and have no bus id or a made-up one. */
+export interface FastLink extends Omit<Bundle, "to"> {
+  readonly end: "gpu" | "cpu" | "switch" | undefined;
+  readonly busId: string;
+}
 
 export interface DiscoveryOptions {
   /** Where sysfs is mounted. */
@@ -19,12 +36,12 @@ export interface DiscoveryOptions {
   readonly devices?: readonly Identity[];
 }
 
-/** GPUs are numbered as nvidia-smi numbers them. Each that this process can use has its CUDA ordinal in `device`. */
+/** GPUs are numbered as nvidia-smi or rocminfo orders them. Each that this process can use has its ordinal in `device`. */
 export function discoverTopology(options: DiscoveryOptions = {}): Topology {
   checkOptionNames(options, ["sysfs", "devices"]);
   const { sysfs = "/sys", devices = cudaDevices() } = options;
   const notes: string[] = [];
-  const found = findGpus(devices, notes);
+  const found = vendor.findGpus(sysfs, devices, notes);
   const keyOf = ({ busId, number }: Found): string => busId || `#${number}`;
   const keys = new Set(found.map(keyOf));
   const [hidden, unplaced, guessed] = [new Set<number>(), new Set<number>(), new Set<number>()];
@@ -35,11 +52,9 @@ export function discoverTopology(options: DiscoveryOptions = {}): Topology {
     const plugged = gpu.busId ? locate(sysfs, gpu.busId) : undefined;
     if (device < 0) hidden.add(number);
     if (!plugged) unplaced.add(number);
-    const bundles = gpu.nvlinks.map(({ type, busId, bandwidth }): Bundle => {
-      const bundle = { kind: "nvlink", lanes: 1, bandwidth } as const;
-      if (type === NVML.NVML_NVLINK_DEVICE_TYPE_SWITCH) return { ...bundle, to: "switch" };
-      if (type === NVML.NVML_NVLINK_DEVICE_TYPE_IBMNPU) return { ...bundle, to: "cpu" };
-      if (type === NVML.NVML_NVLINK_DEVICE_TYPE_GPU || keys.has(busId)) return { ...bundle, to: busId };
+    const bundles = gpu.fastLinks.map(({ end, busId, ...bundle }): Bundle => {
+      if (end === "switch" || end === "cpu") return { ...bundle, to: end };
+      if (end === "gpu" || keys.has(busId)) return { ...bundle, to: busId };
       guessed.add(number);
       return { ...bundle, to: "switch" };
     });
@@ -56,25 +71,20 @@ export function discoverTopology(options: DiscoveryOptions = {}): Topology {
     };
   });
 
-  for (const rate of new Set(found.flatMap(({ nvlinks }) => nvlinks.map(({ bandwidth }) => bandwidth)))) {
-    notes.push(`An NVLink is taken at ${rate} GB/s, the nominal speed of the GPU's generation.`);
-  }
   if (guessed.size > 0)
     notes.push(`The far end of the NVLinks of ${showGpus([...guessed])} is hidden. An NVSwitch is assumed.`);
   if (unplaced.size > 0)
     notes.push(`sysfs does not list ${showGpus([...unplaced])}. A place directly on the first CPU is assumed.`);
   if (hidden.size > 0) {
-    notes.push(
-      `This process cannot use ${showGpus([...hidden])}. Check CUDA_VISIBLE_DEVICES, and that the CUDA runtime is installed.`,
-    );
+    notes.push(`This process cannot use ${showGpus([...hidden])}. ${vendor.advice.hidden}`);
   }
   return topologyFrom({ gpus, nics: findNics(sysfs), notes });
 }
 
-/** CUDA's numbers for the GPUs on which NVML shows no other process. One that it cannot tell about is not idle. */
+/** The ordinals of the GPUs on which the driver shows no other process. One that it cannot tell about is not idle. */
 export function idleOrdinals(): number[] {
   const devices = cudaDevices();
-  const ordinals = readNvml([]).flatMap((gpu) => (gpu.isIdle ? ordinalOf(gpu, devices) : []));
+  const ordinals = vendor.idleGpus().map((gpu) => ordinalOf(gpu, devices));
   return ordinals.filter((ordinal) => ordinal >= 0).sort((a, b) => a - b);
 }
 
@@ -93,18 +103,7 @@ function cudaDevices(): Identity[] {
     libcudart.raw.cudaDeviceGetPCIBusId(busId, busId.length, ordinal);
     const handle = readInt((out) => libcuda.raw.cuDeviceGet(out, ordinal));
     const status = libcuda.raw.cuDeviceGetUuid_v2(uuid, handle);
-    return { uuid: status === 0 ? formatUuid(uuid) : "", busId: normalBusId(textOf(busId)) };
+    const place = normalBusId(textOf(busId));
+    return { uuid: status === 0 ? vendor.formatUuid(uuid, () => place) : "", busId: place };
   });
-}
-
-function findGpus(devices: readonly Identity[], notes: string[]): Found[] {
-  try {
-    return readNvml(notes);
-  } catch (error) {
-    if (!(error instanceof BuncclError) || devices.length === 0 || process.env.BUNCCL_LIBNVML) throw error;
-    notes.push(
-      `NVLinks are unknown, not absent, and GPUs are numbered as CUDA numbers them. ${error.message.split(" Tried:")[0]}`,
-    );
-    return devices.map((device, number) => ({ ...device, number, nvlinks: [] }));
-  }
 }

@@ -14,9 +14,9 @@ export type { Module } from "./module";
 export { type PinnedArray, pin, pinnedAddressOn, unpin } from "./pinned";
 export { freePostponed, freeSafely, isAllWorkDone, openScopes, reclaim } from "./release";
 export { Resource } from "./resource";
-export { isOutOfMemory } from "./runtime";
+export { areGpusHidden, isOutOfMemory, SET_DEVICE, setDeviceAddress } from "./runtime";
 export { meet, type Stream, streamOn, UsedStreams, type UseOrder } from "./stream";
-export { vendor } from "./vendor";
+export { type LibraryRow, vendor } from "./vendor";
 export { block, type StreamWatchdog, unreported, untilReady } from "./wait";
 
 export const onDemand = {

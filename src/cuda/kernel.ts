@@ -10,6 +10,7 @@ import type { Device } from "./device";
 import { LaunchShape, Module, ParameterBlock } from "./module";
 import { driver } from "./runtime";
 import { streamOn } from "./stream";
+import { vendor } from "./vendor";
 
 /** A kernel's parameter: a scalar such as `"float32"`, a pointer such as `"float32*"`, or `"void*"` for any array. */
 export type Parameter = DType | `${DType}*` | "void*";
@@ -21,7 +22,7 @@ export type KernelArgument = DeviceArray | number | bigint | null;
 export interface CompileOptions {
   /** The text of headers that the source includes, by name. */
   readonly headers?: Readonly<Record<string, string>>;
-  /** NVRTC's flags, such as `--use_fast_math` or `-DWIDTH=8`. */
+  /** NVRTC's or hipRTC's flags, such as `-DWIDTH=8`. */
   readonly flags?: readonly string[];
 }
 
@@ -44,7 +45,7 @@ interface Slot {
 }
 
 const LAUNCH_OPTIONS = ["grid", "block", "sharedBytes", "stream"];
-/** A kernel must ask for more dynamic shared memory than this. */
+/** A kernel must ask for more dynamic shared memory than this, except of HIP. */
 const DEFAULT_SHARED_BYTES = 48 * KiB;
 
 /** A user's CUDA kernel. Get one from `device.compile()`. */
@@ -86,7 +87,11 @@ export class Kernel implements Disposable {
       const type = parameter === "void*" ? undefined : elementType(parameter.replace(/\*$/, "") as DType);
       return { isPointer, type, view: isPointer ? undefined : new type!.Array(this.#block.values.buffer, 8 * i, 1) };
     });
-    this.#module = new Module(device, cachedCubin({ source, name, headers, flags, architecture: device.architecture }));
+    const checked = vendor.id === "hip" ? source + assertionOf(name, this.#declaredBytes()) : source;
+    this.#module = new Module(
+      device,
+      cachedCubin({ source: checked, name, headers, flags, architecture: device.target }),
+    );
     try {
       this.#checkParameters();
     } catch (error) {
@@ -138,7 +143,7 @@ export class Kernel implements Disposable {
     shape.sharedBytes = dimension("sharedBytes", sharedBytes, 0);
     const threads = shape.blockX * shape.blockY * shape.blockZ;
     if (threads < 1 || threads > 1024) throw usageError(`A block has 1 to 1,024 threads, but this one has ${threads}.`);
-    if (shape.sharedBytes > this.#sharedLimit) {
+    if (shape.sharedBytes > this.#sharedLimit && libcuda.has("cuFuncSetAttribute")) {
       this.device.activate();
       driver.cuFuncSetAttribute(this.#module.entry, CUDA.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, sharedBytes);
       this.#sharedLimit = sharedBytes;
@@ -176,6 +181,10 @@ export class Kernel implements Disposable {
     return usageError(`Argument ${i + 1} of ${this.name} must be ${wanted}, but got ${got}.`);
   }
 
+  #declaredBytes(): number[] {
+    return this.#slots.map(({ isPointer, type }) => (isPointer ? 8 : type!.bytes));
+  }
+
   /** Holds the declared parameters against the compiled kernel's. Drivers before CUDA 12.4 cannot tell. */
   #checkParameters(): void {
     if (!libcuda.has("cuFuncGetParamInfo")) return;
@@ -188,12 +197,22 @@ export class Kernel implements Disposable {
       if (bytes === 0) break;
       compiled.push(bytes);
     }
-    const declared = this.#slots.map(({ isPointer, type }) => (isPointer ? 8 : type!.bytes));
+    const declared = this.#declaredBytes();
     if (Bun.deepEquals(compiled, declared)) return;
     throw usageError(
       `${this.name}'s parameters take [${compiled.join(", ")}] bytes, but [${declared.join(", ")}] were declared.`,
     );
   }
+}
+
+/** HIP cannot tell a loaded kernel's parameters, so the compiler holds them against those that were declared. */
+function assertionOf(name: string, bytes: readonly number[]): string {
+  return `
+template <unsigned long...> struct bunccl_bytes { static constexpr bool are_declared = false; };
+template <> struct bunccl_bytes<${bytes}> { static constexpr bool are_declared = true; };
+template <class... P> bunccl_bytes<sizeof(P)...> bunccl_bytes_of(void (*)(P...));
+static_assert(decltype(bunccl_bytes_of(&${name}))::are_declared, "Its parameters differ: [${bytes.join(", ")}] were declared, in bytes.");
+`;
 }
 
 function dimension(role: string, sizes: number | readonly number[], axis: number): number {

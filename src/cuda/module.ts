@@ -12,6 +12,7 @@ import { Resource } from "./resource";
 import { driver, driverError } from "./runtime";
 import type { Stream } from "./stream";
 import { UsedStreams } from "./stream";
+import { vendor } from "./vendor";
 
 /** The first architecture that can set up a kernel while the one before it runs. */
 const EARLY_ARCHITECTURE = 90;
@@ -55,7 +56,7 @@ export class Module extends Resource {
     super(device, "Kernel");
     this.#handle = handle;
     this.entry = entry;
-    this.#canStartEarly = device.architecture >= EARLY_ARCHITECTURE;
+    this.#canStartEarly = vendor.hasQuickLaunches && device.architecture >= EARLY_ARCHITECTURE;
   }
 
   launch(stream: Stream, shape: LaunchShape, { table }: ParameterBlock): void {
@@ -81,7 +82,7 @@ export class Module extends Resource {
 
   /** Asked once for each call. The first usually finds the GPU idle, as the kernel has just been loaded. */
   isGraphDue(stream: Stream): boolean {
-    return !this.#graphs.has(stream) && this.#callsWithoutGraph++ % GRAPH_RETRY === 0;
+    return !this.#graphs.has(stream) && this.#callsWithoutGraph++ % GRAPH_RETRY === 0 && vendor.hasQuickLaunches;
   }
 
   /** Makes the graph for its launches on a stream. That can wait for all work on the GPU, with no deadline. */

@@ -1,28 +1,8 @@
 import { libnvml, NVML, nvmlFieldValue_t, nvmlPciInfo_t, nvmlProcessInfo_t } from "../../ffi/nvml";
 import { readAddress, readInt, textOf } from "../../ffi/struct";
 import { BuncclError, nativeError, orError } from "../core/error";
-import { normalBusId, nvlinkRate, pcieLink, type Width } from "../topology/inventory";
-
-/** A GPU as CUDA knows it. Either part is empty if it is not told. */
-export interface Identity {
-  readonly uuid: string;
-  readonly busId: string;
-}
-
-export interface Found extends Identity {
-  readonly number: number;
-  readonly name?: string;
-  readonly link?: Width | undefined;
-  readonly nvlinks: readonly NvLink[];
-  readonly isIdle?: boolean;
-}
-
-/** An active link. In a virtual machine, its far end may have no type, and no bus id or a made-up one. */
-interface NvLink {
-  readonly type: number | undefined;
-  readonly busId: string;
-  readonly bandwidth: number;
-}
+import { normalBusId, nvlinkRate, pcieLink } from "../topology/inventory";
+import type { FastLink, Found, Identity } from "./discovery";
 
 const nvml = libnvml.checked((name, status) =>
   nativeError(
@@ -50,6 +30,23 @@ export function readNvml(notes: string[]): Found[] {
   }
 }
 
+/** Without NVML, it makes do with what CUDA knows. */
+export function findWithNvml(devices: readonly Identity[], notes: string[]): Found[] {
+  try {
+    const found = readNvml(notes);
+    for (const rate of new Set(found.flatMap(({ fastLinks }) => fastLinks.map(({ bandwidth }) => bandwidth)))) {
+      notes.push(`An NVLink is taken at ${rate} GB/s, the nominal speed of the GPU's generation.`);
+    }
+    return found;
+  } catch (error) {
+    if (!(error instanceof BuncclError) || devices.length === 0 || process.env.BUNCCL_LIBNVML) throw error;
+    notes.push(
+      `NVLinks are unknown, not absent, and GPUs are numbered as CUDA numbers them. ${error.message.split(" Tried:")[0]}`,
+    );
+    return devices.map((device, number) => ({ ...device, number, fastLinks: [] }));
+  }
+}
+
 type Query = keyof typeof libnvml.raw;
 
 /** Calls a query that this driver may lack or this GPU may not support. True if it answered. */
@@ -73,6 +70,12 @@ const busIdFrom = (query: (out: Uint8Array) => boolean): string =>
 /** GT/s, by generation. */
 const PCIE_SPEEDS = [0, 2.5, 5, 8, 16, 32, 64];
 
+const ENDS: Readonly<Record<number, FastLink["end"]>> = {
+  [NVML.NVML_NVLINK_DEVICE_TYPE_GPU]: "gpu",
+  [NVML.NVML_NVLINK_DEVICE_TYPE_IBMNPU]: "cpu",
+  [NVML.NVML_NVLINK_DEVICE_TYPE_SWITCH]: "switch",
+};
+
 function readGpu(number: number, handle: number): Found {
   const minor = new Int32Array(1);
   const major = numberFrom((out) => ask("nvmlDeviceGetCudaComputeCapability", handle, out, minor)) ?? 8;
@@ -88,8 +91,10 @@ function readGpu(number: number, handle: number): Found {
     busId: busIdFrom((out) => ask("nvmlDeviceGetPciInfo_v3", handle, out)),
     link: pcieLink(PCIE_SPEEDS[generation] ?? 0, width),
     isIdle: isIdle(handle),
-    nvlinks: active.map((link) => ({
-      type: numberFrom((out) => ask("nvmlDeviceGetNvLinkRemoteDeviceType", handle, link, out)),
+    fastLinks: active.map((link) => ({
+      kind: "nvlink",
+      lanes: 1,
+      end: ENDS[numberFrom((out) => ask("nvmlDeviceGetNvLinkRemoteDeviceType", handle, link, out)) ?? -1],
       busId: busIdFrom((out) => ask("nvmlDeviceGetNvLinkRemotePciInfo_v2", handle, link, out)),
       bandwidth: nvlinkRate(10 * major + minor[0]!),
     })),

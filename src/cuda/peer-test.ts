@@ -59,7 +59,9 @@ export function sendSample(sample: DeviceArray, stream: Stream, address: number)
   stream.drain();
   if (!isLate) beside?.close();
   if (isLate)
-    note("A copy between GPUs is stuck, and CUDA can free no memory in this process while it is. See `bunccl doctor`.");
+    note(
+      "A copy between GPUs is stuck, and the driver can free no memory in this process while it is. See `bunccl doctor`.",
+    );
   return !isLate;
 }
 

@@ -1,42 +1,82 @@
-// What upper layers need to know or say about the GPUs' vendor.
-import { libcuda } from "../../ffi/cuda";
-import { libcudart } from "../../ffi/cudart";
-import { readInt } from "../../ffi/struct";
+// All that differs between the GPUs' vendors, as one table. nvidia.ts and amd.ts fill it in.
+import type { Library } from "../../ffi/library";
+import type { Signatures } from "../../ffi/signature";
+import { type GpuVendor, gpuVendor } from "../../ffi/vendor";
 import type { Device } from "./device";
-import { isReady } from "./wait";
+import type { Found, Identity } from "./discovery";
+import type { Architecture } from "./nvrtc";
 
-const versionText = (code: number): string => `${Math.floor(code / 1000)}.${(code % 1000) / 10}`;
+/** A library, its version, and what is lost without it. */
+export type LibraryRow = readonly [
+  topic: string,
+  library: Pick<Library<Signatures>, "definition" | "load" | "path">,
+  version: () => string,
+  use: string,
+];
 
-export const vendor = {
-  name: "CUDA",
-  compiler: "NVRTC",
-  aCompiler: "an NVRTC",
-  visibleDevicesVariable: "CUDA_VISIBLE_DEVICES",
-  advice: {
-    peerAccess: "See `nvidia-smi topo -p2p r`",
-    slowLink: "Check its state and errors with `nvidia-smi nvlink -s` and `-e`, and reseat the GPU or bridge.",
-    oldDriver: "Update the driver, or name an older runtime in CUDA_HOME or BUNCCL_LIBCUDART.",
-    awareMpi: "Some builds of Open MPI need OMPI_MCA_opal_cuda_support=1.",
-  },
-  hasDriver: (): boolean => libcuda.isInstalled(),
-  runtimeVersion: (): string => versionText(readInt(libcudart.raw.cudaRuntimeGetVersion)),
-  /** The newest runtime that the driver supports, such as "13.0". Without a driver, that is "0.0". */
-  driverVersion: (): string => versionText(readInt(libcudart.raw.cudaDriverGetVersion)),
+export interface Vendor {
+  readonly id: GpuVendor;
+  /** What messages call the toolkit, its compiler and its collective library. */
+  readonly name: string;
+  readonly compiler: string;
+  readonly aCompiler: string;
+  readonly collectives: string;
+  /** The variables that name that library's installation, and its file. */
+  readonly collectivesHome: string;
+  readonly collectivesFile: string;
+  readonly visibleDevicesVariable: string;
+  /** Its value, or that of a variable which is read in its place. */
+  visibleList(): string | undefined;
+  /** The variables that decide which GPUs a process sees, and in what order. */
+  readonly numbering: readonly string[];
+  readonly advice: Readonly<
+    Record<"peerAccess" | "slowLink" | "oldDriver" | "awareMpi" | "noDriver" | "noGpu" | "debugger" | "hidden", string>
+  >;
+  /** Whether our kernels that wait for peers have run on its hardware. If not, `auto` tests them before any use. */
+  readonly isProven: boolean;
+  /** Whether its collective library can put several ranks on one GPU, in some version. */
+  readonly sharesGpus: boolean;
+  /** Why GPU activity cannot be traced, if it cannot. */
+  readonly whyNoTrace?: string;
+
+  hasDriver(): boolean;
+  runtimeVersion(): string;
+  /** The newest runtime that the driver supports, such as "13.0". Without a driver, that is "0.0". AMD's does not tell. */
+  driverVersion(): string | undefined;
   /** As tuning keys and results store them. */
-  versions: (): Record<string, string> => ({ cuda: vendor.runtimeVersion(), driver: vendor.driverVersion() }),
-  compilerVersion: (): string => (require("./nvrtc") as typeof import("./nvrtc")).nvrtcVersion(),
-  libraries() {
-    const { libnvrtc, libnvml } = require("../../ffi") as typeof import("../../ffi");
-    return { driver: libcuda, runtime: libcudart, compiler: libnvrtc, management: libnvml };
-  },
-  ownsFunction: (name: string): boolean => name.startsWith("cu"),
-  architectureName: ({ architecture }: Device): string => `sm_${architecture}`,
-  hasFp8: ({ architecture }: Device): boolean => architecture >= 90,
-  /** The function that picks a thread's GPU, for a thread that calls by address. */
-  setDevice: "cudaSetDevice",
-  setDeviceAddress: (): number => libcudart.addressOf("cudaSetDevice"),
-  isDefaultStreamIdle(device: Device): boolean {
-    device.activate();
-    return isReady("cudaStreamQuery", libcudart.raw.cudaStreamQuery(0));
-  },
-} as const;
+  versions(): Record<string, string>;
+  /** For `doctor`: the driver, the runtime, the compiler and any others. */
+  libraries(): LibraryRow[];
+  /** The function that is really called for one of CUDA's. */
+  functionName(name: string): string;
+  ownsFunction(name: string): boolean;
+  exportEnvironment(): void;
+
+  /** The numbers of some of a GPU's attributes. */
+  readonly attributes: Readonly<Record<"multiprocessors" | "major" | "minor", number>>;
+  formatUuid(bytes: Uint8Array, busId: () => string): string;
+  /** What kernels are compiled for. `capability` is 90 for 9.0. */
+  architectureOf(ordinal: number, capability: number): Architecture;
+  architectureName(device: Device): string;
+  /** Whether its collective library can reduce our 8-bit floats on such a GPU. */
+  hasFp8(device: Pick<Device, "architecture">): boolean;
+  /** Whether kernels can be launched early, and as graphs of one node. */
+  readonly hasQuickLaunches: boolean;
+  /** As `cudaMalloc`, for memory that a running kernel polls while its peers write to it. */
+  allocatePolled(out: BigUint64Array, bytes: number): number;
+  /** The allocation that an address lies in. */
+  rangeOf(address: number): [start: number, bytes: number];
+  /** Every GPU of the machine, whether or not it is among `devices`, which this process can use. */
+  findGpus(sysfs: string, devices: readonly Identity[], notes: string[]): Found[];
+  idleGpus(): Identity[];
+}
+
+const table = (): Vendor =>
+  gpuVendor() === "hip"
+    ? (require("./amd") as typeof import("./amd")).amd
+    : (require("./nvidia") as typeof import("./nvidia")).nvidia;
+
+/** The first look at it chooses the table, whose entries are plain properties from then on. */
+export const vendor: Vendor = Object.create(
+  new Proxy({}, { get: (_, key) => Object.setPrototypeOf(vendor, table())[key] }),
+);

@@ -1,6 +1,16 @@
 // MPI's life in this process: it starts once, and at exit either finalizes or aborts the job.
-import { launchedFor, libmpi, MPI_ROOM, type MpiAbi, type MpiConstants, mpiAbi, mpiConstants } from "../../ffi/mpi";
+import {
+  GPU_QUERIES,
+  launchedFor,
+  libmpi,
+  MPI_ROOM,
+  type MpiAbi,
+  type MpiConstants,
+  mpiAbi,
+  mpiConstants,
+} from "../../ffi/mpi";
 import { readInt, textOf } from "../../ffi/struct";
+import { gpuVendor } from "../../ffi/vendor";
 import { BuncclError, nativeError } from "../core/error";
 import { endMpiAtExit } from "./ending";
 import { claimMpi } from "./owner";
@@ -31,7 +41,7 @@ export function mpiLibrary(): MpiLibrary {
 
 /** Whether the library says that it can take GPU pointers. MPI must have started. */
 export function isGpuAware(): boolean {
-  return libmpi.has("MPIX_Query_cuda_support") && libmpi.raw.MPIX_Query_cuda_support() === 1;
+  return GPU_QUERIES[gpuVendor()].some((query) => libmpi.has(query) && libmpi.raw[query]() === 1);
 }
 
 /** The variables in which launchers give the job's size, most telling first. */

@@ -5,7 +5,7 @@ import { libc } from "../../ffi/libc";
 import { libnccl, NCCL } from "../../ffi/nccl";
 import { stableAddressOf } from "../../ffi/struct";
 import type { BuncclError } from "../core/error";
-import { vendor } from "../cuda/internal";
+import { SET_DEVICE, setDeviceAddress } from "../cuda/internal";
 import { startThread } from "../host/thread";
 import { yieldCpu } from "../host/wait";
 import { ncclError } from "./status";
@@ -61,7 +61,7 @@ export class NcclCallThread {
     schedYield: libc.addressOf("sched_yield"),
   };
   readonly #addresses: Record<string, number> = {
-    [vendor.setDevice]: vendor.setDeviceAddress(),
+    [SET_DEVICE]: setDeviceAddress(),
     ncclCommInitRankConfig: LONG_CALL,
   };
   readonly #names: string[] = [];
@@ -79,7 +79,7 @@ export class NcclCallThread {
   static acquire(ordinal: number): NcclCallThread {
     const thread = idle.pop() ?? new NcclCallThread();
     thread.#count = 0;
-    thread.add(vendor.setDevice, ordinal);
+    thread.add(SET_DEVICE, ordinal);
     thread.add("ncclGroupStart");
     return thread;
   }
@@ -95,7 +95,7 @@ export class NcclCallThread {
   add(
     name:
       | DataCall
-      | typeof vendor.setDevice
+      | typeof SET_DEVICE
       | `ncclGroup${"Start" | "End"}`
       | `ncclComm${"InitRankConfig" | "Split" | "Abort"}`,
     a = 0,

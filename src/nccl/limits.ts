@@ -1,6 +1,6 @@
 // What an NCCL of some version can do, and what it needs for ranks that share a GPU.
 import { BuncclError, showRanks } from "../core/error";
-import type { Device } from "../cuda/internal";
+import { type Device, vendor } from "../cuda/internal";
 import { setForNccl } from "./environment";
 import { ncclVersion } from "./status";
 
@@ -9,7 +9,10 @@ const SHARES_GPUS_VERSION = 23000;
 
 export function objectionToAge({ code, text }: { code: number; text: string }): BuncclError | undefined {
   return code < SPLITS_VERSION
-    ? new BuncclError("unavailable", `NCCL ${text} is too old. Install 2.18 or later, or set NCCL_HOME.`)
+    ? new BuncclError(
+        "unavailable",
+        `${vendor.collectives} ${text} is too old. Install 2.18 or later, or set ${vendor.collectivesHome}.`,
+      )
     : undefined;
 }
 
@@ -25,11 +28,12 @@ export function objectionToSharing(
   isOff = isSharingOff(),
 ): BuncclError | undefined {
   const isOld = version.code < SHARES_GPUS_VERSION;
-  if (!isOld && !isOff) return undefined;
-  const remedy = isOld ? "NCCL 2.30 or later" : "unset NCCL_MULTI_RANK_GPU_ENABLE";
+  if (!isOld && !isOff && vendor.sharesGpus) return undefined;
+  const setting = isOld ? "NCCL 2.30 or later" : "unset NCCL_MULTI_RANK_GPU_ENABLE";
+  const remedy = vendor.sharesGpus ? setting : "a GPU for each rank";
   return new BuncclError(
     "unavailable",
-    `NCCL ${version.text} cannot run ${showRanks(ranks)} on a shared GPU. Use the ipc transport, or ${remedy}.`,
+    `${vendor.collectives} ${version.text} cannot run ${showRanks(ranks)} on a shared GPU. Use the ipc transport, or ${remedy}.`,
     { ranks },
   );
 }

@@ -3,6 +3,7 @@ import { readInt } from "../../ffi/struct";
 import { type ElementType, FLOAT8_FORMATS } from "../core/element";
 import { type BuncclError, nativeError, usageError } from "../core/error";
 import { ARITHMETIC, nameOf } from "../core/operator";
+import { vendor } from "../cuda/internal";
 
 /** For the doctor, and for the baseline that must call NCCL with nothing of ours between. */
 export { libnccl, NCCL };
@@ -60,8 +61,9 @@ export const hasNcclType = ({ name }: ElementType): boolean => TYPES[name] !== u
 
 export function ncclType({ name }: ElementType): number {
   const type = TYPES[name];
-  if (type !== undefined) return type;
-  throw usageError(`NCCL cannot reduce ${name}. A Communicator or DeviceGroup can.`);
+  // RCCL has the same numbers for other 8-bit formats.
+  if (type !== undefined && !(FLOAT8_FORMATS[name] && vendor.id === "hip")) return type;
+  throw usageError(`${vendor.collectives} cannot reduce ${name}. A Communicator or DeviceGroup can.`);
 }
 
 /** `op` is from `operatorId`. */

@@ -5,8 +5,10 @@ import type { Topology } from "./topology";
 interface Design {
   readonly gpu: string;
   readonly gpus: number;
-  /** GB/s of one NVLink, and the NVLinks from a GPU to each far end. */
-  readonly nvlink: number;
+  /** NVLink by default. */
+  readonly kind?: "xgmi";
+  /** GB/s of one such link, and the links from a GPU to each far end. */
+  readonly rate: number;
   readonly lanes: (gpu: number) => Readonly<Record<string, number>>;
   /** GT/s of every PCIe link. */
   readonly pcie: number;
@@ -20,13 +22,19 @@ interface Design {
 /** Row a, column b: the NVLinks between GPUs a and b, in nvidia-smi's numbering. */
 const CUBE_MESH = ["01122000", "10210200", "12020010", "21200001", "20000112", "02001021", "00101202", "00012120"];
 
-const EIGHT = { gpus: 8, nvlink: 25, numaNodes: 2, pcieSwitches: 4, nics: 8 };
+/** The same for four MI250X, each of which is two GPUs, as in Frontier and LUMI. */
+const MI250_MESH = ["04100020", "40010100", "10042000", "01400001", "00200410", "01004001", "20001004", "00010140"];
+
+const rowOf = (mesh: readonly string[]) => (gpu: number) =>
+  Object.fromEntries(Array.from(mesh[gpu]!, (lanes, to) => [to, Number(lanes)]));
+
+const EIGHT = { gpus: 8, rate: 25, numaNodes: 2, pcieSwitches: 4, nics: 8 };
 
 const DESIGNS = {
   "dgx1-v100": {
     ...EIGHT,
     gpu: "V100",
-    lanes: (gpu) => Object.fromEntries(Array.from(CUBE_MESH[gpu]!, (lanes, to) => [to, Number(lanes)])),
+    lanes: rowOf(CUBE_MESH),
     pcie: 8,
     nics: 4,
     nicBandwidth: 12.5,
@@ -36,7 +44,7 @@ const DESIGNS = {
   "hgx-b200": {
     ...EIGHT,
     gpu: "B200",
-    nvlink: 50,
+    rate: 50,
     lanes: () => ({ switch: 18 }),
     pcie: 32,
     pcieSwitches: 8,
@@ -45,8 +53,20 @@ const DESIGNS = {
   "a100-mesh": {
     gpu: "A100",
     gpus: 4,
-    nvlink: 25,
+    rate: 25,
     lanes: (gpu) => ({ 0: 4, 1: 4, 2: 4, 3: 4, [gpu]: 0 }),
+    pcie: 16,
+    numaNodes: 1,
+    pcieSwitches: 0,
+    nics: 4,
+    nicBandwidth: 25,
+  },
+  mi250x: {
+    gpu: "MI250X",
+    gpus: 8,
+    kind: "xgmi",
+    rate: 50,
+    lanes: rowOf(MI250_MESH),
     pcie: 16,
     numaNodes: 1,
     pcieSwitches: 0,
@@ -70,7 +90,7 @@ export function preset(name: Preset): Topology {
   const gpus = Array.from({ length: design.gpus }, (_, number): Gpu => {
     const bundles = Object.entries(design.lanes(number))
       .filter(([, lanes]) => lanes > 0)
-      .map(([to, lanes]): Bundle => ({ kind: "nvlink", to, lanes, bandwidth: lanes * design.nvlink }));
+      .map(([to, lanes]): Bundle => ({ kind: design.kind ?? "nvlink", to, lanes, bandwidth: lanes * design.rate }));
     return { ...spread(number, design.gpus), number, details: { name: design.gpu }, bundles };
   });
   const nics = Array.from(

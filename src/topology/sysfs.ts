@@ -6,8 +6,8 @@ import { type Nic, type Plugged, type Port, pcieLink } from "./inventory";
 
 const PCI_FUNCTION = /\/([0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])$/;
 
-const textAt = (...path: string[]): string => attempt(() => readFileSync(join(...path), "utf8").trim()) ?? "";
-const namesIn = (...path: string[]): string[] => attempt(() => readdirSync(join(...path)).sort()) ?? [];
+export const textAt = (...path: string[]): string => attempt(() => readFileSync(join(...path), "utf8").trim()) ?? "";
+export const namesIn = (...path: string[]): string[] => attempt(() => readdirSync(join(...path)).sort()) ?? [];
 
 /** Undefined if sysfs does not list the device. */
 export function locate(sysfs: string, busId: string): Plugged | undefined {

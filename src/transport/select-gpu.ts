@@ -9,7 +9,7 @@ import {
   type TransportChoice,
   type TransportName,
 } from "../core/transports";
-import { Device } from "../cuda/internal";
+import { Device, vendor } from "../cuda/internal";
 import { isSurvivable, survivable } from "../job/health/failure";
 import { installedNccl } from "../nccl/status";
 import { factsOf, type GpuFacts, sharers } from "./gpu-facts";
@@ -68,7 +68,8 @@ export function chooseGpuRoute(
   const sharesGpus = sharers(facts, ({ machine }) => machine) !== undefined;
   const [info, host] = [infoOf(wanted), chooseHostRoute(wanted, site)?.name];
   // Ranks that share a GPU, and a plan's hop, which must cross the link that the plan names, are best served directly.
-  const onStream = sharesGpus || isHop ? [...new Set([MOST_DIRECT, ...STREAM_TRANSPORTS])] : STREAM_TRANSPORTS;
+  const isDirect = sharesGpus || (isHop && vendor.isProven);
+  const onStream = isDirect ? [...new Set([MOST_DIRECT, ...STREAM_TRANSPORTS])] : STREAM_TRANSPORTS;
   const throughHost = carrying("gpu").filter((name) =>
     TRANSPORT_INFO[name].stagesThrough ? host : name === host && !info?.stagesThrough,
   );
@@ -133,7 +134,7 @@ export function* findGpuRoute(
 
 /** MPI is quicker for host arrays, and opens no context on a GPU that the script never asked for. */
 function checkCanStage({ job }: RankContext, mayUseGpu: () => boolean): void {
-  const lack = !installedNccl() ? "NCCL is not installed" : Device.count() === 0 && "there is no GPU";
+  const lack = !installedNccl() ? `${vendor.collectives} is not installed` : Device.count() === 0 && "there is no GPU";
   if (lack) {
     throw new BuncclError(
       "unavailable",

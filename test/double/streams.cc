@@ -233,6 +233,8 @@ API int cuStreamBatchMemOp_v2(Stream* stream, unsigned count, MemoryOp* list, un
   });
 }
 
+API int cudaStreamIsCapturing(Stream* stream, int* status) { return *status = is_capturing(stream), OK; }
+
 API int cudaStreamBeginCapture(Stream* stream, int) {
   REQUIRE(stream->gpu == current_gpu() && !stream->capture, INVALID_VALUE);
   capturing.insert(stream->capture = new Graph{{}, {{stream, 0}}});

@@ -41,6 +41,9 @@ function buildDouble() {
     STUB_MACHINE,
     LD_LIBRARY_PATH,
     CUDA_VISIBLE_DEVICES: undefined,
+    HIP_VISIBLE_DEVICES: undefined,
+    ROCR_VISIBLE_DEVICES: undefined,
+    BUNCCL_GPU: "cuda",
     BUNCCL_AUTOTUNE: "0",
   };
 }
@@ -50,7 +53,25 @@ let double: object | undefined;
 /** The environment in which a process finds the GPUs of test/double in place of real ones. It is built on first use. */
 export function doubleEnvironment(settings = {}) {
   double ??= buildDouble();
-  return { ...double, ...settings };
+  return THROUGH_HIP ? hipEnvironment(settings) : { ...double, ...settings };
+}
+
+/** Whether the whole suite is to reach its GPUs, the double's and real ones, through the HIP table. */
+export const THROUGH_HIP = Boolean(process.env.BUNCCL_TEST_HIP);
+
+/** What makes HIP of the CUDA libraries that an environment names. Its NCCL plays RCCL. */
+export function hipShim({ BUNCCL_LIBNCCL }) {
+  const [source, ptx] = ["test/double/hip.c", "src/cuda/kernels/ptx.cuh"].map((path) => join(ROOT, path));
+  const shim = built("libamdhip64.so.6", ["cc", "-O1", `-DPTX_FILE="${ptx}"`, source], [source, ptx]);
+  const overrides = ["HIP", "HIPRTC", "COMGR"].map((name) => [`BUNCCL_LIB${name}`, shim]);
+  return { BUNCCL_GPU: "hip", BUNCCL_LIBRCCL: BUNCCL_LIBNCCL, ...Object.fromEntries(overrides) };
+}
+
+/** The double's GPUs as AMD's, with the RCCL of ROCm 6.2. */
+export function hipEnvironment(settings = {}) {
+  double ??= buildDouble();
+  const all = { ...double, DOUBLE_NCCL: "22005", ...settings };
+  return { ...all, ...hipShim(all), ...settings };
 }
 
 /** The environment in which a process finds one of the machines of test/topology/nvml.c. */

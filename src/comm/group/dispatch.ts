@@ -22,7 +22,7 @@ import type { RunnablePlan } from "../select/plan-catalog";
 import type { DefaultTransport, Ranks } from "../select/ranks";
 import { Selector } from "../select/selector";
 import { type LinkTraffic, linkTraffic } from "../select/traffic";
-import { loadTimings, mayAutotune, onGroupGpus, withPaths } from "../select/tuning-key";
+import { loadTimings, mayAutotune, onGroupGpus, unprovenKey, withPaths } from "../select/tuning-key";
 import type { GroupLayout } from "./layout";
 
 export interface GroupSettings {
@@ -65,7 +65,8 @@ export class GroupDispatch implements Ranks<All>, Disposable {
     this.#scans = this.#own(new GpuScans(this.devices));
     if (layout?.catalog && canPlan(devices, layout)) {
       const set = this.#owned.use(new DeviceSet(devices, layout.helpers));
-      const runner = moduleOf(transport === "auto" ? MOST_DIRECT : transport).group!.openSchedules(set, timeout);
+      const name = transport === "auto" && vendor.isProven ? MOST_DIRECT : this.#defaultName();
+      const runner = moduleOf(name).group!.openSchedules(set, timeout);
       this.#plans = { layout, set, runner: this.#own(runner) };
     }
     const policy = !this.#plans ? UNPLANNED : layout!.insists ? "planned" : undefined;
@@ -127,7 +128,7 @@ export class GroupDispatch implements Ranks<All>, Disposable {
 
   *openDefault(): Steps<DefaultTransport<All>> {
     const [devices, wanted] = [this.#members, this.wanted];
-    const name = wanted !== "auto" ? wanted : STREAM_TRANSPORTS.find((each) => moduleOf(each).group!.suits(devices))!;
+    const name = this.#defaultName();
     testLinks(devices);
     try {
       const transport = yield* this.open(name);
@@ -141,13 +142,15 @@ export class GroupDispatch implements Ranks<All>, Disposable {
         transport,
         timings,
         untimed: mayTry && !timings ? key : undefined,
+        unproven: key && unprovenKey(name, key),
         sharesGpus: !areDistinct(devices),
       };
     } catch (error) {
       // Members that only their helpers connect have no direct path, which our own kernels can do without.
       const { runner, layout } = this.#plans ?? {};
       const standsAlone = runner?.name === MOST_DIRECT && !layout!.catalog!.plansFor("broadcast", 0).lack;
-      if (!standsAlone || !hasCode(error, "unavailable")) throw error;
+      const isAllowed = wanted !== "auto" || vendor.isProven;
+      if (!standsAlone || !isAllowed || !hasCode(error, "unavailable")) throw error;
       return { name, transport: noDirectPath(error), policy: "planned" };
     }
   }
@@ -190,6 +193,11 @@ export class GroupDispatch implements Ranks<All>, Disposable {
   repeat(transport: GroupTransport, call: Call, all: All, calls: number): Steps {
     for (let i = 0; i < calls; i++) this.#launch(transport, call, all, transport.prepare?.(call, all));
     return ready(this.#plans!.set.synchronize());
+  }
+
+  #defaultName(): StreamTransportName {
+    const { wanted } = this;
+    return wanted !== "auto" ? wanted : STREAM_TRANSPORTS.find((each) => moduleOf(each).group!.suits(this.#members))!;
   }
 
   /** Every dependency is in place before any rank launches, so none can come to wait on a waiting kernel. */

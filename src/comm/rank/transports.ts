@@ -20,7 +20,7 @@ import { NO_TOPOLOGY, type Policy } from "../select/policy";
 import type { DefaultTransport, Ranks } from "../select/ranks";
 import { Selector } from "../select/selector";
 import type { Timings } from "../select/timings";
-import { loadTimings, mayAutotune, onRanksGpus, withPaths } from "../select/tuning-key";
+import { loadTimings, mayAutotune, onRanksGpus, unprovenKey, withPaths } from "../select/tuning-key";
 import type { Collectives } from "./collectives";
 import type { CommContext } from "./context";
 
@@ -167,7 +167,8 @@ class GpuRanks extends CommRanks {
     const noKernels =
       facts.some(({ compiles }) => !compiles) && `Plans need ${vendor.aCompiler} that knows every rank's GPU.`;
     const policy = noKernels ? { direct: noKernels } : sharesGpus ? "predicted" : undefined;
-    return { name, transport, sharesGpus, timings, untimed: mayTry && !timings ? key : undefined, policy };
+    const unproven = isTunable ? unprovenKey(name, key) : undefined;
+    return { name, transport, sharesGpus, timings, untimed: mayTry && !timings ? key : undefined, unproven, policy };
   }
 
   /** A link may have broken since it was timed, and a GPU may be hidden. */

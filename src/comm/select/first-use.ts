@@ -1,10 +1,11 @@
 // The first time that some distinct GPUs work together, our kernels are put to the test there, and timed against NCCL.
 import { Call, collectiveNamed, type DataCallName, GATHERS, ON_GPU, SCATTERS } from "../../core/call";
 import { elementType } from "../../core/element";
-import { note } from "../../core/error";
+import { BuncclError, note } from "../../core/error";
 import { Procedure, type Steps } from "../../core/operation";
 import { KiB, MiB, roundDown } from "../../core/size";
 import { takeTurns } from "../../core/stats";
+import { survivable } from "../../job/health/failure";
 import { MOST_DIRECT } from "../../transport/select";
 import type { Transport } from "../../transport/transport";
 import { TuningFile, type TuningKey } from "./cache";
@@ -25,6 +26,8 @@ export const EFFORT = {
   longestTurn: 1000,
   sizes: [4 * KiB, 32 * KiB, 256 * KiB, 2 * MiB, 16 * MiB],
 };
+/** With nothing to fall back on, a kernel may wait this long. It may be taking turns on its GPU. */
+const PROOF_TIMEOUT_MS = 20_000;
 const LONGEST_STRESS_BYTES = 3 * MiB;
 /** The commonest first, since NCCL may take long to connect for the last ones. */
 const TIMED: readonly DataCallName[] = [
@@ -92,6 +95,23 @@ export function* measureOnFirstUse<B>(
   return (yield* ranks.allGatherResults(() => (ranks.isLeader ? store() : undefined)))[0];
 }
 
+/** Where our kernels are the default, and their vendor's GPUs are unproven. All ranks throw `unavailable` unless they pass. */
+export function* proveOnFirstUse<B>(ranks: Ranks<B>, usual: DefaultTransport<B>, key: TuningKey): Steps {
+  const file = ranks.isLeader ? TuningFile.ofTransports(key, true) : undefined;
+  const [hasPassed] = yield* ranks.allGatherResults(() => file?.load() !== undefined);
+  if (hasPassed) return;
+  try {
+    yield* new FirstUse(ranks, usual).prove();
+  } catch (error) {
+    if (!(error instanceof Doubt)) throw error;
+    const what = error.reason
+      ? `On these GPUs, bunccl's own kernels ${error.reason}. Install RCCL and give each rank its own GPU, or name the staged transport.`
+      : "bunccl's own kernels cannot be tested in a graph. Make one call before capture().";
+    throw survivable(new BuncclError("unavailable", what));
+  }
+  yield* ranks.allGatherResults(() => void file?.store({}));
+}
+
 class FirstUse<B> {
   readonly #ranks: Ranks<B>;
   readonly #usual: DefaultTransport<B>;
@@ -123,22 +143,31 @@ class FirstUse<B> {
     return procedure.result;
   }
 
-  *#stressAndTime(): Steps<Timings> {
-    const ranks = this.#ranks;
+  /** The stress test alone. If time runs out, it is enough that each of its calls has been right. */
+  *prove(): Steps {
     using owned = new DisposableStack();
+    yield* this.#open(owned, LONGEST_STRESS_BYTES, PROOF_TIMEOUT_MS);
+    yield* this.#stress(true);
+  }
+
+  *#open(owned: DisposableStack, bytes: number, timeout: number): Steps {
+    const ranks = this.#ranks;
     const isCapturing = (): boolean => ranks.devices.values().some(({ capturing }) => capturing);
     if ((yield* ranks.allGatherResults(isCapturing)).includes(true)) throw new Doubt();
     const start = performance.now();
     yield* ranks.allGatherResults(() => {
-      this.#trial = owned.use(
-        new Trial(ranks, Math.max(LONGEST_STRESS_BYTES, ...EFFORT.sizes), Math.min(EFFORT.timeout, ranks.timeout / 4)),
-      );
+      this.#trial = owned.use(new Trial(ranks, bytes, Math.min(timeout, ranks.timeout / 4)));
     });
     yield* this.#trial.begin();
     // That compiles too, and waits for the script's earlier work.
     this.#loading += performance.now() - start;
     this.#ours = this.#trial.own(yield* ranks.openTrial(this.#trial.status));
-    yield* this.#stress();
+  }
+
+  *#stressAndTime(): Steps<Timings> {
+    using owned = new DisposableStack();
+    yield* this.#open(owned, Math.max(LONGEST_STRESS_BYTES, ...EFFORT.sizes), EFFORT.timeout);
+    yield* this.#stress(false);
 
     const timings: Partial<Record<DataCallName, Timed[]>> = {};
     for (const name of TIMED) {
@@ -150,7 +179,7 @@ class FirstUse<B> {
   }
 
   /** Short calls store to the peers, one way or both, and long ones load from them too. Their order keeps changing. */
-  *#stress(): Steps {
+  *#stress(mayEndEarly: boolean): Steps {
     const short = [4 * KiB, 100, 40 * KiB, 12].flatMap((bytes) =>
       (["all_reduce", "broadcast", "alltoall", "reduce", "all_gather"] as const).map((name) =>
         this.#callOf(name, bytes),
@@ -163,7 +192,8 @@ class FirstUse<B> {
     ];
     yield* this.#load([...short, ...long]);
     for (let rounds = 0, batch = 0; rounds < EFFORT.rounds; batch++) {
-      if (this.#isLate) throw new Doubt(TOO_SLOW);
+      if (this.#isLate && !mayEndEarly) throw new Doubt(TOO_SLOW);
+      if (this.#isLate && batch >= long.length) return;
       const calls = [...short, ...short].toSpliced((7 * batch) % 40, 0, long[batch % long.length]!);
       yield* this.#run(this.#ours, calls, true);
       rounds += calls.length;

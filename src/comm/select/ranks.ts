@@ -23,6 +23,8 @@ export interface DefaultTransport<B> {
   readonly timings?: Timings | undefined;
   /** Where that would be, if there is none and our own kernels could take its place. */
   readonly untimed?: TuningKey | undefined;
+  /** What it is stored under that our own kernels work here, if they are the default and must prove that first. */
+  readonly unproven?: TuningKey | undefined;
   /** What plans rest on, if timing them against it would show nothing. */
   readonly policy?: Policy | undefined;
 }

@@ -14,6 +14,7 @@ import type { DefaultTransport, Ranks } from "./ranks";
 import { describeTimed, rowOf, rowsOf, sizesBelow, type Timed } from "./timings";
 
 const autotune = (): typeof import("./autotune") => require("./autotune");
+const firstUse = (): typeof import("./first-use") => require("./first-use");
 
 const UNTIMED: Selection = { reason: "Whether GPU buffers are planned is settled by the first large call on them." };
 
@@ -75,10 +76,9 @@ export class Selector<B> {
   *open(): Steps<DefaultTransport<B>> {
     if (this.default) return this.default;
     let usual = yield* this.#ranks.openDefault();
-    if (usual.untimed) {
-      const { measureOnFirstUse } = require("./first-use") as typeof import("./first-use");
-      usual = { ...usual, timings: yield* measureOnFirstUse(this.#ranks, usual, usual.untimed) };
-    }
+    if (usual.unproven) yield* firstUse().proveOnFirstUse(this.#ranks, usual, usual.unproven);
+    if (usual.untimed)
+      usual = { ...usual, timings: yield* firstUse().measureOnFirstUse(this.#ranks, usual, usual.untimed) };
     const rows = usual.timings ? rowsOf(usual.timings) : [];
     this.#transports.set(usual.name, usual.transport);
     for (const name of new Set(rows.flatMap((row) => row?.transport ?? []))) {

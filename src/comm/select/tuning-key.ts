@@ -2,13 +2,14 @@
 import { cpus } from "node:os";
 import { fromEnvironment } from "../../core/environment";
 import { note } from "../../core/error";
-import type { Accumulation } from "../../core/transports";
+import type { Accumulation, TransportName } from "../../core/transports";
 import { type Device, vendor } from "../../cuda/internal";
 import type { Members } from "../../job/control/members";
 import { mpiLibrary } from "../../mpi/runtime";
 import { installedNccl } from "../../nccl/status";
 import type { GpuFacts } from "../../transport/gpu-facts";
 import type { NcclFacts } from "../../transport/nccl";
+import { MOST_DIRECT } from "../../transport/select";
 import type { TuningKey } from "./cache";
 import type { Timings } from "./timings";
 
@@ -62,6 +63,10 @@ export function onGroupGpus(devices: readonly Device[], accumulate: Accumulation
 export function withPaths({ hardware, versions }: TuningKey, transports: readonly string[]): TuningKey {
   return { hardware: { ...hardware, transports }, versions };
 }
+
+/** The key for a test of our own kernels, if `auto` has taken them where nothing is known of them. */
+export const unprovenKey = (name: TransportName, key: TuningKey): TuningKey | undefined =>
+  name === MOST_DIRECT && !vendor.isProven ? withPaths(key, [name]) : undefined;
 
 /** Every split and every group looks for its file. */
 const noted = new Set<string>();

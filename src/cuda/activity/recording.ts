@@ -4,6 +4,7 @@ import { CUPTI, libcupti, WITHOUT_SEMAPHORES } from "../../../ffi/cupti";
 import { readAddress, readInt, readString } from "../../../ffi/struct";
 import { BuncclError, nativeError, orError, usageError } from "../../core/error";
 import { Device } from "../device";
+import { vendor } from "../vendor";
 import { lendBuffers, reclaimBuffers } from "./buffers";
 import { type Activity, KINDS, RecordReader } from "./records";
 
@@ -42,6 +43,7 @@ export class GpuRecording {
 
   /** Returns the reason if this machine cannot record. It throws for a bad override, or a scale that comes too late. */
   static start(options: RecordingOptions): GpuRecording | string {
+    if (vendor.whyNoTrace) return vendor.whyNoTrace;
     if (!libcupti.isInstalled())
       return "CUPTI is not installed. Install it with CUDA, set CUDA_HOME, or name the file in BUNCCL_LIBCUPTI.";
     const gpus = Device.count();

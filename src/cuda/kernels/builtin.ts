@@ -6,8 +6,9 @@ import { GRANULE_BYTES, MAX_INPUTS } from "../../core/size";
 import { cachedCubin } from "../cubin-cache";
 import type { Device } from "../device";
 import { Module } from "../module";
-import type { Compilation, Cubin } from "../nvrtc";
-import { HEADERS, KERNELS, type KernelFile } from "./sources";
+import type { Architecture, Compilation, Cubin } from "../nvrtc";
+import { vendor } from "../vendor";
+import { AMD_HEADERS, HEADERS, KERNELS, type KernelFile } from "./sources";
 
 /** The sizes that the kernels and their callers share. `MAX_PACKED` arrays fill the 4 KiB of a kernel's arguments. */
 export const LIMITS = {
@@ -62,19 +63,27 @@ struct user : Operator {
 const definedIn = (args: Args): DefinedArg | undefined => args.find((arg) => typeof arg === "object");
 
 /** `kernel` is a template in the file. */
-export function builtinCompilation(file: KernelFile, kernel: string, args: Args, architecture: number): Compilation {
+export function builtinCompilation(
+  file: KernelFile,
+  kernel: string,
+  args: Args,
+  architecture: Architecture,
+): Compilation {
   const defined = definedIn(args);
   const spelt = args.map((arg) => (typeof arg === "number" ? arg : `bunccl::${arg === defined ? "user" : arg}`));
+  const isAmd = vendor.id === "hip";
+  // HIP would fuse even `__fmul_rn` with an addition, and so round otherwise than the host.
+  const language = isAmd ? ["--std=c++17", "-ffp-contract=off"] : ["--std=c++17"];
   return {
     source: KERNELS[file] + (defined ? sourceOf(defined) : ""),
     name: `bunccl::${kernel}<${spelt.join(", ")}>`,
-    headers: HEADERS,
-    flags: ["--std=c++17", ...Object.entries(LIMITS).map(([name, value]) => `-DBUNCCL_${name}=${value}`)],
+    headers: isAmd ? AMD_HEADERS : HEADERS,
+    flags: [...language, ...Object.entries(LIMITS).map(([name, value]) => `-DBUNCCL_${name}=${value}`)],
     architecture,
   };
 }
 
-export function builtinCubin(file: KernelFile, kernel: string, args: Args, architecture: number): Cubin {
+export function builtinCubin(file: KernelFile, kernel: string, args: Args, architecture: Architecture): Cubin {
   try {
     return cachedCubin(builtinCompilation(file, kernel, args, architecture));
   } catch (cause) {
@@ -93,7 +102,7 @@ export function loadBuiltin(devices: readonly Device[], file: KernelFile, kernel
   const key = `${kernel} ${args.map((arg) => (typeof arg === "object" ? `(${arg.expression})` : arg))}`;
   return devices.map(({ ordinal }) => {
     const device = devices.find((first) => first.ordinal === ordinal)!;
-    const load = (): Module => new Module(device, builtinCubin(file, kernel, args, device.architecture));
+    const load = (): Module => new Module(device, builtinCubin(file, kernel, args, device.target));
     return loaded.getOrInsert(device, new Map()).getOrInsertComputed(key, load);
   });
 }

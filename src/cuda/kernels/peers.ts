@@ -37,10 +37,10 @@ export function setDeadline(
   parameters.values[2 * (slot + 3)] = ticket;
 }
 
-/** Memory that is zero by the time this returns, also during a capture. */
+/** Memory for flags, which is zero by the time this returns, also during a capture. */
 export function zeroed(device: Device, bytes: number): DeviceArray {
   const { capturing } = device;
-  const memory = DeviceArray.scratch(device, bytes);
+  const memory = DeviceArray.polled(device, bytes);
   using stream = device.createStream();
   device.capturing = undefined;
   try {

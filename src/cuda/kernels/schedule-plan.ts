@@ -113,7 +113,7 @@ export class DevicePlans implements Disposable {
 
   /** It takes a stream of its own, so that it does not wait for the caller's work. */
   #upload(device: Device, wordsAt: (address: number) => number[]): DeviceArray<"uint8"> {
-    const memory = this.#owned.use(DeviceArray.scratch(device, WORD * wordsAt(0).length));
+    const memory = this.#owned.use(DeviceArray.polled(device, WORD * wordsAt(0).length));
     using stream = device.createStream();
     memory.order.useOn(stream);
     return memory.write(new Uint8Array(BigUint64Array.from(wordsAt(memory.address), BigInt).buffer));

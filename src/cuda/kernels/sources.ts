@@ -1,5 +1,6 @@
 // @ts-nocheck: TypeScript does not know that these are text.
 // Imported, and not read, so that a bundled program has them too.
+import amdgcn from "./amdgcn.cuh" with { type: "text" };
 import direct from "./direct.cu" with { type: "text" };
 import elements from "./elements.cuh" with { type: "text" };
 import local from "./local.cu" with { type: "text" };
@@ -24,3 +25,4 @@ export const KERNELS: Readonly<Record<KernelFile, string>> = {
 };
 
 export const HEADERS: Record<string, string> = { "elements.cuh": elements, "peers.cuh": peers, "ptx.cuh": ptx };
+export const AMD_HEADERS: Record<string, string> = { ...HEADERS, "ptx.cuh": amdgcn };

@@ -54,7 +54,7 @@ export function ncclBackend(
       if (inGraph && defaultStream) return "The default stream cannot be captured in a graph.";
       if (inGraph && !areDistinct(devices)) return "NCCL's ranks in one process cannot share a GPU in a graph.";
       if (register && !libnccl.has(register === "windows" ? "ncclCommWindowRegister" : "ncclCommRegister"))
-        return `NCCL ${ncclVersion().text} cannot register ${register}. Set NCCL_HOME to a newer one.`;
+        return `${vendor.collectives} ${ncclVersion().text} cannot register ${register}. Set ${vendor.collectivesHome} to a newer one.`;
       if (!PATTERNS[pattern].reduces) return undefined;
       if (dtype === "int16" || dtype === "uint16") return `NCCL cannot reduce ${dtype}.`;
       if (isFp8(dtype) && handles[0]!.size === 1 && (op === "avg" || op === "mulsum"))
@@ -94,7 +94,7 @@ export function ncclBackend(
     capture: (work) => captureGroup(devices, "nccl", work),
     finish() {
       for (const handle of defaultStream ? handles : [])
-        block(untilReady(() => vendor.isDefaultStreamIdle(handle.device), new Set([handle])));
+        block(untilReady(() => handle.device.isDefaultStreamIdle(), new Set([handle])));
     },
   };
 }

@@ -19,8 +19,8 @@ import {
   communicatorSubject,
   groupSubject,
   mpiSubject,
-  NOT_GPU_AWARE,
   ncclSubject,
+  notGpuAware,
   openGpuPath,
   type Subject,
   type TimingGroup,
@@ -70,7 +70,7 @@ async function openEach(
     } catch (error) {
       if (!hasCode(error, "unavailable")) throw error;
       skipped.set(transport, error.message);
-      if (error.message !== NOT_GPU_AWARE) broken.add(transport);
+      if (error.message !== notGpuAware()) broken.add(transport);
     }
   }
   return { subjects, skipped, broken };

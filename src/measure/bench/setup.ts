@@ -6,7 +6,7 @@ import { elementType } from "../../core/element";
 import { BuncclError, explaining, usageError } from "../../core/error";
 import { hostByteLengthOf } from "../../core/size";
 import { infoOf } from "../../core/transports";
-import { checkOrdinal, Device, vendor } from "../../cuda/internal";
+import { areGpusHidden, checkOrdinal, Device, vendor } from "../../cuda/internal";
 import { readPlacement } from "../../job/bootstrap/placement";
 import { MAX_RANKS } from "../../job/health/rank-table";
 import { checkShapeFits } from "../../plan/compose/factor";
@@ -192,7 +192,7 @@ function memoryFor(options: BenchOptions, transports: readonly string[]): "host"
     [...transports, ...(options.transports ?? [])].flatMap((name) => infoOf(name)?.memory[0] ?? []),
   );
   if (kind && !other) return kind;
-  if (process.env[vendor.visibleDevicesVariable] === "" || !vendor.hasDriver()) return "host";
+  if (areGpusHidden() || !vendor.hasDriver()) return "host";
   const explain = (why: string): string =>
     `There is a driver, but no GPU can be used. To measure host memory, add --on host. ${why}`;
   explaining("unavailable", explain, () => checkOrdinal(0));

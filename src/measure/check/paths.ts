@@ -92,7 +92,7 @@ function transports(kind: Kind, machine: Machine, isQuick: boolean): Path[] {
     ...(!isQuick && { auto: kind === "group" ? noNccl && noIpc : undefined }),
   };
   return [
-    baseline(`${kind}/baseline`, "NCCL by itself", EVERY, allRanks(kind, machine), machine),
+    baseline(`${kind}/baseline`, `${vendor.collectives} by itself`, EVERY, allRanks(kind, machine), machine),
     ...Object.entries(objections).map(([transport, objection]) => ({
       name: `${kind}/${transport}`,
       about: `every call over ${transport}`,
@@ -113,7 +113,7 @@ function graphs(kind: Kind, machine: Machine, patterns: readonly Pattern[]): Pat
     flags: `${allRanks(kind, machine)} ${over(transport)} -G 1`,
   });
   const shares = kind === "group" && machine.gpus.length === 1;
-  const noCapture = shares ? "NCCL's ranks in one process cannot share a GPU in a graph." : undefined;
+  const noCapture = shares ? `${vendor.collectives}'s ranks in one process cannot share a GPU in a graph.` : undefined;
   return [
     { ...replay("nccl"), objection: machine.noNccl ?? noCapture },
     { ...replay("ipc"), objection: machine.noIpc, against: `${kind}/graph-nccl` },
@@ -135,7 +135,13 @@ function plans(helped: readonly number[], machine: Machine, patterns: readonly P
   const [[a, b, helper], { noKernels, noNccl }] = [helped, machine];
   const common = { objection: noKernels, against: "group/pair" };
   return [
-    baseline("group/pair", `NCCL by itself, on GPUs ${a} and ${b}`, patterns, `--devices ${a},${b}`, machine),
+    baseline(
+      "group/pair",
+      `${vendor.collectives} by itself, on GPUs ${a} and ${b}`,
+      patterns,
+      `--devices ${a},${b}`,
+      machine,
+    ),
     { ...plan("ipc", helped, patterns), ...common },
     { ...plan("nccl", helped, patterns), ...common, objection: noKernels ?? noNccl },
     {
@@ -152,7 +158,7 @@ function plans(helped: readonly number[], machine: Machine, patterns: readonly P
 function rehearsals({ gpus, noKernels, noSharing }: Machine, patterns: readonly Pattern[]): Path[] {
   // A rehearsal takes the first GPU that it sees.
   const { visibleDevicesVariable: visible } = vendor;
-  const env = { [visible]: process.env[visible]?.split(",")[gpus[0]!] ?? String(gpus[0]) };
+  const env = { [visible]: vendor.visibleList()?.split(",")[gpus[0]!] ?? String(gpus[0]) };
   return Object.entries({ ipc: noKernels, nccl: noKernels ?? noSharing }).map(([transport, objection]) => {
     const path = plan(transport, [0, 1, 2, 3], patterns);
     const flags = `${path.flags} --topology dgx1-v100 --rehearse`;

@@ -1,4 +1,5 @@
 // The verdicts together, for the terminal and for the page.
+import { vendor } from "../../cuda/internal";
 import { printable, showCount } from "../../topology/describe";
 import { showGpus } from "../../topology/topology";
 import { html, table } from "../report/html";
@@ -29,8 +30,8 @@ export function summarize(verdicts: readonly PathVerdict[], { gpus, noNccl }: Ma
     notes: [
       "group/ is one process for all the ranks, and ranks/ is a process for each.",
       verdicts.some((each) => speedsOf(each, verdicts))
-        ? `Speeds are multiples of NCCL's in this check, as geometric means over patterns and types, at ${sizes}.`
-        : `There is no comparison with NCCL. ${noNccl ?? "No path passed together with its baseline."}`,
+        ? `Speeds are multiples of ${vendor.collectives}'s in this check, as geometric means over patterns and types, at ${sizes}.`
+        : `There is no comparison with ${vendor.collectives}. ${noNccl ?? "No path passed together with its baseline."}`,
       ...(gpus.length > 1 ? [] : [`All ranks shared GPU ${gpus[0]}, so nothing crossed a link between GPUs.`]),
     ],
     conclusion: `${passed ? "Passed" : `FAILED (${reason})`}: ${showCount(verdicts.length, "path")} on ${showGpus(gpus)}, ${counts}.`,
@@ -68,8 +69,8 @@ export function renderSummary({ passed, verdicts, notes, conclusion }: Summary):
     [
       { title: "Path", cell: ({ path }) => path.name },
       { title: "What", cell: ({ path }) => path.about },
-      { title: "Small, against NCCL", numeric: true, cell: (each) => showSpeed(each, verdicts, 0) },
-      { title: "Large, against NCCL", numeric: true, cell: (each) => showSpeed(each, verdicts, 1) },
+      { title: `Small, against ${vendor.collectives}`, numeric: true, cell: (each) => showSpeed(each, verdicts, 0) },
+      { title: `Large, against ${vendor.collectives}`, numeric: true, cell: (each) => showSpeed(each, verdicts, 1) },
       { title: "Result", cell: ({ outcome }) => outcome },
       { title: "Why", cell: ({ why }) => why },
     ],

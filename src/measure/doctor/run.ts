@@ -123,7 +123,7 @@ async function examineJob(comm: Communicator): Promise<Finding[]> {
       if (/warning|failure/.test(each.level) && first?.level !== each.level)
         return { key: `${host} ${each.topic}`, found: { ...each, text } };
       const differs =
-        ["bunccl", "Driver", `${vendor.name} runtime`, "NCCL", "MPI"].includes(each.topic) &&
+        ["bunccl", "Driver", `${vendor.name} runtime`, vendor.collectives, "MPI"].includes(each.topic) &&
         first?.text.split(" at ")[0] !== each.text.split(" at ")[0];
       const advice = "It differs from rank 0's. Give every machine the same version.";
       return differs ? { key: `${host} ${each.topic}`, found: finding("warning", each.topic, text, advice) } : [];

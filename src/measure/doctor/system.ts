@@ -1,13 +1,11 @@
 // What this process finds of its libraries, GPUs, CPU and launcher.
 import { availableParallelism, cpus } from "node:os";
-import type { Library } from "../../../ffi/library";
 import { libmpi } from "../../../ffi/mpi";
-import type { Signatures } from "../../../ffi/signature";
 import { libucp } from "../../../ffi/ucx";
 import { version } from "../../../package.json";
 import { BuncclError, orError } from "../../core/error";
 import { formatBytes } from "../../core/size";
-import { checkOrdinal, Device, vendor } from "../../cuda/internal";
+import { areGpusHidden, checkOrdinal, Device, type LibraryRow, vendor } from "../../cuda/internal";
 import { hostKernels, instructionSets } from "../../host/kernels";
 import type { Placement } from "../../job/bootstrap/placement";
 import { findMpirun } from "../../job/launch/mpirun";
@@ -20,20 +18,12 @@ import { askProbe, canProbe } from "./probes";
 
 type Launcher = Placement["launcher"];
 
-const { driver, runtime, compiler, management } = vendor.libraries();
-const RUNTIME = `${vendor.name} runtime`;
-
 const mpiVersion = (): string => `${mpiLibrary().version}, with the ${mpiLibrary().abi} ABI`;
 const ucxVersion = (): string => `${libucp.raw.ucp_get_version_string()}`;
-type Loadable = Pick<Library<Signatures>, "definition" | "load" | "path">;
 
-/** Each library, what its version is, and what is lost without it. */
-const LIBRARIES: readonly (readonly [string, Loadable, () => string, string])[] = [
-  ["Driver", driver, () => (runtime.isInstalled() ? `for ${vendor.name} ${vendor.driverVersion()}` : ""), "GPUs"],
-  [RUNTIME, runtime, vendor.runtimeVersion, "GPUs"],
-  [vendor.compiler, compiler, vendor.compilerVersion, "the ipc transport, plans on GPUs and your own kernels"],
-  ["NCCL", libnccl, () => ncclVersion().text, "the nccl transport"],
-  ["NVML", management, () => "", "finding NVLinks and idle GPUs"],
+const libraryRows = (): LibraryRow[] => [
+  ...vendor.libraries(),
+  [vendor.collectives, libnccl, () => ncclVersion().text, "the nccl transport"],
   ["MPI", libmpi, mpiVersion, "the mpi transport"],
   ["UCX", libucp, ucxVersion, "the ucx transport, and host arrays between machines without MPI"],
 ];
@@ -41,13 +31,15 @@ const LIBRARIES: readonly (readonly [string, Loadable, () => string, string])[] 
 /** A GPU is opened only if it is among `ordinals`, which are all by default. */
 export async function examineSystem(ordinals?: readonly number[]): Promise<Finding[]> {
   const { launcher } = (await import("../../job/bootstrap/placement")).readPlacement();
-  const libraries = new Map(LIBRARIES.map((library) => [library[0], examineLibrary(...library)]));
+  const [runtime, { collectives }] = [`${vendor.name} runtime`, vendor];
+  const libraries = new Map(libraryRows().map((library) => [library[0], examineLibrary(...library)]));
   const has = (topic: string): boolean => libraries.get(topic)!.level === "ok";
-  const tooOld = has("NCCL") && objectionToAge(ncclVersion());
-  if (tooOld) libraries.set("NCCL", finding("warning", "NCCL", libraries.get("NCCL")!.text, tooOld.message));
-  const found = libraries.get(RUNTIME)!;
+  const tooOld = has(collectives) && objectionToAge(ncclVersion());
+  if (tooOld)
+    libraries.set(collectives, finding("warning", collectives, libraries.get(collectives)!.text, tooOld.message));
+  const found = libraries.get(runtime)!;
   if (has("Driver") && found.level === "note")
-    libraries.set(RUNTIME, {
+    libraries.set(runtime, {
       ...found,
       level: "warning",
       text: "missing, so the driver's GPUs were not checked.",
@@ -55,38 +47,38 @@ export async function examineSystem(ordinals?: readonly number[]): Promise<Findi
   return [
     fine("bunccl", `${version} on Bun ${Bun.version}, Linux ${process.arch}`),
     ...libraries.values(),
-    ...(has(RUNTIME) && has("Driver") ? examineGpus(ordinals, has(vendor.compiler)) : []),
+    ...(has(runtime) && has("Driver") ? examineGpus(ordinals, has(vendor.compiler)) : []),
     ...(has("MPI") ? await examineAwareness(launcher) : []),
     examineCpu(launcher),
     examineLauncher(launcher, has("MPI")),
   ];
 }
 
-function examineLibrary(...[topic, library, versionOf, use]: (typeof LIBRARIES)[number]): Finding {
+function examineLibrary(...[topic, library, versionOf, use]: LibraryRow): Finding {
   const found = orError(() => {
     library.load();
     return versionOf();
   });
   if (!(found instanceof BuncclError)) return fine(topic, [found, library.path].filter(Boolean).join(" at "));
-  const isNamed = Boolean(process.env[library.definition.places!.override]);
+  const isNamed = Boolean(process.env[library.definition.places?.override ?? ""]);
   return finding(isNamed ? "failure" : "note", topic, `missing. It is needed for ${use}.`, found.message);
 }
 
 function examineGpus(ordinals: readonly number[] | undefined, hasCompiler: boolean): Finding[] {
   const [topic, version, newest] = [`${vendor.name} fit`, vendor.runtimeVersion(), vendor.driverVersion()];
-  if (Number.parseInt(newest, 10) < Number.parseInt(version, 10)) {
+  if (newest && Number.parseInt(newest, 10) < Number.parseInt(version, 10)) {
     const text = `The driver is for ${vendor.name} ${newest}, and the runtime is ${version}.`;
     return [finding("failure", topic, text, vendor.advice.oldDriver)];
   }
-  const fit = fine(topic, `a driver for ${newest} runs the runtime ${version}`);
+  const fit = newest ? [fine(topic, `a driver for ${newest} runs the runtime ${version}`)] : [];
   try {
     checkOrdinal(0);
   } catch (error) {
-    const level = process.env[vendor.visibleDevicesVariable] === "" ? "note" : "failure";
-    return [fit, finding(level, "GPUs", "There is a driver, but no GPU can be used.", (error as Error).message)];
+    const level = areGpusHidden() ? "note" : "failure";
+    return [...fit, finding(level, "GPUs", "There is a driver, but no GPU can be used.", (error as Error).message)];
   }
   return [
-    fit,
+    ...fit,
     ...[...new Set(ordinals ?? Array(Device.count()).keys())].map((ordinal) => examineGpu(ordinal, hasCompiler)),
   ];
 }
@@ -132,7 +124,7 @@ function examineCpu(launcher: Launcher): Finding {
   return finding(
     "warning",
     "CPU",
-    `${text}. One core can slow NCCL.`,
+    `${text}. One core can slow ${vendor.collectives}.`,
     "Launch with --bind-to none, or more CPUs for each task.",
   );
 }

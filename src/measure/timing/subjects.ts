@@ -108,11 +108,12 @@ export function ncclSubject(devices: readonly Device[], options: NcclSubjectOpti
   return subjectOf(ncclBackend(handles, machines, options), comm ?? ALONE, owned);
 }
 
-export const NOT_GPU_AWARE = `This MPI is not ${vendor.name}-aware. Use the staged transport, or name another in MPI_HOME. ${vendor.advice.awareMpi}`;
+export const notGpuAware = (): string =>
+  `This MPI is not ${vendor.name}-aware. Use the staged transport, or name another in MPI_HOME. ${vendor.advice.awareMpi}`;
 
 /** A communicator chooses its way for GPU buffers in its first call on any, and throws if it has none. */
 export function openGpuPath(comm: Communicator, needsMpi = false): void {
   using one = comm.gpu.alloc("uint8", 1);
   comm.broadcast(one);
-  if (needsMpi && comm.transports.gpu !== "mpi") throw new BuncclError("unavailable", NOT_GPU_AWARE);
+  if (needsMpi && comm.transports.gpu !== "mpi") throw new BuncclError("unavailable", notGpuAware());
 }

@@ -1,6 +1,6 @@
 // What `init_process_group` and ProcessGroupNCCL do for the default group, as far as their peers can tell.
 import { BuncclError } from "../../core/error";
-import type { Device } from "../../cuda/internal";
+import { type Device, vendor } from "../../cuda/internal";
 import { NcclHandle } from "../handle";
 import { objectionToAge } from "../limits";
 import { libnccl, ncclVersion, versionText } from "../status";
@@ -14,8 +14,8 @@ const ID_KEY = "0//cuda//0";
 const BARRIER_KEY = "store_based_barrier_key:0";
 const ID_BYTES = 128;
 
-const SAME_NCCL =
-  "All ranks must load the same NCCL. PyTorch's torch.cuda.nccl.version() tells its own, and BUNCCL_LIBNCCL names the file for this rank.";
+const sameNccl = (): string =>
+  `All ranks must load the same ${vendor.collectives}. PyTorch's torch.cuda.nccl.version() tells its own, and ${vendor.collectivesFile} names the file for this rank.`;
 
 export async function joinTorch(device: Device, timeout: number): Promise<NcclHandle> {
   const job = readTorchJob();
@@ -87,10 +87,10 @@ function explained(cause: BuncclError, { rank, restarts }: TorchJob): BuncclErro
   const [, peer, version] = /Mismatched NCCL version detected : rank (\d+) version (\d+)/.exec(cause.message) ?? [];
   const { native } = cause;
   if (peer) {
-    const message = `Rank ${peer} has NCCL ${versionText(Number(version))}, but rank ${rank} has ${own}. ${SAME_NCCL}`;
+    const message = `Rank ${peer} has NCCL ${versionText(Number(version))}, but rank ${rank} has ${own}. ${sameNccl()}`;
     return new BuncclError("mismatch", message, { ranks: [Number(peer)], native, cause });
   }
   const stale = restarts > 0 ? " After a restart, a rank may also have read the last attempt's id." : "";
-  const message = `Rank ${rank} could not connect to PyTorch's ranks with ${own}. ${cause.message} ${SAME_NCCL}${stale}`;
+  const message = `Rank ${rank} could not connect to PyTorch's ranks with ${own}. ${cause.message} ${sameNccl()}${stale}`;
   return new BuncclError(cause.code, message, { native, cause });
 }

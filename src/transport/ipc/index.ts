@@ -49,10 +49,16 @@ export const group: TransportModule["group"] = {
       return new IpcGroupTransport(devices, timeout);
     } catch (cause) {
       if (!hasCode(cause, "unavailable") || cause.native || !areDistinct(devices)) throw cause;
-      const remedy = isNamed ? 'Use transport: "nccl"' : "Install NCCL 2.18 or later, or set NCCL_HOME";
-      throw new BuncclError("unavailable", `${cause.message} NCCL can join these GPUs without that. ${remedy}.`, {
-        cause,
-      });
+      const remedy = isNamed
+        ? 'Use transport: "nccl"'
+        : `Install ${vendor.collectives} 2.18 or later, or set ${vendor.collectivesHome}`;
+      throw new BuncclError(
+        "unavailable",
+        `${cause.message} ${vendor.collectives} can join these GPUs without that. ${remedy}.`,
+        {
+          cause,
+        },
+      );
     }
   },
 

@@ -1,6 +1,8 @@
 // GPU buffers through NCCL.
+
 import { hostname } from "node:os";
 import { BuncclError, showRanks } from "../../core/error";
+import { vendor } from "../../cuda/internal";
 import { machine, machineName } from "../../host/machine";
 import { filterForNccl, ownInterfaces } from "../../job/bootstrap/rendezvous/interfaces";
 import { ncclSetting, ncclUsesBrokenLinks, objectionToLateness, setForNccl } from "../../nccl/environment";
@@ -47,7 +49,7 @@ export const gpu: TransportModule["gpu"] = {
     if (ranks.length > 0)
       throw new BuncclError(
         "unavailable",
-        `NCCL is not installed for ${showRanks(ranks)}: install it, or set NCCL_HOME.`,
+        `${vendor.collectives} is not installed for ${showRanks(ranks)}: install it, or set ${vendor.collectivesHome}.`,
         { ranks },
       );
     const unsafe = where(({ isUnsafe }) => isUnsafe);
@@ -55,8 +57,8 @@ export const gpu: TransportModule["gpu"] = {
     const [first, version] = [facts[0]!.rank, ncclOf(facts[0]!).version!];
     const odd = facts.find((each) => ncclOf(each).version!.code !== version.code);
     if (odd) {
-      const versions = `Rank ${first} has NCCL ${version.text}, but rank ${odd.rank} has ${ncclOf(odd).version!.text}.`;
-      const remedy = "Give all the same, with NCCL_HOME or BUNCCL_LIBNCCL.";
+      const versions = `Rank ${first} has ${vendor.collectives} ${version.text}, but rank ${odd.rank} has ${ncclOf(odd).version!.text}.`;
+      const remedy = `Give all the same, with ${vendor.collectivesHome} or ${vendor.collectivesFile}.`;
       throw new BuncclError("unavailable", `${versions} ${remedy}`, { ranks: [first, odd.rank] });
     }
     const sharing = sharers(facts, (each) => `${each.machine} ${ncclOf(each).host}`);

@@ -28,7 +28,8 @@ interface Window {
 /** NCCL has symmetric kernels only among the GPUs of one machine. */
 export function* openWindows(context: RankContext, route: GpuRoute): Steps<GpuAllocator | undefined> {
   const { size, spansMachines } = context.control.members;
-  if (size === 1 || spansMachines || ncclVersion().code < WINDOWS_VERSION) return undefined;
+  if (size === 1 || spansMachines || ncclVersion().code < WINDOWS_VERSION || !libnccl.has("ncclCommWindowRegister"))
+    return undefined;
   return new Windows(context, route, yield* openHandle(context, route));
 }
 

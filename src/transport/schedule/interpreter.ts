@@ -126,7 +126,7 @@ export class Interpreter implements GroupRunner {
         device,
         barrier: this.#owned.use(zeroed(device, BARRIER_BYTES)).address,
         rings: (): number => {
-          rings ??= this.#owned.use(DeviceArray.scratch(device, RING_BYTES));
+          rings ??= this.#owned.use(DeviceArray.polled(device, RING_BYTES));
           return rings.address;
         },
       };
