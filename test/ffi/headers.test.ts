@@ -6,19 +6,26 @@ import { join } from "node:path";
 import { CUDA, CUDART, LIBC, libc, libcuda, libcudart, libnccl, libnvrtc, NCCL, NVRTC, ncclConfig_t } from "bunccl/ffi";
 import { kernelNodeParams, LAUNCH_ATTRIBUTE, launchConfig, MEM_OP_BYTES, waitValueParams } from "../../ffi/cuda";
 import { CUPTI, copyRecord, kernelRecord, libcupti, libstdcxx } from "../../ffi/cupti";
+import { HIP, hipDeviceProp_t, libhip, STAND_INS } from "../../ffi/hip";
 import { addrinfo, cmsghdr, flock, iovec, LIBC_ROOM, msghdr, timespec, ucred } from "../../ffi/libc";
 import { LOADER_CONSTANTS, LOADER_FUNCTIONS, link_map } from "../../ffi/loader";
 import { libnvml, NVML, nvmlFieldValue_t, nvmlPciInfo_t } from "../../ffi/nvml";
 import { BY_VALUE, SCALARS } from "../../ffi/signature";
 import * as ucx from "../../ffi/ucx";
-import { includeFolders, needs } from "../support/needs";
+import { includeFolders, needs, ROCM } from "../support/needs";
 import { run, writeFile } from "../support/processes";
 
 setDefaultTimeout(120_000);
 
-/** Declared only by newer headers. */
+/** Declared only by newer headers, or otherwise by older ones. */
 const SINCE = {
   cuFuncGetParamInfo: "CUDA_VERSION >= 12040",
+  ...Object.fromEntries(
+    `hipGraphUpload hipDrvGetErrorString hipGetDevicePropertiesR0600 hipDeviceMallocUncached gcnArchName hipDeviceProp_t
+    hipMemoryTypeDevice hipIpcMemLazyEnablePeerAccess`
+      .split(/\s+/)
+      .map((name) => [name, "HIP_VERSION_MAJOR >= 6"]),
+  ),
   ncclCommRevoke: "NCCL_VERSION_CODE >= 22807",
   MADV_COLLAPSE: "defined(MADV_COLLAPSE)",
   NCCL_API_MAGIC: "defined(NCCL_API_MAGIC)",
@@ -49,11 +56,11 @@ function assertions({ functions, constants = {}, structs = [] }) {
   ];
 }
 
-async function complaints(headers, lines) {
+async function complaints(headers, lines, flags = []) {
   const includes = ["cstddef", "climits", "type_traits", ...headers].map((header) => `#include <${header}>`);
   const file = writeFile("check.cc", [...includes, ...lines].join("\n"));
   const folders = includeFolders().map((folder) => `-I${folder}`);
-  const { stderr, status } = await run(["c++", "-std=c++17", "-fsyntax-only", "-w", ...folders, file]);
+  const { stderr, status } = await run(["c++", "-std=c++17", "-fsyntax-only", "-w", ...flags, ...folders, file]);
   return status === 0 ? "" : stderr;
 }
 
@@ -120,6 +127,65 @@ needs("headers", "NVIDIA's headers", () => {
     ["nccl.h", libnccl, NCCL, [ncclConfig_t]],
   ])("%s agrees with our declarations", async (header, { definition: { functions } }, constants, structs) => {
     expect(await complaints([header], assertions({ functions, constants, structs }))).toBe("");
+  });
+});
+
+needs("hip-header", "AMD's headers", () => {
+  const flags = ["-D__HIP_PLATFORM_AMD__", "-D__HIP_DISABLE_CPP_FUNCTIONS__", `-I${ROCM}/include`];
+  /** HIP's names for CUDA's types and constants, where more than the prefix differs. */
+  const NAMES = {
+    cudaDeviceAttr: "hipDeviceAttribute_t",
+    cudaErrorMemoryAllocation: "hipErrorOutOfMemory",
+    CUresult: "hipError_t",
+    CUdevice: "hipDevice_t",
+    CUdeviceptr: "hipDeviceptr_t",
+    CUuuid: "hipUUID",
+    CUpointer_attribute: "hipPointer_attribute",
+    CUmodule: "hipModule_t",
+    CUfunction: "hipFunction_t",
+    CUstream: "hipStream_t",
+    CU_MEMORYTYPE_DEVICE: "hipMemoryTypeDevice",
+  };
+  const renamed = (name) => NAMES[name] ?? name.replace(/^(cuda|nv)/, "hip").replace(/^(CU(?=_)|NV)/, "HIP");
+  const mapKeys = (table, keyOf) =>
+    Object.fromEntries(Object.entries(table).flatMap(([key, value]) => (keyOf(key) ? [[keyOf(key), value]] : [])));
+
+  /** The declarations of one of NVIDIA's libraries, as they are used of its stand-in. */
+  function standingIn({ definition }, { symbolOf }, constants, isUsed = /./) {
+    const functions = mapKeys(definition.functions, symbolOf);
+    const types = new Set(JSON.stringify(functions).match(/\b(cuda|CU|nvrtc)\w+/g));
+    return [
+      ...[...types].map((type) => `using ${type} = ${renamed(type)};`),
+      ...assertions({ functions, constants: mapKeys(constants, (name) => isUsed.test(name) && renamed(name)) }),
+    ];
+  }
+
+  test("agree with the runtime's and the driver's declarations, and with our own for HIP", async () => {
+    const lines = [
+      // HIP never gives the first three statuses, and has attributes of its own.
+      ...standingIn(libcudart, STAND_INS.runtime, CUDART, /^(?!.*(Stub|Unavailable|Mismatch|DevAttr))/),
+      ...standingIn(libcuda, STAND_INS.driver, CUDA, /POINTER|MEMORYTYPE/),
+      ...assertions({ functions: libhip.definition.functions, constants: HIP, structs: [hipDeviceProp_t] }),
+      check("hipDeviceProp_t", `sizeof(hipDeviceProp_t) == ${hipDeviceProp_t.size}`),
+    ];
+    expect(await complaints(["hip/hip_runtime_api.h"], lines, flags)).toBe("");
+  });
+
+  test("agree with the compiler's", async () => {
+    // Releases differ in how constant a list of strings is.
+    const strings = "template <class R, class P, class S> S third(R (*)(P, int, S));";
+    const lines = standingIn(libnvrtc, STAND_INS.compiler, NVRTC).map((line) =>
+      line.replaceAll("const char* const*", "decltype(third(&hiprtcCompileProgram))"),
+    );
+    expect(await complaints(["hip/hiprtc.h"], [strings, ...lines], flags)).toBe("");
+  });
+
+  needs("rccl-header", "with RCCL's", () => {
+    test("agree with NCCL's declarations", async () => {
+      const lines = standingIn(libnccl, STAND_INS.collectives, NCCL, /^(?!.*(Float8|WIN))/);
+      const config = assertions({ functions: {}, structs: [ncclConfig_t] });
+      expect(await complaints(["rccl/rccl.h"], [...lines, ...config], flags)).toBe("");
+    });
   });
 });
 

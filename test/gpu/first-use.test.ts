@@ -1,12 +1,12 @@
 // What `auto` does the first time that distinct GPUs work together. The double's NCCL is slowed, so that ours can win.
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
-import { existsSync, mkdirSync, readdirSync, readFileSync, symlinkSync, writeFileSync } from "node:fs";
+import { existsSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { DeviceGroup, init } from "bunccl";
 import { doubleEnvironment } from "../support/double";
 import { full, needs } from "../support/needs";
-import { expectSuccess, newFolder, ROOT, run, runJob, scriptOf } from "../support/processes";
+import { cacheWithKernels, expectSuccess, ROOT, run, runJob, scriptOf } from "../support/processes";
 import { assertSameBits, inputsOf, reduced } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
 
@@ -60,15 +60,6 @@ function filesIn(cache) {
   return existsSync(folder) ? readdirSync(folder).map((name) => join(folder, name)) : [];
 }
 
-/** Compiled kernels are shared, and each case has its own tuning folder. */
-function newCache() {
-  const cache = newFolder();
-  const kernels = join(process.env.BUNCCL_CACHE, "kernels");
-  mkdirSync(kernels, { recursive: true });
-  symlinkSync(kernels, join(cache, "kernels"));
-  return cache;
-}
-
 needs("double", "the first use of some GPUs", () => {
   describe.each([true, false])("in a group: %p", (isGroup) => {
     async function observe(cache, settings = {}, data = {}) {
@@ -88,7 +79,7 @@ needs("double", "the first use of some GPUs", () => {
     }
 
     full.test("gives our kernels the sizes where they are faster, and measures nothing the next time", async () => {
-      const cache = newCache();
+      const cache = cacheWithKernels();
       expect(await observe(cache)).toEqual({ ways: ["ipc", "ipc"], isTried: true, notes: [] });
       expect(await observe(cache, { DOUBLE_NCCL_MS: "0" })).toEqual({
         ways: ["ipc", "ipc"],
@@ -116,7 +107,7 @@ needs("double", "the first use of some GPUs", () => {
       ["push stuck 50", /did not finish/, { timeout: 1500 }],
       ["push slow 0", /too slow to be tested in time/, { milliseconds: 1 }],
     ])("keeps to NCCL for good, with one note, if a kernel is %p", async (DOUBLE_BAD_KERNEL, reason, effort) => {
-      const cache = newCache();
+      const cache = cacheWithKernels();
       const found = await observe(
         cache,
         { DOUBLE_BAD_KERNEL, DOUBLE_NCCL_MS: "0" },
@@ -127,7 +118,7 @@ needs("double", "the first use of some GPUs", () => {
     });
 
     full.test("stores nothing if compiling took the time", async () => {
-      const cache = newCache();
+      const cache = cacheWithKernels();
       const found = await observe(
         cache,
         {},
@@ -142,7 +133,7 @@ needs("double", "the first use of some GPUs", () => {
       ["has a transport named", {}, { transport: "nccl" }],
       ["lacks peer access", { DOUBLE_NO_PEERS: "0-2" }, {}],
     ])("tries nothing if it %s", async (_, settings, data) => {
-      const cache = newCache();
+      const cache = cacheWithKernels();
       expect(await observe(cache, { ...settings, DOUBLE_NCCL_MS: "0" }, data)).toEqual({
         ways: ["nccl", "nccl"],
         isTried: false,
@@ -152,7 +143,7 @@ needs("double", "the first use of some GPUs", () => {
     });
 
     full.test("keeps to NCCL, and stores nothing, if a GPU has no room for the trial", async () => {
-      const cache = newCache();
+      const cache = cacheWithKernels();
       const found = await observe(cache, { DOUBLE_MEMORY_MIB: "20", DOUBLE_NCCL_MS: "0" }, { effort: {} });
       expect(found).toEqual({
         ways: ["nccl", "nccl"],
@@ -164,7 +155,7 @@ needs("double", "the first use of some GPUs", () => {
 
     if (isGroup) return;
     full.test("can be awaited, and learns nothing from a rank that is busy meanwhile", async () => {
-      const cache = newCache();
+      const cache = cacheWithKernels();
       expect(await observe(cache, {}, { first: "busy" })).toMatchObject({ ways: ["nccl", "nccl"], notes: [] });
       expect(filesIn(cache)).toEqual([]);
     });
@@ -191,7 +182,9 @@ full.needs("nccl-ranks", "the trial on a real GPU", () => {
         );
       };
       expectSuccess(
-        await run([process.execPath, scriptOf(script, { root: ROOT, size })], { env: { BUNCCL_CACHE: newCache() } }),
+        await run([process.execPath, scriptOf(script, { root: ROOT, size })], {
+          env: { BUNCCL_CACHE: cacheWithKernels() },
+        }),
       );
     },
   );

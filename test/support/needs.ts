@@ -3,7 +3,7 @@ import { existsSync, readFileSync, realpathSync } from "node:fs";
 import { availableParallelism } from "node:os";
 import { dirname, join } from "node:path";
 import { Device } from "bunccl";
-import { libcudart, libnccl, libnvrtc } from "bunccl/ffi";
+import { gpuVendor, libcudart, libnccl, libnvrtc } from "bunccl/ffi";
 import { ncclVersion } from "bunccl/nccl";
 import { instructionSets } from "../../src/host/kernels";
 import { hasArmBun } from "./arm64";
@@ -19,6 +19,9 @@ export function includeFolders() {
     .filter(Boolean)
     .flatMap((root) => folders.map((folder) => join(root, folder)));
 }
+
+/** A ROCm installation, which the tests name only where they want it. */
+export const ROCM = process.env.BUNCCL_TEST_ROCM ?? process.env.ROCM_PATH ?? "/opt/rocm";
 
 const hasHeader = (name) => includeFolders().some((folder) => existsSync(join(folder, name)));
 
@@ -42,7 +45,10 @@ const PROBES = {
   "nccl-windows": () => has("nccl") && libnccl.has("ncclCommWindowRegister"),
   "nccl-registration": () => has("nccl") && libnccl.has("ncclCommRegister"),
   "nccl-ranks": () => has("nccl") && (has("two-gpus") || ncclVersion().code >= 23000),
-  nvrtc: () => libnvrtc.isInstalled(),
+  nvrtc: () => gpuVendor() === "cuda" && libnvrtc.isInstalled(),
+  rocm: () => existsSync(join(ROCM, "lib/libhiprtc.so")),
+  "hip-header": () => has("cc") && existsSync(join(ROCM, "include/hip/hip_runtime_api.h")),
+  "rccl-header": () => has("hip-header") && existsSync(join(ROCM, "include/rccl/rccl.h")),
   cc: () => Boolean(Bun.which("cc") && Bun.which("c++")),
   chromium: () => Boolean(Bun.which("chromium")),
   git: () => Boolean(Bun.which("git")),

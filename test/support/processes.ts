@@ -1,5 +1,5 @@
 import { expect } from "bun:test";
-import { mkdtempSync, readFileSync, writeFileSync } from "node:fs";
+import { mkdirSync, mkdtempSync, readFileSync, symlinkSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import * as reference from "./reference";
@@ -103,4 +103,13 @@ export const sortedLines = (text) => text.trim().split(/\r?\n/).sort();
 export function freePort() {
   using server = Bun.listen({ hostname: "127.0.0.1", port: 0, socket: { data() {} } });
   return server.port;
+}
+
+/** A cache with its own tuning folder, which shares the compiled kernels. */
+export function cacheWithKernels() {
+  const cache = newFolder();
+  const kernels = join(process.env.BUNCCL_CACHE, "kernels");
+  mkdirSync(kernels, { recursive: true });
+  symlinkSync(kernels, join(cache, "kernels"));
+  return cache;
 }

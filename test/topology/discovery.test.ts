@@ -2,8 +2,9 @@ import { expect, setDefaultTimeout, test } from "bun:test";
 import { mkdirSync, symlinkSync } from "node:fs";
 import { basename, dirname, join } from "node:path";
 import { Device } from "bunccl";
-import { loadTopology } from "bunccl/plan";
-import { nvmlStub } from "../support/double";
+import { gpusOf, loadTopology } from "bunccl/plan";
+import { idleInKfd } from "../../src/cuda/kfd";
+import { hipEnvironment, nvmlStub } from "../support/double";
 import { needs } from "../support/needs";
 import { CLI, expectSuccess, newFolder, ROOT, run, writeFile } from "../support/processes";
 import { linksOf } from "./fixtures";
@@ -115,6 +116,67 @@ needs("cc", "discovery, with a stand-in for NVML", () => {
       1,
       expect.stringMatching(/Driver Not Loaded.*name a topology file or a preset/s),
     ]);
+  });
+});
+
+/** A CPU and the GPUs of a preset, as AMD's driver lists them. Every GPU has an entry for every other. */
+function fakeKfd({ links }, { hidden, hasSpeeds = true } = {}) {
+  const root = newFolder();
+  const put = (folder, name, fields) => {
+    const at = join(root, "class/kfd/kfd", folder);
+    const text = typeof fields === "object" ? Object.entries(fields).map((pair) => pair.join(" ")) : [fields];
+    mkdirSync(at, { recursive: true });
+    writeFile(name, `${text.join("\n")}\n`, at);
+  };
+  put("topology/nodes/0", "properties", { cpu_cores_count: 64, simd_count: 0 });
+  for (let gpu = 0; gpu < 8; gpu++) {
+    const node = `topology/nodes/${gpu + 4}`;
+    const identity = { location_id: (16 + gpu) << 8, domain: 0, unique_id: gpu + 1 };
+    put(node, "properties", gpu === hidden ? {} : { simd_count: 440, gfx_target_version: 90010, ...identity });
+    put(node, "gpu_id", 1000 + gpu);
+    put(`${node}/io_links/8`, "properties", { type: 11, node_to: 0, weight: 15, max_bandwidth: 50000 });
+    for (const peer of [...Array(8).keys()].filter((other) => other !== gpu)) {
+      const link = links.find(({ a, b }) => [a, b].includes(`gpu${gpu}`) && [a, b].includes(`gpu${peer}`));
+      const max_bandwidth = hasSpeeds && link ? 1000 * link.bandwidth : 0;
+      put(`${node}/io_links/${peer}`, "properties", {
+        type: 11,
+        node_to: peer + 4,
+        weight: link ? 15 : 30,
+        max_bandwidth,
+      });
+    }
+  }
+  put("proc/1", "vram_1002", 4096);
+  put("proc/1", "vram_1003", 0);
+  return root;
+}
+
+needs("double", "discovery of AMD's GPUs", () => {
+  const xgmi = (topology) => linksOf(topology).filter((link) => link.includes("xgmi"));
+  const env = (settings) => hipEnvironment({ DOUBLE_GPUS: "8", ...settings });
+
+  test("finds an MI250X machine's links, and HIP's number for each GPU", async () => {
+    const machine = await loadTopology("mi250x");
+    const topology = await discover(env({ HIP_VISIBLE_DEVICES: "6,1" }), { sysfs: fakeKfd(machine) });
+    expect(xgmi(topology)).toEqual(xgmi(machine));
+    expect(xgmi(topology).slice(0, 3)).toEqual(["gpu0 gpu1 xgmi 4 200", "gpu0 gpu2 xgmi 1 50", "gpu0 gpu6 xgmi 2 100"]);
+    expect(topology.nodes[6]).toMatchObject({ name: "gfx90a", uuid: "GPU-0000000000000007", device: 0 });
+    expect(topology.notes.join()).toMatch(/cannot use GPUs 0, 2-5, 7\. Check HIP_VISIBLE_DEVICES/);
+  });
+
+  test("leaves out a GPU that a container hides, and assumes speeds that the driver does not give", async () => {
+    const sysfs = fakeKfd(await loadTopology("mi250x"), { hidden: 7, hasSpeeds: false });
+    const topology = await discover(env(), { sysfs });
+    expect(xgmi(topology).map((link) => link.split(" xgmi ")[1])).toEqual(Array(9).fill("1 50"));
+    expect(topology.notes[0]).toMatch(/no xGMI speed/);
+    expect(idleInKfd(sysfs).map(({ busId }) => busId.slice(5, 7))).toEqual(["10", "11", "13", "14", "15", "16"]);
+  });
+
+  test("makes do with HIP where sysfs lists nothing", async () => {
+    const sysfs = newFolder();
+    const topology = await discover(env(), { sysfs });
+    expect([gpusOf(topology).length, topology.notes[0]]).toEqual([8, expect.stringMatching(/xGMI links are unknown/)]);
+    expect(idleInKfd(sysfs)).toEqual([]);
   });
 });
 
