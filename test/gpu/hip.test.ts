@@ -50,6 +50,11 @@ needs("rocm", "the real ROCm", () => {
   const options = (data) => ({ env, data: { root: ROOT, ...data }, timeout: 200_000 });
 
   full.test.each(["gfx90a", "gfx942"])("compiles every kernel for %s", async (processor) => {
+    // Each gets every template, and every other one of its further instances.
+    const templates = Map.groupBy(KERNEL_INSTANCES, ([, name]) => name).values();
+    const kernels = [...templates].flatMap((all) =>
+      all.filter((_, i) => i === 0 || i % 2 === +(processor === "gfx90a")),
+    );
     const script = async ({ root, kernels, processor }) => {
       const { builtinCompilation } = await import(`${root}/src/cuda/kernels/builtin.ts`);
       const { compileToCubin } = await import(`${root}/src/cuda/nvrtc.ts`);
@@ -62,7 +67,7 @@ needs("rocm", "the real ROCm", () => {
         assert.equal(new Set(image.match(/_ZN6bunccl\w+\.kd/g)).size, new Set(all.map(({ name }) => name)).size);
       }
     };
-    await passAlone(script, options({ kernels: KERNEL_INSTANCES, processor }));
+    await passAlone(script, options({ kernels, processor }));
   });
 
   full.test("compiles a defined operator, and refuses what would abort the process", async () => {

@@ -7,7 +7,7 @@ import { gpuVendor, libcudart, libnccl, libnvrtc } from "bunccl/ffi";
 import { ncclVersion } from "bunccl/nccl";
 import { instructionSets } from "../../src/host/kernels";
 import { hasArmBun } from "./arm64";
-import { doubleEnvironment } from "./double";
+import { doubleEnvironment, THROUGH_HIP } from "./double";
 import { MPIS, OPEN_MPI } from "./mpi";
 
 /** The folders of headers that are installed beside the libraries, or under the usual roots. */
@@ -38,13 +38,15 @@ const PROBES = {
   // Plain `bun test` is the quick tier.
   full: () => Boolean(process.env.BUNCCL_TEST_FULL),
   cuda: () => Device.count() > 0,
+  // For what only CUDA or NCCL has or says, on the double too.
+  nvidia: () => !THROUGH_HIP && process.env.BUNCCL_GPU !== "hip",
   "two-gpus": () => Device.count() > 1,
   "two-cores": () => availableParallelism() > 1,
   nccl: () => has("cuda") && libnccl.isInstalled(),
-  "nccl-fp8": () => has("nccl") && ncclVersion().code >= 22400,
+  "nccl-fp8": () => has("nccl") && has("nvidia") && ncclVersion().code >= 22400,
   "nccl-windows": () => has("nccl") && libnccl.has("ncclCommWindowRegister"),
   "nccl-registration": () => has("nccl") && libnccl.has("ncclCommRegister"),
-  "nccl-ranks": () => has("nccl") && (has("two-gpus") || ncclVersion().code >= 23000),
+  "nccl-ranks": () => has("nccl") && (has("two-gpus") || (has("nvidia") && ncclVersion().code >= 23000)),
   nvrtc: () => gpuVendor() === "cuda" && libnvrtc.isInstalled(),
   rocm: () => existsSync(join(ROCM, "lib/libhiprtc.so")),
   "hip-header": () => has("cc") && existsSync(join(ROCM, "include/hip/hip_runtime_api.h")),
@@ -119,13 +121,19 @@ export function onGpus(title, body, group = needs) {
   );
 }
 
+const testNeeding = (name, runner = test) =>
+  has(name)
+    ? runner
+    : Object.assign((title, body) => test.skip(skipped(title, name), body), {
+        each: (cases) => (title, body) => test.skip.each(cases)(skipped(title, name), body),
+      });
+
+/** `test` or `full.test`, for what a run through the HIP table leaves out. */
+export const onNvidia = (runner) => testNeeding("nvidia", runner);
+
 /** The forms of the same names, for tests that plain `bun test` leaves out. */
 export const full = {
-  test: has("full")
-    ? test
-    : Object.assign((title, body) => test.skip(skipped(title, "full"), body), {
-        each: (cases) => (title, body) => test.skip.each(cases)(skipped(title, "full"), body),
-      }),
+  test: testNeeding("full"),
   describe: (title, body) => needs("full", title, body),
   needs: (name, title, body) => needs(has(name) ? "full" : name, title, body),
   onGpus: (title, body) => onGpus(title, body, full.needs),
