@@ -54,6 +54,8 @@ export const amd: Vendor = {
   isProven: false,
   sharesGpus: false,
   whyNoTrace: "that needs CUPTI, which ROCm lacks. Use rocprofv3.",
+  whyNoCapturedWaits:
+    "HIP cannot put hipStreamWaitValue64 in a graph. Use the nccl transport, with a GPU for each rank.",
 
   // Many desktops have the driver only for their screen.
   hasDriver: () =>

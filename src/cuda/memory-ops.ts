@@ -54,12 +54,7 @@ const ALL_BITS = -1;
 
 function enqueueSingly(stream: Stream, handle: number, raised: readonly number[], awaited: readonly number[]): void {
   // HIP would run them at once, and leave them out of the graph.
-  if (stream.capture) {
-    throw new BuncclError(
-      "unavailable",
-      "HIP cannot put hipStreamWaitValue64 in a graph, and ipc needs that here. Give each process its own GPU.",
-    );
-  }
+  if (stream.capture) throw new BuncclError("unavailable", vendor.whyNoCapturedWaits!);
   const { hip } = require("./amd") as typeof import("./amd");
   const { HIP } = require("../../ffi/hip") as typeof import("../../ffi/hip");
   for (const flag of raised) hip.hipStreamWriteValue32(handle, flag, 1, 0);

@@ -38,6 +38,8 @@ export interface Vendor {
   readonly sharesGpus: boolean;
   /** Why GPU activity cannot be traced, if it cannot. */
   readonly whyNoTrace?: string;
+  /** Why a stream's wait for a flag cannot be part of a graph, if it cannot. Processes that share a GPU wait that way. */
+  readonly whyNoCapturedWaits?: string;
 
   hasDriver(): boolean;
   runtimeVersion(): string;

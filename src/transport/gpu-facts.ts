@@ -12,6 +12,7 @@ export interface GpuFacts {
   readonly machine: number;
   /** The same for the threads of one process, and for no other ranks. */
   readonly process: string;
+  readonly vendor: Device["vendor"];
   /** Stands for the GPU's UUID, which unlike its number is the same in every process. */
   readonly gpu: number;
   /** The GPUs that it can see, and those of them that it cannot reach. */
@@ -33,6 +34,7 @@ export function factsOf(device: Device, { rank, locals }: Members): GpuFacts {
     rank,
     machine: locals[0]!,
     process: `${locals[0]} ${pidNamespace()} ${process.pid}`,
+    vendor: device.vendor,
     gpu: idOf(device.ordinal),
     unreachable: ordinals.filter((ordinal) => !canAccess(device.ordinal, ordinal)).map(idOf),
     visible: ordinals.map(idOf),

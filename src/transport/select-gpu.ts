@@ -1,5 +1,5 @@
 // Which way GPU buffers go between some ranks. Every rank works it out from the same facts, so all choose alike.
-import { BuncclError, hasCode } from "../core/error";
+import { BuncclError, hasCode, showRanks } from "../core/error";
 import type { Steps } from "../core/operation";
 import {
   carrying,
@@ -103,7 +103,13 @@ export function checkRoute(
   isNamed: boolean,
 ): void {
   const facts = all.map((each) => ({ ...each, rank: control.watchdog.nameOf(each.rank) }));
+  const odd = facts.find((each) => each.vendor !== facts[0]!.vendor);
   try {
+    if (odd && TRANSPORT_INFO[name].onStream) {
+      const ranks = [facts[0]!.rank, odd.rank];
+      const message = `The ${name} transport cannot join NVIDIA's GPUs with AMD's, as ${showRanks(ranks)} have. Use staged.`;
+      throw new BuncclError("unavailable", message, { ranks });
+    }
     moduleOf(name).gpu!.check({ facts, isNamed });
   } catch (error) {
     throw survivable(error as BuncclError);

@@ -201,6 +201,20 @@ needs("double", "the HIP table", () => {
     });
   });
 
+  full.test("takes buffers through the host in a job with both vendors", async () => {
+    const script = async ({ rank }) => {
+      process.env.BUNCCL_GPU = ["cuda", "hip"][rank];
+      using named = await init({ transport: "nccl" });
+      assertFails(() => named.allReduce(named.gpu.alloc("int32", 1)), "unavailable", /NVIDIA's GPUs with AMD's/);
+      using comm = await init();
+      const x = arraysOf(comm, "gpu").from(rank, 1000);
+      comm.allReduce(x);
+      assertSameBits(x.read(), reduced("int32", "sum", inputsOf("int32", 1000, 2)));
+      assert.equal(comm.transports.gpu, "staged");
+    };
+    await passJob(2, script, through());
+  });
+
   full.test("keeps stream waits out of a graph", async () => {
     const script = async () => {
       using comm = await init({ transport: "ipc" });

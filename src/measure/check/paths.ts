@@ -114,9 +114,10 @@ function graphs(kind: Kind, machine: Machine, patterns: readonly Pattern[]): Pat
   });
   const shares = kind === "group" && machine.gpus.length === 1;
   const noCapture = shares ? `${vendor.collectives}'s ranks in one process cannot share a GPU in a graph.` : undefined;
+  const noWaits = kind === "ranks" && machine.gpus.length === 1 ? vendor.whyNoCapturedWaits : undefined;
   return [
     { ...replay("nccl"), objection: machine.noNccl ?? noCapture },
-    { ...replay("ipc"), objection: machine.noIpc, against: `${kind}/graph-nccl` },
+    { ...replay("ipc"), objection: machine.noIpc ?? noWaits, against: `${kind}/graph-nccl` },
   ];
 }
 

@@ -87,7 +87,7 @@ export function rankRecord(rank: number, group: number, device: Device | undefin
 export const allowedCpus = (): string | undefined =>
   /^Cpus_allowed_list:\s*(\S+)/m.exec(readFileSync("/proc/self/status", "utf8"))?.[1];
 
-const SETTINGS = /^(NCCL_|BUNCCL_(TIMEOUT|SIMD|LIB[A-Z]+)$)/;
+const SETTINGS = /^([NR]CCL_|BUNCCL_(TIMEOUT|SIMD|LIB[A-Z]+)$)/;
 
 interface HeadParts extends Pick<ResultsHead, "args" | "config"> {
   readonly circumstances: Omit<Circumstances, "versions" | "sharedGpu" | "scale">;
