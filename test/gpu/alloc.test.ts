@@ -3,7 +3,7 @@ import { expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { Device, init } from "bunccl";
 import { doubleEnvironment } from "../support/double";
-import { apart, eachSharing, full, needs, onGpus } from "../support/needs";
+import { apart, eachSharing, full, has, needs, onGpus } from "../support/needs";
 import { passJob, ROOT } from "../support/processes";
 import { assertFails, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
 
@@ -53,7 +53,7 @@ onGpus("comm.alloc on the GPU", (gpus, isReal) => {
     isReal,
     [
       ["ipc", ""],
-      ["nccl", "0100001"],
+      ["nccl", has("nvidia") ? "0100001" : "0000000"],
       ["staged", ""],
     ],
     full.test,

@@ -51,7 +51,7 @@ onGpus("a graph", (gpus, isReal) => {
     await passAlone(script, { env: gpus(1) });
   });
 
-  full.test.each([["ipc", 1], ...(hasSeveral ? [["ipc", 2]] : []), ["nccl", 2]])(
+  full.test.each([...(has("nvidia") ? [["ipc", 1]] : []), ...(hasSeveral ? [["ipc", 2]] : []), ["nccl", 2]])(
     "replays a Communicator's collectives over %s on %i GPUs",
     async (transport, count) => {
       const script = async ({ rank, transport }) => {

@@ -3,6 +3,7 @@ import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { join } from "node:path";
 import { Device, DeviceGroup, init } from "bunccl";
+import { libnvrtc } from "bunccl/ffi";
 import { NcclCommunicator } from "bunccl/nccl";
 import { chooseVendor } from "../../ffi/vendor";
 import { hipEnvironment } from "../support/double";
@@ -14,6 +15,7 @@ import {
   CLI,
   cacheWithKernels,
   expectSuccess,
+  newFolder,
   passAlone,
   passJob,
   ROOT,
@@ -163,6 +165,19 @@ needs("double", "the HIP table", () => {
     await passAlone(script, through({ DOUBLE_NCCL: "23203" }));
   });
 
+  full.needs("nvrtc", "over the real NVRTC", () => {
+    test("gets NVIDIA's machine code for a kernel that waits", async () => {
+      const script = async ({ root }) => {
+        const { builtinCubin } = await import(`${root}/src/cuda/kernels/builtin.ts`);
+        const { image } = builtinCubin("push.cu", "push", ["float32", "sum", 1, 2], "gfx90a");
+        console.log(Buffer.from(image).includes(".nv.info"));
+      };
+      expect(await passAlone(script, through({ BUNCCL_LIBNVRTC: libnvrtc.path, BUNCCL_CACHE: newFolder() }))).toBe(
+        "true\n",
+      );
+    });
+  });
+
   full.test("does without our kernels on a GPU that hipRTC does not know", async () => {
     const options = through({ SHIM_PROCESSOR: "gfx999", BUNCCL_AUTOTUNE: "" }, { devices: [0, 1] });
     expect(await passAlone(sum, options)).toBe("nccl untested\n");
@@ -253,9 +268,13 @@ needs("double", "the HIP table", () => {
     });
   });
 
-  full.test("has doctor and bench speak of ROCm", async () => {
+  full.test("has doctor, check and bench speak of ROCm", async () => {
     const env = hipEnvironment({ DOUBLE_GPUS: "1" });
     expect(expectSuccess(await run([...CLI, "doctor"], { env }))).toMatch(/RCCL +2\.20\.5.*GPU 0 .*gfx90a/s);
+    const checked = await run([...CLI, "check", "--quick", "--only", "graph"], { env, cwd: newFolder() });
+    expect(expectSuccess(checked)).toMatch(
+      /group\/graph-ipc.* ok\n(.*\n)*.*skipped: RCCL.*\n.*skipped: HIP cannot put/,
+    );
     const header = expectSuccess(await run([...CLI, "bench", "-b", "64", "-e", "64", "-n", "1", "-w", "0"], { env }));
     expect(header).toMatch(/rocm 6\.3/i);
   });

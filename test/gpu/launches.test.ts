@@ -2,7 +2,7 @@ import { setDefaultTimeout } from "bun:test";
 import assert from "node:assert/strict";
 import { DeviceGroup } from "bunccl";
 import { adder, slowFill } from "../support/gpu";
-import { full, onGpus } from "../support/needs";
+import { full, onGpus, onNvidia } from "../support/needs";
 import { passAlone, ROOT } from "../support/processes";
 import { assertSameBits, inputsOf } from "../support/reference";
 
@@ -82,7 +82,8 @@ onGpus("a DeviceGroup's calls", (gpus, isReal) => {
     passAlone(behindWork, { data: { root: ROOT }, env: gpus(1) }),
   );
 
-  full.test.each(isReal ? [2, 8] : [2])("are launched as graphs only while the GPU keeps up, with %d members", (size) =>
-    passAlone(calling, { data: { root: ROOT, size }, env: gpus(1) }),
+  onNvidia(full.test).each(isReal ? [2, 8] : [2])(
+    "are launched as graphs only while the GPU keeps up, with %d members",
+    (size) => passAlone(calling, { data: { root: ROOT, size }, env: gpus(1) }),
   );
 });

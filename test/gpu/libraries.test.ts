@@ -5,7 +5,7 @@ import { join } from "node:path";
 import { filterForNccl } from "../../src/job/bootstrap/rendezvous/interfaces";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
-import { needs } from "../support/needs";
+import { needs, onNvidia } from "../support/needs";
 import { newFolder, passAlone, passMpi, ROOT, writeFile } from "../support/processes";
 
 setDefaultTimeout(120_000);
@@ -35,7 +35,7 @@ needs("full", "around the GPU's libraries", () =>
       }),
     );
 
-    test.each([
+    onNvidia(test).each([
       ["12040", "12"],
       ["13000", "13"],
     ])("a driver for CUDA %s gets the libraries of %s", async (driver, major) => {
@@ -53,7 +53,7 @@ needs("full", "around the GPU's libraries", () =>
       );
     });
 
-    test("a DeviceGroup without peer access says that NCCL would do", async () => {
+    onNvidia(test)("a DeviceGroup without peer access says that NCCL would do", async () => {
       const body = () =>
         assertRejects(DeviceGroup.open([0, 1]), "unavailable", /no peer access to GPU 1.*Install NCCL 2.18 or later/);
       await passAlone(body, { env: doubleEnvironment({ DOUBLE_NO_PEERS: "0-1", DOUBLE_NCCL: "21000" }) });

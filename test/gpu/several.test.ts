@@ -5,7 +5,7 @@ import { Device, DeviceGroup, init } from "bunccl";
 import { group, NcclCommunicator } from "bunccl/nccl";
 import { doubleEnvironment } from "../support/double";
 import { adder, slowFill } from "../support/gpu";
-import { full, needs, onGpus } from "../support/needs";
+import { full, needs, onGpus, onNvidia } from "../support/needs";
 import { passAlone, passJob, ROOT, run, scriptOf, sortedLines } from "../support/processes";
 import { assertFails, assertRejects } from "../support/reference";
 import { BRIEF, sweepGroup } from "../support/sweep";
@@ -179,7 +179,7 @@ needs("double", "a rank's GPU", () => {
     expect(sortedLines(await passJob(2, report, onDouble(settings, data)))).toEqual(expected);
   });
 
-  test("is missing only when it is asked for, and cannot be changed late", async () => {
+  onNvidia(test)("is missing only when it is asked for, and cannot be changed late", async () => {
     const script = async () => {
       using comm = await init();
       comm.barrier();
@@ -190,7 +190,7 @@ needs("double", "a rank's GPU", () => {
     await passJob(2, script, onDouble({ CUDA_VISIBLE_DEVICES: "" }));
   });
 
-  full.test.each([
+  onNvidia(full.test).each([
     [
       "an old NCCL on a shared GPU",
       "nccl",
@@ -239,7 +239,7 @@ needs("double", "a rank's GPU", () => {
     },
   );
 
-  test("an empty NCCL_MULTI_RANK_GPU_ENABLE counts as unset", async () => {
+  onNvidia(test)("an empty NCCL_MULTI_RANK_GPU_ENABLE counts as unset", async () => {
     const script = async ({ rank }) => {
       using comm = await init({ transport: "nccl" });
       const x = comm.gpu.alloc("int32", 1).write(Int32Array.of(rank + 1));

@@ -8,7 +8,7 @@ import { csvLine } from "../../src/measure/results/csv";
 import { parseSize } from "../../src/measure/timing/sizes";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
-import { full, needs, ON_LOOPBACK } from "../support/needs";
+import { full, needs, ON_LOOPBACK, onNvidia } from "../support/needs";
 import { CLI, expectSuccess, finish, newFolder, run, start, writeFile } from "../support/processes";
 import { assertFails } from "../support/reference";
 
@@ -238,7 +238,7 @@ test.each([
 
 full.onGpus("bench", (gpus, isReal) => {
   needs(isReal ? "nccl-ranks" : "double", "with NCCL", () =>
-    test("sets a group's transports side by side, and says that the GPU is shared", async () => {
+    onNvidia(test)("sets a group's transports side by side, and says that the GPU is shared", async () => {
       const { output, rows } = await bench(
         "broadcast -r 2 --devices 0,0,0 --transport ipc,nccl -b 40 -e 40K -f 1024 -M 1",
         gpus(1),
@@ -251,7 +251,7 @@ full.onGpus("bench", (gpus, isReal) => {
   test("starts processes for transports that need them, and explains an MPI that takes no GPU memory", async () => {
     const { output } = await bench("pingpong --devices 0,0 --transport staged,mpi,ipc -b 1K -e 1K -n 2", gpus(1));
     expect(output).toMatch(/transports: staged (mpi )?ipc/);
-    expect(output).toMatch(/staged mpi|Left out: mpi. .*(not CUDA-aware|Start the script with mpirun)/);
+    expect(output).toMatch(/staged mpi|Left out: mpi. .*(not (CUDA|ROCm)-aware|Start the script with mpirun)/);
   });
 });
 
@@ -295,7 +295,7 @@ needs("double", "bench on several GPUs", () => {
     expect(await finish(child)).toMatchObject({ status: 141, stderr: "" });
   });
 
-  test.each([
+  onNvidia(test).each([
     [{ CUDA_VISIBLE_DEVICES: "7" }, /no GPU can be used.*--on host/],
     [{ NCCL_TESTS_DEVICE: "9" }, /NCCL_TESTS_DEVICE=9 needs 10 GPUs/],
   ])("with %j measures nothing else instead", async (settings, message) => {

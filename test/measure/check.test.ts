@@ -6,7 +6,7 @@ import { loadResults } from "bunccl/measure";
 import { isAlive } from "../../src/host/process";
 import { judge, speedsOf } from "../../src/measure/check/verdict";
 import { doubleEnvironment } from "../support/double";
-import { full, ON_LOOPBACK } from "../support/needs";
+import { full, ON_LOOPBACK, onNvidia } from "../support/needs";
 import { CLI, expectSuccess, newFolder, run, writeFile } from "../support/processes";
 
 setDefaultTimeout(300_000);
@@ -74,7 +74,7 @@ test("a speed is NCCL's time over the path's, as a geometric mean", () => {
 full.needs("double", "check, on the double", () => {
   const oldNccl = { DOUBLE_NCCL: "22803" };
 
-  test("runs on one GPU, and says what that cannot show", async () => {
+  onNvidia(test)("runs on one GPU, and says what that cannot show", async () => {
     const result = await check(["--devices", "2"], doubleEnvironment(oldNccl));
     expectSuccess(result);
     expect(named(result.outcomes, "ok")).toEqual(ANYWHERE);

@@ -9,7 +9,7 @@ import { cureFor } from "../../src/measure/doctor/matrix";
 import { allowedCpus } from "../../src/measure/results/records";
 import { Network } from "../../src/plan/network";
 import { doubleEnvironment } from "../support/double";
-import { full, needs } from "../support/needs";
+import { full, needs, onNvidia } from "../support/needs";
 import { CLI, expectSuccess, newFolder, passAlone, ROOT, run, writeFile } from "../support/processes";
 
 setDefaultTimeout(180_000);
@@ -197,7 +197,7 @@ full.needs("double", "doctor on several GPUs", () => {
     );
   });
 
-  test("warns of a driver without a runtime", async () => {
+  onNvidia(test)("warns of a driver without a runtime", async () => {
     const body = async ({ root }) => {
       const [{ libcudart }, { BuncclError }] = [
         await import(`${root}/ffi/cudart.ts`),

@@ -4,7 +4,7 @@ import { dirname, join } from "node:path";
 import { DeviceGroup, init } from "bunccl";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
-import { full, needs } from "../support/needs";
+import { full, needs, onNvidia } from "../support/needs";
 import { CLI, expectSuccess, newFolder, ROOT, run, runJob, runMpi, scriptOf, writeFile } from "../support/processes";
 import { assertFails, assertSameBits, inputsOf, reduced } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
@@ -192,7 +192,7 @@ full.onGpus("tuning", (gpus, isReal) => {
 });
 
 full.needs("double", "a tuned machine that has changed", () => {
-  test("goes back to the defaults, and says why", async () => {
+  onNvidia(test)("goes back to the defaults, and says why", async () => {
     const environment = (more) => doubleEnvironment({ DOUBLE_GPUS: "2", ...NO_MPI, BUNCCL_CACHE: cache, ...more });
     const cache = newFolder();
     expectSuccess(await tune(QUICK, environment()));
@@ -224,7 +224,7 @@ full.needs("double", "a tuned machine that has changed", () => {
     }
   });
 
-  test("does without an NCCL that had won, and now may not share a GPU", async () => {
+  onNvidia(test)("does without an NCCL that had won, and now may not share a GPU", async () => {
     const env = doubleEnvironment({ DOUBLE_GPUS: "1", ...NO_MPI, BUNCCL_CACHE: newFolder() });
     expectSuccess(await tune(QUICK, env));
     for (const file of filesIn(env.BUNCCL_CACHE)) file.rewrite(winning("nccl"));

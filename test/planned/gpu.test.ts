@@ -70,8 +70,10 @@ onGpus("a rehearsal", (gpus, isReal) => {
     [[1, 0], { paths: "0-1,0-2-1,0-3-2-1", shares: [2, 1, 1] }],
     [[0, 1, 2], { helpers: [3], transport: "nccl" }],
   ])("runs the sweep for %j with %j", async (members, more) => {
-    if (isReal && more.transport && !has("nccl-ranks"))
-      return assertRejects(DeviceGroup.open([0, 0], { transport: "nccl" }), "unavailable", /shared GPU/);
+    if (more.transport && !has(isReal ? "nccl-ranks" : "nvidia")) {
+      const refused = () => assertRejects(DeviceGroup.open([0, 0], { transport: "nccl" }), "unavailable", /shared GPU/);
+      return void (await passAlone(refused, options()));
+    }
     const script = async ({ members, more, settings }) => {
       using group = await DeviceGroup.open(members, {
         topology: "dgx1-v100",

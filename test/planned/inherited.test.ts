@@ -1,7 +1,7 @@
 // What a split keeps of a group's plans, and what explain() says of a plan's transport.
 import { setDefaultTimeout, test } from "bun:test";
 import { doubleEnvironment } from "../support/double";
-import { needs } from "../support/needs";
+import { has, needs } from "../support/needs";
 import { passAlone, passJob } from "../support/processes";
 
 setDefaultTimeout(120_000);
@@ -34,7 +34,7 @@ needs("full", "plans on GPUs", () =>
     );
 
     test.each([
-      ["auto", {}, "ipc"],
+      ["auto", {}, has("nvidia") ? "ipc" : "nccl"],
       ["auto", { DOUBLE_NO_PEERS: "0-1" }, "nccl"],
       ["shm", {}, "staged"],
     ])("over %s with %j are explained as going by %s", async (transport, more, expected) => {

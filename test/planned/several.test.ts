@@ -8,7 +8,7 @@ import { Planner } from "bunccl/plan";
 import { PlanCatalog } from "../../src/comm/select/plan-catalog";
 import { select } from "../../src/comm/select/policy";
 import { doubleEnvironment, nvmlStub } from "../support/double";
-import { full } from "../support/needs";
+import { full, onNvidia } from "../support/needs";
 import { expectSuccess, newFolder, passAlone, passJob, ROOT, run, scriptOf, sortedLines } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, inputsOf, reduced } from "../support/reference";
 
@@ -110,7 +110,7 @@ full.needs("double", "a machine of several GPUs", () => {
     });
   });
 
-  test("goes direct, with a note, where the plans that auto would try cannot run", async () => {
+  onNvidia(test)("goes direct, with a note, where the plans that auto would try cannot run", async () => {
     const topology = "dgx1-v100";
     const cut = { DOUBLE_GPUS: "6", DOUBLE_NO_PEERS: "0-1,0-2,0-4,0-5,1-3,2-3,3-4,3-5" };
     expect(await open([0, 5], { topology, helpers: "rest" }, cut)).toMatchObject({ algorithm: "direct" });
@@ -146,7 +146,7 @@ full.needs("double", "a machine of several GPUs", () => {
     expect(await open([0, 3], options, { DOUBLE_NO_PEERS: "0-3,1-2" })).toMatchObject({ touched: 15, links: 8 });
   });
 
-  test("finds idle helpers, and this machine's links", async () => {
+  onNvidia(test)("finds idle helpers, and this machine's links", async () => {
     const options = { helpers: "idle", algorithm: "planned" };
     const nvml = nvmlStub("double");
     expect(await open([1, 2], options, nvml)).toMatchObject({ helpers: [0], touched: 7 });

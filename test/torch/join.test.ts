@@ -2,7 +2,7 @@
 import { expect, setDefaultTimeout, test } from "bun:test";
 import { join } from "node:path";
 import { doubleEnvironment } from "../support/double";
-import { full, needs, torchPython } from "../support/needs";
+import { full, needs, onNvidia, torchPython } from "../support/needs";
 import { expectSuccess, freePort, passAlone, run, scriptOf, sortedLines, start } from "../support/processes";
 import { ON_DOUBLE, torchrun } from "./support";
 
@@ -123,7 +123,7 @@ needs("double", "joinTorch", () => {
       expect((await Promise.all(ranks)).map(expectSuccess)).toEqual(["0: 11,22,33\n", "1: 11,22,33\n"]);
     });
 
-    test("it names a rank that has another NCCL", async () => {
+    onNvidia(test)("it names a rank that has another NCCL", async () => {
       const port = freePort();
       const python = run(pythonRank("eager"), { env: onDouble({ ...placeAt(port, 0), DOUBLE_NCCL: "22809" }) });
       expect(await failureOf({ ...placeAt(port), DOUBLE_NCCL: "23007" })).toEqual(

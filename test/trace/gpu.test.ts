@@ -6,7 +6,7 @@ import { dirname, join } from "node:path";
 import { Device, DeviceGroup, init } from "bunccl";
 import { startTrace } from "../../src/measure/trace";
 import { doubleEnvironment } from "../support/double";
-import { full, includeFolders, needs } from "../support/needs";
+import { full, has, includeFolders, needs } from "../support/needs";
 import { expectSuccess, newFolder } from "../support/processes";
 import { assertFails } from "../support/reference";
 import { bytesOf, isInside, readTrace, runTraced, runTracing } from "./support";
@@ -99,7 +99,7 @@ test("without CUPTI, a trace has host events only, and says so once", async () =
   expect(result.stderr.match(/host events only: CUPTI is not installed/g)).toHaveLength(1);
 });
 
-needs("cupti-header", "a trace with a stand-in for CUPTI", () => {
+needs(has("nvidia") ? "cupti-header" : "nvidia", "a trace with a stand-in for CUPTI", () => {
   const home = newFolder();
   const library = join(home, "extras/CUPTI/lib64/libcupti.so.13");
 
