@@ -8,11 +8,12 @@ import type { LibraryRow, Vendor } from "./vendor";
 
 const KFD = "/dev/kfd";
 const VISIBLE = "HIP_VISIBLE_DEVICES and ROCR_VISIBLE_DEVICES";
+const ALL_BITS = -1;
 const NO_DRIVER =
   `Load AMD's amdgpu driver, and join the group that may open ${KFD}, usually render. ` +
   `In a container, pass ${KFD} and /dev/dri through.`;
 
-export const hip = libhip.checked(cudaError);
+const hip = libhip.checked(cudaError);
 const kfd = (): typeof import("./kfd") => require("./kfd");
 
 function runtimeVersion(): string {
@@ -92,6 +93,13 @@ export const amd: Vendor = {
   hasQuickLaunches: false,
   // A peer's writes to ordinary memory are sure to show only once the kernel has ended.
   allocatePolled: (out, bytes) => libhip.raw.hipExtMallocWithFlags(out, bytes, HIP.hipDeviceMallocUncached),
+  singleMemoryOps: (raised, awaited) => (stream, handle) => {
+    // HIP would run them at once, and leave them out of the graph.
+    if (stream.capture) throw new BuncclError("unavailable", amd.whyNoCapturedWaits!);
+    for (const flag of raised) hip.hipStreamWriteValue32(handle, flag, 1, 0);
+    for (const flag of awaited) hip.hipStreamWaitValue64(handle, flag, 1, HIP.hipStreamWaitValueGte, ALL_BITS);
+    for (const flag of awaited) hip.hipStreamWriteValue32(handle, flag, 0, 0);
+  },
   // HIP's pointer attribute for the size has only 32 bits.
   rangeOf(address) {
     const bytes = new BigUint64Array(1);

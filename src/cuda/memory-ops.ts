@@ -1,5 +1,4 @@
 import { CUDA, libcuda, MEM_OP_BYTES, waitValueParams } from "../../ffi/cuda";
-import { BuncclError } from "../core/error";
 import { driverError } from "./runtime";
 import type { Stream } from "./stream";
 import { vendor } from "./vendor";
@@ -12,12 +11,11 @@ import { vendor } from "./vendor";
  */
 export class MemoryOps {
   readonly #operations: Uint8Array;
-  /** For HIP, which has no batches. */
-  readonly #flags: readonly [raised: readonly number[], awaited: readonly number[]] | undefined;
+  readonly #singly: ((stream: Stream, handle: number) => void) | undefined;
 
   /** Raises the flags at `raised`, and then waits for each of `awaited` and lowers it, ready for a graph's replay. */
   constructor(raised: readonly number[], awaited: readonly number[]) {
-    this.#flags = vendor.id === "hip" ? [raised, awaited] : undefined;
+    this.#singly = vendor.singleMemoryOps?.(raised, awaited);
     const write = (address: number, value64: number): Uint8Array =>
       waitValueParams.pack({ operation: CUDA.CU_STREAM_MEM_OP_WRITE_VALUE_32, address, value64 });
     const wait = (address: number): Uint8Array =>
@@ -41,23 +39,11 @@ export class MemoryOps {
     // There are at most two of these to a kernel or a copy, which CUDA's queue has room for.
     const handle = stream.admit(0);
     stream.device.activate();
-    if (this.#flags) {
-      enqueueSingly(stream, handle, ...this.#flags);
+    if (this.#singly) {
+      this.#singly(stream, handle);
       return;
     }
     const status = libcuda.raw.cuStreamBatchMemOp_v2(handle, operations.length / MEM_OP_BYTES, operations, 0);
     if (status !== 0) throw driverError("cuStreamBatchMemOp", status);
   }
-}
-
-const ALL_BITS = -1;
-
-function enqueueSingly(stream: Stream, handle: number, raised: readonly number[], awaited: readonly number[]): void {
-  // HIP would run them at once, and leave them out of the graph.
-  if (stream.capture) throw new BuncclError("unavailable", vendor.whyNoCapturedWaits!);
-  const { hip } = require("./amd") as typeof import("./amd");
-  const { HIP } = require("../../ffi/hip") as typeof import("../../ffi/hip");
-  for (const flag of raised) hip.hipStreamWriteValue32(handle, flag, 1, 0);
-  for (const flag of awaited) hip.hipStreamWaitValue64(handle, flag, 1, HIP.hipStreamWaitValueGte, ALL_BITS);
-  for (const flag of awaited) hip.hipStreamWriteValue32(handle, flag, 0, 0);
 }

@@ -5,6 +5,7 @@ import { type GpuVendor, gpuVendor } from "../../ffi/vendor";
 import type { Device } from "./device";
 import type { Found, Identity } from "./discovery";
 import type { Architecture } from "./nvrtc";
+import type { Stream } from "./stream";
 
 /** A library, its version, and what is lost without it. */
 export type LibraryRow = readonly [
@@ -66,6 +67,8 @@ export interface Vendor {
   readonly hasQuickLaunches: boolean;
   /** As `cudaMalloc`, for memory that a running kernel polls while its peers write to it. */
   allocatePolled(out: BigUint64Array, bytes: number): number;
+  /** What enqueues the work of a `MemoryOps`, if the driver takes no batches. */
+  singleMemoryOps?(raised: readonly number[], awaited: readonly number[]): (stream: Stream, handle: number) => void;
   /** The allocation that an address lies in. */
   rangeOf(address: number): [start: number, bytes: number];
   /** Every GPU of the machine, whether or not it is among `devices`, which this process can use. */

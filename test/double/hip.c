@@ -44,9 +44,15 @@ SAME(IpcGetEventHandle) SAME(StreamBeginCapture) SAME(StreamEndCapture) SAME(Gra
 SAME(GraphLaunch) SAME(GraphDestroy) SAME(GraphExecDestroy)
 AS(hipDrvGetErrorString, cuGetErrorString) AS(hipDeviceGet, cuDeviceGet) AS(hipDeviceGetName, cuDeviceGetName)
 AS(hipDrvPointerGetAttributes, cuPointerGetAttributes) AS(hipModuleLoadData, cuModuleLoadData)
-AS(hipModuleUnload, cuModuleUnload) AS(hipModuleGetFunction, cuModuleGetFunction) AS(hipModuleLaunchKernel, cuLaunchKernel)
+AS(hipModuleUnload, cuModuleUnload) AS(hipModuleGetFunction, cuModuleGetFunction)
 RTC(Version) RTC(GetErrorString) RTC(DestroyProgram) RTC(AddNameExpression) RTC(GetLoweredName) RTC(GetProgramLogSize)
 RTC(GetProgramLog) AS(hiprtcGetCodeSize, nvrtcGetCUBINSize) AS(hiprtcGetCode, nvrtcGetCUBIN)
+
+// HIP gives a kernel as much shared memory as it is launched with, and CUDA must be asked first.
+int hipModuleLaunchKernel(Word kernel, Word a, Word b, Word c, Word x, Word y, Word z, unsigned bytes, Word stream, Word table, Word extra) {
+  if (bytes > 48 << 10) CALL(cuFuncSetAttribute, kernel, 8, bytes);
+  return CALL(cuLaunchKernel, kernel, a, b, c, x, y, z, bytes, stream, table, extra);
+}
 
 int hipIpcOpenMemHandle(void** out, Handle handle, unsigned flags) { return CALL(cudaIpcOpenMemHandle, out, handle, flags); }
 int hipIpcOpenEventHandle(void** out, Handle handle) { return CALL(cudaIpcOpenEventHandle, out, handle); }

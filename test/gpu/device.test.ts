@@ -11,7 +11,9 @@ needs("cuda", "a Device", () => {
   test("describes its GPU", () => {
     using gpu = new Device(0);
     expect(gpu.name).toMatch(/\w/);
-    expect(gpu.uuid).toMatch(/^GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$/);
+    expect(gpu.uuid).toMatch(
+      gpu.vendor === "hip" ? /^GPU-[0-9a-f:.]{12,}$/ : /^GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$/,
+    );
     expect(gpu.pciBusId).toMatch(/^\w{4}:\w\w:\w\w\.\d$/);
     expect(gpu.architecture).toBeGreaterThanOrEqual(50);
     expect(gpu.canAccessPeer(gpu)).toBe(true);
@@ -117,7 +119,7 @@ needs("cuda", "a Device", () => {
       [() => x.subarray(0.5), /whole numbers/],
       [() => x.subarray(0, 4).copyTo(x.subarray(2, 6)), /overlap/],
       [() => x.copyTo(new Float32Array(8)), /use write or read/],
-      [() => gpu.compile(source, "k", ["float32*", "int64"]), /take \[8, 4\] bytes, but \[8, 8\]/],
+      [() => gpu.compile(source, "k", ["float32*", "int64"]), /(take \[8, 4\] bytes, but|differ:) \[8, 8\]/],
       [() => gpu.compile("nonsense", "k", []), /compiler's log/],
       [() => kernel.launch(one, x), /takes 2 arguments/],
       [() => kernel.launch(one, gpu.alloc("int32", 1), 1), /array of float32/],
@@ -177,7 +179,7 @@ needs("cuda", "a Device", () => {
       using gpu = new Device(0);
       const x = gpu.alloc("int32", 1);
       gpu.compile("__global__ void k(int* x) { *x = 1; }", "k", ["int32*"]).launch({ grid: 1, block: 1 }, null);
-      assertFails(() => x.read(), "native", /illegal memory access.*compute-sanitizer/);
+      assertFails(() => x.read(), "native", /illegal memory access.*(compute-sanitizer|rocgdb)/);
     });
   });
 });

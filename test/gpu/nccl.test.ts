@@ -87,7 +87,7 @@ full.needs("nccl", "an NcclCommunicator", () => {
     const x = gpu.alloc("float32", 4).write(Float32Array.of(1, 2, 3, 4));
     for (const [action, message] of [
       [() => comm.allReduce(new Float32Array(4)), /must be a DeviceArray/],
-      [() => comm.allReduce(gpu.alloc("int16", 4)), /NCCL cannot reduce int16/],
+      [() => comm.allReduce(gpu.alloc("int16", 4)), /[NR]CCL cannot reduce int16/],
       [() => comm.allReduce(gpu.alloc("int32", 4), { op: "xor" }), /NCCL has no operator "xor"/],
       [() => comm.allReduce(x, { out: x.subarray(1) }), /overlaps|length/],
       [() => comm.broadcast(x, { root: 1 }), /root 1 is out of range/],

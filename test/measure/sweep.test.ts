@@ -3,7 +3,7 @@ import { chmodSync, existsSync, readdirSync, readFileSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { loadResults } from "bunccl/measure";
 import { doubleEnvironment } from "../support/double";
-import { full } from "../support/needs";
+import { full, onNvidia } from "../support/needs";
 import { CLI, expectSuccess, finish, newFolder, run, start, writeFile } from "../support/processes";
 
 setDefaultTimeout(120_000);
@@ -58,18 +58,23 @@ full.test("runs with progress, explains what does not suit, and resumes after an
 });
 
 full.needs("double", "on GPUs", () => {
-  test("a lack of memory or a missing library is a failure, and only what does not suit is skipped", async () => {
-    const toml = `patterns = ["broadcast"]
+  onNvidia(test)(
+    "a lack of memory or a missing library is a failure, and only what does not suit is skipped",
+    async () => {
+      const toml = `patterns = ["broadcast"]
       transports = ["nccl", "shm"]
       flags = "-b 32M -e 32M"
       layouts.two = { ranks = 2, on = "gpu" }
       profiles.small = { transports = ["nccl"], env = { DOUBLE_MEMORY_MIB = 24 } }
       profiles.lost = { transports = ["nccl"], env = { BUNCCL_LIBNCCL = "/nonexistent" } }`;
-    expect(await run(sweep(writeFile("s.toml", toml), "-o", newFolder()), { env: doubleEnvironment() })).toMatchObject({
-      status: 1,
-      stdout: expect.stringMatching(/^3 runs: 2 failed, 1 skipped/),
-    });
-  });
+      expect(
+        await run(sweep(writeFile("s.toml", toml), "-o", newFolder()), { env: doubleEnvironment() }),
+      ).toMatchObject({
+        status: 1,
+        stdout: expect.stringMatching(/^3 runs: 2 failed, 1 skipped/),
+      });
+    },
+  );
 });
 
 test("Blink-GPU's sweep has its profiles, for NCCL alone", async () => {

@@ -28,9 +28,13 @@ export function slowFill(device) {
   const headers = {
     "ptx.cuh": `namespace bunccl {
       __device__ inline unsigned long long now_ns() {
+      #ifdef __AMDGCN__
+        return wall_clock64() * 10; // It ticks at 100 MHz.
+      #else
         unsigned long long time;
         asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
         return time;
+      #endif
       }
     }`,
   };
