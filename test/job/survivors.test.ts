@@ -2,7 +2,7 @@
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
-import { eachSharing, full, needs, onGpus } from "../support/needs";
+import { eachSharing, full, has, needs, onGpus } from "../support/needs";
 import { LAUNCHERS, onMachines } from "../support/network";
 import { expectSuccess, keepGoing, passMpi, ROOT, scriptOf, sortedLines } from "../support/processes";
 
@@ -160,7 +160,8 @@ onGpus("the survivors", (gpus, isReal) => {
   });
 
   needs(isReal ? "nccl-ranks" : "double", "over NCCL", () =>
-    test.each(["ncclCommInitRankConfig", "ncclCommSplit", "ncclAllReduce"])(
+    // The double lets only a revoke end a call that is connecting, and RCCL has none.
+    test.each(["ncclCommInitRankConfig", "ncclCommSplit", ...(has("nvidia") ? ["ncclAllReduce"] : [])])(
       "hear of a rank that dies before its first %s",
       async (name) => {
         const body = async ({ rank, name, root }) => {
