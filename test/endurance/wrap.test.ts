@@ -75,9 +75,9 @@ async function acrossEpochs({ root, rank, end, isJob }) {
   const { DeviceArray } = await import(`${root}/src/cuda/array.ts`);
   useOnly("direct");
   const { ABORTED_OFFSET, SIGNAL_BYTES } = await import(`${root}/src/cuda/kernels/direct.ts`);
-  const [scratch, signals] = [DeviceArray.scratch, []];
-  DeviceArray.scratch = (device, bytes) => {
-    const array = scratch(device, bytes);
+  const [polled, signals] = [DeviceArray.polled, []];
+  DeviceArray.polled = (device, bytes) => {
+    const array = polled(device, bytes);
     if (bytes === SIGNAL_BYTES) signals.push(array.subarray(0, ABORTED_OFFSET));
     return array;
   };
@@ -113,9 +113,9 @@ async function acrossEpochs({ root, rank, end, isJob }) {
 async function acrossRounds({ root, rank, end, isJob }) {
   const { DeviceArray } = await import(`${root}/src/cuda/array.ts`);
   const { laneBytes } = await import(`${root}/src/cuda/kernels/push.ts`);
-  const [scratch, lanes] = [DeviceArray.scratch, []];
-  DeviceArray.scratch = (device, bytes) => {
-    const array = scratch(device, bytes);
+  const [polled, lanes] = [DeviceArray.polled, []];
+  DeviceArray.polled = (device, bytes) => {
+    const array = polled(device, bytes);
     if (bytes % laneBytes(2) === 0) lanes.push(array.subarray(0, laneBytes(2)));
     return array;
   };
