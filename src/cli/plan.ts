@@ -1,11 +1,17 @@
 import { Argument, type Command, Option } from "commander";
-import { parseSize } from "../measure/timing/sizes";
-import type { Plan, PlanOptions } from "../plan";
+import { formatBytes, GiB, KiB } from "../core/size";
+import { busFactorOf } from "../measure/timing/patterns";
+import { parseSize, sizesBetween } from "../measure/timing/sizes";
+import type { Plan, Planner, PlanOptions } from "../plan";
 import { type ShapeFlags, STANDARD_SHAPES, type StandardCollective, shapeIn } from "../plan/compose/standard";
 import { COLLECTIVES, type Collective } from "../plan/schedule/format";
+import { showCount, showFigure } from "../topology/describe";
 import { addShapeFlags } from "./shape";
 import { gpuList, integer, runCommand } from "./support";
 import { SOURCE_HELP, topologyOrLocal } from "./topo";
+
+/** Few GPUs hold a larger message. */
+const LARGEST_ASKED = 64 * GiB;
 
 export interface PlanFlags extends Omit<PlanOptions, "bytes">, ShapeFlags {
   readonly bytes: string;
@@ -67,11 +73,17 @@ async function plan(name: StandardCollective, flags: PlanFlags): Promise<number>
   console.log(
     json ? formatJson({ version: 1, ...facts, rings, microseconds, loads }) : describePlan(plan, rings, simulation),
   );
-  printNotes(notesOn(plan, options, planner.candidates(collective, options)));
+  // Users hold these rates against nccl-tests' busbw, which is another figure.
+  const factor = busFactorOf(collective, plan.members.length);
+  if (!json && factor !== 1)
+    console.log(`To compare a rate with nccl-tests' busbw, multiply it by ${showFigure(factor)}.`);
+  printNotes(notesOn(plan, options, planner));
   return 0;
 }
 
-function notesOn(plan: Plan, { links, root }: PlanOptions, candidates: readonly Plan[]): string[] {
+function notesOn(plan: Plan, options: PlanOptions, planner: Planner): string[] {
+  const { links, root } = options;
+  const candidates = planner.candidates(plan.collective, options);
   const notes: string[] = [];
   const best = candidates.reduce((a, b) => (b.rate > a.rate ? b : a));
   const reached = new Set(best.trees.flatMap(({ edges }) => edges.flat()));
@@ -80,16 +92,24 @@ function notesOn(plan: Plan, { links, root }: PlanOptions, candidates: readonly 
     notes.push(`${plan.collective} has no root, so --root is not used.`);
   if (plan.helpers.length > 0 && !plan.helpers.some((gpu) => reached.has(`gpu${gpu}`)))
     notes.push("The helpers add nothing here, and are left idle.");
-  if (best.rate > plan.rate) {
-    notes.push(
-      `At this size fewer trees finish sooner. Larger messages get ${best.trees.length} trees and ${Number(best.rate.toPrecision(4))} GB/s.`,
-    );
-  }
+  if (best.rate > plan.rate)
+    notes.push(whyNotBest(plan, best, (bytes) => planner.plan(plan.collective, { ...options, bytes })));
   const quickest = candidates.reduce((a, b) => (b.estimate < a.estimate ? b : a));
   if (quickest.rate < plan.rate && 2 * quickest.estimate < plan.estimate) {
     notes.push(
-      `This plan keeps the best rate, but at this size one with fewer messages and ${Number(quickest.rate.toPrecision(4))} GB/s is estimated to take under half the time.`,
+      `This plan keeps the best rate, but at this size one with fewer messages and ${showFigure(quickest.rate)} GB/s is estimated to take under half the time.`,
     );
   }
   return notes;
+}
+
+/** The planner itself is asked about larger messages, since some plans are never worth their many trees. */
+function whyNotBest(plan: Plan, best: Plan, planAt: (bytes: number) => Plan): string {
+  const offer = ({ trees, rate }: Plan): string => `${showCount(trees.length, "tree")} and ${showFigure(rate)} GB/s`;
+  const sizes = [...sizesBetween(KiB, LARGEST_ASKED, 0, 4)].filter((bytes) => bytes > plan.bytes);
+  const larger = sizes.map(planAt).reduce((a, b) => (b.rate > a.rate ? b : a), plan);
+  if (larger !== plan)
+    return `At this size fewer trees finish sooner. A message of ${formatBytes(larger.bytes)} gets ${offer(larger)}.`;
+  const range = sizes.length > 0 ? `, and at every size up to ${formatBytes(LARGEST_ASKED)}` : "";
+  return `A plan with ${offer(best)} exists, but its many messages are estimated to cost more than they gain at this size${range}.`;
 }

@@ -42,6 +42,8 @@ export function describePlan(plan: Plan, rings: RingRate, simulation: Simulation
     ),
     "",
     ...describeLoads(links),
+    "",
+    ...legend(["plan", "bound", "rings", "simulated"]),
   ];
   return lines.map(printable).join("\n");
 }
@@ -64,7 +66,23 @@ export function describeComposed(title: string, bytes: number, plan: ComposedPla
     ),
     "",
     ...describeLoads(loads),
+    "",
+    ...legend(["simulated"]),
   ].join("\n");
+}
+
+const MEANINGS = {
+  plan: "what these trees carry once their pipeline is full, if messages cost nothing to start",
+  bound: "the most that any trees can carry over these links",
+  rings: "what the best rings carry, as in NCCL's ring algorithm",
+  simulated: "this size from start to end, with the cost of each message and of filling the pipeline",
+} as const;
+
+function legend(rates: readonly (keyof typeof MEANINGS)[]): string[] {
+  return [
+    "Rates are all the data over the time, like nccl-tests' algbw. They come from the links' speeds, and are not measured.",
+    ...rates.map((name) => `  ${`${name}:`.padEnd(11)}${MEANINGS[name]}`),
+  ];
 }
 
 function showMicroseconds(microseconds: number): string {

@@ -2,6 +2,7 @@ import { expect, setDefaultTimeout, test } from "bun:test";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { loadSchedule, loadTopology } from "bunccl/plan";
+import { full } from "../support/needs";
 import { CLI, expectSuccess, newFolder, run, writeFile } from "../support/processes";
 import { MATRIX } from "../topology/fixtures";
 
@@ -15,6 +16,22 @@ test("prints the plan beside its bound and the rings", async () => {
     /plan +100 GB\/s +4 trees.*\n +bound +100 GB\/s +the plan is optimal\n +rings +25 GB\/s.*\n +simulated +9\d/,
   );
   expect(text).toContain("25%  0 → 3 → 2 → 1");
+});
+
+test("explains its rates, and how they become bus bandwidth", async () => {
+  const text = expectSuccess(await plan("all_reduce --members 0-3"));
+  expect(text).toMatch(
+    /algbw.*not measured.\n +plan: .+\n +bound: .+\n +rings: .+\n +simulated: .+\n.*busbw, multiply it by 1.5\.\n$/,
+  );
+});
+
+full.test("promises larger messages only a plan that one of them gets", async () => {
+  const { stderr } = await plan("broadcast --members 0,1 --helpers rest --bytes 1K");
+  const [, size, trees, rate] = /A message of (.*) gets (\d+) trees and (\S+) GB\/s/.exec(stderr);
+  const larger = JSON.parse(expectSuccess(await plan("broadcast --members 0,1 --helpers rest --json --bytes", size)));
+  expect([larger.trees.length, larger.rate]).toEqual([Number(trees), Number(rate)]);
+  const never = await run([...CLI, "plan", "all_reduce", "--topology", "2xhgx-h100"]);
+  expect(never.stderr).toMatch(/trees and \S+ GB\/s exists, but .* at every size up to 64 GiB/);
 });
 
 test("--json has the rate, the bound and the trees, by the topology's numbers", async () => {
