@@ -1,13 +1,17 @@
 import { Argument, type Command, InvalidArgumentError, Option } from "commander";
-import type { BuncclError } from "../core/error";
+import { type BuncclError, note } from "../core/error";
 import { formatBytes } from "../core/size";
 import { ALGORITHMS, asksForMpi, infoOf } from "../core/transports";
+import { readPlacement } from "../job/bootstrap/placement";
 import { MAX_RANKS } from "../job/health/rank-table";
 import { BENCH_TRANSPORTS, type BenchOptions, EXIT_STATUS } from "../measure/bench/options";
 import { PATTERNS, type Pattern } from "../measure/timing/patterns";
 import { addTestsFlags } from "./nccl-tests";
 import { addShapeFlags, factors } from "./shape";
 import { choice, gpuList, integer, listOf, runCommand } from "./support";
+
+/** Up to here, a number is likelier to count one machine's ranks than a benchmark's iterations. */
+const FEW_ITERATIONS = 16;
 
 export function addBench(program: Command): void {
   benchFlags(program.command("bench"))
@@ -75,11 +79,19 @@ async function bench(patterns: readonly Pattern[], options: BenchOptions): Promi
   const { setUp } = await import("../measure/bench/setup");
   const { startRanks } = await import("./ranks");
   const setup = await setUp(patterns, options);
+  noteIfRanksWereMeant(options);
   const wantsMpi =
     setup.transports.some((name) => name === "aggregated" || asksForMpi(name)) ||
     (options.transports ?? []).some((name) => infoOf(name)?.needsMpi);
   const status = setup.isJob ? await startRanks(setup.processes, wantsMpi, setup.on === "gpu") : undefined;
   return status ?? (await (await import("../measure/bench/run")).runBench(patterns, options, setup));
+}
+
+/** `bunccl run`, mpirun and srun all take -n for the ranks. */
+function noteIfRanksWereMeant({ iters = 0, ranks, ngpus, devices, members }: BenchOptions): void {
+  if (iters < 2 || iters > FEW_ITERATIONS || (ranks ?? ngpus ?? devices ?? members) || readPlacement().launcher) return;
+  if (process.argv.some((word) => word.startsWith("-n")))
+    note(`-n ${iters} means ${iters} timed iterations, as in nccl-tests. For ${iters} ranks, use --ranks ${iters}.`);
 }
 
 function statusOf({ code, native }: BuncclError): number {

@@ -34,7 +34,11 @@ export function addTestsFlags(command: Command): Command {
     .addOption(size("-e, --maxbytes <size>", "the last size", 32 * MiB))
     .addOption(size("-i, --stepbytes <size>", "added at each step", MiB))
     .option("-f, --stepfactor <N>", "multiplies at each step, in place of -i", integer(1), 1)
-    .option("-n, --iters <N>", "timed iterations", integer(1, MAX_ITERATIONS), 20)
+    .option(
+      "-n, --iters <N>",
+      "timed iterations, not ranks (default: samples of 20 or more)",
+      integer(1, MAX_ITERATIONS),
+    )
     .option("-w, --warmup_iters <N>", "untimed iterations", integer(0, MAX_ITERATIONS), 1)
     .option("-m, --agg_iters <N>", "calls in each iteration", integer(1, MAX_ITERATIONS), 1)
     .option("-N, --run_cycles <N>", "repeats of the sweep; 0 is for ever", integer(0), 1)

@@ -8,8 +8,15 @@ export function median(values: readonly number[]): number {
   return (sorted[(sorted.length - 1) >> 1]! + sorted[sorted.length >> 1]!) / 2;
 }
 
+/** The standard deviation of the logarithms, which for a small one is a part of the mean. One value has none. */
+export function spreadOf(times: readonly number[]): number {
+  const logs = times.map(Math.log);
+  const middle = mean(logs);
+  return Math.sqrt(logs.reduce((sum, log) => sum + (log - middle) ** 2, 0) / Math.max(1, logs.length - 1));
+}
+
 /** A turn is nccl-tests' 20 calls in a row, or more of short ones. Times are in microseconds. */
-const [CALLS, SHORTEST_TURN] = [20, 2000];
+export const [CALLS, SHORTEST_TURN] = [20, 2000];
 /** A contender that takes this many times as long as the best needs no more turns. */
 const HOPELESS = 3;
 

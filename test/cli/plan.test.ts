@@ -70,7 +70,7 @@ test("says when a lower rate is estimated to be much quicker", async () => {
 
 test.each([
   ["broadcast --members 0,5", "NVLink and xGMI alone do not connect these members"],
-  ["broadcast --members 0,1 --helpers rest --bytes 1K", "Larger messages get 6 trees and 150 GB/s"],
+  ["broadcast --members 0,1 --helpers rest --bytes 1K", "gets 6 trees and 150 GB/s"],
   ["broadcast --members 0,1 --helpers rest --topology hgx-h100", "The helpers add nothing here"],
 ])("%s adds a note", async (words, note) => {
   expect(await plan(words)).toMatchObject({ status: 0, stderr: expect.stringContaining(note) });

@@ -38,6 +38,14 @@ test("the table has nccl-tests' columns, sizes and formulas", async () => {
   expect(wrong).toBe(0);
 });
 
+test("a small -n says that it does not count ranks, once, unless something else does", async () => {
+  const said = async (flags) => (await run(command(`--on host -b 8 -e 8 --warmup_ms 0 ${flags}`))).stderr;
+  expect(await said("-n 3")).toBe(
+    "bunccl: -n 3 means 3 timed iterations, as in nccl-tests. For 3 ranks, use --ranks 3.\n",
+  );
+  expect(await Promise.all(["-n 3 --ranks 2", "--iters 3", "-n 20"].map(said))).toEqual(["", "", ""]);
+});
+
 full.test("every type and operator validates", async () => {
   expect((await bench("all_reduce --on host --ranks 3 -b 50K -e 50K -d all -o all -n 1")).rows).toHaveLength(70);
 });

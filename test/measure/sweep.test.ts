@@ -3,8 +3,10 @@ import { chmodSync, existsSync, readdirSync, readFileSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { loadResults } from "bunccl/measure";
 import { doubleEnvironment } from "../support/double";
+import { MPIS } from "../support/mpi";
 import { full, onNvidia } from "../support/needs";
 import { CLI, expectSuccess, finish, newFolder, run, start, writeFile } from "../support/processes";
+import { onSlurm } from "../support/slurm";
 
 setDefaultTimeout(120_000);
 
@@ -24,7 +26,7 @@ env = { NCCL_DEBUG = "WARN", BUNCCL_TIMEOUT = 60000 }
 
 full.test("runs with progress, explains what does not suit, and resumes after an interruption", async () => {
   const [file, folder] = [writeFile("s.toml", SMALL), join(newFolder(), "results")];
-  const first = start(sweep(file, "-o", folder));
+  const first = start(sweep(file, "-o", folder, "--repeats", "2"));
   while (!existsSync(folder) || !readdirSync(folder).some((name) => name.startsWith("halo"))) await Bun.sleep(5);
   first.kill("SIGTERM");
   expect(await finish(first)).toMatchObject({
@@ -32,16 +34,17 @@ full.test("runs with progress, explains what does not suit, and resumes after an
     stderr: expect.stringMatching(/\[3\/3\] halo shm three quiet: interrupted/),
   });
 
-  const { status, stderr, stdout } = await run(sweep(file, "-o", folder));
+  const { status, stderr, stdout } = await run(sweep(file, "-o", folder, "--repeats", "2"));
   expect(stderr).toMatch(/pingpong.*: done earlier\n.*hypercube.*: skipped.*power of two.*\n.*halo.*: done\./);
-  expect([status, stdout]).toEqual([0, expect.stringMatching(/^3 runs: 1 done earlier, 1 skipped, 1 done/)]);
+  expect([status, stdout]).toEqual([0, expect.stringMatching(/^3 runs: 2 done, 1 skipped/)]);
+  expect(stderr).toMatch(/\nRound 2 of 2 .*pingpong.*: done\..*\nRound 2 of 2 .*halo.*: done\..*\n$/);
   const loaded = await loadResults(folder);
   expect(
     loaded
       .filter(({ rows }) => rows.length === 3)
-      .map(({ pattern }) => pattern)
+      .map(({ pattern, rows }) => `${pattern} ${rows[0].inPlace.jobs.length}`)
       .sort(),
-  ).toEqual(["halo", "pingpong"]);
+  ).toEqual(["halo 2", "pingpong 2"]);
   const stored = JSON.parse(
     readFileSync(
       join(
@@ -54,7 +57,8 @@ full.test("runs with progress, explains what does not suit, and resumes after an
   expect(stored.env).toEqual(expect.arrayContaining(["NCCL_DEBUG=WARN", "BUNCCL_TIMEOUT=60000"]));
 
   const changed = writeFile("s.toml", SMALL.replace("-n 2", "-n 3").replace(', "hypercube", "halo"', ""));
-  expect(expectSuccess(await run(sweep(changed, "-o", folder)))).toMatch(/^1 run: 1 done\./);
+  for (const outcome of ["done.", "done earlier."])
+    expect(expectSuccess(await run(sweep(changed, "-o", folder, "--repeats", "1")))).toStartWith(`1 run: 1 ${outcome}`);
 });
 
 full.needs("double", "on GPUs", () => {
@@ -101,24 +105,26 @@ test("users' text stays text in Slurm scripts", async () => {
     [slurm]
     setup = ["echo ready"]
     options = { nodelist = ${JSON.stringify(text)}, exclusive = true }`;
-  const [folder, results] = [newFolder(), join(newFolder(), "100% $HOME")];
-  const command = sweep(writeFile("s.toml", toml), "--slurm", folder, "-o", results);
+  const [folder, results] = [join(newFolder(), "100% $HOME"), join(newFolder(), text)];
+  const command = sweep(writeFile("s.toml", toml), "--slurm", folder, "-o", results, "--repeats", "1");
   for (let again = 0; again < 2; again++) expectSuccess(await run(command));
   const [name] = readdirSync(folder).filter((each) => each.endsWith(".sbatch"));
   expect(name).toMatch(/^[\w.-]+$/);
   expect(readFileSync(join(folder, name), "utf8")).toContain(
-    `#SBATCH --nodes=2\n#SBATCH --ntasks-per-node=4\n#SBATCH --gpus-per-node=4\n#SBATCH --output="${results.replace("%", "%%")}/${name.replace("sbatch", "log")}"\n` +
-      `#SBATCH --open-mode=append\n#SBATCH --nodelist="<b>=1+1 $(touch x) '\\""\n#SBATCH --exclusive\n`,
+    `#SBATCH --nodes=2\n#SBATCH --ntasks-per-node=4\n#SBATCH --gpus-per-node=4\n#SBATCH --output="${folder.replace("%", "%%")}/${name.replace("sbatch", "out")}"\n` +
+      `#SBATCH --open-mode=append\n#SBATCH --exclusive\n#SBATCH --nodelist="<b>=1+1 $(touch x) '\\""\n`,
   );
   const srun = writeFile("srun", '#!/bin/sh\nprintf "%s\\n" "$NCCL_HOSTID" "$@"\n');
   for (const program of [srun, writeFile("sbatch", '#!/bin/sh\nexec bash "$1"\n', dirname(srun))])
     chmodSync(program, 0o755);
-  const said = expectSuccess(
-    await run([join(folder, "submit.sh")], { env: { PATH: `${dirname(srun)}:${process.env.PATH}` }, cwd: folder }),
-  );
+  const env = { PATH: `${dirname(srun)}:${process.env.PATH}`, SLURM_CPUS_ON_NODE: "64" };
+  expectSuccess(await run([join(folder, "submit.sh")], { env, cwd: folder }));
+  const said = readFileSync(join(results, name.replace("sbatch", "log")), "utf8");
   expect(said.trim().split("\n")).toEqual([
     "ready",
     text,
+    "--kill-on-bad-exit=1",
+    "--cpus-per-task=16",
     ...CLI,
     "bench",
     "halo",
@@ -131,6 +137,31 @@ test("users' text stays text in Slurm scripts", async () => {
 
   writeFile("submit.sh", "mine", folder);
   expect((await run(command)).stderr).toContain("would overwrite");
+});
+
+full.needs("slurm", "on Slurm itself", () => {
+  // Those that Slurm's own packages are built for.
+  for (const mpi of MPIS.filter(({ launcher }) => launcher.startsWith("/usr/bin/")))
+    test(`the scripts run as written with ${mpi.name}, and report reads their folder`, async () => {
+      const [cwd, library] = [newFolder(), mpi.abi === "openmpi" ? "libmpi.so.40" : "libmpich.so.12"];
+      const toml = `patterns = ["hypercube"]
+        transports = ["auto", "mpi", "shm", "nccl"]
+        flags = "-b 1K -e 1K -n 2 --warmup_ms 0"
+        layouts = { two = { nodes = 2, ranks = 1 }, odd = { ranks = 3 }, vast = { nodes = 4, ranks = 1 } }`;
+      writeFile("s.toml", toml, cwd);
+      const script = `set -e; "$@" sweep s.toml --slurm jobs --repeats 2; rmdir results; jobs/submit.sh
+        while [ -n "$(squeue -h)" ]; do sleep 0.1; done; "$@" report results 2>said`;
+      const env = { ...mpi.env, BUNCCL_LIBMPI: library, CUDA_VISIBLE_DEVICES: "" };
+      const result = await onSlurm(["bash", "-c", script, "-", ...CLI], { cwd, env });
+      expect(expectSuccess(result).match(/\w+\.two(?=.*2 machines, 1 row.*median of 2 jobs)/g)).toEqual([
+        "auto.two",
+        "mpi.two",
+      ]);
+      expect(result.stderr.match(/is left out/g)).toHaveLength(10);
+      expect(result.stderr).toMatch(/only within one machine.*sinfo lists none.*power of two.*needs 4 nodes/s);
+      expect(readFileSync(join(cwd, "said"), "utf8")).toBe("note: Wrote report.html.\n");
+      expect(readdirSync(join(cwd, "results")).filter((name) => name.endsWith(".log"))).toHaveLength(2);
+    });
 });
 
 test("a file as Windows saves it lists the same runs", async () => {

@@ -42,7 +42,9 @@ function collectiveCall<B>(on: Collectives<B>, testCase: Case, x: B, out: B, mor
 const countsOf = ({ rounds }: RankData, sending: boolean): number[] =>
   rounds[0]!.flatMap(({ sends, buffer }) => (sends === sending ? buffer.length : []));
 
-function commonObjection(testCase: Case, transport: string, inGraph: boolean): string | undefined {
+export const NOT_AGGREGATED = "Only multi_pingpong has an aggregated form.";
+
+export function commonObjection(testCase: Case, transport: string, inGraph: boolean): string | undefined {
   const { pattern, op } = testCase;
   if (PATTERNS[pattern].reduces && op === "mulsum") return "Only NCCL has mulsum. Use --transport nccl.";
   const canCapture = (transport === "auto" || infoOf(transport)?.onStream) && pattern in STANDARD_SHAPES;
@@ -87,7 +89,7 @@ export function communicatorBackend(comm: Communicator, memory: MemoryKind, near
     ranks: [comm.rank],
     devices: memory === "gpu" ? [comm.gpu] : [],
     objection(testCase, inGraph) {
-      if (near && testCase.pattern !== "multi_pingpong") return "Only multi_pingpong has an aggregated form.";
+      if (near && testCase.pattern !== "multi_pingpong") return NOT_AGGREGATED;
       return commonObjection(testCase, on === "gpu" ? (comm.transports.gpu ?? "auto") : "host", inGraph);
     },
     algorithm(testCase) {

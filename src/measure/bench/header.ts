@@ -1,4 +1,5 @@
 // What a run of `bunccl bench` says of itself before its first row.
+import { CALLS } from "../../core/stats";
 import { printable } from "../../topology/describe";
 import { gpusOf } from "../../topology/topology";
 import type { RankRecord, ResultsHead } from "../results/format";
@@ -33,7 +34,7 @@ export function describeBenchRun(
       maximum_bytes: options.maxbytes,
       ...(options.stepfactor > 1 ? { step_factor: options.stepfactor } : { step_bytes: options.stepbytes }),
       warmup_iters: options.warmup_iters,
-      iterations: options.iters,
+      iterations: options.iters ?? CALLS,
       aggregated_iterations: options.agg_iters,
       validation: options.check,
       graph: options.cudagraph,

@@ -31,7 +31,7 @@ export interface BenchOptions extends ShapeFlags {
   readonly maxbytes: number;
   readonly stepbytes: number;
   readonly stepfactor: number;
-  readonly iters: number;
+  readonly iters?: number;
   readonly warmup_iters: number;
   readonly agg_iters: number;
   readonly run_cycles: number;

@@ -3,6 +3,7 @@ import { init } from "../../comm/rank/init";
 import { hasCode, note } from "../../core/error";
 import { checkCreatable } from "../../core/new-file";
 import { formatBytes } from "../../core/size";
+import { CALLS } from "../../core/stats";
 import { isOutOfMemory } from "../../cuda/internal";
 import { setForNccl } from "../../nccl/environment";
 import type { BenchBackend } from "../backends/backend";
@@ -12,7 +13,7 @@ import { Tally } from "../results/tally";
 import { ResultsWriter } from "../results/writer";
 import { Table, tableFooter } from "../table";
 import { CASE_OPS } from "../timing/elements";
-import { AVERAGES, BLOCKINGS, type Effort, measure, objectionTo, warmUp } from "../timing/measure";
+import { AVERAGES, BLOCKINGS, type Effort, isSampled, measure, objectionTo, warmUp } from "../timing/measure";
 import { type Case, countFor, PATTERNS, type Pattern, sizeOf } from "../timing/patterns";
 import { sizesBetween } from "../timing/sizes";
 import { NoRoomError } from "../timing/stopwatch";
@@ -98,7 +99,8 @@ function traced(subject: Subject, trace: Trace): Subject {
 }
 
 const effortOf = (options: BenchOptions): Effort => ({
-  iterations: options.iters,
+  // Samples would fill a trace with calls.
+  iterations: options.iters ?? (options.trace ? CALLS : undefined),
   warmups: options.warmup_iters,
   checks: options.check,
   calls: options.agg_iters,
@@ -201,6 +203,10 @@ async function sweep(
     for (const subject of subjects) warmUp(subject, firstKindOf(subject)!, options.trace ? 0 : options.warmup_ms);
     const transports = subjects.map((subject) => describeTransport(subject, firstKindOf(subject)!, options, setup));
     if (names.length > 1) transports.unshift(`transports: ${names.join(" ")}`);
+    if (isSampled(effort))
+      transports.push(
+        `Each time is the median of samples of ${CALLS} iterations or more. Give -n for an exact number.`,
+      );
     print(...headerLines(head, options, transports), table.header());
     for (let cycle = 0; options.run_cycles === 0 || cycle < options.run_cycles; cycle++) {
       for (const line of ableFor.entries().flatMap(linesOf)) {

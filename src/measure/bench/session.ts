@@ -5,7 +5,7 @@ import { DeviceGroup } from "../../comm/group/device-group";
 import type { Communicator } from "../../comm/rank/communicator";
 import { init } from "../../comm/rank/init";
 import { BuncclError, hasCode } from "../../core/error";
-import { cannotCarry, infoOf, type StreamTransportName } from "../../core/transports";
+import { infoOf, type StreamTransportName } from "../../core/transports";
 import { Device } from "../../cuda/internal";
 import { shapeIn } from "../../plan/compose/standard";
 import type { NcclOptions } from "../backends/nccl";
@@ -26,7 +26,7 @@ import {
   type TimingGroup,
 } from "../timing/subjects";
 import type { BenchOptions, BenchTransport } from "./options";
-import type { Setup } from "./setup";
+import { objectionToTransport, type Setup } from "./setup";
 
 export interface BenchSession {
   /** All the processes that are timed, in every group of a split job. */
@@ -57,12 +57,8 @@ async function openEach(
 ): Promise<Pick<BenchSession, "subjects" | "skipped" | "broken">> {
   const [subjects, skipped, broken] = [[] as Subject[], new Map<string, string>(), new Set<string>()];
   for (const transport of transports) {
-    if (cannotCarry(transport, on)) {
-      const [kind, other] = on === "gpu" ? ["host arrays", "GPUs"] : ["GPUs", "host arrays"];
-      skipped.set(transport, `It is for ${kind}, and this run is on ${other}. See --on.`);
-    } else if (spansMachines && infoOf(transport)?.reach === "machine") {
-      skipped.set(transport, "It works only within one machine.");
-    }
+    const objection = objectionToTransport(transport, on, spansMachines);
+    if (objection) skipped.set(transport, objection);
     if (skipped.has(transport)) continue;
     try {
       const subject = await open(transport);

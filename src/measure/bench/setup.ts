@@ -5,7 +5,8 @@ import { checkRank } from "../../core/arguments";
 import { elementType } from "../../core/element";
 import { BuncclError, explaining, usageError } from "../../core/error";
 import { hostByteLengthOf } from "../../core/size";
-import { infoOf } from "../../core/transports";
+import { CALLS } from "../../core/stats";
+import { cannotCarry, infoOf } from "../../core/transports";
 import { areGpusHidden, checkOrdinal, Device, vendor } from "../../cuda/internal";
 import { readPlacement } from "../../job/bootstrap/placement";
 import { MAX_RANKS } from "../../job/health/rank-table";
@@ -122,6 +123,13 @@ export async function setUp(patterns: readonly Pattern[], options: BenchOptions)
 const needsProcesses = (name: BenchTransport): boolean =>
   name === "aggregated" || Boolean(infoOf(name)?.memory.includes("gpu") && !infoOf(name)!.onStream);
 
+/** Why a transport cannot carry a run, whatever is installed. */
+export function objectionToTransport(name: string, on: "host" | "gpu", spansMachines: boolean): string | undefined {
+  const [kind, other] = on === "gpu" ? ["host arrays", "GPUs"] : ["GPUs", "host arrays"];
+  if (cannotCarry(name, on)) return `It is for ${kind}, and this run is on ${other}. See --on.`;
+  return spansMachines && infoOf(name)?.reach === "machine" ? "It works only within one machine." : undefined;
+}
+
 function asksForPlans(options: BenchOptions): boolean {
   const { helpers, paths, algorithm, rehearse, topology } = options;
   return Boolean(shapeIn(options) || helpers?.length || paths || algorithm || rehearse || topology);
@@ -129,7 +137,7 @@ function asksForPlans(options: BenchOptions): boolean {
 
 /** Refuses flags that no machine could run. */
 export function checkBenchFlags(patterns: readonly Pattern[], options: BenchOptions): void {
-  const { minbytes, stepbytes, stepfactor, iters, per_iter_skip, per_iter_timing } = options;
+  const { minbytes, stepbytes, stepfactor, iters = CALLS, per_iter_skip, per_iter_timing } = options;
   if (stepfactor > 1 ? minbytes === 0 : stepbytes === 0)
     throw usageError(`${stepfactor > 1 ? "-b 0 with a factor" : "-i 0"} would never reach the last size.`);
   if (per_iter_timing && per_iter_skip >= iters)
@@ -154,7 +162,7 @@ export function checkBenchFlags(patterns: readonly Pattern[], options: BenchOpti
 }
 
 /** Some flags mean something only to NCCL itself, and so turn `auto` into that. */
-function transportsFor(
+export function transportsFor(
   patterns: readonly Pattern[],
   options: BenchOptions,
   gpusEach: number,
@@ -174,7 +182,7 @@ function transportsFor(
   return isAuto && (flag || isNcclsOwn) ? ["nccl"] : transports;
 }
 
-function memoryInFlags(options: BenchOptions): "host" | "gpu" | undefined {
+export function memoryInFlags(options: BenchOptions): "host" | "gpu" | undefined {
   const { on, arrays, rehearse, helpers } = options;
   const forGpu = [
     on === "gpu" && "--on gpu",

@@ -4,15 +4,17 @@ import { basename } from "node:path";
 import { checkOptionNames } from "../../core/arguments";
 import { show, usageError } from "../../core/error";
 import { formatBytes } from "../../core/size";
+import { median, spreadOf } from "../../core/stats";
 import { printable, showCount } from "../../topology/describe";
 import { hostsOf, type LoadedRow, type LoadedRun } from "../results/loaded";
-import { medianOfKnown, traitsOf } from "./series";
+import { largest, medianOfKnown, traitsOf } from "./series";
 
 const DEFAULT_THRESHOLD = 10;
+const FALSE_ALARMS = 0.01;
 
 /** For `compareResults`. */
 export interface CompareOptions {
-  /** By how many percent a time may grow. The default is 10. */
+  /** By how many percent a time may grow, however steady it is. The default is 10. */
   readonly threshold?: number | undefined;
 }
 
@@ -28,14 +30,21 @@ export interface Change {
   readonly after: number;
   /** How much longer it takes, in percent. Half the bandwidth is 100. */
   readonly slowdown: number;
+  /** The most that it may be: the threshold, or what the measured spread explains if that is more. */
+  readonly limit: number;
+  /** How many jobs measured it, on both sides together. */
+  readonly jobs: number;
 }
+
+/** A change before it is judged. `spread` is one job's standard deviation, and `weight` makes it the difference's. */
+type Difference = Omit<Change, "limit"> & { readonly spread: number; readonly weight: number };
 
 /** Runs beside a baseline. It has `passed` if there are no regressions and no failures. */
 export interface Comparison {
   readonly threshold: number;
   readonly baseline: readonly LoadedRun[];
   readonly changes: readonly Change[];
-  /** The changes beyond the threshold, worst first. */
+  /** The changes beyond their limits, worst first. */
   readonly regressions: readonly Change[];
   /** What fails however fast it was: wrong data, a pair that stopped working, a run that ended early or is gone. */
   readonly failures: readonly { readonly run: LoadedRun; readonly reason: string }[];
@@ -53,12 +62,18 @@ interface Figure {
   readonly time?: number | null | undefined;
   readonly bandwidth?: number | null | undefined;
   readonly failed?: boolean;
+  readonly spread?: number | undefined;
+  readonly jobs?: readonly number[] | undefined;
 }
+
+export const isRegression = (change: Change | undefined): boolean =>
+  change !== undefined && change.slowdown > change.limit;
 
 const keyOf = ({ kind, what }: Figure): string => `${kind}\0${what}`;
 const seriesOf = ({ run, row, kind }: Figure): string =>
   `${row ? `${run.pattern} over ${row.transport}` : "pairs"} (${kind})`;
-const stemOf = ({ name }: LoadedRun): string => basename(name).replace(/(\.(json|log|out|txt|\d+))+(?=$| #)/i, "");
+const stemOf = ({ name }: LoadedRun): string =>
+  basename(name).replace(/(\.(json|log|out|txt|(job)?\d+))+(?=$| #)/i, "");
 const setupOf = ({ env, members, helpers }: LoadedRun): string => JSON.stringify([env?.toSorted(), members, helpers]);
 
 /** Matches like figures, and throws if there are none: a baseline that says nothing must not pass. */
@@ -73,7 +88,7 @@ export function compareResults(
     throw usageError(`The threshold must be a percentage, 0 or more, but got ${show(threshold)}.`);
   const [ofRuns, ofBaseline] = [runs.map(figuresOf), baseline.flatMap(figuresOf)];
   const earlier = Map.groupBy(ofBaseline, keyOf);
-  const changes: Change[] = [];
+  const differences: Difference[] = [];
   const failures: { run: LoadedRun; reason: string }[] = [];
   const matched = new Set<string>();
   let alone = 0;
@@ -84,7 +99,7 @@ export function compareResults(
       const before = earlier.get(key)?.filter((figure) => peers.includes(figure.run)) ?? [];
       const change = changeOf(before, figures);
       const broke = figures[0]!.failed && before.some(({ failed }) => !failed);
-      if (change) changes.push(change);
+      if (change) differences.push(change);
       if (broke) failures.push({ run, reason: `${figures[0]!.what}: the pair failed, and worked in the baseline.` });
       if (change || broke) matched.add(key);
       else alone++;
@@ -117,7 +132,8 @@ export function compareResults(
   for (const [series, [figure]] of Map.groupBy(ofBaseline, seriesOf))
     if (!present.has(series))
       failures.push({ run: figure!.run, reason: `The baseline has ${series}, and no run does.` });
-  const regressions = changes.filter(({ slowdown }) => slowdown > threshold).sort((a, b) => b.slowdown - a.slowdown);
+  const changes = withLimits(differences, threshold);
+  const regressions = changes.filter(isRegression).sort((a, b) => b.slowdown - a.slowdown);
   const passed = regressions.length + failures.length === 0;
   return {
     threshold,
@@ -149,7 +165,9 @@ function figuresOf(run: LoadedRun): Figure[] {
     const traits = traitsOf(pattern === "sendrecv" ? { ...row, redop: "none" } : row).filter(Boolean);
     return Object.entries({ "out of place": row.outOfPlace, "in place": row.inPlace }).flatMap(([place, timing]) => {
       const what = `${pattern} ${traits.join(" ")}, ${exactSize(row.size)}, ${place}`;
-      return timing && row.size > 0 ? [{ run, kind, what, row, time: timing.time, bandwidth: timing.busbw }] : [];
+      if (!timing || row.size === 0) return [];
+      const { time, busbw, spread, jobs } = timing;
+      return [{ run, kind, what, row, time, bandwidth: busbw, spread, jobs }];
     });
   });
   const ofPairs = (matrix?.pairs ?? []).flatMap(({ from, to, bandwidth, latency }) => {
@@ -169,7 +187,7 @@ export function exactSize(bytes: number): string {
 }
 
 /** By time where both have it, since a log rounds a small message's bandwidth to nothing. */
-function changeOf(earlier: readonly Figure[], later: readonly Figure[]): Change | undefined {
+function changeOf(earlier: readonly Figure[], later: readonly Figure[]): Difference | undefined {
   const { run, what } = later[0]!;
   const rows = later.flatMap(({ row }) => row ?? []);
   for (const field of ["time", "bandwidth"] as const) {
@@ -177,7 +195,45 @@ function changeOf(earlier: readonly Figure[], later: readonly Figure[]): Change 
     // Two decimals of less than 1 GB/s are too coarse to judge by.
     if (!before || !after || (field === "bandwidth" && rows.length > 0 && Math.max(before, after) < 1)) continue;
     const slowdown = Number((100 * ((field === "time" ? after / before : before / after) - 1)).toFixed(6));
-    return { run, what, rows, unit: field === "time" ? "µs" : "GB/s", before, after, slowdown };
+    const noise = noiseOf([earlier, later], field);
+    return { run, what, rows, unit: field === "time" ? "µs" : "GB/s", before, after, slowdown, ...noise };
   }
   return undefined;
+}
+
+/** Jobs differ by more than the samples or cycles of one job do, so those count only where no side has several jobs. */
+function noiseOf(
+  sides: (readonly Figure[])[],
+  field: "time" | "bandwidth",
+): Pick<Difference, "spread" | "weight" | "jobs"> {
+  const byRun = sides.map((figures) => [
+    ...Map.groupBy(
+      figures.filter((figure) => figure[field]),
+      ({ run }) => run,
+    ).values(),
+  ]);
+  const valuesOf = (cycles: readonly Figure[]): number[] => cycles.map((figure) => figure[field]!);
+  const [a, b] = byRun.map((runs) => runs.flatMap((cycles) => cycles[0]!.jobs ?? median(valuesOf(cycles)))) as [
+    number[],
+    number[],
+  ];
+  const jobs = a.length + b.length;
+  const spread =
+    jobs > 2
+      ? Math.sqrt(((a.length - 1) * spreadOf(a) ** 2 + (b.length - 1) * spreadOf(b) ** 2) / (jobs - 2))
+      : largest(byRun.flat().flatMap((cycles) => [spreadOf(valuesOf(cycles)), cycles[0]!.spread]));
+  return { spread, weight: Math.sqrt(1 / a.length + 1 / b.length), jobs };
+}
+
+function withLimits(differences: readonly Difference[], threshold: number): Change[] {
+  // Of n normal errors, the chance that any is this many standard deviations is under FALSE_ALARMS.
+  const deviations = Math.sqrt(2 * Math.log(differences.length / FALSE_ALARMS));
+  return [...Map.groupBy(differences, ({ run }) => run).values()].flatMap((ofRun) => {
+    // Among many figures, a few jobs will agree on some by luck. So none is taken to be steadier than is usual in its run.
+    const usual = median(ofRun.map(({ spread }) => spread));
+    return ofRun.map(({ spread, weight, ...change }) => ({
+      ...change,
+      limit: Math.max(threshold, 100 * Math.expm1(deviations * weight * Math.max(spread, usual))),
+    }));
+  });
 }

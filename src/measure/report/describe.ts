@@ -24,10 +24,12 @@ export function summarizeMatrix({ pairs }: MatrixRecord): string {
 export function describeRun(run: LoadedRun): string {
   const peak = largest(run.rows.map((row) => mainTiming(row)?.busbw));
   const sizes = run.rows.length > 0 ? ` up to ${formatBytes(largest(run.rows.map(({ size }) => size)))}` : "";
+  const jobs = run.rows[0]?.outOfPlace?.jobs?.length;
   const facts = [
     run.pattern,
     showRanksOf(run),
     run.pattern && `${showCount(run.rows.length, "row")}${sizes}`,
+    jobs && `the median of ${jobs} jobs`,
     peak > 0 && `peak busbw ${showFigure(peak)} GB/s`,
     run.matrix && summarizeMatrix(run.matrix),
   ];
@@ -37,9 +39,11 @@ export function describeRun(run: LoadedRun): string {
 
 export function verdictOf({ baseline, changes, regressions, failures, threshold, unmatched }: Comparison): string {
   const slower = regressions.length > 0 ? showCount(regressions.length, "regression") : "No regression";
+  const unsure = changes.filter(({ slowdown, limit }) => slowdown > threshold && slowdown <= limit).length;
   return [
     `${slower} beyond ${threshold}% in ${showCount(changes.length, "figure")} compared`,
     failures.length > 0 ? `, and ${showCount(failures.length, "failure")}.` : ".",
+    unsure > 0 ? ` The measured spread explains ${unsure} more above ${threshold}%.` : "",
     unmatched.runs > 0 ? ` The baseline lacks ${unmatched.runs} of the runs' figures.` : "",
     unmatched.baseline > 0 ? ` The runs lack ${unmatched.baseline} of the baseline's figures.` : "",
     baseline.some(({ wrongData }) => wrongData) ? " The baseline itself got wrong data." : "",
@@ -56,5 +60,11 @@ export function describeComparison(comparison: Comparison): string {
     ),
   ];
   const rest = lines.length > MAX_LISTED ? [`  and ${lines.length - MAX_LISTED} more`] : [];
-  return [verdictOf(comparison), ...lines.slice(0, MAX_LISTED), ...rest].map(printable).join("\n");
+  const isOnce = comparison.regressions.some(
+    ({ jobs, rows }) => jobs === 2 && rows[0]?.outOfPlace?.spread !== undefined,
+  );
+  const advice = isOnce
+    ? ["Each side is one job, and equal jobs can differ by this much. bunccl sweep repeats them."]
+    : [];
+  return [verdictOf(comparison), ...lines.slice(0, MAX_LISTED), ...rest, ...advice].map(printable).join("\n");
 }

@@ -58,7 +58,7 @@ export async function renderReport(runs: readonly LoadedRun[], options: ReportOp
 <main>
 ${lead}${cautions(runs, link)}${comparison && baselineSection(comparison, link)}
 ${parts.map(({ title, body }, i) => html`<section id="part${i + 1}"><h2>${title}</h2>\n${body}</section>\n`)}
-${runsSection(runs, context.slowdowns, comparison?.threshold)}
+${runsSection(runs, context.slowdowns)}
 </main>
 </body>
 </html>

@@ -2,7 +2,7 @@
 import { showFigure } from "../../topology/describe";
 import { showGpus } from "../../topology/topology";
 import { hasWrongData, type LoadedRow, type LoadedRun, type LoadedTiming } from "../results/loaded";
-import { type Comparison, exactSize } from "./compare";
+import { type Change, type Comparison, exactSize, isRegression } from "./compare";
 import { showRanksOf, showSlowdown, summarizeMatrix } from "./describe";
 import { type Column, type Content, html, type Markup, table } from "./html";
 import { marksOf, shortNames } from "./series";
@@ -20,22 +20,20 @@ export function linker(runs: readonly LoadedRun[]): Linker {
     numbers.has(run) ? html`<a href="#run${numbers.get(run)}">${text}</a>` : html`${text}`;
 }
 
-export const slowdownCell = (percent: number | undefined, threshold = 0): Content =>
-  percent !== undefined && html`<span${percent > threshold && html` class="worse"`}>${showSlowdown(percent)}</span>`;
+export const slowdownCell = (change: Change | undefined): Content =>
+  change && html`<span${isRegression(change) && html` class="worse"`}>${showSlowdown(change.slowdown)}</span>`;
+
+/** A regression comes before any other change. */
+export const worstFirst = (a: Change, b: Change): number =>
+  Number(isRegression(b)) - Number(isRegression(a)) || b.slowdown - a.slowdown;
 
 /** The worse of each row's two changes. */
-export function slowdownsOf(comparison: Comparison | undefined): Map<LoadedRow, number> {
-  const worst = new Map<LoadedRow, number>();
-  for (const { rows, slowdown } of comparison?.changes ?? [])
-    for (const row of rows) worst.set(row, Math.max(slowdown, worst.get(row) ?? slowdown));
-  return worst;
+export function slowdownsOf(comparison: Comparison | undefined): Map<LoadedRow, Change> {
+  const changes = comparison?.changes.toSorted(worstFirst).reverse() ?? [];
+  return new Map(changes.flatMap((change) => change.rows.map((row) => [row, change] as const)));
 }
 
-export function runsSection(
-  runs: readonly LoadedRun[],
-  slowdowns: ReadonlyMap<LoadedRow, number>,
-  threshold: number | undefined,
-): Markup {
+export function runsSection(runs: readonly LoadedRun[], slowdowns: ReadonlyMap<LoadedRow, Change>): Markup {
   const names = shortNames(runs);
   const records = runs.map((run, i) => {
     const brief = [run.pattern, showRanksOf(run), run.matrix && summarizeMatrix(run.matrix)].filter(Boolean).join(", ");
@@ -43,7 +41,7 @@ export function runsSection(
     return html`<details${runs.length === 1 && html` open`}>
 <summary><strong>${names.get(run)}</strong> <span class="aside">${brief}</span>${marksOf(run).map(badge)}</summary>
 <dl id="run${i + 1}">${factsOf(run)}</dl>
-${run.rows.length > 0 && html`<h3>Rows</h3>${rowTable(run, slowdowns, threshold)}`}
+${run.rows.length > 0 && html`<h3>Rows</h3>${rowTable(run, slowdowns)}`}
 ${run.devices.length > 0 && html`<h3>Devices</h3>${deviceTable(run)}`}
 </details>\n`;
   });
@@ -71,9 +69,13 @@ function factsOf({ name, program, versions, started, args, env, scale, members, 
 export const showValue = (value: number | undefined): string =>
   value === undefined ? "" : value > 0 && value < 0.1 ? String(Number(value.toPrecision(3))) : value.toFixed(2);
 
-function rowTable({ rows }: LoadedRun, slowdowns: ReadonlyMap<LoadedRow, number>, threshold = 0): Markup {
+function rowTable({ rows }: LoadedRun, slowdowns: ReadonlyMap<LoadedRow, Change>): Markup {
   const half = (place: "outOfPlace" | "inPlace", prefix: string): Column<LoadedRow>[] => {
-    const column = (title: string, field: keyof LoadedTiming, show = showValue): Column<LoadedRow> => ({
+    const column = (
+      title: string,
+      field: Exclude<keyof LoadedTiming, "jobs">,
+      show = showValue,
+    ): Column<LoadedRow> => ({
       title: `${prefix}${title}`,
       numeric: true,
       cell: (row) => row[place]?.[field] !== undefined && show(row[place][field]),
@@ -100,9 +102,9 @@ function rowTable({ rows }: LoadedRun, slowdowns: ReadonlyMap<LoadedRow, number>
       { title: "Algorithm", cell: ({ algorithm }) => algorithm },
       ...half("outOfPlace", ""),
       ...half("inPlace", "In place: "),
-      { title: "Time against baseline", numeric: true, cell: (row) => slowdownCell(slowdowns.get(row), threshold) },
+      { title: "Time against baseline", numeric: true, cell: (row) => slowdownCell(slowdowns.get(row)) },
     ],
-    (row) => (hasWrongData(row) || (slowdowns.get(row) ?? 0) > threshold ? "bad" : ""),
+    (row) => (hasWrongData(row) || isRegression(slowdowns.get(row)) ? "bad" : ""),
   );
 }
 

@@ -3,13 +3,13 @@ import { describeNodes, showCount, showFigure } from "../../topology/describe";
 import type { MatrixRecord } from "../results/format";
 import type { LoadedRow, LoadedRun } from "../results/loaded";
 import type { Bounds } from "./bound";
-import { type Comparison, exactSize } from "./compare";
+import { type Change, type Comparison, exactSize } from "./compare";
 import { drawCurves, strokeOf } from "./curves";
-import { showRanksOf, summarizeMatrix, verdictOf } from "./describe";
+import { showRanksOf, showSlowdown, summarizeMatrix, verdictOf } from "./describe";
 import { drawHeatMap, isFaulty, MAX_MAPPED } from "./heat-map";
 import { type Content, figures, html, type Markup, table } from "./html";
 import { type DrawnMachine, MAX_DRAWN_GPUS } from "./machines";
-import { badge, type Linker, showValue, slowdownCell } from "./runs";
+import { badge, type Linker, showValue, slowdownCell, worstFirst } from "./runs";
 import { type Chart, marksOf, type Series, type SeriesPoint, traitsOf } from "./series";
 
 const MEANINGS = new Map([
@@ -43,14 +43,15 @@ export function cautions(runs: readonly LoadedRun[], link: Linker): Content {
 }
 
 export function baselineSection(comparison: Comparison, link: Linker): Markup {
-  const { baseline, regressions, failures, passed, threshold } = comparison;
+  const { baseline, regressions, failures, passed } = comparison;
   const failed = failures.map(({ run, reason }) => html`<li>${badge("failed")} ${link(run)}: ${reason}</li>`);
   const listed = table(regressions, [
     { title: "Run", cell: ({ run }) => link(run) },
     { title: "What", cell: ({ what }) => what },
     { title: "Baseline", numeric: true, cell: ({ before, unit }) => `${showValue(before)} ${unit}` },
     { title: "Now", numeric: true, cell: ({ after, unit }) => `${showValue(after)} ${unit}` },
-    { title: "Time against baseline", numeric: true, cell: ({ slowdown }) => slowdownCell(slowdown, threshold) },
+    { title: "Time against baseline", numeric: true, cell: slowdownCell },
+    { title: "Allowed", numeric: true, cell: ({ limit }) => showSlowdown(limit) },
   ]);
   return html`<section id="baseline" class="${passed ? "passed" : "failed"}">
 <h2>${passed ? "Passed" : "Failed"} against the baseline</h2>
@@ -62,21 +63,21 @@ export function baselineSection(comparison: Comparison, link: Linker): Markup {
 interface ChartContext {
   readonly bounds: Bounds;
   readonly comparison: Comparison | undefined;
-  readonly slowdowns: ReadonlyMap<LoadedRow, number>;
+  readonly slowdowns: ReadonlyMap<LoadedRow, Change>;
   readonly link: Linker;
 }
 
 /** The table under the charts is their legend, with the fastest line first. */
 export async function chartBody(chart: Chart, context: ChartContext): Promise<Markup> {
-  const { bounds, comparison, slowdowns, link } = context;
+  const { bounds, slowdowns, link } = context;
   const svgs = [await drawCurves(chart, "bandwidth", context), await drawCurves(chart, "latency", context)];
   const lines = chart.series
     .map((series, line) => ({ series, line, peak: peakOf(series), bound: bounds.known.get(series) }))
     .sort((a, b) => (b.peak.busbw ?? 0) - (a.peak.busbw ?? 0));
-  const worstOf = ({ run, first }: Series): number | undefined =>
+  const worstOf = ({ run, first }: Series): Change | undefined =>
     run.rows
       .flatMap((row) => (slowdowns.has(row) && `${traitsOf(row)}` === `${traitsOf(first)}` ? slowdowns.get(row)! : []))
-      .sort((a, b) => b - a)[0];
+      .sort(worstFirst)[0];
   const legend = table(
     lines,
     [
@@ -99,7 +100,7 @@ export async function chartBody(chart: Chart, context: ChartContext): Promise<Ma
       {
         title: "Worst against baseline",
         numeric: true,
-        cell: ({ series }) => slowdownCell(worstOf(series), comparison?.threshold),
+        cell: ({ series }) => slowdownCell(worstOf(series)),
       },
     ],
     ({ line }) => `line${line}`,

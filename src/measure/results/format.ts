@@ -30,6 +30,8 @@ export interface TimingRecord {
   readonly cpu_time?: number | undefined;
   readonly alg_bw: number;
   readonly bus_bw: number;
+  /** If the time is the median of samples, their standard deviation as a part of it. */
+  readonly spread?: number | undefined;
   /** Null if the result was not checked. */
   readonly nwrong: number | null;
 }

@@ -9,6 +9,7 @@ import { parseJson, readStored } from "../../topology/stored";
 import type { LoadedRun, UnnamedRun } from "./loaded";
 import { parseLog } from "./log";
 import { checkPattern } from "./log-pattern";
+import { joinRepeats } from "./repeats";
 
 /** A table takes kilobytes, but NCCL_DEBUG on many ranks can surround it with a great deal. */
 export const MAX_RESULTS_BYTES = 256 * MiB;
@@ -33,7 +34,7 @@ export async function parseResults(text: string, { pattern }: LoadOptions = {}):
 }
 
 /**
- * Reads the runs in files, in folders, or on standard input for "-".
+ * Reads the runs in files, in folders, or on standard input for "-". The jobs of a sweep's run become one run.
  *
  * @example
  * const [run] = await loadResults("all_reduce.log");
@@ -66,7 +67,7 @@ export async function loadResults(inputs: string | readonly string[], options: L
   }
   const empty = listed.find(({ paths }) => paths?.every((path) => found.get(identityOf(path))!.length === 0));
   if (empty) throw usageError(`The folder ${empty.input} has no results in a .json, .log, .out or .txt file.`);
-  return [...new Set(paths.map(identityOf))].flatMap((identity) => found.get(identity)!);
+  return joinRepeats([...new Set(paths.map(identityOf))].flatMap((identity) => found.get(identity)!));
 }
 
 /** The files to read in a folder. For anything else it is undefined, and reading will say what is wrong. */

@@ -13,6 +13,10 @@ export interface LoadedTiming {
   /** Old logs give the largest difference from the right answer, which rounding alone may cause. */
   readonly error?: number | undefined;
   readonly p99?: number | undefined;
+  /** The standard deviation of the job's samples, as a part of the time. */
+  readonly spread?: number | undefined;
+  /** In a run that a sweep repeated, the time in each job. The other figures are those of the median job. */
+  readonly jobs?: readonly number[] | undefined;
 }
 
 /** One size over one transport. `size` is in bytes and `count` in elements, both as nccl-tests prints them. */

@@ -31,6 +31,7 @@ export function recordOf(row: Row, skip = 0): RowRecord {
     alg_bw: rounded(timing.algorithmBandwidth),
     bus_bw: rounded(timing.busBandwidth),
     nwrong: timing.wrong ?? null,
+    spread: timing.spread && Number(timing.spread.toPrecision(2)),
   });
   return {
     size: row.bytes,

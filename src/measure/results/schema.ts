@@ -28,7 +28,14 @@ const figure = z.pipe(
 );
 const timing = z.nullish(
   z
-    .object({ time: z.optional(figure), cpu_time: z.optional(figure), alg_bw: figure, bus_bw: figure, nwrong: figure })
+    .object({
+      time: z.optional(figure),
+      cpu_time: z.optional(figure),
+      alg_bw: figure,
+      bus_bw: figure,
+      nwrong: figure,
+      spread: z.optional(figure),
+    })
     .check(z.refine((given) => "time" in given || "cpu_time" in given, "must have a time")),
 );
 const samples = z.optional(z.object({ p99_us: figure }));
@@ -187,10 +194,10 @@ function commonParts(file: z.infer<typeof fileSchema>, transport: string): Commo
   };
 }
 
-function timingOf(given: z.infer<typeof timing>, spread: z.infer<typeof samples>): LoadedTiming | undefined {
+function timingOf(given: z.infer<typeof timing>, each: z.infer<typeof samples>): LoadedTiming | undefined {
   if (!given) return undefined;
-  const { time, cpu_time, alg_bw, bus_bw, nwrong } = given;
-  return { time, cpuTime: cpu_time, algbw: alg_bw, busbw: bus_bw, wrong: nwrong, p99: spread?.p99_us };
+  const { time, cpu_time, alg_bw, bus_bw, nwrong, spread } = given;
+  return { time, cpuTime: cpu_time, algbw: alg_bw, busbw: bus_bw, wrong: nwrong, p99: each?.p99_us, spread };
 }
 
 function checkMatrix(matrix: MatrixRecord): MatrixRecord {

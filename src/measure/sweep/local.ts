@@ -5,31 +5,41 @@ import { attempt } from "../../core/error";
 import { printable, showCount } from "../../topology/describe";
 import { EXIT_STATUS, UNSUITED } from "../bench/options";
 import type { ResultsFoot } from "../results/format";
-import type { SweepRun } from "./file";
+import { fileOfJob } from "../results/repeats";
 import { CommandRunner } from "./runner";
+import { type CheckedRun, memoryOf, objectionToRun } from "./suitability";
 
 type Outcome = "done" | "done earlier" | "skipped" | "failed";
 
-/** `command` starts bunccl. Runs that have finished in `folder` are left as they are. Returns the exit status. */
-export async function runSweep(runs: readonly SweepRun[], command: readonly string[], folder: string): Promise<number> {
-  const counts = new Map<Outcome, number>();
+export interface SweepSettings {
+  /** What starts bunccl. */
+  readonly command: readonly string[];
+  /** Where results go. */
+  readonly folder: string;
+  /** How many jobs each run has. */
+  readonly repeats: number;
+}
+
+/** Jobs that have finished in the folder are left as they are. Returns the exit status. */
+export async function runSweep(
+  runs: readonly CheckedRun[],
+  { command, folder, repeats }: SweepSettings,
+): Promise<number> {
+  const outcomes = new Map<CheckedRun, Outcome>();
   using runner = new CommandRunner();
 
-  const perform = async ({ name, layout, env, args }: SweepRun): Promise<[Outcome, string]> => {
-    if (hasPassed(folder, name)) return ["done earlier", ""];
+  const perform = async (run: CheckedRun, job: number): Promise<[Outcome, string]> => {
+    const { name, layout, env, args } = run;
+    const file = fileOfJob(name, job);
+    if (hasPassed(folder, file)) return ["done earlier", ""];
+    // A launcher may start other ranks than the layout says.
+    const objection = layout.launcher ? undefined : objectionToRun(run, memoryOf(run));
+    if (objection) return ["skipped", objection];
     if (layout.nodes > 1 && !layout.launcher)
       return ["skipped", `It needs ${layout.nodes} machines. Give its layout a launcher, or use --slurm.`];
     const log = join(folder, `${name}.log`);
     const ranks = layout.launcher ? [] : ["--ranks", String(layout.ranks), "--processes"];
-    const cmd = [
-      ...(layout.launcher ?? []),
-      ...command,
-      "bench",
-      ...args,
-      ...ranks,
-      "-J",
-      join(folder, `${name}.json`),
-    ];
+    const cmd = [...(layout.launcher ?? []), ...command, "bench", ...args, ...ranks, "-J", join(folder, file)];
     if (!Bun.which(cmd[0]!)) return ["failed", `There is no program ${cmd[0]}.`];
     const { status, said, seconds } = await runner.run(cmd, log, { env });
     const stop = /# (Stopping below .*)/.exec(said)?.[1];
@@ -41,21 +51,27 @@ export async function runSweep(runs: readonly SweepRun[], command: readonly stri
       : ["failed", `${why} See ${log}.`];
   };
 
-  for (const [i, run] of runs.entries()) {
-    process.stderr.write(`[${i + 1}/${runs.length}] ${printable(run.title)}: `);
-    const [outcome, detail] = await perform(run);
-    if (runner.isInterrupted) {
-      console.error("interrupted. The same command goes on from here.");
-      return 130;
+  // A machine's speed drifts, so each run's jobs are spread over the whole sweep.
+  for (let job = 1; job <= repeats; job++) {
+    for (const [i, run] of runs.entries()) {
+      if (outcomes.get(run)?.startsWith("done") === false) continue;
+      const round = repeats > 1 ? `Round ${job} of ${repeats} ` : "";
+      process.stderr.write(`${round}[${i + 1}/${runs.length}] ${printable(run.title)}: `);
+      const [outcome, detail] = await perform(run, job);
+      if (runner.isInterrupted) {
+        console.error("interrupted. The same command goes on from here.");
+        return 130;
+      }
+      console.error(printable([outcome, detail].filter(Boolean).join(". ")));
+      if (job === 1 || outcome !== "done earlier") outcomes.set(run, outcome);
     }
-    console.error(printable([outcome, detail].filter(Boolean).join(". ")));
-    counts.set(outcome, (counts.get(outcome) ?? 0) + 1);
   }
-  const summary = Array.from(counts, ([outcome, count]) => `${count} ${outcome}`).join(", ");
+  const counts = Map.groupBy(outcomes.values(), (outcome) => outcome);
+  const summary = Array.from(counts, ([outcome, { length }]) => `${length} ${outcome}`).join(", ");
   console.log(
     printable(`${showCount(runs.length, "run")}: ${summary}. The results are in ${folder}; bunccl report draws them.`),
   );
-  return Number(counts.has("failed") || counts.get("skipped") === runs.length);
+  return Number(counts.has("failed") || counts.get("skipped")?.length === runs.length);
 }
 
 /** An interrupted run's file stays, and the next try's name gets a number. */
@@ -64,7 +80,5 @@ function hasPassed(folder: string, name: string): boolean {
     const foot: ResultsFoot = JSON.parse(readFileSync(join(folder, file), "utf8"));
     return foot.end_time !== null && foot.out_of_bounds.okay === "true" && foot.average_bus_bandwidth.okay !== "false";
   };
-  return readdirSync(folder).some(
-    (file) => file.replace(/\.\d+$/, "") === `${name}.json` && attempt(() => passes(file)),
-  );
+  return readdirSync(folder).some((file) => file.replace(/\.\d+$/, "") === name && attempt(() => passes(file)));
 }

@@ -1,7 +1,12 @@
 // A sweep as job scripts.
 import { join } from "node:path";
-import { infoOf } from "../../core/transports";
-import type { Sweep, SweepRun } from "./file";
+import { libmpi, mpiAbi } from "../../../ffi/mpi";
+import { attempt } from "../../core/error";
+import { asksForMpi } from "../../core/transports";
+import { fileOfJob } from "../results/repeats";
+import type { Sweep } from "./file";
+import type { SweepSettings } from "./local";
+import { type CheckedRun, memoryOf, objectionToRun } from "./suitability";
 
 export const SCRIPT_START = "#!/bin/bash\n# Written by bunccl sweep.\n";
 
@@ -14,34 +19,84 @@ const directive = (name: string, value: string | number | true): string => {
   return `#SBATCH --${name}=${/^[\w.,/:=@+%-]+$/.test(text) ? text : `"${text.replace(/["\\]/g, "\\$&")}"`}`;
 };
 
-/** The text of each script, by its name. `command` starts bunccl, and results go to `folder`. */
-export function slurmScripts({ runs, slurm }: Sweep, command: readonly string[], folder: string): Map<string, string> {
-  const scriptOf = ({ name, layout: { nodes, ranks, on }, transport, env, args }: SweepRun): string => {
-    const usesGpus = (on ?? infoOf(transport)?.memory[0]) !== "host";
+/** The text of each script by its name, with submit.sh last, and a note on each run that could not work. */
+export function slurmScripts(
+  runs: readonly CheckedRun[],
+  { options: own = {}, srun = [], setup = [] }: Sweep["slurm"],
+  scriptFolder: string,
+  { command, folder, repeats }: SweepSettings,
+): { scripts: Map<string, string>; leftOut: string[] } {
+  const sets = (pattern: RegExp): boolean => Object.keys(own).some((option) => pattern.test(option));
+  const cluster = sets(/^clusters$/) ? undefined : askSlurm();
+  const hasGpus = sets(/^(gpus|gres)/) || (cluster?.hasGpus ?? true);
+  // A benchmark needs its nodes to itself, and a rank has threads beside the one that spins.
+  const takesNodes = !sets(/^(cpus-per-|overcommit|oversubscribe)/);
+
+  const scriptOf = (run: CheckedRun, on: "host" | "gpu"): string => {
+    const { name, layout, env, args } = run;
     const options = {
       "job-name": name,
-      nodes,
-      "ntasks-per-node": ranks,
-      ...(usesGpus &&
-        !Object.keys(slurm.options ?? {}).some((option) => /^(gpus|gres)/.test(option)) && { "gpus-per-node": ranks }),
-      // In this one, a % starts a pattern.
-      output: join(folder, `${name}.log`).replaceAll("%", "%%"),
+      nodes: layout.nodes,
+      "ntasks-per-node": layout.ranks,
+      ...(on === "gpu" && !sets(/^(gpus|gres)/) && { "gpus-per-node": layout.ranks }),
+      // Slurm opens this before the script can make a folder. In it, a % starts a pattern.
+      output: join(scriptFolder, `${name}.out`).replaceAll("%", "%%"),
       "open-mode": "append",
-      ...slurm.options,
+      ...(takesNodes && { exclusive: true as const }),
+      ...own,
     };
-    const words = ["srun", ...(slurm.srun ?? []), ...command, "bench", ...args, "-J", join(folder, `${name}.json`)];
+    // The sweep's own flags come last, and win. Some versions of srun do not inherit the CPUs of a task.
+    const launch = [
+      "srun --kill-on-bad-exit=1",
+      takesNodes && `--cpus-per-task=$((SLURM_CPUS_ON_NODE / ${layout.ranks}))`,
+      sets(/^cpus-per-task$/) && '--cpus-per-task="$SLURM_CPUS_PER_TASK"',
+      !srun.some((word) => word.startsWith("--mpi")) && mpiFlagFor(run, on),
+      ...[...srun, ...command, "bench", ...args].map(quoted),
+    ];
     const lines = [
       ...Object.entries(options).map(([option, value]) => directive(option, value)),
       "set -e",
-      ...(slurm.setup ?? []),
+      `mkdir -p ${quoted(folder)}`,
+      ...(sets(/^output$/) ? [] : [`exec &>>${quoted(join(folder, `${name}.log`))}`]),
+      ...setup,
       ...Object.entries(env).map(([variable, value]) => `export ${variable}=${quoted(value)}`),
-      words.map(quoted).join(" "),
+      `for file in ${Array.from({ length: repeats }, (_, i) => fileOfJob(name, i + 1)).join(" ")}; do`,
+      `  ${launch.filter(Boolean).join(" ")} -J ${quoted(folder)}/"$file"`,
+      "done",
     ];
     return `${SCRIPT_START}${lines.join("\n")}\n`;
   };
-  const submit = runs.map(({ name }) => `sbatch "$(dirname "$0")"/${name}.sbatch\n`);
-  return new Map([
-    ...runs.map((run) => [`${run.name}.sbatch`, scriptOf(run)] as const),
-    ["submit.sh", `${SCRIPT_START}set -e\n${submit.join("")}`],
-  ]);
+
+  const [scripts, leftOut] = [new Map<string, string>(), [] as string[]];
+  for (const run of runs) {
+    const on = memoryOf(run) ?? (hasGpus ? "gpu" : "host");
+    const objection =
+      objectionToRun(run, on) ||
+      (on === "gpu" && !hasGpus && "It needs GPUs, and sinfo lists none.") ||
+      (cluster &&
+        run.layout.nodes > cluster.nodes &&
+        `It needs ${run.layout.nodes} nodes, and sinfo lists ${cluster.nodes}.`);
+    if (objection) leftOut.push(`${run.title} is left out. ${objection}`);
+    else scripts.set(`${run.name}.sbatch`, scriptOf(run, on));
+  }
+  const submit = Array.from(scripts.keys(), (name) => `sbatch "$(dirname "$0")"/${name} || status=1\n`);
+  return { scripts: scripts.set("submit.sh", `${SCRIPT_START}status=0\n${submit.join("")}exit $status\n`), leftOut };
+}
+
+/** A Slurm without that plug-in refuses the flag, so only a run that uses MPI gets it. */
+function mpiFlagFor({ transport, layout, options }: CheckedRun, on: "host" | "gpu"): string | undefined {
+  const names = [transport, ...(options.transports ?? [])];
+  const prefersMpi = on === "host" && layout.nodes > 1 && transport === "auto";
+  if (!(names.some((name) => name === "aggregated" || asksForMpi(name)) || (prefersMpi && libmpi.isInstalled())))
+    return undefined;
+  return attempt(mpiAbi) === "mpich" ? "--mpi=pmi2" : "--mpi=pmix";
+}
+
+/** It is undefined where the scripts are written away from the cluster. */
+function askSlurm(): { nodes: number; hasGpus: boolean } | undefined {
+  const answer = attempt(() =>
+    Bun.spawnSync(["sinfo", "--all", "--noheader", "--Node", "--format=%N %G"], { timeout: 10_000 }),
+  );
+  const lines = answer?.success ? answer.stdout.toString().match(/^.+/gm) : undefined;
+  return lines ? { nodes: new Set(lines).size, hasGpus: lines.some((line) => /[ ,]gpu\b/.test(line)) } : undefined;
 }

@@ -2,7 +2,7 @@
 import { checkOptionNames, checkRank } from "../../core/arguments";
 import { BuncclError, show, usageError } from "../../core/error";
 import { KiB } from "../../core/size";
-import { mean } from "../../core/stats";
+import { CALLS, mean, median, spreadOf } from "../../core/stats";
 import { CASE_OPS, CASE_TYPES } from "./elements";
 import { type Case, countFor, PATTERNS, sizeOf } from "./patterns";
 import { Stopwatch } from "./stopwatch";
@@ -16,8 +16,11 @@ const COUNTS = ["iterations", "warmups", "checks", "calls", "graphLaunches", "un
 
 /** How a case is timed and verified. Every process of a subject passes the same. */
 export interface Effort {
-  /** The default is 20. */
-  readonly iterations?: number;
+  /**
+   * Exactly this many are timed, in a row. By default the time is the median of up to 7 samples, each of 20 iterations or
+   * about 2 ms, whichever is longer. A graph, and iterations that are timed by themselves, take 20.
+   */
+  readonly iterations?: number | undefined;
   /** Iterations that are not timed. The default is 1. */
   readonly warmups?: number;
   /** How many times the result is verified, in runs that are not timed. The default is 1. */
@@ -42,6 +45,8 @@ export interface Timing {
   readonly cpuMicroseconds: number;
   readonly algorithmBandwidth: number;
   readonly busBandwidth: number;
+  /** The samples' standard deviation, as a part of the time. Undefined if there was only one. */
+  readonly spread?: number | undefined;
   /** Wrong elements over all ranks. Undefined if the results were not checked. */
   readonly wrong: number | undefined;
   /** Each iteration alone, after a barrier, on the slowest rank. */
@@ -130,9 +135,12 @@ function hasInPlace({ backend }: Subject, testCase: Case): boolean {
   return overlay !== undefined && !backend.needsSeparateBuffers?.(testCase);
 }
 
+export const isSampled = ({ iterations, graphLaunches, blocking }: Effort): boolean =>
+  iterations === undefined && !graphLaunches && blocking !== "apart";
+
 /** One half of a row. */
 export function timing(subject: Subject, testCase: Case, effort: Effort, inPlace: boolean): Timing {
-  const { iterations = 20, warmups = 1, checks = 1, calls = 1, graphLaunches = 0, blocking } = effort;
+  const { iterations = CALLS, warmups = 1, checks = 1, calls = 1, graphLaunches = 0, blocking } = effort;
   const { backend } = subject;
   const { returns, algorithmFactor, busFactor } = PATTERNS[testCase.pattern];
   const perCall = (microseconds: number): number => microseconds / calls / (returns ? 2 : 1);
@@ -140,21 +148,26 @@ export function timing(subject: Subject, testCase: Case, effort: Effort, inPlace
   using stopwatch = new Stopwatch(subject, testCase, effort, inPlace);
   stopwatch.time(warmups);
   const apart = effort.samples || blocking === "apart" ? stopwatch.timeEach(iterations) : [];
-  const [total, cpu] =
-    graphLaunches > 0
-      ? stopwatch.timeGraph(iterations, graphLaunches).map((time) => time / iterations / graphLaunches)
-      : blocking === "apart"
-        ? [0, 1].map((which) => mean(apart.map((times) => times[which]!)))
-        : stopwatch.time(iterations).map((time) => time / iterations);
+  const timeLaps = (): (readonly number[])[] => {
+    if (graphLaunches > 0)
+      return [stopwatch.timeGraph(iterations, graphLaunches).map((time) => time / iterations / graphLaunches)];
+    if (blocking === "apart") return [[0, 1].map((which) => mean(apart.map((times) => times[which]!)))];
+    return isSampled(effort)
+      ? stopwatch.sample(iterations)
+      : [stopwatch.time(iterations).map((time) => time / iterations)];
+  };
+  const laps = timeLaps();
+  const [totals, cpus] = [0, 1].map((which) => laps.map((lap) => lap[which]!));
   let wrong: number | undefined;
   for (let pass = 0; pass < checks; pass++) wrong = (wrong ?? 0) + stopwatch.check();
 
-  const microseconds = perCall(total!);
+  const microseconds = perCall(median(totals!));
   const algorithmBandwidth =
     (sizeOf(testCase, backend.size) * (algorithmFactor?.(testCase, backend) ?? 1)) / microseconds / 1e3;
   return {
     microseconds,
-    cpuMicroseconds: perCall(cpu!),
+    cpuMicroseconds: perCall(median(cpus!)),
+    spread: laps.length > 1 ? spreadOf(totals!) : undefined,
     algorithmBandwidth,
     busBandwidth: algorithmBandwidth * (busFactor?.(testCase, backend) ?? 1),
     wrong,

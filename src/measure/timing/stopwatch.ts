@@ -1,5 +1,5 @@
 import { BuncclError, hasCode } from "../../core/error";
-import { mean } from "../../core/stats";
+import { mean, SHORTEST_TURN } from "../../core/stats";
 import type { Effort } from "./measure";
 import type { Case } from "./patterns";
 import { allGatherResults, type Subject } from "./subjects";
@@ -7,6 +7,10 @@ import { Trial } from "./trial";
 
 /** Microseconds until the work had finished, and until the last call had returned. */
 type Lap = readonly [finished: number, returned: number];
+
+/** Long samples are fewer. But the median needs three to ignore a stall, so it takes a whole second to stop sooner. */
+const isEnough = (samples: number, microseconds: number): boolean =>
+  samples >= 7 || microseconds >= (samples >= 3 ? 50_000 : 1_000_000);
 
 /** A case's buffers do not fit. Every process gets it. */
 export class NoRoomError extends BuncclError {}
@@ -56,6 +60,26 @@ export class Stopwatch implements Disposable {
   /** Some iterations in a row. */
   time(iterations: number): Lap {
     return this.#combine([this.#lap(this.#iteration, iterations)])[0]!;
+  }
+
+  /**
+   * Samples of at least `least` iterations in a row, each long enough that the barrier and the clock do not count. The
+   * laps are for one iteration.
+   */
+  sample(least: number): Lap[] {
+    const laps: Lap[] = [];
+    for (let iterations = least, spent = 0; !isEnough(laps.length, spent); ) {
+      const [finished, returned] = this.time(iterations);
+      if (finished >= SHORTEST_TURN / 2) {
+        laps.push([finished / iterations, returned / iterations]);
+        spent += finished;
+      } else {
+        // Any samples so far were long only because the JIT or another process held them up.
+        [laps.length, spent] = [0, 0];
+        iterations = Math.ceil(iterations * Math.min(100, SHORTEST_TURN / finished));
+      }
+    }
+    return laps;
   }
 
   /** Each iteration by itself, after a barrier. */
