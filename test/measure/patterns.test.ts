@@ -1,5 +1,5 @@
 // Every traffic pattern over every transport, through bunccl/measure.
-import { describe, expect, setDefaultTimeout, test } from "bun:test";
+import { describe, expect, setDefaultTimeout, spyOn, test } from "bun:test";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { BuncclError, init } from "bunccl";
@@ -7,6 +7,7 @@ import { communicatorSubject, countFor, loadResults, measure, saveResults, stati
 import { newArray } from "../../src/core/size";
 import { PERIOD, TestData } from "../../src/measure/timing/data";
 import { CASE_OPS, decode, encode, storageOf } from "../../src/measure/timing/elements";
+import { timing } from "../../src/measure/timing/measure";
 import { PATTERNS, sizeOf } from "../../src/measure/timing/patterns";
 import { gridOf, sidesOf } from "../../src/measure/timing/routes";
 import { NoRoomError } from "../../src/measure/timing/stopwatch";
@@ -138,6 +139,28 @@ test("a wrong element is counted, in each half", async () => {
     { pattern: "broadcast", dtype: "float32", count: 10_000 },
   );
   expect([row.outOfPlace.wrong, row.inPlace.wrong]).toEqual([3, 3]);
+});
+
+test("samples outlast a stall and the clock, but a given number of iterations is exact", async () => {
+  using comm = await init();
+  const { backend, timingGroup } = communicatorSubject(comm);
+  let [now, calls] = [0, 0];
+  const clock = spyOn(Bun, "nanoseconds").mockImplementation(() => (now += 500));
+  using _restore = { [Symbol.dispose]: () => clock.mockRestore() };
+  const bind = () => () => {
+    now += ++calls === 9 || calls === 5000 ? 6e7 : 1000;
+  };
+  const timed = (effort) => {
+    calls = 0;
+    return timing(
+      { backend: { ...backend, bind }, timingGroup },
+      { pattern: "broadcast", dtype: "int8", count: 1 },
+      effort,
+      false,
+    );
+  };
+  expect(timed({}).microseconds).toBeCloseTo(1, 2);
+  expect([timed({ iterations: 3, warmups: 2, checks: 0 }).spread, calls]).toEqual([undefined, 5]);
 });
 
 test("what a transport kept of the call before does not pass a check", async () => {

@@ -1,5 +1,6 @@
 import { expect, test } from "bun:test";
 import { compareResults, describeComparison } from "../../src/measure/report";
+import { fileOfJob, joinRepeats } from "../../src/measure/results/repeats";
 import { FAILED, logOf, matrixOf, resultsOf, runOf, SIZES, SLOW } from "./fixtures";
 
 const compare = async (now, before, options) => compareResults([await runOf(now)], [await runOf(before)], options);
@@ -67,6 +68,45 @@ test("a sweep's runs meet their namesakes or their settings, and others the medi
   const runs = await Promise.all([run("new/a.json.0", 10), run("new/x.json", 100), run("new/y.json", 50, "A=3")]);
   const { changes } = compareResults(runs, baseline);
   expect(changes.map(({ slowdown }) => slowdown)).toEqual(Array(18).fill(0));
+});
+
+/** A sweep's run, whose jobs take these multiples of the usual time. */
+async function repeated(factors, change = {}) {
+  const jobs = factors.map((factor, i) => {
+    const results = resultsOf({ speeds: { nccl: 100 / factor }, delay: 20 * factor, ...(i === 1 && change) });
+    return runOf(results, fileOfJob("r", i + 1));
+  });
+  return joinRepeats(await Promise.all(jobs));
+}
+
+test("a regression is beyond the spread between jobs", async () => {
+  const times = (factors, by) => factors.map((factor) => factor * by);
+  const against = async (factors, by) => compareResults(await repeated(times(factors, by)), await repeated(factors));
+  const [steady, noisy] = [
+    [1, 1.02, 0.98, 1.01, 0.99],
+    [1, 1.3, 0.8, 1.2, 0.9],
+  ];
+  expect((await against(steady, 1.2)).regressions).toHaveLength(6);
+  expect((await against(steady, 1.08)).passed).toBe(true);
+  expect(describeComparison(await against(noisy, 1.2))).toMatch(/^No regression.* spread explains 6 more above 10%/);
+  expect((await against(noisy, 3)).regressions).toHaveLength(6);
+});
+
+test("a sweep's jobs become one run, but for one that went wrong", async () => {
+  const [joined, wrong] = await repeated([3, 1, 1, 2], { wrong: 1 });
+  expect(joined.rows[0].outOfPlace).toMatchObject({ time: 40.02, jobs: [20.01, 40.02, 60.03] });
+  expect([joined.name, wrong.name, wrong.wrongData]).toEqual(["r.json", "r.job2.json", true]);
+  expect(joinRepeats([joined, { ...joined, name: "r.json.0" }])).toHaveLength(2);
+});
+
+test("single jobs are judged by their samples' spread, with a warning", async () => {
+  const sampled = (speed, spread) => {
+    const file = resultsOf({ speeds: { nccl: speed } });
+    for (const row of file.results) row.out_of_place.spread = row.in_place.spread = spread;
+    return file;
+  };
+  expect(describeComparison(await compare(sampled(80, 0.01), sampled(100, 0.01)))).toMatch(/^2 regressions.*one job/s);
+  expect((await compare(sampled(80, 0.1), sampled(100, 0.01))).passed).toBe(true);
 });
 
 test("pairs are compared too", async () => {
