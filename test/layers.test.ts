@@ -127,7 +127,7 @@ const VENDOR_NAMES = [
   [/./, /"[./]+\/cuda\/[\w/-]+"/g], // the folder, in an import
   [/^src\/(topology\/(smi-matrix|load|presets)|cli\/topo)\.ts/, /nvidia-smi/g], // its output is read
   [/^src\/topology\/describe\.ts/, /CUDA device/g], // the stored field `device`
-  [/^src\/(cli|measure\/bench)\//, /cudagraph/g], // nccl-tests' flag
+  [/^src\/(cli|measure\/(bench|sweep))\//, /cudagraph/g], // nccl-tests' flag
   [/^src\/measure\/results\/log\.ts/, /NCCL\|CUDA/g], // nccl-tests' log
   [/^src\/nccl\/torch\/join\.ts/, /0\/\/cuda|torch\.cuda/g], // PyTorch's key, and its module
   [/^src\/mpi\//, /get isCudaAware|MPIX_Query_cuda_support/g], // a public getter, and MPI's function
