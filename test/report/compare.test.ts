@@ -71,9 +71,10 @@ test("a sweep's runs meet their namesakes or their settings, and others the medi
 });
 
 /** A sweep's run, whose jobs take these multiples of the usual time. */
-async function repeated(factors, change = {}) {
+async function repeated(factors, change = {}, barriers = []) {
   const jobs = factors.map((factor, i) => {
     const results = resultsOf({ speeds: { nccl: 100 / factor }, delay: 20 * factor, ...(i === 1 && change) });
+    for (const row of results.results) row.out_of_place.barrier = row.in_place.barrier = barriers[i];
     return runOf(results, fileOfJob("r", i + 1));
   });
   return joinRepeats(await Promise.all(jobs));
@@ -92,9 +93,26 @@ test("a regression is beyond the spread between jobs", async () => {
   expect((await against(noisy, 3)).regressions).toHaveLength(6);
 });
 
+test("jobs are held against those whose ranks were placed alike, and against all if there are none", async () => {
+  const placed = (barriers, by = 1) =>
+    repeated(
+      barriers.map((barrier) => barrier * by),
+      {},
+      barriers,
+    );
+  const against = async (now, before, by) => compareResults(await placed(now, by), await placed(before));
+  expect((await against([3, 3, 3, 3, 1], [1, 1, 1, 1, 1])).passed).toBe(true);
+  expect((await against([3, 3, 3, 3, 3], [1, 1, 1, 1, 3])).passed).toBe(true);
+  expect((await against([1, 1, 1, 3, 3], [3, 3, 3, 3, 3], 1.2)).regressions).toHaveLength(6);
+  expect(describeComparison(await against([3, 3], [1, 1]))).toMatch(/^6 regressions.*a barrier's time differs/s);
+});
+
 test("a sweep's jobs become one run, but for one that went wrong", async () => {
   const [joined, wrong] = await repeated([3, 1, 1, 2], { wrong: 1 });
-  expect(joined.rows[0].outOfPlace).toMatchObject({ time: 40.02, jobs: [20.01, 40.02, 60.03] });
+  expect(joined.rows[0].outOfPlace).toMatchObject({
+    time: 40.02,
+    jobs: [20.01, 40.02, 60.03].map((time) => ({ time })),
+  });
   expect([joined.name, wrong.name, wrong.wrongData]).toEqual(["r.json", "r.job2.json", true]);
   expect(joinRepeats([joined, { ...joined, name: "r.json.0" }])).toHaveLength(2);
 });

@@ -6,11 +6,11 @@ import { show, usageError } from "../../core/error";
 import { formatBytes } from "../../core/size";
 import { median, spreadOf } from "../../core/stats";
 import { printable, showCount } from "../../topology/describe";
-import { hostsOf, type LoadedRow, type LoadedRun } from "../results/loaded";
+import { hostsOf, type LoadedRow, type LoadedRun, type LoadedTiming } from "../results/loaded";
+import { type Estimate, estimate, noiseLimits, type Reading } from "./noise";
 import { largest, medianOfKnown, traitsOf } from "./series";
 
 const DEFAULT_THRESHOLD = 10;
-const FALSE_ALARMS = 0.01;
 
 /** For `compareResults`. */
 export interface CompareOptions {
@@ -32,12 +32,11 @@ export interface Change {
   readonly slowdown: number;
   /** The most that it may be: the threshold, or what the measured spread explains if that is more. */
   readonly limit: number;
-  /** How many jobs measured it, on both sides together. */
-  readonly jobs: number;
+  /** No job of the baseline had its ranks placed alike, or each side is one job. Either may be the whole cause. */
+  readonly doubt: Estimate["doubt"];
 }
 
-/** A change before it is judged. `spread` is one job's standard deviation, and `weight` makes it the difference's. */
-type Difference = Omit<Change, "limit"> & { readonly spread: number; readonly weight: number };
+type Difference = Omit<Change, "limit"> & Estimate;
 
 /** Runs beside a baseline. It has `passed` if there are no regressions and no failures. */
 export interface Comparison {
@@ -62,8 +61,7 @@ interface Figure {
   readonly time?: number | null | undefined;
   readonly bandwidth?: number | null | undefined;
   readonly failed?: boolean;
-  readonly spread?: number | undefined;
-  readonly jobs?: readonly number[] | undefined;
+  readonly timing?: LoadedTiming;
 }
 
 export const isRegression = (change: Change | undefined): boolean =>
@@ -165,9 +163,9 @@ function figuresOf(run: LoadedRun): Figure[] {
     const traits = traitsOf(pattern === "sendrecv" ? { ...row, redop: "none" } : row).filter(Boolean);
     return Object.entries({ "out of place": row.outOfPlace, "in place": row.inPlace }).flatMap(([place, timing]) => {
       const what = `${pattern} ${traits.join(" ")}, ${exactSize(row.size)}, ${place}`;
-      if (!timing || row.size === 0) return [];
-      const { time, busbw, spread, jobs } = timing;
-      return [{ run, kind, what, row, time, bandwidth: busbw, spread, jobs }];
+      return timing && row.size > 0
+        ? [{ run, kind, what, row, timing, time: timing.time, bandwidth: timing.busbw }]
+        : [];
     });
   });
   const ofPairs = (matrix?.pairs ?? []).flatMap(({ from, to, bandwidth, latency }) => {
@@ -191,49 +189,38 @@ function changeOf(earlier: readonly Figure[], later: readonly Figure[]): Differe
   const { run, what } = later[0]!;
   const rows = later.flatMap(({ row }) => row ?? []);
   for (const field of ["time", "bandwidth"] as const) {
-    const [before, after] = [earlier, later].map((figures) => medianOfKnown(figures.map((figure) => figure[field])));
+    const sides = [readingsOf(earlier, field), readingsOf(later, field)] as const;
+    if (sides.some(({ length }) => length === 0)) continue;
+    const found = estimate(sides);
+    const { before, after } = found;
     // Two decimals of less than 1 GB/s are too coarse to judge by.
-    if (!before || !after || (field === "bandwidth" && rows.length > 0 && Math.max(before, after) < 1)) continue;
+    if (field === "bandwidth" && rows.length > 0 && Math.max(before, after) < 1) continue;
     const slowdown = Number((100 * ((field === "time" ? after / before : before / after) - 1)).toFixed(6));
-    const noise = noiseOf([earlier, later], field);
-    return { run, what, rows, unit: field === "time" ? "µs" : "GB/s", before, after, slowdown, ...noise };
+    return { run, what, rows, unit: field === "time" ? "µs" : "GB/s", slowdown, ...found };
   }
   return undefined;
 }
 
-/** Jobs differ by more than the samples or cycles of one job do, so those count only where no side has several jobs. */
-function noiseOf(
-  sides: (readonly Figure[])[],
-  field: "time" | "bandwidth",
-): Pick<Difference, "spread" | "weight" | "jobs"> {
-  const byRun = sides.map((figures) => [
-    ...Map.groupBy(
-      figures.filter((figure) => figure[field]),
-      ({ run }) => run,
-    ).values(),
-  ]);
-  const valuesOf = (cycles: readonly Figure[]): number[] => cycles.map((figure) => figure[field]!);
-  const [a, b] = byRun.map((runs) => runs.flatMap((cycles) => cycles[0]!.jobs ?? median(valuesOf(cycles)))) as [
-    number[],
-    number[],
-  ];
-  const jobs = a.length + b.length;
-  const spread =
-    jobs > 2
-      ? Math.sqrt(((a.length - 1) * spreadOf(a) ** 2 + (b.length - 1) * spreadOf(b) ** 2) / (jobs - 2))
-      : largest(byRun.flat().flatMap((cycles) => [spreadOf(valuesOf(cycles)), cycles[0]!.spread]));
-  return { spread, weight: Math.sqrt(1 / a.length + 1 / b.length), jobs };
+/** One for each job. The cycles of -N are one job's. */
+function readingsOf(figures: readonly Figure[], field: "time" | "bandwidth"): Reading[] {
+  const known = figures.filter((figure) => figure[field]);
+  return [...Map.groupBy(known, ({ run }) => run).values()].flatMap((cycles) => {
+    const jobs = field === "time" ? cycles[0]!.timing?.jobs : undefined;
+    return (jobs ?? [undefined]).map((_, job) => {
+      const timings = cycles.map(({ timing }) => (jobs ? timing?.jobs?.[job] : timing));
+      const values = cycles.map((figure, i) => (jobs && timings[i]?.time) || figure[field]!);
+      const spread = largest([spreadOf(values), timings[0]?.spread]);
+      return { value: median(values), spread, barrier: medianOfKnown(timings.map((timing) => timing?.barrier)) };
+    });
+  });
 }
 
 function withLimits(differences: readonly Difference[], threshold: number): Change[] {
-  // Of n normal errors, the chance that any is this many standard deviations is under FALSE_ALARMS.
-  const deviations = Math.sqrt(2 * Math.log(differences.length / FALSE_ALARMS));
   return [...Map.groupBy(differences, ({ run }) => run).values()].flatMap((ofRun) => {
-    // Among many figures, a few jobs will agree on some by luck. So none is taken to be steadier than is usual in its run.
-    const usual = median(ofRun.map(({ spread }) => spread));
-    return ofRun.map(({ spread, weight, ...change }) => ({
+    const limits = noiseLimits(ofRun, differences.length);
+    return ofRun.map(({ spread: _spread, weight: _weight, ...change }, i) => ({
       ...change,
-      limit: Math.max(threshold, 100 * Math.expm1(deviations * weight * Math.max(spread, usual))),
+      limit: Math.max(threshold, limits[i]!),
     }));
   });
 }

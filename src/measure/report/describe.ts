@@ -7,6 +7,11 @@ import type { Comparison } from "./compare";
 import { largest, mainTiming, marksOf } from "./series";
 
 const MAX_LISTED = 20;
+const DOUBTS = {
+  placement:
+    "For some, a barrier's time differs from the baseline's too, as when ranks move to other cores. Run it again to tell.",
+  "single jobs": "Each side is one job, and equal jobs can differ by this much. bunccl sweep repeats them.",
+} as const;
 
 export const showSlowdown = (percent: number): string => `${percent > 0 ? "+" : ""}${Number(percent.toFixed(1))}%`;
 
@@ -60,11 +65,6 @@ export function describeComparison(comparison: Comparison): string {
     ),
   ];
   const rest = lines.length > MAX_LISTED ? [`  and ${lines.length - MAX_LISTED} more`] : [];
-  const isOnce = comparison.regressions.some(
-    ({ jobs, rows }) => jobs === 2 && rows[0]?.outOfPlace?.spread !== undefined,
-  );
-  const advice = isOnce
-    ? ["Each side is one job, and equal jobs can differ by this much. bunccl sweep repeats them."]
-    : [];
+  const advice = new Set(comparison.regressions.flatMap(({ doubt }) => (doubt ? DOUBTS[doubt] : [])));
   return [verdictOf(comparison), ...lines.slice(0, MAX_LISTED), ...rest, ...advice].map(printable).join("\n");
 }

@@ -32,6 +32,8 @@ export interface TimingRecord {
   readonly bus_bw: number;
   /** If the time is the median of samples, their standard deviation as a part of it. */
   readonly spread?: number | undefined;
+  /** Beside samples on the host, the time of a barrier. It shows how far apart the ranks' cores were just then. */
+  readonly barrier?: number | undefined;
   /** Null if the result was not checked. */
   readonly nwrong: number | null;
 }

@@ -15,8 +15,10 @@ export interface LoadedTiming {
   readonly p99?: number | undefined;
   /** The standard deviation of the job's samples, as a part of the time. */
   readonly spread?: number | undefined;
-  /** In a run that a sweep repeated, the time in each job. The other figures are those of the median job. */
-  readonly jobs?: readonly number[] | undefined;
+  /** The time of a barrier just after them. */
+  readonly barrier?: number | undefined;
+  /** In a run that a sweep repeated, each job's figures, fastest first. The others here are the median job's. */
+  readonly jobs?: readonly LoadedTiming[] | undefined;
 }
 
 /** One size over one transport. `size` is in bytes and `count` in elements, both as nccl-tests prints them. */

@@ -32,6 +32,7 @@ export function recordOf(row: Row, skip = 0): RowRecord {
     bus_bw: rounded(timing.busBandwidth),
     nwrong: timing.wrong ?? null,
     spread: timing.spread && Number(timing.spread.toPrecision(2)),
+    barrier: timing.barrier && Number(timing.barrier.toPrecision(3)),
   });
   return {
     size: row.bytes,

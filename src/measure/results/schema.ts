@@ -35,6 +35,7 @@ const timing = z.nullish(
       bus_bw: figure,
       nwrong: figure,
       spread: z.optional(figure),
+      barrier: z.optional(figure),
     })
     .check(z.refine((given) => "time" in given || "cpu_time" in given, "must have a time")),
 );
@@ -196,8 +197,8 @@ function commonParts(file: z.infer<typeof fileSchema>, transport: string): Commo
 
 function timingOf(given: z.infer<typeof timing>, each: z.infer<typeof samples>): LoadedTiming | undefined {
   if (!given) return undefined;
-  const { time, cpu_time, alg_bw, bus_bw, nwrong, spread } = given;
-  return { time, cpuTime: cpu_time, algbw: alg_bw, busbw: bus_bw, wrong: nwrong, p99: each?.p99_us, spread };
+  const { time, cpu_time, alg_bw, bus_bw, nwrong, spread, barrier } = given;
+  return { time, cpuTime: cpu_time, algbw: alg_bw, busbw: bus_bw, wrong: nwrong, p99: each?.p99_us, spread, barrier };
 }
 
 function checkMatrix(matrix: MatrixRecord): MatrixRecord {

@@ -47,6 +47,8 @@ export interface Timing {
   readonly busBandwidth: number;
   /** The samples' standard deviation, as a part of the time. Undefined if there was only one. */
   readonly spread?: number | undefined;
+  /** Beside samples on the host, the time of a barrier. It shows how far apart the ranks' cores were just then. */
+  readonly barrier?: number | undefined;
   /** Wrong elements over all ranks. Undefined if the results were not checked. */
   readonly wrong: number | undefined;
   /** Each iteration alone, after a barrier, on the slowest rank. */
@@ -157,6 +159,7 @@ export function timing(subject: Subject, testCase: Case, effort: Effort, inPlace
       : [stopwatch.time(iterations).map((time) => time / iterations)];
   };
   const laps = timeLaps();
+  const barrier = isSampled(effort) && backend.devices.length === 0 ? stopwatch.timeBarrier() : undefined;
   const [totals, cpus] = [0, 1].map((which) => laps.map((lap) => lap[which]!));
   let wrong: number | undefined;
   for (let pass = 0; pass < checks; pass++) wrong = (wrong ?? 0) + stopwatch.check();
@@ -170,6 +173,7 @@ export function timing(subject: Subject, testCase: Case, effort: Effort, inPlace
     spread: laps.length > 1 ? spreadOf(totals!) : undefined,
     algorithmBandwidth,
     busBandwidth: algorithmBandwidth * (busFactor?.(testCase, backend) ?? 1),
+    barrier,
     wrong,
     samples: effort.samples ? apart.map(([time]) => perCall(time!)) : undefined,
   };

@@ -82,6 +82,15 @@ export class Stopwatch implements Disposable {
     return laps;
   }
 
+  /** The best of a few short tries, which leaves out stalls and code that is not yet compiled. */
+  timeBarrier(): number {
+    const barrier = (): void => this.#subject.timingGroup.barrier();
+    let best = Number.POSITIVE_INFINITY;
+    for (let tries = 0, calls = 1; tries < 8; tries++, calls = Math.ceil(Math.min(1000, 200 / best)))
+      best = Math.min(best, this.#combine([this.#lap(barrier, calls)])[0]![0] / calls);
+    return best;
+  }
+
   /** Each iteration by itself, after a barrier. */
   timeEach(iterations: number): Lap[] {
     return this.#combine(Array.from({ length: iterations }, () => this.#lap(this.#iteration, 1)));

@@ -1,0 +1,72 @@
+// What the jobs on each side say of one figure, and how far chance alone would set them apart.
+import { median, spreadOf } from "../../core/stats";
+import { largest } from "./series";
+
+/** How often equal sweeps may show a regression. */
+const FALSE_ALARMS = 0.01;
+/** Barriers within this factor of one time show one placement. Between cores that share no cache, one takes two or three times as long. */
+const ALIKE = 1.4;
+
+/** One job's measurement of a figure. */
+export interface Reading {
+  readonly value: number;
+  /** Within the job, as a part of the value. */
+  readonly spread?: number | undefined;
+  /** The time of a barrier, just then. */
+  readonly barrier?: number | undefined;
+}
+
+type Sides = readonly [before: readonly Reading[], after: readonly Reading[]];
+
+export interface Estimate {
+  readonly before: number;
+  readonly after: number;
+  /** One job's standard deviation, as a part of the value, and the factor that makes it the difference's. */
+  readonly spread: number;
+  readonly weight: number;
+  /** Why the two may differ although nothing has changed. */
+  readonly doubt: "placement" | "single jobs" | undefined;
+}
+
+const valuesOf = (side: readonly Reading[]): number[] => side.map(({ value }) => value);
+
+export function estimate(all: Sides): Estimate {
+  const alike = placedAlike(all);
+  const [before, after] = alike ?? all;
+  // One job may have been disturbed, and nothing beside it would show that.
+  const sides = after.length > 1 ? [before, after] : all;
+  const freedom = sides.flat().length - 2;
+  // Jobs differ by more than the samples of one do, so those count only if there is nothing else.
+  const spread =
+    freedom > 0
+      ? Math.sqrt(sides.reduce((sum, side) => sum + (side.length - 1) * spreadOf(valuesOf(side)) ** 2, 0) / freedom)
+      : largest(sides.flat().map(({ spread }) => spread));
+  const hasMoved = !alike && all.flat().every(({ barrier }) => barrier);
+  return {
+    before: median(valuesOf(before)),
+    after: median(valuesOf(after)),
+    spread,
+    weight: Math.sqrt(1 / before.length + 1 / after.length),
+    doubt: hasMoved ? "placement" : freedom === 0 && spread > 0 ? "single jobs" : undefined,
+  };
+}
+
+/** A scheduler or a hypervisor moves ranks between near and far cores. These are the jobs of the placement that both sides saw most. */
+function placedAlike([before, after]: Sides): Sides | undefined {
+  const near = (side: readonly Reading[], time: number): Reading[] =>
+    side.filter(({ barrier = Number.NaN }) => barrier <= time * ALIKE && time <= barrier * ALIKE);
+  const pairs = ([a, b]: Sides): number => a.length * b.length;
+  const best = after
+    .map(({ barrier = Number.NaN }): Sides => [near(before, barrier), near(after, barrier)])
+    .reduce((a, b) => (pairs(b) > pairs(a) ? b : a));
+  return pairs(best) > 0 ? best : undefined;
+}
+
+/** The percentage that chance explains for each figure of a run, when `compared` figures are compared in all. */
+export function noiseLimits(ofRun: readonly Estimate[], compared: number): number[] {
+  // The chance that any of n normal errors is this many standard deviations is under FALSE_ALARMS.
+  const deviations = Math.sqrt(2 * Math.log(compared / FALSE_ALARMS));
+  // A few jobs will agree on some figures by luck, so none is taken to be steadier than is usual in its run.
+  const usual = median(ofRun.map(({ spread }) => spread));
+  return ofRun.map(({ spread, weight }) => 100 * Math.expm1(deviations * weight * Math.max(spread, usual)));
+}
