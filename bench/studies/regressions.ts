@@ -3,7 +3,7 @@
 //   bun bench/studies/regressions.ts [trials] [a folder to keep the sweeps in, and to go on from]
 import { mkdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { compareResults, loadResults } from "../../src/measure/report";
+import { compareResults, type LoadedRun, loadResults } from "../../src/measure/report";
 import { CLI } from "../compare/entries";
 import { markdownTable, median, scratchFolder } from "../support";
 
@@ -26,24 +26,38 @@ async function sweep(name: string, env = {}) {
   return await loadResults(join(folder, name));
 }
 
+const BUN_OPTIONS = `--preload ${join(import.meta.dir, "extra-calls.ts")}`;
+const all: Record<"baseline" | "equal" | "slowed", LoadedRun[]>[] = [];
 const print = markdownTable([
   "Trial",
   "Figures",
-  "Equal: over 10%",
   "Equal: flagged",
-  "Slowed: median",
   "Slowed: flagged",
+  "Slowed: placed alike",
+  "Their median",
 ]);
 for (let trial = 1; trial <= trials; trial++) {
-  const baseline = await sweep(`${trial}-baseline`);
-  const equal = compareResults(await sweep(`${trial}-equal`), baseline);
-  const BUN_OPTIONS = `--preload ${join(import.meta.dir, "extra-calls.ts")}`;
-  const slowed = compareResults(await sweep(`${trial}-slowed`, { BUN_OPTIONS }), baseline);
-  const over = equal.changes.filter(({ slowdown }) => slowdown > equal.threshold);
-  const typical = `${median(slowed.changes.map(({ slowdown }) => slowdown)).toFixed(0)}%`;
-  print(
-    [trial, equal.changes.length, over.length, equal.regressions.length, typical, slowed.regressions.length].map(
-      String,
-    ),
-  );
+  const [baseline, equal] = [await sweep(`${trial}-baseline`), await sweep(`${trial}-equal`)];
+  const slowed = await sweep(`${trial}-slowed`, { BUN_OPTIONS });
+  all.push({ baseline, equal, slowed });
+  const [same, slower] = [compareResults(equal, baseline), compareResults(slowed, baseline)];
+  const alike = slower.changes.filter(({ doubt }) => !doubt).map(({ slowdown }) => slowdown);
+  const counts = [same.changes, same.regressions, slower.regressions, alike].map(({ length }) => length);
+  print([trial, ...counts, `${median(alike).toFixed(0)}%`].map(String));
 }
+
+function printFailed(what: string, pairs: readonly (readonly [LoadedRun[], LoadedRun[]])[]): void {
+  const failed = pairs.filter(([runs, baseline]) => !compareResults(runs, baseline).passed);
+  console.log(`${what}: ${failed.length} of ${pairs.length} fail.`);
+}
+const plain = all.flatMap(({ baseline, equal }) => [baseline, equal]);
+const against = (runs: LoadedRun[]) => plain.filter((other) => other !== runs).map((other) => [runs, other] as const);
+printFailed("Any two equal sweeps", plain.flatMap(against));
+printFailed(
+  "Any slowed sweep against any other",
+  all.flatMap(({ slowed }) => against(slowed)),
+);
+printFailed(
+  "One pattern slowed, and the rest equal",
+  all.flatMap(({ baseline, equal, slowed }) => slowed.map((run, i) => [equal.with(i, run), baseline] as const)),
+);

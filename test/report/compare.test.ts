@@ -93,7 +93,7 @@ test("a regression is beyond the spread between jobs", async () => {
   expect((await against(noisy, 3)).regressions).toHaveLength(6);
 });
 
-test("jobs are held against those whose ranks were placed alike, and against all if there are none", async () => {
+test("jobs are held against those whose ranks were placed alike, and other cores excuse only so much", async () => {
   const placed = (barriers, by = 1) =>
     repeated(
       barriers.map((barrier) => barrier * by),
@@ -104,6 +104,12 @@ test("jobs are held against those whose ranks were placed alike, and against all
   expect((await against([3, 3, 3, 3, 1], [1, 1, 1, 1, 1])).passed).toBe(true);
   expect((await against([3, 3, 3, 3, 3], [1, 1, 1, 1, 3])).passed).toBe(true);
   expect((await against([1, 1, 1, 3, 3], [3, 3, 3, 3, 3], 1.2)).regressions).toHaveLength(6);
+  const [near, far] = [
+    [0.1, 0.1],
+    [0.3, 0.3],
+  ];
+  expect(describeComparison(await against(far, near))).toMatch(/^No regression.*For 6, .*only a large change/);
+  expect((await against(far, near, 1.5)).regressions).toHaveLength(6);
   expect(describeComparison(await against([3, 3], [1, 1]))).toMatch(/^6 regressions.*a barrier's time differs/s);
 });
 

@@ -7,7 +7,7 @@ import { formatBytes } from "../../core/size";
 import { median, spreadOf } from "../../core/stats";
 import { printable, showCount } from "../../topology/describe";
 import { hostsOf, type LoadedRow, type LoadedRun, type LoadedTiming } from "../results/loaded";
-import { type Estimate, estimate, noiseLimits, type Reading } from "./noise";
+import { type Estimate, estimate, limitsOf, type Reading } from "./noise";
 import { largest, medianOfKnown, traitsOf } from "./series";
 
 const DEFAULT_THRESHOLD = 10;
@@ -217,10 +217,7 @@ function readingsOf(figures: readonly Figure[], field: "time" | "bandwidth"): Re
 
 function withLimits(differences: readonly Difference[], threshold: number): Change[] {
   return [...Map.groupBy(differences, ({ run }) => run).values()].flatMap((ofRun) => {
-    const limits = noiseLimits(ofRun, differences.length);
-    return ofRun.map(({ spread: _spread, weight: _weight, ...change }, i) => ({
-      ...change,
-      limit: Math.max(threshold, limits[i]!),
-    }));
+    const limits = limitsOf(ofRun, differences.length, threshold);
+    return ofRun.map(({ spread: _s, weight: _w, leeway: _l, ...change }, i) => ({ ...change, limit: limits[i]! }));
   });
 }

@@ -3,7 +3,7 @@ import { formatBytes } from "../../core/size";
 import { printable, showCount, showFigure } from "../../topology/describe";
 import type { MatrixRecord } from "../results/format";
 import { hostsOf, type LoadedRun } from "../results/loaded";
-import type { Comparison } from "./compare";
+import { type Comparison, isRegression } from "./compare";
 import { largest, mainTiming, marksOf } from "./series";
 
 const MAX_LISTED = 20;
@@ -44,11 +44,17 @@ export function describeRun(run: LoadedRun): string {
 
 export function verdictOf({ baseline, changes, regressions, failures, threshold, unmatched }: Comparison): string {
   const slower = regressions.length > 0 ? showCount(regressions.length, "regression") : "No regression";
-  const unsure = changes.filter(({ slowdown, limit }) => slowdown > threshold && slowdown <= limit).length;
+  const moved = changes.filter((change) => change.doubt === "placement" && !isRegression(change));
+  const unsure = changes.filter(
+    (change) => change.slowdown > threshold && change.doubt !== "placement" && !isRegression(change),
+  ).length;
   return [
     `${slower} beyond ${threshold}% in ${showCount(changes.length, "figure")} compared`,
     failures.length > 0 ? `, and ${showCount(failures.length, "failure")}.` : ".",
     unsure > 0 ? ` The measured spread explains ${unsure} more above ${threshold}%.` : "",
+    moved.length > 0
+      ? ` For ${moved.length}, a barrier's time shows that the ranks' cores were placed otherwise than in the baseline, so only a large change would show.`
+      : "",
     unmatched.runs > 0 ? ` The baseline lacks ${unmatched.runs} of the runs' figures.` : "",
     unmatched.baseline > 0 ? ` The runs lack ${unmatched.baseline} of the baseline's figures.` : "",
     baseline.some(({ wrongData }) => wrongData) ? " The baseline itself got wrong data." : "",

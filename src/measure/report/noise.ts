@@ -4,8 +4,10 @@ import { largest } from "./series";
 
 /** How often equal sweeps may show a regression. */
 const FALSE_ALARMS = 0.01;
-/** Barriers within this factor of one time show one placement. Between cores that share no cache, one takes two or three times as long. */
+/** Barriers within this factor of one time show one placement. Between cores that share no cache, one takes several times as long. */
 const ALIKE = 1.4;
+/** In microseconds. The distance between cores does not explain a longer barrier. */
+const LONGEST_PLACED = 1;
 
 /** One job's measurement of a figure. */
 export interface Reading {
@@ -24,6 +26,8 @@ export interface Estimate {
   /** One job's standard deviation, as a part of the value, and the factor that makes it the difference's. */
   readonly spread: number;
   readonly weight: number;
+  /** The factor by which the ranks' placement alone may set the two apart. */
+  readonly leeway: number;
   /** Why the two may differ although nothing has changed. */
   readonly doubt: "placement" | "single jobs" | undefined;
 }
@@ -34,7 +38,7 @@ export function estimate(all: Sides): Estimate {
   const alike = placedAlike(all);
   const [before, after] = alike ?? all;
   // One job may have been disturbed, and nothing beside it would show that.
-  const sides = after.length > 1 ? [before, after] : all;
+  const sides: Sides = before.length > 1 && after.length > 1 ? [before, after] : all;
   const freedom = sides.flat().length - 2;
   // Jobs differ by more than the samples of one do, so those count only if there is nothing else.
   const spread =
@@ -42,11 +46,15 @@ export function estimate(all: Sides): Estimate {
       ? Math.sqrt(sides.reduce((sum, side) => sum + (side.length - 1) * spreadOf(valuesOf(side)) ** 2, 0) / freedom)
       : largest(sides.flat().map(({ spread }) => spread));
   const hasMoved = !alike && all.flat().every(({ barrier }) => barrier);
+  const barriers = hasMoved ? all.map((side) => median(side.map(({ barrier }) => barrier!))) : [1];
+  const [near, far] = [Math.min(...barriers), Math.max(...barriers)];
   return {
+    leeway: far < LONGEST_PLACED ? far / near : 1,
     before: median(valuesOf(before)),
     after: median(valuesOf(after)),
     spread,
-    weight: Math.sqrt(1 / before.length + 1 / after.length),
+    // Repeats do not average away what drifts between two sweeps. That is taken to be as large as the jobs' spread.
+    weight: Math.sqrt(1 + 1 / before.length + 1 / after.length),
     doubt: hasMoved ? "placement" : freedom === 0 && spread > 0 ? "single jobs" : undefined,
   };
 }
@@ -62,11 +70,14 @@ function placedAlike([before, after]: Sides): Sides | undefined {
   return pairs(best) > 0 ? best : undefined;
 }
 
-/** The percentage that chance explains for each figure of a run, when `compared` figures are compared in all. */
-export function noiseLimits(ofRun: readonly Estimate[], compared: number): number[] {
+/** By how many percent each figure of a run may grow, when `compared` figures are compared in all. */
+export function limitsOf(ofRun: readonly Estimate[], compared: number, threshold: number): number[] {
   // The chance that any of n normal errors is this many standard deviations is under FALSE_ALARMS.
   const deviations = Math.sqrt(2 * Math.log(compared / FALSE_ALARMS));
   // A few jobs will agree on some figures by luck, so none is taken to be steadier than is usual in its run.
   const usual = median(ofRun.map(({ spread }) => spread));
-  return ofRun.map(({ spread, weight }) => 100 * Math.expm1(deviations * weight * Math.max(spread, usual)));
+  return ofRun.map(({ spread, weight, leeway }) => {
+    const steady = Math.max(threshold, 100 * Math.expm1(deviations * weight * Math.max(spread, usual)));
+    return steady + (leeway - 1) * (100 + steady);
+  });
 }

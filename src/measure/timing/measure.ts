@@ -128,6 +128,9 @@ export function warmUp(subject: Subject, testCase: Omit<Case, "count">, millisec
       stopwatch.time(1);
       for (let calls = 1, spent = 0; calls <= 4096 && spent < (1000 * milliseconds) / 6; calls *= 2)
         spent += stopwatch.time(calls)[0];
+      // Samples on the host come with a barrier's time. A slow barrier does not wait for the JIT.
+      const isHost = milliseconds > 0 && subject.backend.devices.length === 0;
+      for (let round = 0; isHost && round < 2; round++) if (stopwatch.timeBarrier() > 100) break;
     }
   }
 }

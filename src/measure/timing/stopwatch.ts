@@ -86,7 +86,11 @@ export class Stopwatch implements Disposable {
   timeBarrier(): number {
     const barrier = (): void => this.#subject.timingGroup.barrier();
     let best = Number.POSITIVE_INFINITY;
-    for (let tries = 0, calls = 1; tries < 8; tries++, calls = Math.ceil(Math.min(1000, 200 / best)))
+    for (
+      let tries = 0, calls = 1;
+      tries < 8 && (tries < 2 || best < 200);
+      tries++, calls = Math.ceil(Math.min(1000, 200 / best))
+    )
       best = Math.min(best, this.#combine([this.#lap(barrier, calls)])[0]![0] / calls);
     return best;
   }
