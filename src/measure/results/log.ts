@@ -131,7 +131,7 @@ function runOf({ lines, table, command, ended }: Section, given: string | undefi
     },
     given,
   );
-  const failure = find(/^error: (.+)/) ?? find(/\b(Test (?:NCCL|CUDA) failure .*)/);
+  const failure = find(/^error: (.+)/) ?? find(/\b(Test (?:NCCL|CUDA|HIP) failure .*)/);
   const scale = Number(find(/^A scale model: every link is ([\d.,]+) times slower/)?.replaceAll(",", ""));
   const average = Number(find(/^Avg bus bandwidth\s*:\s*(\S+)/));
   return {
