@@ -137,6 +137,7 @@ test("users' text stays text in Slurm scripts", async () => {
 
   writeFile("submit.sh", "mine", folder);
   expect((await run(command)).stderr).toContain("would overwrite");
+  expect((await run([...command, "--slurm", `${folder}\nls`])).stderr).toContain("must be one line");
 });
 
 full.needs("slurm", "on Slurm itself", () => {

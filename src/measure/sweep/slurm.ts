@@ -1,7 +1,7 @@
 // A sweep as job scripts.
 import { join } from "node:path";
 import { libmpi, mpiAbi } from "../../../ffi/mpi";
-import { attempt } from "../../core/error";
+import { attempt, show, usageError } from "../../core/error";
 import { asksForMpi } from "../../core/transports";
 import { fileOfJob } from "../results/repeats";
 import type { Sweep } from "./file";
@@ -16,6 +16,7 @@ const quoted = (word: string): string => (/^[\w.,/:=@+-]+$/.test(word) ? word : 
 const directive = (name: string, value: string | number | true): string => {
   const text = String(value);
   if (value === true) return `#SBATCH --${name}`;
+  if (/\p{Cc}/u.test(text)) throw usageError(`Slurm's --${name} must be one line, but would be ${show(text)}.`);
   return `#SBATCH --${name}=${/^[\w.,/:=@+%-]+$/.test(text) ? text : `"${text.replace(/["\\]/g, "\\$&")}"`}`;
 };
 
