@@ -14,6 +14,8 @@ const placesOf = (override: string, ...names: string[]): LibraryPlaces => ({ ove
 export function exportHipEnvironment(): void {
   // Streams share 4 hardware queues by default, and a kernel that waits for one behind it in its queue never ends.
   process.env.GPU_MAX_HW_QUEUES ||= "16";
+  // Without this, RCCL 7 may refuse to start on an MI300 or MI350 with older firmware.
+  process.env.HSA_NO_SCRATCH_RECLAIM ||= "1";
   for (const prefix of ["HIP_", "ROCR_", "HSA_", "AMD_", "GPU_", "CUDA_"]) exportEnvironment(prefix);
 }
 

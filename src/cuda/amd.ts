@@ -80,7 +80,7 @@ export const amd: Vendor = {
     minor: HIP.hipDeviceAttributeComputeCapabilityMinor,
   },
   // The bytes are rocminfo's 16 digits. GPUs that have no serial number all say "XX".
-  formatUuid: (bytes, busId) => `GPU-${/^[0-9a-f]{16}$/.exec(textOf(bytes))?.[0] ?? busId()}`,
+  formatUuid: (bytes, busId) => kfd().uuidFrom(/^[0-9a-f]{16}$/.exec(textOf(bytes))?.[0], busId()),
   // Code that names no features, such as xnack, runs with any.
   architectureOf(ordinal) {
     const properties = new Uint8Array(hipDeviceProp_t.size);

@@ -87,7 +87,7 @@ export class Device implements Disposable {
     return textOf(text);
   }
 
-  /** As nvidia-smi or rocminfo prints it. Unlike `ordinal`, it means the same GPU in every process. */
+  /** As nvidia-smi or rocminfo prints it, with a suffix for a partition of AMD's. Unlike `ordinal`, it is the same in every process. */
   get uuid(): string {
     return uuidOf(this.ordinal);
   }

@@ -41,9 +41,13 @@ function busIdOf({ properties }: Node): string {
   return `${hex(domain, 4)}:${hex(place >> 8, 2)}:${hex((place >> 3) & 31, 2)}.${place & 7}`;
 }
 
+/** The partitions of an MI300 may share its serial number. Each has its own function in the bus id. */
+export const uuidFrom = (serial: string | undefined, busId: string): string =>
+  `GPU-${serial ? serial + (/\.[1-7]$/.exec(busId)?.[0] ?? "") : busId}`;
+
 function identityOf(node: Node): Identity {
-  const serial = BigInt(node.properties.unique_id ?? 0);
-  return { uuid: `GPU-${serial ? hex(serial, 16) : busIdOf(node)}`, busId: busIdOf(node) };
+  const [serial, busId] = [BigInt(node.properties.unique_id ?? 0), busIdOf(node)];
+  return { uuid: uuidFrom(serial ? hex(serial, 16) : undefined, busId), busId };
 }
 
 /** 90010 is gfx90a. */

@@ -75,5 +75,5 @@ export const visibleDevices = (): [name: string, list: string][] =>
     name.endsWith("VISIBLE_DEVICES") && process.env[name] !== undefined ? [[name, process.env[name]]] : [],
   );
 
-/** Whether the user has asked for no GPU at all. */
-export const areGpusHidden = (): boolean => visibleDevices().some(([, list]) => list === "");
+/** Whether the user has asked for no GPU at all. HIP reads CUDA's variable only if its own is not set. */
+export const areGpusHidden = (): boolean => vendor.visibleList() === "" || process.env[vendor.numbering[0]!] === "";

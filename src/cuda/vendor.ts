@@ -28,7 +28,7 @@ export interface Vendor {
   readonly visibleDevicesVariable: string;
   /** Its value, or that of a variable which is read in its place. */
   visibleList(): string | undefined;
-  /** The variables that decide which GPUs a process sees, and in what order. */
+  /** The variables that decide which GPUs a process sees, and in what order. The first picks among the machine's. */
   readonly numbering: readonly string[];
   readonly advice: Readonly<
     Record<"peerAccess" | "slowLink" | "oldDriver" | "awareMpi" | "noDriver" | "noGpu" | "debugger" | "hidden", string>

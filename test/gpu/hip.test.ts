@@ -146,6 +146,15 @@ needs("double", "the HIP table", () => {
     );
   });
 
+  test("sets what RCCL needs, and overlooks CUDA's variable beside HIP's", async () => {
+    const script = async ({ root }) => {
+      Object.assign(process.env, { CUDA_VISIBLE_DEVICES: "", HIP_VISIBLE_DEVICES: "0" });
+      const { areGpusHidden } = await import(`${root}/src/cuda/runtime.ts`);
+      console.log(Device.count(), areGpusHidden(), process.env.HSA_NO_SCRATCH_RECLAIM);
+    };
+    expect(await passAlone(script, through())).toBe("1 false 1\n");
+  });
+
   full.test("wraps memory, checks a kernel's parameters, and refuses by name what ROCm lacks", async () => {
     const script = async () => {
       using gpu = new Device(0);

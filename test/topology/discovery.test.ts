@@ -120,7 +120,7 @@ needs("cc", "discovery, with a stand-in for NVML", () => {
 });
 
 /** A CPU and the GPUs of a preset, as AMD's driver lists them. Every GPU has an entry for every other. */
-function fakeKfd({ links }, { hidden, hasSpeeds = true } = {}) {
+function fakeKfd({ links }, { hidden, hasSpeeds = true, parts = 1 } = {}) {
   const root = newFolder();
   const put = (folder, name, fields) => {
     const at = join(root, "class/kfd/kfd", folder);
@@ -130,8 +130,8 @@ function fakeKfd({ links }, { hidden, hasSpeeds = true } = {}) {
   };
   put("topology/nodes/0", "properties", { cpu_cores_count: 64, simd_count: 0 });
   for (let gpu = 0; gpu < 8; gpu++) {
-    const node = `topology/nodes/${gpu + 4}`;
-    const identity = { location_id: (16 + gpu) << 8, domain: 0, unique_id: gpu + 1 };
+    const [node, card] = [`topology/nodes/${gpu + 4}`, Math.floor(gpu / parts)];
+    const identity = { location_id: ((16 + card) << 8) + (gpu % parts), domain: 0, unique_id: card + 1 };
     put(node, "properties", gpu === hidden ? {} : { simd_count: 440, gfx_target_version: 90010, ...identity });
     put(node, "gpu_id", 1000 + gpu);
     put(`${node}/io_links/8`, "properties", { type: 11, node_to: 0, weight: 15, max_bandwidth: 50000 });
@@ -170,6 +170,11 @@ needs("double", "discovery of AMD's GPUs", () => {
     expect(xgmi(topology).map((link) => link.split(" xgmi ")[1])).toEqual(Array(9).fill("1 50"));
     expect(topology.notes[0]).toMatch(/no xGMI speed/);
     expect(idleInKfd(sysfs).map(({ busId }) => busId.slice(5, 7))).toEqual(["10", "11", "13", "14", "15", "16"]);
+  });
+
+  test("tells apart the partitions of one GPU", () => {
+    const uuids = idleInKfd(fakeKfd({ links: [] }, { parts: 8 })).map(({ uuid }) => uuid.slice(19));
+    expect(uuids).toEqual(["1", "1.1", "1.3", "1.4", "1.5", "1.6", "1.7"]);
   });
 
   test("makes do with HIP where sysfs lists nothing", async () => {
