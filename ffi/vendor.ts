@@ -12,6 +12,8 @@ const SIGNS: readonly (readonly [GpuVendor, ...string[]])[] = [
   ["hip", "BUNCCL_LIBHIP"],
   ["cuda", "/dev/nvidiactl", "/proc/driver/nvidia", "/usr/lib/wsl/lib/libcuda.so.1"],
   ["hip", "/dev/kfd"],
+  // NVIDIA's module may load on first use, and a container under WSL has none.
+  ["cuda", "/usr/bin/nvidia-smi"],
   ["hip", "ROCM_PATH", "HIPLIB_HOME"],
   ["cuda", "CUDA_HOME"],
   ["hip", "/opt/rocm"],

@@ -40,6 +40,8 @@ export class Module extends Resource {
   readonly entry: number;
   /** The streams that it has run on, which must finish before it is unloaded. */
   readonly #streams = new UsedStreams();
+  /** HIP does not copy it, so it lives as long as the module. */
+  readonly image: Cubin["image"];
   readonly #handle: number;
   readonly #canStartEarly: boolean;
   /** A graph does not run beside itself, so each stream has its own. */
@@ -56,6 +58,7 @@ export class Module extends Resource {
     super(device, "Kernel");
     this.#handle = handle;
     this.entry = entry;
+    this.image = image;
     this.#canStartEarly = vendor.hasQuickLaunches && device.architecture >= EARLY_ARCHITECTURE;
   }
 

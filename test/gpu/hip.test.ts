@@ -32,6 +32,7 @@ describe("the vendor", () => {
   test.each([
     ["", "cuda"],
     ["/dev/kfd CUDA_HOME", "hip"],
+    ["/usr/bin/nvidia-smi ROCM_PATH", "cuda"],
     ["/dev/kfd /dev/nvidiactl ROCM_PATH", "cuda"],
     ["/usr/lib/wsl/lib/libcuda.so.1 /opt/rocm", "cuda"],
     ["HIPLIB_HOME", "hip"],
