@@ -69,11 +69,12 @@ needs("mpi", "MPI", () => {
     needs("cc", "its header", () => {
       test("agrees with our declarations", async () => {
         const { constants } = await libraryUnder(mpi);
-        const { MPI_Abi_get_version, MPIX_Query_cuda_support, ...functions } = libmpi.definition.functions;
+        // MPI 5's call and the vendors' extensions are bound only where a library has them.
+        const functions = Object.entries(libmpi.definition.functions).filter(([name]) => !/^MPI(X|_Abi)_/.test(name));
         // Open MPI's handles are addresses, which differ from process to process. Binding has found their symbols.
         const values = Object.entries(constants).filter(([, value]) => value < 2 ** 32);
         const source = `#include <mpi.h>\n#include <stddef.h>\n#include <stdio.h>
-          ${Object.entries(functions)
+          ${functions
             .map(([name, { returns, args }]) => `${returns} (*check_${name})(${args.join() || "void"}) = ${name};`)
             .join("\n")}
           _Static_assert(sizeof(MPI_Status) <= ${MPI_ROOM.MPI_Status} && sizeof(MPI_Request) <= 8 && sizeof(MPI_Comm) <= 8, "");
