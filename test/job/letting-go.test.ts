@@ -61,12 +61,12 @@ describe("a peer that reaches a comm.alloc array after the call has failed", () 
 
   needs("full", "in each collective that works in place, however it ends", () => {
     test.each([
-      ["broadcast", "timeout", 2],
-      ["allToAll", "timeout", 2],
+      ["broadcast", "timeout", 3],
+      ["allToAll", "timeout", 3],
       ["reduce", "timeout", 4],
       ["allReduce", "close", 3],
       ["allReduce", "transfer", 2],
-      ["broadcast", "discard", 2],
+      ["broadcast", "discard", 3],
     ])("%s, %s", async (name, ending, size) => {
       await passJob(size, comesLate, { env, data: { root: ROOT, name, ending } });
     });

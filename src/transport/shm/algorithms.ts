@@ -61,6 +61,8 @@ export class Algorithms extends struct({ chosen: "int" }) implements Operation {
   start(): this {
     const { call } = this;
     if (call.has(SCANS)) return this.startScan();
+    // Rewriting an array that a peer has only read, and not written, costs a pair more than its staging does.
+    if (this.shm.ring.size === 2 && call.has(SCATTERS | GATHERS | FROM_ROOT)) this.shm.windows.locateNone();
     // With more than a few senders, a root that combined everything by itself would hold them all up.
     if (call.has(SCATTERS | GATHERS) || (call.has(TO_ROOT) && this.shm.ring.size <= 3)) {
       this.chosen = EXCHANGE;

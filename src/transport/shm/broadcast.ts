@@ -11,7 +11,7 @@ const PIECES = 4;
  * The root posts its data a piece to a step, and the others copy each piece out. The root waits only when it runs
  * out of slots, so it may return before the others have called.
  *
- * If all ranks pass `comm.alloc` arrays, they share the copying, straight from the root's array.
+ * If three or more ranks all pass `comm.alloc` arrays, they share the copying, straight from the root's array.
  */
 export class PipelinedBroadcast extends struct({
   piece: "int",

@@ -14,7 +14,7 @@ const SWAP_BYTES = 32 * KiB;
  * Any collective, as blocks between pairs of ranks. In each step a rank posts the next piece of every block that it
  * sends, and then copies or combines the pieces that are meant for it. A rank that only sends does not wait.
  *
- * If all ranks both send and receive, and their inputs are `comm.alloc` arrays, they read each other's in place.
+ * If three or more ranks all send and receive, from `comm.alloc` arrays, they read each other's in place.
  * Otherwise long blocks that are only copied, and have one reader each, are left to `Swap`.
  */
 export class Exchange extends struct({
