@@ -187,11 +187,15 @@ export function exportEnvironment(prefix: string): void {
   }
 }
 
+/** Has a C function called when this thread ends in any way, ahead of those that were given earlier. */
+export function atThreadExit(action: number, argument: number): void {
+  // It is what C++ uses for a thread's destructors, and no header declares it.
+  bind(libc.addressOf("__cxa_thread_atexit_impl"), fn("int", "void*", "void*", "void*"))(action, argument, action);
+}
+
 /** A descriptor for reading, which is closed when this thread ends in any way. Bun leaves a terminated Worker's open. */
 export function openForThread(path: string): number {
-  const [fd, close] = [libc.raw.open(path, LIBC.O_CLOEXEC), libc.addressOf("close")];
-  // It is what C++ uses for a thread's destructors, and no header declares it.
-  const atThreadExit = bind(libc.addressOf("__cxa_thread_atexit_impl"), fn("int", "void*", "void*", "void*"));
-  if (fd >= 0) atThreadExit(close, fd, close);
+  const fd = libc.raw.open(path, LIBC.O_CLOEXEC);
+  if (fd >= 0) atThreadExit(libc.addressOf("close"), fd);
   return fd;
 }

@@ -31,8 +31,10 @@ export const libucp = new Library({
       "const ucp_config_t*",
       "ucp_context_h*",
     ),
+    ucp_cleanup: fn("void", "ucp_context_h"),
 
     ucp_worker_create: fn("ucs_status_t", "ucp_context_h", "const ucp_worker_params_t*", "ucp_worker_h*"),
+    ucp_worker_destroy: fn("void", "ucp_worker_h"),
     ucp_worker_get_address: fn("ucs_status_t", "ucp_worker_h", "ucp_address_t**", "size_t*"),
     ucp_worker_release_address: fn("void", "ucp_worker_h", "ucp_address_t*"),
     ucp_worker_progress: fn("unsigned int", "ucp_worker_h"),

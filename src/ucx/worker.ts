@@ -1,5 +1,5 @@
 import { existsSync, readdirSync } from "node:fs";
-import { libc } from "../../ffi/libc";
+import { atThreadExit, LIBC, libc, openForThread } from "../../ffi/libc";
 import { readAddress, stableAddressOf } from "../../ffi/struct";
 import { libucp, UCX, ucp_ep_params_t, ucp_params_t, ucp_request_param_t, ucp_worker_params_t } from "../../ffi/ucx";
 import { nativeError } from "../core/error";
@@ -40,6 +40,10 @@ export class UcxWorker {
   /** It listens on `netInterface`, and on RDMA devices. With none, or with `UCX_NET_DEVICES`, that is left to UCX. */
   constructor(netInterface: string | undefined) {
     using cleanup = new DisposableStack();
+    // Ranks that are threads have one environment, so they take turns. Any file of the process will do as the lock.
+    const lock = openForThread("/proc/self/limits");
+    libc.raw.flock(lock, LIBC.LOCK_EX);
+    cleanup.defer(() => void libc.raw.flock(lock, LIBC.LOCK_UN));
     // Only the variables have the same names in all versions. They go again, as an MPI or NCCL may use UCX too.
     for (const [name, value] of Object.entries(settingsFor(netInterface))) {
       if (!value || process.env[name] !== undefined) continue;
@@ -53,11 +57,13 @@ export class UcxWorker {
     );
     const features = ucp_params_t.pack({ field_mask: UCX.UCP_PARAM_FIELD_FEATURES, features: UCX.UCP_FEATURE_TAG });
     const context = readAddress((out) => ucp.ucp_init_version(...API_VERSION, features, config, out));
+    if (!Bun.isMainThread) atThreadExit(libucp.addressOf("ucp_cleanup"), context);
     const mode = ucp_worker_params_t.pack({
       field_mask: UCX.UCP_WORKER_PARAM_FIELD_THREAD_MODE,
       thread_mode: UCX.UCS_THREAD_MODE_SERIALIZED,
     });
     this.handle = readAddress((out) => ucp.ucp_worker_create(context, mode, out));
+    if (!Bun.isMainThread) atThreadExit(libucp.addressOf("ucp_worker_destroy"), this.handle);
 
     const bytes = new BigUint64Array(1);
     const address = readAddress((out) => ucp.ucp_worker_get_address(this.handle, out, bytes));
