@@ -4,6 +4,7 @@ import { freemem } from "node:os";
 import { LIBC, libc, libcFailure } from "../../ffi/libc";
 import { BuncclError, nativeError } from "../core/error";
 import { formatBytes, MiB, roundUp } from "../core/size";
+import { unlistMapping } from "./leftovers";
 
 const { PROT_NONE, PROT_READ, PROT_WRITE, PROT_EXEC, MAP_SHARED, MAP_PRIVATE, MAP_FIXED, MAP_ANONYMOUS } = LIBC;
 
@@ -44,7 +45,9 @@ export function forsake(address: number, bytes: number): void {
 }
 
 export function unmap(address: number, bytes: number): void {
-  if (bytes > 0) libc.raw.munmap(address, bytes);
+  if (bytes <= 0) return;
+  unlistMapping(address);
+  libc.raw.munmap(address, bytes);
 }
 
 /** Gives private pages back at once. The addresses stay valid, so a library that still writes there does no harm. */

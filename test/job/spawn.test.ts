@@ -1,9 +1,10 @@
 // Jobs that a script starts by itself.
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
+import assert from "node:assert/strict";
 import { readdirSync } from "node:fs";
 import { join } from "node:path";
 import { BuncclError, spawn } from "bunccl";
-import { full } from "../support/needs";
+import { full, needs } from "../support/needs";
 import {
   expectSuccess,
   isRunning,
@@ -159,6 +160,28 @@ describe.each([false, true])("with threads: %p", (threads) => {
     });
   });
 });
+
+const leavesNothing = (transport) =>
+  full.test(`threads over ${transport} leave no descriptor or staging behind, also when they fail`, async () => {
+    const module = moduleOf((comm, fails) => {
+      do comm.allReduce(new Int32Array(1e6).fill(comm.rank));
+      while (fails && comm.rank > 0);
+      if (fails) throw new Error("planned");
+    });
+    const parent = async ({ module, transport }) => {
+      const held = [];
+      for (let i = 0; i < 12; i++) {
+        const job = spawn(module, { ranks: 4, threads: true, transport, data: i % 2 });
+        await (i % 2 ? assert.rejects(job, /planned/) : job);
+        const kib = /RssShmem:\s*(\d+)/.exec(await Bun.file("/proc/self/status").text())[1];
+        held.push([Number(kib), require("node:fs").readdirSync("/proc/self/fd").length]);
+      }
+      assert.ok(held[11][0] < held[1][0] + 8192 && held[11][1] < held[1][1] + 20, held.join(" "));
+    };
+    await passAlone(parent, { data: { module, transport } });
+  });
+leavesNothing("shm");
+needs("ucx", "with UCX", () => leavesNothing("ucx"));
 
 test("threads share a SharedArrayBuffer", async () => {
   const data = new Int32Array(new SharedArrayBuffer(8));

@@ -11,6 +11,7 @@ import {
   type TransportName,
 } from "../../core/transports";
 import { freeSafely } from "../../cuda/internal";
+import { listMapping, unlistMapping } from "../../host/leftovers";
 import { forsake, unmap } from "../../host/memory";
 import type { Segment } from "../../host/segment";
 import type { ControlPlane } from "../../job/control/control-plane";
@@ -159,6 +160,7 @@ export class CommContext implements RankContext, RouteRanks {
     this.opensWithMpi = mpi !== undefined;
     this.hostTimings = hostTimings;
     this.#segment = segment;
+    listMapping(segment.address, segment.mappedBytes);
     this.#routeHostArrays(mpi);
     settings.device.retain();
   }
@@ -189,6 +191,8 @@ export class CommContext implements RankContext, RouteRanks {
   get gpu(): GpuRank {
     if (!this.#gpu) {
       const { GpuRank } = require("../../transport/gpu-rank") as typeof import("../../transport/gpu-rank");
+      // A stream may outlive this thread, and still need its flags.
+      unlistMapping(this.#segment.address);
       this.#gpu = new GpuRank(this.settings.device.get(), this.control, this.layout.flags);
     }
     return this.#gpu;

@@ -12,6 +12,8 @@ export interface Assignment {
   readonly data: unknown;
   /** The file in which the rank leaves its `Report`. */
   readonly fd: number;
+  /** Where a Worker lists its mappings. */
+  readonly leftovers?: Float64Array;
 }
 
 export type Report = Outcome<unknown, Thrown>;

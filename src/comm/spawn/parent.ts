@@ -4,6 +4,8 @@ import { join, resolve } from "node:path";
 import { Worker } from "node:worker_threads";
 import { checkChoice, checkOptionNames, checkWhole } from "../../core/arguments";
 import { attempt, BuncclError, note, reasonOf, show, usageError } from "../../core/error";
+import { forEachLeftover, newLeftovers } from "../../host/leftovers";
+import { forsake } from "../../host/memory";
 import { withHangupIgnored } from "../../host/process";
 import { SharedFile } from "../../host/shared-file";
 import { describeExit, type Exit, type Failure, MAX_RANKS } from "../../job/health/rank-table";
@@ -96,7 +98,9 @@ function inProcesses(assignment: Omit<Assignment, "fd">, files: DisposableStack)
 function inThreads(assignment: Omit<Assignment, "fd">): Starter {
   return (supervisor, rank, fd) => {
     const env = supervisor.environmentOf(rank, { BUNCCL_TETHER: "" });
-    const worker = cloning(() => new Worker(CHILD, { env, workerData: { ...assignment, fd } }));
+    const leftovers = newLeftovers();
+    const worker = cloning(() => new Worker(CHILD, { env, workerData: { ...assignment, fd, leftovers } }));
+    worker.on("exit", () => forEachLeftover(leftovers, forsake));
     supervisor.add(rank, { kill: () => void worker.terminate() });
     // Under `bun test`, a Worker's own listeners do not hear of what it leaves uncaught.
     worker.on("error", (error) => writeValue(fd, { failure: packThrown(error) }));
