@@ -144,3 +144,8 @@ full.test("`bun bench` runs its sweep", async () => {
   const output = await succeed([process.execPath, "bench", ...flags], ROOT);
   expect(output.match(/^\| +\w+ \| +1 MiB \| +[\d.]+ \|/gm)).toHaveLength(10);
 });
+
+test("`bun bench` says which of the named MPIs it cannot find", () => {
+  const script = 'require("./bench/compare/mpis").findMpis(["/usr", "/no/mpi"], ".")';
+  expect(Bun.spawnSync([process.execPath, "-e", script], { cwd: ROOT }).stderr.toString()).toContain("/no/mpi/bin");
+});

@@ -16,14 +16,10 @@ const LAUNCHERS = ["mpirun.openmpi", "mpirun.mpich"];
 /** `homes` are the roots of installations, in place of those on PATH. */
 export function findMpis(homes: readonly string[], folder: string): Mpi[] {
   const paths = homes.length > 0 ? homes.map((home) => join(home, "bin")) : process.env.PATH!.split(":");
-  // Open MPI takes its prefix from the path that it was started by, and refuses that of /bin.
-  const launchers = paths.filter(existsSync).flatMap((path) => {
-    const PATH = realpathSync(path);
-    // Intel's mpirun is a script that takes any hydra on PATH.
-    if (Bun.which("impi_info", { PATH })) return join(PATH, "mpiexec.hydra");
-    // Debian installs several side by side, told apart by a suffix.
-    const suffixed = LAUNCHERS.flatMap((name) => Bun.which(name, { PATH }) ?? []);
-    return suffixed.length > 0 ? suffixed : (Bun.which("mpirun", { PATH }) ?? []);
+  const launchers = paths.flatMap((path) => {
+    // Open MPI takes its prefix from the path that it was started by, and refuses that of /bin.
+    const here = existsSync(path) ? launchersIn(realpathSync(path)) : [];
+    return here.length === 0 && homes.length > 0 ? skip("an MPI", `there is no mpirun in ${path}`) : here;
   });
   const all = launchers.map((path) => ({
     path,
@@ -31,8 +27,7 @@ export function findMpis(homes: readonly string[], folder: string): Mpi[] {
     compiler: path.replace(/(?:mpirun|mpiexec.hydra)([^/]*)$/, "mpicc$1"),
   }));
   const found = [...new Map(all.map((each) => [each.name, each])).values()];
-  if (found.length === 0)
-    return skip("MPI", `there is no mpirun ${homes.length > 0 ? `under ${homes.join(" or ")}` : "on PATH"}`);
+  if (homes.length + found.length === 0) skip("MPI", "there is no mpirun on PATH");
   // Intel's runtime comes without headers, and has MPICH's ABI.
   const mpich = found.find(({ name }) => name.startsWith("MPICH"))?.compiler ?? "mpicc.mpich";
 
@@ -53,6 +48,14 @@ export function findMpis(homes: readonly string[], folder: string): Mpi[] {
       return undefined;
     },
   }));
+}
+
+function launchersIn(PATH: string): string[] {
+  // Intel's mpirun is a script that takes any hydra on PATH.
+  if (Bun.which("impi_info", { PATH })) return [join(PATH, "mpiexec.hydra")];
+  // Debian installs several side by side, told apart by a suffix.
+  const suffixed = LAUNCHERS.flatMap((name) => Bun.which(name, { PATH }) ?? []);
+  return suffixed.length > 0 ? suffixed : [Bun.which("mpirun", { PATH }) ?? []].flat();
 }
 
 function nameOf(launcher: string): string {
