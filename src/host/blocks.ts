@@ -1,8 +1,7 @@
 // The host memory that a network's messages are given. They cannot be taken back, so they never get a caller's
 // array. A block that an abandoned call has is not returned, and stays mapped for good.
 import { KiB, MiB } from "../core/size";
-import { listMapping } from "./leftovers";
-import { mapPrivate, unmap } from "./memory";
+import { mapListed, unmap } from "./memory";
 
 const SMALLEST_BYTES = 4 * KiB;
 /** Spare blocks keep their pages, and whatever a library has registered them with, up to this much. */
@@ -17,10 +16,8 @@ const orderOf = (bytes: number): number => 32 - Math.clz32(Math.max(bytes, SMALL
 export function takeBlock(bytes: number): number {
   const order = orderOf(bytes);
   const spare = spares[order]!.pop();
-  const address = spare ?? mapPrivate(2 ** order);
-  if (spare === undefined) listMapping(address, 2 ** order);
-  else spareBytes -= 2 ** order;
-  return address;
+  if (spare !== undefined) spareBytes -= 2 ** order;
+  return spare ?? mapListed(2 ** order);
 }
 
 export function returnBlock(address: number, bytes: number): void {

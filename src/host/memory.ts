@@ -4,7 +4,7 @@ import { freemem } from "node:os";
 import { LIBC, libc, libcFailure } from "../../ffi/libc";
 import { BuncclError, nativeError } from "../core/error";
 import { formatBytes, MiB, roundUp } from "../core/size";
-import { unlistMapping } from "./leftovers";
+import { listMapping, unlistMapping } from "./leftovers";
 
 const { PROT_NONE, PROT_READ, PROT_WRITE, PROT_EXEC, MAP_SHARED, MAP_PRIVATE, MAP_FIXED, MAP_ANONYMOUS } = LIBC;
 
@@ -23,6 +23,13 @@ function map(at: number, bytes: number, protection: number, flags: number, fd = 
 
 export function mapPrivate(bytes: number): number {
   return map(0, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS);
+}
+
+/** The same, for pages that are to be freed if `spawn` terminates this thread. */
+export function mapListed(bytes: number): number {
+  const address = mapPrivate(bytes);
+  listMapping(address, bytes);
+  return address;
 }
 
 /** Maps part of a file, over reserved addresses if `at` is not 0. */

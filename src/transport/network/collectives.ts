@@ -4,8 +4,7 @@ import { Call, FROM_ROOT, SCANS, TO_ROOT, UNEVEN } from "../../core/call";
 import { type Network, TAG } from "../../core/network";
 import { FINISHED, type Operation } from "../../core/operation";
 import { isDefined } from "../../core/operator";
-import { listMapping } from "../../host/leftovers";
-import { mapPrivate, unmap } from "../../host/memory";
+import { mapListed, unmap } from "../../host/memory";
 import type { ControlPlane } from "../../job/control/control-plane";
 import { foldOnHost } from "../fold/host";
 import { INBOX_BYTES, WORK_BYTES } from "../shm/layout";
@@ -92,8 +91,7 @@ export class NetworkTransport implements Transport<Buffers> {
       const { rank, size } = this.#control.members;
       const workBytes = Math.max(2 * WORK_BYTES, Plan.leastWorkBytes(size));
       const ranks = Array.from({ length: size }, (_, each) => [each]);
-      this.#apart = { ranks, own: rank, inboxes: [], workAreas: [mapPrivate(workBytes)], inboxBytes: 0, workBytes };
-      listMapping(this.#apart.workAreas[0]!, workBytes);
+      this.#apart = { ranks, own: rank, inboxes: [], workAreas: [mapListed(workBytes)], inboxBytes: 0, workBytes };
     }
     return new Plan(call, this.#apart);
   }
