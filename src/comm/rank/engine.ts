@@ -2,7 +2,6 @@ import { checkExtentsApart, type Extent, overlaps, runSynchronously } from "../.
 import { timeoutOf } from "../../core/environment";
 import { type BuncclError, callSite, hasCode, thrownAt, usageError } from "../../core/error";
 import { turnIfDue } from "../../core/event-loop";
-import { atExit } from "../../core/exit";
 import { type Operation, Procedure, type Steps } from "../../core/operation";
 import type { Device, DeviceArray, Stream } from "../../cuda/internal";
 import { hasSignal, heedSignals, isPutOff, listenerRun, refuseInListener } from "../../host/signals";
@@ -16,6 +15,7 @@ import type { fusedCalls } from "../fused/rank";
 import type { Messages } from "../messages/messages";
 import type { CallOptions, TimeoutOption } from "../types";
 import { confirmOther, isOtherAhead } from "./ahead";
+import { closeAtExit } from "./at-exit";
 import { Collectives, lastGpuCollective } from "./collectives";
 import type { CommContext } from "./context";
 import { FastPath } from "./fast-path";
@@ -358,18 +358,6 @@ export class Engine {
     if (this.isGrowing) throw usageError("This communicator is still in grow(). Await that first.");
     throw usageError("Only send, recv and sendRecv can be inside group(), in their blocking forms.");
   }
-}
-
-/** To its peers, a rank that ends well without closing has then not died. Returns a function that cancels it. */
-export function closeAtExit(owner: { close(): void }, context: CommContext | undefined): () => void {
-  return atExit("communicators", (status) => {
-    if (status !== 0) return;
-    owner.close();
-    // A listener cannot close, so peers go by the process's end. MPI puts that off until they have ended too.
-    if (!listenerRun() || !(context?.job.hasMpi || context?.job.mpiOnDemand)) return;
-    const { watchdog, members } = context.control;
-    watchdog.fail(peerLostError(watchdog.nameOf(members.rank), "exited from a signal's listener", "a call"));
-  });
 }
 
 /** Runs the listeners that are due before a call starts. They may take away the buffers that it has just been given. */

@@ -1,7 +1,7 @@
 // The ranks that `init` joins once the job has lost some: those that are left.
 import type { Job } from "../../job/job";
+import { closeAtExit } from "./at-exit";
 import type { CommContext, Settings } from "./context";
-import { closeAtExit } from "./engine";
 import { type Shrinkable, shrink } from "./shrink";
 
 let whole: Shrinkable | undefined;
