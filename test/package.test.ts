@@ -145,7 +145,7 @@ full.test("`bun bench` runs its sweep", async () => {
   expect(output.match(/^\| +\w+ \| +1 MiB \| +[\d.]+ \|/gm)).toHaveLength(10);
 });
 
-test("`bun bench` says which of the named MPIs it cannot find", () => {
+test("`bun bench` says which of the named MPIs it cannot find", async () => {
   const script = 'require("./bench/compare/mpis").findMpis(["/usr", "/no/mpi"], ".")';
-  expect(Bun.spawnSync([process.execPath, "-e", script], { cwd: ROOT }).stderr.toString()).toContain("/no/mpi/bin");
+  expect((await run([process.execPath, "-e", script], { cwd: ROOT })).stderr).toContain("/no/mpi/bin");
 });

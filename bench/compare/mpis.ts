@@ -27,7 +27,7 @@ export function findMpis(homes: readonly string[], folder: string): Mpi[] {
     compiler: path.replace(/(?:mpirun|mpiexec.hydra)([^/]*)$/, "mpicc$1"),
   }));
   const found = [...new Map(all.map((each) => [each.name, each])).values()];
-  if (homes.length + found.length === 0) skip("MPI", "there is no mpirun on PATH");
+  if (homes.length === 0 && found.length === 0) skip("MPI", "there is no mpirun on PATH");
   // Intel's runtime comes without headers, and has MPICH's ABI.
   const mpich = found.find(({ name }) => name.startsWith("MPICH"))?.compiler ?? "mpicc.mpich";
 

@@ -40,7 +40,7 @@ export class UcxWorker {
   /** It listens on `netInterface`, and on RDMA devices. With none, or with `UCX_NET_DEVICES`, that is left to UCX. */
   constructor(netInterface: string | undefined) {
     using cleanup = new DisposableStack();
-    // Ranks that are threads have one environment, so they take turns. Any file of the process will do as the lock.
+    // Ranks that are threads have one environment, so they take turns. The file is one that nothing else locks.
     const lock = openForThread("/proc/self/limits");
     libc.raw.flock(lock, LIBC.LOCK_EX);
     cleanup.defer(() => void libc.raw.flock(lock, LIBC.LOCK_UN));
