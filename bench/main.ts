@@ -14,7 +14,7 @@ import { findMpis } from "./compare/mpis";
 import { race } from "./compare/race";
 import { compareOnGpus, INTERFACES } from "./gpu/compare";
 import { CLOCKS, DTYPES } from "./gpu/measure";
-import { PATTERNS as GPU_PATTERNS } from "./gpu/patterns";
+import { DEFAULT_PATTERNS as GPU_DEFAULTS, PATTERNS as GPU_PATTERNS } from "./gpu/patterns";
 import { compare, DEFAULT_PATTERNS, EFFORTS, libraries, PATTERNS } from "./loop/compare";
 import { micro } from "./micro";
 import { scratchFolder } from "./support";
@@ -40,7 +40,7 @@ const options = program
   .addOption(new Option("--on <memory>", "the default is gpu if there is one").choices(["host", "gpu"]))
   .option("--ranks <list>", "such as 2,4,8", (text) => list(text).map(integer(2)))
   .option("--sizes <list>", "such as 1K,1M")
-  .option("--patterns <list>", `any of ${PATTERNS.join(", ")}`, list)
+  .option("--patterns <list>", `any of ${PATTERNS.join(", ")}; on GPUs, defined_sum too`, list)
   .addOption(new Option("--loop <length>", "on the host, only this one").choices(Object.keys(EFFORTS)))
   .option("--through <list>", `on GPUs, any of ${INTERFACES.join(", ")}`, someOf(INTERFACES), ["group", "threads"])
   .option("--clocks <list>", `on GPUs, any of ${CLOCKS.join(", ")}`, someOf(CLOCKS), ["host", "device"])
@@ -81,7 +81,7 @@ const gpus = options.on === "host" ? 0 : Device.count();
 const on = options.on ?? (gpus > 0 ? "gpu" : "host");
 const sizes = list(options.sizes ?? SIZES[on][options.full ? "full" : "short"]).map(parseSize);
 const only = on === "gpu" ? Object.keys(GPU_PATTERNS) : options.gloo && BASIC_PATTERNS;
-const patterns = options.patterns ?? only ?? DEFAULT_PATTERNS;
+const patterns = options.patterns ?? (on === "gpu" ? GPU_DEFAULTS : (only ?? DEFAULT_PATTERNS));
 const unknown = patterns.find((pattern) => !(only ?? PATTERNS).includes(pattern));
 if (unknown) program.error(`There is no pattern ${unknown} for ${options.gloo ? "--gloo" : `--on ${on}`}.`);
 

@@ -1,5 +1,5 @@
 // Each pattern through a DeviceGroup, through a Communicator and straight through NCCL, and what it must leave in `out`.
-import type { Communicator, DeviceArray, DeviceGroup } from "bunccl";
+import { type Communicator, type DeviceArray, type DeviceGroup, defineOperator } from "bunccl";
 import { libnccl, NCCL } from "bunccl/ffi";
 
 /** One rank's part of a call of NCCL's. `count` is a block's length, and `bytes` its size. */
@@ -124,4 +124,13 @@ export const PATTERNS: Record<string, Pattern> = {
     },
     sources: (rank, _, size) => [previous(rank, size)],
   },
+};
+
+export const DEFAULT_PATTERNS = Object.keys(PATTERNS);
+
+const op = defineOperator({ name: "plus", gpu: "a + b" });
+PATTERNS.defined_sum = {
+  ...PATTERNS.all_reduce!,
+  group: (gpus, xs, out) => gpus.allReduce(xs, { out, op }),
+  rank: (comm, x, out) => comm.allReduce(x, { out, op }),
 };

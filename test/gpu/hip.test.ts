@@ -6,7 +6,7 @@ import { Device, DeviceGroup, init } from "bunccl";
 import { libnvrtc } from "bunccl/ffi";
 import { NcclCommunicator } from "bunccl/nccl";
 import { chooseVendor } from "../../ffi/vendor";
-import { hipEnvironment } from "../support/double";
+import { hipEnvironment, realGpusAsHip } from "../support/double";
 import { KERNEL_INSTANCES } from "../support/kernels";
 import { OPEN_MPI } from "../support/mpi";
 import { full, needs, ROCM } from "../support/needs";
@@ -250,13 +250,30 @@ needs("double", "the HIP table", () => {
     await passJob(2, script, through({ DOUBLE_GPUS: "1" }));
   });
 
-  full.test.each([
+  full.test("has doctor, check and bench speak of ROCm", async () => {
+    const env = hipEnvironment({ DOUBLE_GPUS: "1" });
+    expect(expectSuccess(await run([...CLI, "doctor"], { env }))).toMatch(/RCCL +2\.20\.5.*GPU 0 .*gfx90a/s);
+    const checked = await run([...CLI, "check", "--quick", "--only", "graph"], { env, cwd: newFolder() });
+    expect(expectSuccess(checked)).toMatch(
+      /group\/graph-ipc.* ok\n(.*\n)*.*skipped: RCCL.*\n.*skipped: HIP cannot put/,
+    );
+    const header = expectSuccess(await run([...CLI, "bench", "-b", "64", "-e", "64", "-n", "1", "-w", "0"], { env }));
+    expect(header).toMatch(/rocm 6\.3/i);
+  });
+});
+
+full.onGpus("through the HIP table", (gpus, isReal) => {
+  const asHip = (count) =>
+    isReal ? { ...gpus(count), ...realGpusAsHip() } : hipEnvironment({ DOUBLE_GPUS: `${count}` });
+
+  test.each([
     ["on one GPU, by our kernel", 1, { rehearse: true }, "ipc"],
-    ["on eight, over RCCL", 8, { algorithm: "planned" }, "nccl"],
-  ])("runs an MI250X machine's plans %s", async (_, gpus, options, transport) => {
+    ...(isReal ? [] : [["on eight, over RCCL", 8, { algorithm: "planned" }, "nccl"]]),
+  ])("an MI250X machine's plans run %s", async (_, gpus, options, transport) => {
     const script = async ({ options, transport }) => {
       const count = 100_003;
       using group = await DeviceGroup.open([0, 3, 4], { topology: "mi250x", helpers: "rest", ...options });
+      assert.equal(group.devices[0].vendor, "hip");
       const inputs = inputsOf("int32", count, 3);
       const xs = group.devices.map((device, rank) => device.alloc("int32", count).write(inputs[rank]));
       const before = group.traffic();
@@ -267,25 +284,14 @@ needs("double", "the HIP table", () => {
       assert.equal(plan.transport, transport);
       assert.deepEqual(trafficSince(before, group.traffic()), plannedTraffic(plan.schedule, count, 4));
     };
-    await passAlone(script, through({ DOUBLE_GPUS: String(gpus) }, { options, transport }));
+    await passAlone(script, { env: asHip(gpus), data: { options, transport } });
   });
 
-  full.needs("openmpi", "under Open MPI", () => {
-    test("runs HiCCL's example", async () => {
+  needs("openmpi", "under Open MPI", () => {
+    test("HiCCL's example runs", async () => {
       const command = [...OPEN_MPI.command(16), process.execPath, join(ROOT, "examples/hierarchical.ts"), "1"];
-      const env = { ...OPEN_MPI.env, ...hipEnvironment({ DOUBLE_GPUS: "8" }) };
+      const env = { ...OPEN_MPI.env, ...asHip(8) };
       expect(expectSuccess(await run(command, { env, timeout: 200_000 }))).toMatch(/mpi, ipc, ipc\s+validated: all/);
     });
-  });
-
-  full.test("has doctor, check and bench speak of ROCm", async () => {
-    const env = hipEnvironment({ DOUBLE_GPUS: "1" });
-    expect(expectSuccess(await run([...CLI, "doctor"], { env }))).toMatch(/RCCL +2\.20\.5.*GPU 0 .*gfx90a/s);
-    const checked = await run([...CLI, "check", "--quick", "--only", "graph"], { env, cwd: newFolder() });
-    expect(expectSuccess(checked)).toMatch(
-      /group\/graph-ipc.* ok\n(.*\n)*.*skipped: RCCL.*\n.*skipped: HIP cannot put/,
-    );
-    const header = expectSuccess(await run([...CLI, "bench", "-b", "64", "-e", "64", "-n", "1", "-w", "0"], { env }));
-    expect(header).toMatch(/rocm 6\.3/i);
   });
 });

@@ -60,11 +60,21 @@ export function doubleEnvironment(settings = {}) {
 export const THROUGH_HIP = Boolean(process.env.BUNCCL_TEST_HIP);
 
 /** What makes HIP of the CUDA libraries that an environment names. Its NCCL plays RCCL. */
-export function hipShim({ BUNCCL_LIBNCCL }) {
+function hipShim({ BUNCCL_LIBNCCL }) {
   const [source, ptx] = ["test/double/hip.c", "src/cuda/kernels/ptx.cuh"].map((path) => join(ROOT, path));
   const shim = built("libamdhip64.so.6", ["cc", "-O1", `-DPTX_FILE="${ptx}"`, source], [source, ptx]);
   const overrides = ["HIP", "HIPRTC", "COMGR"].map((name) => [`BUNCCL_LIB${name}`, shim]);
   return { BUNCCL_GPU: "hip", BUNCCL_LIBRCCL: BUNCCL_LIBNCCL, ...Object.fromEntries(overrides) };
+}
+
+/** NVIDIA's real GPUs as AMD's. Another process finds the libraries, since one that has looked for them keeps to that vendor. */
+export function realGpusAsHip() {
+  const script = `const ffi = await import("${ROOT}/ffi/index.ts");
+    const found = ["cuda", "cudart", "nvrtc", "nccl"].filter((name) => ffi["lib" + name].isInstalled());
+    console.log(JSON.stringify(found.map((name) => ["BUNCCL_LIB" + name.toUpperCase(), ffi["lib" + name].path])));`;
+  const { stdout } = Bun.spawnSync([process.execPath, "-e", script], { env: { ...process.env, BUNCCL_GPU: "cuda" } });
+  const real = Object.fromEntries(JSON.parse(stdout.toString()));
+  return real.BUNCCL_LIBCUDA ? { ...real, ...hipShim({ BUNCCL_LIBNCCL: "", ...real }) } : {};
 }
 
 /** The double's GPUs as AMD's, with the RCCL of ROCm 6.2. */
