@@ -259,7 +259,7 @@ const TESTS = {
   "device-group.ts": deviceGroup,
   "halo.ts": halo,
   "hierarchical.ts": hierarchical,
-  "jax.ts": jax,
+  "jax.ts": (script) => needs("jax", "with jax-js", () => jax(script)),
   "lost-rank.ts": lostRank,
   "moments.ts": moments,
   "multi-path.ts": multiPath,

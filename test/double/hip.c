@@ -1,5 +1,5 @@
 // HIP 6 and hipRTC over CUDA's libraries, which are the double's or a real GPU's. It has only what HIP has, with HIP's
-// numbers, layouts and limits. BUNCCL_LIBCUDART, BUNCCL_LIBCUDA and BUNCCL_LIBNVRTC name the libraries below it.
+// numbers, layouts and limits. BUNCCL_LIBCUDART, BUNCCL_LIBCUDA and the macro COMPILER name the libraries below it.
 // Its GPUs are SHIM_PROCESSOR (gfx90a), and with SHIM_NO_SERIAL=1 have no serial numbers. Its compiler knows gfx90a and gfx942.
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -18,7 +18,7 @@ enum { INVALID_VALUE = 1 };
   if (!(condition)) return fprintf(stderr, "shim: %s needs %s\n", __func__, #condition), INVALID_VALUE
 
 static void* find(const char* name) {
-  const char* path = getenv(!strncmp(name, "cuda", 4) ? "BUNCCL_LIBCUDART" : *name == 'c' ? "BUNCCL_LIBCUDA" : "BUNCCL_LIBNVRTC");
+  const char* path = *name == 'n' ? COMPILER : getenv(!strncmp(name, "cuda", 4) ? "BUNCCL_LIBCUDART" : "BUNCCL_LIBCUDA");
   void* found = dlsym(dlopen(path, RTLD_LAZY), name);
   if (!found) fprintf(stderr, "shim: %s has no %s\n", path, name), abort();
   return found;
@@ -139,7 +139,7 @@ int hiprtcCompileProgram(void* program, int count, const char** options) {
   char text[4096], target[32];
   // NVRTC asks the loader for its builtins by name.
   glob_t builtins;
-  snprintf(text, sizeof text, "%s/libnvrtc-builtins.so.*", dirname(strdupa(getenv("BUNCCL_LIBNVRTC"))));
+  snprintf(text, sizeof text, "%s/libnvrtc-builtins.so.*", dirname(strdupa(COMPILER)));
   if (glob(text, 0, NULL, &builtins) == 0) dlopen(builtins.gl_pathv[0], RTLD_LAZY), globfree(&builtins);
   int major = 8, minor = 0;
   CALL(cudaDeviceGetAttribute, &major, 75, 0), CALL(cudaDeviceGetAttribute, &minor, 76, 0);

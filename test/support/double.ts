@@ -60,9 +60,11 @@ export function doubleEnvironment(settings = {}) {
 export const THROUGH_HIP = Boolean(process.env.BUNCCL_TEST_HIP);
 
 /** What makes HIP of the CUDA libraries that an environment names. Its NCCL plays RCCL. */
-function hipShim({ BUNCCL_LIBNCCL }) {
+function hipShim({ BUNCCL_LIBNCCL, BUNCCL_LIBNVRTC }) {
   const [source, ptx] = ["test/double/hip.c", "src/cuda/kernels/ptx.cuh"].map((path) => join(ROOT, path));
-  const shim = built("libamdhip64.so.6", ["cc", "-O1", `-DPTX_FILE="${ptx}"`, source], [source, ptx]);
+  // Kernels are cached by their compiler's path, so each compiler beneath has a shim of its own.
+  const flags = ["-O1", `-DPTX_FILE="${ptx}"`, `-DCOMPILER="${BUNCCL_LIBNVRTC}"`];
+  const shim = built("libamdhip64.so.6", ["cc", ...flags, source], [source, ptx]);
   const overrides = ["HIP", "HIPRTC", "COMGR"].map((name) => [`BUNCCL_LIB${name}`, shim]);
   return { BUNCCL_GPU: "hip", BUNCCL_LIBRCCL: BUNCCL_LIBNCCL, ...Object.fromEntries(overrides) };
 }

@@ -58,6 +58,7 @@ const PROBES = {
   "nvml-header": () => has("cc") && hasHeader("nvml.h"),
   "cupti-header": () => has("cc") && ["cupti_activity.h", "cuda.h"].every(hasHeader),
   typescript: () => existsSync(join(import.meta.dir, "../../node_modules/typescript")),
+  jax: () => existsSync(join(import.meta.dir, "../../node_modules/@jax-js")),
   samples: () => Boolean(process.env.BUNCCL_SAMPLES),
   double: () => has("cc"),
   mpi: () => MPIS.length > 0,
