@@ -92,10 +92,15 @@ export function viewOf(address: number, bytes: number): ArrayBuffer {
   return toArrayBuffer(address as Pointer, 0, bytes);
 }
 
-/** Hands a mapping to the collector, which unmaps all `mappedBytes` once this view of its start is unreachable. */
-export function collectedViewOf(address: number, bytes: number, mappedBytes: number): ArrayBuffer {
+/** Hands a mapping to the collector, which calls `release` on all `mappedBytes` once this view of its start is unreachable. */
+export function collectedViewOf(
+  address: number,
+  bytes: number,
+  mappedBytes: number,
+  release = libc.addressOf("munmap"),
+): ArrayBuffer {
   const withDeallocator = toArrayBuffer as (...args: number[]) => ArrayBuffer;
-  return withDeallocator(address, 0, bytes, mappedBytes, libc.addressOf("munmap"));
+  return withDeallocator(address, 0, bytes, mappedBytes, release);
 }
 
 const keptByWorker: ArrayBuffer[] = [];

@@ -211,6 +211,27 @@ async function losing({ rank }) {
   console.log(events.sort().join());
 }
 
+/** Most are dropped at once, so that later ones get their memory. */
+async function longValues() {
+  using comm = await init();
+  const base = inputOf("uint8", 10 << 20, 0);
+  const arrayOf = (i) => base.subarray(i, i + [1 << 20, (9 << 20) + 5, (3 << 20) - 1][i % 3]);
+  const before = process.memoryUsage.rss();
+  const kept = [];
+  for (let i = 0; i < 100; i++) {
+    if (comm.rank === 0) comm.sendValue(arrayOf(i), 1);
+    if (comm.rank === 0) continue;
+    const { value } = comm.recvValue();
+    assert.equal(value.buffer.byteLength, arrayOf(i).length);
+    assert.equal(Buffer.compare(value, arrayOf(i)), 0);
+    if (i % 20 === 1) kept[i] = i < 50 ? value : structuredClone(value, { transfer: [value.buffer] });
+  }
+  for (const i of Object.keys(kept)) assert.equal(Buffer.compare(kept[i], arrayOf(Number(i))), 0);
+  kept.length = 0;
+  Bun.gc(true);
+  for (let tries = 0; process.memoryUsage.rss() > before + (48 << 20); await Bun.sleep(100)) assert(++tries < 100);
+}
+
 const LOSSES = "42,last of 1,last of 2,last of 3,lost 1,lost 2\n";
 const apart = (size) => (size === 2 ? [1, 1] : [2, ...Array(size - 2).fill(1)]);
 const CASES = {
@@ -225,6 +246,8 @@ const rows = Object.entries(CASES).map(([name, row]) => [name, ...row]);
 describe("on one machine", () => {
   test("a rank sends itself every kind of value", () => passAlone(values));
   full.test.each(rows)("%s", (_, body, size) => passJob(size, body));
+
+  full.test("long arrays that are kept stay whole, and the memory of the rest goes back", () => passJob(2, longValues));
 
   full.test("messages go on after losses, each of which is told once", async () => {
     expect(expectSuccess(await keepGoing(4, losing))).toBe(LOSSES);

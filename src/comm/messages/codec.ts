@@ -2,6 +2,7 @@
 // Anything else is a clone without its typed arrays, followed by their bytes, which so are copied no more than `send` does.
 import { deserialize } from "node:v8";
 import { cloneToBytes, isContainer } from "../../core/clone";
+import { roomFor } from "../../host/recycler";
 import { FRAME_BYTES } from "../../transport/messages/layout";
 
 /** What a message is about. A number never matches a string. */
@@ -57,10 +58,6 @@ function kindOf(array: Binary): string {
   if (Buffer.isBuffer(array)) return "Buffer";
   return Reflect.get(Uint8Array.prototype, Symbol.toStringTag, array) ?? "DataView";
 }
-
-/** Room that is about to be filled. Only memory that is cleared comes in the largest size of an array. */
-export const roomFor = (bytes: number): Uint8Array =>
-  bytes < 2 ** 32 ? Bun.allocUnsafe(bytes) : new Uint8Array(bytes);
 
 /** The clone, and then views of the value's own arrays. None is empty. */
 export function pack(tagged: Tagged): Uint8Array[] {

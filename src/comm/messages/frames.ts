@@ -1,8 +1,11 @@
 // Messages as frames. One whose sender gave up halfway is dropped when the next begins.
 import { usageError } from "../../core/error";
 import { progress } from "../../core/operation";
+import { streamInto } from "../../host/arrays";
+import { roomFor } from "../../host/recycler";
 import type { Inlet, Outlet } from "../../transport/messages/lane";
-import { asJson, DATA, OPENING, pack, roomFor, type Tagged, TEXT, unpack } from "./codec";
+import { STREAMED_BYTES } from "../../transport/messages/layout";
+import { asJson, DATA, OPENING, pack, type Tagged, TEXT, unpack } from "./codec";
 
 /** How much of a long message moves before other work gets a turn. */
 const TURN_FRAMES = 32;
@@ -103,7 +106,9 @@ export class FrameReader {
   #fill(): Tagged | undefined {
     const { bytes, start, end } = this.inlet;
     const part = this.#parts[this.#part]!;
-    const filled = this.#offset + bytes.copy(part, this.#offset, start, end);
+    const filled = this.#offset + end - start;
+    if (part.length < STREAMED_BYTES) bytes.copy(part, this.#offset, start, end);
+    else streamInto(part, this.#offset, bytes.subarray(start, end));
     if (filled < part.length) {
       this.#offset = filled;
     } else if (this.#tagged) {

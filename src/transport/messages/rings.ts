@@ -1,10 +1,12 @@
 // Lanes in shared memory. Only the pages that messages reach are ever made.
 import { KiB } from "../../core/size";
+import { streamInto } from "../../host/arrays";
 import { viewOf } from "../../host/memory";
 import { wakeAll } from "../../host/wait";
 import { APART } from "../../job/control/shared-state";
+import { LINE } from "../shm/common";
 import type { Inlet, Outlet } from "./lane";
-import { capacityOf, FRAME_BYTES, FRAME_HEAD_BYTES, lineBytesOf, strideOf } from "./layout";
+import { capacityOf, FRAME_BYTES, FRAME_HEAD_BYTES, lineBytesOf, STREAMED_BYTES, strideOf } from "./layout";
 
 const LINE_WORDS = APART / 4;
 // Each ring has a line that its sender writes, and one that its receiver does. The counts of bytes wrap.
@@ -12,7 +14,9 @@ const [WRITTEN, REWINDS, TAKEN] = [0, 1, LINE_WORDS];
 /** A ring that is found empty starts over once it has got this far, so a pair that keeps up touches no more. */
 const REWIND_BYTES = 64 * KiB;
 
-const framed = (bytes: number): number => (FRAME_HEAD_BYTES + bytes + 7) & -8;
+/** Where the data of a frame at `offset` starts. That of a full one starts a cache line. */
+const dataAt = (offset: number, bytes: number): number =>
+  bytes < FRAME_BYTES ? offset + FRAME_HEAD_BYTES : (offset + FRAME_HEAD_BYTES + LINE - 1) & -LINE;
 
 /** A ring for each pair of a machine's ranks and each direction, and a doorbell for each rank. */
 export class Rings {
@@ -93,8 +97,9 @@ abstract class RingEnd {
   close(): void {}
 
   /** The atomic store follows this end's use of the frame, and the other end loads the count atomically before its own. */
-  protected pass(bytes: number, word: number): void {
+  protected pass(end: number, word: number): void {
     const { words, lines, bell, bellAddress, capacity } = this.ring;
+    const bytes = (end - this.offset + 7) & -8;
     this.count = (this.count + bytes) | 0;
     this.offset = this.offset + bytes < capacity ? this.offset + bytes : 0;
     Atomics.store(words, lines + word, this.count);
@@ -104,14 +109,16 @@ abstract class RingEnd {
 
 class RingOutlet extends RingEnd implements Outlet {
   #knownTaken = 0;
+  #streams = false;
 
-  begin(): number {
+  begin(bytes: number): number {
+    this.#streams = bytes >= STREAMED_BYTES;
     return FRAME_BYTES;
   }
 
   put(kind: number, data: Uint8Array | string): boolean {
     const { words, lines, capacity } = this.ring;
-    const most = framed(typeof data === "string" ? 3 * data.length : data.length);
+    const most = 2 * LINE + (typeof data === "string" ? 3 * data.length : data.length);
     if (this.offset > REWIND_BYTES || ((this.count - this.#knownTaken) | 0) + most > capacity) {
       this.#knownTaken = Atomics.load(words, lines + TAKEN);
       if (((this.count - this.#knownTaken) | 0) + most > capacity) return false;
@@ -120,17 +127,22 @@ class RingOutlet extends RingEnd implements Outlet {
         this.offset = 0;
       }
     }
-    const start = this.offset + FRAME_HEAD_BYTES;
-    if (typeof data !== "string") this.bytes.set(data, start);
-    const bytes = typeof data === "string" ? this.bytes.write(data, start) : data.length;
+    const start = dataAt(this.offset, typeof data === "string" ? 0 : data.length);
+    const bytes = typeof data === "string" ? this.bytes.write(data, start) : this.#write(data, start);
     this.heads[this.offset >> 2] = kind;
     this.heads[(this.offset >> 2) + 1] = bytes;
-    this.pass(framed(bytes), WRITTEN);
+    this.pass(start + bytes, WRITTEN);
     return true;
   }
 
   isSent(): boolean {
     return true;
+  }
+
+  #write(data: Uint8Array, start: number): number {
+    if (this.#streams) streamInto(this.bytes, start, data);
+    else this.bytes.set(data, start);
+    return data.length;
   }
 }
 
@@ -146,12 +158,13 @@ class RingInlet extends RingEnd implements Inlet {
       this.rewinds ^= 1;
       this.offset = 0;
     }
-    this.start = this.offset + FRAME_HEAD_BYTES;
-    this.end = this.start + this.heads[(this.offset >> 2) + 1]!;
+    const bytes = this.heads[(this.offset >> 2) + 1]!;
+    this.start = dataAt(this.offset, bytes);
+    this.end = this.start + bytes;
     return this.heads[this.offset >> 2]!;
   }
 
   release(): void {
-    this.pass(framed(this.end - this.start), TAKEN);
+    this.pass(this.end, TAKEN);
   }
 }
