@@ -31,8 +31,7 @@ test.each(ENDS.flatMap((end) => [BACK_SHAPE, forwardShape(2), forwardShape(100)]
     const [sender, receiver] = [0, 1].map((rank) => {
       const segment = stack.adopt(new Segment(file, rank, 2, partBytes), (each) => each.unmap());
       const shared = new SharedState(segment, rank);
-      const address = shared.addressIn(1, new ShmLayout(2).forwardFrom(0));
-      const channel = new Channel(shared, address, shape, 1 - rank);
+      const channel = new Channel(shared, 1, new ShmLayout(2).forwardFrom(0), shape, 1 - rank);
       const shm = new ShmContext(new StepRing(shared, PAYLOAD_BYTES));
       return {
         channel,

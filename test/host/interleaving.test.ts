@@ -33,7 +33,7 @@ const step = fc.record({
   bytes: fc.oneof(fc.nat(130), fc.integer({ min: 8100, max: 8300 }), fc.nat(70_000), fc.nat(600_000)),
   /** For each rank: its own array, or a view of the first or second `alloc`. */
   homes: fc.oneof(fc.constantFrom([0], [1]), fc.array(fc.nat(2), { minLength: 6, maxLength: 6 })),
-  repeats: fc.constantFrom(1, 1, 1, 40),
+  repeats: fc.constantFrom(1, 1, 1, 150),
   isPaced: fc.boolean(),
 });
 
@@ -82,7 +82,7 @@ function* play(control, shm, program) {
 }
 
 full.test("any program gives the reference's bits under any interleaving, also as step numbers wrap", async () => {
-  const lastStep = fc.constantFrom(0, 2 ** 31 - 10, -40);
+  const lastStep = fc.constantFrom(0, 2 ** 31 - 10, -140);
   const program = fc.array(step, { minLength: 1, maxLength: 8 });
   await fc.assert(
     fc.property(fc.integer({ min: 1, max: 6 }), program, lastStep, fc.nat(), (size, program, lastStep, seed) => {
@@ -106,7 +106,7 @@ full.test("any program gives the reference's bits under any interleaving, also a
         // Long turns let a root run as far ahead as it may.
         const i = Math.floor(random() * running.length);
         let done = false;
-        for (let moves = random() < 0.2 ? 50 : 1; moves > 0 && !done; moves--) done = running[i].next().done;
+        for (let moves = random() < 0.2 ? 200 : 1; moves > 0 && !done; moves--) done = running[i].next().done;
         if (done) running.splice(i, 1);
       }
       for (const segment of segments) segment.unmap();

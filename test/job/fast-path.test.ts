@@ -6,7 +6,7 @@ import { instructionSets } from "../../src/host/kernels";
 import { COMPILER_TEXTS } from "../../src/host/x86/compiler-texts";
 import { full } from "../support/needs";
 import { CLI, expectSuccess, keepGoing, passJob, ROOT, run, scriptOf } from "../support/processes";
-import { assertFails, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
+import { assertFails, assertSameBits, inputOf, inputsOf, POISON, randomSource, reduced } from "../support/reference";
 
 setDefaultTimeout(120_000);
 
@@ -53,6 +53,38 @@ describe.skipIf(!instructionSets().includes("avx2"))("the fast path", () => {
     };
     expect(await passJob(2, counts, { data })).toBe("22\n0\n");
   });
+
+  full.test("keeps transfers apart while their channels trade buffers, also after a rank has left", () =>
+    passJob(3, async ({ rank }) => {
+      using comm = await init();
+      const random = randomSource(1);
+      const pick = (list) => list[Math.floor(random() * list.length)];
+      const bytes = inputOf("uint8", 1 << 20, 0);
+      for (let round = 0, size = 3; rank < size && round < 1500; size = ++round < 1000 ? 3 : 2) {
+        const [to, from] = pick([1, size - 1].map((by) => [(rank + by) % size, (rank + size - by) % size]));
+        const lengths = [0, 1, 2].map(() => pick([100, 1000, 2048, 20_001, 20_001, 150_000, 700_000]));
+        const way = [0, 1, 2].map(() => pick(["plain", "plain", "awaited", "general"]))[rank];
+        const sentBy = (r) => bytes.subarray(3 * round + r, 3 * round + r + lengths[r]);
+        const out = new Uint8Array(lengths[from]).fill(POISON);
+        const options = way === "general" ? { timeout: 60_000 } : undefined;
+        await (way === "awaited" ? comm.async : comm).sendRecv(sentBy(rank), to, out, from, options);
+        assert.equal(Buffer.compare(out, sentBy(from)), 0, `round ${round}`);
+      }
+    }),
+  );
+
+  full.test("holds every rank in a barrier until the last has come, by either way", () =>
+    passJob(3, async ({ rank }) => {
+      using comm = await init();
+      for (let round = 0; round < 60; round++) {
+        if (rank === round % 3) Bun.sleepSync(round % 10);
+        const came = Date.now();
+        await (round % 2 ? comm.async : comm).barrier(rank === round % 5 ? { timeout: 60_000 } : undefined);
+        const left = Date.now();
+        assert(Math.max(...comm.allGatherValues(came)) <= left, `round ${round}`);
+      }
+    }),
+  );
 
   full.test("gives bad arguments the same errors, and touches nothing", async () => {
     const misuses = async ({ rank, root }) => {

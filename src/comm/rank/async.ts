@@ -108,7 +108,8 @@ export class AsyncCalls {
 
   /** Resolves once every rank has called it. */
   async barrier(options?: TimeoutOption): Promise<void> {
-    await this.#engine.start(this.#engine.newRequest(COLLECTIVE.barrier).within(options));
+    await (this.#fast.barrier(options) ??
+      this.#engine.start(this.#engine.newRequest(COLLECTIVE.barrier).within(options)));
   }
 
   /** Resolves with a copy of the root's value, as it is now. */

@@ -236,6 +236,7 @@ export class Communicator implements Disposable {
 
   /** Returns once every rank has called it. It does not wait for work on the GPU. */
   barrier(options?: TimeoutOption): void {
+    if (this.#fast.barrier(options)) return;
     refuseInListener();
     this.#engine.run(this.#barrier.within(options));
   }

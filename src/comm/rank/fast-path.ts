@@ -1,6 +1,6 @@
 import { rootOf } from "../../core/bind";
 import { Call, COLLECTIVE } from "../../core/call";
-import { type ElementType, elementTypeOf, type TypedArray } from "../../core/element";
+import { ELEMENT_TYPES, type ElementType, elementTypeOf, type TypedArray } from "../../core/element";
 import { timeoutOption } from "../../core/environment";
 import { attempt } from "../../core/error";
 import { turnIfDue } from "../../core/event-loop";
@@ -14,6 +14,8 @@ import { checkOptions, type Options, type Request } from "./request";
 export const warmUp = { callsLeft: 24 };
 
 const isArray = ArrayBuffer.isView as (value: unknown) => value is TypedArray;
+/** A barrier is a collective of no elements. */
+const NOTHING = new ELEMENT_TYPES[0]!.Array(new ArrayBuffer(0));
 const RESOLVED = Promise.resolve();
 
 /** What the last call of one collective was prepared for. A loop repeats its calls, and mostly on the same type. */
@@ -59,6 +61,10 @@ export class FastPath {
   /** For a collective whose output is its input, unless the options give another. */
   whole(collective: number, x: unknown, options: Options | undefined): Promise<void> | undefined {
     return this.collective(collective, x, options?.out === undefined ? x : options.out, options);
+  }
+
+  barrier(options: unknown): Promise<void> | undefined {
+    return options === undefined ? this.collective(COLLECTIVE.barrier, NOTHING, NOTHING, undefined) : undefined;
   }
 
   collective(collective: number, x: unknown, out: unknown, options: Options | undefined): Promise<void> | undefined {

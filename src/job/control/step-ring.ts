@@ -8,8 +8,10 @@ import { APART, SHARED_STATE_BYTES, type SharedState } from "./shared-state";
 
 /** How many steps a rank that only sends, or only launches, may be ahead of what it has checked. */
 export const LEAD = 16;
-/** A peer may lag by LEAD steps, and have LEAD more still to check, so a slot is free after twice that. */
-const SLOTS = 2 * LEAD;
+/** The same for a step whose data rides in its slot. Checking takes several trips between cores, which cost more than such steps. */
+export const INLINE_LEAD = 64;
+/** A peer may lag by a lead, and have as many steps still to check, so a slot is free after twice that. A buffer is free sooner. */
+const [SLOTS, BUFFERS] = [2 * INLINE_LEAD, 2 * LEAD];
 
 // A slot starts with a line of words, so that a stamp, its call and a little data arrive in one cache miss.
 const [STAMP, CODE, COUNT] = [0, 1, 2];
@@ -18,7 +20,7 @@ const INLINE_OFFSET = 16;
 export const INLINE_BYTES = 112;
 const SLOT_WORDS = APART / 4;
 
-// Each rank's part goes on with its `changedAt`, its slots, and as many buffers for the data that does not fit a slot.
+// Each rank's part goes on with its `changedAt`, its slots, and buffers for the data that does not fit a slot.
 const CHANGED_AT = SHARED_STATE_BYTES / 4;
 const SLOTS_OFFSET = SHARED_STATE_BYTES + APART;
 const BUFFERS_OFFSET = SLOTS_OFFSET + SLOTS * APART;
@@ -28,7 +30,7 @@ const BUFFERS_OFFSET = SLOTS_OFFSET + SLOTS * APART;
  * In each, every rank posts a slot with the step's number, the call that it is making and some data; a step has
  * arrived once all ranks' slots are there and agree on the call. Nothing here waits: see `OpQueue`.
  *
- * A rank that reads from one source waits for that one alone, and compares the rest within the next `LEAD` steps.
+ * A rank that reads from one source waits for that one alone, and compares the rest within its lead.
  * Data posted with a step may be read from its arrival until the reader posts its next step.
  *
  * The stamp is the only word that orders anything. `publish` puts it after all of a rank's reads and writes of slots,
@@ -73,7 +75,7 @@ export class StepRing extends struct({
   private readonly ownCalls = new Float64Array(SLOTS);
 
   static partBytes(payloadBytes: number): number {
-    return BUFFERS_OFFSET + SLOTS * bufferBytes(payloadBytes);
+    return BUFFERS_OFFSET + BUFFERS * bufferBytes(payloadBytes);
   }
 
   /** The memory starts as zeros, so `lastStep` must not be within `SLOTS` below 0. */
@@ -121,8 +123,8 @@ export class StepRing extends struct({
   }
 
   /** Whether the next step may be posted now. It always may after `arrived`. */
-  hasRoom(): boolean {
-    return (((this.posted - this.checked) | 0) < LEAD || this.#makeRoom()) && this.shared.mayStep();
+  hasRoom(lead = LEAD): boolean {
+    return (((this.posted - this.checked) | 0) < lead || this.#makeRoom(lead)) && this.shared.mayStep();
   }
 
   /** Every rank passes the `bytes` that it gave to `payload`, whether or not it had any to send. */
@@ -245,13 +247,13 @@ export class StepRing extends struct({
   }
 
   /** It tries for half of the lead at once, so that a peer's line is seldom read. */
-  #makeRoom(): boolean {
-    return this.#check((this.posted - LEAD / 2) | 0, this.shared.spins) || ((this.posted - this.checked) | 0) < LEAD;
+  #makeRoom(lead: number): boolean {
+    return this.#check((this.posted - (lead >> 1)) | 0, this.shared.spins) || ((this.posted - this.checked) | 0) < lead;
   }
 
   /** Each lap, ranks pass their buffers on. A rank then writes lines that it read last, and still has in cache. */
   #nextBuffer(): void {
-    this.buffer = (this.buffer + 1) & (SLOTS - 1);
+    this.buffer = (this.buffer + 1) & (BUFFERS - 1);
     if (this.buffer === 0) this.turn = (this.turn + 1) % this.size;
   }
 

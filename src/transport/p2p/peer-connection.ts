@@ -41,7 +41,7 @@ export class PeerConnection implements WaitInfo {
     const localPeer = members.localRankOf(peer);
     const [sender, receiver] = sends ? [shared.rank, localPeer] : [localPeer, shared.rank];
     const inMemory = (offset: number, shape = layout.forwardShape): Channel =>
-      new Channel(shared, shared.addressIn(receiver, offset), shape, localPeer);
+      new Channel(shared, receiver, offset, shape, localPeer);
     const linked = (kind: LinkKind): ControlChannel => new LinkControlChannel(machines!.links.to(peer, kind));
     this.ring = localPeer < 0 ? undefined : inMemory(layout.forwardFrom(sender));
     const forward = this.ring ?? linked("forward");

@@ -12,6 +12,8 @@ const INLINE_OFFSET = 16;
 const SLOT_WORDS = APART / 4;
 // The count of messages taken is followed by the stamp that the receiver waits for, and the call that it is making.
 const [WANTED_STAMP, WANTED_CODE, WANTED_COUNT] = [1, 2, 4];
+/** A buffer's name is the same for all ranks: that of the rank in whose part it lies, above 16 bits for its place there. */
+const PLACES = 65_536;
 
 export interface ChannelShape {
   /** A power of two. */
@@ -30,9 +32,9 @@ export function forwardShape(size: number): ChannelShape {
   return { slots, chunkBytes: Math.max(KiB, Math.min(32 * KiB, roundDown(BUDGET_BYTES / size / slots, KiB) - KiB)) };
 }
 
-/** A line that counts the messages taken, the slots, and a buffer for each. */
+/** A line that counts the messages taken, one that says which buffer each slot has, the slots, and as many buffers. */
 export function channelBytes({ slots, chunkBytes }: ChannelShape): number {
-  return APART + slots * (APART + chunkBytes + APART);
+  return 2 * APART + slots * (APART + chunkBytes + APART);
 }
 
 /**
@@ -45,6 +47,8 @@ export class Channel
     position: "int",
     /** For the sender, how many messages it knows to have been taken. */
     knownTaken: "int",
+    /** For the sender, how many of its next slots have got their buffers by `trade`. */
+    traded: "int",
   })
   implements ControlChannel
 {
@@ -55,28 +59,57 @@ export class Channel
   private readonly load = hostKernels().load;
   private readonly peer: number;
   private readonly slots: number;
-  /** These two count in words. */
+  /** These three count in words. */
   private readonly taken: number;
+  private readonly names: number;
   private readonly firstSlot: number;
-  private readonly firstBuffer: number;
+  private readonly firstName: number;
 
-  /** `peer` is the other end's rank on this machine. */
-  constructor(shared: SharedState, address: number, { slots, chunkBytes }: ChannelShape, peer: number) {
+  /** It lies `offset` bytes into the part of `owner`. That and `peer`, the other end, are ranks on this machine. */
+  constructor(shared: SharedState, owner: number, offset: number, { slots, chunkBytes }: ChannelShape, peer: number) {
     super();
     this.chunkBytes = chunkBytes;
     this.shared = shared;
     this.peer = peer;
     this.slots = slots;
-    this.taken = (address - shared.address) / 4;
-    this.firstSlot = this.taken + SLOT_WORDS;
-    this.firstBuffer = address + APART + slots * APART;
+    this.taken = shared.parts[owner]! + offset / 4;
+    this.names = this.taken + SLOT_WORDS;
+    this.firstSlot = this.names + SLOT_WORDS;
+    this.firstName = owner * PLACES + offset / APART + 2 + slots;
   }
 
   /** Where the next message's `bytes` of data are. */
   payload(bytes: number): number {
-    const index = this.position & (this.slots - 1);
-    if (bytes > INLINE_BYTES) return this.firstBuffer + index * (this.chunkBytes + APART);
-    return this.shared.address + 4 * (this.firstSlot + index * SLOT_WORDS) + INLINE_OFFSET;
+    if (bytes <= INLINE_BYTES) return this.shared.address + 4 * this.#slot + INLINE_OFFSET;
+    const name = this.bufferOf(0);
+    return this.shared.addressIn(name >> 16, (name & (PLACES - 1)) * APART);
+  }
+
+  /** The name of the buffer of the slot that is `ahead` of the next. Its word has what to add to that of the slot's first. */
+  bufferOf(ahead: number): number {
+    const index = (this.position + ahead) & (this.slots - 1);
+    return this.firstName + index * (this.chunkBytes / APART + 1) + this.shared.words[this.names + index]!;
+  }
+
+  /** Only the end that has the slot may give it another buffer: the receiver until `release`, and then the sender. */
+  replaceBuffer(ahead: number, name: number): number {
+    const old = this.bufferOf(ahead);
+    const word = this.names + ((this.position + ahead) & (this.slots - 1));
+    this.shared.words[word] = this.shared.words[word]! + name - old;
+    return old;
+  }
+
+  /**
+   * For the sender: gives a free slot the buffer that this rank has just read in another channel, and returns the one that is left
+   * over. It then writes lines that it has in its cache, which saves a trip between cores for each.
+   */
+  trade(name: number): number {
+    const { position, traded, slots } = this;
+    if (((position - this.knownTaken) | 0) + traded >= slots)
+      this.knownTaken = this.load(this.shared.words, this.taken);
+    if (((position - this.knownTaken) | 0) + traded >= slots) return name;
+    this.traded = traded + 1;
+    return this.replaceBuffer(traded, name);
   }
 
   /** For the sender: whether the next message may be written. */
@@ -96,6 +129,7 @@ export class Channel
     words[slot + CODE] = code;
     numbers[(slot + COUNT) >> 1] = count;
     this.position = (this.position + 1) | 0;
+    if (this.traded > 0) this.traded--;
     this.publish(words, slot + STAMP, this.position, this.#slot);
     this.shared.wake(slot + STAMP);
   }

@@ -2,7 +2,7 @@ import { FROM_ROOT, GATHERS, REDUCES, SCATTERS, TO_ROOT } from "../../core/call"
 import type { Operation } from "../../core/operation";
 import { KiB } from "../../core/size";
 import { struct } from "../../host/struct";
-import { INLINE_BYTES, type StepRing } from "../../job/control/step-ring";
+import { INLINE_BYTES, INLINE_LEAD, LEAD, type StepRing } from "../../job/control/step-ring";
 import { PAYLOAD_BYTES, type ShmContext, SMALL_BYTES } from "./common";
 import type { RankCall } from "./rank-call";
 
@@ -41,23 +41,23 @@ export class OneShot extends struct({ isPosted: "boolean" }) implements Operatio
     const { ring } = this;
     const isRoot = ring.rank === this.call.root;
     if (!this.isPosted) {
-      if (!ring.hasRoom()) return false;
-      this.#post(isRoot);
+      const payloadBytes = this.call.traits & SCATTERS ? (ring.size - 1) * this.call.bytes : this.call.bytes;
+      if (!ring.hasRoom(payloadBytes > INLINE_BYTES ? LEAD : INLINE_LEAD)) return false;
+      this.#post(isRoot, payloadBytes);
     }
     if (this.call.traits & (isRoot ? FROM_ROOT : TO_ROOT)) return true;
     if (!(this.call.traits & FROM_ROOT ? ring.arrivedFrom(this.call.root) : ring.arrived())) return false;
-    this.#receive();
+    if (this.call.bytes > 0) this.#receive();
     return true;
   }
 
   /** A rank leaves its own block out of what it posts, so that more fits the slot. */
-  #post(isRoot: boolean): void {
+  #post(isRoot: boolean, payloadBytes: number): void {
     const { ring, shm, call } = this;
     const { table } = shm;
     const { traits, input, bytes } = call;
     const { rank, size } = ring;
     const stride = traits & SCATTERS ? bytes : 0;
-    const payloadBytes = stride === 0 ? bytes : (size - 1) * bytes;
     const before = rank * stride;
     const isRead = (traits & (isRoot ? TO_ROOT : FROM_ROOT)) === 0;
     if (isRead) {

@@ -52,31 +52,46 @@ export class Pipe
 
   /** Moves pieces until the last, or one that is not ready within some polls. */
   move(spins: number): boolean {
-    const { channel, shm, code, count } = this;
-    while (true) {
-      const bytes = clip(this.offset, this.piece, this.bytes);
-      const address = this.address + this.offset;
-      if (this.sends) {
-        if (!channel.hasRoom(spins)) return false;
-        this.writer.write(channel.payload(bytes), address, bytes);
-        channel.post(code, count);
-      } else {
-        if (!channel.arrived(spins)) {
-          channel.want(code, count);
-          return false;
-        }
-        if (channel.code !== code || channel.count !== count) throw this.#mismatch(channel.code, channel.count);
-        shm.deliver(address, channel.payload(bytes), bytes, this.bytes);
-        channel.release();
-      }
-      this.offset += bytes;
-      if (this.offset === this.bytes) {
-        // While the peer reads, the sender takes back the lines that its next message will write.
-        if (this.sends && bytes > INLINE_BYTES && channel.hasRoom(0))
-          shm.claim(channel.payload(bytes), Math.min(bytes, SMALL_BYTES));
+    while (this.copy(spins)) {
+      if (this.pass()) {
+        this.claimNext();
         return true;
       }
-      if (!shm.ring.shared.mayStep()) return false;
+      if (!this.shm.ring.shared.mayStep()) return false;
     }
+    return false;
+  }
+
+  /** Copies the next piece into its slot, or out of it, if that is ready. `pass` must follow. */
+  copy(spins: number): boolean {
+    const { channel, code, count } = this;
+    const bytes = clip(this.offset, this.piece, this.bytes);
+    const address = this.address + this.offset;
+    if (this.sends) {
+      if (!channel.hasRoom(spins)) return false;
+      this.writer.write(channel.payload(bytes), address, bytes);
+    } else if (channel.arrived(spins)) {
+      if (channel.code !== code || channel.count !== count) throw this.#mismatch(channel.code, channel.count);
+      this.shm.deliver(address, channel.payload(bytes), bytes, this.bytes);
+    } else {
+      channel.want(code, count);
+      return false;
+    }
+    return true;
+  }
+
+  /** Hands the slot to the other end, and returns whether that was the last piece. */
+  pass(): boolean {
+    if (this.sends) this.channel.post(this.code, this.count);
+    else this.channel.release();
+    this.offset = Math.min(this.bytes, this.offset + this.piece);
+    return this.offset === this.bytes;
+  }
+
+  /** While the peer reads, a sender takes back the lines that its next message will write. */
+  claimNext(): void {
+    const { channel, piece } = this;
+    if (this.sends && piece > INLINE_BYTES && channel.hasRoom(0))
+      this.shm.claim(channel.payload(piece), Math.min(piece, SMALL_BYTES));
   }
 }

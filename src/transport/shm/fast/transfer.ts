@@ -10,6 +10,8 @@ import { type Compile, THROWN } from "./compile";
 
 /** How long one half of a swap is polled while the other may be able to move. */
 const TURN_SPINS = 4;
+/** A shorter piece does not repay the line that says which buffer it is in. */
+const TRADED_BYTES = 2048;
 
 /** A whole send or receive, or a send together with its partner's receive. */
 export class WholeTransfer
@@ -90,13 +92,31 @@ export class WholeTransfer
   #try(spins: number): boolean {
     const { partner } = this;
     if (!this.hasPartner) return this.move(spins);
+    const trades = Math.min(this.pipe.piece, partner.pipe.piece) >= TRADED_BYTES;
     for (let left = spins; left >= 0; left -= TURN_SPINS) {
       const before = this.pipe.offset + partner.pipe.offset;
-      if (this.move(0)) return partner.move(spins);
-      if (partner.move(TURN_SPINS)) return this.move(spins);
+      if (trades) {
+        if (this.#tradePieces()) return true;
+        if (this.pipe.offset + partner.pipe.offset !== before && !this.pipe.shm.ring.shared.mayStep()) return false;
+      } else {
+        if (this.move(0)) return partner.move(spins);
+        if (partner.move(TURN_SPINS)) return this.move(spins);
+      }
       if (!this.isAsync && this.pipe.offset + partner.pipe.offset !== before) left = spins + TURN_SPINS;
     }
     return false;
+  }
+
+  /** Moves a piece each way, if it can. The buffer that has been read serves a later piece that is sent. */
+  #tradePieces(): boolean {
+    const { partner, pipe } = this;
+    const inlet = partner.pipe;
+    if (!this.isDone && pipe.copy(0)) this.isDone = pipe.pass();
+    if (!partner.isDone && inlet.copy(TURN_SPINS)) {
+      inlet.channel.replaceBuffer(0, pipe.channel.trade(inlet.channel.bufferOf(0)));
+      partner.isDone = inlet.pass();
+    }
+    return this.isDone && partner.isDone;
   }
 
   begin(address: number, length: number): void {
