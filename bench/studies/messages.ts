@@ -88,7 +88,8 @@ async function timeWorkers(): Promise<number> {
 }
 
 function timeMpi4py(): number | undefined {
-  const cmd = ["mpirun", "-n", "2", "python3", join(import.meta.dir, "../workers/messages.py")];
+  const asRoot = ["env", "OMPI_ALLOW_RUN_AS_ROOT=1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1"];
+  const cmd = [...asRoot, "mpirun", "-n", "2", "python3", join(import.meta.dir, "../workers/messages.py")];
   const isThere = Bun.which("mpirun") && Bun.spawnSync(["python3", "-c", "import mpi4py"]).success;
   if (!isThere) return void skip("mpi4py", "python3 lacks it, or there is no mpirun");
   return Number(Bun.spawnSync([...cmd, JSON.stringify(SMALL), `${TRIPS}`, `${PASSES}`], { stderr: "inherit" }).stdout);

@@ -9,6 +9,7 @@ const FILE = "/proc/self/cmdline";
 
 let shared: number | undefined;
 let launches = 0;
+let isHeld = false;
 
 /** What a thread does while it waits for the lock. Another may be waiting for it to launch. */
 export const whileLocked = new Set<() => void>();
@@ -30,11 +31,17 @@ export function endLaunch(): void {
 
 /** Keeps threads from beginning a launch until it is disposed. There is none if that takes over some milliseconds. */
 export function holdLaunches(patience: number): Disposable | undefined {
+  if (isHeld) return { [Symbol.dispose]() {} };
   const fd = openSync(FILE, "r");
-  const lock = { [Symbol.dispose]: () => closeSync(fd) };
   for (const end = performance.now() + patience; !tryLock(fd, LIBC.LOCK_EX); yieldCpu()) {
-    if (performance.now() > end) return void lock[Symbol.dispose]();
+    if (performance.now() > end) return void closeSync(fd);
     for (const hook of whileLocked) hook();
   }
-  return lock;
+  isHeld = true;
+  return {
+    [Symbol.dispose]() {
+      isHeld = false;
+      closeSync(fd);
+    },
+  };
 }

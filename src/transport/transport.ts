@@ -103,7 +103,8 @@ export interface FastTransfer extends FastCall {
 
 /** Puts one message of GPU memory, to or from a peer, on a stream. */
 export interface GpuChannel {
-  move(array: unknown, address: number, bytes: number, stream: Stream): Steps;
+  /** A send `isFollowed` for as long as the receive that the caller made with it has yet to be enqueued. */
+  move(array: unknown, address: number, bytes: number, stream: Stream, isFollowed?: () => boolean): Steps;
   /** Whether a message can go on the caller's stream, since it never waits there for what the peer has yet to enqueue. */
   readonly takesAnyStream?: boolean;
   close?(): void;

@@ -5,7 +5,7 @@ import { Device, spawn } from "bunccl";
 import { adder, slowFill, useOnly } from "../support/gpu";
 import { full, has, onGpus } from "../support/needs";
 import { moduleOf, passAlone, ROOT } from "../support/processes";
-import { assertFails, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
+import { assertFails, assertSameBits, inputOf, inputsOf, POISON, randomSource, reduced } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
 import { BRIEF, FULL, sweepCommunicator } from "../support/sweep";
 
@@ -66,6 +66,37 @@ onGpus("threads", (gpus, isReal) => {
     // One hardware queue is the worst case.
     const env = { ...gpus(1), CUDA_DEVICE_MAX_CONNECTIONS: "1" };
     expect(await onThreads(4, meddles, { data: { rounds }, timeout: 20_000, env })).toEqual(Array(4).fill(rounds));
+  });
+
+  full.test.each(["1", "32"])("pass arrays round rings in every way, with %s hardware queues", async (queues) => {
+    const passes = async (comm, { rounds }) => {
+      const [{ rank, size, gpu }, random] = [comm, randomSource(2)];
+      const pick = (list) => list[Math.floor(random() * list.length)];
+      const [stream, all] = [gpu.createStream(), inputOf("uint8", 6_000_000, 0)];
+      const [source, sum] = [gpu.alloc("uint8", all.length).write(all), gpu.alloc("int32", 1000)];
+      const checks = [];
+      for (let round = 0; round < rounds; round++) {
+        const by = pick([1, 2, size - 1]);
+        const [to, from] = [(rank + by) % size, (rank + size - by) % size];
+        const ranges = [0, 1, 2, 3].map((r) => [
+          pick([16, 16, 1]) * (4 * round + r),
+          pick([1, 4099, 70_007, 600_005, 5e6]),
+        ]);
+        const way = ranges.map(() => pick(["plain", "plain", "plain", "awaited", "stream", "late"]))[rank];
+        const [sent, [start, length]] = [ranges[rank], ranges[from]];
+        const out = gpu.alloc("uint8", length + 1).fillBytes(POISON);
+        const args = [source.subarray(sent[0], sent[0] + sent[1]), to, out.subarray(0, length), from];
+        const pending = round % 8 === 0 && comm.async.allReduce(sum);
+        if (way === "late") Bun.sleepSync(2);
+        await (way === "awaited" ? comm.async : comm).sendRecv(...args, way === "stream" ? { stream } : undefined);
+        await pending;
+        checks.push([out, all.slice(start, start + length + 1).fill(POISON, length)]);
+      }
+      for (const [out, expected] of checks) assert.equal(Buffer.compare(out.read(), expected), 0);
+      return checks.length;
+    };
+    const [rounds, env] = [isReal ? 120 : 30, { ...gpus(1), CUDA_DEVICE_MAX_CONNECTIONS: queues }];
+    expect(await onThreads(4, passes, { data: { rounds }, timeout: 20_000, env })).toEqual(Array(4).fill(rounds));
   });
 
   (isReal && !has("nccl-ranks") ? test.skip : full.test)(

@@ -11,6 +11,7 @@ export const KERNEL_INSTANCES = [
   ...["bfloat16", "float32", "float64"].map((dtype) => ["direct.cu", "direct", [dtype, "avg", 3, 3, 3]]),
   ...DTYPES.map((dtype, i) => ["push.cu", "push", [dtype, OPS[i % 5], 1, 2 + 2 * i]]),
   ["push.cu", "push", ["uint8", "sum", 0, 32]],
+  ["transfer.cu", "transfer", [4]],
   ["trial.cu", "trial", [256]],
   ["local.cu", "from_wide", ["bfloat16", "float32", "avg"]],
   ["local.cu", "from_wide", ["float8e5m2", "float32", "avg"]],

@@ -121,7 +121,8 @@ export class P2pQueue extends OpQueue<Request> implements RouteRanks {
       // Closing a stream has waited for its work.
       if (!buffers.stream.closed) stream.waitFor(buffers.stream);
     }
-    yield* gpu.move(buffers.input, buffers.inputAddress, stream);
+    const { follower } = request;
+    yield* gpu.move(buffers.input, buffers.inputAddress, stream, follower && (() => !follower.done));
   }
 
   /** There is nothing to open if host arrays get MPI instead. */
@@ -129,11 +130,12 @@ export class P2pQueue extends OpQueue<Request> implements RouteRanks {
     const [context, { connection }] = [this.#context, this];
     const { findGpuRoute } = require("../../transport/select-gpu") as typeof import("../../transport/select-gpu");
     const { GpuTransfers } = require("../../transport/p2p/gpu") as typeof import("../../transport/p2p/gpu");
-    const name =
-      connection.peer === this.control.members.rank
-        ? MOST_DIRECT
-        : (yield* findGpuRoute(context, this, context.wanted, isOnGpu ? undefined : () => context.canUseGpu))?.name;
-    return name && new GpuTransfers(name, context.gpu, connection, () => this.#host!.channel);
+    const { roomFor } = require("../../transport/gpu-facts") as typeof import("../../transport/gpu-facts");
+    const open = (name: TransportName, maxBlocks?: number): GpuTransfers =>
+      new GpuTransfers(name, context.gpu, connection, () => this.#host!.channel, maxBlocks);
+    if (connection.peer === this.control.members.rank) return open(MOST_DIRECT);
+    const route = yield* findGpuRoute(context, this, context.wanted, isOnGpu ? undefined : () => context.canUseGpu);
+    return route && open(route.name, route.areThreads && route.sharesGpus ? roomFor(context, route) : 0);
   }
 
   // The rest is how its two ends choose a route.
@@ -191,6 +193,7 @@ export class P2pQueues {
   /** Queues a transfer. It `isAlone` if the caller blocks on it, and on all else that is pending. */
   add(request: Request, isAlone = false): void {
     request.isInline = isAlone && request.isOnGpu;
+    request.follower = undefined;
     this.#sentToSelf += this.#toSelf(request);
     this.#follow(request).add(request);
   }
@@ -206,6 +209,7 @@ export class P2pQueues {
     this.#checkSelf(requests);
     const isAlone = !hasQueuedOps();
     for (let i = 0; i < requests.length; i++) this.add(requests[i]!, isAlone);
+    if (requests.length === 2 && requests[0]!.isInline) this.#pair(requests[0]!, requests[1]!);
     const spins = this.#context.control.ring.shared.spins > 0;
     for (let i = 0; i < requests.length; i++) waitFor(requests[i]!, spins);
     for (let i = 0; i < requests.length; i++)
@@ -220,6 +224,13 @@ export class P2pQueues {
     if (!request.isOnGpu || !stream || stream.closed || buffers.stream.closed) return;
     (buffers.input as DeviceArray).order.startOn(buffers.stream);
     buffers.stream.waitFor(stream);
+  }
+
+  /** A send may share a launch with the receive. In any cycle of such pairs, the lowest rank's goes without waiting. */
+  #pair(first: Request, second: Request): void {
+    const [send, receive] = first.sends ? [first, second] : [second, first];
+    const isLowest = this.#context.control.members.rank <= Math.min(send.peer, receive.peer);
+    if (send.sends && !receive.sends && receive.isInline && !isLowest) send.follower = receive;
   }
 
   /** A transfer of an array comes after a collective that has yet to start on it. */

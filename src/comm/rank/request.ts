@@ -35,6 +35,8 @@ export class Request extends QueuedOp {
   sends = false;
   /** Whether such a transfer may go, or has gone, on its buffer's stream. That saves two waits between streams. */
   isInline = false;
+  /** For such a send, the receive that it would like to be enqueued with. */
+  follower: Request | undefined;
   #inputBytes = 0;
   #outputBytes = 0;
   #otherBytes: readonly number[] = [];

@@ -10,9 +10,10 @@ import ptx from "./ptx.cuh" with { type: "text" };
 import push from "./push.cu" with { type: "text" };
 import schedule from "./schedule.cu" with { type: "text" };
 import sparse from "./sparse.cu" with { type: "text" };
+import transfer from "./transfer.cu" with { type: "text" };
 import trial from "./trial.cu" with { type: "text" };
 
-export type KernelFile = `${"direct" | "local" | "pack" | "push" | "schedule" | "sparse" | "trial"}.cu`;
+export type KernelFile = `${"direct" | "local" | "pack" | "push" | "schedule" | "sparse" | "transfer" | "trial"}.cu`;
 
 export const KERNELS: Readonly<Record<KernelFile, string>> = {
   "direct.cu": direct,
@@ -21,6 +22,7 @@ export const KERNELS: Readonly<Record<KernelFile, string>> = {
   "push.cu": push,
   "schedule.cu": schedule,
   "sparse.cu": sparse,
+  "transfer.cu": transfer,
   "trial.cu": trial,
 };
 

@@ -1,9 +1,11 @@
 import type { Steps } from "../../core/operation";
 import { KiB, MiB, roundDown } from "../../core/size";
-import { DeviceArray, type Export, type MemoryOps, onDemand, type Reference, type Stream } from "../../cuda/internal";
+import { DeviceArray, type Export, type Reference, type Stream } from "../../cuda/internal";
+import { zeroed } from "../../cuda/kernels/peers";
 import type { GpuTransfers } from "../p2p/gpu";
 import type { GpuChannel } from "../transport";
 import { FLAG } from "./flag-layout";
+import { COUNTS_BYTES, KernelLegs, type Legs, StreamLegs } from "./legs";
 
 const SLOTS = FLAG.filled.length;
 /** The most that one sender's inbox takes on a rank, and that all do. */
@@ -27,8 +29,7 @@ export class IpcChannel implements GpuChannel {
   readonly #transfers: GpuTransfers;
   /** The other end's number on the machine. */
   readonly #peer: number;
-  /** By the kind of flag, what raises the peer's or waits for this rank's. */
-  readonly #operations: MemoryOps[] = [];
+  #legs: Legs;
   /** The receiver's memory, or the sender's mapping of it. */
   #inbox: (Disposable & { readonly address: number }) | undefined;
   #pushes = 0;
@@ -39,20 +40,22 @@ export class IpcChannel implements GpuChannel {
     const { members, ring } = transfers.gpu.control;
     this.#transfers = transfers;
     this.#peer = members.localRankOf(transfers.connection.peer);
+    this.#legs = new StreamLegs(transfers.gpu, this.#peer);
     this.#slotBytes = roundDown(Math.min(INBOX_BYTES, ALL_INBOXES_BYTES / ring.size) / SLOTS, KiB);
   }
 
-  move(array: unknown, address: number, bytes: number, stream: Stream): Steps {
+  *move(array: unknown, address: number, bytes: number, stream: Stream, isFollowed?: () => boolean): Steps {
     const transfers = this.#transfers;
     const { sends } = transfers.connection;
+    const isShort = bytes <= this.#slotBytes;
     if (stream !== this.#stream && this.#stream?.closed === false) stream.waitFor(this.#stream);
     this.#stream = stream;
-    if (bytes <= this.#slotBytes)
-      return sends ? this.#push(address, bytes, stream) : this.#take(address, bytes, stream);
-    if (!sends) return this.#fetch(address, bytes, stream);
+    if (!this.#inbox && (isShort || transfers.maxBlocks > 0)) yield* this.#open();
+    if (!sends) return yield* isShort ? this.#take(address, bytes, stream) : this.#fetch(address, bytes, stream);
+    if (isShort) return yield* this.#push(address, bytes, stream, isFollowed);
     const exported = (array as DeviceArray).allocation.exportForPeers();
-    if (exported) return this.#offer(exported, address, bytes, stream);
-    return transfers.through(
+    if (exported) return yield* this.#offer(exported, address, bytes, stream, isFollowed);
+    yield* transfers.through(
       "gpu",
       address,
       bytes,
@@ -65,49 +68,58 @@ export class IpcChannel implements GpuChannel {
     this.#inbox?.[Symbol.dispose]();
   }
 
-  *#push(address: number, bytes: number, stream: Stream): Steps {
-    const { connection, gpu } = this.#transfers;
-    if (!this.#inbox) {
+  /** Behind its slots, an inbox has the counts of kernels that wait. */
+  *#open(): Steps {
+    const { connection, gpu, maxBlocks } = this.#transfers;
+    const bytes = SLOTS * this.#slotBytes;
+    if (connection.sends) {
       const reference = yield* connection.receiveControl<Reference>();
       this.#inbox = gpu.memoryOf(connection.peer, reference).hold(reference);
+    } else {
+      const inbox = maxBlocks > 0 ? zeroed(gpu.device, bytes + COUNTS_BYTES) : DeviceArray.scratch(gpu.device, bytes);
+      this.#inbox = inbox;
+      yield* connection.sendControl(inbox.allocation.export().reference);
     }
+    if (maxBlocks > 0) this.#legs = yield* KernelLegs.open(gpu, this.#inbox.address + bytes, maxBlocks);
+  }
+
+  *#push(address: number, bytes: number, stream: Stream, isFollowed?: () => boolean): Steps {
+    const { connection, gpu } = this.#transfers;
     const number = this.#pushes++;
     const slot = number % SLOTS;
-    if (number >= SLOTS) {
-      yield* connection.until(() => ((number - gpu.flags.load(FLAG.taken, this.#peer)) | 0) < SLOTS);
-      this.#wait(FLAG.emptied[slot]!, stream);
-    }
-    stream.copy(this.#inbox.address + slot * this.#slotBytes, address, bytes);
-    this.#raise(FLAG.filled[slot]!, stream);
+    const awaits = number >= SLOTS ? FLAG.emptied[slot] : undefined;
+    if (number >= SLOTS) yield* connection.until(() => ((number - gpu.flags.load(FLAG.taken, this.#peer)) | 0) < SLOTS);
+    const copies = [this.#inbox!.address + slot * this.#slotBytes, address, bytes] as const;
+    yield* this.#legs.enqueueSend(stream, { awaits, copies, raises: FLAG.filled[slot]! }, isFollowed);
     yield* connection.sendControl(null);
   }
 
   *#take(address: number, bytes: number, stream: Stream): Steps {
     const { connection, gpu } = this.#transfers;
-    if (!this.#inbox) {
-      const inbox = DeviceArray.scratch(gpu.device, SLOTS * this.#slotBytes);
-      this.#inbox = inbox;
-      yield* connection.sendControl(inbox.allocation.export().reference);
-    }
     const slot = this.#pushes++ % SLOTS;
     yield* connection.receiveControl();
-    this.#wait(FLAG.filled[slot]!, stream);
-    stream.copy(address, this.#inbox.address + slot * this.#slotBytes, bytes);
-    this.#raise(FLAG.emptied[slot]!, stream);
+    const copies = [address, this.#inbox!.address + slot * this.#slotBytes, bytes] as const;
+    this.#legs.enqueue(stream, { awaits: FLAG.filled[slot], copies, raises: FLAG.emptied[slot]! });
     gpu.flags.store(FLAG.taken, this.#peer, this.#pushes);
   }
 
   /** Sends all or the next part of a transfer, from within an export. */
-  *#offer(from: Pick<Export, "reference" | "value">, address: number, bytes: number, stream: Stream): Steps {
+  *#offer(
+    from: Pick<Export, "reference" | "value">,
+    address: number,
+    bytes: number,
+    stream: Stream,
+    isFollowed?: () => boolean,
+  ): Steps {
     const { connection } = this.#transfers;
-    this.#raise(FLAG.offered, stream);
+    yield* this.#legs.enqueueSend(stream, { raises: FLAG.offered }, isFollowed);
     yield* connection.sendControl({
       reference: from.reference,
       offset: address - from.value,
       bytes,
     } satisfies ExportedRange);
     yield* connection.receiveControl();
-    this.#wait(FLAG.fetched, stream);
+    this.#legs.enqueue(stream, { awaits: FLAG.fetched });
   }
 
   *#fetch(address: number, total: number, stream: Stream): Steps {
@@ -115,26 +127,10 @@ export class IpcChannel implements GpuChannel {
     for (let done = 0; done < total; ) {
       const { reference, offset, bytes } = yield* connection.receiveControl<ExportedRange>();
       const source = gpu.memoryOf(connection.peer, reference).addressOf(reference.slot, reference.generation);
-      this.#wait(FLAG.offered, stream);
-      stream.copy(address + done, source + offset, bytes);
-      this.#raise(FLAG.fetched, stream);
+      const copies = [address + done, source + offset, bytes] as const;
+      this.#legs.enqueue(stream, { awaits: FLAG.offered, copies, raises: FLAG.fetched });
       yield* connection.sendControl(null);
       done += bytes;
     }
   }
-
-  #raise(kind: number, stream: Stream): void {
-    const { flags, control } = this.#transfers.gpu;
-    this.#operations[kind] ??= memoryOps([flags.addressOf(kind, this.#peer, control.ring.rank)], []);
-    this.#operations[kind].enqueue(stream);
-  }
-
-  #wait(kind: number, stream: Stream): void {
-    const { flags, control } = this.#transfers.gpu;
-    this.#operations[kind] ??= memoryOps([], [flags.addressOf(kind, control.ring.rank, this.#peer)]);
-    this.#operations[kind].enqueue(stream);
-  }
 }
-
-const memoryOps = (raised: number[], awaited: number[]): MemoryOps =>
-  new (onDemand.memoryOps().MemoryOps)(raised, awaited);

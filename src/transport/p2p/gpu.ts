@@ -22,10 +22,19 @@ export class GpuTransfers implements Disposable {
   readonly stream: Stream;
   /** The way of host bytes between the two ranks, for a transport that goes through it. */
   readonly hostChannel: () => HostChannel;
+  /** For threads that share a GPU, how many blocks a kernel that waits may have. It is 0 for other ranks. */
+  readonly maxBlocks: number;
   readonly #scratches = new Map<string, Scratch>();
   readonly #channel: GpuChannel;
 
-  constructor(name: TransportName, gpu: GpuRank, connection: PeerConnection, hostChannel: () => HostChannel) {
+  constructor(
+    name: TransportName,
+    gpu: GpuRank,
+    connection: PeerConnection,
+    hostChannel: () => HostChannel,
+    maxBlocks = 0,
+  ) {
+    this.maxBlocks = maxBlocks;
     this.name = name;
     this.gpu = gpu;
     this.connection = connection;
@@ -43,11 +52,11 @@ export class GpuTransfers implements Disposable {
   }
 
   /** Enqueues the connection's transfer. One of a host array has finished when this does. */
-  move(array: unknown, address: number, stream = this.stream): Steps {
+  move(array: unknown, address: number, stream = this.stream, isFollowed?: () => boolean): Steps {
     const { bytes, flags } = this.connection.call;
     const channel = this.#channel;
     this.gpu.watch(stream);
-    if (flags & ON_GPU) return channel.move(array, address, bytes, stream);
+    if (flags & ON_GPU) return channel.move(array, address, bytes, stream, isFollowed);
     return this.through("gpu", address, bytes, (scratch, slot, size) =>
       channel.move(scratch.array, slot, size, stream),
     );
