@@ -24,6 +24,15 @@ export const libc = new Library({
     munmap: fn("int", "void*", "size_t"),
     mprotect: fn("int", "void*", "size_t", "int"),
     madvise: fn("int", "void*", "size_t", "int"),
+    process_vm_readv: fn(
+      "ssize_t",
+      "pid_t",
+      "const struct iovec*",
+      "size_t",
+      "const struct iovec*",
+      "size_t",
+      "size_t",
+    ),
     getpagesize: fn("int"),
 
     clock_gettime: fn("int", "int", "struct timespec*"),

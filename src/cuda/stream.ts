@@ -51,7 +51,7 @@ export class Stream extends Resource {
   /** Whether everything enqueued so far has finished. */
   get idle(): boolean {
     this.device.refuseInCapture("Waiting for a stream");
-    return isConfirmed(this.watchdogs) && this.#hasRunDry;
+    return isConfirmed(this.watchdogs) && this.hasRunDry;
   }
 
   /** Blocks until everything enqueued so far has finished. It throws if a collective on this stream failed. */
@@ -127,7 +127,7 @@ export class Stream extends Resource {
   outlastFailure(): boolean {
     if (!this.watchdogs.values().some(({ closed, failure }) => !closed && failure)) return false;
     this.drain();
-    return this.#hasRunDry;
+    return this.hasRunDry;
   }
 
   /** @internal Waits before something that the work uses is freed. A failure is for a wait or a call to report. */
@@ -153,7 +153,8 @@ export class Stream extends Resource {
     freeSafely("cudaStreamDestroy", () => libcudart.raw.cudaStreamDestroy(this.#handle));
   }
 
-  get #hasRunDry(): boolean {
+  /** @internal */
+  get hasRunDry(): boolean {
     return isReady("cudaStreamQuery", libcudart.raw.cudaStreamQuery(this.unsafeHandle));
   }
 

@@ -9,7 +9,8 @@ export function cpuMask(): Uint8Array {
 }
 
 export function cpusIn(mask: Uint8Array): number[] {
-  return Array.from({ length: 8 * mask.length }, (_, cpu) => cpu).filter((cpu) => (mask[cpu >> 3]! >> (cpu & 7)) & 1);
+  const length = 8 * (mask.findLastIndex(Boolean) + 1);
+  return Array.from({ length }, (_, cpu) => cpu).filter((cpu) => (mask[cpu >> 3]! >> (cpu & 7)) & 1);
 }
 
 /** How many CPUs' worth of time a container's quota leaves this process, if that is fewer than it may run on. */
@@ -18,10 +19,10 @@ export function cpuQuota(): number {
   return usable < cpusIn(cpuMask()).length ? usable : Number.POSITIVE_INFINITY;
 }
 
-/** Moves this thread to a CPU other than these, if it may use one. It stays free to run on all that it could. */
-export function moveOffCpus(cpus: Iterable<number>): void {
+/** Moves this thread to a CPU that is wanted, if it may use one. It stays free to run on all that it could. */
+export function moveToCpu(isWanted: (cpu: number) => boolean): void {
   const mask = cpuMask();
-  const others = mask.slice();
-  for (const cpu of cpus) others[cpu >> 3]! &= ~(1 << (cpu & 7));
-  if (libc.raw.sched_setaffinity(0, others.length, others) === 0) libc.raw.sched_setaffinity(0, mask.length, mask);
+  const wanted = new Uint8Array(mask.length);
+  for (const cpu of cpusIn(mask).filter(isWanted)) wanted[cpu >> 3]! |= 1 << (cpu & 7);
+  if (libc.raw.sched_setaffinity(0, mask.length, wanted) === 0) libc.raw.sched_setaffinity(0, mask.length, mask);
 }

@@ -234,6 +234,7 @@ export class Job implements Liveness {
     const shared = new SharedState(memory, members.localRankOf(members.rank));
     const neighbours = Math.max(this.members.locals.length, shared.size);
     shared.spins = this.#rankTable.isCrowded(this.#place, neighbours - this.#rankTable.size) ? 0 : SPINS;
+    shared.homeCpu = this.#rankTable.homeCpuOf(this.#place);
     shared.awakeMicroseconds = neighbours > cpuQuota() ? RATIONED_AWAKE_US : AWAKE_US;
     const oob = members.spansMachines ? this.#router!.channel(commId) : undefined;
     return new ControlPlane(members, new StepRing(shared, payloadBytes), this, oob, timeout, commId, network);

@@ -1,7 +1,9 @@
 // What a job needs of its machine, and what it leaves there.
 import { expect, setDefaultTimeout, test } from "bun:test";
+import assert from "node:assert/strict";
 import { readdirSync, readFileSync } from "node:fs";
 import { init } from "bunccl";
+import { cpuMask, cpusIn } from "../../src/host/cpus";
 import { doubleEnvironment } from "../support/double";
 import { full, needs } from "../support/needs";
 import { CLI, expectSuccess, isRunning, newFolder, ROOT, run, scriptOf, start, startJob } from "../support/processes";
@@ -112,5 +114,23 @@ needs("double", "bench on GPUs that were renumbered", () => {
   test("prints each rank's ordinal and bus id", async () => {
     const env = doubleEnvironment({ CUDA_VISIBLE_DEVICES: "3,1" });
     expect(await bench("-g 2 -b 1K -e 1K -n 1", { env })).toMatch(/device +0 \[.*13.*\].*\n.*device +1 \[.*11.*\]/);
+  });
+});
+
+full.needs("two-cores", "on a full machine", () => {
+  needs("taskset", "under taskset", () => {
+    test("each rank has a CPU of its own, and stays free to use the other", async () => {
+      const script = async ({ rank, root }) => {
+        const { cpuMask, cpusIn, moveToCpu } = await import(`${root}/src/host/cpus.ts`);
+        using comm = await init();
+        const cpus = cpusIn(cpuMask());
+        moveToCpu((cpu) => cpu === cpus[1]);
+        for (let i = 0; i < 200; i++) comm.barrier();
+        assert.equal(comm.context.control.ring.shared.homeCpu, cpus[rank]);
+        assert.deepEqual(cpusIn(cpuMask()), cpus);
+      };
+      const pinned = ["taskset", "-c", cpusIn(cpuMask()).slice(0, 2).join()];
+      expectSuccess(await run([...pinned, ...CLI, "run", "-n", "2", scriptOf(script, { root: ROOT })]));
+    });
   });
 });

@@ -52,6 +52,13 @@ async function sumsInSharedMemory() {
   const sums = [comm, reversed].map((each) => {
     const x = each.alloc("int32", 100_000).fill(10 ** comm.rank);
     each.allReduce(x);
+    // This is long enough for four ranks to try reading the root's memory, which a container forbids.
+    const block = new Int32Array(x.length);
+    each.scatter(
+      Int32Array.from({ length: each.size * x.length }, (_, i) => i + each.rank),
+      block,
+    );
+    assert(block.every((value, i) => value === each.rank * x.length + i));
     return `${x.at(-1)} over ${each.transports.host}`;
   });
   console.log(`${comm.localRank}: ${sums}`);
@@ -77,8 +84,8 @@ needs("containers", "ranks in containers", () => {
   needs("full", "in the full tier", () => {
     describe.each(CONTAINERS)("with %s", (_, container) => {
       test("are one machine at a rendezvous", async () => {
-        const result = await runIn(Array(3).fill([0, ...container]), sumsInSharedMemory);
-        expect(sortedLines(expectSuccess(result))).toEqual(sumsOf(3));
+        const result = await runIn(Array(4).fill([0, ...container]), sumsInSharedMemory);
+        expect(sortedLines(expectSuccess(result))).toEqual(sumsOf(4));
       });
 
       test("are one machine under `bunccl run`, which traces them", async () => {

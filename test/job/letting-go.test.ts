@@ -1,6 +1,6 @@
 // Once a call has failed, its buffers are the script's again, whatever a slow or stopped peer goes on to do.
 import { describe, setDefaultTimeout, test } from "bun:test";
-import { eachSharing, needs, onGpus } from "../support/needs";
+import { eachSharing, full, needs, onGpus } from "../support/needs";
 import { expectSuccess, keepGoing, passAlone, passJob, ROOT } from "../support/processes";
 
 setDefaultTimeout(120_000);
@@ -252,3 +252,22 @@ describe("a view that has lost its memory", () => {
     });
   });
 });
+
+full.test.each(["transfer", "resize"])(
+  "readers of a scatter get no wrong block after the root's buffer's %s",
+  (how) => {
+    const script = async ({ rank, how }) => {
+      using comm = await init();
+      const bytes = 1 << 20;
+      const buffer = new ArrayBuffer(4 * bytes, how === "resize" ? { maxByteLength: 4 * bytes } : undefined);
+      const block = new Uint8Array(bytes);
+      if (rank > 0) await Bun.sleep(200);
+      const pending = comm.async.scatter(new Uint8Array(buffer, 0, 4 * bytes).fill(7), block);
+      if (rank === 0 && how === "resize") buffer.resize(0);
+      else if (rank === 0) new Uint8Array(buffer.transfer()).fill(9);
+      const error = await pending.catch((error) => error);
+      assert(error ? error.code === "usage" : rank > 0 && block.every((value) => value === 7), error);
+    };
+    return passJob(4, script, { data: { how } });
+  },
+);

@@ -1,7 +1,7 @@
 import { libc } from "../../../ffi/libc";
 import type { BuncclError } from "../../core/error";
 import { STEP_DONE, STEP_MOVED, STEP_STALLED } from "../../core/operation";
-import { moveOffCpus } from "../../host/cpus";
+import { moveToCpu } from "../../host/cpus";
 import { hostKernels } from "../../host/kernels";
 import { viewOf } from "../../host/memory";
 import { struct } from "../../host/struct";
@@ -55,6 +55,8 @@ export class SharedState extends struct({
   lingeredSince: "number",
   /** Set if it was in vain, until the rest of that call has finished. */
   isTired: "boolean",
+  /** On a machine that has just a CPU for each rank, this rank's, and otherwise -1. */
+  homeCpu: "int",
   collisions: "int",
   collisionsToMove: "int",
 }) {
@@ -63,6 +65,7 @@ export class SharedState extends struct({
   readonly address: number;
   readonly words: Int32Array;
   readonly numbers: Float64Array;
+  readonly bytes: Buffer;
   /** Where each rank's part starts, in words. */
   readonly parts: Int32Array;
   private readonly firstPart: number;
@@ -75,13 +78,14 @@ export class SharedState extends struct({
 
   constructor(memory: PartedMemory, rank: number) {
     super();
-    this.allowance = this.awaitedRank = -1;
+    this.allowance = this.awaitedRank = this.homeCpu = -1;
     this.collisionsToMove = FEWEST_COLLISIONS;
     this.rank = rank;
     this.size = memory.parts.length;
     this.address = memory.address;
     this.words = new Int32Array(viewOf(memory.address, memory.bytes));
     this.numbers = new Float64Array(this.words.buffer);
+    this.bytes = Buffer.from(this.words.buffer);
     this.parts = Int32Array.from(memory.parts, (part) => (part - memory.address) / 4);
     this.firstPart = this.parts[0]!;
   }
@@ -173,7 +177,7 @@ export class SharedState extends struct({
     this.collisions = 0;
     this.collisionsToMove = Math.min(2 * this.collisionsToMove, MOST_COLLISIONS);
     const noted = Array.from(this.parts, (part) => this.words[part + CPU]! - 1);
-    moveOffCpus(noted.filter((cpu) => cpu >= 0));
+    moveToCpu((cpu) => (this.homeCpu >= 0 ? cpu === this.homeCpu : !noted.includes(cpu)));
   }
 
   /** The same for a wait that expects no word. */
@@ -244,14 +248,16 @@ export class SharedState extends struct({
     return Atomics.load(this.words, this.parts[rank]! + CLOSED) !== 0;
   }
 
-  /** Notes which CPU this rank waits on. Returns whether it has often found the awaited rank there, and is the one to move. */
+  /** Notes which CPU this rank waits on. Returns whether it has often been away from home, or found the awaited rank there, and is the one to move. */
   #mustMove(): boolean {
     const { words, awaitedRank } = this;
     if (this.spins === 0 || awaitedRank < 0) return false;
     const own = this.parts[this.rank]! + CPU;
     const cpu = (this.currentCpu() | 0) + 1;
     if (words[own] !== cpu) words[own] = cpu;
-    if (awaitedRank < this.rank && words[this.parts[awaitedRank]! + CPU] === cpu) {
+    if (this.homeCpu >= 0) {
+      if (cpu !== this.homeCpu + 1) this.collisions++;
+    } else if (awaitedRank < this.rank && words[this.parts[awaitedRank]! + CPU] === cpu) {
       // The note may be old, so it counts only once.
       words[this.parts[awaitedRank]! + CPU] = 0;
       this.collisions++;

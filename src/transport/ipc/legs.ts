@@ -95,7 +95,8 @@ export class KernelLegs implements Legs {
 
   *enqueueSend(stream: Stream, plan: LegPlan, isFollowed?: () => boolean): Steps {
     const kernel = this.#kernel;
-    if (!isFollowed?.() || !fits(stream, plan)) return this.enqueue(stream, plan);
+    // Sharing a launch spares the GPU, but makes the hosts take turns, so it is for a GPU that is behind.
+    if (!isFollowed?.() || !fits(stream, plan) || stream.hasRunDry) return this.enqueue(stream, plan);
     const held = { leg: this.#legOf(plan), stream };
     kernel.held = held;
     try {

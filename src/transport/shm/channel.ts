@@ -1,13 +1,12 @@
 import { KiB, MiB, roundDown } from "../../core/size";
 import { hostKernels } from "../../host/kernels";
-import { viewOf } from "../../host/memory";
 import { struct } from "../../host/struct";
 import { APART, type SharedState } from "../../job/control/shared-state";
 import { INLINE_BYTES } from "../../job/control/step-ring";
 import type { ControlChannel, ControlMessage } from "../p2p/control-channel";
 
-// A slot is laid out as on the step ring: a stamp, the call, and data that is short enough.
-const [STAMP, CODE, COUNT] = [0, 1, 2];
+// A slot is laid out as on the step ring: a stamp, the call, and data that is short enough, or a control message's length.
+const [STAMP, CODE, COUNT, TEXT_BYTES] = [0, 1, 2, 4];
 const INLINE_OFFSET = 16;
 const SLOT_WORDS = APART / 4;
 // The count of messages taken is followed by the stamp that the receiver waits for, and the call that it is making.
@@ -181,7 +180,10 @@ export class Channel
   }
 
   put({ code, count, body }: ControlMessage): void {
-    new TextEncoder().encodeInto(`${JSON.stringify(body ?? null)}\0`, this.#text);
+    const text = body === null || body === undefined ? "" : JSON.stringify(body);
+    this.shared.words[this.#slot + TEXT_BYTES] = text
+      ? this.shared.bytes.write(text, this.#textAt, this.chunkBytes)
+      : 0;
     this.post(code, count);
   }
 
@@ -190,8 +192,8 @@ export class Channel
   }
 
   take(): unknown {
-    const text = this.#text;
-    const body = JSON.parse(new TextDecoder().decode(text.subarray(0, text.indexOf(0))));
+    const [start, bytes] = [this.#textAt, this.shared.words[this.#slot + TEXT_BYTES]!];
+    const body = bytes === 0 ? null : JSON.parse(this.shared.bytes.toString("utf8", start, start + bytes));
     this.release();
     return body;
   }
@@ -200,7 +202,7 @@ export class Channel
     return this.firstSlot + (this.position & (this.slots - 1)) * SLOT_WORDS;
   }
 
-  get #text(): Uint8Array {
-    return new Uint8Array(viewOf(this.payload(this.chunkBytes), this.chunkBytes));
+  get #textAt(): number {
+    return this.payload(this.chunkBytes) - this.shared.address;
   }
 }

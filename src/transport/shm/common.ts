@@ -1,7 +1,7 @@
 import { libc } from "../../../ffi/libc";
 import { KiB, MiB } from "../../core/size";
 import { hostKernels } from "../../host/kernels";
-import { Struct } from "../../host/struct";
+import { struct } from "../../host/struct";
 import type { StepRing } from "../../job/control/step-ring";
 import { OneWayWriter } from "./one-way";
 import type { Slices } from "./slices";
@@ -19,7 +19,10 @@ export const SMALL_BYTES = 8 * KiB;
 const STREAMING_BYTES = 16 * MiB;
 
 /** What the collectives of one `shm` transport share. */
-export class ShmContext extends Struct {
+export class ShmContext extends struct({
+  /** Whether ranks may read each other's own memory, as far as is known. All ranks have the same. */
+  mayRead: "boolean",
+}) {
   readonly ring: StepRing;
   readonly windows: Windows;
   readonly slices: Slices;
@@ -34,6 +37,7 @@ export class ShmContext extends Struct {
 
   constructor(ring: StepRing, slices: Slices) {
     super();
+    this.mayRead = true;
     this.ring = ring;
     this.slices = slices;
     this.windows = new Windows(ring);

@@ -33,6 +33,8 @@ import rankCallText from "../rank-call" with { type: "text" };
 import { RankCall } from "../rank-call";
 import scanText from "../scan" with { type: "text" };
 import { Scan } from "../scan";
+import singleCopyText from "../single-copy" with { type: "text" };
+import { SingleCopyScatter } from "../single-copy";
 import slicesText from "../slices" with { type: "text" };
 import { Slices } from "../slices";
 import swapText from "../swap" with { type: "text" };
@@ -65,6 +67,7 @@ export const TEXTS: Texts = {
     [OneWayWriter, oneWayText],
     [RankCall, rankCallText],
     [Scan, scanText],
+    [SingleCopyScatter, singleCopyText],
     [Slices, slicesText],
     [Swap, swapText],
     [TwoShotAllReduce, twoShotText],

@@ -1,0 +1,103 @@
+import { libc } from "../../../ffi/libc";
+import { clip, MiB } from "../../core/size";
+import { pidNamespace } from "../../host/process";
+import { struct } from "../../host/struct";
+import type { ShmContext } from "./common";
+import type { RankCall } from "./rank-call";
+
+// Between reading and judging, every rank reports.
+const [OFFER, READ, JUDGE, HEAR] = [0, 1, 3, 4];
+/** The numbers that ride with the first step, and the one of the other two. */
+const [NAMESPACE, PID, ADDRESS, HAS_FAILED] = [0, 1, 2, 0];
+/** One read cannot be interrupted. */
+const PIECE_BYTES = MiB;
+const WORD = 4_294_967_296;
+
+/**
+ * A long scatter, whose root would otherwise copy every block by itself. Each rank has the kernel copy its block out of the root's
+ * array, and reports. Only then does the root vouch for what was read, since its array might have been taken away meanwhile.
+ *
+ * A container may forbid that. The root then tells all ranks, and this call and all later ones go through staging.
+ */
+export class SingleCopyScatter extends struct({ phase: "int", offset: "number", hasFailed: "boolean" }) {
+  private readonly shm: ShmContext;
+  private readonly call: RankCall;
+  private readonly read = libc.raw.process_vm_readv;
+  private readonly namespace = pidNamespace();
+  private readonly pid = process.pid;
+  /** Each is a `struct iovec`. */
+  private readonly local = new Int32Array(4);
+  private readonly remote = new Int32Array(4);
+
+  constructor(shm: ShmContext, call: RankCall) {
+    super();
+    this.shm = shm;
+    this.call = call;
+  }
+
+  start(): void {
+    this.phase = OFFER;
+    this.offset = 0;
+    this.hasFailed = false;
+  }
+
+  /** Once it has returned true, the scatter is done unless `shm.mayRead` has become false. */
+  advance(): boolean {
+    const { ring } = this.shm;
+    const { root } = this.call;
+    const isRoot = ring.rank === root;
+    while (this.phase !== HEAR) {
+      if (this.phase === READ) {
+        if (!this.#copy(isRoot)) return false;
+      } else {
+        if ((isRoot && this.phase === JUDGE && !ring.arrived()) || !ring.hasRoom()) return false;
+        this.#post(isRoot);
+      }
+      this.phase++;
+    }
+    if (!(isRoot || ring.arrivedFrom(root))) return false;
+    this.shm.mayRead = ring.inline(root, HAS_FAILED) === 0;
+    return true;
+  }
+
+  #post(isRoot: boolean): void {
+    const { ring } = this.shm;
+    for (let rank = 0; rank < ring.size && isRoot && this.phase === JUDGE; rank++)
+      if (ring.inline(rank, HAS_FAILED) !== 0) this.hasFailed = true;
+    if (this.phase === OFFER) {
+      ring.setInline(NAMESPACE, this.namespace);
+      ring.setInline(PID, this.pid);
+      ring.setInline(ADDRESS, this.call.input);
+    } else {
+      ring.setInline(HAS_FAILED, this.hasFailed ? 1 : 0);
+    }
+    ring.post();
+  }
+
+  #copy(isRoot: boolean): boolean {
+    const { call, shm, local, remote } = this;
+    const { ring } = shm;
+    const { root } = call;
+    while (this.offset < call.bytesFrom(root) && !this.hasFailed) {
+      if (!(isRoot ? ring.shared.mayStep() : ring.arrivedFrom(root))) return false;
+      const bytes = clip(this.offset, PIECE_BYTES, call.bytesFrom(root));
+      const from = ring.inline(root, ADDRESS) + call.offsetAt(root) + this.offset;
+      const to = call.output + this.offset;
+      this.offset += bytes;
+      if (isRoot) {
+        if (to !== from) shm.deliver(to, from, bytes, call.bytes * ring.size);
+        continue;
+      }
+      local[0] = to | 0;
+      local[1] = Math.floor(to / WORD);
+      remote[0] = from | 0;
+      remote[1] = Math.floor(from / WORD);
+      local[2] = bytes;
+      remote[2] = bytes;
+      // In another namespace, that number is another process's.
+      const isKnown = this.namespace !== 0 && ring.inline(root, NAMESPACE) === this.namespace;
+      this.hasFailed = !isKnown || (this.read(ring.inline(root, PID), local, 1, remote, 1, 0) | 0) !== bytes;
+    }
+    return true;
+  }
+}
