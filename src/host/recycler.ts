@@ -15,6 +15,9 @@ const IDLE_MS = 1000;
 /** A collection is asked for at most once in this many bytes, for each millisecond that the last one took, and four at least. */
 const BYTES_PER_MS = 32 * MiB;
 
+/** With more objects than this, a collection would be a pause to notice, and frees more arrays at once than are kept. */
+const SMALL_HEAP_BYTES = 32 * MiB;
+
 const SYMBOLS = {
   deallocator: { returns: "ptr" },
   reset: { args: ["i64"] },
@@ -39,7 +42,9 @@ export function roomFor(bytes: number): Uint8Array {
   idle = idle?.refresh() ?? setTimeout(() => reset(0), IDLE_MS).unref();
   const mapped = 2 ** Math.ceil(Math.log2(bytes));
   untilCollection -= bytes;
-  const address = take(mapped) ?? (collect() ? take(mapped) : null) ?? mapPrivate(mapped);
+  const kept = take(mapped);
+  if (kept === null && process.memoryUsage().heapTotal > SMALL_HEAP_BYTES) return Bun.allocUnsafe(bytes);
+  const address = kept ?? (collect() ? take(mapped) : null) ?? mapPrivate(mapped);
   return new Uint8Array(collectedViewOf(Number(address), bytes, mapped, Number(deallocator())));
 }
 

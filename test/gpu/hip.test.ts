@@ -2,7 +2,7 @@
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { join } from "node:path";
-import { Device, DeviceGroup, init } from "bunccl";
+import { Device, DeviceGroup, init, spawn } from "bunccl";
 import { libnvrtc } from "bunccl/ffi";
 import { NcclCommunicator } from "bunccl/nccl";
 import { chooseVendor } from "../../ffi/vendor";
@@ -15,6 +15,7 @@ import {
   CLI,
   cacheWithKernels,
   expectSuccess,
+  moduleOf,
   newFolder,
   passAlone,
   passJob,
@@ -23,7 +24,7 @@ import {
   runJob,
   scriptOf,
 } from "../support/processes";
-import { assertFails, assertRejects, assertSameBits, inputsOf, reduced } from "../support/reference";
+import { assertFails, assertRejects, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
 
 setDefaultTimeout(240_000);
@@ -224,6 +225,19 @@ needs("double", "the HIP table", () => {
         expect(expectSuccess(await observe({ DOUBLE_NCCL: "21701" }))).toBe("ipc tested\n");
       });
     });
+  });
+
+  full.test("moves threads' transfers with no kernel, since the first-use test does not cover that one", async () => {
+    const module = moduleOf((comm) => {
+      const [{ from }, peer] = [arraysOf(comm, "gpu"), 1 - comm.rank];
+      for (let seed = 0; seed < 8; seed++) {
+        const out = from(9, 1000);
+        comm.sendRecv(from(comm.rank, 1000, seed), peer, out, peer);
+        assertSameBits(out.read(), inputOf("int32", 1000, peer, { seed }));
+      }
+    });
+    const env = hipEnvironment({ DOUBLE_GPUS: "1", DOUBLE_BAD_KERNEL: "transfer lost 3" });
+    await passAlone(({ module }) => spawn(module, { ranks: 2, threads: true }), { data: { module }, env });
   });
 
   full.test("takes buffers through the host in a job with both vendors", async () => {

@@ -73,6 +73,26 @@ describe.skipIf(!instructionSets().includes("avx2"))("the fast path", () => {
     }),
   );
 
+  full.test("takes transfers of any type and form in any order", () =>
+    passJob(2, async ({ rank }) => {
+      using comm = await init();
+      const [random, peer] = [randomSource(3), 1 - rank];
+      const pick = (list) => list[Math.floor(random() * list.length)];
+      for (let seed = 0; seed < 600; seed++) {
+        const [dtype, length] = [pick(["uint8", "float32", "float64"]), pick([3, 1000, 9000])];
+        const [on, isPaired] = [[0, 1].map(() => pick([comm, comm.async]))[rank], [0, 1].map(() => pick([0, 1]))[rank]];
+        const [x, expected] = [rank, peer].map((r) => inputOf(dtype, length, r, { seed }));
+        const whole = new x.constructor(8 * length).fill(POISON);
+        const out = whole.subarray(0, length);
+        const halves = [() => on.send(x, peer), () => on.recv(out, peer)];
+        if (isPaired) await on.sendRecv(x, peer, out, peer);
+        else for (const half of rank === 0 ? halves : halves.reverse()) await half();
+        assertSameBits(out, expected, `round ${seed}`);
+        assert(whole.subarray(length).every((value) => value === POISON));
+      }
+    }),
+  );
+
   full.test("holds every rank in a barrier until the last has come, by either way", () =>
     passJob(3, async ({ rank }) => {
       using comm = await init();

@@ -271,3 +271,14 @@ full.test.each(["transfer", "resize"])(
     return passJob(4, script, { data: { how } });
   },
 );
+
+full.test("a scatter posts steps as its long blocks move, so that a deadline sees it go on", () =>
+  passJob(4, async ({ rank }) => {
+    using comm = await init();
+    const [all, { ring }] = [inputOf("uint8", 4 * 8_000_001, 0), comm.context.control];
+    const [block, before] = [new Uint8Array(8_000_001), ring.posted];
+    comm.scatter(rank === 1 ? all : undefined, block, { root: 1 });
+    assert(ring.posted - before >= 8);
+    assertSameBits(block, all.subarray(rank * block.length, (rank + 1) * block.length));
+  }),
+);

@@ -109,7 +109,8 @@ test("jobs are held against those whose ranks were placed alike, and other cores
     [0.3, 0.3],
   ];
   expect(describeComparison(await against(far, near))).toMatch(/^No regression.*For 6, .*only a large change/);
-  expect((await against(far, near, 1.5)).regressions).toHaveLength(6);
+  expect((await against(far, near, 1.5)).passed).toBe(true);
+  expect((await against(far, near, 6)).regressions).toHaveLength(6);
   expect(describeComparison(await against([3, 3], [1, 1]))).toMatch(/^6 regressions.*a barrier's time differs/s);
 });
 

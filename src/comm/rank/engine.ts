@@ -57,8 +57,8 @@ export class Engine {
     this.p2p = new P2pQueues(context);
     this.#watchdog = watchdog;
     this.#shared = context.control.ring.shared;
-    this.fastPath = new FastPath(this, false);
-    this.asyncFastPath = new FastPath(this, true);
+    this.fastPath = new FastPath(this);
+    this.asyncFastPath = new FastPath(this, this.fastPath);
     this.#cancelExit = closeAtExit(this, context);
   }
 

@@ -35,6 +35,7 @@ interface TransferSite {
   readonly type: ElementType;
   readonly peer: number;
   readonly partner: TransferSite | undefined;
+  readonly isAsync: boolean;
 }
 
 /**
@@ -49,12 +50,14 @@ export class FastPath {
   /** For blocking calls that have to wait. */
   readonly #requests: readonly [Request, Request];
   readonly #collectives: (CollectiveSite | undefined)[] = [];
-  /** Two for each peer. */
-  readonly #transfers: (TransferSite | undefined)[] = [];
+  /** Two for each peer. A channel is prepared for one site at a time, so blocking and asynchronous calls share them. */
+  readonly #transfers: (TransferSite | undefined)[];
 
-  constructor(engine: Engine, isAsync: boolean) {
+  /** The path of asynchronous calls is given that of the `blocking` ones. */
+  constructor(engine: Engine, blocking?: FastPath) {
+    this.#transfers = blocking ? blocking.#transfers : [];
     this.#engine = engine;
-    this.#isAsync = isAsync;
+    this.#isAsync = blocking !== undefined;
     this.#requests = [engine.newRequest(), engine.newRequest()];
   }
 
@@ -123,7 +126,7 @@ export class FastPath {
     if (typeof peer !== "number") return undefined;
     const site = this.#transfers[2 * peer + (sends ? 1 : 0)];
     const isSame = site !== undefined && site.peer === peer && site.Array === x.constructor && site.partner === partner;
-    return isSame ? site : this.#prepareTransfer(sends, x, peer, partner);
+    return isSame && site.isAsync === this.#isAsync ? site : this.#prepareTransfer(sends, x, peer, partner);
   }
 
   #prepareTransfer(sends: boolean, x: TypedArray, peer: number, partner?: TransferSite): TransferSite | undefined {
@@ -136,7 +139,7 @@ export class FastPath {
     const old = this.#transfers[index];
     const fast = old ? old.fast : this.#engine.p2p.of({ peer, sends }).openFastPath();
     fast?.prepare(this.#requests[0].call.set(COLLECTIVE.transfer, type), this.#isAsync, partner?.fast);
-    this.#transfers[index] = { fast, Array: x.constructor, type, peer, partner };
+    this.#transfers[index] = { fast, Array: x.constructor, type, peer, partner, isAsync: this.#isAsync };
     return this.#transfers[index];
   }
 

@@ -8,7 +8,7 @@ import {
   type Steps,
 } from "../../core/operation";
 import type { TransportName } from "../../core/transports";
-import { type DeviceArray, reclaim, type Stream } from "../../cuda/internal";
+import { type DeviceArray, reclaim, type Stream, vendor } from "../../cuda/internal";
 import type { ControlPlane } from "../../job/control/control-plane";
 import { attributed, survivable } from "../../job/health/failure";
 import { transferNumber } from "../../job/health/flight-recorder";
@@ -135,7 +135,9 @@ export class P2pQueue extends OpQueue<Request> implements RouteRanks {
       new GpuTransfers(name, context.gpu, connection, () => this.#host!.channel, maxBlocks);
     if (connection.peer === this.control.members.rank) return open(MOST_DIRECT);
     const route = yield* findGpuRoute(context, this, context.wanted, isOnGpu ? undefined : () => context.canUseGpu);
-    return route && open(route.name, route.areThreads && route.sharesGpus ? roomFor(context, route) : 0);
+    // The first-use test does not cover the kernel of transfers.
+    const takesKernel = route?.areThreads && route.sharesGpus && vendor.isProven;
+    return route && open(route.name, takesKernel ? roomFor(context, route) : 0);
   }
 
   // The rest is how its two ends choose a route.

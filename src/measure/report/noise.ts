@@ -49,7 +49,8 @@ export function estimate(all: Sides): Estimate {
   const barriers = hasMoved ? all.map((side) => median(side.map(({ barrier }) => barrier!))) : [1];
   const [near, far] = [Math.min(...barriers), Math.max(...barriers)];
   return {
-    leeway: far < LONGEST_PLACED ? far / near : 1,
+    // Part of a barrier's time is the same in any placement, so a call that only moves lines between cores changes by more.
+    leeway: far < LONGEST_PLACED ? (far / near) ** 2 : 1,
     before: median(valuesOf(before)),
     after: median(valuesOf(after)),
     spread,

@@ -14,7 +14,7 @@ const [WRITTEN, REWINDS, TAKEN] = [0, 1, LINE_WORDS];
 /** A ring that is found empty starts over once it has got this far, so a pair that keeps up touches no more. */
 const REWIND_BYTES = 64 * KiB;
 
-/** Where the data of a frame at `offset` starts. That of a full one starts a cache line. */
+/** Where the data of a frame at `offset` starts. That of a full one, which is never text, starts a cache line. */
 const dataAt = (offset: number, bytes: number): number =>
   bytes < FRAME_BYTES ? offset + FRAME_HEAD_BYTES : (offset + FRAME_HEAD_BYTES + LINE - 1) & -LINE;
 

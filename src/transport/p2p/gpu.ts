@@ -22,7 +22,7 @@ export class GpuTransfers implements Disposable {
   readonly stream: Stream;
   /** The way of host bytes between the two ranks, for a transport that goes through it. */
   readonly hostChannel: () => HostChannel;
-  /** For threads that share a GPU, how many blocks a kernel that waits may have. It is 0 for other ranks. */
+  /** How many blocks a kernel that waits for the peer may have, or 0 if only the stream may wait. */
   readonly maxBlocks: number;
   readonly #scratches = new Map<string, Scratch>();
   readonly #channel: GpuChannel;

@@ -3,13 +3,12 @@ import { KiB } from "../../core/size";
 import { hostKernels } from "../../host/kernels";
 import { struct } from "../../host/struct";
 
-/** The nanoseconds that a KiB is taken to need past the caches, until that has been timed. */
-const GUESSED_COST = 64;
+/** In nanoseconds for a KiB. Writes past the caches can seem quicker than this, but their reader is not. */
+const LEAST_COST = 64;
 /** How many more slow copies than quick ones settle it. A lap of the step ring with cold caches must not. */
 const EVIDENCE = 48;
-/** Threads move, so after this many pieces the caches get another, shorter, trial. */
-const STREAMED_PIECES = 64;
-const RETRIAL_PIECES = 6;
+/** Threads move, so after this many pieces the caches get another trial. */
+const STREAMED_PIECES = 512;
 /** A shorter piece is not worth timing. */
 const TIMED_BYTES = 8 * KiB;
 const CLOCK_MONOTONIC = 1;
@@ -23,11 +22,6 @@ export class OneWayWriter extends struct({ slowness: "int", toStream: "int", str
   private readonly stream = hostKernels().stream;
   private readonly clock = libc.raw.clock_gettime;
   private readonly time = new Int32Array(4);
-
-  constructor() {
-    super();
-    this.streamedCost = GUESSED_COST;
-  }
 
   /** `to` must start a cache line. */
   write(to: number, from: number, bytes: number): void {
@@ -47,9 +41,9 @@ export class OneWayWriter extends struct({ slowness: "int", toStream: "int", str
       return;
     }
     // The reader too is slower from memory, so the caches get the benefit of a half.
-    this.slowness = Math.max(0, this.slowness + (2 * cost > 3 * streamedCost ? 1 : -1));
+    this.slowness = Math.max(0, this.slowness + (2 * cost > 3 * Math.max(LEAST_COST, streamedCost) ? 1 : -1));
     if (this.slowness < EVIDENCE) return;
-    this.slowness -= RETRIAL_PIECES;
+    this.slowness = 0;
     this.toStream = STREAMED_PIECES;
   }
 

@@ -5,11 +5,10 @@ import { struct } from "../../host/struct";
 import type { ShmContext } from "./common";
 import type { RankCall } from "./rank-call";
 
-// Between reading and judging, every rank reports.
-const [OFFER, READ, JUDGE, HEAR] = [0, 1, 3, 4];
+const [OFFER, READ, REPORT, JUDGE, HEAR] = [0, 1, 2, 3, 4];
 /** The numbers that ride with the first step, and the one of the other two. */
 const [NAMESPACE, PID, ADDRESS, HAS_FAILED] = [0, 1, 2, 0];
-/** One read cannot be interrupted. */
+/** One read cannot be interrupted, and shows the peers no progress, so long blocks take several rounds. */
 const PIECE_BYTES = MiB;
 const WORD = 4_294_967_296;
 
@@ -46,58 +45,55 @@ export class SingleCopyScatter extends struct({ phase: "int", offset: "number", 
     const { ring } = this.shm;
     const { root } = this.call;
     const isRoot = ring.rank === root;
-    while (this.phase !== HEAR) {
-      if (this.phase === READ) {
-        if (!this.#copy(isRoot)) return false;
+    while (true) {
+      const { phase } = this;
+      const hearsRoot = !isRoot && (phase === READ || phase === HEAR);
+      if ((hearsRoot && !ring.arrivedFrom(root)) || (isRoot && phase === JUDGE && !ring.arrived())) return false;
+      if (phase === READ) {
+        this.#copy(isRoot);
+      } else if (phase === HEAR) {
+        this.shm.mayRead = ring.inline(root, HAS_FAILED) === 0;
+        this.offset += PIECE_BYTES;
+        if (!this.shm.mayRead || this.offset >= this.call.bytes) return true;
       } else {
-        if ((isRoot && this.phase === JUDGE && !ring.arrived()) || !ring.hasRoom()) return false;
+        if (!ring.hasRoom()) return false;
         this.#post(isRoot);
       }
-      this.phase++;
+      this.phase = phase === HEAR ? OFFER : phase + 1;
     }
-    if (!(isRoot || ring.arrivedFrom(root))) return false;
-    this.shm.mayRead = ring.inline(root, HAS_FAILED) === 0;
-    return true;
   }
 
   #post(isRoot: boolean): void {
     const { ring } = this.shm;
-    for (let rank = 0; rank < ring.size && isRoot && this.phase === JUDGE; rank++)
-      if (ring.inline(rank, HAS_FAILED) !== 0) this.hasFailed = true;
     if (this.phase === OFFER) {
       ring.setInline(NAMESPACE, this.namespace);
       ring.setInline(PID, this.pid);
       ring.setInline(ADDRESS, this.call.input);
     } else {
+      for (let rank = 0; rank < ring.size && isRoot && this.phase !== REPORT; rank++)
+        if (ring.inline(rank, HAS_FAILED) !== 0) this.hasFailed = true;
       ring.setInline(HAS_FAILED, this.hasFailed ? 1 : 0);
     }
     ring.post();
   }
 
-  #copy(isRoot: boolean): boolean {
-    const { call, shm, local, remote } = this;
+  #copy(isRoot: boolean): void {
+    const { call, shm, local, remote, offset } = this;
     const { ring } = shm;
     const { root } = call;
-    while (this.offset < call.bytesFrom(root) && !this.hasFailed) {
-      if (!(isRoot ? ring.shared.mayStep() : ring.arrivedFrom(root))) return false;
-      const bytes = clip(this.offset, PIECE_BYTES, call.bytesFrom(root));
-      const from = ring.inline(root, ADDRESS) + call.offsetAt(root) + this.offset;
-      const to = call.output + this.offset;
-      this.offset += bytes;
-      if (isRoot) {
-        if (to !== from) shm.deliver(to, from, bytes, call.bytes * ring.size);
-        continue;
-      }
-      local[0] = to | 0;
-      local[1] = Math.floor(to / WORD);
-      remote[0] = from | 0;
-      remote[1] = Math.floor(from / WORD);
-      local[2] = bytes;
-      remote[2] = bytes;
-      // In another namespace, that number is another process's.
-      const isKnown = this.namespace !== 0 && ring.inline(root, NAMESPACE) === this.namespace;
-      this.hasFailed = !isKnown || (this.read(ring.inline(root, PID), local, 1, remote, 1, 0) | 0) !== bytes;
-    }
-    return true;
+    const bytes = clip(offset, PIECE_BYTES, call.bytesFrom(root));
+    const from = ring.inline(root, ADDRESS) + call.offsetAt(root) + offset;
+    const to = call.output + offset;
+    if (isRoot && to !== from && bytes > 0) shm.deliver(to, from, bytes, call.bytes * ring.size);
+    if (isRoot || bytes === 0) return;
+    local[0] = to | 0;
+    local[1] = Math.floor(to / WORD);
+    remote[0] = from | 0;
+    remote[1] = Math.floor(from / WORD);
+    local[2] = bytes;
+    remote[2] = bytes;
+    // In another namespace, that number is another process's.
+    const isKnown = this.namespace !== 0 && ring.inline(root, NAMESPACE) === this.namespace;
+    this.hasFailed = !isKnown || (this.read(ring.inline(root, PID), local, 1, remote, 1, 0) | 0) !== bytes;
   }
 }

@@ -138,7 +138,8 @@ export class WholeCollective
     if (inputBlocks > 1 && outputBlocks > 1) count = Math.floor(count / outputBlocks);
     const bytes = count * call.elementBytes;
     if (bytes > this.limit && !this.isLong) return TOO_LONG;
-    if ((count === 0 && call.traits !== 0) || ring.shared.hasFailed) return DECLINED;
+    const isBarrier = call.traits === 0;
+    if ((count === 0 && !isBarrier) || ring.shared.hasFailed) return DECLINED;
     if (this.usesBoth) {
       if (inputLength !== count * inputBlocks || outputLength !== count * outputBlocks) return DECLINED;
       const own = ring.rank * bytes;
