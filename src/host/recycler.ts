@@ -15,8 +15,8 @@ const IDLE_MS = 1000;
 /** A collection is asked for at most once in this many bytes, for each millisecond that the last one took, and four at least. */
 const BYTES_PER_MS = 32 * MiB;
 
-/** With more objects than this, a collection would be a pause to notice, and frees more arrays at once than are kept. */
-const SMALL_HEAP_BYTES = 32 * MiB;
+/** A heap that takes longer to collect frees more arrays at once than are kept. It is left alone for a thousand times as long. */
+const SLOW_COLLECTION_MS = 25;
 
 const SYMBOLS = {
   deallocator: { returns: "ptr" },
@@ -26,6 +26,7 @@ const SYMBOLS = {
 
 let compiled: Library<typeof SYMBOLS> | undefined;
 let idle: NodeJS.Timeout | undefined;
+let leftAloneUntil = 0;
 let untilCollection = 4 * BYTES_PER_MS;
 
 /** Room that is about to be filled, with a buffer of its own. */
@@ -43,7 +44,7 @@ export function roomFor(bytes: number): Uint8Array {
   const mapped = 2 ** Math.ceil(Math.log2(bytes));
   untilCollection -= bytes;
   const kept = take(mapped);
-  if (kept === null && process.memoryUsage().heapTotal > SMALL_HEAP_BYTES) return Bun.allocUnsafe(bytes);
+  if (kept === null && performance.now() < leftAloneUntil) return Bun.allocUnsafe(bytes);
   const address = kept ?? (collect() ? take(mapped) : null) ?? mapPrivate(mapped);
   return new Uint8Array(collectedViewOf(Number(address), bytes, mapped, Number(deallocator())));
 }
@@ -53,6 +54,8 @@ function collect(): boolean {
   if (untilCollection > 0) return false;
   const start = performance.now();
   Bun.gc(true);
-  untilCollection = Math.max(4, performance.now() - start) * BYTES_PER_MS;
+  const taken = performance.now() - start;
+  untilCollection = Math.max(4, taken) * BYTES_PER_MS;
+  if (taken > SLOW_COLLECTION_MS) leftAloneUntil = start + 1000 * taken;
   return true;
 }

@@ -18,7 +18,6 @@ describe("a peer that reaches a comm.alloc array after the call has failed", () 
     const start = {
       allReduce: () => comm.async.allReduce(x),
       reduce: () => comm.async.reduce(x),
-      broadcast: () => comm.async.broadcast(x),
       allToAll: () => comm.async.allToAll(x, other),
     }[name];
 
@@ -61,12 +60,11 @@ describe("a peer that reaches a comm.alloc array after the call has failed", () 
 
   needs("full", "in each collective that works in place, however it ends", () => {
     test.each([
-      ["broadcast", "timeout", 3],
       ["allToAll", "timeout", 3],
       ["reduce", "timeout", 4],
       ["allReduce", "close", 3],
       ["allReduce", "transfer", 2],
-      ["broadcast", "discard", 3],
+      ["allReduce", "discard", 3],
     ])("%s, %s", async (name, ending, size) => {
       await passJob(size, comesLate, { env, data: { root: ROOT, name, ending } });
     });

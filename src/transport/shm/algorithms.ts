@@ -66,7 +66,7 @@ export class Algorithms extends struct({ chosen: "int" }) implements Operation {
     const { call } = this;
     if (call.has(SCANS)) return this.startScan();
     // Rewriting an array that a peer has only read, and not written, costs a pair more than its staging does.
-    if (this.shm.ring.size === 2 && call.has(SCATTERS | GATHERS | FROM_ROOT)) this.shm.windows.locateNone();
+    if (this.shm.ring.size === 2 && call.has(SCATTERS | GATHERS)) this.shm.windows.locateNone();
     if (this.#takesSingleCopy()) {
       this.chosen = SINGLE_COPY;
       this.singleCopy.start();
@@ -97,8 +97,8 @@ export class Algorithms extends struct({ chosen: "int" }) implements Operation {
   }
 
   abandon(): void {
-    const { chosen, twoShot, broadcast, call } = this;
-    if (chosen === TWO_SHOT ? twoShot.mayBeWritten : chosen === BROADCAST && broadcast.mayBeWritten)
+    const { chosen, twoShot, call } = this;
+    if (chosen === TWO_SHOT && twoShot.mayBeWritten)
       this.shm.windows.withdraw(this.buffers!.output, call.output, call.bytes);
   }
 

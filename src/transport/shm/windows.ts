@@ -106,13 +106,11 @@ export class Windows extends struct({
 
   // The rest read the step that carried the offers, so every rank reaches the same answers.
 
-  offeredBy(rank: number): boolean {
-    return rank === this.ring.rank ? this.outputId !== 0 : this.ring.inline(rank, INPUT_ID) !== 0;
-  }
-
   offeredByAny(): boolean {
-    for (let rank = 0; rank < this.ring.size; rank++) if (this.offeredBy(rank)) return true;
-    return false;
+    const { ring } = this;
+    for (let rank = 0; rank < ring.size; rank++)
+      if (rank !== ring.rank && ring.inline(rank, INPUT_ID) !== 0) return true;
+    return this.outputId !== 0;
   }
 
   sharedByAll(): boolean {
