@@ -67,7 +67,7 @@ async function complaints(headers, lines, flags = []) {
 needs("cc", "libc's headers", () => {
   const headers =
     `dlfcn.h errno.h fcntl.h link.h linux/futex.h netdb.h netinet/tcp.h poll.h pthread.h sched.h signal.h stdlib.h string.h sys/mman.h
-    sys/file.h sys/prctl.h sys/socket.h sys/syscall.h time.h unistd.h`.split(/\s+/);
+    sys/file.h sys/prctl.h sys/socket.h sys/syscall.h sys/uio.h time.h unistd.h`.split(/\s+/);
 
   test("agree with our declarations", async () => {
     const lines = assertions({
