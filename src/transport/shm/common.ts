@@ -1,6 +1,7 @@
 import { libc } from "../../../ffi/libc";
 import { KiB, MiB } from "../../core/size";
 import { hostKernels } from "../../host/kernels";
+import { pidNamespace } from "../../host/process";
 import { struct } from "../../host/struct";
 import type { StepRing } from "../../job/control/step-ring";
 import { OneWayWriter } from "./one-way";
@@ -26,6 +27,7 @@ export class ShmContext extends struct({
   readonly ring: StepRing;
   readonly windows: Windows;
   readonly slices: Slices;
+  readonly pidNamespace = pidNamespace();
   readonly writer = new OneWayWriter();
   readonly memcpy = libc.raw.memcpy;
   readonly copy = hostKernels().copy;

@@ -1,6 +1,5 @@
 import { libc } from "../../../ffi/libc";
 import { clip, MiB } from "../../core/size";
-import { pidNamespace } from "../../host/process";
 import { struct } from "../../host/struct";
 import type { ShmContext } from "./common";
 import type { RankCall } from "./rank-call";
@@ -22,7 +21,6 @@ export class SingleCopyScatter extends struct({ phase: "int", offset: "number", 
   private readonly shm: ShmContext;
   private readonly call: RankCall;
   private readonly read = libc.raw.process_vm_readv;
-  private readonly namespace = pidNamespace();
   private readonly pid = process.pid;
   /** Each is a `struct iovec`. */
   private readonly local = new Int32Array(4);
@@ -66,7 +64,7 @@ export class SingleCopyScatter extends struct({ phase: "int", offset: "number", 
   #post(isRoot: boolean): void {
     const { ring } = this.shm;
     if (this.phase === OFFER) {
-      ring.setInline(NAMESPACE, this.namespace);
+      ring.setInline(NAMESPACE, this.shm.pidNamespace);
       ring.setInline(PID, this.pid);
       ring.setInline(ADDRESS, this.call.input);
     } else {
@@ -93,7 +91,7 @@ export class SingleCopyScatter extends struct({ phase: "int", offset: "number", 
     local[2] = bytes;
     remote[2] = bytes;
     // In another namespace, that number is another process's.
-    const isKnown = this.namespace !== 0 && ring.inline(root, NAMESPACE) === this.namespace;
+    const isKnown = shm.pidNamespace !== 0 && ring.inline(root, NAMESPACE) === shm.pidNamespace;
     this.hasFailed = !isKnown || (this.read(ring.inline(root, PID), local, 1, remote, 1, 0) | 0) !== bytes;
   }
 }
