@@ -5,7 +5,7 @@ import { Device, spawn } from "bunccl";
 import { adder, slowFill, useOnly } from "../support/gpu";
 import { full, has, onGpus } from "../support/needs";
 import { moduleOf, passAlone, ROOT } from "../support/processes";
-import { assertFails, assertSameBits, inputOf, inputsOf, POISON, randomSource, reduced } from "../support/reference";
+import { assertFails, assertSameBits, inputOf, inputsOf, POISON, randomPicker, reduced } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
 import { BRIEF, FULL, sweepCommunicator } from "../support/sweep";
 
@@ -70,8 +70,7 @@ onGpus("threads", (gpus, isReal) => {
 
   full.test.each(["1", "32"])("pass arrays round rings in every way, with %s hardware queues", async (queues) => {
     const passes = async (comm, { rounds }) => {
-      const [{ rank, size, gpu }, random] = [comm, randomSource(2)];
-      const pick = (list) => list[Math.floor(random() * list.length)];
+      const [{ rank, size, gpu }, pick] = [comm, randomPicker(2)];
       const [stream, all] = [gpu.createStream(), inputOf("uint8", 6_000_000, 0)];
       const [source, sum] = [gpu.alloc("uint8", all.length).write(all), gpu.alloc("int32", 1000)];
       const checks = [];

@@ -6,7 +6,7 @@ import { instructionSets } from "../../src/host/kernels";
 import { COMPILER_TEXTS } from "../../src/host/x86/compiler-texts";
 import { full } from "../support/needs";
 import { CLI, expectSuccess, keepGoing, passJob, ROOT, run, scriptOf } from "../support/processes";
-import { assertFails, assertSameBits, inputOf, inputsOf, POISON, randomSource, reduced } from "../support/reference";
+import { assertFails, assertSameBits, inputOf, inputsOf, POISON, randomPicker, reduced } from "../support/reference";
 
 setDefaultTimeout(120_000);
 
@@ -57,8 +57,7 @@ describe.skipIf(!instructionSets().includes("avx2"))("the fast path", () => {
   full.test("keeps transfers apart while their channels trade buffers, also after a rank has left", () =>
     passJob(3, async ({ rank }) => {
       using comm = await init();
-      const random = randomSource(1);
-      const pick = (list) => list[Math.floor(random() * list.length)];
+      const pick = randomPicker(1);
       const bytes = inputOf("uint8", 1 << 20, 0);
       for (let round = 0, size = 3; rank < size && round < 1500; size = ++round < 1000 ? 3 : 2) {
         const [to, from] = pick([1, size - 1].map((by) => [(rank + by) % size, (rank + size - by) % size]));
@@ -76,8 +75,7 @@ describe.skipIf(!instructionSets().includes("avx2"))("the fast path", () => {
   full.test("takes transfers of any type and form in any order", () =>
     passJob(2, async ({ rank }) => {
       using comm = await init();
-      const [random, peer] = [randomSource(3), 1 - rank];
-      const pick = (list) => list[Math.floor(random() * list.length)];
+      const [pick, peer] = [randomPicker(3), 1 - rank];
       for (let seed = 0; seed < 600; seed++) {
         const [dtype, length] = [pick(["uint8", "float32", "float64"]), pick([3, 1000, 9000])];
         const [on, isPaired] = [[0, 1].map(() => pick([comm, comm.async]))[rank], [0, 1].map(() => pick([0, 1]))[rank]];

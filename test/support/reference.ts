@@ -49,6 +49,12 @@ export function randomSource(seed) {
   };
 }
 
+/** A seeded choice from a list. */
+export function randomPicker(seed) {
+  const random = randomSource(seed);
+  return (list) => list[Math.floor(random() * list.length)];
+}
+
 const bfloat16Value = (bits) => new Float32Array(Uint16Array.of(0, bits).buffer)[0];
 
 function bfloat16Bits(value) {
