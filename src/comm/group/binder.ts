@@ -67,8 +67,9 @@ export class GroupBinder {
     this.checkList("The first argument", xs);
     this.checkList("out", outs);
     for (let rank = 0; rank < xs.length; rank++) {
-      const arrays = this.#arrays[rank]!;
       const x = xs[rank]!;
+      if (rank > 0 && this.#bindAlike(rank, x, outs[rank], true)) continue;
+      const arrays = this.#arrays[rank]!;
       bindWhole(arrays, this.call, this.all[rank]!, collective, x, outs[rank]!, options as AnyOptions);
       checkShape(arrays.inputRole, x.type, x.length, xs[0]!.type, xs[0]!.length);
     }
@@ -110,10 +111,11 @@ export class GroupBinder {
     this.checkList(gathers ? "The first argument" : "out", blocks);
     if (!(isRooted && wholes instanceof DeviceArray)) this.checkList(gathers ? "out" : "The first argument", wholes);
     for (let rank = 0; rank < blocks.length; rank++) {
-      const arrays = this.#arrays[rank]!;
-      const block = blocks[rank]!;
       const x = xs instanceof DeviceArray ? xs : xs[rank];
       const out = outs instanceof DeviceArray ? outs : outs[rank];
+      if (rank > 0 && !isRooted && options?.counts === undefined && this.#bindAlike(rank, x, out, false)) continue;
+      const arrays = this.#arrays[rank]!;
+      const block = blocks[rank]!;
       bindBlocks(arrays, this.call, this.all[rank]!, collective, rank, x, out, options as AnyOptions);
       const length = options?.counts === undefined ? blocks[0]!.length : block.length;
       checkShape(gathers ? arrays.inputRole : arrays.outputRole, block.type, block.length, blocks[0]!.type, length);
@@ -130,6 +132,7 @@ export class GroupBinder {
     if (recvCounts !== undefined) this.checkList("recvCounts", recvCounts);
     const known: Float64Array[] = [];
     for (let rank = 0; rank < xs.length; rank++) {
+      if (rank > 0 && !sendCounts && !recvCounts && this.#bindAlike(rank, xs[rank], outs[rank], false)) continue;
       // What each member gets follows from what all send.
       const counts = (sendCounts ?? recvCounts) && {
         sendCounts: sendCounts?.[rank],
@@ -184,6 +187,26 @@ export class GroupBinder {
     if (Array.isArray(list) && list.length === size) return;
     const got = Array.isArray(list) ? list.length : show(list);
     throw usageError(`${role} must be an array with one entry for each of the ${size} members, but got ${got}.`);
+  }
+
+  /** A short way for a member whose arrays are like the first member's, and apart. It declines anything else. */
+  #bindAlike(rank: number, x: unknown, out: unknown, mayBeSame: boolean): boolean {
+    const { input, output } = this.all[0]!;
+    const { type } = this.call;
+    const device = this.#devices[rank];
+    if (!(x instanceof DeviceArray && x.device === device && x.type === type && x.length === input!.length))
+      return false;
+    if (!(out instanceof DeviceArray && out.device === device && out.type === type && out.length === output!.length))
+      return false;
+    const own = this.all[rank]!;
+    const from = x.address;
+    const to = out.address;
+    own.input = x;
+    own.output = out;
+    own.inputAddress = from;
+    own.outputAddress = to;
+    const isApart = from + x.length * type.bytes <= to || to + out.length * type.bytes <= from;
+    return x.length > 0 && (isApart || (mayBeSame && from === to));
   }
 
   #finish(options: GroupOptions | undefined): void {

@@ -195,10 +195,16 @@ export class PeerKernels {
 
   /** This rank copies what each other has for it. */
   setPulls(call: Call, rank: number): void {
-    for (let from = 0; from < this.#size; from++) {
+    const size = this.#size;
+    for (let from = 0; from < size; from++) {
+      const bytes = call.bytesBetween(from, rank);
+      // A task with no rows is not looked at, and a `sendRecv` has only one that has any.
+      if (bytes === 0 && from !== rank) {
+        this.#rows[(from - rank + size) % size] = 0;
+        continue;
+      }
       const source = this.inputs[from]! + call.inputOffset(from, rank);
-      const target = this.outputs[rank]! + call.outputOffset(from, rank);
-      this.setCopy(call, rank, from, target, source, call.bytesBetween(from, rank));
+      this.setCopy(call, rank, from, this.outputs[rank]! + call.outputOffset(from, rank), source, bytes);
     }
   }
 

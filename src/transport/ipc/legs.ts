@@ -1,5 +1,5 @@
 // The two ways to enqueue a leg of a transfer, which waits for a flag, copies, and raises a flag.
-import type { Steps } from "../../core/operation";
+import { ready, type Steps } from "../../core/operation";
 import { MiB } from "../../core/size";
 import { holdLaunches, type MemoryOps, onDemand, type Stream } from "../../cuda/internal";
 import { type Leg, TransferKernel } from "../../cuda/kernels/transfer";
@@ -37,14 +37,14 @@ export class StreamLegs implements Legs {
     if (raises !== undefined) this.#operationFor(raises, true).enqueue(stream);
   }
 
-  *enqueueSend(stream: Stream, plan: LegPlan): Steps {
-    yield* [];
-    this.enqueue(stream, plan);
+  enqueueSend(stream: Stream, plan: LegPlan): Steps {
+    return ready(this.enqueue(stream, plan));
   }
 
   #operationFor(kind: number, raises: boolean): MemoryOps {
+    if (this.#operations[kind]) return this.#operations[kind];
     const [{ flags, control }, { MemoryOps }] = [this.#gpu, onDemand.memoryOps()];
-    this.#operations[kind] ??= raises
+    this.#operations[kind] = raises
       ? new MemoryOps([flags.addressOf(kind, this.#peer, control.ring.rank)], [])
       : new MemoryOps([], [flags.addressOf(kind, control.ring.rank, this.#peer)]);
     return this.#operations[kind];

@@ -1,4 +1,4 @@
-import { type Call, type DataCollective, REDUCES, SCATTERS, UNEVEN, unhandled } from "../../core/call";
+import { type Call, COLLECTIVE, REDUCES, SCATTERS, UNEVEN } from "../../core/call";
 import { type ElementType, elementType } from "../../core/element";
 import { FINISHED, type Operation } from "../../core/operation";
 import { isArithmetic, OPERATORS, operatorId } from "../../core/operator";
@@ -10,7 +10,7 @@ import { abandonGroup, endGroup, grouped, startGroup } from "../../nccl/group";
 import type { NcclHandle } from "../../nccl/handle";
 import { hasNcclType, NCCL_BYTES, ncclOp, ncclType } from "../../nccl/status";
 import type { RankBuffers, Transport } from "../transport";
-import { SliceExchange } from "./exchange";
+import { move, SliceExchange } from "./exchange";
 
 const SCRATCH_BYTES = 32 * MiB;
 /** How many elements are widened to 4 bytes at a time. */
@@ -57,18 +57,23 @@ export class NcclTransport implements Transport<readonly RankBuffers[]> {
       for (let i = 0; i < all.length; i++) this.#scratch![i]!.order.startOn(all[i]!.stream);
       if (this.exchanges(call)) this.#exchange!.reduce(call, all);
       else this.#reduceWidened(call, all);
-    } else if (this.#handles.length === 1 && isOneCall(call.name, call.flags)) {
-      enqueue(this.#handles[0]!, call, all[0]!);
-    } else {
-      startGroup();
-      try {
-        for (let i = 0; i < all.length; i++) enqueue(this.#handles[i]!, call, all[i]!);
-      } catch (error) {
-        abandonGroup();
-        throw error;
-      }
-      endGroup();
+      return FINISHED;
     }
+    const oneCall = oneCallFor(call);
+    const enqueue = oneCall ?? (call.has(REDUCES) ? enqueueReductions : enqueueTransfers);
+    const isGrouped = all.length > 1 || !oneCall;
+    if (isGrouped) startGroup();
+    try {
+      for (let i = 0; i < all.length; i++) {
+        const handle = this.#handles[i]!;
+        const { stream, inputAddress, outputAddress } = all[i]!;
+        enqueue(handle, handle.on(stream), inputAddress, outputAddress, call);
+      }
+    } catch (error) {
+      if (isGrouped) abandonGroup();
+      throw error;
+    }
+    if (isGrouped) endGroup();
     return FINISHED;
   }
 
@@ -118,48 +123,45 @@ export function needsOwnArithmetic(call: Call, accumulate: Accumulation): boolea
   return op === AVG || (size > 2 && OPERATORS[op] !== "min" && OPERATORS[op] !== "max");
 }
 
-type OneCall = Exclude<DataCollective, "allToAll" | "gather" | "scatter">;
-const ONE_CALLS: readonly string[] = [
-  "allReduce",
-  "reduce",
-  "broadcast",
-  "allGather",
-  "reduceScatter",
-] satisfies OneCall[];
+/** One rank's part of a call. Each is a function of its own, so that the JIT's work on one outlasts the first use of another. */
+type Enqueue = (handle: NcclHandle, stream: number, from: number, to: number, call: Call) => void;
 
-/** Whether every NCCL that we support has this collective. */
-export function isOneCall(name: DataCollective, flags: number): name is OneCall {
-  return !(flags & UNEVEN) && ONE_CALLS.includes(name);
-}
+/** The even collectives that every NCCL that we support has. */
+const ONE_CALLS: Partial<Record<number, Enqueue>> = {
+  [COLLECTIVE.allReduce]: (handle, stream, from, to, { count, type, op }) =>
+    handle.call("ncclAllReduce", from, to, count, ncclType(type), ncclOp(op), handle.comm, stream),
+  [COLLECTIVE.reduce]: (handle, stream, from, to, { count, type, op, root }) =>
+    handle.call("ncclReduce", from, to, count, ncclType(type), ncclOp(op), root, handle.comm, stream),
+  [COLLECTIVE.broadcast]: (handle, stream, from, to, { bytes, root }) =>
+    handle.call("ncclBroadcast", from, to, bytes, NCCL_BYTES, root, handle.comm, stream),
+  [COLLECTIVE.allGather]: (handle, stream, from, to, { bytes }) =>
+    handle.call("ncclAllGather", from, to, bytes, NCCL_BYTES, handle.comm, stream),
+  [COLLECTIVE.reduceScatter]: (handle, stream, from, to, { count, type, op }) =>
+    handle.call("ncclReduceScatter", from, to, count, ncclType(type), ncclOp(op), handle.comm, stream),
+};
 
-function enqueue(handle: NcclHandle, call: Call, buffers: RankBuffers): void {
-  const { inputAddress: from, outputAddress: to } = buffers;
-  const { name, type, count, op, root } = call;
-  const { rank, comm } = handle;
-  const stream = handle.on(buffers.stream);
-  if (!isOneCall(name, call.flags)) {
-    for (let peer = 0; peer < call.size; peer++) {
-      const [source, sent] = [from + call.inputOffset(rank, peer), call.bytesBetween(rank, peer)];
-      const [target, received] = [to + call.outputOffset(peer, rank), call.bytesBetween(peer, rank)];
-      if (call.has(REDUCES)) {
-        if (sent > 0) reduce(handle, stream, source, peer === rank ? to : source, sent / type.bytes, type, op, peer);
-      } else if (peer !== rank || source !== target) {
-        if (sent > 0) handle.call("ncclSend", source, sent, NCCL_BYTES, peer, comm, stream);
-        if (received > 0) handle.call("ncclRecv", target, received, NCCL_BYTES, peer, comm, stream);
-      }
-    }
-  } else if (name === "allReduce" || name === "reduce") {
-    reduce(handle, stream, from, to, count, type, op, name === "reduce" ? root : EVERYONE);
-  } else if (name === "broadcast") {
-    handle.call("ncclBroadcast", from, to, call.bytes, NCCL_BYTES, root, comm, stream);
-  } else if (name === "allGather") {
-    handle.call("ncclAllGather", from, to, call.bytes, NCCL_BYTES, comm, stream);
-  } else if (name === "reduceScatter") {
-    handle.call("ncclReduceScatter", from, to, count, ncclType(type), ncclOp(op), comm, stream);
-  } else {
-    unhandled(name);
+export const oneCallFor = ({ flags, collective }: Call): Enqueue | undefined =>
+  flags & UNEVEN ? undefined : ONE_CALLS[collective];
+
+const enqueueTransfers: Enqueue = (handle, stream, from, to, call) => {
+  const { rank } = handle;
+  for (let peer = 0; peer < call.size; peer++) {
+    const source = from + call.inputOffset(rank, peer);
+    const target = to + call.outputOffset(peer, rank);
+    if (peer === rank && source === target) continue;
+    move(handle, "ncclSend", source, call.bytesBetween(rank, peer), peer, stream);
+    move(handle, "ncclRecv", target, call.bytesBetween(peer, rank), peer, stream);
   }
-}
+};
+
+/** An uneven reduce-scatter. */
+const enqueueReductions: Enqueue = (handle, stream, from, to, call) => {
+  const [{ rank }, { type, op }] = [handle, call];
+  for (let peer = 0; peer < call.size; peer++) {
+    const [source, count] = [from + call.inputOffset(rank, peer), call.bytesBetween(rank, peer) / type.bytes];
+    if (count > 0) reduce(handle, stream, source, peer === rank ? to : source, count, type, op, peer);
+  }
+};
 
 function reduce(
   handle: NcclHandle,

@@ -133,7 +133,7 @@ export class SliceExchange {
   };
 }
 
-function move(
+export function move(
   handle: NcclHandle,
   name: "ncclSend" | "ncclRecv",
   address: number,

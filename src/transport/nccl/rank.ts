@@ -7,7 +7,7 @@ import { blocksFor } from "../../nccl/limits";
 import { roomFor } from "../gpu-facts";
 import type { GpuRoute } from "../select-gpu";
 import type { RankBuffers, RankContext, Transport } from "../transport";
-import { isOneCall, NcclTransport } from "./collectives";
+import { NcclTransport, oneCallFor } from "./collectives";
 
 /** How many lengths of each kind of call are remembered. */
 const MOST_COUNTS = 4096;
@@ -67,7 +67,7 @@ export class NcclRankTransport implements Transport {
   }
 
   #remember(call: Call): void {
-    const isPlain = isOneCall(call.name, call.flags) && !this.#inner.exchanges(call);
+    const isPlain = oneCallFor(call) && !this.#inner.exchanges(call);
     if (call.flags & (CAPTURED | UNEVEN) || !(isPlain || call.size <= MOST_PEERS)) return;
     const counts = this.#known.getOrInsert(call.code, new Set());
     if (counts.size === MOST_COUNTS) counts.clear();

@@ -11,7 +11,7 @@ import { libnccl, NCCL, ncclVersion } from "../../nccl/status";
 import { matched } from "../matched";
 import type { GpuRoute } from "../select-gpu";
 import type { GpuAllocator, RankBuffers, RankContext, Transport } from "../transport";
-import { isOneCall, needsOwnArithmetic } from "./collectives";
+import { needsOwnArithmetic, oneCallFor } from "./collectives";
 import { NcclRankTransport, openHandle } from "./rank";
 
 /** 2.27 never reuses a window's addresses. From 2.28 to before this, its kernels do not wait for the one before them. */
@@ -101,7 +101,7 @@ class Windows implements GpuAllocator {
   }
 
   suits(call: Call): boolean {
-    return isOneCall(call.name, call.flags) && !needsOwnArithmetic(call, this.#context.accumulate);
+    return oneCallFor(call) !== undefined && !needsOwnArithmetic(call, this.#context.accumulate);
   }
 
   /** A rank with other arrays knows the answer, and does not wait for it. */
