@@ -91,26 +91,27 @@ __device__ void process(const Task<WIDTH>& task, uint64 begin, uint32 count) {
   const uint32 packs = count / N;
 #pragma unroll 1
   for (uint32 base = threadIdx.x; base < packs; base += UNROLL * THREADS) {
-    P results[UNROLL];
+    // All the loads are in flight together. So they come first, and past the end they read the first position again.
+    P packs_of[INPUTS][UNROLL];
+    P(&results)[UNROLL] = packs_of[0];
 #pragma unroll
     for (int u = 0; u < UNROLL; u++) {
-      // Reading the first position again, in place of a branch, keeps all the loads in flight together.
       const uint32 at = base + u * THREADS < packs ? base + u * THREADS : base;
-      auto load = [&](int r) { return reinterpret_cast<const P*>(static_cast<const T*>(task.inputs[r]) + begin)[at]; };
-      results[u] = load(0);
-      if constexpr (INPUTS > 1) {
-        Total<T, Op> totals[N];
 #pragma unroll
-        for (int i = 0; i < N; i++) totals[i].start(widen(results[u].lanes[i]));
+      for (int r = 0; r < INPUTS; r++) packs_of[r][u] = reinterpret_cast<const P*>(static_cast<const T*>(task.inputs[r]) + begin)[at];
+    }
 #pragma unroll
-        for (int r = 1; r < INPUTS; r++) {
-          const P next = load(r);
+    for (int u = 0; INPUTS > 1 && u < UNROLL; u++) {
+      Total<T, Op> totals[N];
 #pragma unroll
-          for (int i = 0; i < N; i++) totals[i].add(widen(next.lanes[i]));
-        }
+      for (int i = 0; i < N; i++) totals[i].start(widen(results[u].lanes[i]));
 #pragma unroll
-        for (int i = 0; i < N; i++) totals[i].finish(results[u].lanes[i], INPUTS);
+      for (int r = 1; r < INPUTS; r++) {
+#pragma unroll
+        for (int i = 0; i < N; i++) totals[i].add(widen(packs_of[r][u].lanes[i]));
       }
+#pragma unroll
+      for (int i = 0; i < N; i++) totals[i].finish(results[u].lanes[i], INPUTS);
     }
 #pragma unroll
     for (int r = 0; r < WIDTH; r++) {
@@ -168,6 +169,7 @@ __global__ void __launch_bounds__(THREADS, 2)
   }
   if (!meeting.waits) return;
 
+  admit_next_kernel();
   if (!barrier(meeting, passed + 2, WIDTH > 1)) return linger(meeting, passed);
   if (threadIdx.x == 0) own->epoch[blockIdx.x] = passed + 2;
 }

@@ -138,7 +138,7 @@ export class PeerKernels {
     words[2 * WAITS] = deadline ? this.#waits : 0;
     if (deadline) setDeadline(parameters, DEADLINE, deadline);
     this.#shape.gridX = blocks;
-    this.#shape.startsEarly = isShort;
+    this.#shape.startsEarly = deadline !== undefined;
     this.#shape.isGraph = isShort && deadline.isGraph;
     module.launch(stream, this.#shape, parameters);
   }
