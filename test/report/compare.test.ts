@@ -114,6 +114,17 @@ test("jobs are held against those whose ranks were placed alike, and other cores
   expect(describeComparison(await against([3, 3], [1, 1]))).toMatch(/^6 regressions.*a barrier's time differs/s);
 });
 
+test("memory that has become slower excuses as much as a plain copy shows, and no more", async () => {
+  const run = (factor, copy) => {
+    const results = resultsOf({ speeds: { nccl: 100 / factor }, delay: 20 * factor });
+    for (const row of results.results) row.out_of_place.copy = row.in_place.copy = copy;
+    return runOf(results);
+  };
+  const passes = async (factor, copy) => compareResults([await run(factor, copy)], [await run(1, 10)]).passed;
+  const cases = [passes(1.3, 13), passes(1.3, 10), passes(1.6, 13), passes(1.3, undefined), passes(1.05, 5)];
+  expect(await Promise.all(cases)).toEqual([true, false, false, false, true]);
+});
+
 test("a sweep's jobs become one run, but for one that went wrong", async () => {
   const [joined, wrong] = await repeated([3, 1, 1, 2], { wrong: 1 });
   expect(joined.rows[0].outOfPlace).toMatchObject({

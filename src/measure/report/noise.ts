@@ -1,6 +1,6 @@
 // What the jobs on each side say of one figure, and how far chance alone would set them apart.
 import { median, spreadOf } from "../../core/stats";
-import { largest } from "./series";
+import { largest, medianOfKnown } from "./series";
 
 /** How often equal sweeps may show a regression. */
 const FALSE_ALARMS = 0.01;
@@ -14,8 +14,9 @@ export interface Reading {
   readonly value: number;
   /** Within the job, as a part of the value. */
   readonly spread?: number | undefined;
-  /** The time of a barrier, just then. */
+  /** The times of a barrier, and of a plain copy in the same buffers, just then. */
   readonly barrier?: number | undefined;
+  readonly copy?: number | undefined;
 }
 
 type Sides = readonly [before: readonly Reading[], after: readonly Reading[]];
@@ -26,7 +27,7 @@ export interface Estimate {
   /** One job's standard deviation, as a part of the value, and the factor that makes it the difference's. */
   readonly spread: number;
   readonly weight: number;
-  /** The factor by which the ranks' placement alone may set the two apart. */
+  /** The factor by which the ranks' placement, and the speed of the machine's memory, may set the two apart. */
   readonly leeway: number;
   /** Why the two may differ although nothing has changed. */
   readonly doubt: "placement" | "single jobs" | undefined;
@@ -48,9 +49,11 @@ export function estimate(all: Sides): Estimate {
   const hasMoved = !alike && all.flat().every(({ barrier }) => barrier);
   const barriers = hasMoved ? all.map((side) => median(side.map(({ barrier }) => barrier!))) : [1];
   const [near, far] = [Math.min(...barriers), Math.max(...barriers)];
+  const [copyBefore, copyAfter] = [before, after].map((side) => medianOfKnown(side.map(({ copy }) => copy)));
+  const drift = copyBefore && copyAfter ? Math.max(1, copyAfter / copyBefore) : 1;
   return {
     // Part of a barrier's time is the same in any placement, so a call that only moves lines between cores changes by more.
-    leeway: far < LONGEST_PLACED ? (far / near) ** 2 : 1,
+    leeway: drift * (far < LONGEST_PLACED ? (far / near) ** 2 : 1),
     before: median(valuesOf(before)),
     after: median(valuesOf(after)),
     spread,

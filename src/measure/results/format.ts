@@ -34,6 +34,8 @@ export interface TimingRecord {
   readonly spread?: number | undefined;
   /** Beside samples on the host, the time of a barrier. It shows how far apart the ranks' cores were just then. */
   readonly barrier?: number | undefined;
+  /** Beside that, for a long message, the time of a plain copy in its buffers. */
+  readonly copy?: number | undefined;
   /** Null if the result was not checked. */
   readonly nwrong: number | null;
 }

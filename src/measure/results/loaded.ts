@@ -15,8 +15,9 @@ export interface LoadedTiming {
   readonly p99?: number | undefined;
   /** The standard deviation of the job's samples, as a part of the time. */
   readonly spread?: number | undefined;
-  /** The time of a barrier just after them. */
+  /** The times of a barrier, and of a plain copy, just after them. */
   readonly barrier?: number | undefined;
+  readonly copy?: number | undefined;
   /** In a run that a sweep repeated, each job's figures, fastest first. The others here are the median job's. */
   readonly jobs?: readonly LoadedTiming[] | undefined;
 }

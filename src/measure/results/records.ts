@@ -33,6 +33,7 @@ export function recordOf(row: Row, skip = 0): RowRecord {
     nwrong: timing.wrong ?? null,
     spread: timing.spread && Number(timing.spread.toPrecision(2)),
     barrier: timing.barrier && Number(timing.barrier.toPrecision(3)),
+    copy: timing.copy && Number(timing.copy.toPrecision(3)),
   });
   return {
     size: row.bytes,

@@ -36,6 +36,7 @@ const timing = z.nullish(
       nwrong: figure,
       spread: z.optional(figure),
       barrier: z.optional(figure),
+      copy: z.optional(figure),
     })
     .check(z.refine((given) => "time" in given || "cpu_time" in given, "must have a time")),
 );
@@ -197,8 +198,18 @@ function commonParts(file: z.infer<typeof fileSchema>, transport: string): Commo
 
 function timingOf(given: z.infer<typeof timing>, each: z.infer<typeof samples>): LoadedTiming | undefined {
   if (!given) return undefined;
-  const { time, cpu_time, alg_bw, bus_bw, nwrong, spread, barrier } = given;
-  return { time, cpuTime: cpu_time, algbw: alg_bw, busbw: bus_bw, wrong: nwrong, p99: each?.p99_us, spread, barrier };
+  const { time, cpu_time, alg_bw, bus_bw, nwrong, spread, barrier, copy } = given;
+  return {
+    time,
+    cpuTime: cpu_time,
+    algbw: alg_bw,
+    busbw: bus_bw,
+    wrong: nwrong,
+    p99: each?.p99_us,
+    spread,
+    barrier,
+    copy,
+  };
 }
 
 function checkMatrix(matrix: MatrixRecord): MatrixRecord {

@@ -12,6 +12,8 @@ import { allGatherResults, type Subject } from "./subjects";
 export const AVERAGES = ["first", "mean", "min", "max"] as const;
 /** What follows each call, in the order of its `-z`. With `"apart"`, the barrier follows each iteration, untimed. */
 export const BLOCKINGS = ["nothing", "barrier", "wait", "apart"] as const;
+/** A shorter message stays in the cache that its core has to itself. */
+const LONG_BYTES = 256 * KiB;
 const COUNTS = ["iterations", "warmups", "checks", "calls", "graphLaunches", "unalign"] as const;
 
 /** How a case is timed and verified. Every process of a subject passes the same. */
@@ -49,6 +51,8 @@ export interface Timing {
   readonly spread?: number | undefined;
   /** Beside samples on the host, the time of a barrier. It shows how far apart the ranks' cores were just then. */
   readonly barrier?: number | undefined;
+  /** Beside that, for a long message, the time of a plain copy in its buffers. It shows how fast the caches and memory were. */
+  readonly copy?: number | undefined;
   /** Wrong elements over all ranks. Undefined if the results were not checked. */
   readonly wrong: number | undefined;
   /** Each iteration alone, after a barrier, on the slowest rank. */
@@ -163,13 +167,14 @@ export function timing(subject: Subject, testCase: Case, effort: Effort, inPlace
   };
   const laps = timeLaps();
   const barrier = isSampled(effort) && backend.devices.length === 0 ? stopwatch.timeBarrier() : undefined;
+  const bytes = sizeOf(testCase, backend.size);
+  const copy = barrier !== undefined && bytes >= LONG_BYTES ? stopwatch.timeCopy(bytes) : undefined;
   const [totals, cpus] = [0, 1].map((which) => laps.map((lap) => lap[which]!));
   let wrong: number | undefined;
   for (let pass = 0; pass < checks; pass++) wrong = (wrong ?? 0) + stopwatch.check();
 
   const microseconds = perCall(median(totals!));
-  const algorithmBandwidth =
-    (sizeOf(testCase, backend.size) * (algorithmFactor?.(testCase, backend) ?? 1)) / microseconds / 1e3;
+  const algorithmBandwidth = (bytes * (algorithmFactor?.(testCase, backend) ?? 1)) / microseconds / 1e3;
   return {
     microseconds,
     cpuMicroseconds: perCall(median(cpus!)),
@@ -177,6 +182,7 @@ export function timing(subject: Subject, testCase: Case, effort: Effort, inPlace
     algorithmBandwidth,
     busBandwidth: algorithmBandwidth * (busFactor?.(testCase, backend) ?? 1),
     barrier,
+    copy,
     wrong,
     samples: effort.samples ? apart.map(([time]) => perCall(time!)) : undefined,
   };

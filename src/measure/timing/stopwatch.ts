@@ -1,5 +1,6 @@
 import { BuncclError, hasCode } from "../../core/error";
-import { mean, SHORTEST_TURN } from "../../core/stats";
+import { MiB } from "../../core/size";
+import { mean, median, SHORTEST_TURN } from "../../core/stats";
 import type { Effort } from "./measure";
 import type { Case } from "./patterns";
 import { allGatherResults, type Subject } from "./subjects";
@@ -7,6 +8,9 @@ import { Trial } from "./trial";
 
 /** Microseconds until the work had finished, and until the last call had returned. */
 type Lap = readonly [finished: number, returned: number];
+
+/** Copying this much takes about a millisecond. */
+const COPIED_BYTES = 32 * MiB;
 
 /** Long samples are fewer. But the median needs three to ignore a stall, so it takes a whole second to stop sooner. */
 const isEnough = (samples: number, microseconds: number): boolean =>
@@ -93,6 +97,13 @@ export class Stopwatch implements Disposable {
     )
       best = Math.min(best, this.#combine([this.#lap(barrier, calls)])[0]![0] / calls);
     return best;
+  }
+
+  /** The median of a few samples in which all ranks copy within their buffers, and call nothing. It spoils their data. */
+  timeCopy(bytes: number): number {
+    const [copy, times] = [(): void => this.#trial.stir(), Math.ceil(COPIED_BYTES / bytes)];
+    const laps = this.#combine(Array.from({ length: 3 }, () => this.#lap(copy, times)));
+    return median(laps.map(([finished]) => finished / times));
   }
 
   /** Each iteration by itself, after a barrier. */

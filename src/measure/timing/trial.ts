@@ -1,5 +1,5 @@
 import type { AnyBuffer } from "../../comm/types";
-import { bytesOf } from "../../core/element";
+import { bytesOf, type TypedArray } from "../../core/element";
 import { MiB, newArray } from "../../core/size";
 import { DeviceArray } from "../../cuda/internal";
 import { checkMemoryIsFree } from "../../host/memory";
@@ -66,6 +66,12 @@ export class Trial implements Disposable {
       if (input instanceof DeviceArray)
         for (const part of partsOf(input)) part.write(host.subarray(0, part.length) as never);
     }
+  }
+
+  /** Copies the second half of each host buffer over its first. */
+  stir(): void {
+    for (const { input, output } of this.rankData)
+      for (const array of new Set([input, output] as TypedArray[])) array.copyWithin(0, Math.ceil(array.length / 2));
   }
 
   countWrong(): number {
