@@ -34,7 +34,7 @@ function isJson(value: unknown, seen: object[]): boolean {
   if (Array.isArray(value)) {
     if (value.length > MOST_CHILDREN) return false;
     for (let i = 0; i < value.length; i++) if (!isJson(value[i], seen)) return false;
-    return Object.values(value).length === value.length;
+    return Object.keys(value).length === value.length;
   }
   if (Object.getPrototypeOf(value) !== Object.prototype) return false;
   let children = 0;

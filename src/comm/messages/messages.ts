@@ -161,7 +161,8 @@ export class Messages implements Disposable {
     try {
       for (let idle = this.#advance(); !waiter.isDone; idle = this.#advance()) {
         for (let spin = 0; spin < shared.spins && !this.#control.oob && !this.#mailbox.advance(); spin++);
-        if (!waiter.isDone) this.#rest(idle, waiter);
+        if (waiter.isDone) break;
+        this.#rest(idle, waiter);
       }
     } catch (error) {
       this.#mailbox.fail(waiter, error);

@@ -9,8 +9,8 @@ import type { Inlet, Outlet } from "./lane";
 import { capacityOf, FRAME_BYTES, FRAME_HEAD_BYTES, lineBytesOf, STREAMED_BYTES, strideOf } from "./layout";
 
 const LINE_WORDS = APART / 4;
-// Each ring has a line that its sender writes, and one that its receiver does. The counts of bytes wrap.
-const [WRITTEN, REWINDS, TAKEN] = [0, 1, LINE_WORDS];
+// Each ring has a line that its sender writes, and one that its receiver does. The count of bytes wraps.
+const [REWINDS, TAKEN] = [0, LINE_WORDS];
 /** A ring that is found empty starts over once it has got this far, so a pair that keeps up touches no more. */
 const REWIND_BYTES = 64 * KiB;
 
@@ -96,13 +96,16 @@ abstract class RingEnd {
 
   close(): void {}
 
-  /** The atomic store follows this end's use of the frame, and the other end loads the count atomically before its own. */
-  protected pass(end: number, word: number): void {
-    const { words, lines, bell, bellAddress, capacity } = this.ring;
+  protected pass(end: number): void {
     const bytes = (end - this.offset + 7) & -8;
     this.count = (this.count + bytes) | 0;
-    this.offset = this.offset + bytes < capacity ? this.offset + bytes : 0;
-    Atomics.store(words, lines + word, this.count);
+    this.offset = this.offset + bytes < this.ring.capacity ? this.offset + bytes : 0;
+  }
+
+  /** The atomic store follows this end's use of the frame, and the other end loads the word atomically before its own. */
+  protected publish(to: Int32Array, word: number, value: number): void {
+    const { words, bell, bellAddress } = this.ring;
+    Atomics.store(to, word, value);
     if (Atomics.load(words, bell) !== 0 && Atomics.exchange(words, bell, 0) !== 0) wakeAll(bellAddress);
   }
 }
@@ -123,15 +126,20 @@ class RingOutlet extends RingEnd implements Outlet {
       this.#knownTaken = Atomics.load(words, lines + TAKEN);
       if (((this.count - this.#knownTaken) | 0) + most > capacity) return false;
       if (this.count === this.#knownTaken) {
-        words[lines + REWINDS] = this.rewinds ^= 1;
-        this.offset = 0;
+        this.rewinds ^= 1;
+        this.offset = this.heads[0] = 0;
+        // As it also reads, no later write can overtake it.
+        Atomics.exchange(words, lines + REWINDS, this.rewinds);
       }
     }
     const start = dataAt(this.offset, typeof data === "string" ? 0 : data.length);
     const bytes = typeof data === "string" ? this.bytes.write(data, start) : this.#write(data, start);
-    this.heads[this.offset >> 2] = kind;
-    this.heads[(this.offset >> 2) + 1] = bytes;
-    this.pass(start + bytes, WRITTEN);
+    const head = this.offset >> 2;
+    this.heads[head + 1] = bytes;
+    this.pass(start + bytes);
+    // The receiver polls the next frame's kind, so that a short frame reaches it in one trip between cores.
+    this.heads[this.offset >> 2] = 0;
+    this.publish(this.heads, head, kind);
     return true;
   }
 
@@ -152,19 +160,22 @@ class RingInlet extends RingEnd implements Inlet {
 
   next(): number {
     const { words, lines } = this.ring;
-    if (Atomics.load(words, lines + WRITTEN) === this.count) return 0;
-    // The sender rewinds only an empty ring, so this word stands still now.
-    if (words[lines + REWINDS] !== this.rewinds) {
+    const kind = Atomics.load(this.heads, this.offset >> 2);
+    // Read second, this tells whether that was a kind. The sender rewinds only an empty ring, and so not again meanwhile.
+    if (Atomics.load(words, lines + REWINDS) !== this.rewinds) {
       this.rewinds ^= 1;
       this.offset = 0;
+      return this.next();
     }
+    if (kind === 0) return 0;
     const bytes = this.heads[(this.offset >> 2) + 1]!;
     this.start = dataAt(this.offset, bytes);
     this.end = this.start + bytes;
-    return this.heads[this.offset >> 2]!;
+    return kind;
   }
 
   release(): void {
-    this.pass(this.end, TAKEN);
+    this.pass(this.end);
+    this.publish(this.ring.words, this.ring.lines + TAKEN, this.count);
   }
 }
