@@ -88,9 +88,8 @@ describe("a tuning file", () => {
   const source = JSON.stringify({ version: 1, key, collectives }, null, 1);
 
   test.each(kindsOf([source]))("that is %s gives times, or is ignored with a note", async (_, inputs, numRuns) => {
-    const script = async ({ root, texts }) => {
-      const { readdirSync, writeFileSync } = await import("node:fs");
-      const { TuningFile } = await import(`${root}/src/comm/select/cache.ts`);
+    const script = async ({ texts }) => {
+      const { TuningFile } = await import("../src/comm/select/cache");
       const catalog = { options: { members: [0, 1], helpers: [], planner: { topology: { links: [] } } } };
       const file = TuningFile.ofPaths(catalog, { hardware: {}, versions: () => ({}) });
       file.store({});
@@ -103,7 +102,7 @@ describe("a tuning file", () => {
     };
     const texts = writeFile("texts.json", JSON.stringify([source, ...(await fc.sample(inputs, { seed: 8, numRuns }))]));
     const env = { BUNCCL_CACHE: newFolder() };
-    const result = await run([process.execPath, scriptOf(script, { root: ROOT, texts })], { env });
+    const result = await run([process.execPath, scriptOf(script, { texts })], { env });
     const loaded = JSON.parse(expectSuccess(result));
     expect(loaded[0]).toEqual(collectives);
     expect(result.stderr.match(/is ignored/g)).toHaveLength(loaded.filter((tuning) => !tuning).length);

@@ -17,8 +17,6 @@ async function sums({ lingers }) {
 
 /** Runs a job of Workers for each port, and prints their sums and what more the process holds than after the first. */
 async function runWorkers({ script, size, ports, lingers }) {
-  const { once } = await import("node:events");
-  const { readdirSync, readFileSync } = await import("node:fs");
   const { Worker } = await import("node:worker_threads");
   const held = () => [
     readdirSync("/proc/self/fd").length,

@@ -5,14 +5,14 @@ import { init } from "bunccl";
 import { slowFill } from "../support/gpu";
 import { MPIS } from "../support/mpi";
 import { apart, full, needs, onGpus } from "../support/needs";
-import { passJob, passMpi, ROOT, runJob, sortedLines } from "../support/processes";
+import { passJob, passMpi, runJob, sortedLines } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, inputsOf, reduced } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
 
 setDefaultTimeout(120_000);
 
 /** Rank 1 is killed inside `close()`, at a method that comes before or after it has told its peers. */
-async function killedInClose({ root, rank, transport, memory, file, owner, method }) {
+async function killedInClose({ rank, transport, memory, file, owner, method }) {
   const comm = await init({ transport });
   const { from, poisoned, read } = arraysOf(comm, memory);
   const [x, out] = [from(rank, 50_000), poisoned(50_000)];
@@ -20,7 +20,7 @@ async function killedInClose({ root, rank, transport, memory, file, owner, metho
   assertSameBits(read(out), reduced("int32", "sum", inputsOf("int32", 50_000, 3)));
   comm.barrier();
   if (rank === 1) {
-    (await import(`${root}/src/${file}`))[owner].prototype[method] = () => process.kill(process.pid, "SIGKILL");
+    (await import(`../../src/${file}`))[owner].prototype[method] = () => process.kill(process.pid, "SIGKILL");
     return comm.close();
   }
   process.on("SIGTERM", () => {});
@@ -93,7 +93,7 @@ async function disagreeing({ rank, transport, memory }) {
 }
 
 function testsOver(transport, memory, { env, timeout }) {
-  const options = (data) => ({ data: { root: ROOT, transport, memory, timeout, ...data }, env: env() });
+  const options = (data) => ({ data: { transport, memory, timeout, ...data }, env: env() });
 
   test.each(MOMENTS)("a rank killed in close, %s it has said so, is named", async (_, moment) => {
     const { status, stdout, stderr } = await runJob(3, apart(killedInClose), options(moment));

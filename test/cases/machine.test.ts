@@ -6,7 +6,7 @@ import { init } from "bunccl";
 import { cpuMask, cpusIn } from "../../src/host/cpus";
 import { doubleEnvironment } from "../support/double";
 import { full, needs } from "../support/needs";
-import { CLI, expectSuccess, isRunning, newFolder, ROOT, run, scriptOf, start, startJob } from "../support/processes";
+import { CLI, expectSuccess, isRunning, newFolder, run, scriptOf, start, startJob } from "../support/processes";
 import { assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
 import { readLines, stop, sumsUntilStopped } from "../support/running";
 
@@ -38,13 +38,13 @@ test.each(["SIGINT", "SIGTERM", "SIGKILL"])(
   "%s to the launcher ends ranks that are in a native call, and no other process",
   async (signal) => {
     await using bystander = start(["sleep", "100"]);
-    const script = async ({ root }) => {
-      const { libc } = await import(`${root}/ffi/index.ts`);
+    const script = async () => {
+      const { libc } = await import("../../ffi");
       (await init()).barrier();
       console.log(process.pid);
       for (;;) libc.raw.poll(null, 0, -1);
     };
-    const job = startJob(2, script, { data: { root: ROOT } });
+    const job = startJob(2, script);
     const pids = (await readLines(job, 2)).map(Number);
     job.kill(signal);
     expect(await job.exited).not.toBe(0);
@@ -120,8 +120,8 @@ needs("double", "bench on GPUs that were renumbered", () => {
 full.needs("two-cores", "on a full machine", () => {
   needs("taskset", "under taskset", () => {
     test("each rank has a CPU of its own, and stays free to use the other", async () => {
-      const script = async ({ rank, root }) => {
-        const { cpuMask, cpusIn, moveToCpu } = await import(`${root}/src/host/cpus.ts`);
+      const script = async ({ rank }) => {
+        const { cpuMask, cpusIn, moveToCpu } = await import("../../src/host/cpus");
         using comm = await init();
         const cpus = cpusIn(cpuMask());
         moveToCpu((cpu) => cpu === cpus[1]);
@@ -130,7 +130,7 @@ full.needs("two-cores", "on a full machine", () => {
         assert.deepEqual(cpusIn(cpuMask()), cpus);
       };
       const pinned = ["taskset", "-c", cpusIn(cpuMask()).slice(0, 2).join()];
-      expectSuccess(await run([...pinned, ...CLI, "run", "-n", "2", scriptOf(script, { root: ROOT })]));
+      expectSuccess(await run([...pinned, ...CLI, "run", "-n", "2", scriptOf(script)]));
     });
   });
 });

@@ -29,7 +29,6 @@ async function sumsInWorker({ rank, transport, memory }) {
 
 /** One process with a Worker for each rank. Rank 1's is ended in the middle of its calls. */
 async function endOneWorker({ script, size, port }) {
-  const { once } = await import("node:events");
   const { Worker } = await import("node:worker_threads");
   const job = { WORLD_SIZE: `${size}`, MASTER_PORT: `${port}`, BUNCCL_RENDEZVOUS: `127.0.0.1:${port}` };
   const workers = Array.from(

@@ -6,7 +6,7 @@ import { checkPrograms, checkStandard } from "../support/composed";
 import { MPIS, OPEN_MPI } from "../support/mpi";
 import { full, needs, onGpus } from "../support/needs";
 import { mpirun, runOnMachines } from "../support/network";
-import { CLI, expectSuccess, passJob, passMpi, ROOT, run, runJob, sortedLines } from "../support/processes";
+import { CLI, expectSuccess, passJob, passMpi, run, runJob, sortedLines } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, inputsOf, reduced } from "../support/reference";
 
 setDefaultTimeout(240_000);
@@ -146,8 +146,8 @@ full.test("closing a program gives its scratch back", async () => {
 });
 
 test("validate() finds a transport that corrupts data", async () => {
-  const body = async ({ root, rank }) => {
-    const { HostP2pChannel } = await import(`${root}/src/transport/schedule/channels.ts`);
+  const body = async ({ rank }) => {
+    const { HostP2pChannel } = await import("../../src/transport/schedule/channels");
     const { move } = HostP2pChannel.prototype;
     HostP2pChannel.prototype.move = function (address, bytes) {
       return move.call(this, address + (rank === 0 && this.peer === 2 ? 4 : 0), bytes);
@@ -160,7 +160,7 @@ test("validate() finds a transport that corrupts data", async () => {
       .compile({ input: x, output: y, ring: 1 });
     assert.deepEqual(assertFails(() => program.validate(), "mismatch", /wrong elements on rank 2/).ranks, [2]);
   };
-  await passJob(3, body, { data: { root: ROOT } });
+  await passJob(3, body);
 });
 
 full.test("what does not fit is refused at compile on every rank, and the communicator still works", async () => {

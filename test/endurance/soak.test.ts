@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { init } from "bunccl";
 import { slowFill } from "../support/gpu";
 import { apart, full } from "../support/needs";
-import { passJob, ROOT } from "../support/processes";
+import { passJob } from "../support/processes";
 import { assertFails, assertSameBits, inputOf, inputsOf, POISON, reduced } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
 
@@ -38,10 +38,9 @@ full.test("ten million small all-reduces with changing data are all right", asyn
 });
 
 /** Opens, uses and closes something `count` times. Each rank prints how much more it holds afterwards. */
-async function cycles({ root, rank, transport, memory, count, mostResidentMiB }) {
+async function cycles({ rank, transport, memory, count, mostResidentMiB }) {
   const { heapStats } = await import("bun:jsc");
-  const { readdirSync, readFileSync } = await import("node:fs");
-  const { reclaim } = await import(`${root}/src/cuda/release.ts`);
+  const { reclaim } = await import("../../src/cuda/release");
   using outer = await init({ transport });
 
   /** Four cycles: a communicator, and within it a split, a subset and a program. */
@@ -146,15 +145,15 @@ async function underCollection({ rank, transport, memory }) {
 
 describe("on the host", () => {
   full.test("1,000 cycles of init, split, subset and compose hold nothing more", async () => {
-    const data = { root: ROOT, memory: "host", count: 1000, mostResidentMiB: 32 };
+    const data = { memory: "host", count: 1000, mostResidentMiB: 32 };
     expectFlat(await passJob(2, cycles, { data, timeout }), data);
   });
 
   test("calls are right under forced collection", () => passJob(2, underCollection, { data: { memory: "host" } }));
 
   test("a small array gets its result though it moves during the call", async () => {
-    const script = async ({ rank, root }) => {
-      const { idleHooks } = await import(`${root}/src/job/progress.ts`);
+    const script = async ({ rank }) => {
+      const { idleHooks } = await import("../../src/job/progress");
       using comm = await init();
       const calls = [
         [(x) => comm.allReduce(x), 3],
@@ -176,7 +175,7 @@ describe("on the host", () => {
         assert.equal(x[0], expected, `${call}`);
       }
     };
-    await passJob(2, script, { data: { root: ROOT } });
+    await passJob(2, script);
   });
 
   full.test("sums are right while the JIT compiles the loops that use their arrays", async () => {
@@ -215,7 +214,7 @@ full.onGpus("endurance", (gpus) => {
       // The other two take far longer to open.
       const count = transport === "ipc" ? 1000 : 40;
       // The free memory in the malloc arenas of NCCL's threads swings by tens of MiB, while what is in use stays flat.
-      const data = { root: ROOT, count, mostResidentMiB: transport === "nccl" ? 96 : 32 };
+      const data = { count, mostResidentMiB: transport === "nccl" ? 96 : 32 };
       expectFlat(await pass(cycles, data), data);
     });
 

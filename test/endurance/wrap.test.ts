@@ -13,7 +13,7 @@ import { ShmLayout } from "../../src/transport/shm/layout";
 import { Pipe } from "../../src/transport/shm/pipe";
 import { slowFill, useOnly } from "../support/gpu";
 import { has, onGpus } from "../support/needs";
-import { passAlone, passJob, ROOT, writeFile } from "../support/processes";
+import { passAlone, passJob, writeFile } from "../support/processes";
 import { assertFails, assertSameBits, inputOf, inputsOf, POISON, randomSource, reduced } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
 
@@ -70,10 +70,10 @@ test.each(ENDS.flatMap((end) => [BACK_SHAPE, forwardShape(2), forwardShape(100)]
 );
 
 /** Ranks of one process, or each rank of a job, with the count of their kernels' barriers set just before `end`. */
-async function acrossEpochs({ root, rank, end, isJob }) {
-  const { DeviceArray } = await import(`${root}/src/cuda/array.ts`);
+async function acrossEpochs({ rank, end, isJob }) {
+  const { DeviceArray } = await import("../../src/cuda/array");
   useOnly("direct");
-  const { ABORTED_OFFSET, SIGNAL_BYTES } = await import(`${root}/src/cuda/kernels/direct.ts`);
+  const { ABORTED_OFFSET, SIGNAL_BYTES } = await import("../../src/cuda/kernels/direct");
   const [polled, signals] = [DeviceArray.polled, []];
   DeviceArray.polled = (device, bytes) => {
     const array = polled(device, bytes);
@@ -109,9 +109,9 @@ async function acrossEpochs({ root, rank, end, isJob }) {
  * The same for the rounds of the push kernel. Every line of each inbox is also given the flag that it would have if it had
  * last been written 2^32 rounds before one of those to come.
  */
-async function acrossRounds({ root, rank, end, isJob }) {
-  const { DeviceArray } = await import(`${root}/src/cuda/array.ts`);
-  const { laneBytes } = await import(`${root}/src/cuda/kernels/push.ts`);
+async function acrossRounds({ rank, end, isJob }) {
+  const { DeviceArray } = await import("../../src/cuda/array");
+  const { laneBytes } = await import("../../src/cuda/kernels/push");
   const [polled, lanes] = [DeviceArray.polled, []];
   DeviceArray.polled = (device, bytes) => {
     const array = polled(device, bytes);
@@ -158,20 +158,20 @@ const LATE_GENERATIONS = String.raw`Bun.plugin({
 
 onGpus("counters that wrap", (gpus, isReal) => {
   test.each(ENDS)("the kernels of a group meet across barrier %d", (end) =>
-    passAlone(acrossEpochs, { data: { root: ROOT, end }, env: gpus(1) }),
+    passAlone(acrossEpochs, { data: { end }, env: gpus(1) }),
   );
 
   test.each(ENDS)("the flags of a group hold across round %d", (end) =>
-    passAlone(acrossRounds, { data: { root: ROOT, end }, env: gpus(1) }),
+    passAlone(acrossRounds, { data: { end }, env: gpus(1) }),
   );
 
   test.each(ENDS)("the flags of a job hold across round %d", (end) =>
-    passJob(2, acrossRounds, { data: { root: ROOT, end, isJob: true }, env: gpus(end === 2 ** 31 ? 1 : 2) }),
+    passJob(2, acrossRounds, { data: { end, isJob: true }, env: gpus(end === 2 ** 31 ? 1 : 2) }),
   );
 
   // Processes that share a GPU meet at flags, which are lowered again and count nothing.
   test.skipIf(isReal && !has("two-gpus")).each(ENDS)("the kernels of a job meet across barrier %d", (end) =>
-    passJob(2, acrossEpochs, { data: { root: ROOT, end, isJob: true }, env: gpus(2) }),
+    passJob(2, acrossEpochs, { data: { end, isJob: true }, env: gpus(2) }),
   );
 
   test("exports stay apart as their generations, and the count of those retired, wrap", async () => {

@@ -4,14 +4,14 @@ import assert from "node:assert/strict";
 import { Device, init } from "bunccl";
 import { doubleEnvironment } from "../support/double";
 import { apart, eachSharing, full, has, needs, onGpus } from "../support/needs";
-import { passJob, ROOT } from "../support/processes";
+import { passJob } from "../support/processes";
 import { assertFails, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
 
 setDefaultTimeout(120_000);
 
 /** Makes calls on such arrays, on parts of them and beside plain ones. Prints which went to NCCL's windows. */
-async function mixes({ root, rank, transport }) {
-  const { NcclRankTransport } = await import(`${root}/src/transport/nccl/rank.ts`);
+async function mixes({ rank, transport }) {
+  const { NcclRankTransport } = await import("../../src/transport/nccl/rank");
   const [{ start }, used] = [NcclRankTransport.prototype, []];
   NcclRankTransport.prototype.start = function (...args) {
     used.push(this);
@@ -58,7 +58,7 @@ onGpus("comm.alloc on the GPU", (gpus, isReal) => {
     ],
     full.test,
   )("gives arrays that work in any mix with others, over %s", async (transport, onWindows) => {
-    expect(await passJob(2, mixes, { data: { root: ROOT, transport }, env: gpus(2) })).toBe(`${onWindows}\n`);
+    expect(await passJob(2, mixes, { data: { transport }, env: gpus(2) })).toBe(`${onWindows}\n`);
   });
 
   test("is a collective, whose mistakes and lack of memory all ranks hear of", async () => {
@@ -82,7 +82,7 @@ onGpus("comm.alloc on the GPU", (gpus, isReal) => {
 needs("double", "comm.alloc over nccl", () => {
   full.test("gives plain arrays if NCCL's windows are too old", async () => {
     const env = doubleEnvironment({ DOUBLE_NCCL: "23004" });
-    expect(await passJob(2, mixes, { data: { root: ROOT, transport: "nccl" }, env })).toBe("0000000\n");
+    expect(await passJob(2, mixes, { data: { transport: "nccl" }, env })).toBe("0000000\n");
   });
 
   test("gives back the memory of an array as it is closed", async () => {

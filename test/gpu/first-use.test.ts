@@ -6,17 +6,17 @@ import { join } from "node:path";
 import { DeviceGroup, init } from "bunccl";
 import { doubleEnvironment } from "../support/double";
 import { full, needs } from "../support/needs";
-import { cacheWithKernels, expectSuccess, ROOT, run, runJob, scriptOf } from "../support/processes";
+import { cacheWithKernels, expectSuccess, run, runJob, scriptOf } from "../support/processes";
 import { assertSameBits, inputsOf, reduced } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
 
 setDefaultTimeout(240_000);
 
 /** Sums and gathers, and prints the way of two calls and how many batches the trial ran. */
-async function firstCalls({ root, isGroup, effort, first, transport, compiling }) {
-  const { EFFORT } = await import(`${root}/src/comm/select/first-use.ts`);
-  const { Trial } = await import(`${root}/src/comm/select/trial.ts`);
-  const { PushKernels } = await import(`${root}/src/cuda/kernels/push.ts`);
+async function firstCalls({ isGroup, effort, first, transport, compiling }) {
+  const { EFFORT } = await import("../../src/comm/select/first-use");
+  const { Trial } = await import("../../src/comm/select/trial");
+  const { PushKernels } = await import("../../src/cuda/kernels/push");
   Object.assign(EFFORT, effort);
   const { modulesFor } = PushKernels.prototype;
   PushKernels.prototype.modulesFor = function (call) {
@@ -70,7 +70,7 @@ needs("double", "the first use of some GPUs", () => {
         DOUBLE_NCCL_MS: "60",
         ...settings,
       });
-      const all = { root: ROOT, isGroup, effort: PATIENT, ...data };
+      const all = { isGroup, effort: PATIENT, ...data };
       const result = await (isGroup
         ? run([process.execPath, scriptOf(firstCalls, all)], { env })
         : runJob(3, firstCalls, { data: all, env }));
@@ -166,11 +166,11 @@ full.needs("nccl-ranks", "the trial on a real GPU", () => {
   test.each([2, 5])(
     "finds our kernels right in every round, and times every collective, with %d members",
     async (size) => {
-      const script = async ({ root, size }) => {
-        const { EFFORT, measureOnFirstUse } = await import(`${root}/src/comm/select/first-use.ts`);
-        const { GroupDispatch } = await import(`${root}/src/comm/group/dispatch.ts`);
-        const { onGroupGpus } = await import(`${root}/src/comm/select/tuning-key.ts`);
-        const { runNow } = await import(`${root}/src/core/operation.ts`);
+      const script = async ({ size }) => {
+        const { EFFORT, measureOnFirstUse } = await import("../../src/comm/select/first-use");
+        const { GroupDispatch } = await import("../../src/comm/group/dispatch");
+        const { onGroupGpus } = await import("../../src/comm/select/tuning-key");
+        const { runNow } = await import("../../src/core/operation");
         // Other tests share the GPU.
         Object.assign(EFFORT, { milliseconds: 90_000, timeout: 20_000, turns: 1, rounds: 400 });
         using gpus = await DeviceGroup.open(Array(size).fill(0));
@@ -182,7 +182,7 @@ full.needs("nccl-ranks", "the trial on a real GPU", () => {
         );
       };
       expectSuccess(
-        await run([process.execPath, scriptOf(script, { root: ROOT, size })], {
+        await run([process.execPath, scriptOf(script, { size })], {
           env: { BUNCCL_CACHE: cacheWithKernels() },
         }),
       );

@@ -51,7 +51,7 @@ describe("the vendor", () => {
 needs("rocm", "the real ROCm", () => {
   const unset = ["HIP", "HIPRTC", "COMGR", "RCCL"].map((name) => [`BUNCCL_LIB${name}`, undefined]);
   const env = { ...Object.fromEntries(unset), BUNCCL_GPU: "hip", ROCM_PATH: ROCM, HIP_VISIBLE_DEVICES: "-1" };
-  const options = (data) => ({ env, data: { root: ROOT, ...data }, timeout: 200_000 });
+  const options = (data) => ({ env, data, timeout: 200_000 });
 
   full.test.each(["gfx90a", "gfx942"])("compiles every kernel for %s", async (processor) => {
     // Each gets every template, and every other one of its further instances.
@@ -59,9 +59,9 @@ needs("rocm", "the real ROCm", () => {
     const kernels = [...templates].flatMap((all) =>
       all.filter((_, i) => i === 0 || i % 2 === +(processor === "gfx90a")),
     );
-    const script = async ({ root, kernels, processor }) => {
-      const { builtinCompilation } = await import(`${root}/src/cuda/kernels/builtin.ts`);
-      const { compileToCubin } = await import(`${root}/src/cuda/nvrtc.ts`);
+    const script = async ({ kernels, processor }) => {
+      const { builtinCompilation } = await import("../../src/cuda/kernels/builtin");
+      const { compileToCubin } = await import("../../src/cuda/nvrtc");
       // Starting the compiler takes longer than most kernels do, so a file's are compiled together.
       for (const group of Map.groupBy(kernels, ([file]) => file).values()) {
         const all = group.map((kernel) => builtinCompilation(...kernel, processor));
@@ -75,9 +75,9 @@ needs("rocm", "the real ROCm", () => {
   });
 
   full.test("compiles a defined operator, and refuses what would abort the process", async () => {
-    const script = async ({ root }) => {
-      const { builtinCubin } = await import(`${root}/src/cuda/kernels/builtin.ts`);
-      const { compileToCubin } = await import(`${root}/src/cuda/nvrtc.ts`);
+    const script = async () => {
+      const { builtinCubin } = await import("../../src/cuda/kernels/builtin");
+      const { compileToCubin } = await import("../../src/cuda/nvrtc");
       const type = { name: "float32", accumulator: { name: "float32" } };
       const fold = (expression) => builtinCubin("local.cu", "fold", ["float32", { type, expression }], "gfx942");
       assert.match(fold("hypotf(a, b)").symbol, /fold.*user/);
@@ -91,8 +91,8 @@ needs("rocm", "the real ROCm", () => {
   });
 
   test("has every function that is bound, and says what to do without a GPU", async () => {
-    const script = async ({ root }) => {
-      const { libcuda, libcudart, libhip, libnvrtc } = await import(`${root}/ffi/index.ts`);
+    const script = async () => {
+      const { libcuda, libcudart, libhip, libnvrtc } = await import("../../ffi");
       for (const library of [libcuda, libcudart, libhip, libnvrtc]) {
         const { functions, symbolOf = String } = library.definition;
         for (const name in functions) assert.equal(library.has(name), symbolOf(name) !== undefined, name);
@@ -111,9 +111,9 @@ needs("rocm", "the real ROCm", () => {
 });
 
 /** Sums twice, on a group of `devices` or in a job, and prints the way of a short call and how many batches were tried. */
-async function sum({ root, devices, transport }) {
-  const { Trial } = await import(`${root}/src/comm/select/trial.ts`);
-  const { EFFORT } = await import(`${root}/src/comm/select/first-use.ts`);
+async function sum({ devices, transport }) {
+  const { Trial } = await import("../../src/comm/select/trial");
+  const { EFFORT } = await import("../../src/comm/select/first-use");
   Object.assign(EFFORT, { milliseconds: 200_000, timeout: 20_000, rounds: 120, turns: 1, sizes: [4096] });
   const [{ run }, batches] = [Trial.prototype, []];
   Trial.prototype.run = function (...args) {
@@ -131,7 +131,7 @@ async function sum({ root, devices, transport }) {
 }
 
 needs("double", "the HIP table", () => {
-  const through = (settings, data) => ({ env: hipEnvironment(settings), data: { root: ROOT, ...data } });
+  const through = (settings, data) => ({ env: hipEnvironment(settings), data });
 
   test("numbers GPUs by both of ROCm's variables, and tells apart those without a serial number", async () => {
     const script = () => {
@@ -149,9 +149,9 @@ needs("double", "the HIP table", () => {
   });
 
   test("sets what RCCL needs, and overlooks CUDA's variable beside HIP's", async () => {
-    const script = async ({ root }) => {
+    const script = async () => {
       Object.assign(process.env, { CUDA_VISIBLE_DEVICES: "", HIP_VISIBLE_DEVICES: "0" });
-      const { areGpusHidden } = await import(`${root}/src/cuda/runtime.ts`);
+      const { areGpusHidden } = await import("../../src/cuda/runtime");
       console.log(Device.count(), areGpusHidden(), process.env.HSA_NO_SCRATCH_RECLAIM);
     };
     expect(await passAlone(script, through())).toBe("1 false 1\n");
@@ -178,8 +178,8 @@ needs("double", "the HIP table", () => {
 
   full.needs("nvrtc", "over the real NVRTC", () => {
     test("gets NVIDIA's machine code for a kernel that waits", async () => {
-      const script = async ({ root }) => {
-        const { builtinCubin } = await import(`${root}/src/cuda/kernels/builtin.ts`);
+      const script = async () => {
+        const { builtinCubin } = await import("../../src/cuda/kernels/builtin");
         const { image } = builtinCubin("push.cu", "push", ["float32", "sum", 1, 2], "gfx90a");
         console.log(Buffer.from(image).includes(".nv.info"));
       };

@@ -3,13 +3,13 @@ import assert from "node:assert/strict";
 import { DeviceGroup } from "bunccl";
 import { adder, slowFill } from "../support/gpu";
 import { full, onGpus, onNvidia } from "../support/needs";
-import { passAlone, ROOT } from "../support/processes";
+import { passAlone } from "../support/processes";
 import { assertSameBits, inputsOf } from "../support/reference";
 
 setDefaultTimeout(240_000);
 
-async function calling({ root, size }) {
-  const { KernelGraph } = await import(`${root}/src/cuda/kernel-graph.ts`);
+async function calling({ size }) {
+  const { KernelGraph } = await import("../../src/cuda/kernel-graph");
   const { launch } = KernelGraph.prototype;
   let asGraphs = 0;
   KernelGraph.prototype.launch = function (...args) {
@@ -55,8 +55,8 @@ async function calling({ root, size }) {
 }
 
 /** Making a graph can wait for the whole GPU. */
-async function behindWork({ root }) {
-  const { Module } = await import(`${root}/src/cuda/module.ts`);
+async function behindWork() {
+  const { Module } = await import("../../src/cuda/module");
   using group = await DeviceGroup.open([0, 0], { timeout: 20_000 });
   const xs = group.devices.map((device) => device.alloc("int32", 100));
   const streams = group.devices.map((device) => device.createStream());
@@ -78,12 +78,10 @@ async function behindWork({ root }) {
 }
 
 onGpus("a DeviceGroup's calls", (gpus, isReal) => {
-  full.test("do not stop to make a graph while other work runs", () =>
-    passAlone(behindWork, { data: { root: ROOT }, env: gpus(1) }),
-  );
+  full.test("do not stop to make a graph while other work runs", () => passAlone(behindWork, { env: gpus(1) }));
 
   onNvidia(full.test).each(isReal ? [2, 8] : [2])(
     "are launched as graphs only while the GPU keeps up, with %d members",
-    (size) => passAlone(calling, { data: { root: ROOT, size }, env: gpus(1) }),
+    (size) => passAlone(calling, { data: { size }, env: gpus(1) }),
   );
 });

@@ -6,7 +6,7 @@ import { filterForNccl } from "../../src/job/bootstrap/rendezvous/interfaces";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
 import { needs, onNvidia } from "../support/needs";
-import { newFolder, passAlone, passMpi, ROOT, writeFile } from "../support/processes";
+import { newFolder, passAlone, passMpi, writeFile } from "../support/processes";
 
 setDefaultTimeout(120_000);
 
@@ -43,14 +43,12 @@ needs("full", "around the GPU's libraries", () =>
       mkdirSync(join(env.CUDA_HOME, "lib"));
       for (const name of ["cudart.so.12", "cudart.so.13", "nvrtc.so.12", "nvrtc.so.13"])
         copyFileSync(env.BUNCCL_LIBCUDA, join(env.CUDA_HOME, `lib/lib${name}`));
-      const body = async ({ root }) => {
-        const { libcudart, libnvrtc } = await import(`${root}/ffi/index.ts`);
+      const body = async () => {
+        const { libcudart, libnvrtc } = await import("../../ffi");
         console.log(String([libcudart, libnvrtc].map(({ path }) => path.split("/").at(-1))));
       };
       const searching = { ...env, BUNCCL_LIBCUDART: undefined, BUNCCL_LIBNVRTC: undefined };
-      expect(await passAlone(body, { env: searching, data: { root: ROOT } })).toBe(
-        `libcudart.so.${major},libnvrtc.so.${major}\n`,
-      );
+      expect(await passAlone(body, { env: searching })).toBe(`libcudart.so.${major},libnvrtc.so.${major}\n`);
     });
 
     onNvidia(test)("a DeviceGroup without peer access says that NCCL would do", async () => {
@@ -61,17 +59,17 @@ needs("full", "around the GPU's libraries", () =>
 
     needs("ucx", "with UCX", () => {
       test("a network plug-in that loads it leaves Bun its signals", async () => {
-        const body = async ({ root }) => {
+        const body = async () => {
           // One page of memory, and a function that loads from the address it is given. Past the end, that is a SIGSEGV.
           const wasm = "0061736d0100000001060160017f017f030201000503010001070501016600000a0901070020002802000b";
           const { f } = new WebAssembly.Instance(new WebAssembly.Module(Uint8Array.fromHex(wasm))).exports;
           NcclCommunicator.uniqueId();
-          const { openLibrary } = await import(`${root}/ffi/loader.ts`);
+          const { openLibrary } = await import("../../ffi/loader");
           assert.equal(typeof openLibrary("libucs.so.0"), "number");
           assert.throws(() => f(1 << 20), WebAssembly.RuntimeError);
         };
         const env = doubleEnvironment({ UCX_ERROR_SIGNALS: undefined, UCX_DEBUG_SIGNO: undefined });
-        await passAlone(body, { env, data: { root: ROOT } });
+        await passAlone(body, { env });
       });
     });
   }),

@@ -65,7 +65,6 @@ onGpus("alloc's pool", (gpus) => {
 full.needs("double", "alloc's pool, on a small GPU", () => {
   test("is bounded, counts as free, and is given back for a larger array and on closing", async () => {
     const script = async () => {
-      const { readdirSync } = await import("node:fs");
       const MiB = 2 ** 20;
       using observer = new Device(0);
       const gpu = new Device(0);
@@ -91,11 +90,11 @@ full.needs("double", "alloc's pool, on a small GPU", () => {
 needs("two-cores", "with several cores", () =>
   full.onGpus("write and read of large arrays", (gpus) => {
     test("move every byte and no other, after earlier uses, and unpin their memory with the device", async () => {
-      const script = async ({ root }) => {
+      const script = async () => {
         const { randomFillSync } = await import("node:crypto");
-        const { libcudart } = await import(`${root}/ffi/cudart.ts`);
+        const { libcudart } = await import("../../ffi/cudart");
         const MiB = 2 ** 20;
-        const { Stream } = await import(`${root}/src/cuda/stream.ts`);
+        const { Stream } = await import("../../src/cuda/stream");
         const calls = { plain: 0, unpins: 0 };
         const [{ copy }, { raw }] = [Stream.prototype, libcudart];
         Stream.prototype.copy = function (...args) {
@@ -141,8 +140,7 @@ needs("two-cores", "with several cores", () =>
         gpu.close();
         assert.equal(calls.unpins, 2);
       };
-      const data = { root: `${import.meta.dir}/../..` };
-      await passAlone(script, { data, env: { ...gpus(2), BUNCCL_SIMD: "portable" } });
+      await passAlone(script, { env: { ...gpus(2), BUNCCL_SIMD: "portable" } });
     });
 
     test("do not wait for a collective on another stream, whose peer waits for them", async () => {
@@ -172,7 +170,6 @@ needs("two-cores", "with several cores", () =>
       };
       const script = async ({ module }) => {
         const { Worker } = await import("node:worker_threads");
-        const { once } = await import("node:events");
         const worker = new Worker(`import(${JSON.stringify(module)}).then((m) => m.default())`, { eval: true });
         await once(worker, "message");
         await worker.terminate();

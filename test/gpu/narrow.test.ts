@@ -3,17 +3,7 @@ import { expect, setDefaultTimeout, test } from "bun:test";
 import { DeviceGroup, init } from "bunccl";
 import { doubleEnvironment } from "../support/double";
 import { apart, full, needs, onGpus } from "../support/needs";
-import {
-  expectSuccess,
-  freePort,
-  keepGoing,
-  moduleOf,
-  passAlone,
-  passJob,
-  ROOT,
-  run,
-  scriptOf,
-} from "../support/processes";
+import { expectSuccess, freePort, keepGoing, moduleOf, passAlone, passJob, run, scriptOf } from "../support/processes";
 import { assertRejects } from "../support/reference";
 
 setDefaultTimeout(120_000);
@@ -49,16 +39,15 @@ const inGraph = async () => {
 
 onGpus("16-bit floats over nccl", (gpus, isReal) => {
   needs(isReal ? "nccl-ranks" : "double", "in a DeviceGroup", () => {
-    const pass = (size, body, data) => passAlone(body, { data: { size, root: ROOT, ...data }, env: gpus(size) });
+    const pass = (size, body, data) => passAlone(body, { data: { size, ...data }, env: gpus(size) });
 
     full.test.each([3, 4])("of %i are combined in rank order, at any length and place", (size) =>
       pass(
         size,
-        async ({ size, settings, root }) => {
+        async ({ size, settings }) => {
           const members = Array.from({ length: size }, (_, rank) => rank % Device.count());
           using group = await DeviceGroup.open(members, { transport: "nccl", timeout: 60_000 });
           await sweepGroup(group, settings);
-          const { assertAverages } = await import(`${root}/test/support/averages.ts`);
           assertAverages(size, ["bfloat16"], (dtype, inputs) => {
             const xs = group.devices.map((gpu, rank) => gpu.alloc(dtype, inputs[rank].length).write(inputs[rank]));
             group.allReduce(xs, { op: "avg" });
@@ -128,8 +117,8 @@ full.needs("double", "16-bit floats over the double's nccl", () => {
   const env = (more?) => doubleEnvironment({ DOUBLE_GPUS: "4", ...more });
 
   test("take no more bytes on one machine than NCCL's own call, and go by its collectives between machines", async () => {
-    const body = async ({ rank, root }) => {
-      const { NcclHandle } = await import(`${root}/src/nccl/handle.ts`);
+    const body = async ({ rank }) => {
+      const { NcclHandle } = await import("../../src/nccl/handle");
       const { call } = NcclHandle.prototype;
       const bytesOf = (type) => [1, 1, 4, 4, 8, 8, 2, 4, 8, 2][type];
       // What one of four ranks sends in a ring.
@@ -166,7 +155,7 @@ full.needs("double", "16-bit floats over the double's nccl", () => {
         if (rank === 0) console.log(accumulate, ...most.map(String));
       }
     };
-    const script = scriptOf(body, { root: ROOT });
+    const script = scriptOf(body);
     const sentOn = async (machines) => {
       const BUNCCL_RENDEZVOUS = `127.0.0.1:${freePort()}`;
       const job = { WORLD_SIZE: "4", MASTER_ADDR: "127.0.0.1", MASTER_PORT: "1", BUNCCL_RENDEZVOUS };
@@ -185,8 +174,8 @@ full.needs("double", "16-bit floats over the double's nccl", () => {
 
   test("take no more bytes in all where a DeviceGroup cuts them into fewer slices", () =>
     passAlone(
-      async ({ root }) => {
-        const { NcclHandle } = await import(`${root}/src/nccl/handle.ts`);
+      async () => {
+        const { NcclHandle } = await import("../../src/nccl/handle");
         const { call } = NcclHandle.prototype;
         let sent = 0;
         NcclHandle.prototype.call = function (name, ...args) {
@@ -203,7 +192,7 @@ full.needs("double", "16-bit floats over the double's nccl", () => {
           assert.equal(sent, 2 * 3 * xs[0].byteLength);
         }
       },
-      { data: { root: ROOT }, env: env() },
+      { env: env() },
     ));
 
   test("are right in a DeviceGroup's graph", () =>

@@ -2,7 +2,7 @@
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import { doubleEnvironment } from "../support/double";
 import { apart, needs, ON_LOOPBACK } from "../support/needs";
-import { keepGoing, passJob, ROOT } from "../support/processes";
+import { keepGoing, passJob } from "../support/processes";
 
 setDefaultTimeout(120_000);
 
@@ -50,7 +50,7 @@ const connectingAtOnce = async ({ rank }) => {
   for (const array of [own, mine]) assertSameBits(array.read(), inputs[rank]);
 };
 
-const abandoned = async ({ rank, root }) => {
+const abandoned = async ({ rank }) => {
   using host = await init();
   using comm = await init({ transport: "nccl", timeout: 60_000 });
   const x = comm.gpu.alloc("int32", 4).write(Int32Array.of(1, 2, 3, 4 + rank));
@@ -65,7 +65,7 @@ const abandoned = async ({ rank, root }) => {
     return;
   }
   // It dies when it should join NCCL's communicator, which rank 0 is then making.
-  const { GpuRank } = await import(`${root}/src/transport/gpu-rank.ts`);
+  const { GpuRank } = await import("../../src/transport/gpu-rank");
   GpuRank.prototype.openNccl = () => process.kill(process.pid, "SIGKILL");
   comm.allReduce(x);
 };
@@ -76,7 +76,7 @@ function tests(env) {
   test("connects for a collective and for transfers at once, beside a DeviceGroup's calls", () =>
     pass(connectingAtOnce));
   test("gives up on a communicator that is being made, and makes another", async () => {
-    const { stdout, stderr } = await keepGoing(2, apart(abandoned), { env: env(), data: { root: ROOT } });
+    const { stdout, stderr } = await keepGoing(2, apart(abandoned), { env: env() });
     expect(stdout, stderr).toBe("7\n");
   });
 }

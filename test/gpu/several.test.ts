@@ -6,18 +6,18 @@ import { group, NcclCommunicator } from "bunccl/nccl";
 import { doubleEnvironment } from "../support/double";
 import { adder, slowFill } from "../support/gpu";
 import { full, needs, onGpus, onNvidia } from "../support/needs";
-import { passAlone, passJob, ROOT, run, scriptOf, sortedLines } from "../support/processes";
+import { passAlone, passJob, run, scriptOf, sortedLines } from "../support/processes";
 import { assertFails, assertRejects } from "../support/reference";
 import { BRIEF, sweepGroup } from "../support/sweep";
 
 setDefaultTimeout(120_000);
 
-const onDouble = (settings, data) => ({ env: doubleEnvironment(settings), data: { root: ROOT, ...data } });
+const onDouble = (settings, data) => ({ env: doubleEnvironment(settings), data });
 
 needs("double", "the double", () => {
   test("refuses what CUDA's manual forbids", async () => {
-    const script = async ({ root }) => {
-      const { libcudart, readAddress } = await import(`${root}/ffi/index.ts`);
+    const script = async () => {
+      const { libcudart, readAddress } = await import("../../ffi");
       const { raw } = libcudart;
       const [a, b] = [new Device(0), new Device(1)];
       const [x, event] = [a.alloc("int8", 8), a.createEvent()];
@@ -36,7 +36,7 @@ needs("double", "the double", () => {
       assert(!statuses.includes(0), String(statuses));
     };
     const options = onDouble({ DOUBLE_NO_PEERS: "1-2" });
-    const { status, stderr } = await run([process.execPath, scriptOf(script, options.data)], options);
+    const { status, stderr } = await run([process.execPath, scriptOf(script)], options);
     expect([status, stderr.match(/^double: /gm).length]).toEqual([0, 7]);
   });
 });
@@ -48,8 +48,8 @@ needs("double", "several GPUs in one process", () => {
     [[3, 1, 2], "nccl"],
     [[0, 1], "auto"],
   ])("run every collective as %j over %s, and touch no other GPU", async (members, transport) => {
-    const script = async ({ root, members, transport, settings }) => {
-      const { Library, fn } = await import(`${root}/ffi/index.ts`);
+    const script = async ({ members, transport, settings }) => {
+      const { Library, fn } = await import("../../ffi");
       using gpus = await DeviceGroup.open(members, { transport, timeout: 60_000 });
       assert.equal(gpus.transport, transport === "auto" ? "nccl" : transport);
       assert((await sweepGroup(gpus, settings)) > 100);
@@ -221,9 +221,9 @@ needs("double", "a rank's GPU", () => {
   ])(
     "with %s, asking for %s names the ranks, and auto finds a way",
     async (_, transport, settings, message, ranks, fallback) => {
-      const script = async ({ root, rank, transport, message, ranks, fallback }) => {
+      const script = async ({ rank, transport, message, ranks, fallback }) => {
         if (rank === 1 && process.env.ODD_NCCL)
-          (await import(`${root}/ffi/index.ts`)).libc.raw.setenv("DOUBLE_NCCL", process.env.ODD_NCCL, 1);
+          (await import("../../ffi")).libc.raw.setenv("DOUBLE_NCCL", process.env.ODD_NCCL, 1);
         using named = await init({ transport });
         assert.deepEqual(
           assertFails(() => named.allReduce(named.gpu.alloc("int32", 1)), "unavailable", new RegExp(message)).ranks,

@@ -101,8 +101,8 @@ onGpus("threads", (gpus, isReal) => {
   (isReal && !has("nccl-ranks") ? test.skip : full.test)(
     "launch nothing while NCCL frees a communicator's memory",
     async () => {
-      const churns = async (comm, { root }) => {
-        const { isDestroying } = await import(`${root}/src/nccl/destroy.ts`);
+      const churns = async (comm) => {
+        const { isDestroying } = await import("../../src/nccl/destroy");
         const sum = (on, seed) => {
           const x = arraysOf(comm, "gpu").from(comm.rank, 1000, seed);
           on.allReduce(x);
@@ -118,7 +118,7 @@ onGpus("threads", (gpus, isReal) => {
         return comm.rank;
       };
       const env = { ...gpus(2), DOUBLE_DESTROY_MS: "200", CUDA_DEVICE_MAX_CONNECTIONS: "32" };
-      expect(await onThreads(2, churns, { transport: "nccl", data: { root: ROOT }, env })).toEqual([0, 1]);
+      expect(await onThreads(2, churns, { transport: "nccl", env })).toEqual([0, 1]);
     },
   );
 

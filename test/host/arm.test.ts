@@ -104,8 +104,8 @@ full.needs("qemu", "on arm64 under qemu", () => {
   });
 
   test("three ranks pass the sweep with the NEON kernels, exchange messages and hear a signal", async () => {
-    const script = async ({ settings, root }) => {
-      const { hostKernels } = await import(`${root}/src/host/kernels.ts`);
+    const script = async ({ settings }) => {
+      const { hostKernels } = await import("../../src/host/kernels");
       using comm = await init({ timeout: 500_000 });
       for (const memory of ["host", "alloc"]) assert((await sweepCommunicator(comm, memory, settings)) > 0);
       const [next, previous] = [1, comm.size - 1].map((by) => (comm.rank + by) % comm.size);
@@ -119,7 +119,7 @@ full.needs("qemu", "on arm64 under qemu", () => {
       if (comm.rank === 0) console.log(names.join());
     };
     const settings = { ...BRIEF, dtypes: ["int8", "bfloat16", "float32", "float8e4m3"] };
-    const command = [...CLI, "run", "-n", "3", ...ARM_BUN, scriptOf(script, { settings, root: ROOT })];
+    const command = [...CLI, "run", "-n", "3", ...ARM_BUN, scriptOf(script, { settings })];
     expect(expectSuccess(await run(command, options()))).toBe("neon,neon,neon\n");
   });
 });

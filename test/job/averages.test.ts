@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { fromBfloat16, toBfloat16 } from "bunccl";
 import { MPIS } from "../support/mpi";
 import { apart, needs, onGpus } from "../support/needs";
-import { passAlone, passJob, passMpi, ROOT } from "../support/processes";
+import { passAlone, passJob, passMpi } from "../support/processes";
 
 setDefaultTimeout(120_000);
 
@@ -18,8 +18,7 @@ test("toBfloat16 rounds once, on either side of every tie", () => {
   }
 });
 
-const inJob = async ({ rank, root, options, memory = "host", dtypes, apartFrom }) => {
-  const { assertAverages } = await import(`${root}/test/support/averages.ts`);
+const inJob = async ({ rank, options, memory = "host", dtypes, apartFrom }) => {
   if (apartFrom) process.env.BUNCCL_HOSTID = String(rank >= apartFrom);
   using comm = await init({ timeout: 60_000, ...options });
   assertAverages(comm.size, dtypes, (dtype, inputs) => {
@@ -31,8 +30,7 @@ const inJob = async ({ rank, root, options, memory = "host", dtypes, apartFrom }
   console.log(comm.explain("allReduce", { bytes: 4096, on: memory }).algorithm, comm.transports[memory]);
 };
 
-const sparsely = async ({ root, memory }) => {
-  const { assertAverages } = await import(`${root}/test/support/averages.ts`);
+const sparsely = async ({ memory }) => {
   using comm = await init({ timeout: 60_000 });
   using sparse = comm.sparse({ density: 1 });
   assertAverages(comm.size, ["float32"], (dtype, inputs) => {
@@ -44,7 +42,7 @@ const sparsely = async ({ root, memory }) => {
 };
 
 const PLANNED = { algorithm: "planned", topology: "dgx1-v100" };
-const given = (data, env?) => ({ data: { root: ROOT, ...data }, env });
+const given = (data, env?) => ({ data, env });
 
 needs("full", "an average whose sum overflows", () => {
   test("is right over shared memory", () => passJob(3, inJob, given({})));
@@ -72,8 +70,7 @@ needs("full", "an average whose sum overflows", () => {
     });
     test("is right when sparse", () => passJob(3, sparsely, given({ memory: "gpu" }, gpus(1))));
     test("is right over a DeviceGroup's plan", async () => {
-      const body = async ({ root }) => {
-        const { assertAverages } = await import(`${root}/test/support/averages.ts`);
+      const body = async () => {
         using group = await DeviceGroup.open([0, 1, 2, 4, 5], { topology: "dgx1-v100", rehearse: true });
         assertAverages(group.size, undefined, (dtype, inputs) => {
           const xs = group.devices.map((gpu, rank) => gpu.alloc(dtype, inputs[rank].length).write(inputs[rank]));

@@ -167,7 +167,7 @@ describe("memory", () => {
 
   test("opening and closing leaves no descriptor or mapping, and needs no socket or /dev/shm", async () => {
     await passJob(2, async () => {
-      const { existsSync, readdirSync, readFileSync, readlinkSync } = await import("node:fs");
+      const { readlinkSync } = await import("node:fs");
       const maps = () => readFileSync("/proc/self/maps", "utf8");
       const files = () => readdirSync("/proc/self/fd");
       const held = () => [files().length, maps().match(/memfd:bunccl/g).length];

@@ -7,17 +7,7 @@ import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
 import { needs } from "../support/needs";
 import { AS_OWN_MACHINE, LAUNCHERS, onMachines } from "../support/network";
-import {
-  CLI,
-  expectSuccess,
-  newFolder,
-  passAlone,
-  ROOT,
-  run,
-  scriptOf,
-  sortedLines,
-  start,
-} from "../support/processes";
+import { CLI, expectSuccess, newFolder, passAlone, run, scriptOf, sortedLines, start } from "../support/processes";
 import { assertFails } from "../support/reference";
 import { readLines } from "../support/running";
 
@@ -66,13 +56,13 @@ async function sumsInSharedMemory() {
 const sumsOf = (size) =>
   Array.from({ length: size }, (_, rank) => `${rank}: ${Array(2).fill(`${"1".repeat(size)} over shm`)}`);
 
-async function saysItsPlace({ root }) {
-  const { rankRecord } = await import(`${root}/src/measure/results/records.ts`);
+async function saysItsPlace() {
+  const { rankRecord } = await import("../../src/measure/results/records");
   using comm = await init();
   const places = comm.allGatherValues(`${rankRecord(comm.rank, 0).hostname}/${comm.localRank}`);
   if (comm.rank === 0) console.log(places.join(" "));
 }
-const placesOf = async (places) => expectSuccess(await runIn(places, saysItsPlace, { data: { root: ROOT } })).trim();
+const placesOf = async (places) => expectSuccess(await runIn(places, saysItsPlace)).trim();
 
 needs("containers", "ranks in containers", () => {
   test("of `bunccl run` are one machine", async () => {
@@ -173,7 +163,7 @@ needs("containers", "ranks in containers", () => {
         // MPI's own shared memory trusts PIDs and /proc.
         const sockets = { OMPI_MCA_btl: "tcp,self", OMPI_MCA_btl_tcp_if_include: "lo", UCX_TLS: "tcp,self" };
         const pass = async (container, body) => {
-          const command = [...mpi.command(2), ...container, process.execPath, scriptOf(body, { root: ROOT })];
+          const command = [...mpi.command(2), ...container, process.execPath, scriptOf(body)];
           return sortedLines(expectSuccess(await run(command, { env: { NO_COLOR: "1", ...mpi.env, ...sockets } })));
         };
 
@@ -206,19 +196,19 @@ needs("containers", "ranks in containers", () => {
     });
 
     test("keep an export alive while they have it open, and no longer", async () => {
-      const importer = async ({ root, place }) => {
-        const { ExportTable } = await import(`${root}/src/cuda/ipc/table.ts`);
+      const importer = async ({ place }) => {
+        const { ExportTable } = await import("../../src/cuda/ipc/table");
         globalThis.signOut = ExportTable.open(place).signIn(1, 7);
         Bun.gc(true);
         console.log("open");
         await Bun.stdin.text();
       };
-      const exporter = async ({ root, container, importer }) => {
-        const { ExportTable } = await import(`${root}/src/cuda/ipc/table.ts`);
-        const { scriptOf } = await import(`${root}/test/support/processes.ts`);
+      const exporter = async ({ container, importer }) => {
+        const { ExportTable } = await import("../../src/cuda/ipc/table");
+        const { scriptOf } = await import("../../test/support/processes");
         const table = ExportTable.own();
         table.publish(1, 7, new Uint8Array(64), 1, { value: 0, ordinal: 0 });
-        const cmd = [...container, process.execPath, scriptOf(importer, { root, place: table.place })];
+        const cmd = [...container, process.execPath, scriptOf(importer, { place: table.place })];
         const child = Bun.spawn({ cmd, stdin: "pipe" });
         await child.stdout.getReader().read();
         assert.equal(table.hasImporters(1), true);
@@ -227,20 +217,20 @@ needs("containers", "ranks in containers", () => {
         assert.equal(table.hasImporters(1), false);
       };
       await passAlone(exporter, {
-        data: { root: ROOT, container: [...OWN_USERS, ...OWN_PIDS], importer: `${importer}` },
+        data: { container: [...OWN_USERS, ...OWN_PIDS], importer: `${importer}` },
       });
     });
 
     needs("other-user", "memory that is served over a socket", () => {
       test("goes only to its user's processes, and to those that know its name", async () => {
-        const server = async ({ root }) => {
-          const { SharedFile } = await import(`${root}/src/host/shared-file.ts`);
+        const server = async () => {
+          const { SharedFile } = await import("../../src/host/shared-file");
           SharedFile.serve();
           console.log(JSON.stringify(SharedFile.create(4096).place));
           await Bun.stdin.text();
         };
-        const client = async ({ root, place, user }) => {
-          const { SharedFile } = await import(`${root}/src/host/shared-file.ts`);
+        const client = async ({ place, user }) => {
+          const { SharedFile } = await import("../../src/host/shared-file");
           const { geteuid } = process;
           if (user) process.setuid(user);
           // Only the server's check is to stand in the way.
@@ -251,9 +241,9 @@ needs("containers", "ranks in containers", () => {
             console.log(code, geteuid());
           }
         };
-        await using child = start([process.execPath, scriptOf(server, { root: ROOT })], { stdin: "pipe" });
+        await using child = start([process.execPath, scriptOf(server)], { stdin: "pipe" });
         const place = JSON.parse((await readLines(child, 1))[0]);
-        const ask = (data) => passAlone(client, { data: { root: ROOT, place, ...data } });
+        const ask = (data) => passAlone(client, { data: { place, ...data } });
         expect(await ask()).toBe("4096 0\n");
         expect(await ask({ user: 65534 })).toBe("unavailable 65534\n");
         expect(await ask({ place: { ...place, id: place.id.slice(0, 12).padEnd(32, "0") } })).toBe("unavailable 0\n");

@@ -81,7 +81,7 @@ needs("full", "a replacement", () => {
     const body = async ({ rank, mark }) => {
       if (process.env.BUNCCL_ROLE === "replacement" && !(await Bun.file(mark).exists())) {
         await Bun.write(mark, "");
-        const { CommContext } = await import(`${process.env.ROOT}/src/comm/rank/context.ts`);
+        const { CommContext } = await import("../../src/comm/rank/context");
         CommContext.open = () => process.kill(process.pid, "SIGKILL");
       }
       let comm = await init();
@@ -92,7 +92,7 @@ needs("full", "a replacement", () => {
       }
       console.log(comm.allGatherValues(comm.isNewcomer).join());
     };
-    const options = { data: { mark: `${scriptOf("")}.mark` }, env: { ROOT: `${import.meta.dir}/../..` } };
+    const options = { data: { mark: `${scriptOf("")}.mark` } };
     expect(expectSuccess(await launch(["-n", 2, "--restarts", 2], body, options))).toBe("false,true\n".repeat(2));
   });
 });

@@ -1,15 +1,15 @@
 // Once a call has failed, its buffers are the script's again, whatever a slow or stopped peer goes on to do.
 import { describe, setDefaultTimeout, test } from "bun:test";
 import { eachSharing, full, needs, onGpus } from "../support/needs";
-import { expectSuccess, keepGoing, passAlone, passJob, ROOT } from "../support/processes";
+import { expectSuccess, keepGoing, passAlone, passJob } from "../support/processes";
 
 setDefaultTimeout(120_000);
 
 describe("a peer that reaches a comm.alloc array after the call has failed", () => {
   // Machine code, which the progress thread runs, would not call a method that has been replaced.
   const env = { BUNCCL_SIMD: "portable" };
-  const comesLate = async ({ rank, root, name, ending }) => {
-    const { Windows } = await import(`${root}/src/transport/shm/windows.ts`);
+  const comesLate = async ({ rank, name, ending }) => {
+    const { Windows } = await import("../../src/transport/shm/windows");
     using patient = await init();
     using comm = (await init()).split(0);
     const length = 300_000;
@@ -55,7 +55,7 @@ describe("a peer that reaches a comm.alloc array after the call has failed", () 
   };
 
   test("leaves it alone after a timeout in allReduce, and gets no result", async () => {
-    await passJob(2, comesLate, { env, data: { root: ROOT, name: "allReduce", ending: "timeout" } });
+    await passJob(2, comesLate, { env, data: { name: "allReduce", ending: "timeout" } });
   });
 
   needs("full", "in each collective that works in place, however it ends", () => {
@@ -66,7 +66,7 @@ describe("a peer that reaches a comm.alloc array after the call has failed", () 
       ["allReduce", "transfer", 2],
       ["allReduce", "discard", 3],
     ])("%s, %s", async (name, ending, size) => {
-      await passJob(size, comesLate, { env, data: { root: ROOT, name, ending } });
+      await passJob(size, comesLate, { env, data: { name, ending } });
     });
   });
 });
@@ -148,8 +148,8 @@ needs("full", "a GPU array", () => {
   });
 
   onGpus("of a planned call that has failed", (gpus, isReal) => {
-    const recovers = async ({ rank, root, transport, awaits }) => {
-      const { ScheduleComm } = await import(`${root}/src/comm/rank/schedule-comm.ts`);
+    const recovers = async ({ rank, transport, awaits }) => {
+      const { ScheduleComm } = await import("../../src/comm/rank/schedule-comm");
       using comm = await init({ transport, algorithm: "planned", timeout: 20_000 });
       const [x, own] = [comm.gpu.alloc("int32", 2 ** 17), new Int32Array(2 ** 17).fill(rank + 1)];
       comm.allReduce(x.write(own));
@@ -171,7 +171,7 @@ needs("full", "a GPU array", () => {
       ["ipc", true],
       ["nccl", false],
     ])("can be used again, over %s, awaited: %p", async (transport, awaits) => {
-      expectSuccess(await keepGoing(3, recovers, { env: gpus(3), data: { root: ROOT, transport, awaits } }));
+      expectSuccess(await keepGoing(3, recovers, { env: gpus(3), data: { transport, awaits } }));
     });
   });
 

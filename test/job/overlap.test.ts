@@ -5,16 +5,16 @@ import assert from "node:assert/strict";
 import { init } from "bunccl";
 import { instructionSets } from "../../src/host/kernels";
 import { full } from "../support/needs";
-import { passJob, ROOT } from "../support/processes";
+import { passJob } from "../support/processes";
 import { assertRejects, spinUntil, threadNames } from "../support/reference";
 
 setDefaultTimeout(120_000);
 
 describe.skipIf(!instructionSets().includes("avx2"))("a long asynchronous call", () => {
   full.test("settles while the script's own reads fill the thread pool", async () => {
-    const body = async ({ rank, ffi }) => {
+    const body = async ({ rank }) => {
       using comm = await init();
-      const [{ read, writeSync }, { libc }] = [await import("node:fs"), await import(ffi)];
+      const [{ read, writeSync }, { libc }] = [await import("node:fs"), await import("../../ffi")];
       const ends = new Int32Array(2);
       libc.raw.pipe2(ends, 0);
       for (let i = 0; i < 256; i++) read(ends[0], Buffer.alloc(1), 0, 1, null, () => {});
@@ -26,7 +26,7 @@ describe.skipIf(!instructionSets().includes("avx2"))("a long asynchronous call",
       }
       writeSync(ends[1], Buffer.alloc(256));
     };
-    await passJob(2, body, { data: { ffi: `${ROOT}/ffi/index.ts` } });
+    await passJob(2, body);
   });
 
   test("leaves alone the memory of another realm's buffer that has been transferred", async () => {

@@ -17,7 +17,6 @@ import {
   freePort,
   newFolder,
   passAlone,
-  ROOT,
   run,
   runTorchrun,
   scriptOf,
@@ -133,9 +132,8 @@ describe("a rendezvous client", () => {
 test("the secret's file is made private, read however it was saved, and refused if others can read it", async () => {
   const HOME = newFolder();
   const path = join(HOME, ".bunccl/secret");
-  const show = async ({ root }) =>
-    console.log((await import(`${root}/src/job/bootstrap/rendezvous/secret.ts`)).jobSecret());
-  const options = { data: { root: ROOT }, env: { HOME, BUNCCL_SECRET: "" } };
+  const show = async () => console.log((await import("../../src/job/bootstrap/rendezvous/secret")).jobSecret());
+  const options = { env: { HOME, BUNCCL_SECRET: "" } };
   const secrets = await Promise.all([1, 2, 3, 4].map(() => passAlone(show, options)));
   expect([new Set(secrets).size, statSync(path).mode & 0o777, readFileSync(path, "utf8")]).toEqual([
     1,
@@ -145,9 +143,7 @@ test("the secret's file is made private, read however it was saved, and refused 
   writeFileSync(path, `\ufeff${secrets[0].trim()} \r\n\r\n`);
   expect(await passAlone(show, options)).toBe(secrets[0]);
   chmodSync(path, 0o644);
-  expect((await run([process.execPath, scriptOf(show, options.data)], options)).stderr).toContain(
-    `Run: chmod 600 ${path}`,
-  );
+  expect((await run([process.execPath, scriptOf(show)], options)).stderr).toContain(`Run: chmod 600 ${path}`);
 });
 
 async function sum() {
@@ -220,13 +216,13 @@ describe("ranks that torchrun or srun started on one machine", () => {
   });
 
   test("listen only on loopback when the address is localhost", async () => {
-    const script = async ({ root }) => {
-      const { startServerThread } = await import(`${root}/src/job/bootstrap/rendezvous/server-thread.ts`);
+    const script = async () => {
+      const { startServerThread } = await import("../../src/job/bootstrap/rendezvous/server-thread");
       const { rendezvous } = await startServerThread({ host: "localhost", ports: [0], job: "job" }, "secret");
       const port = rendezvous.ports[0].toString(16).toUpperCase().padStart(4, "0");
       console.log((await Bun.file("/proc/net/tcp").text()).includes(` 0100007F:${port} `));
     };
-    expect(await passAlone(script, { data: { root: ROOT } })).toBe("true\n");
+    expect(await passAlone(script)).toBe("true\n");
   });
 
   test("move on from a port that is taken", async () => {

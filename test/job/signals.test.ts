@@ -13,7 +13,6 @@ setDefaultTimeout(120_000);
 
 /** A rank that never returns to the event loop by itself. `listener` says how it saves, and `calls` what it is doing. */
 async function blocks({ folder, listener, calls, memory }) {
-  const { writeFileSync } = await import("node:fs");
   using comm = await init({ timeout: 60_000, ...(memory === "gpu" && { transport: "ipc" }) });
   const { rank } = comm;
   const path = `${folder}/${rank}`;

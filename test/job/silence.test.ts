@@ -10,7 +10,7 @@ setDefaultTimeout(120_000);
 
 /** Once all have met, the first rank of machine `silent` takes its port off the switch. No packet tells of that. */
 async function outlast({ rank, silent, bytes }) {
-  const { existsSync, statSync, writeFileSync } = await import("node:fs");
+  const { statSync } = await import("node:fs");
   const mark = `${import.meta.path}.silent`;
   let comm = await init({ timeout: 40_000 });
   comm.barrier();

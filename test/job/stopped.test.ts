@@ -4,13 +4,13 @@ import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
 import { full, needs } from "../support/needs";
 import { LAUNCHERS, onMachines } from "../support/network";
-import { expectSuccess, passJob, passMpi, ROOT, runJob, scriptOf } from "../support/processes";
+import { expectSuccess, passJob, passMpi, runJob, scriptOf } from "../support/processes";
 
 setDefaultTimeout(120_000);
 
 full.describe("a rank that wakes in the last step of an opening, after its peers gave up", () => {
-  const wakesLate = async ({ rank, root, how }) => {
-    const { SharedFile } = await import(`${root}/src/host/shared-file.ts`);
+  const wakesLate = async ({ rank, how }) => {
+    const { SharedFile } = await import("../../src/host/shared-file");
     using patient = await init();
     using parent = await init({ timeout: 2000 });
     const { commit } = SharedFile.prototype;
@@ -26,27 +26,26 @@ full.describe("a rank that wakes in the last step of an opening, after its peers
   };
 
   test.each(["init", "split"])("gets their timeout from %s", async (how) => {
-    await passJob(3, wakesLate, { data: { root: ROOT, how } });
+    await passJob(3, wakesLate, { data: { how } });
   });
 
   needs("netns", "on another machine", () => {
     test("gets it too", async () => {
-      const script = scriptOf(wakesLate, { root: ROOT, how: "split" });
+      const script = scriptOf(wakesLate, { how: "split" });
       expectSuccess(await onMachines(2, LAUNCHERS["bunccl run"]([1, 1], script)));
     });
   });
 
   needs("mpi", "under mpirun", () => {
     test("stays out of MPI's split", async () => {
-      await passMpi(MPIS[0], 2, wakesLate, { data: { root: ROOT, how: "split" } });
+      await passMpi(MPIS[0], 2, wakesLate, { data: { how: "split" } });
     });
   });
 });
 
 full.needs("double", "a rank that is stopped during NCCL's work", () => {
   test("is named, with the call", async () => {
-    const body = async ({ rank, root }) => {
-      const { slowFill } = await import(`${root}/test/support/gpu.ts`);
+    const body = async ({ rank }) => {
       using comm = await init({ transport: "nccl", timeout: 4000 });
       const x = comm.gpu.alloc("int32", 5000);
       comm.allReduce(x);
@@ -58,6 +57,6 @@ full.needs("double", "a rank that is stopped during NCCL's work", () => {
       console.log(String(assertFails(() => x.read(), "timeout", /on the GPU, up to call 3 .*allReduce/).ranks));
       process.exitCode = 1;
     };
-    expect((await runJob(3, body, { env: doubleEnvironment(), data: { root: ROOT } })).stdout).toBe("1\n1\n");
+    expect((await runJob(3, body, { env: doubleEnvironment() })).stdout).toBe("1\n1\n");
   });
 });

@@ -4,7 +4,7 @@ import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
 import { eachSharing, full, has, needs, onGpus } from "../support/needs";
 import { LAUNCHERS, onMachines } from "../support/network";
-import { expectSuccess, keepGoing, passMpi, ROOT, scriptOf, sortedLines } from "../support/processes";
+import { expectSuccess, keepGoing, passMpi, scriptOf, sortedLines } from "../support/processes";
 
 setDefaultTimeout(120_000);
 
@@ -99,8 +99,8 @@ describe("shrink()", () => {
     });
 
     full.test("does not split the job when a death in its last step reaches only some", async () => {
-      const body = async ({ rank, root }) => {
-        const { SharedFile } = await import(`${root}/src/host/shared-file.ts`);
+      const body = async ({ rank }) => {
+        const { SharedFile } = await import("../../src/host/shared-file");
         let comm = await init();
         comm.barrier();
         if (rank === 3) process.kill(process.pid, "SIGKILL");
@@ -118,7 +118,7 @@ describe("shrink()", () => {
         }
         console.log(String(comm.allGatherValues(rank)));
       };
-      const script = scriptOf(body, { root: ROOT });
+      const script = scriptOf(body);
       const commands = LAUNCHERS["bunccl run"]([1, 1, 2], script).map((words) => words.toSpliced(-1, 0, "-k"));
       expect((await onMachines(3, commands)).stdout).toBe("0,1\n0,1\n");
     });
@@ -140,8 +140,7 @@ onGpus("the survivors", (gpus, isReal) => {
     ["ipc", "nccl"],
     full.test,
   )("get a rejection for every unfinished call over %s", async (transport) => {
-    const body = async ({ rank, transport, root }) => {
-      const { slowFill } = await import(`${root}/test/support/gpu.ts`);
+    const body = async ({ rank, transport }) => {
       using comm = await init({ transport });
       const [x, y] = [0, 1].map(() => comm.gpu.alloc("int32", 5000));
       comm.allReduce(x);
@@ -155,7 +154,7 @@ onGpus("the survivors", (gpus, isReal) => {
       assertFails(() => y.read(), "peer-lost", /Lost rank 1/);
       console.log(`${codes} ${y.fillBytes(0).read()[0]}`);
     };
-    const { stdout } = await keepGoing(2, body, { env: gpus(2), data: { transport, root: ROOT } });
+    const { stdout } = await keepGoing(2, body, { env: gpus(2), data: { transport } });
     expect(stdout).toBe("peer-lost,peer-lost 0\n");
   });
 
@@ -164,9 +163,9 @@ onGpus("the survivors", (gpus, isReal) => {
     test.each(["ncclCommInitRankConfig", "ncclCommSplit", ...(has("nvidia") ? ["ncclAllReduce"] : [])])(
       "hear of a rank that dies before its first %s",
       async (name) => {
-        const body = async ({ rank, name, root }) => {
-          const { libnccl } = await import(`${root}/ffi/index.ts`);
-          const { NcclCallThread } = await import(`${root}/src/nccl/call-thread.ts`);
+        const body = async ({ rank, name }) => {
+          const { libnccl } = await import("../../ffi");
+          const { NcclCallThread } = await import("../../src/nccl/call-thread");
           const die = () => process.kill(process.pid, "SIGKILL");
           if (rank === 1) libnccl.raw = Object.create(libnccl.raw, { [name]: { value: die } });
           // The call thread calls by address. Its peers are then inside NCCL, and waiting to connect.
@@ -185,7 +184,7 @@ onGpus("the survivors", (gpus, isReal) => {
         };
         const { stdout } = await keepGoing(3, body, {
           env: gpus(3),
-          data: { name, root: ROOT },
+          data: { name },
         });
         expect(Bun.stripANSI(stdout)).toBe("1 16843009\n".repeat(2));
       },

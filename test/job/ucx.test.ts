@@ -158,8 +158,8 @@ needs("ucx", "over UCX", () => {
   full.test.each([2, 7])(
     "a barrier on %d machines takes log M messages of each, and none through the rendezvous",
     async (count) => {
-      const body = async ({ root }) => {
-        const { UcxNetwork } = await import(`${root}/src/ucx/network.ts`);
+      const body = async () => {
+        const { UcxNetwork } = await import("../../src/ucx/network");
         using comm = await init();
         const { oob } = comm.context.control;
         const [{ send }, sendOob, counts] = [UcxNetwork.prototype, oob.send, { direct: 0, steps: 0 }];
@@ -174,7 +174,7 @@ needs("ucx", "over UCX", () => {
         for (let i = 0; i < 10; i++) comm.barrier();
         console.log(counts.direct / 10, counts.steps);
       };
-      const output = await pass(Array(count).fill(1), body, { data: { root: ROOT } });
+      const output = await pass(Array(count).fill(1), body);
       expect(output).toBe(`${Math.ceil(Math.log2(count))} 0\n`.repeat(count));
     },
   );

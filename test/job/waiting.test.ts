@@ -3,17 +3,7 @@ import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import { once } from "node:events";
 import { connect, createServer } from "node:net";
 import { needs, onGpus } from "../support/needs";
-import {
-  expectSuccess,
-  finish,
-  freePort,
-  passAlone,
-  passJob,
-  ROOT,
-  runJob,
-  scriptOf,
-  start,
-} from "../support/processes";
+import { expectSuccess, finish, freePort, passAlone, passJob, runJob, scriptOf, start } from "../support/processes";
 import { readLines } from "../support/running";
 
 setDefaultTimeout(120_000);
@@ -89,13 +79,13 @@ needs("full", "time in which a rank does not wait", () => {
     await using server = createServer({ pauseOnConnect: true }).listen(0, "127.0.0.1");
     await once(server, "listening");
     const script = scriptOf(
-      async ({ root, port }) => {
-        const { PolledSocket, resolveHost } = await import(`${root}/src/job/bootstrap/rendezvous/socket.ts`);
+      async ({ port }) => {
+        const { PolledSocket, resolveHost } = await import("../../src/job/bootstrap/rendezvous/socket");
         using socket = new PolledSocket(resolveHost("127.0.0.1", port)[0]);
         socket.write(new Uint8Array(2 ** 26), 2000);
         assert.equal(socket.problem, undefined);
       },
-      { root: ROOT, port: server.address().port },
+      { port: server.address().port },
     );
     const writer = start([process.execPath, script]);
     const [reader] = await once(server, "connection");

@@ -198,11 +198,8 @@ full.needs("double", "doctor on several GPUs", () => {
   });
 
   onNvidia(test)("warns of a driver without a runtime", async () => {
-    const body = async ({ root }) => {
-      const [{ libcudart }, { BuncclError }] = [
-        await import(`${root}/ffi/cudart.ts`),
-        await import(`${root}/src/index.ts`),
-      ];
+    const body = async () => {
+      const [{ libcudart }, { BuncclError }] = [await import("../../ffi/cudart"), await import("../../src")];
       // A runtime in the system's own folders cannot be hidden from outside.
       libcudart.load = () => {
         throw new BuncclError("unavailable", "Install it.");
@@ -210,7 +207,7 @@ full.needs("double", "doctor on several GPUs", () => {
       console.log((await kit.examineSystem()).find(({ topic }) => topic === "CUDA runtime").level);
     };
     const env = doubleEnvironment({ BUNCCL_LIBCUDART: undefined });
-    expect(await passAlone(body, { data: { root: ROOT }, env })).toBe("warning\n");
+    expect(await passAlone(body, { env })).toBe("warning\n");
   });
 
   test("names a pair that hangs, one that corrupts and one without peer access, and checks the rest", async () => {

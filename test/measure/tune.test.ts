@@ -5,7 +5,7 @@ import { DeviceGroup, init } from "bunccl";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
 import { full, needs, onNvidia } from "../support/needs";
-import { CLI, expectSuccess, newFolder, ROOT, run, runJob, runMpi, scriptOf, writeFile } from "../support/processes";
+import { CLI, expectSuccess, newFolder, run, runJob, runMpi, scriptOf, writeFile } from "../support/processes";
 import { assertFails, assertSameBits, inputsOf, reduced } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
 
@@ -35,7 +35,7 @@ const winning = (...names) => ({
 });
 
 /** All-reduces three sizes, in a job or a group, and prints what carried each and what `explain` says. */
-async function observe({ root, memory, members, transport, accumulate }) {
+async function observe({ memory, members, transport, accumulate }) {
   const used = [];
   for (const [file, name, label] of [
     ["shm/collectives", "ShmTransport", "shm"],
@@ -47,7 +47,7 @@ async function observe({ root, memory, members, transport, accumulate }) {
     ["ipc/push", "PushTransport", "ipc"],
     ["ipc/group", "IpcGroupTransport", "ipc"],
   ]) {
-    const { prototype } = (await import(`${root}/src/transport/${file}.ts`))[name];
+    const { prototype } = (await import(`../../src/transport/${file}`))[name];
     const { start } = prototype;
     prototype.start = function (...args) {
       used.push(label);
@@ -98,8 +98,7 @@ needs("mpi", "for host arrays", () => {
     // Each rank gets a core, as by mpirun's default. Two that the scheduler leaves on one are slower over shm than over MPI.
     const launcher = mpi.command(2).map((word) => (word === "none" ? "core:overload-allowed" : word));
     const command = (flags) => [...launcher, ...CLI, "tune", "--on", "host", ...flags];
-    const go = (data, more) =>
-      runMpi(mpi, 2, observe, { data: { root: ROOT, memory: "host", ...data }, env: { ...env, ...more } });
+    const go = (data, more) => runMpi(mpi, 2, observe, { data: { memory: "host", ...data }, env: { ...env, ...more } });
     expect(expectSuccess(await run(command(QUICK), { env: { ...env, ...mpi.env } }))).toMatch(
       /all_reduce +shm from 4 B/,
     );
@@ -126,11 +125,7 @@ needs("mpi", "for host arrays", () => {
     expectChoice(await go({ transport: "shm" }), ["shm", "shm", "shm"], /transport was named/);
     // Only rank 0 has the file.
     const uneven = `async (data) => { if (data.rank) process.env.BUNCCL_CACHE += "/empty"; await (${observe})(data); }`;
-    expectChoice(
-      await runMpi(mpi, 2, uneven, { data: { root: ROOT, memory: "host" }, env }),
-      ["shm", "mpi", "shm"],
-      /Tuned/,
-    );
+    expectChoice(await runMpi(mpi, 2, uneven, { data: { memory: "host" }, env }), ["shm", "mpi", "shm"], /Tuned/);
 
     const disagreeing = async ({ rank }) => {
       using comm = await init();
@@ -183,7 +178,7 @@ full.onGpus("tuning", (gpus, isReal) => {
 
       ofJob.rewrite(winning("staged", "ipc", "nccl"));
       ofGroup.rewrite(winning("ipc", "nccl", "ipc"));
-      const data = { root: ROOT, memory: "gpu" };
+      const data = { memory: "gpu" };
       expectChoice(await runJob(2, observe, { data, env }), ["staged", "ipc", "nccl"], /4 KiB, ipc took 6 µs/);
       const alone = await run([process.execPath, scriptOf(observe, { ...data, members })], { env });
       expectChoice(alone, ["ipc", "nccl", "ipc"], /4 KiB, nccl took 6 µs/);
@@ -197,7 +192,7 @@ full.needs("double", "a tuned machine that has changed", () => {
     const cache = newFolder();
     expectSuccess(await tune(QUICK, environment()));
     for (const file of filesIn(cache)) file.rewrite(winning("ipc"));
-    const data = { root: ROOT, memory: "gpu" };
+    const data = { memory: "gpu" };
     for (const [change, notes] of [
       [{ DOUBLE_NCCL: "22803" }, /It is stale.*"nccl":"2.28.3"/],
       [{ BUNCCL_LIBNVRTC: "/nowhere/libnvrtc.so" }, /ipc is not used, though it was timed to be faster/],
@@ -215,7 +210,7 @@ full.needs("double", "a tuned machine that has changed", () => {
       expectSuccess(await tune([...QUICK, "--accumulate", tuned], env));
       for (const file of filesIn(env.BUNCCL_CACHE)) file.rewrite(winning("ipc", "ipc", "ipc"));
       for (const accumulate of ["float32", "native"]) {
-        const data = { root: ROOT, memory: "gpu", accumulate };
+        const data = { memory: "gpu", accumulate };
         const [name, reason] = accumulate === tuned ? ["ipc", /ipc took/] : ["nccl", /nccl is the default/];
         const group = run([process.execPath, scriptOf(observe, { ...data, members: [0, 1] })], { env });
         for (const result of [await group, await runJob(2, observe, { data, env })])
@@ -229,7 +224,7 @@ full.needs("double", "a tuned machine that has changed", () => {
     expectSuccess(await tune(QUICK, env));
     for (const file of filesIn(env.BUNCCL_CACHE)) file.rewrite(winning("nccl"));
     env.NCCL_MULTI_RANK_GPU_ENABLE = "0";
-    const data = { root: ROOT, memory: "gpu" };
+    const data = { memory: "gpu" };
     const group = run([process.execPath, scriptOf(observe, { ...data, members: [0, 0] })], { env });
     for (const result of [await group, await runJob(2, observe, { data, env })])
       expectChoice(result, ["ipc", "ipc", "ipc"], /ipc is the default/, /nccl is not used, though.*MULTI_RANK/);

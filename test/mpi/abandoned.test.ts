@@ -6,14 +6,14 @@ import { cudaAwareMpi } from "../support/cuda-aware";
 import { MPIS, OPEN_MPI } from "../support/mpi";
 import { needs, onGpus } from "../support/needs";
 import { AS_OWN_MACHINE } from "../support/network";
-import { passMpi, ROOT } from "../support/processes";
+import { passMpi } from "../support/processes";
 
 setDefaultTimeout(120_000);
 
 /** For each case, rank 1 stops at its first MPI call, and resumes when rank 0 has given up and refilled its arrays. */
-async function resumesLate({ rank, root, cases, transport, memory }) {
-  const { MpiHandle } = await import(`${root}/src/mpi/handle.ts`);
-  const { Requests } = await import(`${root}/src/mpi/requests.ts`);
+async function resumesLate({ rank, cases, transport, memory }) {
+  const { MpiHandle } = await import("../../src/mpi/handle");
+  const { Requests } = await import("../../src/mpi/requests");
   let stopsAt = "";
   for (const [{ prototype }, method] of [
     [MpiHandle, "send"],
@@ -119,7 +119,7 @@ const OVER_TCP = {
   OMPI_MCA_btl_tcp_if_include: "lo",
 };
 
-const pass = (mpi, data, env) => passMpi(mpi, 2, resumesLate, { data: { root: ROOT, ...data }, env });
+const pass = (mpi, data, env) => passMpi(mpi, 2, resumesLate, { data, env });
 
 needs("full", "a peer that resumes after a call has failed", () =>
   needs("mpi", "over MPI", () => {

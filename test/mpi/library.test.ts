@@ -8,19 +8,18 @@ import { MpiCommunicator, mpiLibrary } from "bunccl/mpi";
 import { libmpi, MPI_ROOM } from "../../ffi/mpi";
 import { MPIS } from "../support/mpi";
 import { full, needs } from "../support/needs";
-import { expectSuccess, newFolder, passAlone, passMpi, ROOT, run, runMpi, writeFile } from "../support/processes";
+import { expectSuccess, newFolder, passAlone, passMpi, run, runMpi, writeFile } from "../support/processes";
 import { assertFails, assertRejects, BUILT_IN, DTYPES } from "../support/reference";
 import { FULL, SHAPES, sweepCommunicator } from "../support/sweep";
 
 setDefaultTimeout(120_000);
 
-async function describeLibrary({ root }) {
-  const { mpiConstants } = await import(`${root}/ffi/mpi.ts`);
+async function describeLibrary() {
+  const { mpiConstants } = await import("../../ffi/mpi");
   console.log(JSON.stringify({ ...mpiLibrary(), constants: mpiConstants() }));
 }
 
-const libraryUnder = async (mpi, env) =>
-  JSON.parse(await passMpi(mpi, 1, describeLibrary, { data: { root: ROOT }, env }));
+const libraryUnder = async (mpi, env) => JSON.parse(await passMpi(mpi, 1, describeLibrary, { env }));
 
 test("a bad override, or an MPI_HOME without MPI, never falls back", async () => {
   const script = async ({ message }) => void assertFails(mpiLibrary, "unavailable", new RegExp(message, "s"));
@@ -59,10 +58,7 @@ needs("mpi", "MPI", () => {
       const home = newFolder();
       mkdirSync(join(home, "lib"));
       symlinkSync(path, join(home, "lib", /[^/]+\.so\.\d+/.exec(path)[0]));
-      const found = await passAlone(describeLibrary, {
-        data: { root: ROOT },
-        env: { MPI_HOME: home, LD_LIBRARY_PATH: dirname(path) },
-      });
+      const found = await passAlone(describeLibrary, { env: { MPI_HOME: home, LD_LIBRARY_PATH: dirname(path) } });
       expect(JSON.parse(found)).toMatchObject({ path, abi });
     });
 

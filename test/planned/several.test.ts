@@ -9,17 +9,17 @@ import { PlanCatalog } from "../../src/comm/select/plan-catalog";
 import { select } from "../../src/comm/select/policy";
 import { doubleEnvironment, nvmlStub } from "../support/double";
 import { full, onNvidia } from "../support/needs";
-import { expectSuccess, newFolder, passAlone, passJob, ROOT, run, scriptOf, sortedLines } from "../support/processes";
+import { expectSuccess, newFolder, passAlone, passJob, run, scriptOf, sortedLines } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, inputsOf, reduced } from "../support/reference";
 
 setDefaultTimeout(240_000);
 
 full.needs("double", "a machine of several GPUs", () => {
-  const onDouble = (settings, data) => ({ env: doubleEnvironment(settings), data: { root: ROOT, ...data } });
+  const onDouble = (settings, data) => ({ env: doubleEnvironment(settings), data });
 
   /** Runs a large all-reduce, and prints what it ran on and which GPUs were touched. */
-  const report = async ({ root, members, options }) => {
-    const { Library, fn } = await import(`${root}/ffi/index.ts`);
+  const report = async ({ members, options }) => {
+    const { Library, fn } = await import("../../ffi");
     using group = await DeviceGroup.open(members, options);
     const inputs = inputsOf("int32", 1 << 18, group.size);
     const xs = group.devices.map((device, rank) => device.alloc("int32", 1 << 18).write(inputs[rank]));

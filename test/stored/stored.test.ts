@@ -5,7 +5,7 @@ import { join } from "node:path";
 import { formatSchedule, loadSchedule, loadTopology } from "bunccl/plan";
 import { loadResults } from "../../src/measure/results/load";
 import { loadSweep } from "../../src/measure/sweep/file";
-import { CLI, expectSuccess, ROOT, run, scriptOf } from "../support/processes";
+import { CLI, expectSuccess, run, scriptOf } from "../support/processes";
 
 setDefaultTimeout(60_000);
 
@@ -36,8 +36,8 @@ test("a plan, which only users' programs read, still has every key", async () =>
 
 test("tunings of transports and of paths", async () => {
   const files = readdirSync(at("tuning")).map((name) => stored(`tuning/${name}`));
-  const script = async ({ root, keys, options }) => {
-    const { TuningFile } = await import(`${root}/src/comm/select/cache.ts`);
+  const script = async ({ keys, options }) => {
+    const { TuningFile } = await import("../../src/comm/select/cache");
     const loaded = keys.map(({ versions, members, helpers, topology, ...hardware }) => {
       const key = { hardware, versions: () => versions };
       return (topology ? TuningFile.ofPaths({ options }, key) : TuningFile.ofTransports(key)).load();
@@ -45,7 +45,7 @@ test("tunings of transports and of paths", async () => {
     console.log(JSON.stringify(loaded));
   };
   const options = { members: [0, 1], helpers: [2, 3], planner: { topology: await loadTopology("a100-mesh") } };
-  const data = { root: ROOT, keys: files.map(({ key }) => key), options };
+  const data = { keys: files.map(({ key }) => key), options };
   const result = await run([process.execPath, scriptOf(script, data)], { env: { BUNCCL_CACHE: FOLDER } });
   expect(files).toHaveLength(2);
   expect(JSON.parse(expectSuccess(result))).toEqual(files.map(({ collectives }) => collectives));

@@ -16,6 +16,8 @@ export function writeFile(name, text, folder = newFolder()) {
 
 const IMPORTS = `
 import assert from "node:assert/strict";
+import { once } from "node:events";
+import { existsSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { Device, DeviceGroup, defineOperator, init, spawn } from "${ROOT}/src/index.ts";
 import { group, NcclCommunicator } from "${ROOT}/src/nccl/index.ts";
 import { MpiCommunicator, mpiLibrary } from "${ROOT}/src/mpi/index.ts";
@@ -23,20 +25,26 @@ import { adder, guardedArray, slowFill, useOnly } from "${ROOT}/test/support/gpu
 import { assertAccumulatesWide, plannedTraffic, sweepSubset, trafficSince } from "${ROOT}/test/support/planned.ts";
 import { checkPrograms, checkStandard } from "${ROOT}/test/support/composed.ts";
 import * as kit from "${ROOT}/src/measure/index.ts";
+import { startTrace } from "${ROOT}/src/measure/index.ts";
+import { assertAverages } from "${ROOT}/test/support/averages.ts";
 import { sweepPatterns } from "${ROOT}/test/support/patterns.ts";
 import { arraysOf } from "${ROOT}/test/support/scenarios.ts";
 import { sweepCommunicator, sweepGroup } from "${ROOT}/test/support/sweep.ts";
 import { ${Object.keys(reference)} } from "${ROOT}/test/support/reference.ts";`;
 
+/** A script is saved outside the tree, where the relative paths of its `import()` calls would lead nowhere. */
+const sourceOf = (body) => `${body}`.replace(/(?<=import\(["`])(\.\.\/)+/g, `${ROOT}/`);
+
 /** Saves a function as a script. It sees nothing of its file but the names imported above, and `data`. */
 export function scriptOf(body, data) {
   const rank =
     "Number(process.env.BUNCCL_RANK ?? process.env.RANK ?? process.env.OMPI_COMM_WORLD_RANK ?? process.env.PMI_RANK)";
-  return writeFile("script.ts", `${IMPORTS}\nawait (${body})({ rank: ${rank}, ...${JSON.stringify(data ?? {})} });`);
+  const settings = `{ rank: ${rank}, ...${JSON.stringify(data ?? {})} }`;
+  return writeFile("script.ts", `${IMPORTS}\nawait (${sourceOf(body)})(${settings});`);
 }
 
 /** The same for a module whose default export is the function. */
-export const moduleOf = (body) => writeFile("rank.ts", `${IMPORTS}\nexport default ${body};`);
+export const moduleOf = (body) => writeFile("rank.ts", `${IMPORTS}\nexport default ${sourceOf(body)};`);
 
 export function start(cmd, { env, ...options } = {}) {
   const defaults = { stdout: "pipe", stderr: "pipe", timeout: 100_000, killSignal: "SIGKILL" };

@@ -82,7 +82,7 @@ needs("double", "a trace on the double's GPUs", () => {
 test("without CUPTI, a trace has host events only, and says so once", async () => {
   const result = await runTracing(
     async ({ file }) => {
-      const { libcupti } = await import(process.env.CUPTI_MODULE);
+      const { libcupti } = await import("../../ffi/cupti");
       libcupti.definition.places.names.fill("libcupti.so.0");
       for (let i = 0; i < 2; i++) {
         using trace = startTrace();
@@ -93,7 +93,7 @@ test("without CUPTI, a trace has host events only, and says so once", async () =
       assertFails(() => startTrace(), "unavailable", /BUNCCL_LIBCUPTI is set/);
       startTrace({ gpu: false }).close();
     },
-    { env: { CUPTI_MODULE: join(import.meta.dir, "../../ffi/cupti.ts"), BUNCCL_LIBCUPTI: undefined } },
+    { env: { BUNCCL_LIBCUPTI: undefined } },
   );
   expect(traceOf(result).ranks).toMatchObject([{ events: 1, hostOnly: expect.stringContaining("not installed") }]);
   expect(result.stderr.match(/host events only: CUPTI is not installed/g)).toHaveLength(1);

@@ -8,18 +8,9 @@ import { startTrace } from "../../src/measure/trace";
 import { MPIS } from "../support/mpi";
 import { full, needs } from "../support/needs";
 import { LAUNCHERS, onMachines } from "../support/network";
-import { CLI, expectSuccess, run, sortedLines } from "../support/processes";
+import { CLI, expectSuccess, run, scriptOf, sortedLines } from "../support/processes";
 import { assertFails } from "../support/reference";
-import {
-  bytesOf,
-  expectBarriersToMeet,
-  isInside,
-  newFile,
-  readTrace,
-  runTraced,
-  runTracing,
-  tracingScript,
-} from "./support";
+import { bytesOf, expectBarriersToMeet, isInside, newFile, readTrace, runTraced, runTracing } from "./support";
 
 setDefaultTimeout(60_000);
 
@@ -121,7 +112,7 @@ describe("a job's trace", () => {
   needs("mpi", "under mpirun", () => {
     test("names MPI as the transport of calls and steps", async () => {
       const [mpi, file] = [MPIS[0], newFile()];
-      const script = tracingScript(
+      const script = scriptOf(
         async ({ file }) => {
           using comm = await init({ transport: "mpi" });
           using trace = startTrace({ gpu: false });
@@ -244,7 +235,7 @@ full.needs("timens", "machines whose clocks are 1,000 s apart", () => {
 
   test.each(["save", "--trace"])("are aligned by %s", async (way) => {
     const file = newFile();
-    const script = tracingScript(body, way === "save" ? { file } : {});
+    const script = scriptOf(body, way === "save" ? { file } : {});
     const commands = LAUNCHERS["bunccl run"]([1, 2], script).map(([node, ...words]) => [
       node,
       ...["unshare", "--time", "--monotonic", 1000 * node, "--fork"],

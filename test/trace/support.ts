@@ -1,28 +1,20 @@
 import { expect } from "bun:test";
-import { readFileSync, writeFileSync } from "node:fs";
+import { readFileSync } from "node:fs";
 import { join } from "node:path";
-import { CLI, newFolder, ROOT, run, scriptOf } from "../support/processes";
+import { CLI, newFolder, run, scriptOf } from "../support/processes";
 
 export const newFile = () => join(newFolder(), "trace.json");
-
-/** As `scriptOf`, and the function may use `startTrace` too. */
-export function tracingScript(body, data) {
-  const script = scriptOf(body, data);
-  const line = `import { startTrace } from "${ROOT}/src/measure/trace/index.ts";`;
-  writeFileSync(script, line + readFileSync(script, "utf8"));
-  return script;
-}
 
 /** Runs a function that gets a `file` to save to: alone, or as a job of `ranks`. */
 export async function runTracing(body, { ranks, data, env } = {}) {
   const file = newFile();
   const launcher = ranks ? [...CLI, "run", "-n", String(ranks)] : [process.execPath];
-  return { file, ...(await run([...launcher, tracingScript(body, { ...data, file })], { env })) };
+  return { file, ...(await run([...launcher, scriptOf(body, { ...data, file })], { env })) };
 }
 
 /** Runs a function under `bunccl run --trace`. */
 export async function runTraced(ranks, body, { flags = [], data, env, file = newFile() } = {}) {
-  const command = [...CLI, "run", "-n", String(ranks), "--trace", file, ...flags, tracingScript(body, data)];
+  const command = [...CLI, "run", "-n", String(ranks), "--trace", file, ...flags, scriptOf(body, data)];
   return { file, ...(await run(command, { env })) };
 }
 

@@ -7,14 +7,14 @@ import { doubleEnvironment } from "../support/double";
 import { adder, slowFill } from "../support/gpu";
 import { MPIS } from "../support/mpi";
 import { apart, full, needs, onGpus } from "../support/needs";
-import { passAlone, passJob, passMpi, ROOT } from "../support/processes";
+import { passAlone, passJob, passMpi } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
 
 setDefaultTimeout(240_000);
 
-async function sums({ root, transport, memory, algorithm }) {
-  const { listOf, LISTS } = await import(`${root}/test/training/lists.ts`);
+async function sums({ transport, memory, algorithm }) {
+  const { listOf, LISTS } = await import("../../test/training/lists");
   using comm = await init({ transport, algorithm });
   for (const [seed, spec] of LISTS[memory].entries()) {
     const list = listOf(spec, comm.rank, comm.size, memory === "gpu" && comm.gpu);
@@ -58,7 +58,7 @@ async function misuse({ rank, memory }) {
 }
 
 describe("on the host", () => {
-  const data = { root: ROOT, memory: "host" };
+  const data = { memory: "host" };
   test.each([1, 2, 3])("%d ranks get each array's own result", (size) => passJob(size, sums, { data }));
   full.test("so they do over plans", () => passJob(3, sums, { data: { ...data, algorithm: "planned" } }));
   test("a wrong list is refused, and lists that differ are a mismatch", () => passJob(2, misuse, { data }));
@@ -68,7 +68,7 @@ describe("on the host", () => {
 });
 
 onGpus("a list", (gpus) => {
-  const data = { root: ROOT, memory: "gpu" };
+  const data = { memory: "gpu" };
   full.test.each(["ipc", "nccl", "staged"])("gets each array's own result over %s", (transport) =>
     passJob(2, apart(sums), { data: { ...data, transport }, env: gpus(2) }),
   );
@@ -161,8 +161,8 @@ onGpus("a list", (gpus) => {
   });
 
   full.test("in a DeviceGroup gets each array's own result", async () => {
-    const script = async ({ root }) => {
-      const { listOf, LISTS } = await import(`${root}/test/training/lists.ts`);
+    const script = async () => {
+      const { listOf, LISTS } = await import("../../test/training/lists");
       using members = await DeviceGroup.open([0, 0, 0]);
       for (const spec of LISTS.gpu) {
         const lists = members.devices.map((device, rank) => listOf(spec, rank, 3, device));

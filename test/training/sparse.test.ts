@@ -4,13 +4,13 @@ import { init } from "bunccl";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
 import { apart, full, needs, onGpus } from "../support/needs";
-import { passJob, passMpi, ROOT } from "../support/processes";
+import { passJob, passMpi } from "../support/processes";
 import { assertFails, assertSameBits } from "../support/reference";
 
 setDefaultTimeout(240_000);
 
-async function equalsReference({ root, transport, memory, isReal }) {
-  const { CASES, compressing, gradientOf } = await import(`${root}/test/training/reference.ts`);
+async function equalsReference({ transport, memory, isReal }) {
+  const { CASES, compressing, gradientOf } = await import("../../test/training/reference");
   using comm = await init({ transport });
   const { rank, size } = comm;
   // Enough for every block of a real GPU to take several turns.
@@ -40,7 +40,7 @@ async function equalsReference({ root, transport, memory, isReal }) {
 }
 
 describe("on the host", () => {
-  const data = { root: ROOT, memory: "host" };
+  const data = { memory: "host" };
   test.each([1, 2, 3])("%d ranks get the reference's bits", (size) => passJob(size, equalsReference, { data }));
   full.needs("mpi", "over mpi", () => {
     test.each(MPIS)("of $name", (mpi) => passMpi(mpi, 2, equalsReference, { data: { ...data, transport: "mpi" } }));
@@ -59,8 +59,8 @@ describe("on the host", () => {
     }));
 
   test("at 1%, two ranks hand their transport under 3% of the dense bytes", async () => {
-    const script = async ({ root, rank }) => {
-      const { ShmTransport } = await import(`${root}/src/transport/shm/collectives.ts`);
+    const script = async ({ rank }) => {
+      const { ShmTransport } = await import("../../src/transport/shm/collectives");
       const { start } = ShmTransport.prototype;
       let sent = 0;
       ShmTransport.prototype.start = function (call, buffers) {
@@ -107,7 +107,7 @@ describe("on the host", () => {
 });
 
 onGpus("a sparse all-reduce", (gpus, isReal) => {
-  const data = { root: ROOT, memory: "gpu" };
+  const data = { memory: "gpu" };
   full.test.each([
     ["ipc", 3],
     ["nccl", 2],
@@ -120,8 +120,8 @@ onGpus("a sparse all-reduce", (gpus, isReal) => {
   );
 
   full.test("keeps its residual from one launch of a graph to the next", async () => {
-    const script = async ({ root, rank }) => {
-      const { CASES, compressing, gradientOf } = await import(`${root}/test/training/reference.ts`);
+    const script = async ({ rank }) => {
+      const { CASES, compressing, gradientOf } = await import("../../test/training/reference");
       const { length, density, momentum, op } = CASES[0];
       using comm = await init({ transport: "ipc" });
       const [x, sparse] = [comm.gpu.alloc("float32", length), comm.sparse({ density, momentum })];

@@ -5,13 +5,13 @@ import { DeviceGroup, defineOperator, init } from "bunccl";
 import { MPIS } from "../support/mpi";
 import { apart, full, needs, onGpus } from "../support/needs";
 import { runOnLoopback } from "../support/network";
-import { expectSuccess, passAlone, passJob, passMpi, ROOT } from "../support/processes";
+import { expectSuccess, passAlone, passJob, passMpi } from "../support/processes";
 import { assertFails, assertRejects } from "../support/reference";
 
 setDefaultTimeout(240_000);
 
-async function results({ root, transport, memory }) {
-  const { modelOf } = await import(`${root}/test/training/lists.ts`);
+async function results({ transport, memory }) {
+  const { modelOf } = await import("../../test/training/lists");
   using comm = await init({ transport });
   for (const calls of [comm, comm.async, comm]) {
     for (const source of [undefined, 0, comm.size - 1]) {
@@ -68,7 +68,7 @@ async function differing({ memory }) {
 }
 
 describe("on the host", () => {
-  const data = { root: ROOT, memory: "host" };
+  const data = { memory: "host" };
   test.each([1, 3])("%d ranks get each leaf's own result", (size) => passJob(size, results, { data }));
   full.test("trees that differ are named by the leaf", () => passJob(3, differing, { data }));
   full.needs("mpi", "over mpi", () => {
@@ -106,15 +106,15 @@ describe("on the host", () => {
 });
 
 onGpus("a tree", (gpus) => {
-  const data = { root: ROOT, memory: "gpu" };
+  const data = { memory: "gpu" };
   full.test.each(["ipc", "nccl", "staged"])("gets each leaf's own result over %s", (transport) =>
     passJob(2, apart(results), { data: { ...data, transport }, env: gpus(2) }),
   );
   full.test("that differs is named by the leaf", () => passJob(2, differing, { data, env: gpus(2) }));
 
   full.test("in a DeviceGroup gets each leaf's own result, and null peers leave out their halves", async () => {
-    const script = async ({ root }) => {
-      const { modelOf } = await import(`${root}/test/training/lists.ts`);
+    const script = async () => {
+      const { modelOf } = await import("../../test/training/lists");
       using members = await DeviceGroup.open([0, 0, 0]);
       for (const source of [undefined, 2]) {
         const models = members.devices.map((device, rank) => modelOf(rank, 3, device));
