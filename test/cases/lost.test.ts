@@ -20,7 +20,7 @@ async function killedInClose({ rank, transport, memory, file, owner, method }) {
   assertSameBits(read(out), reduced("int32", "sum", inputsOf("int32", 50_000, 3)));
   comm.barrier();
   if (rank === 1) {
-    (await import(`../../src/${file}`))[owner].prototype[method] = () => process.kill(process.pid, "SIGKILL");
+    (await import(`../../src/${file}`))[owner].prototype[method] = killSelf;
     return comm.close();
   }
   process.on("SIGTERM", () => {});

@@ -203,7 +203,7 @@ full.test("a rank that dies in a program is named", async () => {
     using comm = await init();
     const x = new Int8Array(1 << 24);
     using program = await comm.compose().add("all_reduce", x, x).compile({ ring: 3 });
-    if (rank === 1) Bun.spawn(["sh", "-c", `sleep 0.3; kill -9 ${process.pid}`]);
+    if (rank === 1) killSelfIn(0.3);
     process.on("SIGTERM", () => {});
     const work = () => {
       for (;;) program.run();

@@ -151,7 +151,7 @@ onGpus("a host that runs ahead", (gpus, isReal) => {
         x.read();
         if (rank === 0) comm.allReduce(x);
         side.barrier();
-        if (rank === comm.size - 1) process.kill(process.pid, "SIGKILL");
+        if (rank === comm.size - 1) killSelf();
         const goOn = () => {
           if (rank === 0) adder(comm.gpu);
           else comm.allReduce(x);
@@ -199,7 +199,7 @@ onGpus("a host that runs ahead", (gpus, isReal) => {
         x.read();
         if (rank === 0) comm.allReduce(x);
         side.barrier();
-        if (rank === comm.size - 1) await Bun.sleep(200).then(() => process.kill(process.pid, "SIGKILL"));
+        if (rank === comm.size - 1) await Bun.sleep(200).then(killSelf);
         using rest = comm.shrink();
         rest.allReduce(x.write(inputOf("int32", 500, rank)));
         assertSameBits(x.read(), reduced("int32", "sum", inputsOf("int32", 500, rest.size)));
@@ -220,7 +220,7 @@ onGpus("a host that runs ahead", (gpus, isReal) => {
         x.read();
         if (rank === 0) pair.allReduce(x);
         comm.barrier();
-        if (rank === 2) process.kill(process.pid, "SIGKILL");
+        if (rank === 2) killSelf();
         assertFails(() => comm.barrier(), "peer-lost", /Lost rank 2/);
         if (closes) pair.close();
         using rest = comm.shrink();

@@ -12,11 +12,10 @@ setDefaultTimeout(120_000);
 /** Makes calls on such arrays, on parts of them and beside plain ones. Prints which went to NCCL's windows. */
 async function mixes({ rank, transport }) {
   const { NcclRankTransport } = await import("../../src/transport/nccl/rank");
-  const [{ start }, used] = [NcclRankTransport.prototype, []];
-  NcclRankTransport.prototype.start = function (...args) {
+  const used = [];
+  beforeCalls(NcclRankTransport, "start", function () {
     used.push(this);
-    return start.apply(this, args);
-  };
+  });
   using gpu = new Device(rank % Device.count());
   const comm = await init({ transport, device: gpu });
   const length = 300_000;

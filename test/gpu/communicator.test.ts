@@ -3,6 +3,7 @@ import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { Device, DeviceGroup, init } from "bunccl";
 import { cudaAwareMpi } from "../support/cuda-aware";
+import { killSelf } from "../support/faults";
 import { slowFill, useOnly } from "../support/gpu";
 import { MPIS } from "../support/mpi";
 import { apart, full, has, needs, onGpus } from "../support/needs";
@@ -83,7 +84,7 @@ onGpus("a Communicator", (gpus, isReal) => {
         if (rank === 1) fill(x, 1, 1000);
         comm.allReduce(x);
         comm.barrier();
-        if (rank === 1) process.kill(process.pid, "SIGKILL");
+        if (rank === 1) killSelf();
         process.on("SIGTERM", () => {});
         const { ranks } = assertFails(() => x.read(), "peer-lost", /Lost rank 1/);
         comm.close();
@@ -109,7 +110,7 @@ onGpus("a Communicator", (gpus, isReal) => {
         if (rank === 1) {
           fill(x, 1, 5000);
           comm.allReduce(x);
-          await Bun.sleep(300).then(() => process.kill(process.pid, "SIGKILL"));
+          await Bun.sleep(300).then(killSelf);
         }
         // On a busy GPU, the death can come while NCCL still has the call.
         const flood = () => {

@@ -12,22 +12,18 @@ import { arraysOf } from "../support/scenarios";
 
 setDefaultTimeout(240_000);
 
-/** Sums and gathers, and prints the way of two calls and how many batches the trial ran. */
+/** Sums and gathers, and prints the way of two calls and whether the trial ran. */
 async function firstCalls({ isGroup, effort, first, transport, compiling }) {
   const { EFFORT } = await import("../../src/comm/select/first-use");
   const { Trial } = await import("../../src/comm/select/trial");
   const { PushKernels } = await import("../../src/cuda/kernels/push");
   Object.assign(EFFORT, effort);
-  const { modulesFor } = PushKernels.prototype;
-  PushKernels.prototype.modulesFor = function (call) {
+  beforeCalls(PushKernels, "modulesFor", () => {
     Bun.sleepSync(compiling ?? 0);
     compiling = 0;
-    return modulesFor.call(this, call);
-  };
-  const [{ run }, batches] = [Trial.prototype, []];
-  Trial.prototype.run = function (...args) {
-    return batches.push(args[1].length) && run.apply(this, args);
-  };
+  });
+  let isTried = false;
+  beforeCalls(Trial, "run", () => (isTried = true));
   using on = isGroup ? await DeviceGroup.open([0, 1, 2], { transport }) : await init({ transport });
   const ranks = isGroup ? on.devices.map((gpu, rank) => [{ gpu }, rank]) : [[on, on.rank]];
   for (const length of [1000, 9000]) {
@@ -41,9 +37,9 @@ async function firstCalls({ isGroup, effort, first, transport, compiling }) {
   const ways = ["allReduce", "gather"].map(
     (name) => on.explain(name, { bytes: 4096, ...(!isGroup && { on: "gpu" }) }).transport,
   );
-  if (!on.rank) console.log(JSON.stringify({ ways, isTried: batches.length > 0 }));
+  if (!on.rank) console.log(JSON.stringify({ ways, isTried }));
   // A kernel that never ends would keep the double from closing.
-  if (process.env.DOUBLE_BAD_KERNEL?.includes("stuck")) process.kill(process.pid, "SIGKILL");
+  if (process.env.DOUBLE_BAD_KERNEL?.includes("stuck")) killSelf();
 }
 
 const PATIENT = {

@@ -110,15 +110,13 @@ needs("rocm", "the real ROCm", () => {
   });
 });
 
-/** Sums twice, on a group of `devices` or in a job, and prints the way of a short call and how many batches were tried. */
+/** Sums twice, on a group of `devices` or in a job, and prints the way of a short call and whether the trial ran. */
 async function sum({ devices, transport }) {
   const { Trial } = await import("../../src/comm/select/trial");
   const { EFFORT } = await import("../../src/comm/select/first-use");
   Object.assign(EFFORT, { milliseconds: 200_000, timeout: 20_000, rounds: 120, turns: 1, sizes: [4096] });
-  const [{ run }, batches] = [Trial.prototype, []];
-  Trial.prototype.run = function (...args) {
-    return batches.push(args[1].length) && run.apply(this, args);
-  };
+  let isTried = false;
+  beforeCalls(Trial, "run", () => (isTried = true));
   using on = devices ? await DeviceGroup.open(devices, { transport }) : await init({ transport });
   const ranks = devices ? on.devices.map((gpu, rank) => [{ gpu }, rank]) : [[on, on.rank]];
   for (const length of [1000, 300_000]) {
@@ -127,7 +125,7 @@ async function sum({ devices, transport }) {
     for (const x of xs) assertSameBits(x.read(), reduced("int32", "sum", inputsOf("int32", length, on.size)));
   }
   const way = on.explain("allReduce", { bytes: 4096, ...(!devices && { on: "gpu" }) }).transport;
-  if (!on.rank) console.log(way, batches.length > 0 ? "tested" : "untested");
+  if (!on.rank) console.log(way, isTried ? "tested" : "untested");
 }
 
 needs("double", "the HIP table", () => {

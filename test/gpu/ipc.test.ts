@@ -68,7 +68,7 @@ onGpus("an export", (gpus) => {
       if (rank === 0) assert(!isFreed());
       comm.barrier();
       // It leaves with the memory still open.
-      if (rank === 2) process.kill(process.pid, "SIGKILL");
+      if (rank === 2) killSelf();
       process.on("SIGTERM", () => {});
       for (let tries = 0; rank === 0 && !isFreed(); tries++)
         await (tries < 300 ? Bun.sleep(10) : assert.fail("It was never freed."));

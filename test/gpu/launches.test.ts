@@ -10,12 +10,8 @@ setDefaultTimeout(240_000);
 
 async function calling({ size }) {
   const { KernelGraph } = await import("../../src/cuda/kernel-graph");
-  const { launch } = KernelGraph.prototype;
   let asGraphs = 0;
-  KernelGraph.prototype.launch = function (...args) {
-    asGraphs++;
-    launch.apply(this, args);
-  };
+  beforeCalls(KernelGraph, "launch", () => asGraphs++);
   using group = await DeviceGroup.open(Array(size).fill(0), { timeout: 20_000 });
   const adders = group.devices.map(adder);
   const late = slowFill(group.devices[0]);
@@ -66,11 +62,7 @@ async function behindWork() {
   const pad = group.devices[0].alloc("int32", 1);
   late(pad, 1, 2000);
   const hold = pad.device.createEvent().record();
-  const { prepareGraph } = Module.prototype;
-  Module.prototype.prepareGraph = function (...args) {
-    assert(hold.done, "A graph was made while the GPU was busy.");
-    prepareGraph.apply(this, args);
-  };
+  beforeCalls(Module, "prepareGraph", () => assert(hold.done, "A graph was made while the GPU was busy."));
   for (let i = 0; i < 40; i++) {
     group.allReduce(xs, { stream: streams });
     for (const stream of streams) stream.synchronize();

@@ -96,11 +96,8 @@ needs("two-cores", "with several cores", () =>
         const MiB = 2 ** 20;
         const { Stream } = await import("../../src/cuda/stream");
         const calls = { plain: 0, unpins: 0 };
-        const [{ copy }, { raw }] = [Stream.prototype, libcudart];
-        Stream.prototype.copy = function (...args) {
-          calls.plain++;
-          copy.apply(this, args);
-        };
+        const { raw } = libcudart;
+        beforeCalls(Stream, "copy", () => calls.plain++);
         const unpin = (address) => ++calls.unpins && raw.cudaHostUnregister(address);
         libcudart.raw = new Proxy({}, { get: (_, name) => (name === "cudaHostUnregister" ? unpin : raw[name]) });
         // The last GPU, by a number that JavaScript holds as a double.

@@ -119,7 +119,7 @@ full.needs("double", "16-bit floats over the double's nccl", () => {
   test("take no more bytes on one machine than NCCL's own call, and go by its collectives between machines", async () => {
     const body = async ({ rank }) => {
       const { NcclHandle } = await import("../../src/nccl/handle");
-      const { call } = NcclHandle.prototype;
+
       const bytesOf = (type) => [1, 1, 4, 4, 8, 8, 2, 4, 8, 2][type];
       // What one of four ranks sends in a ring.
       const costs = {
@@ -131,10 +131,7 @@ full.needs("double", "16-bit floats over the double's nccl", () => {
         ncclReduce: (_, __, count, type, ___, to) => (to === rank ? 0 : count * bytesOf(type)),
       };
       let sent = 0;
-      NcclHandle.prototype.call = function (name, ...args) {
-        sent += costs[name](...args);
-        call.call(this, name, ...args);
-      };
+      beforeCalls(NcclHandle, "call", (name, ...args) => (sent += costs[name](...args)));
       for (const accumulate of ["float32", "native"]) {
         using comm = await init({ transport: "nccl", accumulate, timeout: 60_000 });
         const inputs = inputsOf("bfloat16", 4096, 4, { exact: true });
@@ -176,12 +173,11 @@ full.needs("double", "16-bit floats over the double's nccl", () => {
     passAlone(
       async () => {
         const { NcclHandle } = await import("../../src/nccl/handle");
-        const { call } = NcclHandle.prototype;
+
         let sent = 0;
-        NcclHandle.prototype.call = function (name, ...args) {
+        beforeCalls(NcclHandle, "call", (name, ...args) => {
           sent += { ncclSend: args[1], ncclRecv: 0, ncclAllGather: 3 * args[2] }[name];
-          call.call(this, name, ...args);
-        };
+        });
         using group = await DeviceGroup.open([0, 1, 2, 3], { transport: "nccl" });
         for (const length of [1001, 200_003, 2 ** 20]) {
           const inputs = inputsOf("bfloat16", length, 4);
@@ -237,7 +233,7 @@ full.needs("double", "16-bit floats over the double's nccl", () => {
       const fail = () => {
         comm.allReduce(x);
         comm.barrier();
-        if (rank === 3) process.kill(process.pid, "SIGKILL");
+        if (rank === 3) killSelf();
         x.read();
       };
       assertFails(fail, "peer-lost", /rank 3/);

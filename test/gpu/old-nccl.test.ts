@@ -66,7 +66,7 @@ const abandoned = async ({ rank }) => {
   }
   // It dies when it should join NCCL's communicator, which rank 0 is then making.
   const { GpuRank } = await import("../../src/transport/gpu-rank");
-  GpuRank.prototype.openNccl = () => process.kill(process.pid, "SIGKILL");
+  GpuRank.prototype.openNccl = killSelf;
   comm.allReduce(x);
 };
 

@@ -132,7 +132,7 @@ needs("containers", "ranks in containers", () => {
         using comm = await init();
         const meetForEver = () => {
           assert.equal(new Set(comm.allGatherValues(process.pid)).size, 1);
-          if (rank === 1) process.kill(process.pid, "SIGKILL");
+          if (rank === 1) killSelf();
           for (;;) comm.barrier();
         };
         assertFails(meetForEver, "peer-lost", /Lost rank 1/);

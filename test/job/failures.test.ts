@@ -114,7 +114,7 @@ describe("a rank that is lost", () => {
     const { status, stderr } = await runJob(4, async ({ rank }) => {
       using comm = await init();
       const x = comm.alloc("float32", 1e6);
-      if (rank === 2) Bun.spawn(["sh", "-c", `sleep 0.2; kill -9 ${process.pid}`]);
+      if (rank === 2) killSelfIn(0.2);
       for (;;) comm.allReduce(x);
     });
     expect(stderr.match(/BuncclError: Lost rank \d/g)).toEqual(Array(3).fill("BuncclError: Lost rank 2"));
@@ -127,7 +127,7 @@ describe("a rank that is lost", () => {
       using comm = await init();
       if (rank === 2) {
         process.kill(process.ppid, "SIGSTOP");
-        process.kill(process.pid, "SIGKILL");
+        killSelf();
       }
       if (rank === 1) await Bun.sleep(60_000);
       try {

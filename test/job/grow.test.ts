@@ -26,7 +26,7 @@ test("a job with no rendezvous has nobody to take in", async () => {
 const replaces = async ({ rank, transport, onGpu }) => {
   let comm = await init({ transport });
   if (!comm.isNewcomer) {
-    if (rank === 0) process.kill(process.pid, "SIGKILL");
+    if (rank === 0) killSelf();
     using failed = comm;
     assertFails(() => failed.barrier(), "peer-lost", /Lost rank 0/);
     using rest = failed.shrink();
@@ -82,7 +82,7 @@ needs("full", "a replacement", () => {
       if (process.env.BUNCCL_ROLE === "replacement" && !(await Bun.file(mark).exists())) {
         await Bun.write(mark, "");
         const { CommContext } = await import("../../src/comm/rank/context");
-        CommContext.open = () => process.kill(process.pid, "SIGKILL");
+        CommContext.open = killSelf;
       }
       let comm = await init();
       if (!comm.isNewcomer) {
@@ -160,7 +160,7 @@ test("after a loss, init() joins the ranks that are left, each time", async () =
   const result = await keepGoing(4, async ({ rank }) => {
     for (const victim of [1, 3]) {
       using comm = await init();
-      if (rank === victim) process.kill(process.pid, "SIGKILL");
+      if (rank === victim) killSelf();
       assertFails(() => comm.barrier(), "peer-lost", /Lost rank/);
     }
     for (let i = 0; i < 5; i++) {
@@ -194,7 +194,7 @@ full.test("init() gathers all survivors, even those that had no call with the lo
     using all = await init();
     using pair = all.split(rank % 2);
     all.barrier();
-    if (rank === 2) process.kill(process.pid, "SIGKILL");
+    if (rank === 2) killSelf();
     if (rank === 0) assertFails(() => pair.barrier(), "peer-lost", /Lost rank/);
     using left = await init();
     console.log(left.allGatherValues(rank).join());

@@ -34,7 +34,7 @@ describe("a peer that reaches a comm.alloc array after the call has failed", () 
     const ended = start().then(assert.fail, (error) => error);
     let array = whole;
     if (rank === 0) {
-      while (!/\) T/.test(await Bun.file(`/proc/${pid}/stat`).text())) await Bun.sleep(1);
+      await untilStopped(pid);
       if (ending === "timeout") comm.context.control.watchdog.timeout = 50;
       if (ending === "close") comm.close();
       if (ending === "transfer") array = new Int32Array(whole.buffer.transfer());
@@ -135,7 +135,7 @@ needs("full", "a GPU array", () => {
         const x = from(rank, 100);
         await comm.async.allReduce(x);
         comm.barrier();
-        if (rank === 2) process.kill(process.pid, "SIGKILL");
+        if (rank === 2) killSelf();
         await assert.rejects(comm.async.allReduce(x), { code: "peer-lost" });
         // A stream that waits for peers holds its host back after some hundreds of calls.
         for (let i = 0; i < 600; i++) x.write(inputOf("int32", 100, rank));
@@ -156,7 +156,7 @@ needs("full", "a GPU array", () => {
       assert.equal(x.read().at(-1), 6);
       comm.barrier();
       // It dies when the others have gone past the step in which calls are compared.
-      if (rank === 2) ScheduleComm.prototype.run = () => Bun.sleepSync(200) ?? process.kill(process.pid, "SIGKILL");
+      if (rank === 2) ScheduleComm.prototype.run = () => Bun.sleepSync(200) ?? killSelf();
       if (awaits) await assert.rejects(comm.async.allReduce(x), { code: "peer-lost" });
       else assert.throws(() => comm.allReduce(x) ?? x.read(), { code: "peer-lost" });
       x.write(own);

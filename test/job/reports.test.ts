@@ -23,7 +23,7 @@ describe("the flight recorder", () => {
       using comm = await init();
       for (let i = 1; i <= 20; i++) comm.allReduce(new Int8Array(i));
       if (rank < 2) comm[rank ? "recv" : "send"](new Float32Array(5), 1 - rank);
-      if (rank === 1) process.kill(process.pid, "SIGKILL");
+      if (rank === 1) killSelf();
       comm.barrier();
     });
     expect(stderr).toStartWith("bunccl run: rank 1 was killed by SIGKILL");

@@ -59,7 +59,7 @@ full.needs("slurm", "MPI under srun", () => {
           const work = () => {
             for (let step = 0; ; step++) {
               comm.allReduce(new Int32Array(1));
-              if (rank === 1 && step === 1) process.kill(process.pid, "SIGKILL");
+              if (rank === 1 && step === 1) killSelf();
             }
           };
           assert.throws(work, { code: "peer-lost", ranks: [1] });

@@ -80,7 +80,7 @@ full.needs("slurm", "Slurm itself", () => {
           const work = () => {
             for (let step = 0; ; step++) {
               comm.barrier();
-              if (rank === 1 && step === 1) process.kill(process.pid, "SIGKILL");
+              if (rank === 1 && step === 1) killSelf();
             }
           };
           assert.throws(work, { code: "peer-lost", ranks: [1] });

@@ -49,7 +49,7 @@ const FAILS = moduleOf(async (comm, how) => {
     timer: () => new Promise(() => setTimeout(() => assert.fail("in a timer"))),
     exit: () => process.exit(0),
     never: () => new Promise(() => {}),
-    kill: () => process.kill(process.pid, "SIGKILL"),
+    kill: killSelf,
   };
   if (comm.rank === 1) await ways[how]();
   comm.barrier();

@@ -13,12 +13,8 @@ full.describe("a rank that wakes in the last step of an opening, after its peers
     const { SharedFile } = await import("../../src/host/shared-file");
     using patient = await init();
     using parent = await init({ timeout: 2000 });
-    const { commit } = SharedFile.prototype;
     // Memory is committed between the last two steps.
-    SharedFile.prototype.commit = function (...args) {
-      if (rank === 1) Bun.sleepSync(5000);
-      return commit.apply(this, args);
-    };
+    beforeCalls(SharedFile, "commit", () => rank === 1 && Bun.sleepSync(5000));
     const opening = how === "init" ? init({ timeout: 2000 }) : Promise.try(() => parent.split(rank));
     const { code, ranks } = await opening.catch((error) => error);
     assert.deepEqual([code, ranks], ["timeout", [1]]);

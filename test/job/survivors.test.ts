@@ -22,7 +22,7 @@ const outlive = async ({ rank, victims, transport, onGpu, isInShrink }) => {
   };
   for (const victim of victims) {
     sumOf();
-    if (rank === victim) Bun.spawn(["sh", "-c", `sleep 0.05; kill -9 ${process.pid}`]);
+    if (rank === victim) killSelfIn(0.05);
     const forEver = () => {
       for (;;) sumOf();
     };
@@ -30,7 +30,7 @@ const outlive = async ({ rank, victims, transport, onGpu, isInShrink }) => {
     // The GPU works without the communicator having been closed.
     if (onGpu) assert.equal(x.write(new Int32Array(length).fill(9)).read()[7], 9);
     left.splice(left.indexOf(victim), 1);
-    if (isInShrink && rank === left[0]) Bun.spawn(["sh", "-c", `sleep 0.2; kill -9 ${process.pid}`]);
+    if (isInShrink && rank === left[0]) killSelfIn(0.2);
     if (isInShrink && rank === left[1]) await Bun.sleep(600);
     if (isInShrink) left.shift();
     using old = comm;
@@ -73,7 +73,7 @@ describe("shrink()", () => {
       using comm = await init();
       using pair = comm.split(rank === 0 ? null : 0);
       comm.barrier();
-      if (rank === 2) process.kill(process.pid, "SIGKILL");
+      if (rank === 2) killSelf();
       assertFails(() => (pair ? pair.barrier() : comm.recv(new Int8Array(1), 1)), "peer-lost", /Lost rank/);
       using rest = comm.shrink();
       console.log(String(rest.allGatherValues(rank)));
@@ -103,12 +103,12 @@ describe("shrink()", () => {
         const { SharedFile } = await import("../../src/host/shared-file");
         let comm = await init();
         comm.barrier();
-        if (rank === 3) process.kill(process.pid, "SIGKILL");
+        if (rank === 3) killSelf();
         const { open } = SharedFile;
         SharedFile.open = (...args) => {
           SharedFile.open = open;
           if (rank === 0) Bun.sleepSync(1000);
-          if (rank === 2) Bun.spawn(["sh", "-c", `sleep 0.3; kill -9 ${process.pid}`]);
+          if (rank === 2) killSelfIn(0.3);
           return SharedFile.open(...args);
         };
         while (comm.size > 2) {
@@ -148,7 +148,7 @@ onGpus("the survivors", (gpus, isReal) => {
       if (rank === 1) slowFill(comm.gpu)(x, 1, 3000);
       comm.barrier();
       const calls = [comm.async.allReduce(x), comm.async.allReduce(y)];
-      if (rank === 1) setTimeout(() => process.kill(process.pid, "SIGKILL"), 500);
+      if (rank === 1) setTimeout(killSelf, 500);
       const codes = (await Promise.allSettled(calls)).map(({ reason }) => reason?.code);
       // A promise may never be looked at, so the first blocking wait says it again.
       assertFails(() => y.read(), "peer-lost", /Lost rank 1/);
@@ -166,14 +166,11 @@ onGpus("the survivors", (gpus, isReal) => {
         const body = async ({ rank, name }) => {
           const { libnccl } = await import("../../ffi");
           const { NcclCallThread } = await import("../../src/nccl/call-thread");
-          const die = () => process.kill(process.pid, "SIGKILL");
-          if (rank === 1) libnccl.raw = Object.create(libnccl.raw, { [name]: { value: die } });
+          if (rank === 1) libnccl.raw = Object.create(libnccl.raw, { [name]: { value: killSelf } });
           // The call thread calls by address. Its peers are then inside NCCL, and waiting to connect.
-          const { add } = NcclCallThread.prototype;
-          NcclCallThread.prototype.add = function (...args) {
-            if (rank === 1 && args[0] === name) Bun.sleepSync(300) ?? die();
-            add.apply(this, args);
-          };
+          beforeCalls(NcclCallThread, "add", (added) => {
+            if (rank === 1 && added === name) Bun.sleepSync(300) ?? killSelf();
+          });
           using comm = await init({ transport: "nccl", timeout: 60_000 });
           const x = comm.gpu.alloc("int32", 1 << 20);
           const work = () => {

@@ -142,7 +142,7 @@ needs("ucx", "over UCX", () => {
     const body = async ({ rank, call }) => {
       using comm = await init();
       const [x, make] = [new Int32Array(1e6), new Function("comm", "x", `comm.${call}`)];
-      if (rank === 2) Bun.spawn(["sh", "-c", `sleep 0.2; kill -9 ${process.pid}`]);
+      if (rank === 2) killSelfIn(0.2);
       const loop = () => {
         for (;;) make(comm, x);
       };
@@ -162,11 +162,8 @@ needs("ucx", "over UCX", () => {
         const { UcxNetwork } = await import("../../src/ucx/network");
         using comm = await init();
         const { oob } = comm.context.control;
-        const [{ send }, sendOob, counts] = [UcxNetwork.prototype, oob.send, { direct: 0, steps: 0 }];
-        UcxNetwork.prototype.send = function (...args) {
-          counts.direct++;
-          return send.apply(this, args);
-        };
+        const [sendOob, counts] = [oob.send, { direct: 0, steps: 0 }];
+        beforeCalls(UcxNetwork, "send", () => counts.direct++);
         oob.send = (kind, ...args) => {
           counts.steps += Number(kind === 0);
           sendOob.call(oob, kind, ...args);

@@ -173,7 +173,7 @@ describe("an error names", () => {
       const pid = patient.allGatherValues(process.pid)[1];
       if (rank === 1) process.kill(pid, "SIGSTOP");
       if (rank === 1) return void (await received);
-      while (!/\) T/.test(await Bun.file(`/proc/${pid}/stat`).text())) await Bun.sleep(1);
+      await untilStopped(pid);
       comm.send(new Int32Array(4), 1);
       try {
         assertFails(() => comm.close(), "mismatch", message);

@@ -47,12 +47,7 @@ async function observe({ memory, members, transport, accumulate }) {
     ["ipc/push", "PushTransport", "ipc"],
     ["ipc/group", "IpcGroupTransport", "ipc"],
   ]) {
-    const { prototype } = (await import(`../../src/transport/${file}`))[name];
-    const { start } = prototype;
-    prototype.start = function (...args) {
-      used.push(label);
-      return start.apply(this, args);
-    };
+    beforeCalls((await import(`../../src/transport/${file}`))[name], "start", () => used.push(label));
   }
   const options = { transport, accumulate };
   using on = members ? await DeviceGroup.open(members, options) : await init(options);

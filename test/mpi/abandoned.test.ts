@@ -69,7 +69,7 @@ async function resumesLate({ rank, cases, transport, memory }) {
     if (rank === 1) stopsAt = moment;
     const ended = start().catch((error) => error);
     if (rank === 0) {
-      while (!/\) T/.test(await Bun.file(`/proc/${pid}/stat`).text())) await Bun.sleep(1);
+      await untilStopped(pid);
       await Bun.sleep(10);
       if (ending === "timeout") comm.context.control.watchdog.timeout = 50;
       if (ending === "close") comm.close();

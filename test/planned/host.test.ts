@@ -137,7 +137,7 @@ describe("failures", () => {
       using comm = await init({ topology: "dgx1-v100" });
       using pair = comm.subset([3, 0], { helpers: [2, 1] });
       if (comm.rank === 1 && !isDuring) process.exit(0);
-      if (comm.rank === 1) Bun.spawn(["sh", "-c", `sleep 1; kill -9 ${process.pid}`]);
+      if (comm.rank === 1) killSelfIn(1);
       const x = new Float32Array(1 << 22);
       const work = () => {
         while (pair.isMember) pair.allReduce(x);

@@ -27,6 +27,7 @@ import { checkPrograms, checkStandard } from "${ROOT}/test/support/composed.ts";
 import * as kit from "${ROOT}/src/measure/index.ts";
 import { startTrace } from "${ROOT}/src/measure/index.ts";
 import { assertAverages } from "${ROOT}/test/support/averages.ts";
+import { beforeCalls, killSelf, killSelfIn, untilStopped } from "${ROOT}/test/support/faults.ts";
 import { sweepPatterns } from "${ROOT}/test/support/patterns.ts";
 import { arraysOf } from "${ROOT}/test/support/scenarios.ts";
 import { sweepCommunicator, sweepGroup } from "${ROOT}/test/support/sweep.ts";

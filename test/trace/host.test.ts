@@ -206,7 +206,7 @@ describe("bunccl run --trace", () => {
       comm.allReduce(x);
       if (rank === 2) comm.async.recv(x, 0);
       comm.barrier();
-      if (rank === 2) process.kill(process.pid, "SIGKILL");
+      if (rank === 2) killSelf();
       comm.allGatherValues(0);
     });
     expect(status).toBe(137);

@@ -61,12 +61,8 @@ describe("on the host", () => {
   test("at 1%, two ranks hand their transport under 3% of the dense bytes", async () => {
     const script = async ({ rank }) => {
       const { ShmTransport } = await import("../../src/transport/shm/collectives");
-      const { start } = ShmTransport.prototype;
       let sent = 0;
-      ShmTransport.prototype.start = function (call, buffers) {
-        sent += call.bytesBetween(rank, 1 - rank);
-        return start.call(this, call, buffers);
-      };
+      beforeCalls(ShmTransport, "start", (call) => (sent += call.bytesBetween(rank, 1 - rank)));
       using comm = await init();
       const x = Float32Array.from({ length: 100_000 }, (_, i) => Math.sin(i + rank));
       using sparse = comm.sparse({ density: 0.01 });
