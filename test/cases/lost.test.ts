@@ -6,7 +6,7 @@ import { slowFill } from "../support/gpu";
 import { MPIS } from "../support/mpi";
 import { apart, full, needs, onGpus } from "../support/needs";
 import { passJob, passMpi, runJob, sortedLines } from "../support/processes";
-import { assertFails, assertRejects, assertSameBits, inputsOf, reduced } from "../support/reference";
+import { assertFails, assertRejects, assertSameBits } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
 
 setDefaultTimeout(120_000);
@@ -17,7 +17,7 @@ async function killedInClose({ rank, transport, memory, file, owner, method }) {
   const { from, poisoned, read } = arraysOf(comm, memory);
   const [x, out] = [from(rank, 50_000), poisoned(50_000)];
   comm.allReduce(x, { out });
-  assertSameBits(read(out), reduced("int32", "sum", inputsOf("int32", 50_000, 3)));
+  assertSameBits(read(out), int32Sum(50_000, 3));
   comm.barrier();
   if (rank === 1) {
     (await import(`../../src/${file}`))[owner].prototype[method] = killSelf;
@@ -62,7 +62,7 @@ async function stopped({ rank, transport, memory, timeout }) {
   if (rank === 0) process.kill(pids[1], "SIGCONT");
   const out = poisoned(x.length);
   patient.allReduce(x, { out });
-  assertSameBits(read(out), reduced("int32", "sum", inputsOf("int32", x.length, 3)));
+  assertSameBits(read(out), int32Sum(x.length, 3));
   console.log(`${rank} blames ${ranks}`);
 }
 

@@ -7,7 +7,7 @@ import { cpuMask, cpusIn } from "../../src/host/cpus";
 import { doubleEnvironment } from "../support/double";
 import { full, needs } from "../support/needs";
 import { CLI, expectSuccess, isRunning, newFolder, run, scriptOf, start, startJob } from "../support/processes";
-import { assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
+import { assertSameBits, inputOf } from "../support/reference";
 import { readLines, stop, sumsUntilStopped } from "../support/running";
 
 setDefaultTimeout(120_000);
@@ -24,7 +24,7 @@ needs("netns", "with a /dev/shm of its own", () => {
       const x = inputOf("int32", 2 ** 26, rank);
       comm.allReduce(x);
       // The data repeats every 251 elements.
-      const sum = reduced("int32", "sum", inputsOf("int32", 251_000, 4));
+      const sum = int32Sum(251_000, 4);
       for (let at = 0; at < x.length; at += sum.length)
         assertSameBits(x.subarray(at, at + sum.length), sum.subarray(0, x.length - at));
     });

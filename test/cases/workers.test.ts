@@ -4,7 +4,7 @@ import { readFileSync } from "node:fs";
 import { init } from "bunccl";
 import { onGpus } from "../support/needs";
 import { freePort, passAlone, ROOT, scriptOf } from "../support/processes";
-import { assertFails, assertSameBits, inputsOf, reduced } from "../support/reference";
+import { assertFails, assertSameBits } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
 
 setDefaultTimeout(120_000);
@@ -18,7 +18,7 @@ async function sumsInWorker({ rank, transport, memory }) {
     comm.allReduce(x, { out });
     return read(out);
   };
-  assertSameBits(sum(), reduced("int32", "sum", inputsOf("int32", x.length, comm.size)));
+  assertSameBits(sum(), int32Sum(x.length, comm.size));
   comm.barrier();
   postMessage("ready");
   const forEver = () => {

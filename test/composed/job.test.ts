@@ -57,7 +57,7 @@ test("what HiCCL gets wrong is right, and send buffers are untouched", async () 
 
 const lifeOfAProgram = async ({ rank, onGpu }) => {
   using comm = await init();
-  const arrayOf = (data) => (onGpu ? comm.gpu.alloc("int32", data.length).write(data) : data.slice());
+  const arrayOf = (data) => (onGpu ? upload(comm.gpu, data) : data.slice());
   const read = (array) => (onGpu ? array.read() : array);
   const inputs = inputsOf("int32", 30_000, 3);
   const [sum, poison] = [reduced("int32", "sum", inputs), new Int32Array(30_000).fill(-1)];

@@ -50,7 +50,7 @@ async function cycles({ rank, transport, memory, count, mostResidentMiB }) {
     const check = async (reduce) => {
       const out = poisoned(300);
       await reduce(from(rank, 300, seed), out);
-      assertSameBits(read(out), reduced("int32", "sum", inputsOf("int32", 300, 2, { seed })), `round ${seed}`);
+      assertSameBits(read(out), int32Sum(300, 2, seed), `round ${seed}`);
     };
     await check((x, out) => comm.allReduce(x, { out }));
     using reversed = comm.split(0, -rank);
@@ -186,7 +186,7 @@ describe("on the host", () => {
         const loop = `const x = new Float64Array(1);
           const work = () => { for (let i = 0; i < ${steps}; i++) x[0] = x[0] + 1; };
           return Array.from({ length: 100 }, () => ((x[0] = comm.rank), work(), comm.allReduce(x), x[0])); // ${round}`;
-        assert.deepEqual([...new Set(new Function("comm", loop)(comm))], [1 + 2 * steps]);
+        assertAll(new Function("comm", loop)(comm), 1 + 2 * steps);
       }
     });
   });
@@ -199,7 +199,7 @@ describe("on the host", () => {
         x.set(inputOf("int32", x.length, rank, { seed }));
         if (seed % 2 === rank) Bun.gc(true);
         comm.allReduce(x);
-        assertSameBits(x, reduced("int32", "sum", inputsOf("int32", x.length, 2, { seed })));
+        assertSameBits(x, int32Sum(x.length, 2, seed));
       }
     });
   });

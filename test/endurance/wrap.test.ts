@@ -14,7 +14,7 @@ import { Pipe } from "../../src/transport/shm/pipe";
 import { slowFill, useOnly } from "../support/gpu";
 import { has, onGpus } from "../support/needs";
 import { passAlone, passJob, writeFile } from "../support/processes";
-import { assertFails, assertSameBits, inputOf, inputsOf, POISON, randomSource, reduced } from "../support/reference";
+import { assertFails, assertSameBits, inputOf, POISON, randomSource } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
 
 setDefaultTimeout(120_000);
@@ -190,7 +190,7 @@ onGpus("counters that wrap", (gpus, isReal) => {
         using x = from(rank, 1000, seed);
         using out = poisoned(1000);
         comm.allReduce(x, { out });
-        assertSameBits(out.read(), reduced("int32", "sum", inputsOf("int32", 1000, 2, { seed })));
+        assertSameBits(out.read(), int32Sum(1000, 2, seed));
         generations.push(x.allocation.export().reference.generation, out.allocation.export().reference.generation);
         tokens.push(x.export());
       }

@@ -5,7 +5,7 @@ import { init } from "bunccl";
 import { adder, guardedArray } from "../support/gpu";
 import { apart, full, has, onGpus } from "../support/needs";
 import { expectSuccess, freePort, keepGoing, passJob, run, scriptOf } from "../support/processes";
-import { assertFails, assertRejects, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
+import { assertFails, assertRejects, assertSameBits, inputOf } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
 
 setDefaultTimeout(120_000);
@@ -52,8 +52,7 @@ onGpus("a host that runs ahead", (gpus, isReal) => {
         if (rank === 0) assert.equal(comm.gpu.stream.idle, false);
         if (rank === 0) side.barrier();
         comm.allReduce(xs[16][0], { out: xs[16][1] });
-        for (const [seed, [, out]] of xs.entries())
-          assertSameBits(out.read(), reduced("int32", "sum", inputsOf("int32", 500, comm.size, { seed })));
+        for (const [seed, [, out]] of xs.entries()) assertSameBits(out.read(), int32Sum(500, comm.size, seed));
 
         comm.context.control.watchdog.timeout = 500;
         let calls = 0;
@@ -137,7 +136,7 @@ onGpus("a host that runs ahead", (gpus, isReal) => {
         assertSameBits(other.read(), inputOf("int32", 500, 7));
         if (rank === 0) side.barrier();
         await pending;
-        assertSameBits(x.read(), reduced("int32", "sum", inputsOf("int32", 500, comm.size)));
+        assertSameBits(x.read(), int32Sum(500, comm.size));
       };
       await outputOf(script);
     });
@@ -183,7 +182,7 @@ onGpus("a host that runs ahead", (gpus, isReal) => {
             if (rank === 0) await assertRejects((async () => use(comm))(), "peer-lost", /closed its communicator/);
           }
           side.allReduce(x.write(inputOf("int32", 500, rank)));
-          assertSameBits(x.read(), reduced("int32", "sum", inputsOf("int32", 500, side.size)));
+          assertSameBits(x.read(), int32Sum(500, side.size));
         };
         await outputOf(script);
       },
@@ -202,7 +201,7 @@ onGpus("a host that runs ahead", (gpus, isReal) => {
         if (rank === comm.size - 1) await Bun.sleep(200).then(killSelf);
         using rest = comm.shrink();
         rest.allReduce(x.write(inputOf("int32", 500, rank)));
-        assertSameBits(x.read(), reduced("int32", "sum", inputsOf("int32", 500, rest.size)));
+        assertSameBits(x.read(), int32Sum(500, rest.size));
         console.log(rest.size);
       };
       expect(await outputOf(script, { kills: true })).toBe(`${size - 1}\n`.repeat(size - 1));
@@ -225,7 +224,7 @@ onGpus("a host that runs ahead", (gpus, isReal) => {
         if (closes) pair.close();
         using rest = comm.shrink();
         rest.allReduce(x.write(inputOf("int32", 500, rank)));
-        assertSameBits(x.read(), reduced("int32", "sum", inputsOf("int32", 500, 2)));
+        assertSameBits(x.read(), int32Sum(500, 2));
         console.log(rest.size);
       };
       const { stdout, stderr, status } = await keepGoing(3, script, { data: { closes }, env: gpus(1) });
@@ -240,7 +239,7 @@ onGpus("a host that runs ahead", (gpus, isReal) => {
           using comm = await init({ transport: "nccl", timeout });
           const x = arraysOf(comm, "gpu").from(rank, 500);
           comm.allReduce(x);
-          assertSameBits(x.read(), reduced("int32", "sum", inputsOf("int32", 500, 2)));
+          assertSameBits(x.read(), int32Sum(500, 2));
         }
       };
       await passJob(2, script, { env: { ...gpus(2), DOUBLE_DESTROY_MS: "2500" } });

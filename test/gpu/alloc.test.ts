@@ -5,7 +5,7 @@ import { Device, init } from "bunccl";
 import { doubleEnvironment } from "../support/double";
 import { apart, eachSharing, full, has, needs, onGpus } from "../support/needs";
 import { passJob } from "../support/processes";
-import { assertFails, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
+import { assertFails, assertSameBits, inputOf } from "../support/reference";
 
 setDefaultTimeout(120_000);
 
@@ -25,7 +25,7 @@ async function mixes({ rank, transport }) {
   const part = (whole, start) => whole.subarray(start, start + length);
   const sum = (x, out, seed) => {
     comm.allReduce(x.write(inputOf("int32", length, rank, { seed })), { out: x === out ? out : out.fillBytes(0xa5) });
-    assertSameBits(out.read(), reduced("int32", "sum", inputsOf("int32", length, comm.size, { seed })));
+    assertSameBits(out.read(), int32Sum(length, comm.size, seed));
   };
   sum(plain, plain, 0);
   sum(part(a, 4), part(b, 8), 1);
@@ -42,7 +42,7 @@ async function mixes({ rank, transport }) {
   comm.allReduce(empty);
   sum(c, c, 5);
   comm.close();
-  assertSameBits(c.read(), reduced("int32", "sum", inputsOf("int32", length, 2, { seed: 5 })));
+  assertSameBits(c.read(), int32Sum(length, 2, 5));
   if (rank === 0)
     console.log([...used.slice(0, 6), ...used.slice(-1)].map((each) => Number(each !== used[0])).join(""));
 }

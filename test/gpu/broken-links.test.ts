@@ -10,7 +10,7 @@ needs("double", "peer access that is advertised but broken", () => {
   const inGroup = async ({ transport }) => {
     for (let again = 0; again < 2; again++) {
       using group = await DeviceGroup.open([0, 1, 2], { transport, timeout: 30_000 });
-      const xs = group.devices.map((device, rank) => device.alloc("int32", 9).write(new Int32Array(9).fill(rank + 1)));
+      const xs = group.devices.map((device, rank) => upload(device, new Int32Array(9).fill(rank + 1)));
       group.allReduce(xs);
       console.log(group.transport, process.env.NCCL_P2P_DISABLE, String(xs[2].read()[8]));
     }
@@ -18,7 +18,7 @@ needs("double", "peer access that is advertised but broken", () => {
   const inJob = async ({ rank }) => {
     for (let again = 0; again < 2; again++) {
       using comm = await init({ timeout: 30_000 });
-      const x = comm.gpu.alloc("int32", 9).write(new Int32Array(9).fill(rank + 1));
+      const x = upload(comm.gpu, new Int32Array(9).fill(rank + 1));
       comm.allReduce(x);
       console.log(comm.transports.gpu, process.env.NCCL_P2P_DISABLE, String(x.read()[8]));
     }
@@ -56,7 +56,7 @@ needs("double", "peer access that is advertised but broken", () => {
   ])("%s is kept from transfers too", async (_, more) => {
     const body = async ({ rank }) => {
       using comm = await init();
-      const x = comm.gpu.alloc("int32", 1 << 16).write(new Int32Array(1 << 16).fill(rank + 1));
+      const x = upload(comm.gpu, new Int32Array(1 << 16).fill(rank + 1));
       if (rank > 0) comm.recv(x, rank - 1);
       if (rank < 2) comm.send(x, rank + 1);
       comm.allReduce(x);
@@ -70,9 +70,7 @@ needs("double", "peer access that is advertised but broken", () => {
   test("is kept from a group's copies", async () => {
     const body = async () => {
       using group = await DeviceGroup.open([0, 1]);
-      const [xs, outs] = [1, 7].map((n) =>
-        group.devices.map((gpu, i) => gpu.alloc("int8", 1).write(Int8Array.of(n + i))),
-      );
+      const [xs, outs] = [1, 7].map((n) => group.devices.map((gpu, i) => upload(gpu, Int8Array.of(n + i))));
       group.sendRecv(xs, [1, 0], outs, [1, 0]);
       console.log(String(outs.map((out) => out.read())));
     };

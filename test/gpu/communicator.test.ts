@@ -8,7 +8,7 @@ import { slowFill, useOnly } from "../support/gpu";
 import { MPIS } from "../support/mpi";
 import { apart, full, has, needs, onGpus } from "../support/needs";
 import { expectSuccess, keepGoing, passJob, passMpi, runJob, runTorchrun, scriptOf } from "../support/processes";
-import { assertFails, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
+import { assertFails, assertSameBits, inputOf } from "../support/reference";
 import { asynchrony, transfers } from "../support/scenarios";
 import { BRIEF, FULL, sweepScript } from "../support/sweep";
 
@@ -152,7 +152,7 @@ onGpus("a Communicator", (gpus, isReal) => {
         using x = comm.gpu.alloc("int32", elements);
         const part = x.subarray(seed, seed + 1000).write(inputOf("int32", 1000, rank, { seed }));
         comm.allReduce(part);
-        assertSameBits(part.read(), reduced("int32", "sum", inputsOf("int32", 1000, 2, { seed })));
+        assertSameBits(part.read(), int32Sum(1000, 2, seed));
       }
       assert.equal(comm.transports.gpu, "ipc");
       comm.barrier();

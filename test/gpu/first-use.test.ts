@@ -7,7 +7,7 @@ import { DeviceGroup, init } from "bunccl";
 import { doubleEnvironment } from "../support/double";
 import { full, needs } from "../support/needs";
 import { cacheWithKernels, expectSuccess, run, runJob, scriptOf } from "../support/processes";
-import { assertSameBits, inputsOf, reduced } from "../support/reference";
+import { assertSameBits } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
 
 setDefaultTimeout(240_000);
@@ -31,7 +31,7 @@ async function firstCalls({ isGroup, effort, first, transport, compiling }) {
     const pending = (first ? on.async : on).allReduce(isGroup ? xs : xs[0]);
     for (let i = 0; first === "busy" && on.rank === 1 && i < 40; i++) await Bun.sleep(1).then(() => Bun.sleepSync(150));
     await pending;
-    for (const x of xs) assertSameBits(x.read(), reduced("int32", "sum", inputsOf("int32", length, 3)));
+    for (const x of xs) assertSameBits(x.read(), int32Sum(length, 3));
     first = undefined;
   }
   const ways = ["allReduce", "gather"].map(

@@ -80,7 +80,7 @@ onGpus("a graph", (gpus, isReal) => {
           if (seed % 2) comm.allReduce(plain);
           assertSameBits(
             x.read(),
-            reduced("int32", "sum", inputsOf("int32", 3000, 2, { seed })).map((sum) => sum + 8),
+            int32Sum(3000, 2, seed).map((sum) => sum + 8),
           );
           assertSameBits(narrow.read(), reduced("int16", "sum", inputsOf("int16", 7, 2, { seed })));
         }
@@ -120,7 +120,7 @@ onGpus("a graph", (gpus, isReal) => {
   test("cannot hold a path through the host, and the communicator goes on", async () => {
     const script = async () => {
       using comm = await init({ transport: "staged" });
-      const x = comm.gpu.alloc("int32", 1).write(Int32Array.of(2));
+      const x = upload(comm.gpu, Int32Array.of(2));
       assertFails(() => comm.gpu.capture(() => comm.allReduce(x)), "usage", /staged transport works on the host/);
       comm.allReduce(x);
       assert.equal(x.read()[0], 4);

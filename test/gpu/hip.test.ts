@@ -122,7 +122,7 @@ async function sum({ devices, transport }) {
   for (const length of [1000, 300_000]) {
     const xs = ranks.map(([owner, rank]) => arraysOf(owner, "gpu").from(rank, length));
     on.allReduce(devices ? xs : xs[0]);
-    for (const x of xs) assertSameBits(x.read(), reduced("int32", "sum", inputsOf("int32", length, on.size)));
+    for (const x of xs) assertSameBits(x.read(), int32Sum(length, on.size));
   }
   const way = on.explain("allReduce", { bytes: 4096, ...(!devices && { on: "gpu" }) }).transport;
   if (!on.rank) console.log(way, isTried ? "tested" : "untested");
@@ -158,7 +158,7 @@ needs("double", "the HIP table", () => {
   full.test("wraps memory, checks a kernel's parameters, and refuses by name what ROCm lacks", async () => {
     const script = async () => {
       using gpu = new Device(0);
-      const x = gpu.alloc("int32", 4).write(Int32Array.of(1, 2, 3, 4));
+      const x = upload(gpu, Int32Array.of(1, 2, 3, 4));
       assertFails(() => gpu.wrap(x.address + 4, "int32", 1000), "usage", /bytes of its allocation left/);
       const source = "__global__ void add(int* x, int n) { x[threadIdx.x] += n; }";
       const add = gpu.compile(source, "add", ["int32*", "int32"]);
@@ -246,7 +246,7 @@ needs("double", "the HIP table", () => {
       using comm = await init();
       const x = arraysOf(comm, "gpu").from(rank, 1000);
       comm.allReduce(x);
-      assertSameBits(x.read(), reduced("int32", "sum", inputsOf("int32", 1000, 2)));
+      assertSameBits(x.read(), int32Sum(1000, 2));
       assert.equal(comm.transports.gpu, "staged");
     };
     await passJob(2, script, through());
@@ -287,7 +287,7 @@ full.onGpus("through the HIP table", (gpus, isReal) => {
       using group = await DeviceGroup.open([0, 3, 4], { topology: "mi250x", helpers: "rest", ...options });
       assert.equal(group.devices[0].vendor, "hip");
       const inputs = inputsOf("int32", count, 3);
-      const xs = group.devices.map((device, rank) => device.alloc("int32", count).write(inputs[rank]));
+      const xs = uploadEach(group, inputs);
       const before = group.traffic();
       group.allReduce(xs);
       for (const x of xs) assertSameBits(x.read(), reduced("int32", "sum", inputs));

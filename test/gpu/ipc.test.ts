@@ -14,9 +14,10 @@ onGpus("an export", (gpus) => {
     const script = async ({ rank }) => {
       using comm = await init();
       const { gpu } = comm;
-      const whole = gpu
-        .alloc("int32", 4000)
-        .write(Int32Array.from({ length: 4000 }, (_, i) => 1 + Math.floor(i / 1000)));
+      const whole = upload(
+        gpu,
+        Int32Array.from({ length: 4000 }, (_, i) => 1 + Math.floor(i / 1000)),
+      );
       const views = [0, 1, 2, 3].map((i) => whole.subarray(1000 * i, 1000 * i + 1000));
       const tokens = comm.broadcastValue(
         rank === 0 &&

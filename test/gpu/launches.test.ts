@@ -18,7 +18,7 @@ async function calling({ size }) {
   const pad = group.devices[0].alloc("int32", 1);
   for (const most of [300, 150_000]) {
     const expected = inputsOf("int32", most, size);
-    const xs = group.devices.map((device, rank) => device.alloc("int32", most).write(expected[rank]));
+    const xs = uploadEach(group, expected);
     // Each call has other views, of another length, and changes what the next one gets.
     const call = (i) => {
       const op = i % 2 ? "max" : "sum";

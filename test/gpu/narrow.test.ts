@@ -2,6 +2,7 @@
 import { expect, setDefaultTimeout, test } from "bun:test";
 import { DeviceGroup, init } from "bunccl";
 import { doubleEnvironment } from "../support/double";
+import { upload, uploadEach } from "../support/gpu";
 import { apart, full, needs, onGpus } from "../support/needs";
 import { expectSuccess, freePort, keepGoing, moduleOf, passAlone, passJob, run, scriptOf } from "../support/processes";
 import { assertRejects } from "../support/reference";
@@ -49,7 +50,7 @@ onGpus("16-bit floats over nccl", (gpus, isReal) => {
           using group = await DeviceGroup.open(members, { transport: "nccl", timeout: 60_000 });
           await sweepGroup(group, settings);
           assertAverages(size, ["bfloat16"], (dtype, inputs) => {
-            const xs = group.devices.map((gpu, rank) => gpu.alloc(dtype, inputs[rank].length).write(inputs[rank]));
+            const xs = uploadEach(group, inputs, dtype);
             group.allReduce(xs, { op: "avg" });
             return xs[1].read();
           });
@@ -80,7 +81,7 @@ onGpus("16-bit floats over nccl", (gpus, isReal) => {
         const sums = (group) => {
           const xs = group.devices.map((gpu, rank) => {
             const input = Float16Array.from({ length: 4096 }, (_, i) => (i % group.size === rank ? 2048 : 1));
-            return gpu.alloc("float16", 4096).write(input);
+            return upload(gpu, input);
           });
           const out = group.devices.map((gpu) => gpu.alloc("float16", 4096).fillBytes(POISON));
           group.allReduce(xs, { out });
@@ -135,7 +136,7 @@ full.needs("double", "16-bit floats over the double's nccl", () => {
       for (const accumulate of ["float32", "native"]) {
         using comm = await init({ transport: "nccl", accumulate, timeout: 60_000 });
         const inputs = inputsOf("bfloat16", 4096, 4, { exact: true });
-        const [x, out] = [comm.gpu.alloc("bfloat16", 4096).write(inputs[rank]), comm.gpu.alloc("bfloat16", 4096)];
+        const [x, out] = [upload(comm.gpu, inputs[rank], "bfloat16"), comm.gpu.alloc("bfloat16", 4096)];
         const calls = [
           () => comm.allReduce(x, { out }),
           () => comm.reduceScatter(x, out.subarray(0, 1024)),
@@ -181,7 +182,7 @@ full.needs("double", "16-bit floats over the double's nccl", () => {
         using group = await DeviceGroup.open([0, 1, 2, 3], { transport: "nccl" });
         for (const length of [1001, 200_003, 2 ** 20]) {
           const inputs = inputsOf("bfloat16", length, 4);
-          const xs = group.devices.map((gpu, rank) => gpu.alloc("bfloat16", length).write(inputs[rank]));
+          const xs = uploadEach(group, inputs, "bfloat16");
           sent = 0;
           group.allReduce(xs);
           assertSameBits(xs[3].read(), reduced("bfloat16", "sum", inputs));
@@ -209,7 +210,7 @@ full.needs("double", "16-bit floats over the double's nccl", () => {
 
   test("follow the option that spawn was given", async () => {
     const module = moduleOf((comm) => {
-      const x = comm.gpu.alloc("float16", 1).write(Float16Array.of(comm.rank === 2 ? 2048 : 1));
+      const x = upload(comm.gpu, Float16Array.of(comm.rank === 2 ? 2048 : 1));
       comm.allReduce(x);
       return x.read()[0];
     });
@@ -225,7 +226,7 @@ full.needs("double", "16-bit floats over the double's nccl", () => {
     const body = async ({ rank, accumulate }) => {
       using comm = await init({ transport: "nccl", accumulate, timeout: 60_000 });
       const input = new Float16Array(64).fill(rank === 2 ? 2048 : 1);
-      const x = comm.gpu.alloc("float16", 64).write(input);
+      const x = upload(comm.gpu, input);
       const fill = slowFill(comm.gpu);
       comm.allReduce(x);
       x.read();

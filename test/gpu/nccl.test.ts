@@ -3,6 +3,7 @@ import assert from "node:assert/strict";
 import { Device, init } from "bunccl";
 import { group, NcclCommunicator } from "bunccl/nccl";
 import { doubleEnvironment } from "../support/double";
+import { upload } from "../support/gpu";
 import { full, needs, ON_LOOPBACK } from "../support/needs";
 import { passAlone, passJob } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, inputsOf, reduced } from "../support/reference";
@@ -24,7 +25,7 @@ full.needs("nccl", "an NcclCommunicator", () => {
 
         const inputs = inputsOf("int32", 2000, 2);
         const [sum, peer] = [reduced("int32", "sum", inputs), 1 - rank];
-        const x = gpu.alloc("int32", 2000).write(inputs[rank]);
+        const x = upload(gpu, inputs[rank]);
         const result = (length, call) => {
           using out = gpu.alloc("int32", length).fillBytes(0xa5);
           call(out);
@@ -84,7 +85,7 @@ full.needs("nccl", "an NcclCommunicator", () => {
     using gpu = new Device(0);
     await assertRejects(NcclCommunicator.open(gpu, { id: new Uint8Array(3), rank: 0, size: 1 }), "usage", /128 bytes/);
     const [comm] = await NcclCommunicator.openAll([gpu]);
-    const x = gpu.alloc("float32", 4).write(Float32Array.of(1, 2, 3, 4));
+    const x = upload(gpu, Float32Array.of(1, 2, 3, 4));
     for (const [action, message] of [
       [() => comm.allReduce(new Float32Array(4)), /must be a DeviceArray/],
       [() => comm.allReduce(gpu.alloc("int16", 4)), /[NR]CCL cannot reduce int16/],

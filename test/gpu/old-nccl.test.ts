@@ -10,7 +10,7 @@ const everyCall = async ({ rank }) => {
   using comm = await init({ transport: "nccl", timeout: 60_000 });
   const [peer, inputs] = [1 - rank, inputsOf("int32", 600, 2)];
   const sum = reduced("int32", "sum", inputs);
-  const x = comm.gpu.alloc("int32", 600).write(inputs[rank]);
+  const x = upload(comm.gpu, inputs[rank]);
   const check = async (expected, call) => {
     using out = comm.gpu.alloc("int32", 600).fillBytes(0xa5);
     await call(out);
@@ -33,10 +33,10 @@ const everyCall = async ({ rank }) => {
 const connectingAtOnce = async ({ rank }) => {
   using comm = await init({ transport: "nccl", timeout: 60_000 });
   const [peer, inputs] = [1 - rank, inputsOf("int32", 600, 2)];
-  const x = comm.gpu.alloc("int32", 600).write(inputs[rank]);
+  const x = upload(comm.gpu, inputs[rank]);
   const [total, theirs, own] = [0, 1, 2].map(() => comm.gpu.alloc("int32", 600).fillBytes(0xa5));
   using gpus = await DeviceGroup.open([comm.gpu.ordinal], { transport: "nccl" });
-  const mine = gpus.devices[0].alloc("int32", 600).write(inputs[rank]);
+  const mine = upload(gpus.devices[0], inputs[rank]);
   const calls = [() => comm.async.allReduce(x, { out: total }), () => comm.async.sendRecv(x, peer, theirs, peer)];
   let isDone = false;
   const pending = Promise.all((rank === 0 ? calls : calls.reverse()).map((call) => call())).finally(() => {
@@ -53,13 +53,13 @@ const connectingAtOnce = async ({ rank }) => {
 const abandoned = async ({ rank }) => {
   using host = await init();
   using comm = await init({ transport: "nccl", timeout: 60_000 });
-  const x = comm.gpu.alloc("int32", 4).write(Int32Array.of(1, 2, 3, 4 + rank));
+  const x = upload(comm.gpu, Int32Array.of(1, 2, 3, 4 + rank));
   if (rank === 0) {
     assertFails(() => comm.allReduce(x), "peer-lost", /[Rr]ank 1/);
     const options = { id: NcclCommunicator.uniqueId(), rank: 0, size: 2, timeout: 300 };
     await assertRejects(NcclCommunicator.open(host.gpu, options), "timeout", /waited 300 ms/);
     using gpus = await DeviceGroup.open([host.gpu.ordinal], { transport: "nccl" });
-    const [y, out] = [7, 0].map((value) => gpus.devices[0].alloc("int32", 1).write(Int32Array.of(value)));
+    const [y, out] = [7, 0].map((value) => upload(gpus.devices[0], Int32Array.of(value)));
     gpus.allReduce([y], { out: [out] });
     console.log(String(out.read()));
     return;

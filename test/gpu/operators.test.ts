@@ -52,7 +52,7 @@ onGpus("scans and operators", (gpus, isReal) => {
 
   const script = async ({ rank, transport }) => {
     using comm = await init({ transport, timeout: 60_000 });
-    const x = comm.gpu.alloc("float32", 9).write(new Float32Array(9).fill(rank + 1));
+    const x = upload(comm.gpu, new Float32Array(9).fill(rank + 1));
     const lacking = defineOperator({ name: "half", host: (a, b) => a + b });
     assertFails(() => comm.allReduce(x, { op: lacking }), "usage", /"half" has no gpu expression/);
     const op = defineOperator({ name: "broken", gpu: rank === 1 ? "a + oops" : "a + b" });
@@ -74,7 +74,7 @@ onGpus("scans and operators", (gpus, isReal) => {
     const script = async () => {
       using group = await DeviceGroup.open([0, 0, 0], { algorithm: "planned", timeout: 60_000 });
       const inputs = inputsOf("float32", 70_001, 3);
-      const xs = group.devices.map((device, rank) => device.alloc("float32", 70_001).write(inputs[rank]));
+      const xs = uploadEach(group, inputs);
       for (const [halves, cause] of [
         [{ gpu: "a +" }, /"bad" does not compile for float32/],
         [{ host: Math.max }, /"bad" has no gpu expression/],

@@ -47,9 +47,7 @@ onGpus("our kernels", (gpus, isReal) => {
       const script = async ({ size }) => {
         using gpus = await DeviceGroup.open(Array(size).fill(0), { timeout: 60_000 });
         const [calls, length] = [30, 300];
-        const xs = gpus.devices.map((device, rank) =>
-          device.alloc("int32", calls * length).write(inputOf("int32", calls * length, rank)),
-        );
+        const xs = gpus.devices.map((device, rank) => upload(device, inputOf("int32", calls * length, rank)));
         const pad = gpus.devices.at(-1).alloc("int32", 1);
         gpus.broadcast(xs.map((x) => x.subarray(0, 1)));
         slowFill(pad.device)(pad, 0, 200);

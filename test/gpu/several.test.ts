@@ -72,7 +72,7 @@ needs("double", "several GPUs in one process", () => {
       const outs = comms.map(({ device }) => device.alloc("int32", 1));
       group(() => {
         for (const [rank, comm] of comms.entries()) {
-          using x = comm.device.alloc("int32", 1).write(Int32Array.of(rank + 1));
+          using x = upload(comm.device, Int32Array.of(rank + 1));
           comm.allReduce(x, { out: outs[rank] });
         }
       });
@@ -123,7 +123,7 @@ onGpus("a DeviceGroup", (gpus) => {
         [0, 1, 2, 3].map((gpu) => gpu % Device.count()),
         { transport: "ipc" },
       );
-      const xs = all.devices.map((device, rank) => device.alloc("int32", 2).write(Int32Array.of(rank, 10 * rank)));
+      const xs = all.devices.map((device, rank) => upload(device, Int32Array.of(rank, 10 * rank)));
       const [even, none, again, alone] = all.split([5, null, 5, -1], [1, 0, 0, 0]);
       assert.deepEqual([none, again === even, alone.size, even.devices[0] === all.devices[2]], [null, true, 1, true]);
       even.broadcast([xs[2], xs[0]]);
@@ -158,7 +158,7 @@ needs("double", "a rank's GPU", () => {
     if (visible) process.env.CUDA_VISIBLE_DEVICES = visible[rank];
     using comm = await init(options);
     using reversed = comm.split(0, -rank);
-    const x = reversed.gpu.alloc("int32", 1).write(Int32Array.of(rank + 1));
+    const x = upload(reversed.gpu, Int32Array.of(rank + 1));
     comm.allReduce(x);
     console.log(`${comm.gpu.ordinal} of ${comm.gpu.pciBusId.slice(5, 7)}, ${comm.transports.gpu}, ${x.read()[0]}`);
   };
@@ -231,7 +231,7 @@ needs("double", "a rank's GPU", () => {
         );
         named.barrier();
         using comm = await init();
-        const x = comm.gpu.alloc("int32", 1).write(Int32Array.of(rank));
+        const x = upload(comm.gpu, Int32Array.of(rank));
         comm.allReduce(x);
         assert.deepEqual([x.read()[0], comm.transports.gpu], [3, fallback]);
       };
@@ -242,7 +242,7 @@ needs("double", "a rank's GPU", () => {
   onNvidia(test)("an empty NCCL_MULTI_RANK_GPU_ENABLE counts as unset", async () => {
     const script = async ({ rank }) => {
       using comm = await init({ transport: "nccl" });
-      const x = comm.gpu.alloc("int32", 1).write(Int32Array.of(rank + 1));
+      const x = upload(comm.gpu, Int32Array.of(rank + 1));
       comm.allReduce(x);
       assert.equal(x.read()[0], 3);
     };

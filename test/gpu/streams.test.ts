@@ -24,7 +24,7 @@ onGpus("a Communicator", (gpus) => {
       if (rank === 0) fill(unrelated, 1, 3000);
       await move();
       if (rank === 0) assert.equal(comm.gpu.stream.idle, false);
-      assert.deepEqual([...new Set(x.read())], [1]);
+      assertAll(x.read(), 1);
     };
     await passJob(2, apart(script), { data: { transport }, env: gpus(2) });
   });
@@ -43,7 +43,7 @@ onGpus("a Communicator", (gpus) => {
         assert.equal(unrelated.read()[0], 7);
         if (rank === 0 && milliseconds > 0) assert.equal(side.idle, false);
         await moved;
-        assert.deepEqual([...new Set(x.read())], [milliseconds]);
+        assertAll(x.read(), milliseconds);
       }
     };
     await passJob(2, script, { env: gpus(2) });
@@ -65,9 +65,9 @@ onGpus("a Communicator", (gpus) => {
         }
         const summed = comm.async.allReduce(a);
         const moved = rank === 0 ? comm.async.send(b, 1, { stream: side }) : comm.async.recv(b, 0, { stream: side });
-        assert.deepEqual([...new Set(a.read())], [3]);
+        assertAll(a.read(), 3);
         await Promise.all([summed, moved]);
-        assert.deepEqual([...new Set(b.read())], [1]);
+        assertAll(b.read(), 1);
       }
     };
     return passJob(2, apart(script), { data: { transport }, env: gpus(2) });
@@ -111,7 +111,7 @@ onGpus("a Communicator", (gpus) => {
       const moved = move();
       stream.close();
       await moved;
-      assert.deepEqual([...new Set(y.read())], [2]);
+      assertAll(y.read(), 2);
     };
     await passJob(2, script, { env: gpus(2) });
   });

@@ -5,7 +5,7 @@ import { Device, spawn } from "bunccl";
 import { adder, slowFill, useOnly } from "../support/gpu";
 import { full, has, onGpus } from "../support/needs";
 import { moduleOf, passAlone, ROOT } from "../support/processes";
-import { assertFails, assertSameBits, inputOf, inputsOf, POISON, randomPicker, reduced } from "../support/reference";
+import { assertFails, assertSameBits, inputOf, POISON, randomPicker } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
 import { BRIEF, FULL, sweepCommunicator } from "../support/sweep";
 
@@ -58,7 +58,7 @@ onGpus("threads", (gpus, isReal) => {
         await pending;
         on.allReduce(x, { op: "max" });
         add(x, 0);
-        assertSameBits(x.read(), reduced("int32", "sum", inputsOf("int32", length, on.size, { seed })));
+        assertSameBits(x.read(), int32Sum(length, on.size, seed));
       }
       return other.read()[0] - inputOf("int32", 10, 0)[0];
     };
@@ -72,7 +72,7 @@ onGpus("threads", (gpus, isReal) => {
     const passes = async (comm, { rounds }) => {
       const [{ rank, size, gpu }, pick] = [comm, randomPicker(2)];
       const [stream, all] = [gpu.createStream(), inputOf("uint8", 6_000_000, 0)];
-      const [source, sum] = [gpu.alloc("uint8", all.length).write(all), gpu.alloc("int32", 1000)];
+      const [source, sum] = [upload(gpu, all, "uint8"), gpu.alloc("int32", 1000)];
       const checks = [];
       for (let round = 0; round < rounds; round++) {
         const by = pick([1, 2, size - 1]);
@@ -108,7 +108,7 @@ onGpus("threads", (gpus, isReal) => {
           on.allReduce(x);
           assert(!isDestroying());
           for (let i = 0; i < 20; i++) on.allReduce(x, { op: "max" });
-          assertSameBits(x.read(), reduced("int32", "sum", inputsOf("int32", 1000, 2, { seed })));
+          assertSameBits(x.read(), int32Sum(1000, 2, seed));
         };
         for (const seed of [0, 1]) {
           sum(comm, seed);
@@ -156,7 +156,7 @@ onGpus("threads", (gpus, isReal) => {
 
   test("that share a GPU are told that a graph cannot hold their collectives, and go on", async () => {
     const captures = (comm) => {
-      const x = comm.gpu.alloc("int32", 1).write(Int32Array.of(comm.rank + 1));
+      const x = upload(comm.gpu, Int32Array.of(comm.rank + 1));
       comm.allReduce(x);
       comm.gpu.synchronize();
       comm.barrier();

@@ -23,7 +23,7 @@ const inJob = async ({ rank, options, memory = "host", dtypes, apartFrom }) => {
   using comm = await init({ timeout: 60_000, ...options });
   assertAverages(comm.size, dtypes, (dtype, inputs) => {
     const own = inputs[comm.rank];
-    const x = memory === "gpu" ? comm.gpu.alloc(dtype, own.length).write(own) : own;
+    const x = memory === "gpu" ? upload(comm.gpu, own, dtype) : own;
     comm.allReduce(x, { op: "avg", dtype });
     return memory === "gpu" ? x.read() : x;
   });
@@ -35,7 +35,7 @@ const sparsely = async ({ memory }) => {
   using sparse = comm.sparse({ density: 1 });
   assertAverages(comm.size, ["float32"], (dtype, inputs) => {
     const own = inputs[comm.rank];
-    const x = memory === "gpu" ? comm.gpu.alloc(dtype, own.length).write(own) : own;
+    const x = memory === "gpu" ? upload(comm.gpu, own, dtype) : own;
     sparse.allReduce(x, { op: "avg" });
     return memory === "gpu" ? x.read() : x;
   });
@@ -73,7 +73,7 @@ needs("full", "an average whose sum overflows", () => {
       const body = async () => {
         using group = await DeviceGroup.open([0, 1, 2, 4, 5], { topology: "dgx1-v100", rehearse: true });
         assertAverages(group.size, undefined, (dtype, inputs) => {
-          const xs = group.devices.map((gpu, rank) => gpu.alloc(dtype, inputs[rank].length).write(inputs[rank]));
+          const xs = uploadEach(group, inputs, dtype);
           group.allReduce(xs, { op: "avg" });
           return xs[3].read();
         });

@@ -161,7 +161,7 @@ describe("memory", () => {
       await Bun.sleep(0);
       Bun.gc(true);
       assert((await mapped()) < 20);
-      assert(kept.every((value) => value === 3));
+      assertAll(kept, 3);
     });
   });
 

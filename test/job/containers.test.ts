@@ -180,7 +180,7 @@ needs("containers", "ranks in containers", () => {
     needs("double", "on the double", () => {
       const sumsOnGpus = async () => {
         using comm = await init();
-        const x = comm.gpu.alloc("int32", 1).write(Int32Array.of(10 ** comm.rank));
+        const x = upload(comm.gpu, Int32Array.of(10 ** comm.rank));
         comm.allReduce(x);
         console.log(`${x.read()} over ${comm.transports.gpu}`);
       };

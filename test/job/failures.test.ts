@@ -145,7 +145,7 @@ describe("a rank that is lost", () => {
       const x = new Int32Array(20_000).fill(rank + 7);
       if (rank > 0) await Bun.sleep(150 * rank);
       comm.broadcast(x);
-      assert(x.every((value) => value === 7));
+      assertAll(x, 7);
     });
   });
 });

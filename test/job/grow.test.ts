@@ -33,7 +33,7 @@ const replaces = async ({ rank, transport, onGpu }) => {
     comm = await rest.grow({ ranks: 1 });
   }
   const own = new Int32Array(5000).fill(10 ** comm.rank);
-  const x = onGpu ? comm.gpu.alloc("int32", own.length).write(own) : own;
+  const x = onGpu ? upload(comm.gpu, own) : own;
   comm.allReduce(x);
   const sums = [...new Set(onGpu ? x.read() : x)];
   console.log(

@@ -107,12 +107,7 @@ needs("full", "a GPU array", () => {
         comm.context.control.watchdog.timeout = 20_000;
         using _next = comm.shrink();
         patient.barrier();
-        if (rank === 0)
-          assert.equal(
-            x.read().findIndex((value) => value !== 100),
-            -1,
-            name,
-          );
+        if (rank === 0) assertAll(x.read(), 100, name);
       }
     };
 
@@ -141,7 +136,7 @@ needs("full", "a GPU array", () => {
         for (let i = 0; i < 600; i++) x.write(inputOf("int32", 100, rank));
         using survivors = comm.shrink();
         survivors.allReduce(x);
-        assertSameBits(read(x), reduced("int32", "sum", inputsOf("int32", 100, 2)));
+        assertSameBits(read(x), int32Sum(100, 2));
       };
       expectSuccess(await keepGoing(3, refills, { env: gpus(1) }));
     });
@@ -163,7 +158,7 @@ needs("full", "a GPU array", () => {
       if (!awaits) assert.deepEqual(x.read(), own);
       using next = comm.shrink();
       next.allReduce(x);
-      assert.deepEqual(new Set(x.read()), new Set([3]));
+      assertAll(x.read(), 3);
     };
 
     eachSharing(isReal, [

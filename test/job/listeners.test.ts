@@ -56,11 +56,7 @@ full.needs("double", "a listener that runs while a call waits", () => {
       comm.allReduce(x);
       process.kill(process.pid, "SIGUSR1");
       assert.throws(() => (name === "read" ? x.read(host) : comm.allReduce(host)), { code: "usage" });
-      assert.equal(
-        moved.findIndex((value) => value !== 7),
-        -1,
-        `rank ${rank}`,
-      );
+      assertAll(moved, 7, `rank ${rank}`);
     };
     // Between machines that have no MPI or UCX, host arrays go through the GPU.
     const [script, rendezvous] = [scriptOf(body, { name }), `127.0.0.1:${freePort()}`];
@@ -77,7 +73,7 @@ full.needs("double", "a listener that runs while a call waits", () => {
     const body = async ({ rank }) => {
       using comm = await init({ transport: "ipc" });
       const pids = comm.allGatherValues(process.pid);
-      const x = comm.gpu.alloc("int32", 1).write(Int32Array.of(rank + 1));
+      const x = upload(comm.gpu, Int32Array.of(rank + 1));
       let hasHeard = false;
       process.on("SIGUSR1", () => {
         hasHeard = true;
@@ -100,7 +96,7 @@ full.needs("double", "a listener that runs while a call waits", () => {
     const body = async ({ rank, name }) => {
       using comm = await init({ transport: "ipc", timeout: 20_000 });
       const pids = comm.allGatherValues(process.pid);
-      const x = comm.gpu.alloc("int32", 5000).write(new Int32Array(5000).fill(rank + 1));
+      const x = upload(comm.gpu, new Int32Array(5000).fill(rank + 1));
       const [stream, host] = [comm.gpu.createStream(), new Int32Array(2 ** 18).fill(rank + 1)];
       const graph = comm.gpu.capture(() => comm.allReduce(x));
       const composition = comm.compose();
@@ -120,8 +116,7 @@ full.needs("double", "a listener that runs while a call waits", () => {
       if (name === "program") program.run();
       else if (name === "graph") graph.launch();
       else comm.allReduce(x, { stream });
-      if (rank === (name === "program" ? 0 : 1))
-        assert.deepEqual(new Set(name === "program" ? host : x.read()), new Set([3]));
+      if (rank === (name === "program" ? 0 : 1)) assertAll(name === "program" ? host : x.read(), 3);
       comm.barrier();
       await new Promise(setImmediate);
       if (rank === 0 && name !== "program") assert.equal((closed.allocation ?? closed).closed, true);

@@ -37,7 +37,7 @@ describe.skipIf(!instructionSets().includes("avx2"))("a long asynchronous call",
       const pending = comm.async.allReduce(x);
       const moved = rank === 0 && new Int32Array(x.buffer.transfer()).fill(5);
       await assert.rejects(pending, rank === 0 ? { code: "usage" } : { name: "BuncclError" });
-      if (moved) assert.ok(moved.every((value) => value === 5));
+      if (moved) assertAll(moved, 5);
     });
   });
 
@@ -157,10 +157,7 @@ describe.skipIf(!instructionSets().includes("avx2"))("a long asynchronous call",
           await new Promise(setImmediate);
         }
         await pending;
-        assert.equal(
-          x.findIndex((value) => value !== 2 * round + 1),
-          -1,
-        );
+        assertAll(x, 2 * round + 1);
       }
     });
   });

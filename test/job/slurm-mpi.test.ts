@@ -1,6 +1,7 @@
 import { expect, setDefaultTimeout, test } from "bun:test";
 import { join } from "node:path";
 import { doubleEnvironment } from "../support/double";
+import { upload } from "../support/gpu";
 import { MPIS } from "../support/mpi";
 import { full, needs } from "../support/needs";
 import { expectSuccess, newFolder } from "../support/processes";
@@ -181,8 +182,8 @@ full.needs("slurm", "MPI under srun", () => {
       test.each(["collective", "transfer", "plan"])("it starts for a %s of GPU buffers", async (first) => {
         const body = async ({ rank, first }) => {
           using comm = await init({ algorithm: first === "plan" ? "planned" : "auto" });
-          using x = comm.gpu.alloc("int32", 1).write(Int32Array.of(10 ** rank));
-          using y = comm.gpu.alloc("int32", 1).write(Int32Array.of(-1));
+          using x = upload(comm.gpu, Int32Array.of(10 ** rank));
+          using y = upload(comm.gpu, Int32Array.of(-1));
           if (first !== "transfer") comm.allReduce(x);
           comm.sendRecv(x, 1 - rank, y, 1 - rank);
           console.log(`${y.read()}`);

@@ -18,7 +18,7 @@ import {
   start,
   writeFile,
 } from "../support/processes";
-import { assertSameBits, inputsOf, reduced } from "../support/reference";
+import { assertSameBits, int32Sum } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
 import { sweepCommunicator } from "../support/sweep";
 
@@ -67,7 +67,7 @@ describe.each([false, true])("with threads: %p", (threads) => {
   test("results come in rank order, though the ranks leave timers behind", async () => {
     const results = await spawn(Bun.pathToFileURL(SUMS), { ranks: 3, threads, data: { length: 70_001 } });
     expect(results.map(({ rank }) => rank)).toEqual([0, 1, 2]);
-    for (const { sum } of results) assertSameBits(sum, reduced("int32", "sum", inputsOf("int32", 70_001, 3)));
+    for (const { sum } of results) assertSameBits(sum, int32Sum(70_001, 3));
     const pids = [...new Set(results.map(({ pid }) => pid))];
     expect(threads ? pids : pids.map(isRunning)).toEqual(threads ? [process.pid] : [false, false, false]);
   });
@@ -133,8 +133,7 @@ describe.each([false, true])("with threads: %p", (threads) => {
       using comm = await init();
       const sizes = [1 + comm.rank, 3];
       const jobs = await Promise.all(sizes.map((ranks) => spawn(module, { ranks, threads, data: { length: 5 } })));
-      for (const [i, results] of jobs.entries())
-        assertSameBits(results[0].sum, reduced("int32", "sum", inputsOf("int32", 5, sizes[i])));
+      for (const [i, results] of jobs.entries()) assertSameBits(results[0].sum, int32Sum(5, sizes[i]));
       comm.barrier();
     };
     await passJob(2, nested, { data: { module: SUMS, threads } });
@@ -153,7 +152,7 @@ describe.each([false, true])("with threads: %p", (threads) => {
     test("sum on it by default", async () => {
       const parent = async ({ module, threads }) => {
         const results = await spawn(module, { ranks: 3, threads, data: { memory: "gpu", length: 300_001 } });
-        for (const { sum } of results) assertSameBits(sum, reduced("int32", "sum", inputsOf("int32", 300_001, 3)));
+        for (const { sum } of results) assertSameBits(sum, int32Sum(300_001, 3));
         console.log(results[0].transports.gpu);
       };
       expect(await passAlone(parent, { data: { module: SUMS, threads }, env: gpus(1) })).toBe("ipc\n");

@@ -18,7 +18,10 @@ const outlive = async ({ rank, victims, transport, onGpu, isInShrink }) => {
     if (onGpu) x.write(own);
     else x.set(own);
     comm.allReduce(x, { out });
-    assert.deepEqual(new Set(onGpu ? out.read() : out), new Set([left.reduce((sum, each) => sum + 2 ** each, 0)]));
+    assertAll(
+      onGpu ? out.read() : out,
+      left.reduce((sum, each) => sum + 2 ** each, 0),
+    );
   };
   for (const victim of victims) {
     sumOf();

@@ -195,7 +195,7 @@ needs("ucx", "over UCX", () => {
         await Bun.sleep(60);
         const x = new Int32Array(1000).fill(rank + 1);
         comm.allReduce(x);
-        assert.deepEqual(new Set(x), new Set([3]));
+        assertAll(x, 3);
         socket.end();
       }
     });

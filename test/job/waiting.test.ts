@@ -102,7 +102,7 @@ needs("full", "time in which a rank does not wait", () => {
     test("while its process is suspended between two members' launches", async () => {
       const body = async () => {
         using group = await DeviceGroup.open([0, 0], { timeout: 2000 });
-        const xs = group.devices.map((device, rank) => device.alloc("int32", 1).write(Int32Array.of(rank + 1)));
+        const xs = group.devices.map((device, rank) => upload(device, Int32Array.of(rank + 1)));
         group.allReduce(xs);
         const { stream } = group.devices[1];
         stream.admit = () => {

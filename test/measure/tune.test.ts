@@ -6,7 +6,7 @@ import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
 import { full, needs, onNvidia } from "../support/needs";
 import { CLI, expectSuccess, newFolder, run, runJob, runMpi, scriptOf, writeFile } from "../support/processes";
-import { assertFails, assertSameBits, inputsOf, reduced } from "../support/reference";
+import { assertFails, assertSameBits } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
 
 setDefaultTimeout(240_000);
@@ -57,7 +57,7 @@ async function observe({ memory, members, transport, accumulate }) {
       : [arraysOf(on, memory).from(on.rank, length)];
     used.length = 0;
     on.allReduce(members ? xs : xs[0]);
-    assertSameBits(xs[0].read?.() ?? xs[0], reduced("int32", "sum", inputsOf("int32", length, on.size)));
+    assertSameBits(xs[0].read?.() ?? xs[0], int32Sum(length, on.size));
     return { used: used[0], ...on.explain("allReduce", { bytes: 4 * length, ...(!members && { on: memory }) }) };
   });
   if (!on.rank) console.log(JSON.stringify(rows));

@@ -88,12 +88,7 @@ async function resumesLate({ rank, cases, transport, memory }) {
     if (rank === 1 && !error) assert.equal(read(out)[length / 2 - 1], expected, `${name}, ${ending}: rank 1's result`);
     // A blocking call says that the GPU's results are undefined, after which they can be read.
     if (rank === 0 && memory === "gpu") assert.throws(() => comm.barrier());
-    for (const array of rank === 0 ? [x, out] : [])
-      assert.equal(
-        read(array).findIndex((value) => value !== 100),
-        -1,
-        `${name}, ${ending}: written to`,
-      );
+    for (const array of rank === 0 ? [x, out] : []) assertAll(read(array), 100, `${name}, ${ending}: written to`);
   }
 }
 

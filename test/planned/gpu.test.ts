@@ -103,7 +103,7 @@ onGpus("a rehearsal", (gpus, isReal) => {
         paths: "0-1-2-5-3-4,4-0-3-1-2",
       });
       assertAccumulatesWide(5, 40_000, (inputOf) => {
-        const xs = group.devices.map((device, rank) => device.alloc("bfloat16", 40_000).write(inputOf(rank)));
+        const xs = group.devices.map((device, rank) => upload(device, inputOf(rank), "bfloat16"));
         group.allReduce(xs);
         return xs[3].read();
       });
@@ -114,7 +114,7 @@ onGpus("a rehearsal", (gpus, isReal) => {
       add(xs[1], 1);
       using graph = group.capture(() => group.allReduce(xs));
       graph.launch();
-      assert.deepEqual(new Set(xs[0].read()), new Set([36]));
+      assertAll(xs[0].read(), 36);
     }, options());
   });
 
@@ -126,9 +126,7 @@ onGpus("a rehearsal", (gpus, isReal) => {
         rehearse: true,
         timeout: 30_000,
       });
-      const wholes = group.devices.map((device, rank) =>
-        device.alloc("int32", longest).write(new Int32Array(longest).fill(rank + 1)),
-      );
+      const wholes = group.devices.map((device, rank) => upload(device, new Int32Array(longest).fill(rank + 1)));
       const add = adder(group.devices[1]);
       for (let round = 0; round < rounds; round++) {
         const xs = wholes.map((whole) => whole.subarray(0, longest >> (round % 7)));
@@ -159,7 +157,7 @@ onGpus("a rehearsal", (gpus, isReal) => {
       assertFails(() => group.broadcast(xs), "timeout", /rank 0/);
       group.close();
       using again = await DeviceGroup.open([0, 0], { algorithm: "planned" });
-      const ys = again.devices.map((device, rank) => device.alloc("int32", 1).write(Int32Array.of(rank + 1)));
+      const ys = again.devices.map((device, rank) => upload(device, Int32Array.of(rank + 1)));
       again.allReduce(ys);
       assert.deepEqual([ys[0].read()[0], again.traffic().length], [3, 2]);
     }, options());

@@ -23,7 +23,7 @@ needs("full", "plans on GPUs", () =>
             const { algorithm, schedule } = part.explain("allReduce");
             assert.deepEqual([algorithm, schedule?.gpus], ["planned", numbers]);
             const inputs = inputsOf("int32", 5000, part.size);
-            const xs = part.devices.map((gpu, rank) => gpu.alloc("int32", 5000).write(inputs[rank]));
+            const xs = uploadEach(part, inputs);
             part.allReduce(xs);
             for (const x of xs) assertSameBits(x.read(), reduced("int32", "sum", inputs));
             assert(part.traffic().length > 0);
@@ -42,7 +42,7 @@ needs("full", "plans on GPUs", () =>
         using comm = await init({ transport, algorithm: "planned" });
         const explained = () => comm.explain("allReduce", { on: "gpu" });
         assert.equal(explained().transport, undefined);
-        const x = comm.gpu.alloc("int32", 1).write(Int32Array.of(rank + 1));
+        const x = upload(comm.gpu, Int32Array.of(rank + 1));
         comm.allReduce(x);
         assert.deepEqual([x.read()[0], explained().algorithm, explained().transport], [3, "planned", expected]);
       };

@@ -22,7 +22,7 @@ full.needs("double", "a machine of several GPUs", () => {
     const { Library, fn } = await import("../../ffi");
     using group = await DeviceGroup.open(members, options);
     const inputs = inputsOf("int32", 1 << 18, group.size);
-    const xs = group.devices.map((device, rank) => device.alloc("int32", 1 << 18).write(inputs[rank]));
+    const xs = uploadEach(group, inputs);
     group.allReduce(xs);
     assertSameBits(xs[1].read(), reduced("int32", "sum", inputs));
     const functions = { doubleTouchedGpus: fn("int") };
@@ -91,7 +91,7 @@ full.needs("double", "a machine of several GPUs", () => {
       if (!pair.isMember) return pair.serve();
       assert.match(pair.explain("broadcast", { on: "gpu" }).reason, /first large call/);
       const inputs = inputsOf("float32", 1 << 17, 2);
-      const x = pair.gpu.alloc("float32", 1 << 17).write(inputs[pair.rank]);
+      const x = upload(pair.gpu, inputs[pair.rank]);
       pair.allReduce(x);
       assertSameBits(x.read(), reduced("float32", "sum", inputs));
       console.log(pair.explain("broadcast", { on: "gpu" }).reason);
@@ -131,10 +131,10 @@ full.needs("double", "a machine of several GPUs", () => {
       using pair = comm.subset([1, 2], { helpers: [0] });
       if (!pair.isMember && !isHidden) comm.gpu.alloc("uint8", 120 << 20);
       if (!pair.isMember) return pair.serve();
-      const x = pair.gpu.alloc("int32", 1 << 17).write(new Int32Array(1 << 17).fill(rank));
+      const x = upload(pair.gpu, new Int32Array(1 << 17).fill(rank));
       if (isHidden) return assert.deepEqual(assertFails(() => pair.allReduce(x), "unavailable", /^Rank 0:/).ranks, [0]);
       pair.allReduce(x);
-      assert.deepEqual(new Set(x.read()), new Set([3]));
+      assertAll(x.read(), 3);
       assert.match(pair.explain("broadcast", { on: "gpu" }).reason, /too full/);
     };
     for (const isHidden of [false, true])

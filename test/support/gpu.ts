@@ -1,5 +1,14 @@
 import { assertGuardsIntact, GUARD, POISON } from "./reference";
 
+const dtypeOf = (array) => array.constructor.name.replace(/^Big|Array$/g, "").toLowerCase();
+
+/** A new GPU array with the elements of a host array. */
+export const upload = (device, array, dtype = dtypeOf(array)) => device.alloc(dtype, array.length).write(array);
+
+/** The same for each member of a DeviceGroup. */
+export const uploadEach = (group, arrays, dtype?) =>
+  group.devices.map((device, rank) => upload(device, arrays[rank], dtype));
+
 /** A GPU array between poisoned guards, `skew` elements off alignment. */
 export function guardedArray(device, dtype, length, skew) {
   const whole = device.alloc(dtype, length + 2 * GUARD + skew).fillBytes(POISON);

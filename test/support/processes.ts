@@ -21,7 +21,7 @@ import { existsSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { Device, DeviceGroup, defineOperator, init, spawn } from "${ROOT}/src/index.ts";
 import { group, NcclCommunicator } from "${ROOT}/src/nccl/index.ts";
 import { MpiCommunicator, mpiLibrary } from "${ROOT}/src/mpi/index.ts";
-import { adder, guardedArray, slowFill, useOnly } from "${ROOT}/test/support/gpu.ts";
+import { adder, guardedArray, slowFill, upload, uploadEach, useOnly } from "${ROOT}/test/support/gpu.ts";
 import { assertAccumulatesWide, plannedTraffic, sweepSubset, trafficSince } from "${ROOT}/test/support/planned.ts";
 import { checkPrograms, checkStandard } from "${ROOT}/test/support/composed.ts";
 import * as kit from "${ROOT}/src/measure/index.ts";

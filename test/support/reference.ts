@@ -180,6 +180,16 @@ export function inputsOf(dtype, length, size, options) {
   return Array.from({ length: size }, (_, rank) => inputOf(dtype, length, rank, options));
 }
 
+/** The sum of the int32 inputs of `size` ranks. */
+export const int32Sum = (length, size, seed = 0) => reduced("int32", "sum", inputsOf("int32", length, size, { seed }));
+
+/** The array has elements, and each is `value`. */
+export function assertAll(array, value, what = "the result") {
+  assert(array.length > 0, `${what} is empty`);
+  const i = array.findIndex((each) => each !== value);
+  if (i >= 0) assert.fail(`${what}: element ${i} of ${array.length} is ${array[i]}, and should be ${value}`);
+}
+
 export function assertSameBits(actual, expected, what = "the result") {
   assert.equal(actual.byteLength, expected.byteLength, `${what}: length`);
   const [a, b] = [bytesOf(actual), bytesOf(expected)];

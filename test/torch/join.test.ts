@@ -12,7 +12,10 @@ setDefaultTimeout(120_000);
 const addUp = async ({ failsOnce }) => {
   using gpu = new Device(Number(process.env.RANK));
   using comm = await NcclCommunicator.joinTorch(gpu, { timeout: 90_000 });
-  const x = gpu.alloc("float32", 3).write(Float32Array.of(1, 2, 3).map((value) => value * 10 ** comm.rank));
+  const x = upload(
+    gpu,
+    Float32Array.of(1, 2, 3).map((value) => value * 10 ** comm.rank),
+  );
   const out = gpu.alloc("float32", 3).fillBytes(0xa5);
   comm.allReduce(x, { out });
   const sums = out.read().join();

@@ -278,7 +278,7 @@ needs("cuda", "a trace on a real GPU", () => {
   test("has each rank's kernel under bunccl run, after its GPU has been closed", async () => {
     const result = await runTraced(2, async () => {
       using comm = await init({ transport: "ipc", device: 0, timeout: 15_000 });
-      const x = comm.gpu.alloc("float32", 1024).write(new Float32Array(1024).fill(1));
+      const x = upload(comm.gpu, new Float32Array(1024).fill(1));
       comm.allReduce(x);
       assert.equal(x.read()[0], 2);
       comm.barrier();

@@ -8,7 +8,7 @@ import { adder, slowFill } from "../support/gpu";
 import { MPIS } from "../support/mpi";
 import { apart, full, needs, onGpus } from "../support/needs";
 import { passAlone, passJob, passMpi } from "../support/processes";
-import { assertFails, assertRejects, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
+import { assertFails, assertRejects, assertSameBits, inputOf } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
 
 setDefaultTimeout(240_000);
@@ -152,9 +152,9 @@ onGpus("a list", (gpus) => {
           fill(a, 2, 200, side);
         }
         comm.allReduce(x, { stream: side });
-        assert.deepEqual([...new Set(a.read())], [3]);
+        assertAll(a.read(), 3);
         await arrival;
-        assert.deepEqual([...new Set(c.read())], [2]);
+        assertAll(c.read(), 2);
       }
     };
     await passJob(2, apart(script), { data: { transport }, env: gpus(2) });
@@ -202,7 +202,7 @@ needs("double", "without NVRTC", () => {
       const { from } = arraysOf(comm, "gpu");
       const arrays = [3, 1000, 17].map((length) => from(rank, length));
       comm.allReduce(arrays);
-      for (const x of arrays) assertSameBits(x.read(), reduced("int32", "sum", inputsOf("int32", x.length, 2)));
+      for (const x of arrays) assertSameBits(x.read(), int32Sum(x.length, 2));
     };
     await passJob(2, script, { env: doubleEnvironment({ DOUBLE_GPUS: "2", BUNCCL_LIBNVRTC: "/nowhere/libnvrtc.so" }) });
   });

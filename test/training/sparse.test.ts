@@ -141,7 +141,7 @@ needs("double", "with no way between the GPUs", () => {
   test("the gradient is left as it was", async () => {
     const script = async () => {
       using comm = await init({ transport: "nccl" });
-      const x = comm.gpu.alloc("float32", 3).write(Float32Array.of(1, 2, 3));
+      const x = upload(comm.gpu, Float32Array.of(1, 2, 3));
       assertFails(() => comm.sparse().allReduce(x), "unavailable", /NCCL/);
       assert.deepEqual([...x.read()], [1, 2, 3]);
     };

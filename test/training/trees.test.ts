@@ -2,11 +2,12 @@
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { DeviceGroup, defineOperator, init } from "bunccl";
+import { upload } from "../support/gpu";
 import { MPIS } from "../support/mpi";
 import { apart, full, needs, onGpus } from "../support/needs";
 import { runOnLoopback } from "../support/network";
 import { expectSuccess, passAlone, passJob, passMpi } from "../support/processes";
-import { assertFails, assertRejects } from "../support/reference";
+import { assertAll, assertFails, assertRejects } from "../support/reference";
 
 setDefaultTimeout(240_000);
 
@@ -24,10 +25,9 @@ async function results({ transport, memory }) {
   // It would divide by zero in a gap between two leaves.
   const op = defineOperator({ name: "quotient", host: (a, b) => a / b, gpu: "a / b" });
   const leaves = [1, 3, 1].map((length, i) => new BigInt64Array(length).fill(comm.rank ? 2n : 64n << BigInt(i)));
-  const tree = memory === "gpu" ? leaves.map((leaf) => comm.gpu.alloc("int64", leaf.length).write(leaf)) : leaves;
+  const tree = memory === "gpu" ? leaves.map((leaf) => upload(comm.gpu, leaf)) : leaves;
   comm.allReduce(tree, { op });
-  for (const [i, leaf] of tree.entries())
-    assert.deepEqual(new Set(leaf.read?.() ?? leaf), new Set([128n << BigInt(i - comm.size)]));
+  for (const [i, leaf] of tree.entries()) assertAll(leaf.read?.() ?? leaf, 128n << BigInt(i - comm.size));
 }
 
 /** The last rank's tree differs, in a first call or after the usual one has been seen. */
@@ -124,7 +124,7 @@ onGpus("a tree", (gpus) => {
         for (const { check } of models) check(source);
       }
       const [xs, outs] = [10, -3].map((first) =>
-        members.devices.map((device, rank) => device.alloc("int32", 1).write(Int32Array.of(first + rank))),
+        members.devices.map((device, rank) => upload(device, Int32Array.of(first + rank))),
       );
       members.sendRecv(xs, [1, 2, null], outs, [null, 0, 1]);
       assert.deepEqual(
