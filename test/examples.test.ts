@@ -8,7 +8,17 @@ import { doubleEnvironment } from "./support/double";
 import { expectTrained, lastJson, README_SNIPPETS } from "./support/examples";
 import { OPEN_MPI } from "./support/mpi";
 import { full, needs, ON_LOOPBACK, onGpus, torchPython } from "./support/needs";
-import { CLI, expectSuccess, newFolder, ROOT, run, sortedLines, start, writeFile } from "./support/processes";
+import {
+  CLI,
+  expectFailure,
+  expectSuccess,
+  newFolder,
+  ROOT,
+  run,
+  sortedLines,
+  start,
+  writeFile,
+} from "./support/processes";
 import { ON_DOUBLE, torchrun } from "./torch/support";
 
 setDefaultTimeout(240_000);
@@ -158,8 +168,11 @@ function moments(script) {
   });
 
   full.test("its tests fail without the all-reduce", async () => {
-    const { status, stderr } = await runTests(readFileSync(script, "utf8").replace("comm.allReduce(totals);", ""));
-    expect([status, stderr]).toEqual([1, expect.stringMatching(/ 4 pass\s+2 fail/)]);
+    expectFailure(
+      await runTests(readFileSync(script, "utf8").replace("comm.allReduce(totals);", "")),
+      1,
+      / 4 pass\s+2 fail/,
+    );
   });
 }
 

@@ -10,7 +10,7 @@ import { parseResults } from "../src/measure/results/load";
 import { loadSweep } from "../src/measure/sweep/file";
 import { logOf, matrixOf, osuOf, resultsOf } from "./report/fixtures";
 import { mangledJson, mangledText, stretchedText } from "./support/mangle";
-import { expectSuccess, newFolder, ROOT, run, scriptOf, writeFile } from "./support/processes";
+import { expectSuccess, newFolder, ROOT, runAlone, writeFile } from "./support/processes";
 import { MATRIX, ROCM, ROCM_SPEEDS, XML } from "./topology/fixtures";
 
 // A reader whose time grows with the square of a stretched input takes minutes over one.
@@ -102,7 +102,7 @@ describe("a tuning file", () => {
     };
     const texts = writeFile("texts.json", JSON.stringify([source, ...(await fc.sample(inputs, { seed: 8, numRuns }))]));
     const env = { BUNCCL_CACHE: newFolder() };
-    const result = await run([process.execPath, scriptOf(script, { texts })], { env });
+    const result = await runAlone(script, { data: { texts }, env });
     const loaded = JSON.parse(expectSuccess(result));
     expect(loaded[0]).toEqual(collectives);
     expect(result.stderr.match(/is ignored/g)).toHaveLength(loaded.filter((tuning) => !tuning).length);

@@ -6,16 +6,21 @@ import { init } from "bunccl";
 import { cpuMask, cpusIn } from "../../src/host/cpus";
 import { doubleEnvironment } from "../support/double";
 import { full, needs } from "../support/needs";
-import { CLI, expectSuccess, isRunning, newFolder, run, scriptOf, start, startJob } from "../support/processes";
+import {
+  CLI,
+  expectGone,
+  expectSuccess,
+  isRunning,
+  newFolder,
+  run,
+  scriptOf,
+  start,
+  startJob,
+} from "../support/processes";
 import { assertSameBits, inputOf } from "../support/reference";
 import { readLines, stop, sumsUntilStopped } from "../support/running";
 
 setDefaultTimeout(120_000);
-
-async function expectGone(pids) {
-  for (let i = 0; i < 3000 && pids.some(isRunning); i++) await Bun.sleep(10);
-  expect(pids.filter(isRunning)).toEqual([]);
-}
 
 needs("netns", "with a /dev/shm of its own", () => {
   test("of one page, four ranks all-reduce 256 MB and leave it empty", async () => {

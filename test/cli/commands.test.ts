@@ -6,6 +6,8 @@ import { init } from "bunccl";
 import { needs } from "../support/needs";
 import {
   CLI,
+  expectFailure,
+  expectGone,
   expectSuccess,
   isRunning,
   newFolder,
@@ -90,8 +92,7 @@ needs("full", "bunccl run", () => {
     const pids = (await readLines(job, 2)).map(Number);
     expect(pids.filter(isRunning)).toHaveLength(2);
     job.kill("SIGKILL");
-    for (let i = 0; i < 2000 && pids.some(isRunning); i++) await Bun.sleep(10);
-    expect(pids.filter(isRunning)).toEqual([]);
+    await expectGone(pids);
   });
 
   test("survives a logout under nohup, and so do its ranks", async () => {
@@ -110,9 +111,11 @@ needs("full", "bunccl run", () => {
 
   test("names the limit on open files", async () => {
     const command = [...CLI, "run", "-n", "128", "sleep", "60"];
-    const { status, stderr } = await run(["sh", "-c", 'ulimit -n 64; exec "$@"', "sh", ...command]);
-    expect(stderr).toMatch(/^bunccl run: Cannot start rank \d+: 128 ranks need about \d+ open files.*ulimit -n`.\n$/);
-    expect(status).toBe(1);
+    expectFailure(
+      await run(["sh", "-c", 'ulimit -n 64; exec "$@"', "sh", ...command]),
+      1,
+      /^bunccl run: Cannot start rank \d+: 128 ranks need about \d+ open files.*ulimit -n`.\n$/,
+    );
   });
 
   test.each([
@@ -122,8 +125,6 @@ needs("full", "bunccl run", () => {
     [() => [writeFile("program", "\x7fELF")], /is not executable/],
     [() => [join(shellScript(""), "below")], /There is no file/],
   ])("refuses a command that cannot work (%#)", async (words, message) => {
-    const { status, stderr } = await run([...RUN, ...words()]);
-    expect(stderr).toMatch(message);
-    expect(status).toBe(1);
+    expectFailure(await run([...RUN, ...words()]), 1, message);
   });
 });

@@ -3,6 +3,8 @@ import { init } from "bunccl";
 import { full } from "../support/needs";
 import {
   CLI,
+  expectFailure,
+  expectGone,
   expectSuccess,
   finish,
   isRunning,
@@ -140,8 +142,7 @@ test.each([
   const pids = await readyPids(job, 3);
   job.kill(signal);
   expect(await job.exited).toBe(status);
-  for (let i = 0; i < 500 && pids.some(isRunning); i++) await Bun.sleep(10);
-  expect(pids.filter(isRunning)).toEqual([]);
+  await expectGone(pids);
 });
 
 full.test("the job ends when nobody reads its output", async () => {
@@ -170,7 +171,5 @@ test.each([
   [["x.ts"], /required option '-n/],
   [["-n", "2", "missing.ts"], /There is no file "missing.ts"/],
 ])("run %j is refused", async (args, message) => {
-  const { status, stderr } = await run([...CLI, "run", ...args], { cwd: ROOT });
-  expect(stderr).toMatch(message);
-  expect(status).toBe(1);
+  expectFailure(await run([...CLI, "run", ...args], { cwd: ROOT }), 1, message);
 });

@@ -2,7 +2,7 @@ import { expect, setDefaultTimeout, test } from "bun:test";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { parseTopology } from "bunccl/plan";
-import { CLI, expectSuccess, newFolder, run, writeFile } from "../support/processes";
+import { CLI, expectFailure, expectSuccess, newFolder, run, writeFile } from "../support/processes";
 import { MATRIX, XML } from "../topology/fixtures";
 
 setDefaultTimeout(120_000);
@@ -54,7 +54,7 @@ test("--svg replaces a picture, but never a topology", async () => {
   // Each GPU stands in both panels.
   expect(readFileSync(svg, "utf8").match(/<circle/g)).toHaveLength(32);
   const file = writeFile("node.xml", XML);
-  expect(await topo(["--svg", file])).toMatchObject({ status: 1, stderr: expect.stringContaining("would overwrite") });
+  expectFailure(await topo(["--svg", file]), 1, "would overwrite");
   expect(readFileSync(file, "utf8")).toBe(XML);
   expect((await topo(["dgx1-v100", "--svg", join(newFolder(), "no/t.svg")])).stderr).toContain("Cannot write");
 });

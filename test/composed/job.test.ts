@@ -6,7 +6,7 @@ import { checkPrograms, checkStandard } from "../support/composed";
 import { MPIS, OPEN_MPI } from "../support/mpi";
 import { full, needs, onGpus } from "../support/needs";
 import { mpirun, runOnMachines } from "../support/network";
-import { CLI, expectSuccess, passJob, passMpi, run, runJob, sortedLines } from "../support/processes";
+import { CLI, expectFailure, expectSuccess, passJob, passMpi, run, runJob, sortedLines } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, inputsOf, reduced } from "../support/reference";
 
 setDefaultTimeout(240_000);
@@ -214,17 +214,14 @@ full.test("a rank that dies in a program is named", async () => {
 });
 
 full.needs("mpi", "under mpirun", () => {
-  test.each(MPIS.map((mpi) => [mpi.name, mpi]))(
-    "%s carries one level, and shared memory the others",
-    async (_, mpi) => {
-      const size = mpi.ranks > 2 ? 4 : 2;
-      const data = {
-        random: { seeds: 12, transports: ["mpi", "shm", "mpi"] },
-        shape: { hierarchy: [2, size / 2], transports: ["mpi", "shm"] },
-      };
-      await passMpi(mpi, size, everything, { data });
-    },
-  );
+  test.each(MPIS)("$name carries one level, and shared memory the others", async (mpi) => {
+    const size = mpi.ranks > 2 ? 4 : 2;
+    const data = {
+      random: { seeds: 12, transports: ["mpi", "shm", "mpi"] },
+      shape: { hierarchy: [2, size / 2], transports: ["mpi", "shm"] },
+    };
+    await passMpi(mpi, size, everything, { data });
+  });
 });
 
 full.needs("netns", "across machines", () => {
@@ -295,8 +292,5 @@ full.test("bunccl bench times a composed collective on the host", async () => {
   expect(expectSuccess(await bench("--hierarchy 2,2 --ring 2 --form blocks -r all"))).toMatch(
     /nRanks 4.*form: blocks.* 0 OK/s,
   );
-  expect(await bench("--hierarchy 2x2 --stripes 3")).toMatchObject({
-    status: 6,
-    stderr: expect.stringMatching(/stripes is 3/),
-  });
+  expectFailure(await bench("--hierarchy 2x2 --stripes 3"), 6, /stripes is 3/);
 });

@@ -4,7 +4,7 @@ import { join } from "node:path";
 import { Draft, loadSchedule, loadTopology, planComposed, Span } from "bunccl/plan";
 import { compose, randomProgram } from "../support/composed";
 import { full } from "../support/needs";
-import { CLI, expectSuccess, newFolder, run } from "../support/processes";
+import { CLI, expectFailure, expectSuccess, newFolder, run } from "../support/processes";
 import { assertFails } from "../support/reference";
 
 setDefaultTimeout(120_000);
@@ -101,8 +101,5 @@ full.test("bunccl plan shows, simulates and saves a composed collective", async 
     expectSuccess(await plan("broadcast --hierarchy 128x8 --stripes 8 --ring 128 --pipeline 16 --json")),
   );
   expect(large).toMatchObject({ version: 1, ring: 128, levels: [{ messages: 8 * 127 }, {}] });
-  expect(await plan("broadcast --topology dgx1-v100 --hierarchy 3x3")).toMatchObject({
-    status: 1,
-    stderr: expect.stringMatching(/for 9 ranks/),
-  });
+  expectFailure(await plan("broadcast --topology dgx1-v100 --hierarchy 3x3"), 1, /for 9 ranks/);
 });

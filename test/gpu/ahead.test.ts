@@ -4,7 +4,8 @@ import assert from "node:assert/strict";
 import { init } from "bunccl";
 import { adder, guardedArray } from "../support/gpu";
 import { apart, full, has, onGpus } from "../support/needs";
-import { expectSuccess, freePort, keepGoing, passJob, run, scriptOf } from "../support/processes";
+import { runApart } from "../support/network";
+import { expectSuccess, keepGoing, passJob } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, inputOf } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
 
@@ -26,17 +27,8 @@ onGpus("a host that runs ahead", (gpus, isReal) => {
       const options = { data: route, env: gpus(count) };
       if (!route.machines)
         return kills ? (await keepGoing(size, script, options)).stdout : passJob(size, script, options);
-      const job = {
-        WORLD_SIZE: "3",
-        MASTER_ADDR: "127.0.0.1",
-        MASTER_PORT: "1",
-        BUNCCL_RENDEZVOUS: `127.0.0.1:${freePort()}`,
-      };
-      const ranks = route.machines.map((machine, rank) => {
-        const env = { ...options.env, ...job, RANK: `${rank}`, BUNCCL_HOSTID: `host${machine}` };
-        return run([process.execPath, scriptOf(script, route)], { env });
-      });
-      return (await Promise.all(ranks)).map(kills ? ({ stdout }) => stdout : expectSuccess).join("");
+      const ranks = await runApart(route.machines, script, options);
+      return ranks.map(kills ? ({ stdout }) => stdout : expectSuccess).join("");
     }
 
     test("makes 16 calls before its peers make any, and then waits for them", async () => {

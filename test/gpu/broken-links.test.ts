@@ -2,7 +2,7 @@
 import { expect, setDefaultTimeout, test } from "bun:test";
 import { doubleEnvironment } from "../support/double";
 import { full, needs } from "../support/needs";
-import { expectSuccess, passAlone, run, runJob, scriptOf } from "../support/processes";
+import { expectSuccess, passAlone, passJob, runAlone, runJob } from "../support/processes";
 
 setDefaultTimeout(120_000);
 
@@ -24,12 +24,11 @@ needs("double", "peer access that is advertised but broken", () => {
     }
   };
 
+  const inBoth = (env) => Promise.all([runAlone(inGroup, { env }), runJob(3, inJob, { env })]);
+
   full.test.each(["DOUBLE_DEAD_LINK", "DOUBLE_HUNG_LINK"])("as with %s is avoided, and said once", async (fault) => {
     const env = doubleEnvironment({ [fault]: "2-1" });
-    const [group, job] = await Promise.all([
-      run([process.execPath, scriptOf(inGroup)], { env }),
-      runJob(3, inJob, { env }),
-    ]);
+    const [group, job] = await inBoth(env);
     expect([expectSuccess(group), expectSuccess(job)]).toEqual([2, 6].map((lines) => "nccl 1 6\n".repeat(lines)));
     expect(group.stderr).toMatch(
       /^(.* is stuck.*\n)?bunccl: Peer access is advertised, but a copy failed from GPU 2 to GPU 1\.[^\n]*\n$/,
@@ -42,10 +41,7 @@ needs("double", "peer access that is advertised but broken", () => {
   needs("full", "or seems so", () => {
     test("while a copy stalls for a few seconds is kept", async () => {
       const env = doubleEnvironment({ DOUBLE_STALLED_LINK: "2-1" });
-      const results = await Promise.all([
-        run([process.execPath, scriptOf(inGroup)], { env }),
-        runJob(3, inJob, { env }),
-      ]);
+      const results = await inBoth(env);
       expect(results.map(expectSuccess)).toEqual([2, 6].map((lines) => "nccl undefined 6\n".repeat(lines)));
     });
   });
@@ -75,7 +71,7 @@ needs("double", "peer access that is advertised but broken", () => {
       console.log(String(outs.map((out) => out.read())));
     };
     const env = doubleEnvironment({ DOUBLE_DEAD_LINK: "0-1" });
-    expect(expectSuccess(await run([process.execPath, scriptOf(body)], { env }))).toBe("2,1\n");
+    expect(await passAlone(body, { env })).toBe("2,1\n");
   });
 
   test("is refused to a group whose NCCL has already started, unless that was told to avoid it", async () => {
@@ -106,8 +102,8 @@ needs("double", "peer access that is advertised but broken", () => {
 
   test("is staged around without NCCL, and refused for ipc", async () => {
     const env = doubleEnvironment({ DOUBLE_DEAD_LINK: "0-2", DOUBLE_NCCL: "21000" });
-    expect(expectSuccess(await runJob(3, inJob, { env }))).toBe("staged 1 6\n".repeat(6));
-    const { stderr } = await run([process.execPath, scriptOf(inGroup, { transport: "ipc" })], { env });
+    expect(await passJob(3, inJob, { env })).toBe("staged 1 6\n".repeat(6));
+    const { stderr } = await runAlone(inGroup, { data: { transport: "ipc" }, env });
     expect(stderr).toMatch(/GPU 0 has no peer access to GPU 2/);
   });
 });

@@ -6,7 +6,7 @@ import { join } from "node:path";
 import { DeviceGroup, init } from "bunccl";
 import { doubleEnvironment } from "../support/double";
 import { full, needs } from "../support/needs";
-import { cacheWithKernels, expectSuccess, run, runJob, scriptOf } from "../support/processes";
+import { cacheWithKernels, expectSuccess, passAlone, runAlone, runJob } from "../support/processes";
 import { assertSameBits } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
 
@@ -66,10 +66,8 @@ needs("double", "the first use of some GPUs", () => {
         DOUBLE_NCCL_MS: "60",
         ...settings,
       });
-      const all = { isGroup, effort: PATIENT, ...data };
-      const result = await (isGroup
-        ? run([process.execPath, scriptOf(firstCalls, all)], { env })
-        : runJob(3, firstCalls, { data: all, env }));
+      const options = { env, data: { isGroup, effort: PATIENT, ...data } };
+      const result = await (isGroup ? runAlone(firstCalls, options) : runJob(3, firstCalls, options));
       const stdout = settings.DOUBLE_BAD_KERNEL?.includes("stuck") ? result.stdout : expectSuccess(result);
       return { ...JSON.parse(stdout), notes: result.stderr.match(/^bunccl: .*/gm) ?? [] };
     }
@@ -177,11 +175,7 @@ full.needs("nccl-ranks", "the trial on a real GPU", () => {
           Array(8).fill(5),
         );
       };
-      expectSuccess(
-        await run([process.execPath, scriptOf(script, { size })], {
-          env: { BUNCCL_CACHE: cacheWithKernels() },
-        }),
-      );
+      await passAlone(script, { data: { size }, env: { BUNCCL_CACHE: cacheWithKernels() } });
     },
   );
 });

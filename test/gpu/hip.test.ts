@@ -21,8 +21,8 @@ import {
   passJob,
   ROOT,
   run,
+  runAlone,
   runJob,
-  scriptOf,
 } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
@@ -199,7 +199,7 @@ needs("double", "the HIP table", () => {
         return (settings, data) => {
           const options = through({ DOUBLE_GPUS: String(gpus), BUNCCL_CACHE: cache, ...settings }, data);
           if (!isGroup) return runJob(2, sum, options);
-          return run([process.execPath, scriptOf(sum, { ...options.data, devices: [0, gpus - 1] })], options);
+          return runAlone(sum, { ...options, data: { ...data, devices: [0, gpus - 1] } });
         };
       }
 

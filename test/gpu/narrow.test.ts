@@ -4,7 +4,8 @@ import { DeviceGroup, init } from "bunccl";
 import { doubleEnvironment } from "../support/double";
 import { upload, uploadEach } from "../support/gpu";
 import { apart, full, needs, onGpus } from "../support/needs";
-import { expectSuccess, freePort, keepGoing, moduleOf, passAlone, passJob, run, scriptOf } from "../support/processes";
+import { runApart } from "../support/network";
+import { expectSuccess, keepGoing, moduleOf, passAlone, passJob } from "../support/processes";
 import { assertRejects } from "../support/reference";
 
 setDefaultTimeout(120_000);
@@ -153,17 +154,9 @@ full.needs("double", "16-bit floats over the double's nccl", () => {
         if (rank === 0) console.log(accumulate, ...most.map(String));
       }
     };
-    const script = scriptOf(body);
-    const sentOn = async (machines) => {
-      const BUNCCL_RENDEZVOUS = `127.0.0.1:${freePort()}`;
-      const job = { WORLD_SIZE: "4", MASTER_ADDR: "127.0.0.1", MASTER_PORT: "1", BUNCCL_RENDEZVOUS };
-      const ranks = [0, 1, 2, 3].map((rank) =>
-        run([process.execPath, script], { env: env({ ...job, RANK: `${rank}`, BUNCCL_HOSTID: `${rank % machines}` }) }),
-      );
-      return (await Promise.all(ranks)).map(expectSuccess).join("");
-    };
-    expect(await sentOn(1)).toBe("float32 12288 6144 8192\nnative 12288 6144 8192\n");
-    expect(await sentOn(2)).toBe("float32 24576 12288 16384\nnative 12288 6144 8192\n");
+    const sentOn = async (...machines) => (await runApart(machines, body, { env: env() })).map(expectSuccess).join("");
+    expect(await sentOn(0, 0, 0, 0)).toBe("float32 12288 6144 8192\nnative 12288 6144 8192\n");
+    expect(await sentOn(0, 1, 0, 1)).toBe("float32 24576 12288 16384\nnative 12288 6144 8192\n");
   });
 
   test.each(["21801", "22203", "22602"])("are right with version %s", (version) =>

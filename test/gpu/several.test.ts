@@ -6,7 +6,7 @@ import { group, NcclCommunicator } from "bunccl/nccl";
 import { doubleEnvironment } from "../support/double";
 import { adder, slowFill } from "../support/gpu";
 import { full, needs, onGpus, onNvidia } from "../support/needs";
-import { passAlone, passJob, run, scriptOf, sortedLines } from "../support/processes";
+import { passAlone, passJob, runAlone, sortedLines } from "../support/processes";
 import { assertFails, assertRejects } from "../support/reference";
 import { BRIEF, sweepGroup } from "../support/sweep";
 
@@ -36,7 +36,7 @@ needs("double", "the double", () => {
       assert(!statuses.includes(0), String(statuses));
     };
     const options = onDouble({ DOUBLE_NO_PEERS: "1-2" });
-    const { status, stderr } = await run([process.execPath, scriptOf(script)], options);
+    const { status, stderr } = await runAlone(script, options);
     expect([status, stderr.match(/^double: /gm).length]).toEqual([0, 7]);
   });
 });
@@ -256,7 +256,7 @@ needs("double", "a rank's GPU", () => {
         (await DeviceGroup.open([0, 1])).close();
       }
     };
-    const { stderr } = await run([process.execPath, scriptOf(script)], onDouble());
+    const { stderr } = await runAlone(script, onDouble());
     expect(stderr).toBe("bunccl: NCCL_DEBUG changed after NCCL had started, which may be too late to take effect.\n");
   });
 });

@@ -3,8 +3,8 @@ import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
 import { full, needs } from "../support/needs";
-import { AS_OWN_MACHINE, NO_UCX } from "../support/network";
-import { expectSuccess, freePort, passAlone, passJob, passMpi, run, scriptOf } from "../support/processes";
+import { AS_OWN_MACHINE, NO_UCX, runApart } from "../support/network";
+import { expectSuccess, passAlone, passJob, passMpi } from "../support/processes";
 
 setDefaultTimeout(120_000);
 
@@ -59,14 +59,8 @@ full.needs("double", "a listener that runs while a call waits", () => {
       assertAll(moved, 7, `rank ${rank}`);
     };
     // Between machines that have no MPI or UCX, host arrays go through the GPU.
-    const [script, rendezvous] = [scriptOf(body, { name }), `127.0.0.1:${freePort()}`];
-    const job = { WORLD_SIZE: "2", MASTER_ADDR: "127.0.0.1", MASTER_PORT: "1", BUNCCL_RENDEZVOUS: rendezvous };
-    const ranks = ["0", "1"].map((RANK) =>
-      run([process.execPath, script], {
-        env: doubleEnvironment({ ...job, ...NO_UCX, RANK, BUNCCL_HOSTID: `host${RANK}` }),
-      }),
-    );
-    for (const ended of await Promise.all(ranks)) expectSuccess(ended);
+    const options = { data: { name }, env: doubleEnvironment(NO_UCX) };
+    for (const ended of await runApart([0, 1], body, options)) expectSuccess(ended);
   });
 
   test("for a peer, is refused an array that a pending call has, which could not go on meanwhile", async () => {

@@ -18,6 +18,7 @@ import {
   newFolder,
   passAlone,
   run,
+  runAlone,
   runTorchrun,
   scriptOf,
   sortedLines,
@@ -143,7 +144,7 @@ test("the secret's file is made private, read however it was saved, and refused 
   writeFileSync(path, `\ufeff${secrets[0].trim()} \r\n\r\n`);
   expect(await passAlone(show, options)).toBe(secrets[0]);
   chmodSync(path, 0o644);
-  expect((await run([process.execPath, scriptOf(show)], options)).stderr).toContain(`Run: chmod 600 ${path}`);
+  expect((await runAlone(show, options)).stderr).toContain(`Run: chmod 600 ${path}`);
 });
 
 async function sum() {
@@ -154,21 +155,8 @@ async function sum() {
 }
 
 describe("bunccl run --nodes, with every launcher on one machine,", () => {
-  const node = (rank, ranks, port, script, ...flags) =>
-    run([
-      ...CLI,
-      "run",
-      "-n",
-      `${ranks}`,
-      "--nodes",
-      "2",
-      "--node-rank",
-      `${rank}`,
-      "--rendezvous",
-      `127.0.0.1:${port}`,
-      ...flags,
-      script,
-    ]);
+  const node = (rank, ranks, port, script) =>
+    run([...CLI, ...`run -n ${ranks} --nodes 2 --node-rank ${rank} --rendezvous 127.0.0.1:${port}`.split(" "), script]);
 
   full.test("joins them in shared memory, whichever starts first, and again at once on the same port", async () => {
     const [port, script] = [freePort(), scriptOf(sum)];
@@ -194,9 +182,7 @@ describe("bunccl run --nodes, with every launcher on one machine,", () => {
 describe("ranks that torchrun or srun started on one machine", () => {
   const launch = (size, variables) =>
     Promise.all(
-      Array.from({ length: size }, async (_, rank) =>
-        expectSuccess(await run([process.execPath, scriptOf(sum)], { env: variables(String(rank)) })),
-      ),
+      Array.from({ length: size }, async (_, rank) => await passAlone(sum, { env: variables(String(rank)) })),
     );
   const torchrun = (size, MASTER_PORT) =>
     launch(size, (RANK) => ({

@@ -6,7 +6,7 @@ import { join } from "node:path";
 import { DeviceGroup, init } from "bunccl";
 import { MPIS } from "../support/mpi";
 import { needs, onGpus } from "../support/needs";
-import { CLI, newFolder, passAlone, run, scriptOf, start } from "../support/processes";
+import { CLI, newFolder, passAlone, run, runAlone, scriptOf, start } from "../support/processes";
 import { readLines } from "../support/running";
 
 setDefaultTimeout(120_000);
@@ -78,7 +78,7 @@ needs("full", "after SIGTERM", () => {
   );
 
   needs("mpi", "under mpirun", () => {
-    test.each(MPIS.map((mpi) => [mpi.name, mpi]))("of %s, ranks get to save", async (_, mpi) => {
+    test.each(MPIS)("of $name, ranks get to save", async (mpi) => {
       const data = { calls: "waits", listener: "saves" };
       const { saved, stderr } = await terminate(mpi.command(2), data, { NO_COLOR: "1", ...mpi.env });
       expect(saved, stderr).toEqual(["0", "1"]);
@@ -122,7 +122,7 @@ needs("full", "a listener", () => {
       performance.now = () => now() + 3_600_000;
       console.log(...comm.allGatherValues("saved"));
     };
-    expect(await run([process.execPath, scriptOf(body, { kind })])).toEqual({
+    expect(await runAlone(body, { data: { kind } })).toEqual({
       stdout: "saved\n",
       stderr: "",
       status: 0,

@@ -6,6 +6,7 @@ import { join } from "node:path";
 import { BuncclError, spawn } from "bunccl";
 import { full, needs } from "../support/needs";
 import {
+  expectGone,
   expectSuccess,
   isRunning,
   moduleOf,
@@ -228,7 +229,7 @@ full.test("no rank outlives a script that is killed", async () => {
   const pids = JSON.parse(Buffer.from((await parent.stdout.getReader().read()).value).toString());
   expect(pids.map(isRunning)).toEqual([true, true]);
   parent.kill("SIGKILL");
-  while (pids.some(isRunning)) await Bun.sleep(10);
+  await expectGone(pids);
 });
 
 full.test("a bundle that holds bunccl says what to do", async () => {

@@ -3,6 +3,7 @@ import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import { once } from "node:events";
 import { connect, createServer } from "node:net";
 import { needs, onGpus } from "../support/needs";
+import { loopbackJob } from "../support/network";
 import { expectSuccess, finish, freePort, passAlone, passJob, runJob, scriptOf, start } from "../support/processes";
 import { readLines } from "../support/running";
 
@@ -52,13 +53,7 @@ needs("full", "time in which a rank does not wait", () => {
       assert.deepEqual(comm.allGatherValues(comm.rank), [0, 1]);
     });
     const port = freePort();
-    const env = {
-      WORLD_SIZE: "2",
-      MASTER_ADDR: "127.0.0.1",
-      MASTER_PORT: "1",
-      BUNCCL_RENDEZVOUS: `127.0.0.1:${port}`,
-      BUNCCL_SECRET: "a secret for one test",
-    };
+    const env = { ...loopbackJob(2, port), BUNCCL_SECRET: "a secret for one test" };
     const startRank = (rank) => start([process.execPath, script], { env: { ...env, RANK: String(rank) } });
     const early = startRank(first);
     await readLines(early, 1);

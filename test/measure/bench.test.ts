@@ -9,7 +9,7 @@ import { parseSize } from "../../src/measure/timing/sizes";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
 import { full, needs, ON_LOOPBACK, onNvidia } from "../support/needs";
-import { CLI, expectSuccess, finish, newFolder, run, start, writeFile } from "../support/processes";
+import { CLI, expectFailure, expectSuccess, finish, newFolder, run, start, writeFile } from "../support/processes";
 import { assertFails } from "../support/reference";
 
 setDefaultTimeout(120_000);
@@ -53,7 +53,7 @@ full.test("every type and operator validates", async () => {
 full.test("several patterns and types share a run, with a file for each pattern", async () => {
   const folder = newFolder();
   const flags = `gather,hypercube,reduce --on host --ranks 3 -b 1K -e 1K -d half,int8 --warmup_ms 0 -J ${folder}/r.json`;
-  expect(await run(command(flags))).toMatchObject({ status: 5, stderr: expect.stringContaining("power of two") });
+  expectFailure(await run(command(flags)), 5, "power of two");
   expect((await loadResults(folder)).map(({ name, rows }) => [name, ...rows.map(({ type }) => type)])).toEqual(
     ["gather", "reduce"].map((pattern) => [join(folder, `r.${pattern}.json`), "half", "int8"]),
   );
@@ -139,10 +139,11 @@ full.test("--trace is written when the run is interrupted", async () => {
 });
 
 test("--ranks must agree with a launcher", async () => {
-  expect(await run([...CLI, "run", "-n", "2", ...command("--on host --ranks 4").slice(1)])).toMatchObject({
-    status: 6,
-    stderr: expect.stringContaining("--ranks is 4, but the launcher's job has 2"),
-  });
+  expectFailure(
+    await run([...CLI, "run", "-n", "2", ...command("--on host --ranks 4").slice(1)]),
+    6,
+    "--ranks is 4, but the launcher's job has 2",
+  );
 });
 
 full.test("a run that is killed keeps the rows that it finished", async () => {
@@ -174,10 +175,7 @@ full.test("NCCL_TESTS_SPLIT runs groups side by side, and NCCL_TESTS_MIN_BW fail
     stdout: expect.stringMatching(/Avg bus bandwidth.* FAILED\n#\n# Collective test concluded/),
   });
   for (const NCCL_TESTS_SPLIT of ["MOD 0", "XOR 1", "DIV"])
-    expect(await run(command("all_reduce"), { env: { NCCL_TESTS_SPLIT } })).toMatchObject({
-      status: 6,
-      stderr: expect.stringContaining("NCCL_TESTS_SPLIT must"),
-    });
+    expectFailure(await run(command("all_reduce"), { env: { NCCL_TESTS_SPLIT } }), 6, "NCCL_TESTS_SPLIT must");
 });
 
 full.needs("mpi", "several transports", () => {
@@ -277,22 +275,18 @@ needs("double", "bench on several GPUs", () => {
     expect([rows.length, readJson(path).stopped]).toEqual([2, [expect.stringMatching(/^Stopping below 16 MiB/)]]);
     const loaded = await loadResults([path, writeFile("r.log", output)]);
     expect(loaded.map(marksOf)).toEqual(Array(2).fill(["stopped early"]));
-    expect(await run(command("all_reduce -g 3"), { env })).toMatchObject({
-      status: 5,
-      stderr: expect.stringMatching(/needs 3 GPUs/),
-    });
+    expectFailure(await run(command("all_reduce -g 3"), { env }), 5, /needs 3 GPUs/);
   });
 
   full.test.each(["sendrecv", "pingpong --transport auto"])(
     "%s times out on a link that hangs, and keeps its trace",
     async (flags) => {
       const [path, env] = [join(newFolder(), "trace.json"), doubleEnvironment({ DOUBLE_HUNG_LINK: "0-1" })];
-      expect(
+      expectFailure(
         await run(command(`${flags} -g 2 -b 1K -e 1K -T 1 --trace ${path}`), { env, timeout: 30_000 }),
-      ).toMatchObject({
-        status: 4,
-        stderr: expect.stringContaining("did not finish within 1 s"),
-      });
+        4,
+        "did not finish within 1 s",
+      );
       expect(readJson(path).traceEvents.some(({ name }) => name === "send")).toBe(true);
     },
   );
@@ -307,10 +301,7 @@ needs("double", "bench on several GPUs", () => {
     [{ CUDA_VISIBLE_DEVICES: "7" }, /no GPU can be used.*--on host/],
     [{ NCCL_TESTS_DEVICE: "9" }, /NCCL_TESTS_DEVICE=9 needs 10 GPUs/],
   ])("with %j measures nothing else instead", async (settings, message) => {
-    expect(await run(command("-b 8 -e 8"), { env: doubleEnvironment(settings) })).toMatchObject({
-      status: 5,
-      stderr: expect.stringMatching(message),
-    });
+    expectFailure(await run(command("-b 8 -e 8"), { env: doubleEnvironment(settings) }), 5, message);
   });
 
   full.test("gives each process that it starts itself one of the GPUs of -g", async () => {
@@ -320,10 +311,7 @@ needs("double", "bench on several GPUs", () => {
 
   test("does not put the ranks of -g on GPUs that another process has", async () => {
     const job = [...CLI, "run", "-n", "2", ...command("-g 4 -b 8 -e 8").slice(1)];
-    expect(await run(job, { env: doubleEnvironment() })).toMatchObject({
-      status: 5,
-      stderr: expect.stringContaining("needs 8 GPUs, and they have 4"),
-    });
+    expectFailure(await run(job, { env: doubleEnvironment() }), 5, "needs 8 GPUs, and they have 4");
   });
 });
 

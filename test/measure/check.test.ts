@@ -7,7 +7,7 @@ import { isAlive } from "../../src/host/process";
 import { judge, speedsOf } from "../../src/measure/check/verdict";
 import { doubleEnvironment } from "../support/double";
 import { full, ON_LOOPBACK, onNvidia } from "../support/needs";
-import { CLI, expectSuccess, newFolder, run, writeFile } from "../support/processes";
+import { CLI, expectFailure, expectSuccess, newFolder, run, writeFile } from "../support/processes";
 
 setDefaultTimeout(300_000);
 
@@ -154,7 +154,7 @@ full.needs("double", "check, on the double", () => {
       [["--only", "rdma"], /"rdma".* group\/ipc/],
       [["--devices", "0,1"], /There is no GPU 1/],
     ])
-      expect(await check(flags, env, cwd)).toMatchObject({ status: 1, stderr: expect.stringMatching(message) });
+      expectFailure(await check(flags, env, cwd), 1, message);
     expect(readdirSync(cwd).sort()).toEqual(["bunccl-check", "bunccl-check.0"]);
   });
 });

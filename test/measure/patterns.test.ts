@@ -242,7 +242,7 @@ full.test.each([
 });
 
 full.needs("mpi", "MPI's own calls", () => {
-  test.each(MPIS.map((mpi) => [mpi.name, mpi]))("run every pattern under %s", async (_, mpi) => {
+  test.each(MPIS)("run every pattern under $name", async (mpi) => {
     const data = { transport: "mpi", memory: "host" };
     const kinds = [{ dtype: "float64" }, { dtype: "bfloat16", op: "avg" }];
     for (const settings of [{}, { counts: [9001], kinds, only: ["reduce", "reduce_scatter"] }])

@@ -5,7 +5,7 @@ import { loadResults } from "bunccl/measure";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
 import { full, onNvidia } from "../support/needs";
-import { CLI, expectSuccess, finish, newFolder, run, start, writeFile } from "../support/processes";
+import { CLI, expectFailure, expectSuccess, finish, newFolder, run, start, writeFile } from "../support/processes";
 import { onSlurm } from "../support/slurm";
 
 setDefaultTimeout(120_000);
@@ -29,10 +29,7 @@ full.test("runs with progress, explains what does not suit, and resumes after an
   const first = start(sweep(file, "-o", folder, "--repeats", "2"));
   while (!existsSync(folder) || !readdirSync(folder).some((name) => name.startsWith("halo"))) await Bun.sleep(5);
   first.kill("SIGTERM");
-  expect(await finish(first)).toMatchObject({
-    status: 130,
-    stderr: expect.stringMatching(/\[3\/3\] halo shm three quiet: interrupted/),
-  });
+  expectFailure(await finish(first), 130, /\[3\/3\] halo shm three quiet: interrupted/);
 
   const { status, stderr, stdout } = await run(sweep(file, "-o", folder, "--repeats", "2"));
   expect(stderr).toMatch(/pingpong.*: done earlier\n.*hypercube.*: skipped.*power of two.*\n.*halo.*: done\./);

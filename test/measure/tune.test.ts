@@ -5,7 +5,18 @@ import { DeviceGroup, init } from "bunccl";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
 import { full, needs, onNvidia } from "../support/needs";
-import { CLI, expectSuccess, newFolder, run, runJob, runMpi, scriptOf, writeFile } from "../support/processes";
+import {
+  CLI,
+  expectFailure,
+  expectSuccess,
+  newFolder,
+  passMpi,
+  run,
+  runAlone,
+  runJob,
+  runMpi,
+  writeFile,
+} from "../support/processes";
 import { assertFails, assertSameBits } from "../support/reference";
 import { arraysOf } from "../support/scenarios";
 
@@ -84,7 +95,7 @@ test.each([
   [["--devices", "0,1", "--on", "host"], /--devices is for GPUs/],
   [["-e", "8"], /1K or more/],
 ])("%j is refused", async (flags, message) => {
-  expect(await tune(flags, NO_MPI)).toMatchObject({ status: 1, stderr: expect.stringMatching(message) });
+  expectFailure(await tune(flags, NO_MPI), 1, message);
 });
 
 needs("mpi", "for host arrays", () => {
@@ -113,7 +124,7 @@ needs("mpi", "for host arrays", () => {
       using comm = await init();
       if (comm.rank === 0) console.log(comm.explain("allReduce", { bytes: 2 ** 40 }).transport);
     };
-    expect(expectSuccess(await runMpi(mpi, 2, huge, { env })).trim()).toBe("mpi");
+    expect((await passMpi(mpi, 2, huge, { env })).trim()).toBe("mpi");
 
     file.rewrite(winning("shm", "mpi", "shm"));
     expectChoice(await go(), ["shm", "mpi", "shm"], /Tuned on this machine at 4 KiB, mpi took 6 µs/);
@@ -126,7 +137,7 @@ needs("mpi", "for host arrays", () => {
       using comm = await init();
       assertFails(() => comm.allReduce(new Int32Array(rank ? 1000 : 20)), "mismatch", /20 × int32.*1000 × int32/s);
     };
-    expectSuccess(await runMpi(mpi, 2, disagreeing, { env }));
+    await passMpi(mpi, 2, disagreeing, { env });
 
     file.rewrite({ ...winning("mpi"), key: { ...file.key, versions: { mpi: "an older one" } } });
     expectChoice(await go(), ["shm", "shm", "shm"], /shm is the default/, /^bunccl: .* is ignored.*It is stale[^\n]*$/);
@@ -175,27 +186,31 @@ full.onGpus("tuning", (gpus, isReal) => {
       ofGroup.rewrite(winning("ipc", "nccl", "ipc"));
       const data = { memory: "gpu" };
       expectChoice(await runJob(2, observe, { data, env }), ["staged", "ipc", "nccl"], /4 KiB, ipc took 6 µs/);
-      const alone = await run([process.execPath, scriptOf(observe, { ...data, members })], { env });
+      const alone = await runAlone(observe, { data: { ...data, members }, env });
       expectChoice(alone, ["ipc", "nccl", "ipc"], /4 KiB, nccl took 6 µs/);
     });
   });
 });
 
 full.needs("double", "a tuned machine that has changed", () => {
+  async function expectInGroupAndJob(members, { env, accumulate }, name, reason, notes?) {
+    const data = { memory: "gpu", accumulate };
+    const names = [name, name, name];
+    expectChoice(await runAlone(observe, { data: { ...data, members }, env }), names, reason, notes);
+    expectChoice(await runJob(2, observe, { data, env }), names, reason, notes);
+  }
+
   onNvidia(test)("goes back to the defaults, and says why", async () => {
     const environment = (more) => doubleEnvironment({ DOUBLE_GPUS: "2", ...NO_MPI, BUNCCL_CACHE: cache, ...more });
     const cache = newFolder();
     expectSuccess(await tune(QUICK, environment()));
     for (const file of filesIn(cache)) file.rewrite(winning("ipc"));
-    const data = { memory: "gpu" };
     for (const [change, notes] of [
       [{ DOUBLE_NCCL: "22803" }, /It is stale.*"nccl":"2.28.3"/],
       [{ BUNCCL_LIBNVRTC: "/nowhere/libnvrtc.so" }, /ipc is not used, though it was timed to be faster/],
     ]) {
       const env = environment(change);
-      const group = run([process.execPath, scriptOf(observe, { ...data, members: [0, 1] })], { env });
-      for (const result of [await group, await runJob(2, observe, { data, env })])
-        expectChoice(result, ["nccl", "nccl", "nccl"], /nccl is the default between distinct GPUs/, notes);
+      await expectInGroupAndJob([0, 1], { env }, "nccl", /nccl is the default between distinct GPUs/, notes);
     }
   });
 
@@ -205,11 +220,8 @@ full.needs("double", "a tuned machine that has changed", () => {
       expectSuccess(await tune([...QUICK, "--accumulate", tuned], env));
       for (const file of filesIn(env.BUNCCL_CACHE)) file.rewrite(winning("ipc", "ipc", "ipc"));
       for (const accumulate of ["float32", "native"]) {
-        const data = { memory: "gpu", accumulate };
         const [name, reason] = accumulate === tuned ? ["ipc", /ipc took/] : ["nccl", /nccl is the default/];
-        const group = run([process.execPath, scriptOf(observe, { ...data, members: [0, 1] })], { env });
-        for (const result of [await group, await runJob(2, observe, { data, env })])
-          expectChoice(result, [name, name, name], reason);
+        await expectInGroupAndJob([0, 1], { env, accumulate }, name, reason);
       }
     }
   });
@@ -219,10 +231,7 @@ full.needs("double", "a tuned machine that has changed", () => {
     expectSuccess(await tune(QUICK, env));
     for (const file of filesIn(env.BUNCCL_CACHE)) file.rewrite(winning("nccl"));
     env.NCCL_MULTI_RANK_GPU_ENABLE = "0";
-    const data = { memory: "gpu" };
-    const group = run([process.execPath, scriptOf(observe, { ...data, members: [0, 0] })], { env });
-    for (const result of [await group, await runJob(2, observe, { data, env })])
-      expectChoice(result, ["ipc", "ipc", "ipc"], /ipc is the default/, /nccl is not used, though.*MULTI_RANK/);
+    await expectInGroupAndJob([0, 0], { env }, "ipc", /ipc is the default/, /nccl is not used, though.*MULTI_RANK/);
     expect(expectSuccess(await tune(QUICK, env))).toContain("2 processes: timing ipc, staged\n");
   });
 });

@@ -1,7 +1,7 @@
 import { expect, setDefaultTimeout, test } from "bun:test";
 import { join } from "node:path";
 import { full } from "../support/needs";
-import { ROOT, run, writeFile } from "../support/processes";
+import { expectFailure, ROOT, run, writeFile } from "../support/processes";
 
 setDefaultTimeout(120_000);
 
@@ -44,5 +44,5 @@ full.test("the quick tier says how to run what it skips, and fails for a need th
   const quick = (BUNCCL_REQUIRE) =>
     run([process.execPath, "test", file], { env: { BUNCCL_TEST_FULL: "", BUNCCL_SAMPLES: "", BUNCCL_REQUIRE } });
   expect(await quick("")).toMatchObject({ status: 0, stderr: expect.stringContaining("a (needs BUNCCL_TEST_FULL=1)") });
-  expect(await quick("samples")).toMatchObject({ status: 1, stderr: expect.stringContaining("names samples") });
+  expectFailure(await quick("samples"), 1, "names samples");
 });

@@ -7,7 +7,17 @@ import { MPIS, OPEN_MPI } from "../support/mpi";
 import { full, needs } from "../support/needs";
 import { LAUNCHERS, mpirun, NO_UCX, runOnMachines } from "../support/network";
 import { assertAccumulatesWide, plannedTraffic, sweepSubset, trafficSince } from "../support/planned";
-import { CLI, expectSuccess, passJob, passMpi, ROOT, run, runJob, sortedLines } from "../support/processes";
+import {
+  CLI,
+  expectFailure,
+  expectSuccess,
+  passJob,
+  passMpi,
+  ROOT,
+  run,
+  runJob,
+  sortedLines,
+} from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
 
 setDefaultTimeout(120_000);
@@ -33,7 +43,7 @@ full.describe("every collective, type and operator", () => {
   });
 
   needs("mpi", "over MPI", () => {
-    test.each(MPIS.map((mpi) => [mpi.name, mpi]))("%s", async (_, mpi) => {
+    test.each(MPIS)("$name", async (mpi) => {
       const subset = { paths: mpi.ranks > 2 ? "0-1,0-2-1" : "0-1,1-0" };
       const data = { options: { transport: "mpi" }, members: [0, 1], subset, settings: SOME_TYPES, memory: "host" };
       expect((await passMpi(mpi, mpi.ranks, sweep, { data })).trim()).toBe(`senders ${[...Array(mpi.ranks).keys()]}`);
@@ -309,5 +319,5 @@ full.test("bunccl bench runs Blink+'s experiments, and names bad flags", async (
     ["--helpers rest", /needs --members/],
     ["--rehearse", /--rehearse is for GPUs/],
   ])
-    expect(await bench(flags)).toMatchObject({ status: 6, stderr: expect.stringMatching(message) });
+    expectFailure(await bench(flags), 6, message);
 });

@@ -9,7 +9,7 @@ import { PlanCatalog } from "../../src/comm/select/plan-catalog";
 import { select } from "../../src/comm/select/policy";
 import { doubleEnvironment, nvmlStub } from "../support/double";
 import { full, onNvidia } from "../support/needs";
-import { expectSuccess, newFolder, passAlone, passJob, run, scriptOf, sortedLines } from "../support/processes";
+import { expectSuccess, newFolder, passAlone, passJob, runAlone, sortedLines } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, inputsOf, reduced } from "../support/reference";
 
 setDefaultTimeout(240_000);
@@ -35,8 +35,7 @@ full.needs("double", "a machine of several GPUs", () => {
     console.log(JSON.stringify({ algorithm, reason, helpers, touched, links: group.traffic().length }));
   };
   const open = async (members, options, settings) => {
-    const { env, data } = onDouble(settings, { members, options });
-    const result = await run([process.execPath, scriptOf(report, data)], { env });
+    const result = await runAlone(report, onDouble(settings, { members, options }));
     return { ...JSON.parse(expectSuccess(result)), notes: result.stderr };
   };
 

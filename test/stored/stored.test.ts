@@ -5,7 +5,7 @@ import { join } from "node:path";
 import { formatSchedule, loadSchedule, loadTopology } from "bunccl/plan";
 import { loadResults } from "../../src/measure/results/load";
 import { loadSweep } from "../../src/measure/sweep/file";
-import { CLI, expectSuccess, run, scriptOf } from "../support/processes";
+import { CLI, expectSuccess, run, runAlone } from "../support/processes";
 
 setDefaultTimeout(60_000);
 
@@ -46,7 +46,7 @@ test("tunings of transports and of paths", async () => {
   };
   const options = { members: [0, 1], helpers: [2, 3], planner: { topology: await loadTopology("a100-mesh") } };
   const data = { keys: files.map(({ key }) => key), options };
-  const result = await run([process.execPath, scriptOf(script, data)], { env: { BUNCCL_CACHE: FOLDER } });
+  const result = await runAlone(script, { data, env: { BUNCCL_CACHE: FOLDER } });
   expect(files).toHaveLength(2);
   expect(JSON.parse(expectSuccess(result))).toEqual(files.map(({ collectives }) => collectives));
 });

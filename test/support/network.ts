@@ -1,5 +1,5 @@
 import { join } from "node:path";
-import { CLI, freePort, ROOT, run, scriptOf, writeFile } from "./processes";
+import { CLI, freePort, ROOT, run, runAlone, scriptOf, writeFile } from "./processes";
 
 const quoted = (words) => words.map((word) => Bun.$.escape(String(word))).join(" ");
 
@@ -18,23 +18,15 @@ export async function onMachines(count, commands, { env, ...options } = {}) {
   return { stdout: output, stderr, statuses, status: Math.max(...statuses) };
 }
 
+/** The command of machine `node`, in a job with `layout[i]` ranks on machine i. */
+function launcherOf(layout, node, rendezvous) {
+  const place = ["--nodes", layout.length, "--node-rank", node, "--rendezvous", rendezvous];
+  return [...CLI, "run", "-n", layout[node], ...place].map(String);
+}
+
 /** For each launcher, the commands that start a job with `layout[i]` ranks on machine i. */
 export const LAUNCHERS = {
-  "bunccl run": (layout, script) =>
-    layout.map((ranks, node) => [
-      node,
-      ...CLI,
-      "run",
-      "-n",
-      ranks,
-      "--nodes",
-      layout.length,
-      "--node-rank",
-      node,
-      "--rendezvous",
-      "host0:29400",
-      script,
-    ]),
+  "bunccl run": (layout, script) => layout.map((_, node) => [node, ...launcherOf(layout, node, "host0:29400"), script]),
 
   // These two stand in for their launchers by setting the variables that those document.
   torchrun: (layout, script) =>
@@ -116,15 +108,30 @@ export const NO_UCX = { BUNCCL_LIBUCX: "/nowhere/libucp.so.0" };
 export async function runOnLoopback(layout, body, { data, env, flags = [], port = freePort(), ...options } = {}) {
   const script = typeof body === "string" ? body : scriptOf(body, data);
   const all = await Promise.all(
-    layout.map((ranks, node) => {
-      const place = ["--nodes", layout.length, "--node-rank", node, "--rendezvous", `127.0.0.1:${port}`];
-      const cmd = [...CLI, "run", "-n", ranks, ...place, ...flags, script].map(String);
+    layout.map((_, node) => {
+      const cmd = [...launcherOf(layout, node, `127.0.0.1:${port}`), ...flags, script];
       return run(cmd, { ...options, env: { BUNCCL_HOSTID: `host${node}`, ...env } });
     }),
   );
   const [stdout, stderr] = ["stdout", "stderr"].map((name) => all.map((each) => each[name]).join(""));
   const statuses = all.map(({ status }) => status);
   return { stdout, stderr, statuses, status: Math.max(...statuses) };
+}
+
+/** The variables that let ranks with no launcher meet on loopback. Each rank needs its RANK too. */
+export const loopbackJob = (size, port = freePort()) => ({
+  WORLD_SIZE: `${size}`,
+  MASTER_ADDR: "127.0.0.1",
+  MASTER_PORT: "1",
+  BUNCCL_RENDEZVOUS: `127.0.0.1:${port}`,
+});
+
+/** Runs such a job with rank r on `machines[r]`, and gives each rank's result. */
+export function runApart(machines, body, { data, env } = {}) {
+  const job = { ...env, ...loopbackJob(machines.length) };
+  const runRank = (machine, rank) =>
+    runAlone(body, { data, env: { ...job, RANK: `${rank}`, BUNCCL_HOSTID: `host${machine}` } });
+  return Promise.all(machines.map(runRank));
 }
 
 export function runOnMachines(launcher, layout, body, { data, ...options } = {}) {

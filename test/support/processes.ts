@@ -74,12 +74,18 @@ export function expectSuccess({ stdout, stderr, status }) {
   return stdout;
 }
 
+/** `message` is a pattern, or a part of the text. */
+export function expectFailure({ status, stderr }, expectedStatus, message) {
+  expect(stderr).toMatch(message);
+  expect(status, stderr).toBe(expectedStatus);
+}
+
 /** Runs a job whose ranks assert for themselves, and returns its output. */
 export const passJob = async (size, body, options) => expectSuccess(await runJob(size, body, options));
 
-export async function passAlone(body, { data, ...options } = {}) {
-  return expectSuccess(await run([process.execPath, scriptOf(body, data)], options));
-}
+export const runAlone = (body, { data, ...options } = {}) => run([process.execPath, scriptOf(body, data)], options);
+
+export const passAlone = async (body, options) => expectSuccess(await runAlone(body, options));
 
 /** Runs a function as a job under one of `MPIS`. Launchers give ranks a terminal, so colour is turned off. */
 export function runMpi(mpi, size, body, { data, env, ...options } = {}) {
@@ -104,6 +110,11 @@ export function isRunning(pid) {
   } catch {
     return false;
   }
+}
+
+export async function expectGone(pids) {
+  for (let i = 0; i < 2000 && pids.some(isRunning); i++) await Bun.sleep(10);
+  expect(pids.filter(isRunning)).toEqual([]);
 }
 
 export const sortedLines = (text) => text.trim().split(/\r?\n/).sort();

@@ -7,7 +7,7 @@ import { Device, DeviceGroup, init } from "bunccl";
 import { startTrace } from "../../src/measure/trace";
 import { doubleEnvironment } from "../support/double";
 import { full, has, includeFolders, needs } from "../support/needs";
-import { expectSuccess, newFolder } from "../support/processes";
+import { expectFailure, expectSuccess, newFolder } from "../support/processes";
 import { assertFails } from "../support/reference";
 import { bytesOf, isInside, readTrace, runTraced, runTracing } from "./support";
 
@@ -174,8 +174,7 @@ needs(has("nvidia") ? "cupti-header" : "nvidia", "a trace with a stand-in for CU
   });
 
   test("refuses to scale them once a GPU has a context", async () => {
-    const { status, stderr } = await work({ bufferScale: 3 }, 1, { STAND_IN_CONTEXT: "2" });
-    expect([status, stderr]).toEqual([1, expect.stringContaining("too late for bufferScale")]);
+    expectFailure(await work({ bufferScale: 3 }, 1, { STAND_IN_CONTEXT: "2" }), 1, "too late for bufferScale");
   });
 
   test("goes on without CUPTI if another profiler has it", async () => {
