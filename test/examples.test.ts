@@ -17,9 +17,10 @@ import {
   run,
   sortedLines,
   start,
+  torchrun,
   writeFile,
 } from "./support/processes";
-import { ON_DOUBLE, torchrun } from "./torch/support";
+import { ON_DOUBLE } from "./torch/support";
 
 setDefaultTimeout(240_000);
 

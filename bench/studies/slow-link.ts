@@ -20,17 +20,8 @@ const links = topology.links.map((link) =>
 writeFileSync(real, JSON.stringify({ ...topology, links }));
 
 function onModel(...words: string[]): string {
-  const cmd = [
-    process.execPath,
-    join(import.meta.dir, "scale-model.ts"),
-    "--scale",
-    "2500",
-    real,
-    process.execPath,
-    CLI,
-    ...words,
-  ];
-  const { success, stdout, stderr } = Bun.spawnSync([...cmd, "--on", "host"]);
+  const model = [process.execPath, join(import.meta.dir, "scale-model.ts"), "--scale", "2500", real];
+  const { success, stdout, stderr } = Bun.spawnSync([...model, process.execPath, CLI, ...words, "--on", "host"]);
   if (!success) throw new Error(`${words.join(" ")} failed.\n${stdout}${stderr}`);
   return stdout.toString();
 }
@@ -44,20 +35,8 @@ for (const [members, helpers] of [
   for (const pattern of ["broadcast", "all_reduce"]) {
     const [before, after] = [NOMINAL, measured].map((source, i) => {
       const file = join(folder, `${pattern}-${members}-${i}.json`);
-      onModel(
-        "bench",
-        pattern,
-        "--topology",
-        source,
-        "--members",
-        members,
-        "--helpers",
-        helpers,
-        "-n",
-        "2",
-        "-J",
-        file,
-      );
+      const who = ["--members", members, "--helpers", helpers];
+      onModel("bench", pattern, "--topology", source, ...who, "-n", "2", "-J", file);
       return 1000 * (JSON.parse(readFileSync(file, "utf8")) as Results).results[0]!.in_place.alg_bw;
     });
     printRow([10, 8, 14], pattern, members, before!.toFixed(1), after!.toFixed(1), `${(after! / before!).toFixed(2)}×`);

@@ -86,17 +86,8 @@ needs("full", "the relay", () => {
       await Bun.sleep(200);
       if (rank === 0) console.error("finished");
     });
-    const { status, stderr } = await run([
-      "sh",
-      "-c",
-      line,
-      join(newFolder(), "out"),
-      ...CLI,
-      "run",
-      "-n",
-      "2",
-      script,
-    ]);
+    const shell = ["sh", "-c", line, join(newFolder(), "out")];
+    const { status, stderr } = await run([...shell, ...CLI, "run", "-n", "2", script]);
     const [said, ...rest] = sortedLines(stderr);
     expect(said).toMatch(/^bunccl run: the ranks' standard output is being lost: /);
     expect(said).toMatch(cause);

@@ -7,7 +7,7 @@ import { killSelf } from "../support/faults";
 import { slowFill, useOnly } from "../support/gpu";
 import { MPIS } from "../support/mpi";
 import { apart, full, has, needs, onGpus } from "../support/needs";
-import { expectSuccess, keepGoing, passJob, passMpi, runJob, runTorchrun, scriptOf } from "../support/processes";
+import { expectSuccess, keepGoing, passJob, passMpi, runJob, scriptOf, torchrun } from "../support/processes";
 import { assertFails, assertSameBits, inputOf } from "../support/reference";
 import { asynchrony, transfers } from "../support/scenarios";
 import { BRIEF, FULL, sweepScript } from "../support/sweep";
@@ -219,7 +219,7 @@ onGpus("a Communicator", (gpus, isReal) => {
         for (const transport of ["ipc", "nccl", "staged"]) await (${apart(sweepScript)})({ ...settings, transport });
       }`;
       const script = scriptOf(each, { memories: ["gpu"], settings: { ...BRIEF, exact: true } });
-      const output = expectSuccess(await runTorchrun(2, script, { env: gpus(2) }));
+      const output = expectSuccess(await torchrun(2, [process.execPath, script], { env: gpus(2) }));
       expect(output.match(/GPU \w+/g)).toEqual(["GPU ipc", "GPU nccl", "GPU staged"]);
     });
   });

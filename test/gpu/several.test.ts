@@ -49,17 +49,11 @@ needs("double", "several GPUs in one process", () => {
     [[0, 1], "auto"],
   ])("run every collective as %j over %s, and touch no other GPU", async (members, transport) => {
     const script = async ({ members, transport, settings }) => {
-      const { Library, fn } = await import("../../ffi");
       using gpus = await DeviceGroup.open(members, { transport, timeout: 60_000 });
       assert.equal(gpus.transport, transport === "auto" ? "nccl" : transport);
       assert((await sweepGroup(gpus, settings)) > 100);
-      const double = new Library({
-        name: "the double",
-        places: { override: "BUNCCL_LIBCUDART" },
-        functions: { doubleTouchedGpus: fn("int") },
-      });
       assert.equal(
-        double.raw.doubleTouchedGpus(),
+        touchedGpus(),
         members.reduce((mask, gpu) => mask | (1 << gpu), 0),
       );
     };

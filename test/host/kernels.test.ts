@@ -27,16 +27,24 @@ const LENGTHS = [0, 1, 2, 3, 7, 8, 15, 16, 17, 31, 33, 63, 64, 65, 127, 129, 255
 const INFINITIES = { float16: 0x7c00n, bfloat16: 0x7f80n, float32: 0x7f80_0000n, float64: 0x7ffn << 52n };
 
 function suite(name) {
+  function reduce(dtype, op, inputs, ...outputs) {
+    const table = Float64Array.from([...inputs, ...outputs], stableAddressOf);
+    kernelsFor(name).reducer(elementType(dtype), operatorId(op))(
+      table,
+      inputs.length,
+      outputs.length,
+      inputs[0].byteLength,
+    );
+  }
+
   test.each(DTYPES)("reduces %s to the reference's bits", (dtype) => {
-    const kernels = kernelsFor(name);
     for (const op of opsFor(dtype)) {
       for (const [seed, length] of LENGTHS.entries()) {
         const inputs = inputsOf(dtype, length, [2, 3, 7][seed % 3], { seed });
         const expected = reduced(dtype, op, inputs);
         const whole = new ARRAYS[dtype](length + 2 * GUARD + seed);
         const outputs = [guardedView(whole, length, seed), inputs[1]];
-        const table = Float64Array.from([...inputs, ...outputs], stableAddressOf);
-        kernels.reducer(elementType(dtype), operatorId(op))(table, inputs.length, 2, expected.byteLength);
+        reduce(dtype, op, inputs, ...outputs);
         for (const output of outputs) assertSameBits(output, expected, `${op} of ${inputs.length}`);
         assertGuardsIntact(whole, length, seed);
       }
@@ -49,8 +57,7 @@ function suite(name) {
     const steps = { sum: (a, b) => a + b, prod: (a, b) => a * b, max: Math.max, avg: (a, b) => (a + b) / 2 };
     for (const [op, step] of Object.entries(steps)) {
       const output = new Uint8Array(65_536).fill(POISON);
-      const table = Float64Array.from([...inputs, output], stableAddressOf);
-      kernelsFor(name).reducer(elementType(dtype), operatorId(op))(table, 2, 1, output.length);
+      reduce(dtype, op, inputs, output);
       assertSameBits(
         output,
         inputs[0].map((a, i) => bits(Math.fround(step(value(a), value(inputs[1][i]))))),
@@ -70,16 +77,14 @@ function suite(name) {
     });
     for (const op of opsFor(dtype)) {
       const output = guardedView(new type.Array(64 + 2 * GUARD), 64, 0);
-      const table = Float64Array.from([...inputs, output], stableAddressOf);
-      kernelsFor(name).reducer(type, operatorId(op))(table, 2, 1, output.byteLength);
+      reduce(dtype, op, inputs, output);
       assertSameBits(output, reduced(dtype, op, inputs), op);
     }
   });
 
   test.each([2, 3, 7])("averages %d terms whose sum overflows", (size) => {
     assertAverages(size, undefined, (dtype, inputs) => {
-      const table = Float64Array.from([...inputs, inputs[0]], stableAddressOf);
-      kernelsFor(name).reducer(elementType(dtype), operatorId("avg"))(table, size, 1, inputs[0].byteLength);
+      reduce(dtype, "avg", inputs, inputs[0]);
       return inputs[0];
     });
   });

@@ -19,9 +19,9 @@ import {
   passAlone,
   run,
   runAlone,
-  runTorchrun,
   scriptOf,
   sortedLines,
+  torchrun,
 } from "../support/processes";
 import { assertFails, assertRejects, randomSource } from "../support/reference";
 
@@ -181,10 +181,8 @@ describe("bunccl run --nodes, with every launcher on one machine,", () => {
 
 describe("ranks that torchrun or srun started on one machine", () => {
   const launch = (size, variables) =>
-    Promise.all(
-      Array.from({ length: size }, async (_, rank) => await passAlone(sum, { env: variables(String(rank)) })),
-    );
-  const torchrun = (size, MASTER_PORT) =>
+    Promise.all(Array.from({ length: size }, (_, rank) => passAlone(sum, { env: variables(String(rank)) })));
+  const asTorchrun = (size, MASTER_PORT) =>
     launch(size, (RANK) => ({
       RANK,
       WORLD_SIZE: `${size}`,
@@ -194,7 +192,7 @@ describe("ranks that torchrun or srun started on one machine", () => {
     }));
 
   test("keep apart from another job that starts at the same moment", async () => {
-    const results = await Promise.all([torchrun(2, `${process.pid}1`), torchrun(3, `${process.pid}2`)]);
+    const results = await Promise.all([asTorchrun(2, `${process.pid}1`), asTorchrun(3, `${process.pid}2`)]);
     expect(results).toEqual([
       ["0 0 3\n", "1 1 3\n"],
       ["0 0 6\n", "1 1 6\n", "2 2 6\n"],
@@ -221,7 +219,7 @@ describe("ranks that torchrun or srun started on one machine", () => {
 
 needs("torchrun", "torchrun itself", () => {
   test("starts a job", async () => {
-    const output = expectSuccess(await runTorchrun(3, scriptOf(sum)));
+    const output = expectSuccess(await torchrun(3, [process.execPath, scriptOf(sum)]));
     expect(sortedLines(output)).toEqual(["0 0 6", "1 1 6", "2 2 6"]);
   });
 });

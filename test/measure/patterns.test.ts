@@ -125,25 +125,26 @@ describe("test data", () => {
   );
 });
 
+/** A communicator's subject, with some of its backend's methods replaced. */
+function subjectWith(comm, methods) {
+  const { backend, timingGroup } = communicatorSubject(comm);
+  return { backend: { ...backend, ...methods }, timingGroup };
+}
+
 test("a wrong element is counted, in each half", async () => {
   using comm = await init();
-  const { backend, timingGroup } = communicatorSubject(comm);
   const bind =
     (_, [{ input, output }]) =>
     () => {
       output.set(input);
       output.fill(99, -3);
     };
-  const row = measure(
-    { backend: { ...backend, bind }, timingGroup },
-    { pattern: "broadcast", dtype: "float32", count: 10_000 },
-  );
+  const row = measure(subjectWith(comm, { bind }), { pattern: "broadcast", dtype: "float32", count: 10_000 });
   expect([row.outOfPlace.wrong, row.inPlace.wrong]).toEqual([3, 3]);
 });
 
 test("samples outlast a stall and the clock, but a given number of iterations is exact", async () => {
   using comm = await init();
-  const { backend, timingGroup } = communicatorSubject(comm);
   let [now, calls] = [0, 0];
   const clock = spyOn(Bun, "nanoseconds").mockImplementation(() => (now += 500));
   using _restore = { [Symbol.dispose]: () => clock.mockRestore() };
@@ -152,12 +153,7 @@ test("samples outlast a stall and the clock, but a given number of iterations is
   };
   const timed = (effort) => {
     calls = 0;
-    return timing(
-      { backend: { ...backend, bind }, timingGroup },
-      { pattern: "broadcast", dtype: "int8", count: 1 },
-      effort,
-      false,
-    );
+    return timing(subjectWith(comm, { bind }), { pattern: "broadcast", dtype: "int8", count: 1 }, effort, false);
   };
   expect(timed({}).microseconds).toBeCloseTo(1, 2);
   expect([timed({ iterations: 3, warmups: 2, checks: 0 }).spread, calls]).toEqual([undefined, 5]);
@@ -165,7 +161,6 @@ test("samples outlast a stall and the clock, but a given number of iterations is
 
 test("what a transport kept of the call before does not pass a check", async () => {
   using comm = await init();
-  const { backend, timingGroup } = communicatorSubject(comm);
   const bind = (_, [{ input, output }]) => {
     let staged = input.slice();
     return () => {
@@ -174,21 +169,17 @@ test("what a transport kept of the call before does not pass a check", async () 
     };
   };
   const testCase = { pattern: "sendrecv", dtype: "int32", count: 100 };
-  expect(measure({ backend: { ...backend, bind }, timingGroup }, testCase, { checks: 2 }).outOfPlace.wrong).toBe(200);
+  expect(measure(subjectWith(comm, { bind }), testCase, { checks: 2 }).outOfPlace.wrong).toBe(200);
 });
 
 test("only a failure to allocate counts as buffers that do not fit", async () => {
   using comm = await init();
-  const { backend, timingGroup } = communicatorSubject(comm);
   const lacksRoom = (method) => {
     const fail = () => {
       throw new BuncclError("unavailable", "It is missing.");
     };
     try {
-      measure(
-        { backend: { ...backend, [method]: fail }, timingGroup },
-        { pattern: "broadcast", dtype: "int8", count: 1 },
-      );
+      measure(subjectWith(comm, { [method]: fail }), { pattern: "broadcast", dtype: "int8", count: 1 });
     } catch (error) {
       return error instanceof NoRoomError;
     }
@@ -294,16 +285,8 @@ full.needs("cuda-mpi", "every pattern, on a real GPU", () => {
   test("runs over CUDA-aware MPI", async () => {
     const env = { OMPI_MCA_opal_cuda_support: "1", OMPI_MCA_btl: "self,sm,smcuda" };
     const data = { transport: "mpi", memory: "gpu" };
-    expect(
-      (
-        await passMpi(
-          MPIS.find(({ takesGpus }) => takesGpus()),
-          2,
-          overTransport,
-          { env, data },
-        )
-      ).trim(),
-    ).toBe("");
+    const mpi = MPIS.find(({ takesGpus }) => takesGpus());
+    expect((await passMpi(mpi, 2, overTransport, { env, data })).trim()).toBe("");
   });
 });
 

@@ -277,27 +277,8 @@ full.needs("netns", "across machines", () => {
         ["dgx1-v100", 4, "0,1", "2,3"],
         ["2xa100-mesh", 6, "0,5", "rest"],
       ]) {
-        const model = [
-          process.execPath,
-          join(ROOT, "bench/studies/scale-model.ts"),
-          "--ranks",
-          String(ranks),
-          topology,
-        ];
-        const flags = [
-          "--topology",
-          topology,
-          "--members",
-          members,
-          "--helpers",
-          helpers,
-          "-b",
-          "2M",
-          "-e",
-          "2M",
-          "-n",
-          "1",
-        ];
+        const model = [process.execPath, join(ROOT, "bench/studies/scale-model.ts"), "--ranks", `${ranks}`, topology];
+        const flags = `--topology ${topology} --members ${members} --helpers ${helpers} -b 2M -e 2M -n 1`.split(" ");
         const output = expectSuccess(await run([...model, ...CLI, "bench", "all_reduce", ...flags]));
         expect(output).toMatch(/at 2 MiB: \d+ trees through GPU.*Out of bounds values : 0 OK/s);
       }

@@ -19,18 +19,12 @@ full.needs("double", "a machine of several GPUs", () => {
 
   /** Runs a large all-reduce, and prints what it ran on and which GPUs were touched. */
   const report = async ({ members, options }) => {
-    const { Library, fn } = await import("../../ffi");
     using group = await DeviceGroup.open(members, options);
     const inputs = inputsOf("int32", 1 << 18, group.size);
     const xs = uploadEach(group, inputs);
     group.allReduce(xs);
     assertSameBits(xs[1].read(), reduced("int32", "sum", inputs));
-    const functions = { doubleTouchedGpus: fn("int") };
-    const touched = new Library({
-      name: "double",
-      places: { override: "BUNCCL_LIBCUDART" },
-      functions,
-    }).raw.doubleTouchedGpus();
+    const touched = touchedGpus();
     const { algorithm, reason, helpers } = group.explain("allReduce", { bytes: 1 << 20 });
     console.log(JSON.stringify({ algorithm, reason, helpers, touched, links: group.traffic().length }));
   };

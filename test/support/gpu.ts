@@ -1,3 +1,4 @@
+import { fn, Library } from "../../ffi";
 import { assertGuardsIntact, GUARD, POISON } from "./reference";
 
 const dtypeOf = (array) => array.constructor.name.replace(/^Big|Array$/g, "").toLowerCase();
@@ -67,4 +68,14 @@ export function useOnly(variant) {
   for (const limits of [linked, shared])
     Object.assign(limits, { oneShot: most, twoShot: most, unsliced: variant === "two shots" ? 0 : 2 ** 30 });
   parted.oneShot = most;
+}
+
+/** On the double, a mask of the GPUs that this process has used. */
+export function touchedGpus() {
+  const functions = { doubleTouchedGpus: fn("int") };
+  return new Library({
+    name: "the double",
+    places: { override: "BUNCCL_LIBCUDART" },
+    functions,
+  }).raw.doubleTouchedGpus();
 }

@@ -1,7 +1,7 @@
 import { expect } from "bun:test";
 import { mkdirSync, mkdtempSync, readFileSync, symlinkSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
-import { join } from "node:path";
+import { dirname, join } from "node:path";
 import * as reference from "./reference";
 
 export const ROOT = join(import.meta.dir, "../..");
@@ -21,7 +21,7 @@ import { existsSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { Device, DeviceGroup, defineOperator, init, spawn } from "${ROOT}/src/index.ts";
 import { group, NcclCommunicator } from "${ROOT}/src/nccl/index.ts";
 import { MpiCommunicator, mpiLibrary } from "${ROOT}/src/mpi/index.ts";
-import { adder, guardedArray, slowFill, upload, uploadEach, useOnly } from "${ROOT}/test/support/gpu.ts";
+import { adder, guardedArray, slowFill, touchedGpus, upload, uploadEach, useOnly } from "${ROOT}/test/support/gpu.ts";
 import { assertAccumulatesWide, plannedTraffic, sweepSubset, trafficSince } from "${ROOT}/test/support/planned.ts";
 import { checkPrograms, checkStandard } from "${ROOT}/test/support/composed.ts";
 import * as kit from "${ROOT}/src/measure/index.ts";
@@ -97,10 +97,13 @@ export function runMpi(mpi, size, body, { data, env, ...options } = {}) {
 
 export const passMpi = async (...args) => expectSuccess(await runMpi(...args));
 
-/** Runs a script as a job of this machine under PyTorch's launcher. */
-export function runTorchrun(size, script, options) {
-  const master = ["--master-addr", "127.0.0.1", "--master-port", `${freePort()}`];
-  return run(["torchrun", "--nproc-per-node", `${size}`, ...master, "--no-python", process.execPath, script], options);
+/** Runs a command as each rank of a job of this machine, under PyTorch's launcher. By default its agent runs the store. */
+export function torchrun(size, command, { flags, env } = {}) {
+  flags ??= `--master-addr 127.0.0.1 --master-port ${freePort()}`;
+  const PATH = `${dirname(process.execPath)}:${process.env.PATH}`;
+  return run(["torchrun", "--nproc-per-node", `${size}`, ...flags.split(" "), "--no-python", ...command], {
+    env: { PATH, ...env },
+  });
 }
 
 /** A process that has ended but has not been reaped does not count. */

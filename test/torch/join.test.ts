@@ -3,8 +3,8 @@ import { expect, setDefaultTimeout, test } from "bun:test";
 import { join } from "node:path";
 import { doubleEnvironment } from "../support/double";
 import { full, needs, onNvidia, torchPython } from "../support/needs";
-import { expectSuccess, freePort, passAlone, run, scriptOf, sortedLines, start } from "../support/processes";
-import { ON_DOUBLE, torchrun } from "./support";
+import { expectSuccess, freePort, passAlone, run, scriptOf, sortedLines, start, torchrun } from "../support/processes";
+import { ON_DOUBLE } from "./support";
 
 setDefaultTimeout(120_000);
 
