@@ -1,6 +1,5 @@
 // A server may start any number of Workers that use bunccl.
 import { expect, setDefaultTimeout, test } from "bun:test";
-import { init } from "bunccl";
 import { needs } from "../support/needs";
 import { freePort, passAlone, scriptOf } from "../support/processes";
 

@@ -1,13 +1,8 @@
 // A rank that dies while closing, is stopped or disagrees, on every path.
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { init } from "bunccl";
-import { slowFill } from "../support/gpu";
 import { MPIS } from "../support/mpi";
 import { apart, full, needs, onGpus } from "../support/needs";
 import { passJob, passMpi, runJob, sortedLines } from "../support/processes";
-import { assertFails, assertRejects, assertSameBits } from "../support/reference";
-import { arraysOf } from "../support/scenarios";
 
 setDefaultTimeout(120_000);
 

@@ -1,8 +1,6 @@
 // What a job needs of its machine, and what it leaves there.
 import { expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
 import { readdirSync, readFileSync } from "node:fs";
-import { init } from "bunccl";
 import { cpuMask, cpusIn } from "../../src/host/cpus";
 import { doubleEnvironment } from "../support/double";
 import { full, needs } from "../support/needs";
@@ -17,7 +15,6 @@ import {
   start,
   startJob,
 } from "../support/processes";
-import { assertSameBits, inputOf } from "../support/reference";
 import { readLines, stop, sumsUntilStopped } from "../support/running";
 
 setDefaultTimeout(120_000);

@@ -1,11 +1,8 @@
 // Ranks on threads other than the main one.
 import { expect, setDefaultTimeout, test } from "bun:test";
 import { readFileSync } from "node:fs";
-import { init } from "bunccl";
 import { onGpus } from "../support/needs";
 import { freePort, passAlone, ROOT, scriptOf } from "../support/processes";
-import { assertFails, assertSameBits } from "../support/reference";
-import { arraysOf } from "../support/scenarios";
 
 setDefaultTimeout(120_000);
 

@@ -2,7 +2,6 @@
 import { expect, setDefaultTimeout, test } from "bun:test";
 import { chmodSync } from "node:fs";
 import { join } from "node:path";
-import { init } from "bunccl";
 import { needs } from "../support/needs";
 import {
   CLI,

@@ -1,5 +1,4 @@
 import { expect, setDefaultTimeout, test } from "bun:test";
-import { init } from "bunccl";
 import { full } from "../support/needs";
 import {
   CLI,

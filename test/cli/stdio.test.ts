@@ -1,7 +1,6 @@
 // What `bunccl run` does with its ranks' output.
 import { expect, setDefaultTimeout, test } from "bun:test";
 import { join } from "node:path";
-import { init } from "bunccl";
 import { needs } from "../support/needs";
 import { CLI, newFolder, passJob, run, scriptOf, sortedLines, startJob } from "../support/processes";
 

@@ -1,13 +1,9 @@
 // Composed programs between real processes.
 import { expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { init } from "bunccl";
-import { checkPrograms, checkStandard } from "../support/composed";
 import { MPIS, OPEN_MPI } from "../support/mpi";
 import { full, needs, onGpus } from "../support/needs";
 import { mpirun, runOnMachines } from "../support/network";
 import { CLI, expectFailure, expectSuccess, passJob, passMpi, run, runJob, sortedLines } from "../support/processes";
-import { assertFails, assertRejects, assertSameBits, inputsOf, reduced } from "../support/reference";
 
 setDefaultTimeout(240_000);
 

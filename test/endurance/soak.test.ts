@@ -1,12 +1,7 @@
 // What shows only after many calls, many communicators or a collection at the wrong moment.
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { init } from "bunccl";
-import { slowFill } from "../support/gpu";
 import { apart, full } from "../support/needs";
 import { passJob } from "../support/processes";
-import { assertFails, assertSameBits, inputOf, inputsOf, POISON, reduced } from "../support/reference";
-import { arraysOf } from "../support/scenarios";
 
 // Each takes seconds, but far longer where other work keeps its ranks from running at the same moment.
 const timeout = 600_000;

@@ -1,7 +1,6 @@
 // Counters are put just short of their end, and used across it. The step ring's steps are in host/interleaving.test.ts.
 import { expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
-import { Device, DeviceGroup, init } from "bunccl";
 import { stableAddressOf } from "../../ffi/struct";
 import { Segment } from "../../src/host/segment";
 import { SharedFile } from "../../src/host/shared-file";
@@ -11,11 +10,9 @@ import { BACK_SHAPE, Channel, forwardShape } from "../../src/transport/shm/chann
 import { PAYLOAD_BYTES, ShmContext } from "../../src/transport/shm/common";
 import { ShmLayout } from "../../src/transport/shm/layout";
 import { Pipe } from "../../src/transport/shm/pipe";
-import { slowFill, useOnly } from "../support/gpu";
 import { has, onGpus } from "../support/needs";
 import { passAlone, passJob, writeFile } from "../support/processes";
-import { assertFails, assertSameBits, inputOf, POISON, randomSource } from "../support/reference";
-import { arraysOf } from "../support/scenarios";
+import { assertSameBits, inputOf, POISON, randomSource } from "../support/reference";
 
 setDefaultTimeout(120_000);
 

@@ -1,12 +1,10 @@
 import { afterEach, expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
 import { mkdirSync, realpathSync } from "node:fs";
 import { dirname, join } from "node:path";
-import { Device, DeviceGroup } from "bunccl";
 import { exportEnvironment, fn, Library } from "bunccl/ffi";
 import { needs } from "../support/needs";
 import { expectSuccess, newFolder, passAlone, ROOT, run, writeFile } from "../support/processes";
-import { assertFails, assertRejects } from "../support/reference";
+import { assertFails } from "../support/reference";
 
 setDefaultTimeout(120_000);
 

@@ -1,13 +1,8 @@
 // A GPU call returns before the peers have made theirs. Ranks hold each other back through a second communicator.
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { init } from "bunccl";
-import { adder, guardedArray } from "../support/gpu";
 import { apart, full, has, onGpus } from "../support/needs";
 import { runApart } from "../support/network";
 import { expectSuccess, keepGoing, passJob } from "../support/processes";
-import { assertFails, assertRejects, assertSameBits, inputOf } from "../support/reference";
-import { arraysOf } from "../support/scenarios";
 
 setDefaultTimeout(120_000);
 

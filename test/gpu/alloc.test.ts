@@ -1,11 +1,8 @@
 // comm.alloc on the GPU.
 import { expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { Device, init } from "bunccl";
 import { doubleEnvironment } from "../support/double";
 import { apart, eachSharing, full, has, needs, onGpus } from "../support/needs";
 import { passJob } from "../support/processes";
-import { assertFails, assertSameBits, inputOf } from "../support/reference";
 
 setDefaultTimeout(120_000);
 

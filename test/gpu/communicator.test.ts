@@ -1,14 +1,14 @@
 // A Communicator on GPU buffers, with a process for each rank.
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
-import { Device, DeviceGroup, init } from "bunccl";
+import { Device, init } from "bunccl";
 import { cudaAwareMpi } from "../support/cuda-aware";
 import { killSelf } from "../support/faults";
-import { slowFill, useOnly } from "../support/gpu";
+import { slowFill } from "../support/gpu";
 import { MPIS } from "../support/mpi";
 import { apart, full, has, needs, onGpus } from "../support/needs";
 import { expectSuccess, keepGoing, passJob, passMpi, runJob, scriptOf, torchrun } from "../support/processes";
-import { assertFails, assertSameBits, inputOf } from "../support/reference";
+import { assertFails } from "../support/reference";
 import { asynchrony, transfers } from "../support/scenarios";
 import { BRIEF, FULL, sweepScript } from "../support/sweep";
 

@@ -1,14 +1,10 @@
 // What `auto` does the first time that distinct GPUs work together. The double's NCCL is slowed, so that ours can win.
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
 import { existsSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { DeviceGroup, init } from "bunccl";
 import { doubleEnvironment } from "../support/double";
 import { full, needs } from "../support/needs";
 import { cacheWithKernels, expectSuccess, passAlone, runAlone, runJob } from "../support/processes";
-import { assertSameBits } from "../support/reference";
-import { arraysOf } from "../support/scenarios";
 
 setDefaultTimeout(240_000);
 

@@ -1,10 +1,6 @@
 import { setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { Device, DeviceGroup, init } from "bunccl";
-import { adder, slowFill } from "../support/gpu";
 import { full, has, onGpus } from "../support/needs";
 import { passAlone, passJob } from "../support/processes";
-import { assertFails, assertRejects, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
 
 setDefaultTimeout(120_000);
 

@@ -1,16 +1,12 @@
 // What differs on AMD's GPUs: with the real hipRTC and runtime, which need no GPU, and through the shim on the double.
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
 import { join } from "node:path";
-import { Device, DeviceGroup, init, spawn } from "bunccl";
 import { libnvrtc } from "bunccl/ffi";
-import { NcclCommunicator } from "bunccl/nccl";
 import { chooseVendor } from "../../ffi/vendor";
 import { hipEnvironment, realGpusAsHip } from "../support/double";
 import { KERNEL_INSTANCES } from "../support/kernels";
 import { OPEN_MPI } from "../support/mpi";
 import { full, needs, ROCM } from "../support/needs";
-import { plannedTraffic, trafficSince } from "../support/planned";
 import {
   CLI,
   cacheWithKernels,
@@ -24,8 +20,7 @@ import {
   runAlone,
   runJob,
 } from "../support/processes";
-import { assertFails, assertRejects, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
-import { arraysOf } from "../support/scenarios";
+import { assertFails } from "../support/reference";
 
 setDefaultTimeout(240_000);
 

@@ -1,11 +1,7 @@
 // Exporting GPU memory and events to other processes.
 import { expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { Device, init } from "bunccl";
-import { slowFill } from "../support/gpu";
 import { full, onGpus } from "../support/needs";
 import { passAlone, passJob, runJob } from "../support/processes";
-import { assertFails } from "../support/reference";
 
 setDefaultTimeout(120_000);
 

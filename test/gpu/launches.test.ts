@@ -1,10 +1,6 @@
 import { setDefaultTimeout } from "bun:test";
-import assert from "node:assert/strict";
-import { DeviceGroup } from "bunccl";
-import { adder, slowFill } from "../support/gpu";
 import { full, onGpus, onNvidia } from "../support/needs";
 import { passAlone } from "../support/processes";
-import { assertSameBits, inputsOf } from "../support/reference";
 
 setDefaultTimeout(240_000);
 

@@ -1,12 +1,11 @@
 import { expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { Device, init } from "bunccl";
+import { Device } from "bunccl";
 import { group, NcclCommunicator } from "bunccl/nccl";
 import { doubleEnvironment } from "../support/double";
 import { upload } from "../support/gpu";
 import { full, needs, ON_LOOPBACK } from "../support/needs";
 import { passAlone, passJob } from "../support/processes";
-import { assertFails, assertRejects, assertSameBits, inputsOf, reduced } from "../support/reference";
+import { assertFails, assertRejects } from "../support/reference";
 
 setDefaultTimeout(120_000);
 

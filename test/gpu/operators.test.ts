@@ -1,11 +1,8 @@
 // Scans, and the operators and types that NCCL lacks, on GPU buffers.
 import { expect, setDefaultTimeout } from "bun:test";
-import assert from "node:assert/strict";
-import { DeviceGroup, defineOperator, init } from "bunccl";
 import { apart, eachSharing, full, has, onGpus } from "../support/needs";
 import { passAlone, passJob } from "../support/processes";
-import { assertFails, assertSameBits, DEFINITIONS, inputsOf, reduced } from "../support/reference";
-import { sweepGroup, sweepScript } from "../support/sweep";
+import { sweepScript } from "../support/sweep";
 
 setDefaultTimeout(120_000);
 

@@ -1,12 +1,8 @@
 // Each of our kernels alone, at every length, against one reference. So all give the same bits, whatever the size.
 import { expect, setDefaultTimeout } from "bun:test";
-import assert from "node:assert/strict";
-import { DeviceGroup, init } from "bunccl";
-import { slowFill, useOnly } from "../support/gpu";
 import { full, has, onGpus } from "../support/needs";
 import { passAlone, passJob } from "../support/processes";
-import { assertSameBits, inputOf } from "../support/reference";
-import { BRIEF, FULL, sweepCommunicator, sweepGroup } from "../support/sweep";
+import { BRIEF, FULL } from "../support/sweep";
 
 setDefaultTimeout(240_000);
 

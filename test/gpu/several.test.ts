@@ -1,14 +1,9 @@
 // What needs a machine with several GPUs, on the double: device switching, peer access, and which GPU a rank gets.
 import { expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { Device, DeviceGroup, init } from "bunccl";
-import { group, NcclCommunicator } from "bunccl/nccl";
 import { doubleEnvironment } from "../support/double";
-import { adder, slowFill } from "../support/gpu";
 import { full, needs, onGpus, onNvidia } from "../support/needs";
 import { passAlone, passJob, runAlone, sortedLines } from "../support/processes";
-import { assertFails, assertRejects } from "../support/reference";
-import { BRIEF, sweepGroup } from "../support/sweep";
+import { BRIEF } from "../support/sweep";
 
 setDefaultTimeout(120_000);
 

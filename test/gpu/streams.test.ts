@@ -1,8 +1,5 @@
 // A Communicator's calls beside the caller's own streams: what waits for what, and what closing one does.
 import { setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { init } from "bunccl";
-import { slowFill } from "../support/gpu";
 import { apart, full, onGpus } from "../support/needs";
 import { passJob } from "../support/processes";
 

@@ -1,13 +1,8 @@
 // A Communicator whose ranks are threads of one process, so that their kernels run at once even on one GPU.
 import { expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { Device, spawn } from "bunccl";
-import { adder, slowFill, useOnly } from "../support/gpu";
 import { full, has, onGpus } from "../support/needs";
 import { moduleOf, passAlone, ROOT } from "../support/processes";
-import { assertFails, assertSameBits, inputOf, POISON, randomPicker } from "../support/reference";
-import { arraysOf } from "../support/scenarios";
-import { BRIEF, FULL, sweepCommunicator } from "../support/sweep";
+import { BRIEF, FULL } from "../support/sweep";
 
 setDefaultTimeout(240_000);
 

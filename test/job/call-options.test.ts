@@ -1,10 +1,7 @@
 // What any call may be given: a deadline of its own, and a null peer.
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { init } from "bunccl";
 import { full } from "../support/needs";
 import { expectSuccess, passJob, runJob } from "../support/processes";
-import { assertFails, assertRejects } from "../support/reference";
 
 setDefaultTimeout(120_000);
 

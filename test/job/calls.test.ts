@@ -1,10 +1,7 @@
 // Transfers, asynchronous calls, values and split, under `bunccl run`.
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { init } from "bunccl";
 import { full } from "../support/needs";
 import { passJob, runJob, sortedLines } from "../support/processes";
-import { assertFails, assertRejects, assertSameBits, inputOf } from "../support/reference";
 import { asynchrony, control, transfers } from "../support/scenarios";
 
 setDefaultTimeout(120_000);

@@ -1,19 +1,7 @@
 // Real processes under `bunccl run`.
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { init } from "bunccl";
 import { full } from "../support/needs";
 import { passAlone, passJob } from "../support/processes";
-import {
-  assertFails,
-  assertGuardsIntact,
-  assertRejects,
-  assertSameBits,
-  guardedView,
-  inputOf,
-  inputsOf,
-  reduced,
-} from "../support/reference";
 import { sameBits } from "../support/scenarios";
 import { FULL, sweepScript } from "../support/sweep";
 

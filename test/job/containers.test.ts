@@ -1,14 +1,11 @@
 // Ranks in containers. A machine is those that can share memory, whatever their names, PIDs and users look like.
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { init } from "bunccl";
 import { SharedFile } from "../../src/host/shared-file";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
 import { needs } from "../support/needs";
 import { AS_OWN_MACHINE, LAUNCHERS, onMachines } from "../support/network";
 import { CLI, expectSuccess, newFolder, passAlone, run, scriptOf, sortedLines, start } from "../support/processes";
-import { assertFails } from "../support/reference";
 import { readLines } from "../support/running";
 
 setDefaultTimeout(120_000);

@@ -1,9 +1,6 @@
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { init } from "bunccl";
 import { full } from "../support/needs";
 import { passJob, runJob } from "../support/processes";
-import { assertFails, assertRejects } from "../support/reference";
 
 setDefaultTimeout(120_000);
 

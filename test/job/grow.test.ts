@@ -1,12 +1,9 @@
 // Ranks that come to a running job.
 import { expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { init } from "bunccl";
 import { tryGrowth } from "../chaos/growth-trial";
 import { apart, full, needs, onGpus } from "../support/needs";
 import { onMachines } from "../support/network";
 import { CLI, expectSuccess, freePort, keepGoing, passJob, run, scriptOf, sortedLines } from "../support/processes";
-import { assertFails, assertRejects } from "../support/reference";
 
 setDefaultTimeout(120_000);
 

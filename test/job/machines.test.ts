@@ -1,12 +1,9 @@
 // Jobs on several machines, which are network namespaces with names of their own.
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { init } from "bunccl";
 import { MPIS } from "../support/mpi";
 import { full, needs, onGpus } from "../support/needs";
 import { LAUNCHERS, mpirun, NO_UCX, onMachines, runOnMachines } from "../support/network";
 import { CLI, expectSuccess, scriptOf, sortedLines } from "../support/processes";
-import { assertFails, assertRejects } from "../support/reference";
 import { asynchrony, control, sameBits, transfers } from "../support/scenarios";
 import { sweepScript } from "../support/sweep";
 

@@ -1,18 +1,9 @@
 // What the sweep leaves out of scans and operators: the fast path, and everything that can go wrong.
 import { expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { defineOperator, init } from "bunccl";
+import { defineOperator } from "bunccl";
 import { full, needs } from "../support/needs";
 import { passAlone, passJob } from "../support/processes";
-import {
-  assertFails,
-  assertRejects,
-  assertSameBits,
-  DEFINITIONS,
-  identitiesOf,
-  inputsOf,
-  reduced,
-} from "../support/reference";
+import { assertFails } from "../support/reference";
 import { sweepScript } from "../support/sweep";
 
 setDefaultTimeout(120_000);

@@ -1,12 +1,9 @@
 // Long asynchronous calls go on while the script's own thread is busy.
 
 import { describe, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { init } from "bunccl";
 import { instructionSets } from "../../src/host/kernels";
 import { full } from "../support/needs";
 import { passJob } from "../support/processes";
-import { assertRejects, spinUntil, threadNames } from "../support/reference";
 
 setDefaultTimeout(120_000);
 

@@ -4,7 +4,6 @@ import { once } from "node:events";
 import { chmodSync, readFileSync, statSync, writeFileSync } from "node:fs";
 import { connect, createServer } from "node:net";
 import { join } from "node:path";
-import { init } from "bunccl";
 import { portsFor } from "../../src/job/bootstrap/rendezvous/address";
 import { RendezvousClient } from "../../src/job/bootstrap/rendezvous/client";
 import { filterForNccl, filterInterfaces } from "../../src/job/bootstrap/rendezvous/interfaces";

@@ -1,9 +1,7 @@
 // A script's signal listeners, while it makes blocking calls.
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
 import { readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
-import { DeviceGroup, init } from "bunccl";
 import { MPIS } from "../support/mpi";
 import { needs, onGpus } from "../support/needs";
 import { CLI, newFolder, passAlone, run, runAlone, scriptOf, start } from "../support/processes";

@@ -1,7 +1,5 @@
 // A machine that stops answering, and one that only seems to. The kernel takes 20 s to tell, so the cases run side by side.
 import { expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { init } from "bunccl";
 import { needs } from "../support/needs";
 import { LAUNCHERS, onMachines } from "../support/network";
 import { expectSuccess, scriptOf, sortedLines } from "../support/processes";

@@ -1,6 +1,5 @@
 // Jobs that a script starts by itself.
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
 import { readdirSync } from "node:fs";
 import { join } from "node:path";
 import { BuncclError, spawn } from "bunccl";
@@ -20,8 +19,6 @@ import {
   writeFile,
 } from "../support/processes";
 import { assertSameBits, int32Sum } from "../support/reference";
-import { arraysOf } from "../support/scenarios";
-import { sweepCommunicator } from "../support/sweep";
 
 setDefaultTimeout(120_000);
 

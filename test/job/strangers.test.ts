@@ -3,7 +3,7 @@ import { expect, setDefaultTimeout, test } from "bun:test";
 import { once } from "node:events";
 import { chmodSync, readdirSync, readlinkSync } from "node:fs";
 import { connect, createServer } from "node:net";
-import { BuncclError, init } from "bunccl";
+import { BuncclError } from "bunccl";
 import * as fc from "fast-check";
 import { RendezvousClient } from "../../src/job/bootstrap/rendezvous/client";
 import { frame, jobDigest, PROTOCOL } from "../../src/job/bootstrap/rendezvous/protocol";
@@ -11,7 +11,6 @@ import { RendezvousServer } from "../../src/job/bootstrap/rendezvous/server";
 import { mangledJson, mangledText } from "../support/mangle";
 import { needs } from "../support/needs";
 import { CLI, freePort, newFolder, passAlone, scriptOf, start, writeFile } from "../support/processes";
-import { assertRejects } from "../support/reference";
 import { readLines, stop, sumsUntilStopped } from "../support/running";
 
 setDefaultTimeout(120_000);

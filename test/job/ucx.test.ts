@@ -1,13 +1,9 @@
 // Jobs on several machines with no MPI. The machines are on loopback, and told apart by BUNCCL_HOSTID.
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
 import { join } from "node:path";
-import { init } from "bunccl";
-import { checkPrograms } from "../support/composed";
 import { full, needs, onGpus } from "../support/needs";
 import { LAUNCHERS, NO_UCX, onMachines, runOnLoopback } from "../support/network";
 import { expectSuccess, passJob, ROOT, sortedLines } from "../support/processes";
-import { assertFails, assertRejects } from "../support/reference";
 import { asynchrony, control, sameBits, transfers } from "../support/scenarios";
 import { onSlurm } from "../support/slurm";
 import { BRIEF, FULL, sweepScript } from "../support/sweep";

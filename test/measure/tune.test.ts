@@ -1,7 +1,7 @@
 import { expect, setDefaultTimeout, test } from "bun:test";
 import { readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { dirname, join } from "node:path";
-import { DeviceGroup, init } from "bunccl";
+import { init } from "bunccl";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
 import { full, needs, onNvidia } from "../support/needs";
@@ -17,8 +17,6 @@ import {
   runMpi,
   writeFile,
 } from "../support/processes";
-import { assertFails, assertSameBits } from "../support/reference";
-import { arraysOf } from "../support/scenarios";
 
 setDefaultTimeout(240_000);
 

@@ -1,7 +1,5 @@
 // MPI cannot take a call back. Once one has failed, its buffers are the script's again all the same.
 import { describe, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { init } from "bunccl";
 import { cudaAwareMpi } from "../support/cuda-aware";
 import { MPIS, OPEN_MPI } from "../support/mpi";
 import { needs, onGpus } from "../support/needs";

@@ -1,6 +1,5 @@
 // Open MPI between machines that each have a container bridge, when nobody tells it which interface to use.
 import { expect, setDefaultTimeout, test } from "bun:test";
-import { init } from "bunccl";
 import { OPEN_MPI } from "../support/mpi";
 import { full, needs } from "../support/needs";
 import { mpirun, onMachines } from "../support/network";

@@ -1,16 +1,13 @@
 // bunccl/mpi, and how the library is found.
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
 import { mkdirSync, realpathSync, symlinkSync } from "node:fs";
 import { dirname, join } from "node:path";
-import { init } from "bunccl";
-import { MpiCommunicator, mpiLibrary } from "bunccl/mpi";
 import { libmpi, MPI_ROOM } from "../../ffi/mpi";
 import { MPIS } from "../support/mpi";
 import { full, needs } from "../support/needs";
 import { expectSuccess, newFolder, passAlone, passMpi, run, runMpi, writeFile } from "../support/processes";
-import { assertFails, assertRejects, BUILT_IN, DTYPES } from "../support/reference";
-import { FULL, SHAPES, sweepCommunicator } from "../support/sweep";
+import { BUILT_IN } from "../support/reference";
+import { FULL, SHAPES } from "../support/sweep";
 
 setDefaultTimeout(120_000);
 

@@ -1,12 +1,9 @@
 // bunccl/mpi in one job with a C program.
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
 import { dirname, join } from "node:path";
-import { MpiCommunicator } from "bunccl/mpi";
 import { MPIS } from "../support/mpi";
 import { needs } from "../support/needs";
 import { expectSuccess, newFolder, run, scriptOf, sortedLines } from "../support/processes";
-import { ARRAYS, assertSameBits } from "../support/reference";
 
 setDefaultTimeout(120_000);
 

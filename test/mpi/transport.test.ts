@@ -1,11 +1,8 @@
 // A Communicator under each MPI's launcher.
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { init } from "bunccl";
 import { MPIS } from "../support/mpi";
 import { full, needs } from "../support/needs";
 import { passAlone, passMpi, runMpi, sortedLines } from "../support/processes";
-import { assertFails, assertRejects, assertSameBits } from "../support/reference";
 import { asynchrony, control, sameBits, transfers } from "../support/scenarios";
 import { BRIEF, FULL, sweepScript } from "../support/sweep";
 

@@ -1,14 +1,10 @@
 // Planned collectives on GPU buffers: rehearsals on one GPU, and jobs.
 import { expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { DeviceGroup, init } from "bunccl";
-import { adder, slowFill } from "../support/gpu";
 import { MPIS } from "../support/mpi";
 import { full, has, needs, onGpus } from "../support/needs";
-import { assertAccumulatesWide, PLANNED, plannedTraffic, sweepSubset, trafficSince } from "../support/planned";
+import { PLANNED } from "../support/planned";
 import { passAlone, passJob, passMpi, runJob, sortedLines } from "../support/processes";
-import { assertFails, assertRejects, assertSameBits, inputsOf, OPS, reduced } from "../support/reference";
-import { sweepGroup } from "../support/sweep";
+import { OPS } from "../support/reference";
 
 setDefaultTimeout(240_000);
 

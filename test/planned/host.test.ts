@@ -1,12 +1,9 @@
 // Planned collectives on host arrays, between real processes.
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
 import { join } from "node:path";
-import { init } from "bunccl";
 import { MPIS, OPEN_MPI } from "../support/mpi";
 import { full, needs } from "../support/needs";
 import { LAUNCHERS, mpirun, NO_UCX, runOnMachines } from "../support/network";
-import { assertAccumulatesWide, plannedTraffic, sweepSubset, trafficSince } from "../support/planned";
 import {
   CLI,
   expectFailure,
@@ -18,7 +15,6 @@ import {
   runJob,
   sortedLines,
 } from "../support/processes";
-import { assertFails, assertRejects, assertSameBits, inputOf, inputsOf, reduced } from "../support/reference";
 
 setDefaultTimeout(120_000);
 

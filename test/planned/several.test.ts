@@ -1,16 +1,13 @@
 // How `auto` chooses paths and helpers, on the double of a machine with several GPUs.
 import { expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
 import { readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { DeviceGroup, init } from "bunccl";
 import { Planner } from "bunccl/plan";
 import { PlanCatalog } from "../../src/comm/select/plan-catalog";
 import { select } from "../../src/comm/select/policy";
 import { doubleEnvironment, nvmlStub } from "../support/double";
 import { full, onNvidia } from "../support/needs";
 import { expectSuccess, newFolder, passAlone, passJob, runAlone, sortedLines } from "../support/processes";
-import { assertFails, assertRejects, assertSameBits, inputsOf, reduced } from "../support/reference";
 
 setDefaultTimeout(240_000);
 

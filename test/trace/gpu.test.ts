@@ -1,14 +1,10 @@
 // Traces of GPU work: calls and steps on the double, CUPTI's records from a stand-in, and both on a real GPU.
 import { expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
 import { existsSync, mkdirSync, readFileSync } from "node:fs";
 import { dirname, join } from "node:path";
-import { Device, DeviceGroup, init } from "bunccl";
-import { startTrace } from "../../src/measure/trace";
 import { doubleEnvironment } from "../support/double";
 import { full, has, includeFolders, needs } from "../support/needs";
 import { expectFailure, expectSuccess, newFolder } from "../support/processes";
-import { assertFails } from "../support/reference";
 import { bytesOf, isInside, readTrace, runTraced, runTracing } from "./support";
 
 setDefaultTimeout(120_000);

@@ -2,7 +2,6 @@
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
 import assert from "node:assert/strict";
 import { existsSync, readFileSync, writeFileSync } from "node:fs";
-import { init } from "bunccl";
 import { Collectives } from "../../src/comm/rank/collectives";
 import { startTrace } from "../../src/measure/trace";
 import { MPIS } from "../support/mpi";

@@ -1,15 +1,9 @@
 // All-reduce of a list of arrays.
 import { describe, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { DeviceGroup, init } from "bunccl";
-import { group } from "bunccl/nccl";
 import { doubleEnvironment } from "../support/double";
-import { adder, slowFill } from "../support/gpu";
 import { MPIS } from "../support/mpi";
 import { apart, full, needs, onGpus } from "../support/needs";
 import { passAlone, passJob, passMpi } from "../support/processes";
-import { assertFails, assertRejects, assertSameBits, inputOf } from "../support/reference";
-import { arraysOf } from "../support/scenarios";
 
 setDefaultTimeout(240_000);
 

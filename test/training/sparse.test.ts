@@ -1,11 +1,8 @@
 import { describe, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { init } from "bunccl";
 import { doubleEnvironment } from "../support/double";
 import { MPIS } from "../support/mpi";
 import { apart, full, needs, onGpus } from "../support/needs";
 import { passJob, passMpi } from "../support/processes";
-import { assertFails, assertSameBits } from "../support/reference";
 
 setDefaultTimeout(240_000);
 

@@ -1,7 +1,6 @@
 // All-reduce and broadcast of nested arrays and objects, whose leaves have any types.
 import { describe, expect, setDefaultTimeout, test } from "bun:test";
-import assert from "node:assert/strict";
-import { DeviceGroup, defineOperator, init } from "bunccl";
+import { defineOperator, init } from "bunccl";
 import { upload } from "../support/gpu";
 import { MPIS } from "../support/mpi";
 import { apart, full, needs, onGpus } from "../support/needs";
