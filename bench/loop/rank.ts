@@ -52,6 +52,13 @@ function expected(name: string, block: number): number | undefined {
   return name === "sendrecv" ? previous + 1 : block + 1;
 }
 
+/** As part of the script's body, this loop would have the JIT compile all of that, while later passes are timed. */
+function countOthers(block: Numbers, value: number): number {
+  let others = 0;
+  for (let i = 0; i < block.length; i++) if (block[i] !== value) others++;
+  return others;
+}
+
 let report = "";
 for (const pattern of patterns.split(",")) {
   const name = pattern.replace(/^async_/, "");
@@ -72,7 +79,7 @@ for (const pattern of patterns.split(",")) {
     let wrong = 0;
     for (let block = 0; block * count < out.length; block++) {
       const value = expected(name, block);
-      if (value !== undefined) for (let i = 0; i < count; i++) if (out[block * count + i] !== value) wrong++;
+      if (value !== undefined) wrong += countOthers(out.subarray(block * count, (block + 1) * count), value);
     }
     report += `${wrong} ${times.join(" ")}\n`;
   }

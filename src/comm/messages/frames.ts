@@ -9,12 +9,13 @@ import { asJson, DATA, OPENING, pack, type Tagged, TEXT, unpack } from "./codec"
 
 /** How much of a long message moves before other work gets a turn. */
 const TURN_FRAMES = 32;
+const NONE: never[] = [];
 
 /** One message on its way out. */
 export class FrameWriter {
   readonly #text: string | undefined;
-  readonly #parts: Uint8Array[];
-  readonly #sizes: readonly number[];
+  readonly #parts: Uint8Array[] = NONE;
+  readonly #sizes: readonly number[] = NONE;
   /** It is -1 until the first frame is out. */
   #part = -1;
   #offset = 0;
@@ -23,7 +24,8 @@ export class FrameWriter {
   /** Throws `usage` unless the value can be sent. */
   constructor(tagged: Tagged) {
     this.#text = asJson(tagged);
-    this.#parts = this.#text === undefined ? pack(tagged) : [];
+    if (this.#text !== undefined) return;
+    this.#parts = pack(tagged);
     this.#sizes = this.#parts.map(({ length }) => length);
   }
 
