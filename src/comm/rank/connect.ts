@@ -27,10 +27,11 @@ import { SharedDevice } from "./shared-device";
 export const INIT_OPTIONS = ["transport", "algorithm", "accumulate", "topology", "timeout", "device"];
 
 // The JIT's last tier takes a core for milliseconds for each function, which holds up every rank of a full machine. These
-// are short enough to become part of their callers anyway.
-for (const name of [...Object.values(DATA_CALLS), "scan", "send", "recv", "sendRecv"] as const)
+// would gain a few nanoseconds by it.
+for (const name of [...Object.values(DATA_CALLS), "scan", "send", "recv", "sendRecv", "barrier"] as const)
   for (const { prototype } of [Communicator, AsyncCalls]) noFTL(prototype[name]);
-for (const method of [FastPath.prototype.whole, Engine.prototype.isIdle]) noFTL(method);
+const { whole, transfer, sendRecv } = FastPath.prototype;
+for (const method of [whole, transfer, sendRecv, Engine.prototype.isIdle]) noFTL(method);
 
 /** The jobs that have had a communicator. */
 const opened = new WeakSet<Job>();

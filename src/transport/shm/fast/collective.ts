@@ -14,8 +14,8 @@ import { type ShmContext, SMALL_BYTES } from "../common";
 import { isScannedBySlices } from "../scan";
 import { type Compile, THROWN } from "./compile";
 
-/** An asynchronous call waits about as long as it takes to queue it before the JIT has seen that way. */
-const ASYNC_MICROSECONDS = 50;
+/** An asynchronous call waits about as long as it takes to queue it before the JIT has seen that way. Ranks come further apart to a long one. */
+const [ASYNC_MICROSECONDS, LONG_ASYNC_MICROSECONDS] = [50, 250];
 
 const decline = (): number => DECLINED;
 
@@ -159,7 +159,11 @@ export class WholeCollective
 
   #linger(): boolean {
     const { shared } = this.ring;
-    return shared.linger(this.isAsync ? ASYNC_MICROSECONDS : shared.awakeMicroseconds);
+    const ifAsync = Math.min(
+      LONG_ASYNC_MICROSECONDS,
+      ASYNC_MICROSECONDS + Math.floor(this.algorithms.call.bytes / 4096),
+    );
+    return shared.linger(this.isAsync ? ifAsync : shared.awakeMicroseconds);
   }
 
   #end(outcome: number): number {
