@@ -23,6 +23,8 @@ const TURN_MS = 0.5;
 const STALL_MS = 0.1;
 /** Rounds of polling between visits to the scheduler, while several queues are blocked on. */
 const SPIN_ROUNDS = 64;
+/** The same for one operation that polls a network. */
+const POLLS = 6;
 /** Each alarm takes a thread, so more queues than this are polled. */
 const MOST_ALARMS = 16;
 
@@ -202,7 +204,11 @@ export abstract class OpQueue<T extends QueuedOp> implements LendingQueue<T> {
     do {
       const idle = this.#inspect();
       const isTired = 1000 * idle > this.#shared.awakeMicroseconds;
-      if (!this.#shared.rest(isTired, dozeFor(idle, this.hasDeadline))) rest(idle, this.waitInfo.isSlow);
+      if (this.#shared.rest(isTired, dozeFor(idle, this.hasDeadline))) continue;
+      const { isSlow } = this.waitInfo;
+      for (let polls = isTired || isSlow || this.#shared.spins === 0 ? 0 : POLLS; polls > 0; polls--)
+        if (this.#advance(operation)) return;
+      rest(idle, isSlow);
     } while (!this.#advance(operation));
   }
 

@@ -8,6 +8,7 @@ import { elementType } from "../../src/core/element";
 import { Backlog } from "../../src/core/network";
 import { KiB, MiB } from "../../src/core/size";
 import { mapPrivate, unmap } from "../../src/host/memory";
+import { partnerOf } from "../../src/job/control/machine-steps";
 import { SharedState } from "../../src/job/control/shared-state";
 import { StepRing } from "../../src/job/control/step-ring";
 import { Pipeline } from "../../src/transport/network/pipeline";
@@ -65,7 +66,8 @@ const step = fc.record({
 });
 
 function playAll(machineOf, program, seed) {
-  const workBytes = 256 * KiB;
+  // With more room, a stage gets more ticks.
+  const workBytes = [256 * KiB, 5 * MiB][seed % 2];
   const [size, inboxBytes, ringBytes] = [machineOf.length, 64 * KiB, StepRing.partBytes(256)];
   const ranks = [...Map.groupBy(machineOf.keys(), (rank) => machineOf[rank]).values()];
   const partBytes = ringBytes + inboxBytes + workBytes;
@@ -143,6 +145,24 @@ test.each([2, 3, 14, 64])(
     ]);
   },
 );
+
+full.test.each([[[0, 1]], [[0, 1, 2, 3]], [[0, 1, 1, 0, 2]]])("a stage of several ticks is right on %j", (layout) => {
+  const names = Object.keys(SHAPES).filter((name) => name !== "sendRecv" && name !== "scan");
+  const program = names.map((name) => ({ name, dtype: "int32", op: "sum", seed: 5, bytes: 2 * MiB + 52 }));
+  playAll(layout, program, 1);
+});
+
+test("machines that swap in pairs have all heard from all after log M rounds", () => {
+  for (let count = 2; count <= 300; count += 2) {
+    let heard = Array.from({ length: count }, (_, machine) => 1n << BigInt(machine));
+    for (let distance = 1; distance < count; distance *= 2) {
+      const partners = heard.map((_, machine) => partnerOf(machine, count, distance));
+      expect(partners.map((partner) => partners[partner])).toEqual([...heard.keys()]);
+      heard = partners.map((partner, machine) => heard[machine] | heard[partner]);
+    }
+    expect(new Set(heard)).toEqual(new Set([2n ** BigInt(count) - 1n]));
+  }
+});
 
 test("long sends to a peer confirm after each 8 MiB, and short ones never", () => {
   const backlog = new Backlog();

@@ -39,6 +39,15 @@ export interface RemoteOperation extends Operation {
 }
 
 /**
+ * An even number of machines can hear from all in as few rounds by swapping in pairs (Knödel, 1975). Over TCP that is
+ * quicker, as each message carries the acknowledgement of the last.
+ */
+export function partnerOf(machine: number, machines: number, distance: number): number | undefined {
+  const step = 2 * distance > machines ? 1 : 2 * distance - 1;
+  return machines % 2 === 1 ? undefined : (machine + (machine % 2 === 0 ? step : machines - step)) % machines;
+}
+
+/**
  * The steps of a communicator that spans machines. Each machine's ranks meet on their ring, and the machines' leaders
  * pass on what they know, in rounds whose distances double. So a step takes a leader log M messages.
  *
@@ -285,8 +294,9 @@ export class MachineSteps {
     const { machines } = this.#members;
     const [{ length }, { digest }] = [machines, this.histories];
     for (let distance = 1; distance < length; distance *= 2) {
-      const to = machines[(this.#machine + length - distance) % length]![0]!;
-      const from = machines[(this.#machine + distance) % length]![0]!;
+      const partner = batches ? undefined : partnerOf(this.#machine, length, distance);
+      const to = machines[partner ?? (this.#machine + length - distance) % length]![0]!;
+      const from = machines[partner ?? (this.#machine + distance) % length]![0]!;
       const [outgoing, incoming] = [this.links.to(to, "step"), this.links.to(from, "step")];
       outgoing.put(0, digest, batches && pack(batches.slice(0, length - distance)));
       this.#partners = [from];

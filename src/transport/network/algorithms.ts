@@ -16,6 +16,9 @@ const RING_BYTES = 4 * MiB;
 /** With more machines, the messages of a ring that fits the work area would be under 32 KiB. */
 const MOST_IN_RING: Partial<Record<string, number>> = { allGather: 8, reduceScatter: 6 };
 
+/** Up to here, machines that can swap in pairs do. Over TCP, each message then carries the acknowledgement of the last. */
+const PAIRED_BYTES = 512 * KiB;
+
 const log2 = (count: number): number => 32 - Math.clz32(count - 1);
 
 /** `most` is the largest number of ranks on one machine. */
@@ -24,11 +27,17 @@ export function algorithmFor({ name, bytes, wholeBytes, size }: Call, machines: 
   const blockWidth = MESSAGE_BYTES / most;
   const isRing = machines > 2 && machines <= (MOST_IN_RING[name] ?? 0) && wholeBytes >= RING_BYTES;
   const [exchange, stages] = isRing ? [ring, machines - 1] : [halving, rounds];
+  const order = machines === 2 ** rounds && wholeBytes <= PAIRED_BYTES ? paired : rotated;
   switch (name satisfies "allReduce" | "reduce" | "broadcast" | BlockCollective) {
     case "allReduce":
       return machines <= 2 || bytes <= DOUBLED_BYTES
         ? { column: recursiveDoubling, stages: rounds + 1, room: 2, width: MESSAGE_BYTES }
-        : { column: scatteredAllReduce, stages: 2 * rounds, room: 2, width: (FINE_LINK_BYTES * machines) / 2 };
+        : {
+            column: (cut) => scatteredAllReduce(cut, order),
+            stages: 2 * rounds,
+            room: 2,
+            width: (FINE_LINK_BYTES * machines) / 2,
+          };
     case "broadcast":
     case "reduce": {
       const linkWidth = Math.min(MESSAGE_BYTES, bytes / (COLUMNS_PER_LINK * (machines - 2)));
@@ -42,9 +51,9 @@ export function algorithmFor({ name, bytes, wholeBytes, size }: Call, machines: 
       return { column: (cut) => column(cut, treeOf(cut)), stages: 2, room, width };
     }
     case "allGather":
-      return { column: (cut) => allGather(cut, exchange), stages, room: size, width: blockWidth };
+      return { column: (cut) => allGather(cut, exchange, order), stages, room: size, width: blockWidth };
     case "reduceScatter":
-      return { column: (cut) => reduceScatter(cut, exchange), stages, room: 2 * size, width: blockWidth };
+      return { column: (cut) => reduceScatter(cut, exchange, order), stages, room: 2 * size, width: blockWidth };
     case "gather":
     case "scatter":
       return { column: (cut) => linear(cut, name === "gather"), stages: 1, room: size, width: blockWidth };
@@ -117,36 +126,39 @@ function reduceUp({ root, bytesBetween }: Cut, { parent, children }: Tree): Colu
   return { collected: whole(bytes, ALL, root), stages, delivered: parent === undefined ? whole(bytes, ALL, root) : [] };
 }
 
+/** The machine that is some steps ahead of this one, or behind it. */
+type Order = (cut: Cut, steps: number) => number;
+const rotated: Order = ({ machines: { length }, machine }, steps) => (machine + length + steps) % length;
+const paired: Order = ({ machine }, steps) => machine ^ Math.abs(steps);
+
 /** Each machine's cells, side by side, from this machine's on. `starts` has where each machine's begin, and then the end. */
 interface Row {
+  readonly order: Order;
   readonly cells: readonly Cell[][];
   readonly starts: readonly number[];
 }
 
-function rowOf(
-  { machines: { length }, machine }: Cut,
-  cellsOf: (machine: number) => Omit<Cell, "at">[],
-  start = 0,
-): Row {
+function rowOf(cut: Cut, order: Order, cellsOf: (machine: number) => Omit<Cell, "at">[], start = 0): Row {
   const starts = [start];
-  const cells = Array.from({ length }, (_, i) => {
+  const cells = cut.machines.map((_, i) => {
     let at = starts[i]!;
-    const placed = cellsOf((machine + i) % length).map((cell) => {
+    const placed = cellsOf(order(cut, i)).map((cell) => {
       at += cell.bytes;
       return { ...cell, at: at - cell.bytes };
     });
     starts.push(at);
     return placed;
   });
-  return { cells, starts };
+  return { order, cells, starts };
 }
 
 /** A reduce-scatter of a row. In reverse, and without the folds, it is an all-gather. */
 type Exchange = (cut: Cut, row: Row, isReversed: boolean) => Stage[];
 
 /** Each machine passes what it has of one machine's cells to the next. */
-function ring({ machines: { length }, machine }: Cut, { starts }: Row, isReversed: boolean): Stage[] {
-  const [ahead, behind, spare] = [(machine + 1) % length, (machine + length - 1) % length, starts[length]!];
+function ring(cut: Cut, { starts }: Row, isReversed: boolean): Stage[] {
+  const { length } = cut.machines;
+  const [ahead, behind, spare] = [rotated(cut, 1), rotated(cut, -1), starts[length]!];
   const stages = Array.from({ length: length - 1 }, (_, i): Stage => {
     const [near, far, end] = starts.slice(i) as [number, number, number];
     if (isReversed) return { messages: [send(behind, near, far - near), receive(ahead, far, end - far)] };
@@ -157,12 +169,13 @@ function ring({ machines: { length }, machine }: Cut, { starts }: Row, isReverse
 }
 
 /** In log M stages, for any number of machines (Träff, 2024): each sends the far half of what it still has. */
-function halving({ machines: { length }, machine }: Cut, { starts }: Row, isReversed: boolean): Stage[] {
+function halving(cut: Cut, { order, starts }: Row, isReversed: boolean): Stage[] {
+  const { length } = cut.machines;
   const stages: Stage[] = [];
   const spare = starts[length]!;
   for (let left = length; left > 1; left = Math.ceil(left / 2)) {
     const skip = Math.ceil(left / 2);
-    const [ahead, behind] = [(machine + skip) % length, (machine + length - skip) % length];
+    const [ahead, behind] = [order(cut, skip), order(cut, -skip)];
     const [far, farBytes, nearBytes] = [starts[skip]!, starts[left]! - starts[skip]!, starts[left - skip]!];
     if (isReversed) stages.unshift({ messages: [send(behind, 0, nearBytes), receive(ahead, far, farBytes)] });
     else {
@@ -173,10 +186,10 @@ function halving({ machines: { length }, machine }: Cut, { starts }: Row, isReve
   return stages;
 }
 
-function scatteredAllReduce(cut: Cut): Column {
+function scatteredAllReduce(cut: Cut, order: Order): Column {
   const bytes = cut.bytesBetween(0, 0);
   const share = roundUp(Math.ceil(bytes / cut.machines.length), cut.elementBytes);
-  const row = rowOf(cut, (owner) => [
+  const row = rowOf(cut, order, (owner) => [
     { bytes: clip(owner * share, share, bytes), skip: owner * share, from: ALL, to: ALL },
   ]);
   const cells = row.cells.flat();
@@ -184,8 +197,8 @@ function scatteredAllReduce(cut: Cut): Column {
 }
 
 /** A cell for each rank, which `pairOf` gives its source and its receiver. */
-function blocksOf(cut: Cut, pairOf: (rank: number) => [number, number], keepsOwn = true): Row {
-  return rowOf(cut, (machine) =>
+function blocksOf(cut: Cut, order: Order, pairOf: (rank: number) => [number, number], keepsOwn = true): Row {
+  return rowOf(cut, order, (machine) =>
     cut.machines[machine]!.map((rank) => {
       const [from, to] = pairOf(rank);
       const bytes = keepsOwn || from !== to ? cut.bytesBetween(Math.max(0, from), Math.max(0, to)) : 0;
@@ -194,25 +207,23 @@ function blocksOf(cut: Cut, pairOf: (rank: number) => [number, number], keepsOwn
   );
 }
 
-function allGather(cut: Cut, exchange: Exchange): Column {
-  const row = blocksOf(cut, (rank) => [rank, ALL]);
+function allGather(cut: Cut, exchange: Exchange, order: Order): Column {
+  const row = blocksOf(cut, order, (rank) => [rank, ALL]);
   return { collected: row.cells[0]!, stages: exchange(cut, row, true), delivered: row.cells.flat() };
 }
 
-function reduceScatter(cut: Cut, exchange: Exchange): Column {
-  const row = blocksOf(cut, (rank) => [ALL, rank]);
+function reduceScatter(cut: Cut, exchange: Exchange, order: Order): Column {
+  const row = blocksOf(cut, order, (rank) => [ALL, rank]);
   return { collected: row.cells.flat(), stages: exchange(cut, row, false), delivered: row.cells[0]! };
 }
 
 /** The root's machine has one message with each of the others. */
 function linear(cut: Cut, gathers: boolean): Column {
-  const { root, machine, rootMachine, machines } = cut;
-  const { cells, starts } = blocksOf(cut, (rank) => (gathers ? [rank, root] : [root, rank]), false);
+  const { root, machine, rootMachine } = cut;
+  const { cells, starts } = blocksOf(cut, rotated, (rank) => (gathers ? [rank, root] : [root, rank]), false);
   const isRoot = machine === rootMachine;
   const messages = isRoot
-    ? starts
-        .slice(1, -1)
-        .map((at, i) => (gathers ? receive : send)((machine + i + 1) % machines.length, at, starts[i + 2]! - at))
+    ? starts.slice(1, -1).map((at, i) => (gathers ? receive : send)(rotated(cut, i + 1), at, starts[i + 2]! - at))
     : [(gathers ? send : receive)(rootMachine, 0, starts[1]!)];
   const [own, roots] = [cells[0]!, isRoot ? cells.flat() : []];
   return { collected: gathers ? own : roots, stages: [{ messages }], delivered: gathers ? roots : own };
@@ -225,14 +236,17 @@ function allToAll(cut: Cut): Column {
     machines[sender]!.flatMap((from) =>
       machines[receiver]!.map((to) => ({ bytes: from === to ? 0 : cut.bytesBetween(from, to), skip: 0, from, to })),
     );
-  const outgoing = rowOf(cut, (other) => between(machine, other));
-  const incoming = rowOf(cut, (other) => (other === machine ? [] : between(other, machine)), outgoing.starts.at(-1));
+  const outgoing = rowOf(cut, rotated, (other) => between(machine, other));
+  const incoming = rowOf(
+    cut,
+    rotated,
+    (other) => (other === machine ? [] : between(other, machine)),
+    outgoing.starts.at(-1),
+  );
   const messages = ([outgoing, incoming] as const).flatMap(({ starts }) =>
     starts
       .slice(1, -1)
-      .map((at, i) =>
-        (starts === outgoing.starts ? send : receive)((machine + i + 1) % machines.length, at, starts[i + 2]! - at),
-      ),
+      .map((at, i) => (starts === outgoing.starts ? send : receive)(rotated(cut, i + 1), at, starts[i + 2]! - at)),
   );
   return {
     collected: outgoing.cells.flat(),

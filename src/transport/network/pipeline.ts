@@ -1,3 +1,4 @@
+import { noFTL } from "bun:jsc";
 import { libc } from "../../../ffi/libc";
 import type { Buffers } from "../../core/bind";
 import { GATHERS, REDUCES, SCATTERS } from "../../core/call";
@@ -14,7 +15,7 @@ const [STARTING, EXCHANGING, MEETING] = [0, 1, 2];
 
 /**
  * Runs a plan in ticks. In tick t a rank puts its input for round t in its inbox, a lane collects its column of round t - 1
- * from the inboxes, each column under way takes its next stage, and every rank copies out of the round that has just ended.
+ * from the inboxes, the columns that are due take their next stages, and every rank copies out of the round that has just ended.
  * The machine's ranks meet between ticks. Copies are made while the tick's messages are on their way.
  *
  * An inbox holds two rounds. A work area is written only after a call's first meeting, and an inbox read only before its
@@ -27,15 +28,16 @@ export class Pipeline implements RemoteOperation {
   readonly #rank: number;
   readonly #barrier: Barrier;
   readonly #table: Float64Array;
-  readonly #pending: Pending[] = [];
-  readonly #peers: number[] = [];
+  /** The messages under way, oldest first, each with the tick that has to wait for it. */
+  readonly #pending: { readonly message: Pending; readonly peer: number; readonly due: number }[] = [];
   readonly #backlog = new Backlog();
   #plan!: Plan;
   #buffers!: Buffers;
   #locals: readonly number[] = [];
   /** This rank's place on its machine. */
   #place = 0;
-  #stages = 0;
+  /** The ticks that a column's stages take. */
+  #span = 0;
   #tag = 0;
   #tick = 0;
   #phase = STARTING;
@@ -45,6 +47,10 @@ export class Pipeline implements RemoteOperation {
     this.#rank = rank;
     this.#barrier = new Barrier(ring);
     this.#table = new Float64Array(Math.max(ring.size, 32) + 1);
+    // The JIT's last tier would take a core for a fifth of a second over these, and a call's time is the network's anyway.
+    const moves = [this.#post, this.#fold, this.#load, this.#collect, this.#deliver, this.#keepOwn, this.#read];
+    const steps = [this.start, this.advance, this.#startTick, this.#hasExchanged];
+    for (const method of [...moves, ...steps, network.send, network.receive, network.poll]) noFTL(method);
   }
 
   start(plan: Plan, buffers: Buffers, tag: number): this {
@@ -52,7 +58,7 @@ export class Pipeline implements RemoteOperation {
     this.#buffers = buffers;
     this.#locals = plan.machines.ranks[plan.machines.own]!;
     this.#place = this.#locals.indexOf(this.#rank);
-    this.#stages = plan.columnAt(0).stages.length;
+    this.#span = plan.columnAt(0).stages.length * plan.pace;
     this.#tag = tag;
     this.#tick = this.#locals.length > 1 ? 0 : 1;
     this.#phase = STARTING;
@@ -65,7 +71,7 @@ export class Pipeline implements RemoteOperation {
       const tick = this.#tick;
       if (this.#phase === STARTING) {
         this.#startTick(tick);
-        if (tick === rounds + this.#stages) return true;
+        if (tick === rounds + this.#span) return true;
         this.#phase = EXCHANGING;
       }
       if (this.#phase === EXCHANGING) {
@@ -74,7 +80,7 @@ export class Pipeline implements RemoteOperation {
         this.#barrier.start();
         this.#phase = MEETING;
       }
-      const meets = this.#locals.length > 1 && (tick < rounds || tick >= this.#stages);
+      const meets = this.#locals.length > 1 && (tick < rounds || tick >= this.#span);
       if (meets && !this.#barrier.advance()) return false;
       this.#tick++;
       this.#phase = STARTING;
@@ -84,25 +90,25 @@ export class Pipeline implements RemoteOperation {
   }
 
   awaited(): number[] {
-    return this.#peers.filter((_, i) => !this.#pending[i]!.isDone);
+    return this.#pending.filter(({ message, due }) => !message.isDone && due <= this.#tick).map(({ peer }) => peer);
   }
 
   abandon(): void {
     this.isInUse = this.network.abandon() || this.isInUse;
-    this.#pending.length = this.#peers.length = 0;
+    this.#pending.length = 0;
   }
 
   #startTick(tick: number): void {
-    const { rounds, lanes } = this.#plan;
+    const { rounds, lanes, pace } = this.#plan;
     const collects = tick >= 1 && tick <= rounds;
     if (this.#place < lanes) {
       if (collects) this.#collect(tick - 1);
-      for (let round = Math.max(0, tick - this.#stages); round < Math.min(rounds, tick); round++)
-        this.#post(round, tick);
+      for (let round = tick - 1 + pace - this.#span; round < Math.min(rounds, tick); round += pace)
+        if (round >= 0) this.#post(round, tick);
     }
     if (collects) this.#keepOwn(tick - 1);
     if (tick < rounds && this.#locals.length > 1) this.#load(tick);
-    if (tick > this.#stages) for (let lane = 0; lane < lanes; lane++) this.#deliver(tick - 1 - this.#stages, lane);
+    if (tick > this.#span) for (let lane = 0; lane < lanes; lane++) this.#deliver(tick - 1 - this.#span, lane);
   }
 
   #post(round: number, tick: number): void {
@@ -112,13 +118,11 @@ export class Pipeline implements RemoteOperation {
       for (let left = bytes, address = bank + at; left > 0; ) {
         const piece = Math.min(left, network.eagerBytes);
         left -= piece;
-        const pending = sends
+        const message = sends
           ? network.send(address, piece, peer, this.#tag, left === 0 && this.#backlog.isDue(peer, bytes))
           : network.receive(address, piece, peer, this.#tag);
         address += piece;
-        if (pending.isDone) continue;
-        this.#pending.push(pending);
-        this.#peers.push(peer);
+        if (!message.isDone) this.#pending.push({ message, peer, due: tick + this.#plan.pace - 1 });
       }
     }
   }
@@ -126,18 +130,15 @@ export class Pipeline implements RemoteOperation {
   #hasExchanged(): boolean {
     const pending = this.#pending;
     if (pending.length > 0) this.network.poll();
-    while (pending.length > 0 && pending[pending.length - 1]!.isDone) {
-      pending.pop();
-      this.#peers.pop();
-      progress.count++;
-    }
-    return pending.length === 0;
+    for (; pending.length > 0 && pending[0]!.message.isDone; progress.count++) pending.shift();
+    return pending.length === 0 || pending[0]!.due > this.#tick;
   }
 
   #fold(tick: number): void {
-    const { rounds, lanes, reduce } = this.#plan;
+    const { rounds, lanes, pace, reduce } = this.#plan;
     if (!reduce || this.#place >= lanes) return;
-    for (let round = Math.max(0, tick - this.#stages); round < Math.min(rounds, tick); round++) {
+    for (let round = tick - this.#span; round < Math.min(rounds, tick); round += pace) {
+      if (round < 0) continue;
       const [{ fold }, bank] = [this.#stageOf(round, tick), this.#bank(round, this.#place)];
       if (!fold || fold.bytes === 0) continue;
       for (let i = 0; i < fold.terms.length; i++) this.#table[i] = bank + fold.terms[i]!;
@@ -219,7 +220,9 @@ export class Pipeline implements RemoteOperation {
   }
 
   #stageOf(round: number, tick: number): Stage {
-    return this.#plan.columnAt(this.#plan.offsetOf(round, this.#place)).stages[tick - 1 - round]!;
+    return this.#plan.columnAt(this.#plan.offsetOf(round, this.#place)).stages[
+      Math.floor((tick - 1 - round) / this.#plan.pace)
+    ]!;
   }
 
   #input(to: number): number {

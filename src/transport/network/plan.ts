@@ -6,6 +6,8 @@ import { algorithmFor } from "./algorithms";
 import type { Algorithm, Column, Cut } from "./column";
 
 const LINE = 64;
+/** A call takes the first of these that its work area has room for. */
+const PACES = [3, 2];
 /** A message is shared among a machine's ranks only in parts of this size or more. */
 const LANE_BYTES = 32 * KiB;
 
@@ -31,6 +33,8 @@ export class Plan {
   /** In the call's bytes. It is 0 if the machines' memory is too small. */
   readonly width: number;
   readonly rounds: number;
+  /** The ticks that a stage has. With more than one, a link has its next message before the last has arrived. */
+  readonly pace: number;
   /** How many columns a work area holds at once, and the size of each. */
   readonly banks: number;
   readonly bankBytes: number;
@@ -67,7 +71,10 @@ export class Plan {
           this.widening,
         LINE,
       );
-    this.banks = share <= widest(1) ? 1 : algorithm.stages + 1;
+    const banksAt = (pace: number): number => algorithm.stages * pace + 1;
+    const isWhole = share <= widest(1);
+    this.pace = isWhole ? 1 : (PACES.find((pace) => widest(banksAt(pace)) === widest(banksAt(1))) ?? 1);
+    this.banks = isWhole ? 1 : banksAt(this.pace);
     this.width = Math.min(share, widest(this.banks));
     this.bankBytes = algorithm.room * this.width * this.widening;
     this.rounds = Math.ceil(bytes / (this.lanes * this.width));
