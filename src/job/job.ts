@@ -67,6 +67,7 @@ export class Job implements Liveness {
   /** The rank table that `bunccl run` reads, which on one machine is the same. */
   readonly #parentTable: RankTable | undefined;
   readonly #router: OobRouter | undefined;
+  #homeCpu = -1;
   #commIds = 0;
   #ucx: UcxAccess | undefined;
 
@@ -114,15 +115,10 @@ export class Job implements Liveness {
     machine.hasNamesake = met.peers.some(
       ({ host }, other) => host === met.peers[met.rank]!.host && machineOf[other] !== machineOf[met.rank],
     );
-    return new Job(
-      placement,
-      met.rank,
-      new Map(machineOf.entries()),
-      newJobMemory(file, locals),
-      parentMemory,
-      met,
-      router,
-    );
+    const memory = newJobMemory(file, locals);
+    const job = new Job(placement, met.rank, new Map(machineOf.entries()), memory, parentMemory, met, router);
+    job.#homeCpu = machines.homeCpuAmong(met.peers, met.rank);
+    return job;
   }
 
   private constructor(
@@ -234,7 +230,7 @@ export class Job implements Liveness {
     const shared = new SharedState(memory, members.localRankOf(members.rank));
     const neighbours = Math.max(this.members.locals.length, shared.size);
     shared.spins = this.#rankTable.isCrowded(this.#place, neighbours - this.#rankTable.size) ? 0 : SPINS;
-    shared.homeCpu = this.#rankTable.homeCpuOf(this.#place);
+    shared.homeCpu = this.#homeCpu >= 0 ? this.#homeCpu : this.#rankTable.homeCpuOf(this.#place);
     shared.awakeMicroseconds = neighbours > cpuQuota() ? RATIONED_AWAKE_US : AWAKE_US;
     const oob = members.spansMachines ? this.#router!.channel(commId) : undefined;
     return new ControlPlane(members, new StepRing(shared, payloadBytes), this, oob, timeout, commId, network);

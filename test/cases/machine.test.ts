@@ -2,6 +2,7 @@
 import { expect, setDefaultTimeout, test } from "bun:test";
 import { readdirSync, readFileSync } from "node:fs";
 import { cpuMask, cpusIn } from "../../src/host/cpus";
+import { homeCpuAmong } from "../../src/job/bootstrap/machines";
 import { doubleEnvironment } from "../support/double";
 import { full, needs } from "../support/needs";
 import {
@@ -133,6 +134,13 @@ full.needs("two-cores", "on a full machine", () => {
       };
       const pinned = ["taskset", "-c", cpusIn(cpuMask()).slice(0, 2).join()];
       expectSuccess(await run([...pinned, ...CLI, "run", "-n", "2", scriptOf(script)]));
+    });
+
+    test("so does each that fills it from a container of its own, whatever runs on other kernels", () => {
+      const cpus = cpusIn(cpuMask());
+      const peers = cpus.flatMap(() => [{ cpus: "here" }, { cpus: "elsewhere" }]);
+      expect(cpus.map((_, i) => homeCpuAmong(peers, 2 * i))).toEqual(cpus);
+      expect(homeCpuAmong(peers.slice(2), 0)).toBe(-1);
     });
   });
 });

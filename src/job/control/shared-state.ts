@@ -251,7 +251,7 @@ export class SharedState extends struct({
   /** Notes which CPU this rank waits on. Returns whether it has often been away from home, or found the awaited rank there, and is the one to move. */
   #mustMove(): boolean {
     const { words, awaitedRank } = this;
-    if (this.spins === 0 || awaitedRank < 0) return false;
+    if (this.spins === 0 || (awaitedRank < 0 && this.homeCpu < 0)) return false;
     const own = this.parts[this.rank]! + CPU;
     const cpu = (this.currentCpu() | 0) + 1;
     if (words[own] !== cpu) words[own] = cpu;

@@ -27,6 +27,8 @@ const infoSchema = is.object({
   ranks: rank,
   /** The name of the file at `pid` and `fd`, and what tells which ranks may be able to open it. */
   memory: is.optional(is.object({ id: is.string(32, /^[0-9a-f]{32}$/), kernel: text, network: text })),
+  /** Stands for the CPUs that it may use. */
+  cpus: is.optional(text),
 });
 export type PeerInfo = is.Checked<typeof infoSchema>;
 
