@@ -1,5 +1,6 @@
 // How operations make progress: spun by a blocking call, polled between turns of the event loop, or lent to a thread.
 
+import { noFTL } from "bun:jsc";
 import type { TypedArray } from "../core/element";
 import { noteTurn } from "../core/event-loop";
 import { type NativeOperation, type Operation, progress } from "../core/operation";
@@ -91,6 +92,8 @@ export abstract class OpQueue<T extends QueuedOp> implements LendingQueue<T> {
   protected constructor(watchdog: Watchdog, shared: SharedState) {
     this.watchdog = watchdog;
     this.#shared = shared;
+    // A wait gains nothing from the JIT's last tier, whose work takes a core from some rank that is waited for.
+    for (const method of [this.#wait, this.#inspect, this.#advance]) noFTL(method);
   }
 
   protected abstract start(op: T): Operation;
