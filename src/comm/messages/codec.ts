@@ -1,46 +1,16 @@
-// How a value and its tag become bytes. Small plain data goes as JSON, which is several times quicker than a structured clone.
-// Anything else is a clone without its typed arrays, followed by their bytes, which so are copied no more than `send` does.
+// How a value and its tag become bytes. Small plain data goes as plain.ts writes it.
+// Anything else is a structured clone without its typed arrays, followed by their bytes, which so are copied no more than `send` does.
 import { deserialize } from "node:v8";
 import { cloneToBytes, isContainer } from "../../core/clone";
 import { roomFor } from "../../host/recycler";
-import { FRAME_BYTES } from "../../transport/messages/layout";
 
 /** What a message is about. A number never matches a string. */
 export type Tag = number | string;
 /** A note of bunccl's own has the tag `null`, which no script can receive. */
 export type Tagged = [tag: Tag | null, value: unknown];
 
-/** A whole message as JSON; the sizes of a message's clone and arrays; and the next bytes of those. */
-export const [TEXT, OPENING, DATA] = [1, 2, 3];
-
-const MOST_CHARS = FRAME_BYTES / 4;
-const [MOST_OBJECTS, MOST_CHILDREN] = [64, 256];
-
-/** There is none unless it is short, and would parse to what a structured clone gives. */
-export function asJson(tagged: Tagged): string | undefined {
-  try {
-    const text = isJson(tagged[1], []) ? JSON.stringify(tagged) : undefined;
-    return text !== undefined && text.length <= MOST_CHARS ? text : undefined;
-  } catch {
-    return undefined;
-  }
-}
-
-function isJson(value: unknown, seen: object[]): boolean {
-  if (typeof value === "number") return Number.isFinite(value) && !Object.is(value, -0);
-  if (typeof value === "string") return value.length <= MOST_CHARS;
-  if (typeof value !== "object" || value === null) return value === null || typeof value === "boolean";
-  if (seen.includes(value) || seen.push(value) > MOST_OBJECTS || "toJSON" in value) return false;
-  if (Array.isArray(value)) {
-    if (value.length > MOST_CHILDREN) return false;
-    for (let i = 0; i < value.length; i++) if (!isJson(value[i], seen)) return false;
-    return Object.keys(value).length === value.length;
-  }
-  if (Object.getPrototypeOf(value) !== Object.prototype) return false;
-  let children = 0;
-  for (const key in value) if (++children > MOST_CHILDREN || !isJson(value[key as never], seen)) return false;
-  return true;
-}
+/** A whole plain message; the size of a message's clone; and the next bytes of that and of its arrays. */
+export const [PLAIN, OPENING, DATA] = [1, 2, 3];
 
 type Binary = ArrayBufferView | ArrayBuffer;
 /** Where an array goes, and which it is. */

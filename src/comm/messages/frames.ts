@@ -5,7 +5,8 @@ import { streamInto } from "../../host/arrays";
 import { roomFor } from "../../host/recycler";
 import type { Inlet, Outlet } from "../../transport/messages/lane";
 import { STREAMED_BYTES } from "../../transport/messages/layout";
-import { asJson, DATA, OPENING, pack, type Tagged, TEXT, unpack } from "./codec";
+import { DATA, OPENING, PLAIN, pack, type Tagged, unpack } from "./codec";
+import { PlainReader, writePlain, written } from "./plain";
 
 /** How much of a long message moves before other work gets a turn. */
 const TURN_FRAMES = 32;
@@ -13,7 +14,9 @@ const NONE: never[] = [];
 
 /** One message on its way out. */
 export class FrameWriter {
-  readonly #text: string | undefined;
+  /** The first frame. Until `hold`, the next message overwrites it. */
+  #first = written;
+  readonly #firstBytes: number;
   readonly #parts: Uint8Array[] = NONE;
   readonly #sizes: readonly number[] = NONE;
   /** It is -1 until the first frame is out. */
@@ -22,19 +25,26 @@ export class FrameWriter {
   #frameBytes = 0;
 
   /** Throws `usage` unless the value can be sent. */
-  constructor(tagged: Tagged) {
-    this.#text = asJson(tagged);
-    if (this.#text !== undefined) return;
-    this.#parts = pack(tagged);
+  constructor(tag: Tagged[0], value: unknown) {
+    this.#firstBytes = writePlain(tag, value);
+    if (this.#firstBytes > 0) return;
+    this.#parts = pack([tag, value]);
     this.#sizes = this.#parts.map(({ length }) => length);
+    this.#first = Buffer.from(Float64Array.of(this.#sizes[0]!).buffer);
+    this.#firstBytes = this.#first.length;
+  }
+
+  /** For a message that has to wait. */
+  hold(): void {
+    if (this.#part < 0) this.#first = Buffer.from(this.#first.subarray(0, this.#firstBytes));
   }
 
   /** Returns true once the message has been sent. */
   advance(outlet: Outlet): boolean {
     const sizes = this.#sizes;
     if (this.#part < 0) {
-      this.#frameBytes = outlet.begin(sizes.reduce((a, b) => a + b, 0));
-      if (!outlet.put(this.#text === undefined ? OPENING : TEXT, this.#text ?? `${sizes[0]}`)) return false;
+      this.#frameBytes = outlet.begin(sizes === NONE ? 0 : sizes.reduce((a, b) => a + b));
+      if (!outlet.put(sizes === NONE ? PLAIN : OPENING, this.#first, this.#firstBytes)) return false;
       this.#part = 0;
       progress.count++;
     }
@@ -42,7 +52,7 @@ export class FrameWriter {
       const [part, size] = [this.#parts[this.#part]!, sizes[this.#part]!];
       if (part.length < size) throw usageError("An array's buffer was detached or shrunk while it was being sent.");
       const end = Math.min(size, this.#offset + this.#frameBytes);
-      if (!outlet.put(DATA, part.subarray(this.#offset, end))) return false;
+      if (!outlet.put(DATA, part.subarray(this.#offset, end), end - this.#offset)) return false;
       this.#offset = end < size ? end : 0;
       if (end === size) this.#part++;
       progress.count++;
@@ -70,6 +80,7 @@ export class FrameReader {
   readonly inlet: Inlet;
   /** Of the message that was read last. */
   bytes = 0;
+  readonly #plain = new PlainReader();
   /** The clone, and then the arrays of `#tagged`. */
   #parts: Uint8Array[] = [];
   #tagged: Tagged | undefined;
@@ -99,10 +110,10 @@ export class FrameReader {
 
   #begin(kind: number): Tagged | undefined {
     const { bytes, start, end } = this.inlet;
-    const parsed = JSON.parse(bytes.toString("utf8", start, end));
-    if (kind === OPENING || this.#parts.length > 0) this.#expect(kind === OPENING ? [Bun.allocUnsafe(parsed)] : []);
+    if (kind === OPENING) this.#expect([Bun.allocUnsafe(bytes.readDoubleLE(start))]);
+    else if (this.#parts.length > 0) this.#expect([]);
     this.bytes = end - start;
-    return kind === TEXT ? parsed : undefined;
+    return kind === PLAIN ? (this.#plain.read(bytes, start) as Tagged) : undefined;
   }
 
   #fill(): Tagged | undefined {

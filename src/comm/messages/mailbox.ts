@@ -71,6 +71,7 @@ export class Mailbox {
     if (peer.end !== undefined) throw this.#lossOf(peer, send);
     send.isDone = peer.sends.length === 0 && send.writer.advance(peer.outlet);
     if (send.isDone) return;
+    send.writer.hold();
     peer.sends.push(send);
     this.#sendingTo.add(peer);
   }

@@ -1,3 +1,4 @@
+import { noFTL } from "bun:jsc";
 import { LIBC, libc } from "../../../ffi/libc";
 import { checkOptionNames, checkRank } from "../../core/arguments";
 import { timeoutOption } from "../../core/environment";
@@ -54,6 +55,18 @@ export class Messages implements Disposable {
     // Another communicator's call may be the one to read the socket.
     if (oob) oob.onMessage = () => this.#timer && this.#wake();
     idleHooks.add(this.#whileIdle);
+    // What is done while a message is on its way gains nothing from the JIT's last tier.
+    const { inspect, addReceive } = this.#mailbox;
+    for (const method of [
+      this.receive,
+      this.#startReceive,
+      this.#block,
+      this.#advance,
+      this.#rest,
+      inspect,
+      addReceive,
+    ])
+      noFTL(method);
   }
 
   send(value: unknown, to: number | null, options: SendValueOptions | undefined): void {
@@ -99,7 +112,7 @@ export class Messages implements Disposable {
         return this.#block(waiter);
       });
     for (const rank of ranks) {
-      const send = new Send(this.#peer("to", rank), new FrameWriter([null, note]), NOTE_MS);
+      const send = new Send(this.#peer("to", rank), new FrameWriter(null, note), NOTE_MS);
       run(send, () => this.#mailbox.addSend(send));
     }
     const next = (): IteratorResult<Message> => {
@@ -121,7 +134,7 @@ export class Messages implements Disposable {
     checkOptionNames(options, SEND_OPTIONS);
     const [tag, timeout] = [checkTag(options?.tag) ?? 0, this.#timeoutOf(options)];
     if (to === null) return undefined;
-    const send = new Send(this.#peer("to", to), new FrameWriter([tag, value]), timeout);
+    const send = new Send(this.#peer("to", to), new FrameWriter(tag, value), timeout);
     this.#mailbox.addSend(send);
     return send;
   }
@@ -286,7 +299,7 @@ export class Messages implements Disposable {
 const pending = new Set<Messages>();
 
 function checkTag(tag: Tag | undefined): Tag | undefined {
-  // Adding zero turns -0 into 0, as JSON would.
+  // Adding zero turns -0 into 0, so that the two are one tag.
   if (typeof tag === "number" && Number.isFinite(tag)) return tag + 0;
   if (tag === undefined || typeof tag === "string") return tag;
   throw usageError(`A tag is a finite number or a string, but got ${show(tag)}.`);

@@ -3,8 +3,8 @@
 export interface Outlet {
   /** Starts a message of that size, and returns the longest frame for it. */
   begin(bytes: number): number;
-  /** Returns false, and does nothing, if there is no room. Text is short enough for a frame. */
-  put(kind: number, data: Uint8Array | string): boolean;
+  /** A frame of the first `bytes` of the data. Returns false, and does nothing, if there is no room. */
+  put(kind: number, data: Uint8Array, bytes: number): boolean;
   /** Whether the message, all of which has been put, is sure to arrive. */
   isSent(): boolean;
   /** Whether it needs polling, which nothing would wake this rank for. */

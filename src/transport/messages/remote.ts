@@ -47,10 +47,8 @@ export class RemoteOutlet implements Outlet {
     return PIECE_BYTES;
   }
 
-  put(kind: number, given: Uint8Array | string): boolean {
+  put(kind: number, data: Uint8Array, bytes: number): boolean {
     const { oob, jobRank, rank, network } = this.#remote;
-    const data = typeof given === "string" ? Buffer.from(given) : given;
-    const bytes = data.length;
     this.#takeCredit();
     if (this.#owed + FRAME_HEAD_BYTES + bytes > WINDOW_BYTES) return false;
     this.#owed += FRAME_HEAD_BYTES + bytes;
@@ -58,7 +56,7 @@ export class RemoteOutlet implements Outlet {
     head[FRAME_KIND] = kind;
     head[IS_DIRECT] = Number(this.#isDirect);
     head.writeUInt32LE(bytes, SIZE);
-    oob.send(KIND.message, [jobRank], this.#isDirect ? head : Buffer.concat([head, data]));
+    oob.send(KIND.message, [jobRank], this.#isDirect ? head : Buffer.concat([head, data], FRAME_HEAD_BYTES + bytes));
     if (!this.#isDirect) return true;
     const block = takeBlock(bytes);
     libc.raw.memcpy(block, data, bytes);

@@ -1,4 +1,5 @@
 // Lanes in shared memory. Only the pages that messages reach are ever made.
+import { libc } from "../../../ffi/libc";
 import { KiB } from "../../core/size";
 import { streamInto } from "../../host/arrays";
 import { viewOf } from "../../host/memory";
@@ -14,7 +15,7 @@ const [REWINDS, TAKEN] = [0, LINE_WORDS];
 /** A ring that is found empty starts over once it has got this far, so a pair that keeps up touches no more. */
 const REWIND_BYTES = 64 * KiB;
 
-/** Where the data of a frame at `offset` starts. That of a full one, which is never text, starts a cache line. */
+/** Where the data of a frame at `offset` starts. That of a full one starts a cache line. */
 const dataAt = (offset: number, bytes: number): number =>
   bytes < FRAME_BYTES ? offset + FRAME_HEAD_BYTES : (offset + FRAME_HEAD_BYTES + LINE - 1) & -LINE;
 
@@ -56,12 +57,17 @@ export class Rings {
 
   #ring(sender: number, receiver: number, peer: number): Ring {
     const [size, bell] = [this.#size, this.#bellOf(peer)];
-    const data = viewOf(
-      this.#address + lineBytesOf(size) + (receiver * size + sender) * strideOf(size),
-      strideOf(size),
-    );
+    const address = this.#address + lineBytesOf(size) + (receiver * size + sender) * strideOf(size);
     const lines = this.#bellOf(receiver) + (1 + 2 * sender) * LINE_WORDS;
-    return { words: this.#words, lines, bell, bellAddress: this.#address + 4 * bell, data, capacity: capacityOf(size) };
+    return {
+      words: this.#words,
+      lines,
+      bell,
+      bellAddress: this.#address + 4 * bell,
+      address,
+      capacity: capacityOf(size),
+      stride: strideOf(size),
+    };
   }
 }
 
@@ -71,8 +77,9 @@ interface Ring {
   /** The other end's. */
   readonly bell: number;
   readonly bellAddress: number;
-  readonly data: ArrayBuffer;
+  readonly address: number;
   readonly capacity: number;
+  readonly stride: number;
 }
 
 abstract class RingEnd {
@@ -86,8 +93,8 @@ abstract class RingEnd {
 
   constructor(ring: Ring) {
     this.ring = ring;
-    this.bytes = Buffer.from(ring.data);
-    this.heads = new Int32Array(ring.data);
+    this.bytes = Buffer.from(viewOf(ring.address, ring.stride));
+    this.heads = new Int32Array(this.bytes.buffer);
   }
 
   isBusy(): boolean {
@@ -119,9 +126,9 @@ class RingOutlet extends RingEnd implements Outlet {
     return FRAME_BYTES;
   }
 
-  put(kind: number, data: Uint8Array | string): boolean {
-    const { words, lines, capacity } = this.ring;
-    const most = 2 * LINE + (typeof data === "string" ? 3 * data.length : data.length);
+  put(kind: number, data: Uint8Array, bytes: number): boolean {
+    const { words, lines, address, capacity } = this.ring;
+    const most = 2 * LINE + bytes;
     if (this.offset > REWIND_BYTES || ((this.count - this.#knownTaken) | 0) + most > capacity) {
       this.#knownTaken = Atomics.load(words, lines + TAKEN);
       if (((this.count - this.#knownTaken) | 0) + most > capacity) return false;
@@ -132,8 +139,9 @@ class RingOutlet extends RingEnd implements Outlet {
         Atomics.exchange(words, lines + REWINDS, this.rewinds);
       }
     }
-    const start = dataAt(this.offset, typeof data === "string" ? 0 : data.length);
-    const bytes = typeof data === "string" ? this.bytes.write(data, start) : this.#write(data, start);
+    const start = dataAt(this.offset, bytes);
+    if (this.#streams) streamInto(this.bytes, start, data.subarray(0, bytes));
+    else libc.raw.memcpy(address + start, data, bytes);
     const head = this.offset >> 2;
     this.heads[head + 1] = bytes;
     this.pass(start + bytes);
@@ -145,12 +153,6 @@ class RingOutlet extends RingEnd implements Outlet {
 
   isSent(): boolean {
     return true;
-  }
-
-  #write(data: Uint8Array, start: number): number {
-    if (this.#streams) streamInto(this.bytes, start, data);
-    else this.bytes.set(data, start);
-    return data.length;
   }
 }
 
