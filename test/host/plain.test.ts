@@ -1,6 +1,7 @@
 import { expect, test } from "bun:test";
 import * as fc from "fast-check";
 import { PlainReader, writePlain, written } from "../../src/comm/messages/plain";
+import { passAlone } from "../support/processes";
 
 function copied(value) {
   const bytes = writePlain("tag", value);
@@ -32,4 +33,14 @@ test("a getter that sends, or throws, spoils no message", () => {
   const withGetter = (get) => Object.defineProperty({ a: 1 }, "b", { get, enumerable: true });
   expect(copied(withGetter(() => writePlain(0, "inner")))).toEqual(["tag", { a: 1, b: 0 }]);
   expect([copied(withGetter(() => JSON.parse("{"))), copied(2)]).toEqual([undefined, ["tag", 2]]);
+});
+
+test("a frozen Object.prototype blocks no key", async () => {
+  const output = await passAlone(async () => {
+    using comm = await init();
+    Object.freeze(Object.prototype);
+    comm.sendValue({ constructor: 1, the: 3 }, 0);
+    console.log(JSON.stringify(comm.recvValue().value));
+  });
+  expect(output).toBe('{"constructor":1,"the":3}\n');
 });

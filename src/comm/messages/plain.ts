@@ -146,7 +146,16 @@ export class PlainReader {
 
   #object(): object {
     const object: Record<string, unknown> = {};
-    while (this.#bytes[this.#at] !== END) object[this.#value() as string] = this.#value();
+    while (this.#bytes[this.#at] !== END) {
+      const key = this.#value() as string;
+      const value = this.#value();
+      try {
+        object[key] = value;
+      } catch {
+        // A frozen Object.prototype has this key too.
+        Object.defineProperty(object, key, { value, writable: true, enumerable: true, configurable: true });
+      }
+    }
     this.#at++;
     return object;
   }
