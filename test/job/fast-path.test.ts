@@ -10,8 +10,6 @@ import { assertFails, assertSameBits, inputOf, inputsOf, POISON, randomPicker, r
 
 setDefaultTimeout(120_000);
 
-const data = { root: ROOT };
-
 test("an edit to any file of the compiler changes the cache's key", async () => {
   const names = COMPILER_TEXTS.flatMap((text) => [...text.matchAll(/from "\.\/(.+)"/g)].map((match) => match[1]));
   expect(names).toContain("parser");
@@ -21,8 +19,8 @@ test("an edit to any file of the compiler changes the cache's key", async () => 
 
 describe.skipIf(!instructionSets().includes("avx2"))("the fast path", () => {
   test("takes every kind of plain call once a job has made some", async () => {
-    const counts = async ({ rank, root }) => {
-      const { Binder } = await import(`${root}/src/comm/rank/request.ts`);
+    const counts = async ({ rank }) => {
+      const { Binder } = await import("../../src/comm/rank/request");
       let bound = 0;
       for (const name of ["whole", "blocks", "allToAll", "transfer"]) {
         const bind = Binder.prototype[name];
@@ -51,7 +49,7 @@ describe.skipIf(!instructionSets().includes("avx2"))("the fast path", () => {
         if (rank === 0 && round % 7 === 0) console.log(bound);
       }
     };
-    expect(await passJob(2, counts, { data })).toBe("22\n0\n");
+    expect(await passJob(2, counts)).toBe("22\n0\n");
   });
 
   full.test("keeps transfers apart while their channels trade buffers, also after a rank has left", () =>
@@ -105,8 +103,8 @@ describe.skipIf(!instructionSets().includes("avx2"))("the fast path", () => {
   );
 
   full.test("gives bad arguments the same errors, and touches nothing", async () => {
-    const misuses = async ({ rank, root }) => {
-      const { warmUp } = await import(`${root}/src/comm/rank/fast-path.ts`);
+    const misuses = async ({ rank }) => {
+      const { warmUp } = await import("../../src/comm/rank/fast-path");
       using comm = await init();
       const [x, all, peer] = [new Int32Array(4), new Int32Array(8), 1 - rank];
       const [detached, shrunk] = [new Int32Array(4), new Int32Array(new ArrayBuffer(16, { maxByteLength: 16 }), 0, 4)];
@@ -167,13 +165,13 @@ describe.skipIf(!instructionSets().includes("avx2"))("the fast path", () => {
       comm.close();
       assertFails(() => comm.allReduce(x), "usage", /closed/);
     };
-    await passJob(2, misuses, { data });
+    await passJob(2, misuses);
   });
 
   full.test("goes on with a late peer, on new arrays, beside a rank without machine code", async () => {
-    const waits = async ({ rank, root }) => {
+    const waits = async ({ rank }) => {
       if (rank === 2) process.env.BUNCCL_SIMD = "portable";
-      (await import(`${root}/src/comm/rank/fast-path.ts`)).warmUp.callsLeft = 0;
+      (await import("../../src/comm/rank/fast-path")).warmUp.callsLeft = 0;
       using comm = await init();
       const [next, previous] = [(rank + 1) % 3, (rank + 2) % 3];
       for (let seed = 0; seed < 60; seed++) {
@@ -190,15 +188,15 @@ describe.skipIf(!instructionSets().includes("avx2"))("the fast path", () => {
         assertSameBits(sum, reduced("int32", "sum", inputsOf("int32", length, 3, { seed })));
       }
     };
-    await passJob(3, waits, { data });
+    await passJob(3, waits);
   });
 
   full.test.each([
     ["allReduce", /call 2\b.*allReduce\(2 × int32.*allReduce\(3 × int32/s],
     ["sendRecv", /sent \d × int32, but rank \d expected \d × int32/],
   ])("reports a mismatch in %s, and gives no result", async (name, pattern) => {
-    const differs = async ({ rank, root, name }) => {
-      (await import(`${root}/src/comm/rank/fast-path.ts`)).warmUp.callsLeft = 0;
+    const differs = async ({ rank, name }) => {
+      (await import("../../src/comm/rank/fast-path")).warmUp.callsLeft = 0;
       using comm = await init();
       const call = (x, out) =>
         name === "allReduce" ? comm.allReduce(x, { out }) : comm.sendRecv(x, 1 - rank, out, 1 - rank);
@@ -208,12 +206,12 @@ describe.skipIf(!instructionSets().includes("avx2"))("the fast path", () => {
         console.log(assertFails(() => call(new Int32Array(out.length), out), "mismatch", /./).message);
       assert(out.every((each) => each === -1));
     };
-    expect(expectSuccess(await keepGoing(2, differs, { data: { root: ROOT, name } }))).toMatch(pattern);
+    expect(expectSuccess(await keepGoing(2, differs, { data: { name } }))).toMatch(pattern);
   });
 
   full.test("lets go of an asynchronous call's arrays, as the general way does", async () => {
-    const drops = async ({ root }) => {
-      const { warmUp } = await import(`${root}/src/comm/rank/fast-path.ts`);
+    const drops = async () => {
+      const { warmUp } = await import("../../src/comm/rank/fast-path");
       using comm = await init();
       const used = async (name) => {
         const x = new Float32Array(2 ** 21);
@@ -229,7 +227,7 @@ describe.skipIf(!instructionSets().includes("avx2"))("the fast path", () => {
         }
       }
     };
-    await passJob(2, drops, { data });
+    await passJob(2, drops);
   });
 
   full.needs("containers", "for a user who has no home folder", () => {
@@ -248,8 +246,8 @@ describe.skipIf(!instructionSets().includes("avx2"))("the fast path", () => {
   });
 
   full.test("keeps promises in order", async () => {
-    const orders = async ({ root }) => {
-      (await import(`${root}/src/comm/rank/fast-path.ts`)).warmUp.callsLeft = 0;
+    const orders = async () => {
+      (await import("../../src/comm/rank/fast-path")).warmUp.callsLeft = 0;
       using comm = await init();
       for (let round = 0; round < 200; round++) {
         const order = [];
@@ -260,6 +258,6 @@ describe.skipIf(!instructionSets().includes("avx2"))("the fast path", () => {
         assert.deepEqual(order, [0, 1, 2, 3]);
       }
     };
-    await passJob(2, orders, { data });
+    await passJob(2, orders);
   });
 });

@@ -5,17 +5,7 @@ import { init, spawn } from "bunccl";
 import { MPIS } from "../support/mpi";
 import { full, needs } from "../support/needs";
 import { AS_OWN_MACHINE, NO_UCX, runOnLoopback } from "../support/network";
-import {
-  expectSuccess,
-  keepGoing,
-  moduleOf,
-  passAlone,
-  passJob,
-  ROOT,
-  run,
-  runJob,
-  scriptOf,
-} from "../support/processes";
+import { expectSuccess, keepGoing, moduleOf, passAlone, passJob, run, runJob, scriptOf } from "../support/processes";
 import { assertFails, assertRejects, assertSameBits, inputOf, randomSource } from "../support/reference";
 
 setDefaultTimeout(120_000);
@@ -274,8 +264,8 @@ full.describe("between machines", () => {
     expect((await runOnLoopback([1, 2], body, { env: NO_UCX, flags: ["-k"] })).statuses).toEqual([0, 0]);
   });
   test("a rank that ends well waits until a slow rendezvous has its messages", async () => {
-    const body = async ({ rank, root }) => {
-      const { isRunning } = await import(`${root}/test/support/processes.ts`);
+    const body = async ({ rank }) => {
+      const { isRunning } = await import("../support/processes");
       using comm = await init();
       const [[, launcher], [sender]] = comm.allGatherValues([process.pid, process.ppid]);
       if (rank === 1) {
@@ -291,7 +281,7 @@ full.describe("between machines", () => {
       process.kill(launcher, "SIGCONT");
       assert.deepEqual([hasWaited, comm.recvValue().value], [true, "last"]);
     };
-    expectSuccess(await runOnLoopback([1, 1], body, { env: NO_UCX, data: { root: ROOT } }));
+    expectSuccess(await runOnLoopback([1, 1], body, { env: NO_UCX }));
   });
   describe("with no library", () => onLoopback(NO_UCX));
   needs("ucx", "with UCX", () => onLoopback({}));

@@ -121,7 +121,7 @@ test("memory that has become slower excuses as much as a plain copy shows, and n
     return runOf(results);
   };
   const passes = async (factor, copy) => compareResults([await run(factor, copy)], [await run(1, 10)]).passed;
-  const cases = [passes(1.3, 13), passes(1.3, 10), passes(1.6, 13), passes(1.3, undefined), passes(1.05, 5)];
+  const cases = [passes(1.3, 13), passes(1.3, 10), passes(2, 20), passes(1.3, undefined), passes(1.05, 5)];
   expect(await Promise.all(cases)).toEqual([true, false, false, false, true]);
 });
 

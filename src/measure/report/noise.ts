@@ -8,6 +8,8 @@ const FALSE_ALARMS = 0.01;
 const ALIKE = 1.4;
 /** In microseconds. The distance between cores does not explain a longer barrier. */
 const LONGEST_PLACED = 1;
+/** A copy that has become slower than this shows a change that somebody should hear of. */
+const MOST_DRIFT = 1.4;
 
 /** One job's measurement of a figure. */
 export interface Reading {
@@ -50,7 +52,7 @@ export function estimate(all: Sides): Estimate {
   const barriers = hasMoved ? all.map((side) => median(side.map(({ barrier }) => barrier!))) : [1];
   const [near, far] = [Math.min(...barriers), Math.max(...barriers)];
   const [copyBefore, copyAfter] = [before, after].map((side) => medianOfKnown(side.map(({ copy }) => copy)));
-  const drift = copyBefore && copyAfter ? Math.max(1, copyAfter / copyBefore) : 1;
+  const drift = copyBefore && copyAfter ? Math.min(MOST_DRIFT, Math.max(1, copyAfter / copyBefore)) : 1;
   return {
     // Part of a barrier's time is the same in any placement, so a call that only moves lines between cores changes by more.
     leeway: drift * (far < LONGEST_PLACED ? (far / near) ** 2 : 1),

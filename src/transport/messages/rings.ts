@@ -89,6 +89,7 @@ abstract class RingEnd {
   /** The bytes that this end has written or taken, and where the next frame starts. */
   protected count = 0;
   protected offset = 0;
+  /** It changes with each start, and is 0 before the first, so that a receiver touches no ring that is not in use. */
   protected rewinds = 0;
 
   constructor(ring: Ring) {
@@ -129,11 +130,11 @@ class RingOutlet extends RingEnd implements Outlet {
   put(kind: number, data: Uint8Array, bytes: number): boolean {
     const { words, lines, address, capacity } = this.ring;
     const most = 2 * LINE + bytes;
-    if (this.offset > REWIND_BYTES || ((this.count - this.#knownTaken) | 0) + most > capacity) {
+    if (this.rewinds === 0 || this.offset > REWIND_BYTES || ((this.count - this.#knownTaken) | 0) + most > capacity) {
       this.#knownTaken = Atomics.load(words, lines + TAKEN);
       if (((this.count - this.#knownTaken) | 0) + most > capacity) return false;
       if (this.count === this.#knownTaken) {
-        this.rewinds ^= 1;
+        this.rewinds = 1 + (this.rewinds & 1);
         this.offset = this.heads[0] = 0;
         // As it also reads, no later write can overtake it.
         Atomics.exchange(words, lines + REWINDS, this.rewinds);
@@ -162,10 +163,11 @@ class RingInlet extends RingEnd implements Inlet {
 
   next(): number {
     const { words, lines } = this.ring;
-    const kind = Atomics.load(this.heads, this.offset >> 2);
+    const kind = this.rewinds && Atomics.load(this.heads, this.offset >> 2);
     // Read second, this tells whether that was a kind. The sender rewinds only an empty ring, and so not again meanwhile.
-    if (Atomics.load(words, lines + REWINDS) !== this.rewinds) {
-      this.rewinds ^= 1;
+    const rewinds = Atomics.load(words, lines + REWINDS);
+    if (rewinds !== this.rewinds) {
+      this.rewinds = rewinds;
       this.offset = 0;
       return this.next();
     }
