@@ -10,7 +10,7 @@ const WIDTHS = [8, 10, 26];
 
 if (process.env.BUNCCL_RANK) {
   using comm = await init();
-  const calls = comm.size > navigator.hardwareConcurrency ? Math.ceil(20_000 / comm.size ** 1.5) : 5000;
+  const calls = comm.size > navigator.hardwareConcurrency ? Math.ceil(20_000 / comm.size ** 1.5) : 20_000;
   const passes = Array.from({ length: 5 }, () => {
     const start = Bun.nanoseconds();
     for (let i = 0; i < calls; i++) comm.barrier();
