@@ -94,7 +94,7 @@ onGpus("threads", (gpus, isReal) => {
   });
 
   (isReal && !has("nccl-ranks") ? test.skip : full.test)(
-    "launch nothing while NCCL frees a communicator's memory",
+    "launch nothing while NCCL frees a communicator's memory, alone on the GPU",
     async () => {
       const churns = async (comm) => {
         const { isDestroying } = await import("../../src/nccl/destroy");
