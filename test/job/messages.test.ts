@@ -265,7 +265,7 @@ full.describe("between machines", () => {
   });
   test("a rank that ends well waits until a slow rendezvous has its messages", async () => {
     const body = async ({ rank }) => {
-      const { isRunning } = await import("../support/processes");
+      const { isRunning } = await import("../../test/support/processes");
       using comm = await init();
       const [[, launcher], [sender]] = comm.allGatherValues([process.pid, process.ppid]);
       if (rank === 1) {
