@@ -198,9 +198,12 @@ export class PeerKernels {
     const size = this.#size;
     for (let from = 0; from < size; from++) {
       const bytes = call.bytesBetween(from, rank);
-      // A task with no rows is not looked at, and a `sendRecv` has only one that has any.
+      // All of a `sendRecv`'s tasks but one are empty. Those are only cleared of an earlier call's addresses.
       if (bytes === 0 && from !== rank) {
-        this.#rows[(from - rank + size) % size] = 0;
+        const task = (from - rank + size) % size;
+        const at = 2 * (this.#tasks + task * (TABLES + 2));
+        this.#parameters.values.fill(0, at, at + 2 * (TABLES + 2));
+        this.#rows[task] = 0;
         continue;
       }
       const source = this.inputs[from]! + call.inputOffset(from, rank);
