@@ -274,7 +274,7 @@ full.describe("between machines", () => {
         return comm.sendValue("last", 0);
       }
       comm.sendValue("go", 1);
-      while (!/\) T/.test(await Bun.file(`/proc/${launcher}/stat`).text())) await Bun.sleep(5);
+      await untilStopped(launcher);
       await Bun.sleep(1500);
       // Anything that reached its closed socket would reset the connection, and drop what is still on its way.
       const hasWaited = isRunning(sender);

@@ -205,7 +205,7 @@ export class GroupBinder {
     own.output = out;
     own.inputAddress = from;
     own.outputAddress = to;
-    const isApart = from + x.length * type.bytes <= to || to + out.length * type.bytes <= from;
+    const isApart = !overlaps(from, x.length * type.bytes, to, out.length * type.bytes);
     return x.length > 0 && (isApart || (mayBeSame && from === to));
   }
 

@@ -210,7 +210,8 @@ function readingsOf(figures: readonly Figure[], field: "time" | "bandwidth"): Re
       const timings = cycles.map(({ timing }) => (jobs ? timing?.jobs?.[job] : timing));
       const values = cycles.map((figure, i) => (jobs && timings[i]?.time) || figure[field]!);
       const spread = largest([spreadOf(values), timings[0]?.spread]);
-      const beside = (name: "barrier" | "copy") => medianOfKnown(timings.map((timing) => timing?.[name]));
+      const beside = (name: "barrier" | "copy"): number | undefined =>
+        medianOfKnown(timings.map((timing) => timing?.[name]));
       return { value: median(values), spread, barrier: beside("barrier"), copy: beside("copy") };
     });
   });

@@ -159,11 +159,9 @@ export class WholeCollective
 
   #linger(): boolean {
     const { shared } = this.ring;
-    const ifAsync = Math.min(
-      LONG_ASYNC_MICROSECONDS,
-      ASYNC_MICROSECONDS + Math.floor(this.algorithms.call.bytes / 4096),
-    );
-    return shared.linger(this.isAsync ? ifAsync : shared.awakeMicroseconds);
+    if (!this.isAsync) return shared.linger(shared.awakeMicroseconds);
+    const microseconds = ASYNC_MICROSECONDS + Math.floor(this.algorithms.call.bytes / 4096);
+    return shared.linger(Math.min(LONG_ASYNC_MICROSECONDS, microseconds));
   }
 
   #end(outcome: number): number {
