@@ -7,6 +7,12 @@ const SMALLEST_BYTES = 4 * KiB;
 /** Spare blocks keep their pages, and whatever a library has registered them with, up to this much. */
 const MAX_SPARE_BYTES = 64 * MiB;
 
+/**
+ * How far into a page a block starts. A caller's array tends to start one, and the kernel puts a message just after its
+ * header. On AMD's Zen 3, a copy is ten times slower if its target is 1 to 31 bytes further into a page than its source.
+ */
+const SKEW = 2 * KiB;
+
 /** By the logarithm of their size. */
 const spares: number[][] = Array.from({ length: 40 }, () => []);
 let spareBytes = 0;
@@ -17,13 +23,13 @@ export function takeBlock(bytes: number): number {
   const order = orderOf(bytes);
   const spare = spares[order]!.pop();
   if (spare !== undefined) spareBytes -= 2 ** order;
-  return spare ?? mapListed(2 ** order);
+  return spare ?? mapListed(SKEW + 2 ** order) + SKEW;
 }
 
 export function returnBlock(address: number, bytes: number): void {
   const order = orderOf(bytes);
   if (spareBytes >= MAX_SPARE_BYTES) {
-    unmap(address, 2 ** order);
+    unmap(address - SKEW, SKEW + 2 ** order);
   } else {
     spareBytes += 2 ** order;
     spares[order]!.push(address);

@@ -92,9 +92,8 @@ export function mpiCollectives(handle: MpiHandle, workspace: Workspace): (call: 
         if (rank === root) workspace.copy(inbox, input + round * slice, length(round));
       },
       start(round, { inbox, requests }): void {
-        requests.start("MPI_Ibcast", (request) =>
-          libmpi.raw.MPI_Ibcast(inbox, length(round), constants.MPI_BYTE, root, comm, request),
-        );
+        const status = libmpi.raw.MPI_Ibcast(inbox, length(round), constants.MPI_BYTE, root, comm, requests.next);
+        requests.add("MPI_Ibcast", status);
       },
       finish(round, { inbox }): undefined {
         if (rank !== root || input !== output) workspace.copy(output + round * slice, inbox, length(round));

@@ -55,16 +55,21 @@ export class MpiHandle {
 
   /** Starts sending memory that is bunccl's own. A send that `confirms` finishes only once its receive has started. */
   send<R>(requests: Starter<R>, address: number, bytes: number, to: number, tag: number, confirms = false): R {
-    const name = confirms ? "MPI_Issend" : "MPI_Isend";
-    return requests.start(name, (request) =>
-      libmpi.raw[name](address, bytes, this.constants.MPI_BYTE, to, tag, this.comm, request),
-    );
+    const { comm, constants } = this;
+    return confirms
+      ? requests.add(
+          "MPI_Issend",
+          libmpi.raw.MPI_Issend(address, bytes, constants.MPI_BYTE, to, tag, comm, requests.next),
+        )
+      : requests.add(
+          "MPI_Isend",
+          libmpi.raw.MPI_Isend(address, bytes, constants.MPI_BYTE, to, tag, comm, requests.next),
+        );
   }
 
   receive<R>(requests: Starter<R>, address: number, bytes: number, from: number, tag: number): R {
-    return requests.start("MPI_Irecv", (request) =>
-      libmpi.raw.MPI_Irecv(address, bytes, this.constants.MPI_BYTE, from, tag, this.comm, request),
-    );
+    const status = libmpi.raw.MPI_Irecv(address, bytes, this.constants.MPI_BYTE, from, tag, this.comm, requests.next);
+    return requests.add("MPI_Irecv", status);
   }
 
   /** No MPI waits for its peers in this. MPICH declines if a message was never received, and keeps the handle. */

@@ -10,12 +10,15 @@ const ignoredStatus = new Uint8Array(MPI_ROOM.MPI_Status);
 
 /** Where non-blocking calls are started. */
 export interface Starter<R> {
-  /** `call` starts the MPI function `name`, and returns its status. */
-  start(name: string, call: (request: BigUint64Array) => number): R;
+  /** Where the next call is to put its request. */
+  readonly next: BigUint64Array;
+  /** Takes over that request, given the status that the MPI function `name` returned. */
+  add(name: string, status: number): R;
 }
 
 /** Non-blocking MPI calls that are waited for together. */
 export class Requests implements Starter<Requests> {
+  next = new BigUint64Array(1);
   readonly #keepsAlive: unknown;
   readonly #pending: { readonly name: string; readonly request: BigUint64Array }[] = [];
 
@@ -24,11 +27,10 @@ export class Requests implements Starter<Requests> {
     this.#keepsAlive = keepsAlive;
   }
 
-  start(name: string, call: (request: BigUint64Array) => number): this {
-    const request = new BigUint64Array(1);
-    const status = call(request);
+  add(name: string, status: number): this {
     if (status !== 0) throw mpiError(name, status);
-    this.#pending.push({ name, request });
+    this.#pending.push({ name, request: this.next });
+    this.next = new BigUint64Array(1);
     return this;
   }
 
@@ -60,16 +62,17 @@ export interface Pooled {
 
 /** Many messages that finish in any order. Each test makes MPI poll its network, so they are all tested with one. */
 export class RequestPool implements Starter<Pooled> {
+  readonly next = new BigUint64Array(1);
+  readonly #nextWords = new Int32Array(this.next.buffer);
   readonly #owners: Pooled[] = [];
-  readonly #started = new BigUint64Array(1);
-  readonly #startedWords = new Int32Array(this.#started.buffer);
   /** A request is an int in MPICH, and a pointer elsewhere. */
   readonly #words = mpiAbi() === "mpich" ? 1 : 2;
   #requests = new Int32Array();
   #indices = new Int32Array();
   #statuses = new Uint8Array();
 
-  start(name: string, call: (request: BigUint64Array) => number): Pooled {
+  add(name: string, status: number): Pooled {
+    if (status !== 0) throw mpiError(name, status);
     const count = this.#owners.length;
     if (count === this.#indices.length) {
       const requests = new Int32Array(2 * (count + 32) * this.#words);
@@ -78,10 +81,7 @@ export class RequestPool implements Starter<Pooled> {
       this.#indices = new Int32Array(2 * (count + 32));
       this.#statuses = new Uint8Array(2 * (count + 32) * MPI_ROOM.MPI_Status);
     }
-    const status = call(this.#started);
-    if (status !== 0) throw mpiError(name, status);
-    for (let word = 0; word < this.#words; word++)
-      this.#requests[count * this.#words + word] = this.#startedWords[word]!;
+    for (let word = 0; word < this.#words; word++) this.#requests[count * this.#words + word] = this.#nextWords[word]!;
     this.#owners.push({ name, isDone: false });
     return this.#owners[count]!;
   }
@@ -90,14 +90,13 @@ export class RequestPool implements Starter<Pooled> {
     const owners = this.#owners;
     if (owners.length === 0) return;
     // Unlike MPI_Testsome, MPI_Test looks again after it has polled, which saves a short message a turn.
-    const name = owners.length === 1 ? "MPI_Test" : "MPI_Testsome";
+    const isOne = owners.length === 1;
     this.#indices[0] = 0;
-    const status =
-      name === "MPI_Test"
-        ? libmpi.raw.MPI_Test(this.#requests, flag, this.#statuses)
-        : libmpi.raw.MPI_Testsome(owners.length, this.#requests, flag, this.#indices, this.#statuses);
+    const status = isOne
+      ? libmpi.raw.MPI_Test(this.#requests, flag, this.#statuses)
+      : libmpi.raw.MPI_Testsome(owners.length, this.#requests, flag, this.#indices, this.#statuses);
     if (flag[0]! > 0) this.#remove(flag[0]!);
-    if (status !== 0) throw mpiError(name, status);
+    if (status !== 0) throw mpiError(isOne ? "MPI_Test" : "MPI_Testsome", status);
   }
 
   /** Gives up on the messages that have not finished, and returns whether there were any. */

@@ -69,9 +69,8 @@ export class BlockingTransfers {
     }
     const sending = new Requests();
     for (const piece of piecesOf(x)) {
-      sending.start("MPI_Isend", (request) =>
-        libmpi.raw.MPI_Isend(this.#arrays.addressOf(piece), piece.length, sentType, to, sendTag, comm, request),
-      );
+      const address = this.#arrays.addressOf(piece);
+      sending.add("MPI_Isend", libmpi.raw.MPI_Isend(address, piece.length, sentType, to, sendTag, comm, sending.next));
     }
     try {
       return this.receive(out, from, tag);

@@ -11,18 +11,20 @@ setDefaultTimeout(120_000);
 /** For each case, rank 1 stops at its first MPI call, and resumes when rank 0 has given up and refilled its arrays. */
 async function resumesLate({ rank, cases, transport, memory }) {
   const { MpiHandle } = await import("../../src/mpi/handle");
-  const { Requests } = await import("../../src/mpi/requests");
+  const { libmpi } = await import("../../ffi/mpi");
+  const { bind } = await import("../../ffi/bind");
+  const value = bind(libmpi.addressOf("MPI_Ibcast"), libmpi.definition.functions.MPI_Ibcast);
+  Object.defineProperty(libmpi.raw, "MPI_Ibcast", { value, writable: true });
   let stopsAt = "";
-  for (const [{ prototype }, method] of [
-    [MpiHandle, "send"],
-    [MpiHandle, "receive"],
-    [Requests, "start"],
+  for (const [owner, method] of [
+    [MpiHandle.prototype, "send"],
+    [MpiHandle.prototype, "receive"],
+    [libmpi.raw, "MPI_Ibcast"],
   ]) {
-    const original = prototype[method];
-    prototype[method] = function (...args) {
-      // Out-of-band messages between machines are sent in this way too.
-      const moment = args[0] === "MPI_Isend" ? undefined : stopsAt;
-      if (moment) stopsAt = "";
+    const original = owner[method];
+    owner[method] = function (...args) {
+      const moment = stopsAt;
+      stopsAt = "";
       if (moment === "before") process.kill(process.pid, "SIGSTOP");
       const result = original.apply(this, args);
       if (moment === "after") process.kill(process.pid, "SIGSTOP");

@@ -62,8 +62,9 @@ export class Histories {
     this.#codes[at] = code;
     this.#signatures[at] = signature;
     this.#mix(code);
-    this.#mix(signature % 2 ** 26);
-    this.#mix(Math.floor(signature / 2 ** 26));
+    const high = Math.floor(signature / 2 ** 26);
+    this.#mix(signature - high * 2 ** 26);
+    this.#mix(high);
     this.digest = (this.#halves[0]! >>> 6) * 2 ** 26 + (this.#halves[1]! >>> 6);
   }
 

@@ -10,7 +10,7 @@ import type { Members } from "./members";
 export type LinkKind = "step" | "forward" | "back";
 
 /** A body of up to this size goes in one message with its head. */
-export const INLINE_BODY_BYTES = 128 * KiB - 64;
+export const INLINE_BODY_BYTES = 128 * KiB;
 
 const [CODE, COUNT, BYTES] = [0, 1, 2];
 const HEAD_BYTES = 24;

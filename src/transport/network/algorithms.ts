@@ -1,10 +1,12 @@
 // The collectives between machines. With M of them, short calls take log M stages, and long ones send the least that is possible.
 import { type BlockCollective, type Call, unhandled } from "../../core/call";
-import { clip, KiB, MiB, roundUp } from "../../core/size";
+import { clip, KiB, MiB, roundDown, roundUp } from "../../core/size";
 import { ALL, type Algorithm, type Cell, type Column, type Cut, receive, type Stage, send } from "./column";
 
 /** A longer message gains nothing, and would not stay in the cache between its copies. */
 const MESSAGE_BYTES = 256 * KiB;
+/** Two ranks pass nothing on, and have their work areas to themselves. */
+const PAIR_MESSAGE_BYTES = 512 * KiB;
 /** Up to here, sending a whole array in each of fewer stages is quicker. */
 const DOUBLED_BYTES = 32 * KiB;
 /** A chain needs this many columns for each link to be busy most of the time, and none much shorter than this. */
@@ -24,14 +26,20 @@ const log2 = (count: number): number => 32 - Math.clz32(count - 1);
 /** `most` is the largest number of ranks on one machine. */
 export function algorithmFor({ name, bytes, wholeBytes, size }: Call, machines: number, most: number): Algorithm {
   const rounds = log2(machines);
-  const blockWidth = MESSAGE_BYTES / most;
+  const message = size === 2 ? PAIR_MESSAGE_BYTES : MESSAGE_BYTES;
   const isRing = machines > 2 && machines <= (MOST_IN_RING[name] ?? 0) && wholeBytes >= RING_BYTES;
+  const blockWidth = (isRing && most > 1 ? FINE_LINK_BYTES : message) / most;
   const [exchange, stages] = isRing ? [ring, machines - 1] : [halving, rounds];
   const order = machines === 2 ** rounds && wholeBytes <= PAIRED_BYTES ? paired : rotated;
   switch (name satisfies "allReduce" | "reduce" | "broadcast" | BlockCollective) {
     case "allReduce":
       return machines <= 2 || bytes <= DOUBLED_BYTES
-        ? { column: recursiveDoubling, stages: rounds + 1, room: 2, width: MESSAGE_BYTES }
+        ? {
+            column: recursiveDoubling,
+            stages: machines === 2 ** rounds ? rounds : rounds + 1,
+            room: 2,
+            width: message,
+          }
         : {
             column: (cut) => scatteredAllReduce(cut, order),
             stages: 2 * rounds,
@@ -45,9 +53,8 @@ export function algorithmFor({ name, bytes, wholeBytes, size }: Call, machines: 
       const treeOf = isChain ? chain : binomialTree;
       const column = name === "reduce" ? reduceUp : broadcastDown;
       const room = name === "reduce" ? 1 + (isChain ? 1 : rounds) : 1;
-      const width = isChain
-        ? Math.min(linkWidth, Math.max(FINE_LINK_BYTES, bytes / (4 * COLUMNS_PER_LINK * most * (machines - 2))))
-        : MESSAGE_BYTES;
+      const fine = roundDown(bytes / (4 * COLUMNS_PER_LINK * most * (machines - 2)), FINE_LINK_BYTES);
+      const width = isChain ? Math.min(linkWidth, Math.max(FINE_LINK_BYTES, fine)) : message;
       return { column: (cut) => column(cut, treeOf(cut)), stages: 2, room, width };
     }
     case "allGather":

@@ -4,11 +4,12 @@ import { Call, FROM_ROOT, SCANS, TO_ROOT, UNEVEN } from "../../core/call";
 import { type Network, TAG } from "../../core/network";
 import { FINISHED, type Operation } from "../../core/operation";
 import { isDefined } from "../../core/operator";
-import { mapListed, unmap } from "../../host/memory";
+import { returnBlock, takeBlock } from "../../host/blocks";
 import type { ControlPlane } from "../../job/control/control-plane";
 import { foldOnHost } from "../fold/host";
 import { INBOX_BYTES, WORK_BYTES } from "../shm/layout";
 import type { RankContext, Transport } from "../transport";
+import { Moves } from "./moves";
 import { Pipeline } from "./pipeline";
 import { type Machines, Plan } from "./plan";
 
@@ -28,8 +29,8 @@ export class NetworkTransport implements Transport<Buffers> {
   readonly #pooled: Machines | undefined;
   #apart: Machines | undefined;
   /** For even blocks, by code and count. */
-  readonly #plans = new Map<number, Map<number, Plan>>();
-  #planCount = 0;
+  readonly #moves = new Map<number, Map<number, Moves>>();
+  #madeCount = 0;
 
   constructor(name: string, context: RankContext, network: Network) {
     const { control, layout } = context;
@@ -40,7 +41,7 @@ export class NetworkTransport implements Transport<Buffers> {
     this.matchesCalls = spansMachines;
     this.#context = context;
     this.#control = control;
-    this.#pipeline = new Pipeline(network, ring, members.rank);
+    this.#pipeline = new Pipeline(network, context.shm.context);
     if (!spansMachines || machines.length === size) return;
     const [inboxes, workAreas] = [partsAt(layout.staging), partsAt(layout.staging + INBOX_BYTES)];
     this.#pooled = {
@@ -64,23 +65,24 @@ export class NetworkTransport implements Transport<Buffers> {
       return FINISHED;
     }
     const tag = TAG.data + ((machines?.histories.digest ?? 0) % this.#pipeline.network.dataTags);
-    const operation = this.#pipeline.start(this.#planFor(call), buffers, tag);
+    const operation = this.#pipeline.start(this.#movesFor(call), buffers, tag);
     return machines?.run(operation, !call.has(FROM_ROOT | TO_ROOT) && !(call.flags & UNEVEN)) ?? operation;
   }
 
   close(): void {
     if (this.#pipeline.isInUse) this.#context.keepMemory();
-    else if (this.#apart) unmap(this.#apart.workAreas[0]!, this.#apart.workBytes);
+    else if (this.#apart) returnBlock(this.#apart.workAreas[0]!, this.#apart.workBytes);
   }
 
-  #planFor(call: Call): Plan {
-    if (call.flags & UNEVEN) return this.#newPlan(call);
-    const found = this.#plans.get(call.code)?.get(call.count);
+  #movesFor(call: Call): Moves {
+    const { rank } = this.#control.members;
+    if (call.flags & UNEVEN) return new Moves(this.#newPlan(call), rank);
+    const found = this.#moves.get(call.code)?.get(call.count);
     if (found) return found;
-    if (++this.#planCount % MOST_PLANS === 0) this.#plans.clear();
-    const plan = this.#newPlan(new Call(call.size).setToPiece(call, 0, call.count));
-    this.#plans.getOrInsert(call.code, new Map()).set(call.count, plan);
-    return plan;
+    if (++this.#madeCount % MOST_PLANS === 0) this.#moves.clear();
+    const moves = new Moves(this.#newPlan(new Call(call.size).setToPiece(call, 0, call.count)), rank);
+    this.#moves.getOrInsert(call.code, new Map()).set(call.count, moves);
+    return moves;
   }
 
   /** An all-to-all of very many ranks does not fit the shared memory. */
@@ -91,7 +93,7 @@ export class NetworkTransport implements Transport<Buffers> {
       const { rank, size } = this.#control.members;
       const workBytes = Math.max(2 * WORK_BYTES, Plan.leastWorkBytes(size));
       const ranks = Array.from({ length: size }, (_, each) => [each]);
-      this.#apart = { ranks, own: rank, inboxes: [], workAreas: [mapListed(workBytes)], inboxBytes: 0, workBytes };
+      this.#apart = { ranks, own: rank, inboxes: [], workAreas: [takeBlock(workBytes)], inboxBytes: 0, workBytes };
     }
     return new Plan(call, this.#apart);
   }

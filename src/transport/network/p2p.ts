@@ -17,8 +17,8 @@ const polls = new WeakMap<Network, () => void>();
 /** Host memory through a network's messages. */
 export function connectNetwork(peer: NetworkPeer, sends: boolean, forSchedule: boolean): HostChannel {
   const { network, rank, tag } = peer;
-  const window = forSchedule ? 16 : 4;
-  const stream = messageStream(peer, sends, window, !forSchedule);
+  const window = forSchedule ? 16 : 2;
+  const stream = messageStream(peer, sends, window);
   const backlog = new Backlog(UNCONFIRMED_BYTES, 0);
   return {
     window,

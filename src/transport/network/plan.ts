@@ -1,4 +1,4 @@
-import { type Call, REDUCES, SCATTERS, UNEVEN } from "../../core/call";
+import { type Call, GATHERS, REDUCES, SCATTERS, UNEVEN } from "../../core/call";
 import { OPERATORS, operatorId } from "../../core/operator";
 import { clip, KiB, roundDown, roundUp } from "../../core/size";
 import { type Converter, hostKernels, type Reducer } from "../../host/kernels";
@@ -43,6 +43,8 @@ export class Plan {
   readonly reduce: Reducer | undefined;
   /** For that, and for an average, whose terms are scaled and whose sum is divided. */
   readonly converter: Converter | undefined;
+  /** How much of an output a call writes without having read it, which tells whether that should pass the caches by. */
+  readonly storedBytes: number;
   readonly #algorithm: Algorithm;
   readonly #rootMachine: number;
   /** By length, if the blocks are even, and else those of the rounds under way, by offset. */
@@ -78,6 +80,7 @@ export class Plan {
     this.width = Math.min(share, widest(this.banks));
     this.bankBytes = algorithm.room * this.width * this.widening;
     this.rounds = Math.ceil(bytes / (this.lanes * this.width));
+    this.storedBytes = call.has(GATHERS) ? call.wholeBytes : call.has(SCATTERS) ? bytes : 0;
     this.call = call;
     this.#algorithm = algorithm;
     this.#rootMachine = machines.ranks.findIndex((ranks) => ranks.includes(call.root));

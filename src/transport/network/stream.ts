@@ -12,7 +12,7 @@ export interface NetworkPeer {
 }
 
 /** Small enough that a piece is still in the cache for its second copy. Both ends cut a message alike. */
-const PIECE_BYTES = 256 * KiB;
+const PIECE_BYTES = 512 * KiB;
 
 interface Message {
   address: number;
@@ -37,25 +37,18 @@ type Move = (address: number, bytes: number, confirms: boolean) => Operation;
  * One end of the host messages from one rank to another, in order. They pass through blocks in pieces, so the caller's
  * memory is touched only while one of its operations is started or advanced.
  *
- * Up to `window` pieces are under way, each cut further if it `isEager`. Whoever runs it polls the network, which is abandoned with any message.
+ * Up to `window` pieces are under way. Whoever runs it polls the network, which is abandoned with any message.
  */
-export function messageStream(
-  { network, rank, tag }: NetworkPeer,
-  sends: boolean,
-  window: number,
-  isEager = false,
-): Move {
-  const pieceBytes = isEager ? Math.min(PIECE_BYTES, network.eagerBytes) : PIECE_BYTES;
-  const mostPieces = window * Math.floor(PIECE_BYTES / pieceBytes);
+export function messageStream({ network, rank, tag }: NetworkPeer, sends: boolean, window: number): Move {
   const waiting: Message[] = [];
   const pieces: Piece[] = [];
   const backlog = new Backlog();
 
   function startPieces(): void {
-    while (waiting.length > 0 && pieces.length < mostPieces) {
+    while (waiting.length > 0 && pieces.length < window) {
       const message = waiting[0]!;
       const { address } = message;
-      const bytes = Math.min(pieceBytes, message.unstarted);
+      const bytes = Math.min(PIECE_BYTES, message.unstarted);
       const block = takeBlock(bytes);
       message.address += bytes;
       message.unstarted -= bytes;
