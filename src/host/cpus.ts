@@ -13,6 +13,13 @@ export function cpusIn(mask: Uint8Array): number[] {
   return Array.from({ length }, (_, cpu) => cpu).filter((cpu) => (mask[cpu >> 3]! >> (cpu & 7)) & 1);
 }
 
+/** `sets` names the CPUs that each rank may use. If this rank's are just one for each that has them, that is its home, and otherwise -1. */
+export function homeCpuAmong(sets: readonly (string | undefined)[], rank: number): number {
+  const rivals = [...sets.keys()].filter((other) => sets[other] === sets[rank]);
+  const cpus = cpusIn(cpuMask());
+  return rivals.length === cpus.length ? (cpus[rivals.indexOf(rank)] ?? -1) : -1;
+}
+
 /** How many CPUs' worth of time a container's quota leaves this process, if that is fewer than it may run on. */
 export function cpuQuota(): number {
   const usable = navigator.hardwareConcurrency;

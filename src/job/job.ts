@@ -2,7 +2,7 @@ import { MAX_JOB_RANKS } from "../core/call";
 import { type BuncclError, note } from "../core/error";
 import { atExit } from "../core/exit";
 import type { Network } from "../core/network";
-import { cpuQuota } from "../host/cpus";
+import { cpuQuota, homeCpuAmong } from "../host/cpus";
 import { hostKernels } from "../host/kernels";
 import { machine } from "../host/machine";
 import { unmapWithWorker } from "../host/memory";
@@ -67,7 +67,8 @@ export class Job implements Liveness {
   /** The rank table that `bunccl run` reads, which on one machine is the same. */
   readonly #parentTable: RankTable | undefined;
   readonly #router: OobRouter | undefined;
-  #homeCpu = -1;
+  /** By rank. Containers on one kernel are several machines, but may fill its CPUs together. */
+  readonly #cpuSets: readonly (string | undefined)[] | undefined;
   #commIds = 0;
   #ucx: UcxAccess | undefined;
 
@@ -116,9 +117,7 @@ export class Job implements Liveness {
       ({ host }, other) => host === met.peers[met.rank]!.host && machineOf[other] !== machineOf[met.rank],
     );
     const memory = newJobMemory(file, locals);
-    const job = new Job(placement, met.rank, new Map(machineOf.entries()), memory, parentMemory, met, router);
-    job.#homeCpu = machines.homeCpuAmong(met.peers, met.rank);
-    return job;
+    return new Job(placement, met.rank, new Map(machineOf.entries()), memory, parentMemory, met, router);
   }
 
   private constructor(
@@ -140,6 +139,7 @@ export class Job implements Liveness {
     this.hasMpi = met?.throughMpi ?? false;
     this.rendezvous = met?.rendezvous;
     this.info = met?.info;
+    this.#cpuSets = met?.peers.map(({ cpus }) => cpus);
     this.#rankTable = memory.rankTable;
     this.#parentTable = parentMemory?.rankTable;
     this.#router = router;
@@ -230,7 +230,7 @@ export class Job implements Liveness {
     const shared = new SharedState(memory, members.localRankOf(members.rank));
     const neighbours = Math.max(this.members.locals.length, shared.size);
     shared.spins = this.#rankTable.isCrowded(this.#place, neighbours - this.#rankTable.size) ? 0 : SPINS;
-    shared.homeCpu = this.#homeCpu >= 0 ? this.#homeCpu : this.#rankTable.homeCpuOf(this.#place);
+    shared.homeCpu = homeCpuAmong(this.#cpuSets ?? this.#rankTable.cpuSets(), this.rank);
     shared.awakeMicroseconds = neighbours > cpuQuota() ? RATIONED_AWAKE_US : AWAKE_US;
     const oob = members.spansMachines ? this.#router!.channel(commId) : undefined;
     return new ControlPlane(members, new StepRing(shared, payloadBytes), this, oob, timeout, commId, network);

@@ -4,11 +4,11 @@ import { hostname } from "node:os";
 import { libmpi, mpiAbi } from "../../ffi/mpi";
 import { note } from "../core/error";
 import { WaitClock } from "../core/wait-clock";
+import { isContainerBridge } from "../host/machine";
 import { nap } from "../host/wait";
 import type { MpiHandle } from "./handle";
 import { Requests } from "./requests";
 
-const BRIDGES = /^(docker|br-|virbr|podman|lx[cd]br)\S*/gm;
 const ROUTES = "/proc/self/net/route";
 
 /** Ranks leave MPI's start together, so their first messages should take far less. */
@@ -19,8 +19,10 @@ function usableBridges(): string[] {
   const { OMPI_MCA_btl_tcp_if_include: include, OMPI_MCA_btl_tcp_if_exclude: exclude } = process.env;
   const [included, excluded = []] = [include?.split(","), exclude?.split(",")];
   if (mpiAbi() !== "openmpi" || excluded.some((entry) => /^(?!127\.).*\//.test(entry))) return [];
-  const bridges = new Set(existsSync(ROUTES) ? readFileSync(ROUTES, "utf8").match(BRIDGES) : []);
-  return [...bridges].filter((name) => included?.includes(name) ?? !excluded.includes(name));
+  const routed = new Set(existsSync(ROUTES) ? readFileSync(ROUTES, "utf8").match(/^\S+/gm) : []);
+  return [...routed].filter(
+    (name) => isContainerBridge(name) && (included?.includes(name) ?? !excluded.includes(name)),
+  );
 }
 
 /** Why messages between machines may never arrive, and the cure, as sentences and a space. It is empty if nothing is suspect. */
@@ -35,7 +37,8 @@ export function bridgeHint(): string {
 
 /** Every rank calls it. It blocks until messages have passed among them, and gives the hint if they are slow to. */
 export function awaitFirstMessages({ comm }: MpiHandle): void {
-  const barrier = new Requests().start("MPI_Ibarrier", (request) => libmpi.raw.MPI_Ibarrier(comm, request));
+  const barrier = new Requests();
+  barrier.add("MPI_Ibarrier", libmpi.raw.MPI_Ibarrier(comm, barrier.next));
   for (const clock = new WaitClock(); !barrier.test() && clock.read() < FIRST_MESSAGE_MS; ) nap();
   const hint = !barrier.test() && bridgeHint();
   if (hint) note(`MPI has started, but no message has passed in ${FIRST_MESSAGE_MS / 1000} s. ${hint.trim()}`);

@@ -37,15 +37,15 @@ export class UcxWorker {
   readonly contacts = new Map<number, UcxContact>();
   readonly #endpoints = new Map<number, number>();
 
-  /** It listens on `netInterface`, and on RDMA devices. With none, or with `UCX_NET_DEVICES`, that is left to UCX. */
-  constructor(netInterface: string | undefined) {
+  /** It listens on `netInterfaces`, which commas part, and on RDMA devices. With none, or with `UCX_NET_DEVICES`, that is left to UCX. */
+  constructor(netInterfaces: string | undefined) {
     using cleanup = new DisposableStack();
     // Ranks that are threads have one environment, so they take turns. The file is one that nothing else locks.
     const lock = openForThread("/proc/self/limits");
     libc.raw.flock(lock, LIBC.LOCK_EX);
     cleanup.defer(() => void libc.raw.flock(lock, LIBC.LOCK_UN));
     // Only the variables have the same names in all versions. They go again, as an MPI or NCCL may use UCX too.
-    for (const [name, value] of Object.entries(settingsFor(netInterface))) {
+    for (const [name, value] of Object.entries(settingsFor(netInterfaces))) {
       if (!value || process.env[name] !== undefined) continue;
       libc.raw.setenv(name, value, 1);
       cleanup.defer(() => void libc.raw.unsetenv(name));
@@ -106,7 +106,7 @@ export class UcxWorker {
   }
 }
 
-function settingsFor(netInterface: string | undefined): Record<string, string | undefined> {
+function settingsFor(netInterfaces: string | undefined): Record<string, string | undefined> {
   const ports = (existsSync(RDMA_DEVICES) ? readdirSync(RDMA_DEVICES) : []).flatMap((device) =>
     readdirSync(`${RDMA_DEVICES}/${device}/ports`).map((port) => `${device}:${port}`),
   );
@@ -114,7 +114,7 @@ function settingsFor(netInterface: string | undefined): Record<string, string | 
   return {
     // It would write among the script's output, as when a peer dies while it connects.
     UCX_LOG_FILE: "stderr",
-    UCX_NET_DEVICES: netInterface && [netInterface, ...ports].join(),
+    UCX_NET_DEVICES: netInterfaces && [netInterfaces, ...ports].join(),
     // A machine's own ranks have shared memory, and GPUs are not its business.
     UCX_TLS: isTcp ? "tcp" : "ib,tcp",
     // Without this, connecting to a port behind a firewall blocks for minutes.

@@ -1,8 +1,7 @@
 // What a job needs of its machine, and what it leaves there.
 import { expect, setDefaultTimeout, test } from "bun:test";
 import { readdirSync, readFileSync } from "node:fs";
-import { cpuMask, cpusIn } from "../../src/host/cpus";
-import { homeCpuAmong } from "../../src/job/bootstrap/machines";
+import { cpuMask, cpusIn, homeCpuAmong } from "../../src/host/cpus";
 import { doubleEnvironment } from "../support/double";
 import { full, needs } from "../support/needs";
 import {
@@ -138,7 +137,7 @@ full.needs("two-cores", "on a full machine", () => {
 
     test("so does each that fills it from a container of its own, whatever runs on other kernels", () => {
       const cpus = cpusIn(cpuMask());
-      const peers = cpus.flatMap(() => [{ cpus: "here" }, { cpus: "elsewhere" }]);
+      const peers = cpus.flatMap(() => ["here", "elsewhere"]);
       expect(cpus.map((_, i) => homeCpuAmong(peers, 2 * i))).toEqual(cpus);
       expect(homeCpuAmong(peers.slice(2), 0)).toBe(-1);
     });

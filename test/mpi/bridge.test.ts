@@ -33,6 +33,18 @@ full.needs("netns", "a container bridge", () =>
       expect(status).not.toBe(0);
     });
 
+    needs("ucx", "if it is told not to,", () => {
+      test("is not used by UCX either", async () => {
+        const script = scriptOf(async () => {
+          using comm = await init({ transport: "ucx" });
+          const x = Int32Array.of(comm.rank + 1);
+          comm.allReduce(x);
+          console.log(x[0]);
+        });
+        expect(await launch([script], "eth0")).toEqual({ output: "3\n3\n", status: 0 });
+      });
+    });
+
     test("is named by a call that times out, unless it has been ruled out", async () => {
       const script = scriptOf(async () => {
         await init();

@@ -3,7 +3,7 @@ import { readFileSync, readlinkSync } from "node:fs";
 import { hostname } from "node:os";
 import { attempt, BuncclError, hasCode } from "../../core/error";
 import { WaitClock } from "../../core/wait-clock";
-import { cpuMask, cpusIn } from "../../host/cpus";
+import { cpuMask } from "../../host/cpus";
 import { SharedFile } from "../../host/shared-file";
 import { nap } from "../../host/wait";
 import { peerLostError, timeoutError } from "../health/failure";
@@ -31,13 +31,6 @@ export function ownInfo(offered: SharedFile): PeerInfo {
     memory: { id, kernel, network },
     cpus: `${kernel} ${Bun.hash(cpuMask())}`,
   };
-}
-
-/** Containers on one kernel are several machines, but may fill its CPUs together. This rank's is then its home, and otherwise -1. */
-export function homeCpuAmong(peers: readonly PeerInfo[], rank: number): number {
-  const rivals = [...peers.keys()].filter((other) => peers[other]!.cpus === peers[rank]!.cpus);
-  const cpus = cpusIn(cpuMask());
-  return rivals.length === cpus.length ? cpus[rivals.indexOf(rank)]! : -1;
 }
 
 /** Whether it is worth a try. A network and a name of its own make a container a machine, to its user as to MPI. */

@@ -4,12 +4,13 @@ import { TAG } from "../../core/network";
 import { outcomeOf, type Steps } from "../../core/operation";
 import { WaitClock } from "../../core/wait-clock";
 import { returnBlock, takeBlock } from "../../host/blocks";
+import { isContainerBridge } from "../../host/machine";
 import { UcxNetwork } from "../../ucx/network";
 import { UcxWorker } from "../../ucx/worker";
 import type { ControlPlane } from "../control/control-plane";
 import type { Members } from "../control/members";
 import { idleHooks } from "../progress";
-import { interfaceWith } from "./rendezvous/interfaces";
+import { interfaceWith, isLoopback, isRouted, ownInterfaces } from "./rendezvous/interfaces";
 
 /** How long a first message may take, before UCX is taken not to get through. */
 const GREETING_MS = 10_000;
@@ -18,12 +19,12 @@ const GREETING_MS = 10_000;
 export class UcxAccess {
   /** Why the ranks that last tried cannot use it. */
   problem: BuncclError | undefined;
-  readonly #netInterface: string | undefined;
+  readonly #netInterfaces: string | undefined;
   #worker: UcxWorker | undefined;
 
   /** `address` is one of this machine's that the other ranks reach, if one is known. */
   constructor(address: string | undefined) {
-    this.#netInterface = address && interfaceWith(address);
+    this.#netInterfaces = address ? interfaceWith(address) : outwardInterfaces().join() || undefined;
   }
 
   /** Every rank of `control` runs it, and all learn whether they can use UCX from now on. */
@@ -54,7 +55,7 @@ export class UcxAccess {
 
   #open(): UcxWorker {
     if (!this.#worker) {
-      this.#worker = new UcxWorker(this.#netInterface);
+      this.#worker = new UcxWorker(this.#netInterfaces);
       // A peer may be connecting, or reading what this rank has sent.
       idleHooks.add(() => this.#worker!.progress());
     }
@@ -75,10 +76,18 @@ export class UcxAccess {
     } finally {
       if (!network.abandon()) returnBlock(block, 2);
     }
-    const where = process.env.UCX_NET_DEVICES ?? this.#netInterface;
+    const where = process.env.UCX_NET_DEVICES ?? this.#netInterfaces;
     return (
       `${network.problem ?? "Its first message did not get through"}${where ? ` on ${where}` : ""}. It listens on a free ` +
       "port of each rank: open a range in the firewall and name it in UCX_TCP_PORT_RANGE, or set UCX_NET_DEVICES."
     );
   }
+}
+
+/** Those that another machine might reach. */
+function outwardInterfaces(): string[] {
+  const isOutward = (address: string): boolean => isRouted(address) && !isLoopback(address);
+  return Object.entries(ownInterfaces()).flatMap(([name, addresses]) =>
+    !isContainerBridge(name) && addresses.some(isOutward) ? name : [],
+  );
 }

@@ -201,12 +201,9 @@ export class RankTable {
     return rivals > cpusIn(own).length;
   }
 
-  /** If all ranks may use the same CPUs, and there is just one for each: this rank's. Otherwise it is -1. */
-  homeCpuOf(rank: number): number {
-    const cpus = cpusIn(this.#mask(rank));
-    const isFull =
-      cpus.length === this.size && cpus.every((_, other) => Buffer.compare(this.#mask(other), this.#mask(rank)) === 0);
-    return isFull ? cpus[rank]! : -1;
+  /** For each rank, a name of the CPUs that it may use. */
+  cpuSets(): string[] {
+    return Array.from({ length: this.size }, (_, rank) => this.#mask(rank).toHex());
   }
 
   #mutex(rank: number): number {

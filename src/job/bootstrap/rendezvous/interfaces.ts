@@ -23,7 +23,7 @@ export function isLoopback(address: string): boolean {
 }
 
 /** An interface that nobody has configured may still have a link-local address. */
-const isRouted = (address: string): boolean => !/^(fe80:|169\.254\.)/i.test(address);
+export const isRouted = (address: string): boolean => !/^(fe80:|169\.254\.)/i.test(address);
 
 export function interfaceWith(address: string, interfaces: Interfaces = ownInterfaces()): string | undefined {
   return Object.keys(interfaces).find((name) => interfaces[name]!.includes(plainAddress(address)));
