@@ -1,7 +1,7 @@
 // Memory for long arrays that a script is handed, and soon drops. Fresh pages cost several times as much as filling them,
 // so those of a collected array serve a later one.
 import type { Library } from "bun:ffi";
-import { libc } from "../../ffi/libc";
+import { LIBC, libc } from "../../ffi/libc";
 import { MiB } from "../core/size";
 import { compileC } from "./compile-c";
 import { collectedViewOf, mapPrivate } from "./memory";
@@ -45,8 +45,15 @@ export function roomFor(bytes: number): Uint8Array {
   untilCollection -= bytes;
   const kept = take(mapped);
   if (kept === null && performance.now() < leftAloneUntil) return Bun.allocUnsafe(bytes);
-  const address = kept ?? (collect() ? take(mapped) : null) ?? mapPrivate(mapped);
+  const address = kept ?? (collect() ? take(mapped) : null) ?? mapHuge(mapped);
   return new Uint8Array(collectedViewOf(Number(address), bytes, mapped, Number(deallocator())));
+}
+
+/** Where the kernel has huge pages to give, they take a small part of the faults. */
+function mapHuge(bytes: number): number {
+  const address = mapPrivate(bytes);
+  libc.raw.madvise(address, bytes, LIBC.MADV_HUGEPAGE);
+  return address;
 }
 
 /** An array that was in use during a quick collection stays until a full one, and a flow of them keeps needing fresh pages. */

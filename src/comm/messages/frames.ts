@@ -1,15 +1,17 @@
 // Messages as frames. One whose sender gave up halfway is dropped when the next begins.
 import { usageError } from "../../core/error";
 import { progress } from "../../core/operation";
+import { MiB } from "../../core/size";
 import { streamInto } from "../../host/arrays";
 import { roomFor } from "../../host/recycler";
 import type { Inlet, Outlet } from "../../transport/messages/lane";
-import { STREAMED_BYTES } from "../../transport/messages/layout";
 import { DATA, OPENING, PLAIN, pack, type Tagged, unpack } from "./codec";
 import { PlainReader, writePlain, written } from "./plain";
 
 /** How much of a long message moves before other work gets a turn. */
 const TURN_FRAMES = 32;
+/** An array this long is written past the caches, which it would only pass through. */
+const STREAMED_BYTES = 8 * MiB;
 const NONE: never[] = [];
 
 /** One message on its way out. */

@@ -7,8 +7,6 @@ export const LANE_BYTES = 4 * MiB;
 /** Every lane takes a frame of this size. */
 export const FRAME_BYTES = 32 * KiB;
 export const FRAME_HEAD_BYTES = 8;
-/** A message this long is written past the caches, which it would only pass through. */
-export const STREAMED_BYTES = 8 * MiB;
 /** So that a message of a lane's size fits with its heads, a lane has this much more. */
 export const HEADROOM_BYTES = 2 * FRAME_BYTES;
 

@@ -1,13 +1,14 @@
 // Lanes in shared memory. Only the pages that messages reach are ever made.
 import { libc } from "../../../ffi/libc";
 import { KiB } from "../../core/size";
-import { streamInto } from "../../host/arrays";
+import { hostKernels } from "../../host/kernels";
 import { viewOf } from "../../host/memory";
 import { wakeAll } from "../../host/wait";
 import { APART } from "../../job/control/shared-state";
 import { LINE } from "../shm/common";
+import { OneWayWriter } from "../shm/one-way";
 import type { Inlet, Outlet } from "./lane";
-import { capacityOf, FRAME_BYTES, FRAME_HEAD_BYTES, lineBytesOf, STREAMED_BYTES, strideOf } from "./layout";
+import { capacityOf, FRAME_BYTES, FRAME_HEAD_BYTES, lineBytesOf, strideOf } from "./layout";
 
 const LINE_WORDS = APART / 4;
 // Each ring has a line that its sender writes, and one that its receiver does. The count of bytes wraps.
@@ -120,10 +121,9 @@ abstract class RingEnd {
 
 class RingOutlet extends RingEnd implements Outlet {
   #knownTaken = 0;
-  #streams = false;
+  readonly #writer = new OneWayWriter();
 
-  begin(bytes: number): number {
-    this.#streams = bytes >= STREAMED_BYTES;
+  begin(): number {
     return FRAME_BYTES;
   }
 
@@ -141,7 +141,7 @@ class RingOutlet extends RingEnd implements Outlet {
       }
     }
     const start = dataAt(this.offset, bytes);
-    if (this.#streams) streamInto(this.bytes, start, data.subarray(0, bytes));
+    if (bytes === FRAME_BYTES) this.#writer.write(address + start, hostKernels().addressOf(data), bytes);
     else libc.raw.memcpy(address + start, data, bytes);
     const head = this.offset >> 2;
     this.heads[head + 1] = bytes;
