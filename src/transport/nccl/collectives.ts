@@ -1,5 +1,5 @@
-import { type Call, COLLECTIVE, REDUCES, SCATTERS, UNEVEN } from "../../core/call";
-import { type ElementType, elementType } from "../../core/element";
+import { type Call, type DataCollective, REDUCES, SCATTERS, UNEVEN } from "../../core/call";
+import { elementType } from "../../core/element";
 import { FINISHED, type Operation } from "../../core/operation";
 import { isArithmetic, OPERATORS, operatorId } from "../../core/operator";
 import { clip, MiB } from "../../core/size";
@@ -100,8 +100,12 @@ export class NcclTransport implements Transport<readonly RankBuffers[]> {
           launchLocal(toWide[i]!, stream, scratch.address, from, count, size);
         }
         grouped(() => {
+          const [enqueue, part] = [
+            owner === EVERYONE ? allReduce : reduce,
+            { count, type: wide, op: partial, root: owner },
+          ];
           for (const { handle, stream, scratch } of ranks)
-            reduce(handle, handle.on(stream), scratch.address, scratch.address, count, wide, partial, owner);
+            enqueue(handle, handle.on(stream), scratch.address, scratch.address, part);
         });
         for (const [i, { handle, stream, scratch, outputAddress }] of ranks.entries()) {
           if (owner !== EVERYONE && owner !== handle.rank) continue;
@@ -126,22 +130,32 @@ export function needsOwnArithmetic(call: Call, accumulate: Accumulation): boolea
 /** One rank's part of a call. Each is a function of its own, so that the JIT's work on one outlasts the first use of another. */
 type Enqueue = (handle: NcclHandle, stream: number, from: number, to: number, call: Call) => void;
 
+type Reduction = Pick<Call, "count" | "type" | "op" | "root">;
+
+function allReduce(handle: NcclHandle, stream: number, from: number, to: number, { count, type, op }: Reduction): void {
+  handle.call("ncclAllReduce", from, to, count, ncclType(type), ncclOp(op), handle.comm, stream);
+}
+
+function reduce(handle: NcclHandle, stream: number, from: number, to: number, call: Reduction): void {
+  handle.call("ncclReduce", from, to, call.count, ncclType(call.type), ncclOp(call.op), call.root, handle.comm, stream);
+}
+
 /** The even collectives that every NCCL that we support has. */
-const ONE_CALLS: Partial<Record<number, Enqueue>> = {
-  [COLLECTIVE.allReduce]: (handle, stream, from, to, { count, type, op }) =>
-    handle.call("ncclAllReduce", from, to, count, ncclType(type), ncclOp(op), handle.comm, stream),
-  [COLLECTIVE.reduce]: (handle, stream, from, to, { count, type, op, root }) =>
-    handle.call("ncclReduce", from, to, count, ncclType(type), ncclOp(op), root, handle.comm, stream),
-  [COLLECTIVE.broadcast]: (handle, stream, from, to, { bytes, root }) =>
+const ONE_CALLS: Record<DataCollective, Enqueue | undefined> = {
+  allReduce,
+  reduce,
+  broadcast: (handle, stream, from, to, { bytes, root }) =>
     handle.call("ncclBroadcast", from, to, bytes, NCCL_BYTES, root, handle.comm, stream),
-  [COLLECTIVE.allGather]: (handle, stream, from, to, { bytes }) =>
+  allGather: (handle, stream, from, to, { bytes }) =>
     handle.call("ncclAllGather", from, to, bytes, NCCL_BYTES, handle.comm, stream),
-  [COLLECTIVE.reduceScatter]: (handle, stream, from, to, { count, type, op }) =>
+  reduceScatter: (handle, stream, from, to, { count, type, op }) =>
     handle.call("ncclReduceScatter", from, to, count, ncclType(type), ncclOp(op), handle.comm, stream),
+  gather: undefined,
+  scatter: undefined,
+  allToAll: undefined,
 };
 
-export const oneCallFor = ({ flags, collective }: Call): Enqueue | undefined =>
-  flags & UNEVEN ? undefined : ONE_CALLS[collective];
+export const oneCallFor = (call: Call): Enqueue | undefined => (call.flags & UNEVEN ? undefined : ONE_CALLS[call.name]);
 
 const enqueueTransfers: Enqueue = (handle, stream, from, to, call) => {
   const { rank } = handle;
@@ -159,21 +173,6 @@ const enqueueReductions: Enqueue = (handle, stream, from, to, call) => {
   const [{ rank }, { type, op }] = [handle, call];
   for (let peer = 0; peer < call.size; peer++) {
     const [source, count] = [from + call.inputOffset(rank, peer), call.bytesBetween(rank, peer) / type.bytes];
-    if (count > 0) reduce(handle, stream, source, peer === rank ? to : source, count, type, op, peer);
+    if (count > 0) reduce(handle, stream, source, peer === rank ? to : source, { count, type, op, root: peer });
   }
 };
-
-function reduce(
-  handle: NcclHandle,
-  stream: number,
-  from: number,
-  to: number,
-  count: number,
-  type: ElementType,
-  op: number,
-  owner: number,
-): void {
-  if (owner === EVERYONE)
-    handle.call("ncclAllReduce", from, to, count, ncclType(type), ncclOp(op), handle.comm, stream);
-  else handle.call("ncclReduce", from, to, count, ncclType(type), ncclOp(op), owner, handle.comm, stream);
-}
