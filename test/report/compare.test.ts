@@ -93,6 +93,24 @@ test("a regression is beyond the spread between jobs", async () => {
   expect((await against(noisy, 3)).regressions).toHaveLength(6);
 });
 
+test("the spread excuses no run whose figures have nearly all grown", async () => {
+  const noisy = [1, 1.3, 0.8, 1.2, 0.9];
+  const sweep = async (speeds) => {
+    const jobOf = (factor, i) => {
+      const results = resultsOf({ speeds: { nccl: 100, ipc: 100 } });
+      for (const row of results.results)
+        for (const timing of [row.out_of_place, row.in_place]) timing.time *= factor * speeds[row.transport];
+      return runOf(results, fileOfJob("r", i + 1));
+    };
+    return joinRepeats(await Promise.all(noisy.map(jobOf)));
+  };
+  const regressionsAt = async (nccl, ipc) =>
+    compareResults(await sweep({ nccl, ipc }), await sweep({ nccl: 1, ipc: 1 })).regressions.length;
+  expect([await regressionsAt(1.2, 1.2), await regressionsAt(1.2, 1), await regressionsAt(1.08, 1.08)]).toEqual([
+    12, 0, 0,
+  ]);
+});
+
 test("jobs are held against those whose ranks were placed alike, and other cores excuse only so much", async () => {
   const placed = (barriers, by = 1) =>
     repeated(

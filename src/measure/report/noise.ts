@@ -11,6 +11,9 @@ const LONGEST_PLACED = 1;
 /** A copy that has become slower than this shows a change that somebody should hear of. */
 const MOST_DRIFT = 1.4;
 
+/** Chance moves figures both ways, so it does not explain this part of a run growing together, if the run has so many. */
+const [MOST_OF_RUN, FEWEST_IN_RUN] = [0.75, 8];
+
 /** One job's measurement of a figure. */
 export interface Reading {
   readonly value: number;
@@ -77,13 +80,21 @@ function placedAlike([before, after]: Sides): Sides | undefined {
 }
 
 /** By how many percent each figure of a run may grow, when `compared` figures are compared in all. */
-export function limitsOf(ofRun: readonly Estimate[], compared: number, threshold: number): number[] {
+export function limitsOf(
+  ofRun: readonly (Estimate & { readonly slowdown: number })[],
+  compared: number,
+  threshold: number,
+): number[] {
   // The chance that any of n normal errors is this many standard deviations is under FALSE_ALARMS.
   const deviations = Math.sqrt(2 * Math.log(compared / FALSE_ALARMS));
   // A few jobs will agree on some figures by luck, so none is taken to be steadier than is usual in its run.
   const usual = median(ofRun.map(({ spread }) => spread));
-  return ofRun.map(({ spread, weight, leeway }) => {
-    const steady = Math.max(threshold, 100 * Math.expm1(deviations * weight * Math.max(spread, usual)));
+  const sure = ofRun.filter(({ doubt }) => !doubt);
+  const grown = sure.filter(({ slowdown, leeway }) => 100 + slowdown > (100 + threshold) * leeway);
+  const hasGrown = sure.length >= FEWEST_IN_RUN && grown.length >= MOST_OF_RUN * sure.length;
+  return ofRun.map(({ spread, weight, leeway, doubt }) => {
+    const chance = hasGrown && !doubt ? 0 : 100 * Math.expm1(deviations * weight * Math.max(spread, usual));
+    const steady = Math.max(threshold, chance);
     return steady + (leeway - 1) * (100 + steady);
   });
 }
