@@ -89,26 +89,27 @@ test("a regression is beyond the spread between jobs", async () => {
   ];
   expect((await against(steady, 1.2)).regressions).toHaveLength(6);
   expect((await against(steady, 1.08)).passed).toBe(true);
-  expect(describeComparison(await against(noisy, 1.2))).toMatch(/^No regression.* spread explains 6 more above 10%/);
+  expect(describeComparison(await against(noisy, 1.2))).toMatch(/^No regression.* noise explains 6 more above 10%/);
   expect((await against(noisy, 3)).regressions).toHaveLength(6);
 });
 
-test("the spread excuses no run whose figures have nearly all grown", async () => {
-  const noisy = [1, 1.3, 0.8, 1.2, 0.9];
-  const sweep = async (speeds) => {
-    const jobOf = (factor, i) => {
+test("a run is judged as a whole too, by the spread of its whole jobs", async () => {
+  const factors = [1, 1.3, 0.8, 1.2, 0.9];
+  // With a step, each figure has its slow turn in another job. With none, a slow job is slow throughout.
+  const sweep = async (step, speeds) => {
+    const jobs = factors.map((_, job) => {
       const results = resultsOf({ speeds: { nccl: 100, ipc: 100 } });
-      for (const row of results.results)
-        for (const timing of [row.out_of_place, row.in_place]) timing.time *= factor * speeds[row.transport];
-      return runOf(results, fileOfJob("r", i + 1));
-    };
-    return joinRepeats(await Promise.all(noisy.map(jobOf)));
+      const timings = results.results.flatMap((row) => [row.out_of_place, row.in_place].map((each) => [row, each]));
+      for (const [i, [{ transport }, timing]] of timings.entries())
+        timing.time *= factors[(job + i * step) % 5] * speeds[transport];
+      return runOf(results, fileOfJob("r", job + 1));
+    });
+    return joinRepeats(await Promise.all(jobs));
   };
-  const regressionsAt = async (nccl, ipc) =>
-    compareResults(await sweep({ nccl, ipc }), await sweep({ nccl: 1, ipc: 1 })).regressions.length;
-  expect([await regressionsAt(1.2, 1.2), await regressionsAt(1.2, 1), await regressionsAt(1.08, 1.08)]).toEqual([
-    12, 0, 0,
-  ]);
+  const flagged = async (step, nccl, ipc) =>
+    compareResults(await sweep(step, { nccl, ipc }), await sweep(step, { nccl: 1, ipc: 1 })).regressions;
+  expect(await flagged(1, 1.2, 1.2)).toMatchObject([{ slowdown: 20, what: expect.stringContaining("run's 12 times") }]);
+  expect([await flagged(0, 1.2, 1.2), await flagged(1, 1.2, 1), await flagged(1, 1.08, 1.08)]).toEqual([[], [], []]);
 });
 
 test("jobs are held against those whose ranks were placed alike, and other cores excuse only so much", async () => {
@@ -147,7 +148,7 @@ test("a sweep's jobs become one run, but for one that went wrong", async () => {
   const [joined, wrong] = await repeated([3, 1, 1, 2], { wrong: 1 });
   expect(joined.rows[0].outOfPlace).toMatchObject({
     time: 40.02,
-    jobs: [20.01, 40.02, 60.03].map((time) => ({ time })),
+    jobs: [60.03, 20.01, 40.02].map((time) => ({ time })),
   });
   expect([joined.name, wrong.name, wrong.wrongData]).toEqual(["r.json", "r.job2.json", true]);
   expect(joinRepeats([joined, { ...joined, name: "r.json.0" }])).toHaveLength(2);

@@ -67,6 +67,7 @@ describe("a log", () => {
       "a column before the times": LOG.replace("root", "root algo").replaceAll(" -1 ", " -1 Tree "),
       "a column in each timing": LOG.replaceAll("#wrong", "proto $&").replace(/(?<=\.\d\d +)0(?= |$)/gm, "LL 0"),
       "a column before the size": LOG.replace(" size ", " cycle size ").replace(/^ +\d/gm, "1 $&"),
+      "times before the size": LOG.replace(" size ", " timestamp size ").replace(/^ +\d/gm, "12:00:01 $&"),
       "a remark after a row": LOG.replace(ROW, `${ROW}  <-- slow`),
       "a command after it": `${LOG}mpirun -np 1 a.out -b 8 -e 64 -f 2 -g 1 : -np 1 a.out -b 8 -e 64 -f 2 -g 1\n2 4 more\n`,
       "no-break spaces": LOG.replaceAll(" ", "\u00a0"),
@@ -227,7 +228,9 @@ describe("a table of OSU", () => {
       ...{ size: 4000, count: 1000, type: "float", redop: "sum", root: -1, transport: "mpi" },
       outOfPlace: { time: 10, algbw: 0.4, busbw: expect.closeTo(0.6) },
     });
-    expect(await only(`mpiexec -n 1 osu : -n 3 osu\n${osuOf()}`)).toEqual(run);
+    const others = ["nice -n 19 mpirun -np 4", "jsrun -n 2 -a 2", "srun -N 2 --ntasks-per-node=2"];
+    for (const command of ["mpiexec -n 1 osu : -n 3", ...others])
+      expect(await only(`${command} osu\n${osuOf()}`)).toEqual(run);
     expect(await only(launched(prefixed("[job-3] 0: ", osuOf())))).toEqual(run);
   });
 

@@ -7,7 +7,7 @@ import { formatBytes } from "../../core/size";
 import { median, spreadOf } from "../../core/stats";
 import { printable, showCount } from "../../topology/describe";
 import { hostsOf, type LoadedRow, type LoadedRun, type LoadedTiming } from "../results/loaded";
-import { type Estimate, estimate, limitsOf, type Reading } from "./noise";
+import { type Estimate, estimate, estimateWhole, limitsOf, type Reading } from "./noise";
 import { largest, medianOfKnown, traitsOf } from "./series";
 
 const DEFAULT_THRESHOLD = 10;
@@ -43,7 +43,7 @@ export interface Comparison {
   readonly threshold: number;
   readonly baseline: readonly LoadedRun[];
   readonly changes: readonly Change[];
-  /** The changes beyond their limits, worst first. */
+  /** The changes beyond their limits, worst first. A run that has none may be here as a whole. */
   readonly regressions: readonly Change[];
   /** What fails however fast it was: wrong data, a pair that stopped working, a run that ended early or is gone. */
   readonly failures: readonly { readonly run: LoadedRun; readonly reason: string }[];
@@ -131,7 +131,10 @@ export function compareResults(
     if (!present.has(series))
       failures.push({ run: figure!.run, reason: `The baseline has ${series}, and no run does.` });
   const changes = withLimits(differences, threshold);
-  const regressions = changes.filter(isRegression).sort((a, b) => b.slowdown - a.slowdown);
+  const regressions = changes.filter(isRegression);
+  const wholes = withLimits(wholesOf(differences), threshold).filter(isRegression);
+  regressions.push(...wholes.filter(({ run }) => !regressions.some((change) => change.run === run)));
+  regressions.sort((a, b) => b.slowdown - a.slowdown);
   const passed = regressions.length + failures.length === 0;
   return {
     threshold,
@@ -201,18 +204,36 @@ function changeOf(earlier: readonly Figure[], later: readonly Figure[]): Differe
   return undefined;
 }
 
+/** Each run's times together, if most of them can be held against jobs that were placed alike. */
+function wholesOf(differences: readonly Difference[]): Difference[] {
+  return [...Map.groupBy(differences, ({ run }) => run).values()].flatMap((ofRun) => {
+    const times = ofRun.filter(({ rows, unit, doubt }) => rows.length > 0 && unit === "µs" && !doubt);
+    const whole = 2 * times.length > ofRun.length ? estimateWhole(times) : undefined;
+    return whole
+      ? { ...whole, what: `${whole.what}, and three quarters of the run's ${times.length} times as much` }
+      : [];
+  });
+}
+
 /** One for each job. The cycles of -N are one job's. */
 function readingsOf(figures: readonly Figure[], field: "time" | "bandwidth"): Reading[] {
   const known = figures.filter((figure) => figure[field]);
-  return [...Map.groupBy(known, ({ run }) => run).values()].flatMap((cycles) => {
+  return [...Map.groupBy(known, ({ run }) => run)].flatMap(([run, cycles]) => {
     const jobs = field === "time" ? cycles[0]!.timing?.jobs : undefined;
-    return (jobs ?? [undefined]).map((_, job) => {
+    return (jobs ?? [undefined]).flatMap((ofJob, job) => {
+      if (jobs && !ofJob) return [];
       const timings = cycles.map(({ timing }) => (jobs ? timing?.jobs?.[job] : timing));
       const values = cycles.map((figure, i) => (jobs && timings[i]?.time) || figure[field]!);
       const spread = largest([spreadOf(values), timings[0]?.spread]);
       const beside = (name: "barrier" | "copy"): number | undefined =>
         medianOfKnown(timings.map((timing) => timing?.[name]));
-      return { value: median(values), spread, barrier: beside("barrier"), copy: beside("copy") };
+      return {
+        job: `${run.name} ${job}`,
+        value: median(values),
+        spread,
+        barrier: beside("barrier"),
+        copy: beside("copy"),
+      };
     });
   });
 }
@@ -220,6 +241,9 @@ function readingsOf(figures: readonly Figure[], field: "time" | "bandwidth"): Re
 function withLimits(differences: readonly Difference[], threshold: number): Change[] {
   return [...Map.groupBy(differences, ({ run }) => run).values()].flatMap((ofRun) => {
     const limits = limitsOf(ofRun, differences.length, threshold);
-    return ofRun.map(({ spread: _s, weight: _w, leeway: _l, ...change }, i) => ({ ...change, limit: limits[i]! }));
+    return ofRun.map(({ spread: _s, weight: _w, leeway: _l, sides: _j, ...change }, i) => ({
+      ...change,
+      limit: limits[i]!,
+    }));
   });
 }

@@ -51,7 +51,7 @@ export function verdictOf({ baseline, changes, regressions, failures, threshold,
   return [
     `${slower} beyond ${threshold}% in ${showCount(changes.length, "figure")} compared`,
     failures.length > 0 ? `, and ${showCount(failures.length, "failure")}.` : ".",
-    unsure > 0 ? ` The measured spread explains ${unsure} more above ${threshold}%.` : "",
+    unsure > 0 ? ` The measured noise explains ${unsure} more above ${threshold}%.` : "",
     moved.length > 0
       ? ` For ${moved.length}, a barrier's time shows that the ranks' cores were placed otherwise than in the baseline, so only a large change would show.`
       : "",

@@ -11,11 +11,13 @@ const LONGEST_PLACED = 1;
 /** A copy that has become slower than this shows a change that somebody should hear of. */
 const MOST_DRIFT = 1.4;
 
-/** Chance moves figures both ways, so it does not explain this part of a run growing together, if the run has so many. */
-const [MOST_OF_RUN, FEWEST_IN_RUN] = [0.75, 8];
+/** A run is also judged as a whole if it has so many figures, and so many more jobs than the two that any comparison needs. */
+const [FEWEST_FIGURES, LEAST_FREEDOM] = [8, 2];
 
 /** One job's measurement of a figure. */
 export interface Reading {
+  /** The same for all of that job's figures. */
+  readonly job: string;
   readonly value: number;
   /** Within the job, as a part of the value. */
   readonly spread?: number | undefined;
@@ -36,6 +38,8 @@ export interface Estimate {
   readonly leeway: number;
   /** Why the two may differ although nothing has changed. */
   readonly doubt: "placement" | "single jobs" | undefined;
+  /** The jobs that were compared. */
+  readonly sides: Sides;
 }
 
 const valuesOf = (side: readonly Reading[]): number[] => side.map(({ value }) => value);
@@ -47,10 +51,7 @@ export function estimate(all: Sides): Estimate {
   const sides: Sides = before.length > 1 && after.length > 1 ? [before, after] : all;
   const freedom = sides.flat().length - 2;
   // Jobs differ by more than the samples of one do, so those count only if there is nothing else.
-  const spread =
-    freedom > 0
-      ? Math.sqrt(sides.reduce((sum, side) => sum + (side.length - 1) * spreadOf(valuesOf(side)) ** 2, 0) / freedom)
-      : largest(sides.flat().map(({ spread }) => spread));
+  const spread = freedom > 0 ? pooledSpread(sides.map(valuesOf)) : largest(sides.flat().map(({ spread }) => spread));
   const hasMoved = !alike && all.flat().every(({ barrier }) => barrier);
   const barriers = hasMoved ? all.map((side) => median(side.map(({ barrier }) => barrier!))) : [1];
   const [near, far] = [Math.min(...barriers), Math.max(...barriers)];
@@ -65,7 +66,34 @@ export function estimate(all: Sides): Estimate {
     // Repeats do not average away what drifts between two sweeps. That is taken to be as large as the jobs' spread.
     weight: Math.sqrt(1 + 1 / before.length + 1 / after.length),
     doubt: hasMoved ? "placement" : freedom === 0 && spread > 0 ? "single jobs" : undefined,
+    sides: [before, after],
   };
+}
+
+/**
+ * The time that stands for a run: three quarters of the others have grown as much. Each time's own noise hardly moves that,
+ * so it shows a change that none can alone. Its spread is that of whole jobs, since a slow job moves all its times together.
+ */
+export function estimateWhole<E extends Estimate>(times: readonly E[]): E | undefined {
+  const jobs = ([0, 1] as const).map((side) => jobFactors(times, side)).filter(({ length }) => length > 0);
+  if (times.length < FEWEST_FIGURES || jobs.flat().length - jobs.length < LEAST_FREEDOM) return undefined;
+  const growthOf = ({ before, after, leeway }: E): number => after / before / leeway;
+  return { ...times.toSorted((a, b) => growthOf(a) - growthOf(b))[times.length >> 2]!, spread: pooledSpread(jobs) };
+}
+
+/** For each job on one side, its times against those of the others there. */
+function jobFactors(times: readonly Estimate[], side: 0 | 1): number[] {
+  const factors = times.flatMap(({ sides, before, after }) =>
+    sides[side].length > 1
+      ? sides[side].map(({ job, value }) => ({ job, value: value / (side ? after : before) }))
+      : [],
+  );
+  return Array.from(Map.groupBy(factors, ({ job }) => job).values(), (ofJob) => median(valuesOf(ofJob)));
+}
+
+function pooledSpread(groups: readonly (readonly number[])[]): number {
+  const squares = groups.reduce((sum, group) => sum + (group.length - 1) * spreadOf(group) ** 2, 0);
+  return Math.sqrt(squares / (groups.flat().length - groups.length));
 }
 
 /** A scheduler or a hypervisor moves ranks between near and far cores. These are the jobs of the placement that both sides saw most. */
@@ -80,21 +108,13 @@ function placedAlike([before, after]: Sides): Sides | undefined {
 }
 
 /** By how many percent each figure of a run may grow, when `compared` figures are compared in all. */
-export function limitsOf(
-  ofRun: readonly (Estimate & { readonly slowdown: number })[],
-  compared: number,
-  threshold: number,
-): number[] {
+export function limitsOf(ofRun: readonly Estimate[], compared: number, threshold: number): number[] {
   // The chance that any of n normal errors is this many standard deviations is under FALSE_ALARMS.
   const deviations = Math.sqrt(2 * Math.log(compared / FALSE_ALARMS));
   // A few jobs will agree on some figures by luck, so none is taken to be steadier than is usual in its run.
   const usual = median(ofRun.map(({ spread }) => spread));
-  const sure = ofRun.filter(({ doubt }) => !doubt);
-  const grown = sure.filter(({ slowdown, leeway }) => 100 + slowdown > (100 + threshold) * leeway);
-  const hasGrown = sure.length >= FEWEST_IN_RUN && grown.length >= MOST_OF_RUN * sure.length;
-  return ofRun.map(({ spread, weight, leeway, doubt }) => {
-    const chance = hasGrown && !doubt ? 0 : 100 * Math.expm1(deviations * weight * Math.max(spread, usual));
-    const steady = Math.max(threshold, chance);
+  return ofRun.map(({ spread, weight, leeway }) => {
+    const steady = Math.max(threshold, 100 * Math.expm1(deviations * weight * Math.max(spread, usual)));
     return steady + (leeway - 1) * (100 + steady);
   });
 }

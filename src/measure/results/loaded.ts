@@ -19,7 +19,7 @@ export interface LoadedTiming {
   readonly barrier?: number | undefined;
   readonly copy?: number | undefined;
   /** In a run that a sweep repeated, each job's figures, fastest first. The others here are the median job's. */
-  readonly jobs?: readonly LoadedTiming[] | undefined;
+  readonly jobs?: readonly (LoadedTiming | undefined)[] | undefined;
 }
 
 /** One size over one transport. `size` is in bytes and `count` in elements, both as nccl-tests prints them. */

@@ -15,10 +15,11 @@ const FIGURE_COLUMN = /^(?:(?:cpu)?time|algbw|busbw|#wrong|error|res|delta|i_p99
 const NUMBER = /^\d+(?:\.\d+)?(?:e[+-]?\d+)?\*?$/i;
 const NO_NUMBER = /^(?:N\/A|-?nan|-?inf)$/i;
 const ROW_TIMESTAMP = /\d{4}-\d\d-\d\d \d\d:\d\d:\d\d/;
+/** What a column of that name may hold. */
+const TIMESTAMP = /(?:\d{4}-\d\d-\d\d[ T])?\d\d:\d\d:\d\d\S*/;
 const OLD_TYPES = new Map(Object.entries({ char: "int8", int: "int32" }));
 
 const isFigure = (cell: string): boolean => NUMBER.test(cell) || NO_NUMBER.test(cell);
-const cellsOf = (text: string): string[] => text.replace(ROW_TIMESTAMP, "").match(/\S+/g) ?? [];
 
 type Row = Omit<LoadedRow, "transport">;
 
@@ -29,6 +30,7 @@ export class LogTable {
   readonly damaged: number[] = [];
   /** How many columns stand before the size. */
   readonly #lead: number;
+  readonly #timestamp: RegExp;
   /** The columns of each timing. There are two, or one. */
   readonly #timings: readonly {
     readonly place: "outOfPlace" | "inPlace";
@@ -44,6 +46,7 @@ export class LogTable {
   /** `caption` is the line above the header. */
   constructor(header: string, line: number, caption: string) {
     const names = header.split(/\s+/).filter((name) => name !== "timestamp");
+    this.#timestamp = /\btimestamp\b/.test(header) ? TIMESTAMP : ROW_TIMESTAMP;
     this.#lead = names.indexOf("type") - 2;
     this.columns = names.slice(this.#lead);
     const clock = this.columns.find((name) => /^(cpu)?time$/.test(name));
@@ -66,7 +69,7 @@ export class LogTable {
 
   /** Takes a line if it is a row or the rest of one, and says whether it was. */
   add({ number, text }: LogLine): boolean {
-    const cells = cellsOf(text);
+    const cells = text.replace(this.#timestamp, "").match(/\S+/g) ?? [];
     if (ROW_START.test(cells.slice(this.#lead, this.#lead + 3).join(" "))) {
       this.#endRow();
       this.#pending = { line: number, cells: cells.slice(this.#lead) };

@@ -9,8 +9,7 @@ import { notesOnDamage } from "./log-table";
 const TITLE = /^#*\s*OSU (MPI|[NR]CCL|OpenSHMEM|UPC\+*)(?:-([a-z]+))?[ _](.*?) ?Test\b(?: v(\S+))?/i;
 const HEADER = /^#*\s*(Size\s+)?(?:(?:Avg )?Latency ?\(us\)|Overall ?\(us\)|(?:(?:Bi-)?Bandwidth ?\()?MB\/s)/;
 const FIGURE = /^\d+\.\d\d+$/;
-const LAUNCH = /\b(?:mpirun|mpiexec|srun|flux|aprun|jsrun|ibrun)\b.*osu/i;
-const TASKS = /(?:^|\s)(?:-np?|--np|--ntasks)[ =]?(\d+)\s/;
+const LAUNCH = /\b(mpirun|mpiexec|srun|flux|aprun|jsrun|ibrun)\b.*osu/i;
 /** What Intel MPI prints for each rank when it debugs. */
 const STARTUP = /MPI startup\(\): (\d+)\s+\d+\s+\S+\s+\{?\d/;
 
@@ -58,15 +57,22 @@ export function osuRuns(
     for (; next < log.length && log[next]!.number < table.line; next++) {
       const { text } = log[next]!;
       const rank = STARTUP.exec(text)?.[1];
+      const [command, launcher] = LAUNCH.exec(text) ?? [];
       if (rank) launched = Number(rank) + 1;
       // A command may start several programs, parted by colons.
-      else if (LAUNCH.test(text))
-        launched = text.split(" : ").reduce((sum, part) => sum + Number(TASKS.exec(part)?.[1]), 0);
+      else if (command) launched = command.split(" : ").reduce((sum, part) => sum + ranksIn(part, launcher!), 0);
     }
     return table.header
       ? { line: table.line, run: runOf({ ...(launched && { ranks: launched }), ...table }, pattern) }
       : [];
   });
+}
+
+/** It is NaN if the launcher's options do not say. */
+function ranksIn(options: string, launcher: string): number {
+  const value = (names: string): number => Number(new RegExp(`(?:^|\\s)(?:${names})[ =]?(\\d+)\\s`).exec(options)?.[1]);
+  if (launcher === "jsrun") return value("-p|--np") || value("-n|--nrs") * (value("-a|--tasks_per_rs") || 1);
+  return value("-np?|--np|--ntasks") || value("-N|--nodes") * value("--n?tasks-per-node");
 }
 
 function tablesOf(stream: readonly LogLine[]): Table[] {

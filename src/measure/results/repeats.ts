@@ -28,5 +28,5 @@ export function joinRepeats(runs: readonly LoadedRun[]): LoadedRun[] {
 function medianJob(timings: readonly (LoadedTiming | undefined)[]): LoadedTiming | undefined {
   const sorted = timings.flatMap((timing) => (timing?.time ? timing : [])).sort((a, b) => a.time! - b.time!);
   if (sorted.length === 0) return timings[0];
-  return { ...sorted[(sorted.length - 1) >> 1]!, jobs: sorted };
+  return { ...sorted[(sorted.length - 1) >> 1]!, jobs: timings.map((timing) => (timing?.time ? timing : undefined)) };
 }
