@@ -1,12 +1,10 @@
 // Multi-path collectives on the scale model of a DGX-1, beside the direct path and Open MPI on the same links.
 //
-//   bun bench/studies/multi-path.ts [helpers] [pairs] [everyone] [sizes] [--chart FILE]
-import { parseArgs } from "node:util";
+//   bun bench/studies/multi-path.ts [helpers] [pairs] [everyone] [sizes]
 import { type Communicator, init } from "../../src";
 import { formatBytes, KiB, MiB } from "../../src/core/size";
 import { type Collective, Planner } from "../../src/plan";
 import { median, printRow } from "../support";
-import { type Point, saveChart } from "./chart";
 import { caseOf, enterModel, mpiCall, ourCall } from "./on-model";
 
 const [TOPOLOGY, SCALE, BYTES] = ["dgx1-v100", 2500, 32 * MiB];
@@ -14,7 +12,7 @@ const PATTERNS = ["broadcast", "all_reduce"] as const;
 const WIDTHS = [10, 8, 10, 9];
 type Helpers = number[] | "rest";
 
-const { positionals, values } = parseArgs({ allowPositionals: true, options: { chart: { type: "string" } } });
+const positionals = process.argv.slice(2);
 enterModel(TOPOLOGY, SCALE);
 using job = await init({ topology: TOPOLOGY });
 const planner = await Planner.open(TOPOLOGY);
@@ -112,7 +110,6 @@ const SECTIONS: Record<string, () => unknown> = {
   /** The two paths take turns. A call follows a pause, so that both find the links' small bursts restored. */
   async sizes() {
     say("pair 0,1", "size", "helpers", "µs", "direct", "gain");
-    const points: Point[] = [];
     for (const pattern of PATTERNS) {
       for (const helpers of [[2, 3], "rest"] as Helpers[]) {
         for (let bytes = KiB; bytes <= 16 * MiB; bytes *= bytes < 64 * KiB || bytes >= MiB ? 4 : 2) {
@@ -139,20 +136,9 @@ const SECTIONS: Record<string, () => unknown> = {
             Math.round(theirs),
             `${(theirs / ours).toFixed(2)}×`,
           );
-          points.push({
-            pattern,
-            bytes,
-            rate: bytes / ours,
-            line: helpers === "rest" ? "six helpers" : "helpers 2, 3",
-          });
-          if (helpers === "rest") points.push({ pattern, bytes, rate: bytes / theirs, line: "direct" });
         }
       }
     }
-    // Below this the links' bursts, and not their rates, set the time.
-    const paced = points.filter(({ bytes }) => bytes >= 64 * KiB);
-    if (values.chart && job.rank === 0)
-      await saveChart(values.chart, "GPUs 0 and 1 on the scale model of a DGX-1 (not NVLink)", paced);
   },
 };
 
