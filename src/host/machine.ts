@@ -8,8 +8,9 @@ export const machine: {
   hasNamesake?: boolean;
 } = {};
 
-/** By the names that Docker, Podman, libvirt and LXC give them. No other machine can reach one. */
-export const isContainerBridge = (name: string): boolean => /^(docker|br-|virbr|podman|lx[cd]br)/.test(name);
+/** By the names that Docker, Podman, libvirt, LXC and Kubernetes give them. No other machine can reach one. */
+export const isContainerBridge = (name: string): boolean =>
+  /^(docker|br-[\da-f]{12}$|virbr|podman|lx[cd]br|cni)/.test(name);
 
 /** What reports call this machine. */
 export const machineName = (): string => machine.name ?? hostname();

@@ -41,7 +41,8 @@ full.needs("netns", "a container bridge", () =>
           comm.allReduce(x);
           console.log(x[0]);
         });
-        expect(await launch([script], "eth0")).toEqual({ output: "3\n3\n", status: 0 });
+        for (const interfaces of ["eth0", "10.77.0.0/24"])
+          expect(await launch([script], interfaces)).toEqual({ output: "3\n3\n", status: 0 });
       });
     });
 

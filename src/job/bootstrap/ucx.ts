@@ -84,10 +84,12 @@ export class UcxAccess {
   }
 }
 
-/** Those that another machine might reach. */
+/** Those that Open MPI has been given by name, or else those that another machine might reach. */
 function outwardInterfaces(): string[] {
   const isOutward = (address: string): boolean => isRouted(address) && !isLoopback(address);
-  return Object.entries(ownInterfaces()).flatMap(([name, addresses]) =>
-    !isContainerBridge(name) && addresses.some(isOutward) ? name : [],
+  const outward = Object.entries(ownInterfaces()).flatMap(([name, addresses]) =>
+    addresses.some(isOutward) ? name : [],
   );
+  const given = outward.filter((name) => process.env.OMPI_MCA_btl_tcp_if_include?.split(",").includes(name));
+  return given.length > 0 ? given : outward.filter((name) => !isContainerBridge(name));
 }
