@@ -1,5 +1,4 @@
 // Messages between a communicator's ranks, as MPI and UCX both give them.
-import { KiB, MiB } from "./size";
 
 export interface Pending {
   readonly isDone: boolean;
@@ -37,24 +36,35 @@ export interface Network {
   abandon(): boolean;
 }
 
-/** A library keeps what nobody expects yet, without limit. So now and then a message waits for its receive. */
-export class Backlog {
-  readonly #unconfirmed = new Map<number, number>();
-  readonly #mostBytes: number;
-  readonly #shortestBytes: number;
+/** The same messages as numbered requests, so that machine code can move them. A request of 0 has finished at once. */
+export interface Wire extends Pick<Network, "dataTags" | "eagerBytes" | "problem"> {
+  /** It comes before the first message to a peer, or from it. */
+  reach(peer: number, sends: boolean): void;
+  send(address: number, bytes: number, to: number, tag: number, confirms: boolean): number;
+  receive(address: number, bytes: number, from: number, tag: number): number;
+  poll(): void;
+  /** Once it has returned true, the request is gone. */
+  hasEnded(request: number, peer: number): boolean;
+  /** Gives up on a request. Returns whether the library may go on using its memory. */
+  cancel(request: number): boolean;
+}
 
-  /** A message under `shortestBytes` neither counts nor waits. */
-  constructor(mostBytes = 8 * MiB, shortestBytes = 60 * KiB) {
-    this.#mostBytes = mostBytes;
-    this.#shortestBytes = shortestBytes;
-  }
-
-  /** Whether this send must confirm. */
-  isDue(to: number, bytes: number): boolean {
-    if (bytes < this.#shortestBytes) return false;
-    const total = (this.#unconfirmed.get(to) ?? 0) + bytes;
-    const isDue = total >= this.#mostBytes;
-    this.#unconfirmed.set(to, isDue ? 0 : total);
-    return isDue;
-  }
+/** A wire that only JavaScript can use. Its requests are cancelled all together. */
+export function wireOver(network: Network): Wire {
+  const requests: Pending[] = [];
+  let underWay = 0;
+  const add = (request: Pending): number => {
+    if (underWay++ === 0) requests.length = 0;
+    return requests.push(request);
+  };
+  return {
+    dataTags: network.dataTags,
+    eagerBytes: network.eagerBytes,
+    reach() {},
+    send: (address, bytes, to, tag, confirms) => add(network.send(address, bytes, to, tag, confirms)),
+    receive: (address, bytes, from, tag) => add(network.receive(address, bytes, from, tag)),
+    poll: () => network.poll(),
+    hasEnded: (request) => requests[request - 1]!.isDone && underWay-- > 0,
+    cancel: () => network.abandon(),
+  };
 }

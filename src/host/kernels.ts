@@ -19,9 +19,14 @@ export type Reducer = (table: Float64Array, inputs: number, outputs: number, byt
  * `bytes` counts the elements.
  */
 export interface Converter {
-  prepare(to: number, from: number, bytes: number): void;
-  finish(to: number, from: number, bytes: number): void;
+  readonly prepare: Convert;
+  readonly finish: Convert;
+  /** What to pass to both. */
+  readonly terms: number;
+  readonly factor: Float32Array | Float64Array;
 }
+
+export type Convert = (to: number, terms: number, from: number, bytes: number, factor: Converter["factor"]) => void;
 
 /** The loops that move and reduce host memory, for one instruction set. */
 export interface HostKernels {
@@ -83,6 +88,9 @@ export function hostKernels(): HostKernels {
   chosen ??= kernelsFor(chooseInstructionSet(process.env.BUNCCL_SIMD));
   return chosen;
 }
+
+/** Whether structs' methods can be compiled. The compiler emits x86-64, and its plain loads and stores count on that architecture's ordering. */
+export const hasMachineCode = (): boolean => process.arch === "x64" && hostKernels().name !== "portable";
 
 function chooseInstructionSet(wanted: string | undefined): InstructionSet {
   if (wanted === "portable") return wanted;

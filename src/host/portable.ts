@@ -94,7 +94,7 @@ function makeConverter(type: ElementType, terms: number): Converter {
   const scale = type.kind === "float" ? 2 ** -headroomBits(terms) : 1;
   const inBlocks =
     (convert: (count: number, to: number, from: number) => void, toBytes: number, fromBytes: number) =>
-    (to: number, from: number, bytes: number): void => {
+    (to: number, _terms: number, from: number, bytes: number): void => {
       for (let done = 0; done < bytes / type.bytes; done += length)
         convert(Math.min(length, bytes / type.bytes - done), to + done * toBytes, from + done * fromBytes);
     };
@@ -114,6 +114,8 @@ function makeConverter(type: ElementType, terms: number): Converter {
   return {
     prepare: inBlocks(prepare, accumulator.bytes, type.bytes),
     finish: inBlocks(finish, type.bytes, accumulator.bytes),
+    terms,
+    factor: Float64Array.of(scale),
   };
 }
 

@@ -35,10 +35,13 @@ export class UcxWorker {
   readonly handle: number;
   readonly contact: UcxContact;
   readonly contacts = new Map<number, UcxContact>();
+  /** Call before this thread uses it. Another may have been moving a call. */
+  readonly claim: () => void;
   readonly #endpoints = new Map<number, number>();
 
   /** It listens on `netInterfaces`, which commas part, and on RDMA devices. With none, or with `UCX_NET_DEVICES`, that is left to UCX. */
-  constructor(netInterfaces: string | undefined) {
+  constructor(netInterfaces: string | undefined, claim: () => void) {
+    this.claim = claim;
     using cleanup = new DisposableStack();
     // Ranks that are threads have one environment, so they take turns. The file is one that nothing else locks.
     const lock = openForThread("/proc/self/limits");
@@ -74,6 +77,7 @@ export class UcxWorker {
   }
 
   progress(): void {
+    this.claim();
     libucp.raw.ucp_worker_progress(this.handle);
   }
 
@@ -83,6 +87,7 @@ export class UcxWorker {
   }
 
   #connect(peer: number): number {
+    this.claim();
     const parameters = ucp_ep_params_t.pack({
       field_mask:
         UCX.UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
@@ -100,6 +105,7 @@ export class UcxWorker {
 
   /** A send that has finished may still be in UCX's buffers. */
   #flush(): void {
+    this.claim();
     const request = libucp.raw.ucp_worker_flush_nbx(this.handle, NO_PARAMETERS);
     const isPending = (): boolean => request > 0 && libucp.raw.ucp_request_check_status(request) === UCX.UCS_INPROGRESS;
     for (const clock = new WaitClock(); isPending() && clock.read() < PARTING_MS; nap()) this.progress();

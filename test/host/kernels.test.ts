@@ -127,8 +127,8 @@ function suite(name) {
 function converted(name, type, terms, half, input) {
   const whole = new (half === "prepare" ? type.accumulator : type).Array(input.length + 2 * GUARD + 1);
   const output = guardedView(whole, input.length, 1);
-  const convert = kernelsFor(name).converter(type, terms)[half];
-  convert(stableAddressOf(output), stableAddressOf(input), input.length * type.bytes);
+  const { [half]: convert, factor } = kernelsFor(name).converter(type, terms);
+  convert(stableAddressOf(output), terms, stableAddressOf(input), input.length * type.bytes, factor);
   assertGuardsIntact(whole, input.length, 1);
   // A term's NaN may have any payload, since `finish` makes it the standard one.
   if (half === "prepare") for (const [i, value] of output.entries()) if (Number.isNaN(value)) output[i] = Number.NaN;

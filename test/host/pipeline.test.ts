@@ -5,14 +5,17 @@ import { libc } from "../../ffi/libc";
 import { Binder, Request } from "../../src/comm/rank/request";
 import { Call, COLLECTIVE } from "../../src/core/call";
 import { elementType } from "../../src/core/element";
-import { Backlog } from "../../src/core/network";
+import { wireOver } from "../../src/core/network";
 import { KiB, MiB } from "../../src/core/size";
 import { mapPrivate, unmap } from "../../src/host/memory";
 import { partnerOf } from "../../src/job/control/machine-steps";
 import { SharedState } from "../../src/job/control/shared-state";
 import { StepRing } from "../../src/job/control/step-ring";
+import { Backlog } from "../../src/transport/network/backlog";
+import { Moves } from "../../src/transport/network/moves";
 import { Pipeline } from "../../src/transport/network/pipeline";
 import { Plan } from "../../src/transport/network/plan";
+import { ShmContext } from "../../src/transport/shm/common";
 import { bindCase } from "../support/binding";
 import { full } from "../support/needs";
 import { ARRAYS, DTYPES, GUARD, OPS, randomSource } from "../support/reference";
@@ -52,7 +55,8 @@ function* play(rank, size, pipeline, machines, program) {
     const check = bindCase(binder, request, { name, dtype, op, length, seed, exact: true }, rank, allocate);
     const { call, buffers } = request;
     if (call.count === 0) continue;
-    for (pipeline.start(new Plan(call, machines), buffers, 0); !pipeline.advance(); ) yield;
+    for (pipeline.start(new Moves(new Plan(call, machines), rank, pipeline.wire), buffers, 0); !pipeline.advance(); )
+      yield;
     check();
   }
 }
@@ -84,7 +88,13 @@ function playAll(machineOf, program, seed) {
       inboxBytes,
       workBytes,
     };
-    return play(rank, size, new Pipeline(all[rank], new StepRing(shared, 256), rank), machines, program);
+    return play(
+      rank,
+      size,
+      new Pipeline(wireOver(all[rank]), new ShmContext(new StepRing(shared, 256)), new Backlog(size)),
+      machines,
+      program,
+    );
   });
   for (let turns = 0, random = randomSource(seed); running.length > 0; turns++) {
     if (turns === 1e6) throw new Error("The ranks are deadlocked.");
@@ -165,7 +175,7 @@ test("machines that swap in pairs have all heard from all after log M rounds", (
 });
 
 test("long sends to a peer confirm after each 8 MiB, and short ones never", () => {
-  const backlog = new Backlog();
+  const backlog = new Backlog(3);
   const sends = Array.from({ length: 16 }, () => [1, 2].map((to) => backlog.isDue(to, MiB)));
   expect(sends.flatMap((both, i) => (both.every(Boolean) ? [i] : []))).toEqual([7, 15]);
   expect(Array.from({ length: 1000 }, () => backlog.isDue(1, 32 * KiB))).not.toContain(true);

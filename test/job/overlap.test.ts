@@ -2,12 +2,20 @@
 
 import { describe, setDefaultTimeout, test } from "bun:test";
 import { instructionSets } from "../../src/host/kernels";
-import { full } from "../support/needs";
-import { passJob } from "../support/processes";
+import { full, needs } from "../support/needs";
+import { runOnLoopback } from "../support/network";
+import { expectSuccess, passJob } from "../support/processes";
 
 setDefaultTimeout(120_000);
 
 describe.skipIf(!instructionSets().includes("avx2"))("a long asynchronous call", () => {
+  describe("on one machine", () => goesOn(passJob));
+  needs("ucx", "between machines", () =>
+    goesOn(async (size, body, options) => expectSuccess(await runOnLoopback([size - 1, 1], body, options))),
+  );
+});
+
+function goesOn(passJob) {
   full.test("settles while the script's own reads fill the thread pool", async () => {
     const body = async ({ rank }) => {
       using comm = await init();
@@ -47,11 +55,15 @@ describe.skipIf(!instructionSets().includes("avx2"))("a long asynchronous call",
         const filled = (n, value) => new Int32Array(n).fill(value);
         const [sum, small, copy] = [filled(length, rank + 1), filled(3, rank + 2), filled(length, rank + 5)];
         const [all, ...received] = [size * length, length, length].map((n) => filled(n, -1));
+        // Between machines, the thread takes no transfers.
+        if (comm.localSize < size) received.length = 0;
+        const average = new Float16Array(length).fill(2 * rank);
         const [next, previous] = [(rank + 1) % size, (rank + size - 1) % size];
         const pending = [
           comm.async.allReduce(sum),
           comm.async.allReduce(small, { op: "max" }),
           comm.async.broadcast(copy, { root: 1 }),
+          comm.async.allReduce(average, { op: "avg" }),
           comm.async.allGather(filled(length, rank + 7), all),
           ...received.map((x, i) => comm.async.sendRecv(filled(length, 10 * rank + i), next, x, previous)),
         ];
@@ -60,6 +72,7 @@ describe.skipIf(!instructionSets().includes("avx2"))("a long asynchronous call",
           holds(sum, (size * (size + 1)) / 2) &&
           holds(small, size + 1) &&
           holds(copy, 6) &&
+          holds(average, size - 1) &&
           all.every((value, i) => value === 7 + Math.floor(i / length)) &&
           received.every((x, i) => holds(x, 10 * previous + i));
         spinUntil(isRight);
@@ -158,4 +171,4 @@ describe.skipIf(!instructionSets().includes("avx2"))("a long asynchronous call",
       }
     });
   });
-});
+}

@@ -1,7 +1,7 @@
 import { type Functions, fn, type Signature } from "../../../ffi/signature";
 import { ELEMENT_TYPES } from "../../core/element";
 import { headroomBits, isDefined, OPERATORS, reductionKey } from "../../core/operator";
-import type { HostKernels, InstructionSet, Reducer } from "../kernels";
+import type { Convert, HostKernels, InstructionSet, Reducer } from "../kernels";
 import { makeReducer } from "../portable";
 import { convertLoop, copyLoop, type Loop, reduceLoop, relayLoop } from "./loops";
 import type { Target } from "./target";
@@ -10,8 +10,6 @@ const COPY = fn("void", "void*", "void*", "size_t");
 const HINT = fn("void", "void*", "size_t");
 const REDUCE = fn("void", "typed array", "size_t", "size_t", "size_t");
 const CONVERT = fn("void", "void*", "size_t", "void*", "size_t", "typed array");
-
-type Convert = Functions<{ f: typeof CONVERT }>["f"];
 
 /** The host kernels as machine code. */
 export function vectorKernels<Asm>(
@@ -36,10 +34,7 @@ export function vectorKernels<Asm>(
       converters[type.id] ??= [half(false), half(true)];
       const [prepare, finish] = converters[type.id]!;
       const factor = (type.bytes === 8 ? new Float64Array(1) : new Float32Array(2)).fill(2 ** -headroomBits(terms));
-      return {
-        prepare: (to, from, bytes) => prepare(to, terms, from, bytes, factor),
-        finish: (to, from, bytes) => finish(to, terms, from, bytes, factor),
-      };
+      return { prepare, finish, terms, factor };
     },
     copy: compile(copyLoop(false), COPY),
     stream: compile(copyLoop(true), COPY),

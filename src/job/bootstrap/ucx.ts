@@ -6,9 +6,11 @@ import { WaitClock } from "../../core/wait-clock";
 import { returnBlock, takeBlock } from "../../host/blocks";
 import { isContainerBridge } from "../../host/machine";
 import { UcxNetwork } from "../../ucx/network";
+import { UcxWire } from "../../ucx/wire";
 import { UcxWorker } from "../../ucx/worker";
 import type { ControlPlane } from "../control/control-plane";
 import type { Members } from "../control/members";
+import { recall } from "../lending";
 import { idleHooks } from "../progress";
 import { interfaceWith, isLoopback, isRouted, ownInterfaces } from "./rendezvous/interfaces";
 
@@ -50,12 +52,17 @@ export class UcxAccess {
   }
 
   networkOf(commId: number, members: Members): UcxNetwork {
-    return new UcxNetwork(this.#worker!, commId, members);
+    return new UcxNetwork(this.#worker!, this.wireOf(commId, members));
+  }
+
+  /** It is for the operations of a queue, which never has two threads. */
+  wireOf(commId: number, members: Members): UcxWire {
+    return new UcxWire(this.#worker!, commId, members);
   }
 
   #open(): UcxWorker {
     if (!this.#worker) {
-      this.#worker = new UcxWorker(this.#netInterfaces);
+      this.#worker = new UcxWorker(this.#netInterfaces, recall);
       // A peer may be connecting, or reading what this rank has sent.
       idleHooks.add(() => this.#worker!.progress());
     }

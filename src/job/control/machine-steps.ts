@@ -1,5 +1,5 @@
 import { BuncclError, hasCode } from "../../core/error";
-import type { Network } from "../../core/network";
+import type { Network, Wire } from "../../core/network";
 import { complete, type Operation, Procedure, progress, type Steps } from "../../core/operation";
 import { WaitClock } from "../../core/wait-clock";
 import type { OobChannel } from "../bootstrap/oob";
@@ -35,7 +35,7 @@ interface LastWords {
 /** An operation between machines, which can say whom it is waiting for there. */
 export interface RemoteOperation extends Operation {
   awaited(): number[];
-  readonly network?: Network | undefined;
+  readonly wire?: Wire | undefined;
 }
 
 /**
@@ -122,7 +122,7 @@ export class MachineSteps {
   }
 
   get hint(): string | undefined {
-    const problem = this.#remote?.network?.problem ?? this.links.network?.problem;
+    const problem = this.#remote?.wire?.problem ?? this.links.network?.problem;
     return problem && `${problem}. `;
   }
 
@@ -136,7 +136,7 @@ export class MachineSteps {
   }
 
   describe(): string {
-    return this.histories.describe(this.#unmatched[0]?.number);
+    return this.histories.describe(this.#unmatched[0]?.number ?? this.#ring.calls);
   }
 
   /** Whether a rank that has closed sent more on a link than this rank has taken. */
@@ -161,8 +161,14 @@ export class MachineSteps {
 
   /** Runs a part of the current call whose messages carry the digest. It `reachesAll` if every rank hears from every other. */
   run(operation: RemoteOperation, reachesAll: boolean): Operation {
+    const mustCatchUp = this.mustCatchUp(reachesAll);
     this.#unheard = reachesAll ? 0 : this.#unheard + 1;
-    return this.#unheard < MOST_UNHEARD ? this.#watch(operation, operation) : new Procedure(this.#catchUp(operation));
+    return mustCatchUp ? new Procedure(this.#catchUp(operation)) : this.#watch(operation, operation);
+  }
+
+  /** Whether the next such part is followed by a barrier. */
+  mustCatchUp(reachesAll: boolean): boolean {
+    return !reachesAll && this.#unheard + 1 >= MOST_UNHEARD;
   }
 
   *#catchUp(operation: RemoteOperation): Steps {
@@ -173,8 +179,8 @@ export class MachineSteps {
   /** Where ranks disagree the operation never finishes, and they get a `mismatch`. */
   #watch(operation: Operation, remote?: RemoteOperation): Operation {
     let isStuck = false;
-    this.#remote = remote;
     const advance = (): boolean => {
+      this.#remote = remote;
       try {
         if (!isStuck && (this.#unmatched.length === 0 || this.hasMatched()) && operation.advance()) return true;
       } catch (error) {

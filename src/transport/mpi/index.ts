@@ -1,6 +1,6 @@
 // Host arrays through MPI, and GPU buffers too if it says that it takes them.
 import { BuncclError } from "../../core/error";
-import { TAG } from "../../core/network";
+import { TAG, wireOver } from "../../core/network";
 import type { DeviceArray } from "../../cuda/internal";
 import type { MpiHandle } from "../../mpi/handle";
 import { MpiNetwork } from "../../mpi/messages";
@@ -12,7 +12,8 @@ import type { RankContext, TransportModule } from "../transport";
 const forTransfers = new WeakMap<RankContext, Map<MpiHandle, MpiNetwork>>();
 
 export const host: TransportModule["host"] = {
-  open: (context, isNamed) => new NetworkTransport(isNamed ? "mpi" : "shm+mpi", context, new MpiNetwork(context.mpi!)),
+  open: (context, isNamed) =>
+    new NetworkTransport(isNamed ? "mpi" : "shm+mpi", context, wireOver(new MpiNetwork(context.mpi!))),
 
   connect(context, { mpi, sends }, forSchedule) {
     const { handle, rank, tag = TAG.transfer } = mpi!;

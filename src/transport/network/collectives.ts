@@ -1,19 +1,28 @@
 import { libc } from "../../../ffi/libc";
 import type { Buffers } from "../../core/bind";
 import { Call, FROM_ROOT, SCANS, TO_ROOT, UNEVEN } from "../../core/call";
-import { type Network, TAG } from "../../core/network";
-import { FINISHED, type Operation } from "../../core/operation";
+import { TAG, type Wire } from "../../core/network";
+import { FINISHED, type NativeOperation, type Operation } from "../../core/operation";
 import { isDefined } from "../../core/operator";
 import { returnBlock, takeBlock } from "../../host/blocks";
+import { hasMachineCode } from "../../host/kernels";
+import { Struct } from "../../host/struct";
 import type { ControlPlane } from "../../job/control/control-plane";
 import { foldOnHost } from "../fold/host";
 import { INBOX_BYTES, WORK_BYTES } from "../shm/layout";
 import type { RankContext, Transport } from "../transport";
+import { Backlog } from "./backlog";
+import { LentCall } from "./lent-call";
 import { Moves } from "./moves";
 import { Pipeline } from "./pipeline";
 import { type Machines, Plan } from "./plan";
 
-const MOST_PLANS = 256;
+/** How many numbers the lists that are kept may have in all. Each counts for some more, as it has a plan too. */
+const [KEPT_NUMBERS, PLAN_NUMBERS] = [2 ** 20, 4096];
+
+/** The algorithms here combine in an order of their own. */
+const isBuiltFromMoves = (call: Call): boolean => call.has(SCANS) || isDefined(call.op);
+const reachesAll = (call: Call): boolean => !call.has(FROM_ROOT | TO_ROOT) && !(call.flags & UNEVEN);
 
 /**
  * Host arrays over MPI or UCX. Between machines, a machine's ranks pool their data in shared memory, and the tags of the
@@ -24,15 +33,20 @@ export class NetworkTransport implements Transport<Buffers> {
   readonly matchesCalls: boolean;
   readonly #context: RankContext;
   readonly #control: ControlPlane;
+  readonly #backlog: Backlog;
   readonly #pipeline: Pipeline;
+  /** The last operation, if it is the pipeline's and nothing more. */
+  #plain: Operation | undefined;
+  /** The progress thread may have begun any of these. */
+  #lent: LentCall[] = [];
   /** There are none unless some machine has several ranks. */
   readonly #pooled: Machines | undefined;
   #apart: Machines | undefined;
   /** For even blocks, by code and count. */
   readonly #moves = new Map<number, Map<number, Moves>>();
-  #madeCount = 0;
+  #keptNumbers = 0;
 
-  constructor(name: string, context: RankContext, network: Network) {
+  constructor(name: string, context: RankContext, wire: Wire) {
     const { control, layout } = context;
     const { members, ring } = control;
     const { machines, locals, size, spansMachines } = members;
@@ -41,7 +55,8 @@ export class NetworkTransport implements Transport<Buffers> {
     this.matchesCalls = spansMachines;
     this.#context = context;
     this.#control = control;
-    this.#pipeline = new Pipeline(network, context.shm.context);
+    this.#backlog = new Backlog(size);
+    this.#pipeline = new Pipeline(wire, context.shm.context, this.#backlog);
     if (!spansMachines || machines.length === size) return;
     const [inboxes, workAreas] = [partsAt(layout.staging), partsAt(layout.staging + INBOX_BYTES)];
     this.#pooled = {
@@ -57,30 +72,62 @@ export class NetworkTransport implements Transport<Buffers> {
   start(call: Call, buffers: Buffers): Operation {
     const { machines } = this.#control;
     if (call.count === 0) return machines?.barrier() ?? FINISHED;
-    // The algorithms here combine in an order of their own.
-    if (call.has(SCANS) || isDefined(call.op)) return foldOnHost(this, this.#control.members.rank, call, buffers);
+    if (isBuiltFromMoves(call)) return foldOnHost(this, this.#control.members.rank, call, buffers);
     if (call.size === 1) {
       if (buffers.outputAddress !== buffers.inputAddress)
         libc.raw.memcpy(buffers.outputAddress, buffers.inputAddress, call.bytes);
       return FINISHED;
     }
-    const tag = TAG.data + ((machines?.histories.digest ?? 0) % this.#pipeline.network.dataTags);
-    const operation = this.#pipeline.start(this.#movesFor(call), buffers, tag);
-    return machines?.run(operation, !call.has(FROM_ROOT | TO_ROOT) && !(call.flags & UNEVEN)) ?? operation;
+    const pipeline = this.#pipeline.start(this.#movesFor(call), buffers, this.#tag);
+    const isPlain = machines?.mustCatchUp(reachesAll(call)) === false;
+    const operation = machines?.run(pipeline, reachesAll(call)) ?? pipeline;
+    this.#plain = isPlain ? operation : undefined;
+    return operation;
+  }
+
+  /** Only UCX's wire is a struct. A script may call MPI by itself, so no other thread can. */
+  lend(control: ControlPlane, call: Call, buffers: Buffers, started?: Operation): NativeOperation | undefined {
+    const [{ machines }, { wire, shm }] = [control, this.#pipeline];
+    if (!machines || !(wire instanceof Struct) || !hasMachineCode()) return undefined;
+    const { compileStep } = require("./compile") as typeof import("./compile");
+    let lent: LentCall;
+    if (started) {
+      if (started !== this.#plain) return undefined;
+      lent = new LentCall(this.#pipeline, control, compileStep).watchWith(started);
+    } else {
+      if (call.count === 0 || isBuiltFromMoves(call) || machines.mustCatchUp(reachesAll(call))) return undefined;
+      const moves = this.#movesFor(call);
+      machines.histories.record(call.code, call.signature);
+      const pipeline = new Pipeline(wire, shm, this.#backlog).start(moves, buffers, this.#tag);
+      lent = new LentCall(pipeline, control, compileStep).wait(call, machines.histories.digest);
+      lent.watchWith(machines.run(pipeline, reachesAll(call)));
+    }
+    this.#lent = [...this.#lent.filter(({ isDone }) => !isDone), lent];
+    return lent;
   }
 
   close(): void {
-    if (this.#pipeline.isInUse) this.#context.keepMemory();
+    for (const lent of this.#lent) lent.abandon();
+    if (this.#pipeline.isInUse || this.#lent.some(({ pipeline }) => pipeline.isInUse)) this.#context.keepMemory();
     else if (this.#apart) returnBlock(this.#apart.workAreas[0]!, this.#apart.workBytes);
   }
 
+  /** That of the last call that has been recorded. */
+  get #tag(): number {
+    return TAG.data + ((this.#control.machines?.histories.digest ?? 0) % this.#pipeline.wire.dataTags);
+  }
+
   #movesFor(call: Call): Moves {
-    const { rank } = this.#control.members;
-    if (call.flags & UNEVEN) return new Moves(this.#newPlan(call), rank);
-    const found = this.#moves.get(call.code)?.get(call.count);
+    const found = call.flags & UNEVEN ? undefined : this.#moves.get(call.code)?.get(call.count);
     if (found) return found;
-    if (++this.#madeCount % MOST_PLANS === 0) this.#moves.clear();
-    const moves = new Moves(this.#newPlan(new Call(call.size).setToPiece(call, 0, call.count)), rank);
+    const plan = this.#newPlan(new Call(call.size).setToPiece(call, 0, call.count));
+    const moves = new Moves(plan, this.#control.members.rank, this.#pipeline.wire);
+    if (call.flags & UNEVEN) return moves;
+    if (this.#keptNumbers > KEPT_NUMBERS) {
+      this.#moves.clear();
+      this.#keptNumbers = 0;
+    }
+    this.#keptNumbers += PLAN_NUMBERS + moves.list.length;
     this.#moves.getOrInsert(call.code, new Map()).set(call.count, moves);
     return moves;
   }

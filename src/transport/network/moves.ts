@@ -1,5 +1,6 @@
 import { REDUCES, SCATTERS } from "../../core/call";
-import { clip } from "../../core/size";
+import type { Wire } from "../../core/network";
+import { clip, KiB } from "../../core/size";
 import { ALL, type Cell, type Stage } from "./column";
 import type { Plan } from "./plan";
 
@@ -7,27 +8,20 @@ import type { Plan } from "./plan";
  * `LOAD` copies from the input, `STORE` to the output, `KEEP` from the one to the other, and `COPY` within shared memory.
  * `AWAIT` waits for the messages that are due, and `MEET` for the machine's other ranks.
  */
-export const [LOAD, STORE, KEEP, COPY, FOLD, SEND, RECEIVE, AWAIT, MEET] = [0, 1, 2, 3, 4, 5, 6, 7, 8] as const;
+export const [LOAD, STORE, KEEP, COPY, FOLD, SEND, RECEIVE, AWAIT, MEET] = [0, 1, 2, 3, 4, 5, 6, 7, 8];
 
-/** One thing that a rank does in a call. Places in the caller's buffers are offsets, and all others are addresses. */
-export interface Move {
-  readonly kind: number;
-  readonly to: number;
-  readonly from: number;
-  readonly bytes: number;
-  /** Of a message. */
-  readonly peer: number;
-  /** The tick that has to wait for a message, or that an `AWAIT` ends. */
-  readonly due: number;
-  /** What a fold combines, in order. `OWN` stands for this rank's input at `from`. */
-  readonly terms: readonly number[];
-}
+/**
+ * The numbers of a move. Places in the caller's buffers are offsets, and all others are addresses. `DUE` is the tick that has to
+ * wait for a message, or that an `AWAIT` ends. The last piece of a send has the whole message's size as its `TO`.
+ * A fold's `PEER` tells where its terms are, after the last move: their count, and then each one's address.
+ */
+export const [KIND, TO, FROM, BYTES, PEER, DUE, REQUEST, MOVE] = [0, 1, 2, 3, 4, 5, 6, 7];
 
-export const OWN = -1;
+/** As a term, this rank's input at the fold's `FROM`. */
+export const OWN = 0;
 
-/** A longer call is listed in parts of about this many moves, each time that it is made. */
-const MOST_MOVES = 512;
-const NO_TERMS: readonly number[] = [];
+/** Messages are cut into eager ones. But between two ranks, one that is longer than this costs less with a handshake. */
+const CUT_BYTES = 128 * KiB;
 
 /**
  * One rank's moves for a plan, tick by tick. In tick t a rank puts its input for round t in its inbox, a lane collects its
@@ -39,42 +33,32 @@ const NO_TERMS: readonly number[] = [];
  */
 export class Moves {
   readonly plan: Plan;
-  readonly list: Move[] = [];
+  readonly list: Float64Array;
+  /** Where in the list the moves end. */
+  readonly end: number;
+  readonly #wire: Wire;
   readonly #rank: number;
   readonly #locals: readonly number[];
   /** This rank's place on its machine. */
   readonly #place: number;
   /** The ticks that a column's stages take. */
   readonly #span: number;
-  /** The next tick to list, and the last that has to wait for a message. */
-  #tick = 0;
+  readonly #moves: number[] = [];
+  readonly #terms: number[] = [];
+  /** The last tick that has to wait for a message. */
   #lastDue = -1;
-  #isWhole = false;
 
-  constructor(plan: Plan, rank: number) {
+  /** The wire is made to reach the peers. */
+  constructor(plan: Plan, rank: number, wire: Wire) {
     this.plan = plan;
+    this.#wire = wire;
     this.#rank = rank;
     this.#locals = plan.machines.ranks[plan.machines.own]!;
     this.#place = this.#locals.indexOf(rank);
     this.#span = plan.columnAt(0).stages.length * plan.pace;
-  }
-
-  /** Lists the call's first moves. */
-  rewind(): void {
-    if (this.#isWhole) return;
-    [this.#tick, this.#lastDue] = [0, -1];
-    this.refill();
-    this.#isWhole = this.isLast;
-  }
-
-  /** Whether the list ends the call. */
-  get isLast(): boolean {
-    return this.#tick > this.plan.rounds + this.#span;
-  }
-
-  /** Lists the next ones in their place. */
-  refill(): void {
-    for (this.list.length = 0; this.list.length < MOST_MOVES && !this.isLast; this.#tick++) this.#listTick(this.#tick);
+    for (let tick = 0; tick <= plan.rounds + this.#span; tick++) this.#listTick(tick);
+    this.end = this.#moves.length;
+    this.list = new Float64Array(this.#moves.splice(0).concat(this.#terms.splice(0)));
   }
 
   #listTick(tick: number): void {
@@ -95,17 +79,29 @@ export class Moves {
     if (tick > span) for (let lane = 0; lane < lanes; lane++) this.#deliver(tick - 1 - span, lane);
     if (tick === rounds + span) return;
 
-    if (tick <= this.#lastDue) this.list.push(moveOf(AWAIT, 0, 0, 0, { due: tick }));
+    if (tick <= this.#lastDue) this.#moves.push(AWAIT, 0, 0, 0, 0, tick, 0);
     forRounds(tick - span, ({ fold }, bank) => {
-      if (fold) this.#add(FOLD, bank + fold.at, 0, fold.bytes, { terms: fold.terms.map((at) => bank + at) });
+      if (fold)
+        this.#fold(
+          bank + fold.at,
+          0,
+          fold.bytes,
+          fold.terms.map((at) => bank + at),
+        );
     });
-    if (hasPeers && (tick < rounds || tick >= span)) this.list.push(moveOf(MEET, 0, 0, 0));
+    if (hasPeers && (tick < rounds || tick >= span)) this.#moves.push(MEET, 0, 0, 0, 0, 0, 0);
   }
 
   #post({ messages }: Stage, bank: number, due: number): void {
     for (const { machine, sends, at, bytes } of messages) {
       const peer = this.plan.machines.ranks[machine]![this.#place]!;
-      this.#add(sends ? SEND : RECEIVE, bank + at, bank + at, bytes, { peer, due });
+      const most = bytes > CUT_BYTES && this.plan.call.size === 2 ? bytes : this.#wire.eagerBytes;
+      for (let done = 0; done < bytes; done += most) {
+        const [address, piece] = [bank + at + done, Math.min(most, bytes - done)];
+        this.#wire.reach(peer, sends);
+        if (sends) this.#add(SEND, done + piece === bytes ? bytes : 0, address, piece, peer, due);
+        else this.#add(RECEIVE, address, 0, piece, peer, due);
+      }
       this.#lastDue = due;
     }
   }
@@ -132,7 +128,7 @@ export class Moves {
       const { at, bytes, skip, from, to } = cell;
       const own = plan.call.inputOffset(this.#rank, Math.max(0, to)) + offset + skip / plan.widening;
       const terms = (from === ALL ? this.#locals : [from]).map((rank) => this.#termOf(rank, round, cell));
-      if (terms.length > 1) this.#add(FOLD, bank + at, own, bytes, { terms });
+      if (terms.length > 1) this.#fold(bank + at, own, bytes, terms);
       else if (terms[0] === OWN) this.#add(LOAD, bank + at, own, bytes / plan.widening);
       else this.#add(COPY, bank + at, terms[0]!, bytes);
     }
@@ -164,8 +160,13 @@ export class Moves {
     }
   }
 
-  #add(kind: number, to: number, from: number, bytes: number, rest?: Partial<Move>): void {
-    if (bytes > 0) this.list.push(moveOf(kind, to, from, bytes, rest));
+  #fold(to: number, own: number, bytes: number, terms: readonly number[]): void {
+    this.#add(FOLD, to, own, bytes, this.#terms.length);
+    this.#terms.push(terms.length, ...terms);
+  }
+
+  #add(kind: number, to: number, from: number, bytes: number, peer = 0, due = 0): void {
+    if (bytes > 0) this.#moves.push(kind, to, from, bytes, peer, due, 0);
   }
 
   #bank(round: number, lane: number): number {
@@ -178,9 +179,4 @@ export class Moves {
     const column = (round % 2) * lanes + lane;
     return machines.inboxes[place]! + (call.has(SCATTERS) ? column * call.size + to : column) * width * widening;
   }
-}
-
-/** All have one shape, which keeps the loop that makes them short. */
-function moveOf(kind: number, to: number, from: number, bytes: number, rest?: Partial<Move>): Move {
-  return { kind, to, from, bytes, peer: rest?.peer ?? 0, due: rest?.due ?? 0, terms: rest?.terms ?? NO_TERMS };
 }

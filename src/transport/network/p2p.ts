@@ -1,8 +1,9 @@
-import { Backlog, type Network, type Pending } from "../../core/network";
+import type { Network, Pending } from "../../core/network";
 import { progress, type Steps } from "../../core/operation";
 import { KiB } from "../../core/size";
 import { LINGER_MS } from "../../job/control/machine-steps";
 import type { HostChannel } from "../transport";
+import { Backlog } from "./backlog";
 import { messageStream, type NetworkPeer } from "./stream";
 
 /** After this much, even a short send of a schedule waits for its receive. */
@@ -19,12 +20,12 @@ export function connectNetwork(peer: NetworkPeer, sends: boolean, forSchedule: b
   const { network, rank, tag } = peer;
   const window = forSchedule ? 16 : 2;
   const stream = messageStream(peer, sends, window);
-  const backlog = new Backlog(UNCONFIRMED_BYTES, 0);
+  const backlog = new Backlog(1, UNCONFIRMED_BYTES, 0);
   return {
     window,
     linger: LINGER_MS,
     poll: polls.getOrInsertComputed(network, () => () => network.poll()),
-    move: (address, bytes) => stream(address, bytes, forSchedule && backlog.isDue(rank, bytes)),
+    move: (address, bytes) => stream(address, bytes, forSchedule && backlog.isDue(0, bytes)),
     *moveScratch(address, bytes, owner): Steps {
       const pending: Pending = network[sends ? "send" : "receive"](address, bytes, rank, tag);
       try {

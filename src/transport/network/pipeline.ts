@@ -1,140 +1,211 @@
 import { noFTL } from "bun:jsc";
 import type { Buffers } from "../../core/bind";
-import { Backlog, type Network, type Pending } from "../../core/network";
+import type { Wire } from "../../core/network";
 import { progress } from "../../core/operation";
-import { KiB, MiB } from "../../core/size";
-import { Barrier } from "../../job/control/barrier";
+import { MiB } from "../../core/size";
+import type { Convert, Converter, Reducer } from "../../host/kernels";
+import { struct } from "../../host/struct";
 import type { RemoteOperation } from "../../job/control/machine-steps";
 import type { ShmContext } from "../shm/common";
-import { AWAIT, COPY, FOLD, KEEP, LOAD, MEET, type Move, type Moves, OWN, SEND, STORE } from "./moves";
+import type { Backlog } from "./backlog";
+import {
+  AWAIT,
+  BYTES,
+  COPY,
+  DUE,
+  FOLD,
+  FROM,
+  KEEP,
+  KIND,
+  LOAD,
+  MEET,
+  MOVE,
+  type Moves,
+  OWN,
+  PEER,
+  RECEIVE,
+  REQUEST,
+  SEND,
+  STORE,
+  TO,
+} from "./moves";
 
 /** How much a call moves before other work gets a turn. */
-const TURN_BYTES = 8 * MiB;
-/** Messages are cut into eager ones. But between two ranks, one that is longer than this costs less with a handshake. */
-const CUT_BYTES = 128 * KiB;
+const TURN_BYTES = 2 * MiB;
 
-/** Makes a call's moves. A repeated call is one pass over a list, with little code for the JIT to compile. */
-export class Pipeline implements RemoteOperation {
-  readonly network: Network;
-  /** Set once the network may go on using the work areas, after a call that never finished. */
-  isInUse = false;
-  readonly #shm: ShmContext;
-  readonly #barrier: Barrier;
-  readonly #table: Float64Array;
-  /** The messages under way, oldest first. */
-  readonly #pending: { readonly message: Pending; readonly move: Move }[] = [];
-  readonly #backlog = new Backlog();
-  #moves!: Moves;
-  #buffers!: Buffers;
-  #tag = 0;
-  #next = 0;
-  #isMeeting = false;
+/** Makes a call's moves: one pass over a list, in JavaScript or as machine code. */
+export class Pipeline
+  extends struct({
+    list: "reference",
+    end: "int",
+    reduce: "reference",
+    converts: "boolean",
+    prepare: "reference",
+    finish: "reference",
+    factor: "reference",
+    terms: "int",
+    storedBytes: "number",
+    input: "number",
+    output: "number",
+    tag: "number",
+    /** The next move, and the first that may be a message under way. Both only grow. */
+    next: "int",
+    oldest: "int",
+    isMeeting: "boolean",
+  })
+  implements RemoteOperation
+{
+  declare list: Float64Array;
+  declare reduce: Reducer;
+  declare prepare: Convert;
+  declare finish: Convert;
+  declare factor: Converter["factor"];
+  readonly wire: Wire;
+  readonly shm: ShmContext;
+  private readonly backlog: Backlog;
+  private readonly table: Float64Array;
+  #isInUse = false;
 
-  constructor(network: Network, shm: ShmContext) {
-    this.network = network;
-    this.#shm = shm;
-    this.#barrier = new Barrier(shm.ring);
-    this.#table = new Float64Array(Math.max(shm.ring.size, 32) + 1);
+  constructor(wire: Wire, shm: ShmContext, backlog: Backlog) {
+    super();
+    this.wire = wire;
+    this.shm = shm;
+    this.backlog = backlog;
+    this.table = new Float64Array(Math.max(shm.ring.size, 32) + 1);
     // The JIT's last tier would take a core from some rank over these, and a call's time is the network's anyway.
-    for (const method of [this.advance, this.#make, this.#post, this.#hasArrived, network.poll]) noFTL(method);
+    for (const method of [this.start, this.advance, this.move, this.#make, this.#hasArrived]) noFTL(method);
   }
 
-  start(moves: Moves, buffers: Buffers, tag: number): this {
-    moves.rewind();
-    this.#moves = moves;
-    this.#buffers = buffers;
-    this.#tag = tag;
-    this.#next = 0;
-    this.#isMeeting = false;
+  /** Whether the network may go on using the work areas, after a call that never finished. */
+  get isInUse(): boolean {
+    return this.#isInUse;
+  }
+
+  /** It grows whenever the call gets further. */
+  get position(): number {
+    return this.next + this.oldest;
+  }
+
+  start({ list, end, plan }: Moves, buffers: Buffers, tag: number): this {
+    const { reduce, converter } = plan;
+    this.list = list;
+    this.end = end;
+    if (reduce) this.reduce = reduce;
+    this.converts = converter !== undefined;
+    if (converter) ({ prepare: this.prepare, finish: this.finish, factor: this.factor, terms: this.terms } = converter);
+    this.storedBytes = plan.storedBytes;
+    this.input = buffers.inputAddress;
+    this.output = buffers.outputAddress;
+    this.tag = tag;
+    this.next = this.oldest = 0;
+    this.isMeeting = false;
     return this;
   }
 
   advance(): boolean {
-    const moves = this.#moves;
-    const { list } = moves;
-    for (let moved = 0; moved < TURN_BYTES; progress.count++) {
-      if (this.#next < list.length) {
-        const move = list[this.#next]!;
-        if (move.kind === AWAIT ? !this.#hasArrived(move.due) : move.kind === MEET && !this.#hasMet()) return false;
-        if (move.bytes > 0) this.#make(move);
-        moved += move.bytes;
-        this.#next++;
-      } else {
-        if (moves.isLast) return true;
-        moves.refill();
-        this.#next = 0;
-      }
+    const { position } = this;
+    const isDone = this.move();
+    if (this.position !== position) progress.count++;
+    return isDone;
+  }
+
+  move(): boolean {
+    const { list, end } = this;
+    let moved = 0;
+    while (this.next < end && moved < TURN_BYTES) {
+      const at = this.next;
+      const kind = list[at + KIND]!;
+      if (kind === AWAIT && !this.#hasArrived(list[at + DUE]!)) return false;
+      if (kind === MEET && !this.#hasMet()) return false;
+      if (kind < AWAIT) this.#make(at);
+      moved += list[at + BYTES]!;
+      this.next = at + MOVE;
     }
-    return false;
+    return this.next === end;
   }
 
   awaited(): number[] {
-    const waiting = this.#moves.list[this.#next];
-    if (waiting?.kind !== AWAIT) return [];
-    const late = this.#pending.filter(({ message, move }) => !message.isDone && move.due <= waiting.due);
-    return late.map(({ move }) => move.peer);
+    const { list, next } = this;
+    const late =
+      list[next + KIND] === AWAIT ? this.#underWay().filter((at) => list[at + DUE]! <= list[next + DUE]!) : [];
+    return late.filter((at) => !this.#hasEnded(at)).map((at) => list[at + PEER]!);
   }
 
   abandon(): void {
-    this.isInUse = this.network.abandon() || this.isInUse;
-    this.#pending.length = 0;
+    for (const at of this.#underWay()) this.#isInUse = this.wire.cancel(this.list[at + REQUEST]!) || this.#isInUse;
+    this.oldest = this.next;
   }
 
-  #make(move: Move): void {
-    const { kind, to, from, bytes, terms } = move;
-    const { inputAddress: input, outputAddress: output } = this.#buffers;
-    const { converter, reduce, storedBytes } = this.#moves.plan;
-    const shm = this.#shm;
+  #underWay(): number[] {
+    const moves = Array.from({ length: (this.next - this.oldest) / MOVE }, (_, i) => this.oldest + i * MOVE);
+    return moves.filter((at) => this.list[at + REQUEST] !== 0);
+  }
+
+  #make(at: number): void {
+    const { list, shm, input, output } = this;
+    const kind = list[at + KIND]!;
+    const to = list[at + TO]!;
+    const from = list[at + FROM]!;
+    const bytes = list[at + BYTES]!;
+    const peer = list[at + PEER]!;
     if (kind === LOAD) {
-      if (converter) converter.prepare(to, input + from, bytes);
+      if (this.converts) this.prepare(to, this.terms, input + from, bytes, this.factor);
       else shm.memcpy(to, input + from, bytes);
     } else if (kind === STORE) {
-      if (converter) converter.finish(output + to, from, bytes);
-      else shm.deliver(output + to, from, bytes, storedBytes);
+      if (this.converts) this.finish(output + to, this.terms, from, bytes, this.factor);
+      else shm.deliver(output + to, from, bytes, this.storedBytes);
     } else if (kind === KEEP) {
-      if (output + to !== input + from) shm.deliver(output + to, input + from, bytes, storedBytes);
+      if (output + to !== input + from) shm.deliver(output + to, input + from, bytes, this.storedBytes);
     } else if (kind === COPY) {
       shm.memcpy(to, from, bytes);
     } else if (kind === FOLD) {
-      const table = this.#table;
-      for (let i = 0; i < terms.length; i++) table[i] = terms[i] === OWN ? input + from : terms[i]!;
-      table[terms.length] = to;
-      reduce!(table, terms.length, 1, bytes);
-    } else {
-      this.#post(move);
+      this.#fold(to, input + from, bytes, this.end + peer);
+    } else if (kind === SEND) {
+      list[at + REQUEST] = this.wire.send(from, bytes, peer, this.tag, this.backlog.isDue(peer, to));
+    } else if (kind === RECEIVE) {
+      list[at + REQUEST] = this.wire.receive(to, bytes, peer, this.tag);
     }
   }
 
-  #post(move: Move): void {
-    const { network } = this;
-    const { kind, from, bytes, peer } = move;
-    const most = bytes > CUT_BYTES && this.#moves.plan.call.size === 2 ? bytes : network.eagerBytes;
-    for (let done = 0; done < bytes; done += most) {
-      const piece = Math.min(bytes - done, most);
-      const message =
-        kind === SEND
-          ? network.send(
-              from + done,
-              piece,
-              peer,
-              this.#tag,
-              done + piece === bytes && this.#backlog.isDue(peer, bytes),
-            )
-          : network.receive(from + done, piece, peer, this.#tag);
-      if (!message.isDone) this.#pending.push({ message, move });
-    }
+  #fold(to: number, own: number, bytes: number, at: number): void {
+    const { list, table } = this;
+    const terms = list[at]!;
+    for (let i = 0; i < terms; i++) table[i] = list[at + 1 + i] === OWN ? own : list[at + 1 + i]!;
+    table[terms] = to;
+    this.reduce(table, terms, 1, bytes);
   }
 
   #hasArrived(due: number): boolean {
-    const pending = this.#pending;
-    if (pending.length > 0) this.network.poll();
-    for (; pending.length > 0 && pending[0]!.message.isDone; progress.count++) pending.shift();
-    return pending.length === 0 || pending[0]!.move.due > due;
+    const { list } = this;
+    let hasPolled = false;
+    while (this.oldest < this.next) {
+      const at = this.oldest;
+      if (list[at + REQUEST] !== 0 && !hasPolled) {
+        this.wire.poll();
+        hasPolled = true;
+      }
+      if (!this.#hasEnded(at)) return list[at + DUE]! > due;
+      this.oldest = at + MOVE;
+    }
+    return true;
+  }
+
+  #hasEnded(at: number): boolean {
+    const { list } = this;
+    if (list[at + REQUEST] !== 0 && !this.wire.hasEnded(list[at + REQUEST]!, list[at + PEER]!)) return false;
+    list[at + REQUEST] = 0;
+    return true;
   }
 
   #hasMet(): boolean {
-    if (!this.#isMeeting) this.#barrier.start();
-    this.#isMeeting = !this.#barrier.advance();
-    return !this.#isMeeting;
+    const { ring } = this.shm;
+    if (!this.isMeeting) {
+      if (!ring.hasRoom()) return false;
+      ring.post();
+      this.isMeeting = true;
+    }
+    if (!ring.arrived()) return false;
+    this.isMeeting = false;
+    return true;
   }
 }

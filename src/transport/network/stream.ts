@@ -1,8 +1,9 @@
 import { libc } from "../../../ffi/libc";
-import { Backlog, type Network, type Pending } from "../../core/network";
+import type { Network, Pending } from "../../core/network";
 import { type Operation, progress } from "../../core/operation";
 import { KiB } from "../../core/size";
 import { returnBlock, takeBlock } from "../../host/blocks";
+import { Backlog } from "./backlog";
 
 /** How a network reaches another rank. */
 export interface NetworkPeer {
@@ -42,7 +43,7 @@ type Move = (address: number, bytes: number, confirms: boolean) => Operation;
 export function messageStream({ network, rank, tag }: NetworkPeer, sends: boolean, window: number): Move {
   const waiting: Message[] = [];
   const pieces: Piece[] = [];
-  const backlog = new Backlog();
+  const backlog = new Backlog(1);
 
   function startPieces(): void {
     while (waiting.length > 0 && pieces.length < window) {
@@ -60,7 +61,7 @@ export function messageStream({ network, rank, tag }: NetworkPeer, sends: boolea
             bytes,
             rank,
             tag,
-            (message.confirms && message.unstarted === 0) || backlog.isDue(rank, bytes),
+            (message.confirms && message.unstarted === 0) || backlog.isDue(0, bytes),
           )
         : network.receive(block, bytes, rank, tag);
       pieces.push({ message, address, bytes, block, call });

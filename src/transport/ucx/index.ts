@@ -8,7 +8,10 @@ const newNetwork = ({ job, control }: RankContext): Network => job.ucx.networkOf
 const forTransfers = new WeakMap<RankContext, Network>();
 
 export const host: TransportModule["host"] = {
-  open: (context, isNamed) => new NetworkTransport(isNamed ? "ucx" : "shm+ucx", context, newNetwork(context)),
+  open(context, isNamed) {
+    const { job, control } = context;
+    return new NetworkTransport(isNamed ? "ucx" : "shm+ucx", context, job.ucx.wireOf(control.commId, control.members));
+  },
 
   connect(context, { peer, sends }, forSchedule) {
     const network = forTransfers.getOrInsertComputed(context, newNetwork);

@@ -4,7 +4,7 @@ import { fn } from "../../../../ffi/signature";
 import type { Buffers } from "../../../core/bind";
 import type { Call } from "../../../core/call";
 import type { NativeOperation, Operation } from "../../../core/operation";
-import { hostKernels } from "../../../host/kernels";
+import { hasMachineCode } from "../../../host/kernels";
 import type { Struct } from "../../../host/struct";
 import { loadMethod } from "../../../host/x86/compiled";
 import type { ControlPlane } from "../../../job/control/control-plane";
@@ -27,9 +27,6 @@ function compile(owner: Struct, method: string): FastRun {
   const make = (): FastRun => bind(loadMethod(TEXTS, owner, method), RUN);
   return compiled.getOrInsert(owner.constructor, new Map()).getOrInsertComputed(method, make);
 }
-
-/** The compiler emits x86-64, and its plain loads and stores count on that architecture's ordering. */
-const hasMachineCode = (): boolean => process.arch === "x64" && hostKernels().name !== "portable";
 
 export function fastCollective(shm: ShmContext, control: ControlPlane): FastCollective | undefined {
   return hasMachineCode() ? new WholeCollective(shm, control, compile) : undefined;
