@@ -154,6 +154,32 @@ function goesOn(passJob) {
     });
   });
 
+  full.test("is not failed by a mismatch in a later one, while it waits for a late rank", async () => {
+    await passJob(3, async ({ rank }) => {
+      using comm = await init();
+      if (rank === 2) Bun.sleepSync(1800);
+      const pending = [0, 0, rank].map((more) => comm.async.allReduce(new Int32Array(2 ** 22 + more)));
+      const ends = await Promise.allSettled(pending);
+      assert.deepEqual([ends[0].status, ends[2].reason.code], ["fulfilled", "mismatch"]);
+    });
+  });
+
+  full.test("outlasts its timeout for as long as the thread gets on", async () => {
+    await passJob(2, async ({ rank }) => {
+      using comm = await init();
+      // The thread takes no resizable buffer, so rank 1 moves only between its sleeps.
+      const x = new Int32Array(new ArrayBuffer(2 ** 24, rank === 1 ? { maxByteLength: 2 ** 24 } : {})).fill(rank + 1);
+      let isOver = false;
+      const pending = comm.async.allReduce(x, rank === 0 ? { timeout: 1500 } : {}).finally(() => (isOver = true));
+      for (let turn = 0; !isOver && turn < 25; turn++) {
+        Bun.sleepSync(rank === 0 ? 97 : 230);
+        await new Promise(setImmediate);
+      }
+      await pending;
+      assertAll(x, 3);
+    });
+  });
+
   full.test("passes between the threads at any moment", async () => {
     await passJob(2, async ({ rank }) => {
       using comm = await init();

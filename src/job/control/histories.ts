@@ -32,11 +32,14 @@ export class Histories {
   readonly #codes = new Int32Array(KEPT);
   readonly #signatures = new Float64Array(KEPT);
   readonly #halves = new Int32Array(2);
-  #last = 0;
+  /** It counts the calls that have begun. Queued ones may have been recorded too, and are not told to anyone. */
+  readonly #ring: { readonly calls: number };
+  #recorded = 0;
   #disputedAt: number | undefined;
   #askedAt = Number.NEGATIVE_INFINITY;
 
-  constructor(members: Members, oob: OobChannel) {
+  constructor(members: Members, oob: OobChannel, ring: { readonly calls: number }) {
+    this.#ring = ring;
     this.#members = members;
     this.#oob = oob;
     oob.onHistory = (jobRank, body) => {
@@ -53,12 +56,14 @@ export class Histories {
   }
 
   own(calls = KEPT): History {
-    const numbers = Array.from({ length: Math.min(calls, this.#last) }, (_, i) => (this.#last - i) % KEPT).reverse();
-    return { last: this.#last, calls: numbers.map((at) => [this.#codes[at]!, this.#signatures[at]!]) };
+    const last = this.#ring.calls;
+    const length = Math.min(calls, last, KEPT - (this.#recorded - last));
+    const numbers = Array.from({ length }, (_, i) => (last - i) % KEPT).reverse();
+    return { last, calls: numbers.map((at) => [this.#codes[at]!, this.#signatures[at]!]) };
   }
 
   record(code: number, signature: number): void {
-    const at = ++this.#last % KEPT;
+    const at = ++this.#recorded % KEPT;
     this.#codes[at] = code;
     this.#signatures[at] = signature;
     this.#mix(code);
@@ -68,7 +73,7 @@ export class Histories {
     this.digest = (this.#halves[0]! >>> 6) * 2 ** 26 + (this.#halves[1]! >>> 6);
   }
 
-  describe(number = this.#last): string {
+  describe(number = this.#ring.calls): string {
     return `call ${number}, ${describeCall(this.#codes[number % KEPT]!, this.#signatures[number % KEPT]!)}`;
   }
 

@@ -79,7 +79,7 @@ export class MachineSteps {
 
   constructor(members: Members, ring: StepRing, oob: OobChannel, watchdog: Watchdog, network: Network | undefined) {
     const { machines, locals, size, jobRanks } = members;
-    this.histories = new Histories(members, oob);
+    this.histories = new Histories(members, oob, ring);
     this.links = new Links(members, oob, network);
     this.#members = members;
     this.#ring = ring;
@@ -136,7 +136,7 @@ export class MachineSteps {
   }
 
   describe(): string {
-    return this.histories.describe(this.#unmatched[0]?.number ?? this.#ring.calls);
+    return this.histories.describe(this.#unmatched[0]?.number);
   }
 
   /** Whether a rank that has closed sent more on a link than this rank has taken. */

@@ -65,6 +65,8 @@ export class Pipeline
   private readonly backlog: Backlog;
   private readonly table: Float64Array;
   #isInUse = false;
+  /** The position when the script's thread last looked. Another thread may have moved it since. */
+  #seen = 0;
 
   constructor(wire: Wire, shm: ShmContext, backlog: Backlog) {
     super();
@@ -97,15 +99,15 @@ export class Pipeline
     this.input = buffers.inputAddress;
     this.output = buffers.outputAddress;
     this.tag = tag;
-    this.next = this.oldest = 0;
+    this.next = this.oldest = this.#seen = 0;
     this.isMeeting = false;
     return this;
   }
 
   advance(): boolean {
-    const { position } = this;
     const isDone = this.move();
-    if (this.position !== position) progress.count++;
+    if (this.position !== this.#seen) progress.count++;
+    this.#seen = this.position;
     return isDone;
   }
 
