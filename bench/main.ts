@@ -24,9 +24,6 @@ const SIZES = {
   gpu: { short: "4K,64K,1M,16M", full: "4K,16K,64K,256K,1M,4M,16M,64M" },
 };
 
-/** All that Gloo's worker has. */
-const BASIC_PATTERNS = ["all_reduce", "broadcast"];
-
 const list = (text: string): string[] => text.split(",");
 
 const someOf =
@@ -54,7 +51,6 @@ const options = program
   )
   .option("--rounds <N>", "turns that each library gets", integer(1))
   .option("--mpi <list>", "the roots of MPI installations, in place of those on PATH", list, [])
-  .option("--gloo", `on the host, Gloo too, for ${BASIC_PATTERNS.join(" and ")}`)
   .parse()
   .opts<{
     full?: true;
@@ -72,7 +68,6 @@ const options = program
     bindings?: true;
     rounds?: number;
     mpi: string[];
-    gloo?: true;
   }>();
 
 // Ranks that share a GPU then have a hardware queue each.
@@ -80,10 +75,10 @@ process.env.CUDA_DEVICE_MAX_CONNECTIONS ??= "32";
 const gpus = options.on === "host" ? 0 : Device.count();
 const on = options.on ?? (gpus > 0 ? "gpu" : "host");
 const sizes = list(options.sizes ?? SIZES[on][options.full ? "full" : "short"]).map(parseSize);
-const only = on === "gpu" ? Object.keys(GPU_PATTERNS) : options.gloo && BASIC_PATTERNS;
-const patterns = options.patterns ?? (on === "gpu" ? GPU_DEFAULTS : (only ?? DEFAULT_PATTERNS));
-const unknown = patterns.find((pattern) => !(only ?? PATTERNS).includes(pattern));
-if (unknown) program.error(`There is no pattern ${unknown} for ${options.gloo ? "--gloo" : `--on ${on}`}.`);
+const known = on === "gpu" ? Object.keys(GPU_PATTERNS) : PATTERNS;
+const patterns = options.patterns ?? (on === "gpu" ? GPU_DEFAULTS : DEFAULT_PATTERNS);
+const unknown = patterns.find((pattern) => !known.includes(pattern));
+if (unknown) program.error(`There is no pattern ${unknown} for --on ${on}.`);
 
 const folder = scratchFolder();
 if (options.bindings) {
@@ -94,7 +89,7 @@ if (options.bindings) {
 }
 
 function onHost(ranks: number): void {
-  const all = libraries(ranks, findMpis(options.mpi, folder), options.gloo === true);
+  const all = libraries(ranks, findMpis(options.mpi, folder));
   const rounds = options.rounds ?? (options.full ? 3 : 1);
   for (const loop of options.loop ? [options.loop] : options.full ? (["cold", "warm"] as const) : (["cold"] as const)) {
     const title = `The user's loop, ${loop}: ${ranks} processes, ${cpus()[0]?.model}, ${hostKernels().name}`;

@@ -8,7 +8,7 @@ import { join } from "node:path";
 import { formatBytes } from "../../src/core/size";
 import { cpuMask, cpusIn } from "../../src/host/cpus";
 import type { Entry } from "../compare/contender";
-import { CLI, torchVersion } from "../compare/entries";
+import { CLI } from "../compare/entries";
 import type { Mpi } from "../compare/mpis";
 import { geometricMean, markdownTable, median, skip } from "../support";
 
@@ -39,22 +39,17 @@ export interface Library extends Pick<Entry, "name" | "role"> {
   readonly last?: string;
 }
 
-export function libraries(ranks: number, mpis: readonly Mpi[], withGloo: boolean): Library[] {
-  const run = [process.execPath, CLI, "run", "-n", `${ranks}`];
-  const command = [...run, join(import.meta.dir, "rank.ts")];
+export function libraries(ranks: number, mpis: readonly Mpi[]): Library[] {
+  const command = [process.execPath, CLI, "run", "-n", `${ranks}`, join(import.meta.dir, "rank.ts")];
   const peers = mpis.flatMap((mpi): Library[] => {
     if (ranks > cpusIn(cpuMask()).length) return skip(mpi.name, "there are more ranks than CPUs");
     const program = mpi.build(join(import.meta.dir, "rank.c"));
     return program ? [{ name: mpi.name, role: "peer", command: [...mpi.launcher(ranks), program] }] : [];
   });
-  const torch = withGloo && torchVersion();
-  if (withGloo && !torch) skip("Gloo", "python3 has no PyTorch");
-  const gloo = [...run, "env", "GLOO_SOCKET_IFNAME=lo", "python3", join(import.meta.dir, "rank.py")];
   return [
     { name: "bunccl", role: "bunccl", command },
     { name: "bunccl alloc", role: "bunccl", command, last: "shared" },
     ...peers,
-    ...(torch ? [{ name: `Gloo (torch ${torch})`, role: "reference", command: gloo } as const] : []),
   ];
 }
 
