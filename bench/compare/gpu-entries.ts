@@ -28,7 +28,7 @@ function rankEntry({ maxBytes }: Setup, name: string, ranks: number, mode: strin
 }
 
 /** For a C compiler, so that its program uses the libraries that bunccl does. */
-export const ncclFlags = (): string[] =>
+const ncclFlags = (): string[] =>
   [libnccl.path, libcudart.path].flatMap((path) => [
     path,
     `-I${join(dirname(path), "../include")}`,
