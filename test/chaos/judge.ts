@@ -62,7 +62,9 @@ function needsFaultyRank({ fault }, { kind, ranks, calls, messages }, index, ran
     if (messages) return own === messages[0].to;
     const call = rank === fault.rank ? fault.odd : calls[0];
     const plan = planOf(call, ranks.length);
-    return plan.resultOf(own)?.length > 0 && !(SHAPES[call.name].fromRoot && own === plan.root);
+    // From a root that it agrees with, a rank may get its result, and hear of the rest in the next call.
+    const agrees = own === plan.root || ![rank, ranks[plan.root]].includes(fault.rank);
+    return plan.resultOf(own)?.length > 0 && !(SHAPES[call.name].fromRoot && agrees);
   }
   // A call that returns without the faulty rank's data fails the check of its result instead.
   return ["init", "barrier", "values", "split", "subset"].includes(kind);
