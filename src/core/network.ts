@@ -21,10 +21,6 @@ export const TAG = {
  * that is bunccl's own.
  */
 export interface Network {
-  /** How many tags there are from `TAG.data` on. */
-  readonly dataTags: number;
-  /** A longer message may stop halfway, for a round trip in which the link is idle. */
-  readonly eagerBytes: number;
   /** Why a message cannot get through, if one cannot. It then stays pending. */
   readonly problem?: string | undefined;
   /** A send that `confirms` finishes only once its receive has started. */
@@ -37,7 +33,11 @@ export interface Network {
 }
 
 /** The same messages as numbered requests, so that machine code can move them. A request of 0 has finished at once. */
-export interface Wire extends Pick<Network, "dataTags" | "eagerBytes" | "problem"> {
+export interface Wire extends Pick<Network, "problem"> {
+  /** How many tags there are from `TAG.data` on. */
+  readonly dataTags: number;
+  /** A longer message may stop halfway, for a round trip in which the link is idle. */
+  readonly eagerBytes: number;
   /** It comes before the first message to a peer, or from it. */
   reach(peer: number, sends: boolean): void;
   send(address: number, bytes: number, to: number, tag: number, confirms: boolean): number;
@@ -50,7 +50,7 @@ export interface Wire extends Pick<Network, "dataTags" | "eagerBytes" | "problem
 }
 
 /** A wire that only JavaScript can use. Its requests are cancelled all together. */
-export function wireOver(network: Network): Wire {
+export function wireOver(network: Network & Pick<Wire, "dataTags" | "eagerBytes">): Wire {
   const requests: Pending[] = [];
   let underWay = 0;
   const add = (request: Pending): number => {

@@ -11,15 +11,11 @@ interface Request {
 const DONE: Pending = { isDone: true };
 
 export class UcxNetwork implements Network {
-  readonly dataTags: number;
-  readonly eagerBytes: number;
   readonly #worker: UcxWorker;
   readonly #wire: UcxWire;
   readonly #requests: Request[] = [];
 
   constructor(worker: UcxWorker, wire: UcxWire) {
-    this.dataTags = wire.dataTags;
-    this.eagerBytes = wire.eagerBytes;
     this.#worker = worker;
     this.#wire = wire;
   }

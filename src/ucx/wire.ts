@@ -5,6 +5,8 @@ import { NO_PARAMETERS, statusText, type UcxWorker } from "./worker";
 
 const WHOLE_TAG = -1;
 
+type Ranks = { readonly jobRanks: readonly number[]; readonly rank: number };
+
 /** Machine code can use it for the peers that it has reached. A request below 0 is the status with which it failed. */
 export class UcxWire extends struct({ status: "int", failedPeer: "int" }) implements Wire {
   readonly dataTags = 2 ** 51;
@@ -27,12 +29,13 @@ export class UcxWire extends struct({ status: "int", failedPeer: "int" }) implem
   readonly #jobRanks: readonly number[];
   readonly #ownJobRank: number;
 
-  constructor(worker: UcxWorker, commId: number, { jobRanks, rank }: { jobRanks: readonly number[]; rank: number }) {
+  /** It shares the tables of `like`, which is of the same communicator. */
+  constructor(worker: UcxWorker, commId: number, { jobRanks, rank }: Ranks, like?: UcxWire) {
     super();
     this.handle = worker.handle;
-    this.endpoints = new Float64Array(jobRanks.length);
-    this.sentTags = new Float64Array(jobRanks.length);
-    this.receivedTags = new Float64Array(jobRanks.length);
+    this.endpoints = like?.endpoints ?? new Float64Array(jobRanks.length);
+    this.sentTags = like?.sentTags ?? new Float64Array(jobRanks.length);
+    this.receivedTags = like?.receivedTags ?? new Float64Array(jobRanks.length);
     this.#worker = worker;
     this.#commId = commId;
     this.#jobRanks = jobRanks;

@@ -39,6 +39,7 @@ export class Mailbox {
     const { members, oob, commId } = control;
     this.#job = job;
     this.#control = control;
+    const wire = hasUcx ? job.ucx.wireOf(commId, members) : undefined;
     this.peers = members.jobRanks.map((jobRank, rank) => {
       const local = members.localRankOf(rank);
       if (local >= 0) return new Peer(rank, rings.to(local), rings.from(local));
@@ -46,7 +47,7 @@ export class Mailbox {
         oob: oob!,
         jobRank,
         rank,
-        network: hasUcx ? job.ucx.networkOf(commId, members) : undefined,
+        network: wire && job.ucx.networkOf(commId, members, wire),
       });
       return new Peer(rank, new RemoteOutlet(remote()), new RemoteInlet(remote()));
     });

@@ -51,8 +51,8 @@ export class UcxAccess {
     return ranks.length === 0;
   }
 
-  networkOf(commId: number, members: Members): UcxNetwork {
-    return new UcxNetwork(this.#worker!, this.wireOf(commId, members));
+  networkOf(commId: number, members: Members, like?: UcxWire): UcxNetwork {
+    return new UcxNetwork(this.#worker!, new UcxWire(this.#worker!, commId, members, like));
   }
 
   /** It is for the operations of a queue, which never has two threads. */

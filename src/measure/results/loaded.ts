@@ -18,7 +18,7 @@ export interface LoadedTiming {
   /** The times of a barrier, and of a plain copy, just after them. */
   readonly barrier?: number | undefined;
   readonly copy?: number | undefined;
-  /** In a run that a sweep repeated, each job's figures, fastest first. The others here are the median job's. */
+  /** In a run that a sweep repeated, each job's figures, in order. The others here are the median job's. */
   readonly jobs?: readonly (LoadedTiming | undefined)[] | undefined;
 }
 

@@ -21,7 +21,7 @@ import { type Machines, Plan } from "./plan";
 const [KEPT_NUMBERS, PLAN_NUMBERS] = [2 ** 20, 4096];
 
 /** The algorithms here combine in an order of their own. */
-const isBuiltFromMoves = (call: Call): boolean => call.has(SCANS) || isDefined(call.op);
+const needsRankOrder = (call: Call): boolean => call.has(SCANS) || isDefined(call.op);
 const reachesAll = (call: Call): boolean => !call.has(FROM_ROOT | TO_ROOT) && !(call.flags & UNEVEN);
 
 /**
@@ -33,7 +33,6 @@ export class NetworkTransport implements Transport<Buffers> {
   readonly matchesCalls: boolean;
   readonly #context: RankContext;
   readonly #control: ControlPlane;
-  readonly #backlog: Backlog;
   readonly #pipeline: Pipeline;
   /** The last operation, if it is the pipeline's and nothing more. */
   #plain: Operation | undefined;
@@ -55,8 +54,7 @@ export class NetworkTransport implements Transport<Buffers> {
     this.matchesCalls = spansMachines;
     this.#context = context;
     this.#control = control;
-    this.#backlog = new Backlog(size);
-    this.#pipeline = new Pipeline(wire, context.shm.context, this.#backlog);
+    this.#pipeline = new Pipeline(wire, context.shm.context, new Backlog(size));
     if (!spansMachines || machines.length === size) return;
     const [inboxes, workAreas] = [partsAt(layout.staging), partsAt(layout.staging + INBOX_BYTES)];
     this.#pooled = {
@@ -72,7 +70,7 @@ export class NetworkTransport implements Transport<Buffers> {
   start(call: Call, buffers: Buffers): Operation {
     const { machines } = this.#control;
     if (call.count === 0) return machines?.barrier() ?? FINISHED;
-    if (isBuiltFromMoves(call)) return foldOnHost(this, this.#control.members.rank, call, buffers);
+    if (needsRankOrder(call)) return foldOnHost(this, this.#control.members.rank, call, buffers);
     if (call.size === 1) {
       if (buffers.outputAddress !== buffers.inputAddress)
         libc.raw.memcpy(buffers.outputAddress, buffers.inputAddress, call.bytes);
@@ -87,7 +85,7 @@ export class NetworkTransport implements Transport<Buffers> {
 
   /** Only UCX's wire is a struct. A script may call MPI by itself, so no other thread can. */
   lend(control: ControlPlane, call: Call, buffers: Buffers, started?: Operation): NativeOperation | undefined {
-    const [{ machines }, { wire, shm }] = [control, this.#pipeline];
+    const [{ machines }, { wire, shm, backlog }] = [control, this.#pipeline];
     if (!machines || !(wire instanceof Struct) || !hasMachineCode()) return undefined;
     const { compileStep } = require("./compile") as typeof import("./compile");
     let lent: LentCall;
@@ -95,10 +93,10 @@ export class NetworkTransport implements Transport<Buffers> {
       if (started !== this.#plain) return undefined;
       lent = new LentCall(this.#pipeline, control, compileStep).watchWith(started);
     } else {
-      if (call.count === 0 || isBuiltFromMoves(call) || machines.mustCatchUp(reachesAll(call))) return undefined;
+      if (call.count === 0 || needsRankOrder(call) || machines.mustCatchUp(reachesAll(call))) return undefined;
       const moves = this.#movesFor(call);
       machines.histories.record(call.code, call.signature);
-      const pipeline = new Pipeline(wire, shm, this.#backlog).start(moves, buffers, this.#tag);
+      const pipeline = new Pipeline(wire, shm, backlog).start(moves, buffers, this.#tag);
       lent = new LentCall(pipeline, control, compileStep).wait(call, machines.histories.digest);
       lent.watchWith(machines.run(pipeline, reachesAll(call)));
     }

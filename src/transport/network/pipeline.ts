@@ -62,7 +62,7 @@ export class Pipeline
   declare factor: Converter["factor"];
   readonly wire: Wire;
   readonly shm: ShmContext;
-  private readonly backlog: Backlog;
+  readonly backlog: Backlog;
   private readonly table: Float64Array;
   #isInUse = false;
   /** The position when the script's thread last looked. Another thread may have moved it since. */
